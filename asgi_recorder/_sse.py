@@ -1,0 +1,155 @@
+"""Server-sent events as the WHATWG standard defines them: bytes in, events out, and back.
+
+Everything stays bytes. A character that straddles two chunks then needs no care, and only CR, LF and CRLF end a
+line. Time is linear however the input is cut: a chunk is searched once, and held bytes are never searched again.
+"""
+
+from typing import NamedTuple
+
+MAX_EVENT_BYTES = 16 * 2**20
+
+_BOM = b"\xef\xbb\xbf"
+_FIRST_LINES = (b"data:", b"event:", b"id:", b"retry:", b":")
+
+
+class Event(NamedTuple):
+    name: str
+    """Empty for an unnamed event."""
+    data: bytes
+    id: str | None
+    """The last event id in force, which an earlier event may have set."""
+
+
+class Lines:
+    """Turns chunks into runs of whole lines that end in LF. A line that outgrows `max_bytes` is left out."""
+
+    __slots__ = ("_after_cr", "_first", "held", "max_bytes", "skipping")
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.held = bytearray()
+        self.skipping = False
+        """Whether the input is inside a line that is being left out."""
+        self._after_cr = False
+        self._first = True
+
+    def feed(self, chunk: bytes) -> bytes:
+        if not chunk:
+            return b""
+        if self._after_cr:
+            self._after_cr = False
+            chunk = chunk.removeprefix(b"\n")
+        if 13 in chunk:
+            self._after_cr = chunk[-1] == 13
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if self.skipping:
+            _, ended, chunk = chunk.partition(b"\n")
+            self.skipping = not ended
+        end = chunk.rfind(b"\n") + 1
+        lines = chunk[:end]
+        if end and self.held:
+            lines = b"".join((self.held, lines))
+            self.held.clear()
+        if end and self._first:
+            self._first = False
+            lines = lines.removeprefix(_BOM)
+        if len(self.held) + len(chunk) - end > self.max_bytes:
+            self.held.clear()
+            self.skipping = True
+            self._first = False
+        elif end < len(chunk):
+            self.held += chunk[end:]
+        return lines
+
+
+class Decoder:
+    """An incremental event-stream parser. An event over `max_event_bytes` is skipped, and sets `overflowed`."""
+
+    def __init__(self, max_event_bytes: int = MAX_EVENT_BYTES) -> None:
+        self.last_id: str | None = None
+        """What a reconnection sends as `Last-Event-ID`. An event that was cut off does not change it."""
+        self.retry: int | None = None
+        """The reconnection delay that the server asked for, in milliseconds."""
+        self.overflowed = False
+        self._lines = Lines(max_event_bytes)
+        self._id: str | None = None
+        self._name = ""
+        self._data = bytearray()
+        self._spoiled = False
+
+    @property
+    def size(self) -> int:
+        """Bytes held of the unfinished event."""
+        return len(self._lines.held) + len(self._data) + len(self._name)
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        events: list[Event] = []
+        limit = self._lines.max_bytes
+        for line in self._lines.feed(chunk).split(b"\n")[:-1]:
+            if not line:
+                self._end_event(events)
+            elif len(line) > limit:
+                self._spoil()
+            else:
+                self._read_field(line)
+        if self._lines.skipping:
+            self._spoil()
+        return events
+
+    def flush(self) -> list[Event]:
+        """A last event that lacks its blank line. The standard discards it, so a client does not call this."""
+        return self.feed(b"\n\n")
+
+    def _read_field(self, line: bytes) -> None:
+        field, _, value = line.partition(b":")
+        value = value.removeprefix(b" ")
+        if field == b"data":
+            if len(self._data) + len(value) > self._lines.max_bytes:
+                self._spoil()
+            elif not self._spoiled:
+                self._data += value
+                self._data.append(10)
+        elif field == b"event":
+            self._name = value.decode("utf-8", "replace")
+        elif field == b"id" and 0 not in value:
+            self._id = value.decode("utf-8", "replace") or None
+        elif field == b"retry" and value.isdigit() and len(value) < 20:
+            self.retry = int(value)
+
+    def _end_event(self, events: list[Event]) -> None:
+        self.last_id = self._id
+        if self._data:
+            self._data.pop()
+            events.append(Event(self._name, bytes(self._data), self._id))
+            self._data.clear()
+        self._name = ""
+        self._spoiled = False
+
+    def _spoil(self) -> None:
+        self.overflowed = self._spoiled = True
+        self._data.clear()
+
+
+def encode(name: str, data: bytes, id: str | None = None) -> bytes:
+    """One event. `data` is JSON on one line; `name` and `id` hold no line ends."""
+    if id is None:
+        return b"event: %b\ndata: %b\n\n" % (name.encode(), escape(data))
+    return b"event: %b\nid: %b\ndata: %b\n\n" % (name.encode(), id.encode(), escape(data))
+
+
+def escape(data: bytes) -> bytes:
+    """Escapes U+0085, U+2028 and U+2029 in JSON, since clients that use `str.splitlines` end a line there."""
+    if data.isascii():
+        return data
+    data = data.replace(b"\xc2\x85", b"\\u0085")
+    return data.replace(b"\xe2\x80\xa8", b"\\u2028").replace(b"\xe2\x80\xa9", b"\\u2029")
+
+
+def looks_like_stream(head: bytes) -> bool | None:
+    """Whether a body that begins with `head` is an event stream. `None` means that more bytes are needed."""
+    if _BOM.startswith(head):
+        return None
+    head = head.removeprefix(_BOM).lstrip(b"\r\n")
+    if head.startswith(_FIRST_LINES):
+        return True
+    return None if any(start.startswith(head) for start in _FIRST_LINES) else False
