@@ -1,0 +1,1 @@
+"""Bytes in, bounded bytes out: decompress, cut media, shorten. No I/O."""
