@@ -1,0 +1,1 @@
+"""A small service that gains the recorder in one line and mounts the engine."""
