@@ -1,0 +1,84 @@
+"""The tap on one request's `receive` and `send`. It passes every message on at once, as it is."""
+
+import sys
+from contextvars import ContextVar
+from typing import Any
+
+from starlette.types import Message, Receive, Send
+
+from asgi_recorder._exchange import Exchange
+
+current: ContextVar["Tap | None"] = ContextVar("asgi_recorder", default=None)
+
+
+def annotate(**values: Any) -> None:
+    """Adds JSON values to the record of the request being served. Does nothing where there is none.
+
+    A dict under the key `config` becomes the `config` of the model's group.
+    """
+    if (tap := current.get()) and tap.exchange:
+        tap.exchange.annotate(values)
+
+
+class Tap:
+    __slots__ = ("_is_closing", "_receive", "_send", "exchange")
+
+    def __init__(self, exchange: Exchange, receive: Receive, send: Send) -> None:
+        # Let go of at the end: the host's background tasks and timers keep the context, and so this tap, alive.
+        self.exchange: Exchange | None = exchange
+        self._receive = receive
+        self._send = send
+        self._is_closing = False
+
+    def end(self, complete: bool = False, error: BaseException | None = None) -> None:
+        if exchange := self.exchange:
+            self.exchange = None
+            exchange.end(complete, error)
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        if exchange := self.exchange:
+            try:
+                if message["type"] == "http.request":
+                    exchange.request_data(bytes(message.get("body", b"")), not message.get("more_body"))
+                # Servers report a disconnect after a normal end too, even while the last send is under way.
+                elif message["type"] == "http.disconnect" and not self._is_closing:
+                    self.end()
+            except Exception as error:
+                exchange.abandon(error)
+        return message
+
+    async def send(self, message: Message) -> None:
+        exchange = self.exchange
+        if exchange is None:
+            return await self._send(message)
+        # An outer layer may edit the message, so all that is needed is taken first.
+        chunk, is_due = b"", False
+        try:
+            kind = message["type"]
+            if kind == "http.response.body":
+                chunk = message.get("body", b"")
+                if chunk.__class__ is not bytes:
+                    chunk = bytes(memoryview(chunk or b""))
+                is_due = exchange.response_data(chunk)
+                self._is_closing = not message.get("more_body")
+            elif kind == "http.response.start":
+                exchange.response_start(message["status"], message.get("headers"))
+            elif kind in ("http.response.pathsend", "http.response.zerocopysend"):
+                exchange.incomplete = True
+                self._is_closing = not message.get("more_body")
+        except Exception as error:
+            exchange.abandon(error)
+
+        try:
+            await self._send(message)
+        except OSError:  # how servers of ASGI 2.4 say that the client has gone
+            exchange.unsend(chunk)
+            self.end()
+            raise
+
+        if is_due:
+            exchange.tend(exchange.response)
+        if self._is_closing:
+            # A framework sends its own bare 500 page while it handles the exception that tells more.
+            self.end(True, sys.exception() if exchange.status == 500 else None)

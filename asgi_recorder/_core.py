@@ -1,0 +1,183 @@
+"""Ties settings, store, hub and sinks together: what happens to an exchange when it ends.
+
+An exchange is stored raw when nothing needs its record yet. When something does (`redact`, a limit per model,
+room in the store), a small one is finished on the spot and a large one in the recorder's one worker thread.
+"""
+
+import math
+import random
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from time import monotonic, perf_counter
+from typing import Any, TypeVar
+
+from asgi_recorder import _json
+from asgi_recorder._bodies.shorten import shorten
+from asgi_recorder._describe import without_bodies, without_text
+from asgi_recorder._exchange import BATCH_BYTES, Exchange
+from asgi_recorder._hub import Follow, Hub
+from asgi_recorder._log import Faults
+from asgi_recorder._loops import SLICE_SECONDS, result_of
+from asgi_recorder._record import MAX_CONFIG_BYTES, Stored
+from asgi_recorder._selection import selector
+from asgi_recorder._settings import Redact, Settings
+from asgi_recorder._sinks import FLUSH_SECONDS, MAX_QUEUE_BYTES, CallbackSink, Sink
+from asgi_recorder._store import Entry, Store
+
+T = TypeVar("T")
+
+
+class Core:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.body_limit = settings.body_limit
+        self.selects = selector(settings.include, settings.exclude)
+        self.store = Store(settings)
+        self.hub = Hub(has_deltas=settings.record_bodies and not settings.redact)
+        self.faults = Faults()
+        queue_bytes = min(MAX_QUEUE_BYTES, settings.max_bytes)
+        self.sinks: list[Sink] = [
+            CallbackSink(callback, self.resolve, self.faults, queue_bytes) for callback in settings.on_record
+        ]
+        self._is_eager = bool(settings.redact or settings.max_records_per_model or not settings.record_bodies)
+        self._may_be_oversize = min(BATCH_BYTES, self.body_limit)
+        self._worker = ThreadPoolExecutor(1, "asgi-recorder")
+        self._last_deferred: Future[None] | None = None
+
+    # For carriers. Nothing here raises.
+
+    def begin(self, scope: Any, upstream: str | None = None) -> Exchange | None:
+        """Starts to capture a request that `selects` chose. An `upstream` makes it outbound."""
+        try:
+            rate = self.settings.sample_rate
+            if rate < 1 and _random() >= rate:
+                return None
+            return Exchange(self, scope, upstream, True)
+        except Exception as error:
+            self.faults.report("internal", error)
+            return None
+
+    def lose(self, exchange: Exchange, error: Exception) -> None:
+        self.faults.report("internal", error)
+        try:
+            self.store.close(exchange)
+            self.store.remove([exchange.id])
+        except Exception as second:
+            self.faults.report("internal", second, 0)
+
+    # For exchanges.
+
+    def finish(self, exchange: Exchange) -> None:
+        exchange.size = size = exchange.measure()
+        is_oversize = size > self._may_be_oversize and exchange.is_oversize
+        if not self._is_eager and not is_oversize:
+            self._keep(exchange, exchange)
+        elif exchange.is_heavy:
+            self._defer(exchange, self._settle)
+        else:
+            self._settle(exchange)
+
+    def _settle(self, exchange: Exchange, patient: bool = False) -> None:
+        stored = exchange.stored() if self.settings.record_bodies else without_bodies(exchange.stored())
+        if kept := self._redact(stored, self.settings.redact) if self.settings.redact else stored:
+            self._keep(exchange, kept, patient)
+        else:
+            self.store.close(exchange)
+
+    def _redact(self, stored: Stored, redact: Redact) -> Stored | None:
+        try:
+            original = stored.to_record()
+            if stored.config:
+                original.annotations["config"] = _json.loads(stored.config)
+            if (record := redact(original)) is None:
+                self.faults.count("redact")
+                return None
+            record.id, record.annotations = stored.id, dict(record.annotations or {})
+            config = None
+            if isinstance(record.annotations.get("config"), dict):
+                config = shorten(_json.dumps(record.annotations.pop("config")), MAX_CONFIG_BYTES)
+            return Stored.from_record(record, self.body_limit, config)
+        except Exception as error:
+            self.faults.report("redact", error)
+            return None
+
+    def _keep(self, exchange: Exchange, entry: Entry, patient: bool = False) -> None:
+        if not self.store.has_room(entry.size) and not self._make_room(entry, patient):
+            self._defer(exchange, lambda exchange, patient: self._keep(exchange, entry, patient))
+            return
+        self.store.close(exchange, entry)
+        self.hub.publish()
+        for sink in self.sinks:
+            sink.put(entry)
+
+    def _make_room(self, entry: Entry, patient: bool) -> bool:
+        """Folds raw entries, so that none is evicted for their sake. False means that this needs more time."""
+        deadline = math.inf if patient else perf_counter() + SLICE_SECONDS
+        while not self.store.has_room(entry.size):
+            raw = self.store.next_raw() or entry
+            if isinstance(raw, Stored):
+                break
+            if perf_counter() > deadline or (not patient and raw.is_slow_to_compact):
+                return False
+            if raw is entry:
+                raw.compact()
+                raw.size = raw.measure()
+                break
+            try:
+                raw.compact()
+                self.store.update(raw)
+            except Exception as error:
+                self.lose(raw, error)
+        return True
+
+    def _defer(self, exchange: Exchange, step: Callable[[Exchange, bool], None]) -> None:
+        def run() -> None:
+            try:
+                step(exchange, True)
+            except Exception as error:
+                self.lose(exchange, error)
+
+        try:
+            self._last_deferred = self._worker.submit(run)
+        except RuntimeError:  # the interpreter is shutting down
+            run()
+
+    # For readers.
+
+    def resolve(self, entry: Entry, follow: Follow | None = None) -> Stored | None:
+        """The record of an entry, as far as it may be shown. `None` if it cannot be made."""
+        if isinstance(entry, Stored):
+            return entry
+        try:
+            stored = entry.stored(follow)
+            if self.settings.redact:
+                return without_text(stored)
+            if not self.settings.record_bodies:
+                return without_bodies(stored)
+            if entry.ended:
+                self.store.update(entry, entry.stored())
+            return stored
+        except Exception as error:
+            entry.abandon(error)
+            return None
+
+    async def offload(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Runs heavy work in the recorder's own thread, which takes nothing from the host's thread pool."""
+        return await result_of(self._worker.submit(function, *arguments))
+
+    async def catch_up(self) -> None:
+        """Waits until every exchange that has ended is in the store."""
+        if self._last_deferred and not self._last_deferred.done():
+            await self.offload(bool)
+
+    def flush(self) -> None:
+        """Waits, for a few seconds at most, until the sinks have written what they hold."""
+        deadline = monotonic() + FLUSH_SECONDS
+        if self._last_deferred:
+            wait([self._last_deferred], FLUSH_SECONDS)
+        for sink in self.sinks:
+            sink.flush(deadline - monotonic())
+
+
+# A generator of our own leaves the sequence of a host that seeds `random` as it was, and forks safely.
+_random = random.SystemRandom().random

@@ -1,0 +1,319 @@
+"""One exchange while it is captured, whoever carries it: the middleware, a transport or the proxy.
+
+The carrier's calls (`request_data` to `end`) never raise and never wait. Mostly they only queue a chunk. When a
+body passes its checkpoint they also read for a slice of time and settle its share of the memory budget; if
+another thread holds the lock they leave even that for later. An ended exchange goes into the store as it is, and
+becomes a `Stored` when somebody first needs one.
+"""
+
+import math
+import threading
+from time import perf_counter, time
+from typing import TYPE_CHECKING, Any
+
+from asgi_recorder import _errors, _headers, _json
+from asgi_recorder._bodies.media import cut_media
+from asgi_recorder._bodies.shorten import shorten
+from asgi_recorder._body import CHUNK_OVERHEAD, Body, Reader
+from asgi_recorder._describe import describe
+from asgi_recorder._dialects import Delta, api_for_path
+from asgi_recorder._loops import SLICE_SECONDS
+from asgi_recorder._process import process
+from asgi_recorder._record import HEAVY_BYTES, MAX_CONFIG_BYTES, MAX_LABEL_CHARS, Stored
+
+if TYPE_CHECKING:
+    from asgi_recorder._core import Core
+    from asgi_recorder._hub import Follow
+
+BATCH_BYTES = 128 * 1024
+"""Raw bytes that a body may queue before they are read."""
+
+_OVERHEAD = 2048  # the exchange's own objects and headers
+_FIRST_SHARE = 1024
+_MAX_ANNOTATIONS = 256
+
+
+class Exchange:
+    __slots__ = (
+        "_annotations",
+        "_annotations_size",
+        "_clock",
+        "_core",
+        "_lock",
+        "_stored",
+        "announced",
+        "complete",
+        "config",
+        "context",
+        "duration",
+        "ended",
+        "exception",
+        "follows",
+        "headers",
+        "id",
+        "incomplete",
+        "method",
+        "path",
+        "query",
+        "request",
+        "reserved",
+        "response",
+        "response_headers",
+        "sampled",
+        "size",
+        "started_at",
+        "status",
+        "ttft",
+        "upstream",
+    )
+
+    def __init__(self, core: "Core", scope: Any, upstream: str | None, sampled: bool) -> None:
+        self._core = core
+        self._lock = threading.Lock()
+        self._clock = perf_counter()
+        self._stored: Stored | None = None
+        self._annotations: dict[str, bytes] | None = None
+        self._annotations_size = 0
+        self.id = process.new_id()
+        self.started_at = time()
+        self.method: str = scope["method"]
+        self.path: str = scope["path"][: MAX_LABEL_CHARS + 1]
+        query = scope.get("query_string")
+        self.query = _headers.pick_query(query) if query else None
+        self.headers = headers = _headers.pick(scope.get("headers"), _headers.OF_REQUEST)
+        self.response_headers: dict[bytes, bytes] | None = None
+        self.upstream = upstream
+        self.sampled = sampled
+        self.context: Any = None
+        self.config: bytes | None = None
+        self.status = 0
+        self.ttft: float | None = None
+        self.duration = 0.0
+        self.ended = self.complete = self.incomplete = self.announced = False
+        self.exception: bytes | None = None
+        self.follows: tuple[Follow, ...] = ()
+        self.size = 0
+        self.reserved = _OVERHEAD + 2 * _FIRST_SHARE
+        share = _FIRST_SHARE
+        if not core.store.open(self):
+            self.reserved = share = 0
+        self.request = Body(share)
+        self.response = Body(share)
+        if b"content-encoding" in headers:
+            self.request.encoding = _headers.text(headers[b"content-encoding"])
+
+    # What the carrier calls.
+
+    def request_data(self, chunk: bytes, last: bool) -> None:
+        if self.ended:
+            return
+        body = self.request
+        if chunk:
+            body.chunks.append(chunk)
+            body.queued += len(chunk) + CHUNK_OVERHEAD
+            if body.queued > body.checkpoint:
+                self.tend(body)
+        if last and not self.announced:
+            self._announce()
+
+    def response_start(self, status: int, headers: Any) -> None:
+        if self.ended:
+            return
+        try:
+            self.status = int(status)
+            self.response_headers = picked = _headers.pick(headers, _headers.OF_RESPONSE)
+            body = self.response
+            if b"content-encoding" in picked:
+                body.encoding = _headers.text(picked[b"content-encoding"])
+            kind = picked.get(b"content-type", b"").lower()
+            if kind != b"application/json" and status < 400:
+                is_vague = not kind or kind.startswith(b"text/plain")
+                body.streamed = None if is_vague else kind.startswith(b"text/event-stream")
+                if body.streamed is not False:
+                    body.checkpoint = 0
+            if not self.announced:
+                self._announce()
+        except Exception as error:
+            self.abandon(error)
+
+    def response_data(self, chunk: bytes) -> bool:
+        """Queues a chunk. True means that `tend(response)` is due, which is best done once the chunk is sent."""
+        if self.ended or not chunk:
+            return False
+        body = self.response
+        body.chunks.append(chunk)
+        body.queued += len(chunk) + CHUNK_OVERHEAD
+        return body.queued > body.checkpoint
+
+    def unsend(self, chunk: bytes) -> None:
+        """Takes back the last chunk, which the connection refused."""
+        if not self.ended and self._lock.acquire(blocking=False):
+            if self.response.chunks and self.response.chunks[-1] is chunk:
+                self.response.queued -= len(self.response.chunks.pop()) + CHUNK_OVERHEAD
+            self._lock.release()
+
+    def tend(self, body: Body) -> None:
+        if self.ended or not self._lock.acquire(blocking=False):
+            return
+        try:
+            self._tend(body)
+        except Exception as error:
+            self.abandon(error)
+        finally:
+            self._lock.release()
+
+    def annotate(self, values: dict[str, Any]) -> None:
+        if self.ended:
+            return
+        try:
+            self._annotate(values)
+        except Exception as error:
+            self.abandon(error)
+
+    def end(self, complete: bool = False, error: BaseException | None = None) -> None:
+        """`complete`: the reply's last byte was sent. With neither argument, the client left. The first call counts."""
+        if self.ended:
+            return
+        try:
+            if self.follows:
+                self.tend(self.response)
+            self.duration = perf_counter() - self._clock
+            self.complete = complete
+            self.exception = None if error is None else _errors.from_exception(error)
+            if not self.announced:
+                self._announce()
+            if not self.ended:
+                self.ended = True
+                self._core.finish(self)
+        except Exception as fault:
+            self.abandon(fault)
+
+    def abandon(self, error: Exception) -> None:
+        """A fault of ours costs this record and nothing else."""
+        self.ended = True
+        self._core.lose(self, error)
+
+    # What the recorder calls, from any thread.
+
+    def measure(self) -> int:
+        if self._stored:
+            return self._stored.size
+        return _OVERHEAD + self.request.size + self.response.size + self._annotations_size
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether `stored` might take more than a few milliseconds."""
+        size = self.measure()
+        is_packed = (self.request.encoding and self.request.chunks) or (self.response.encoding and self.response.chunks)
+        return size > (HEAVY_BYTES // 32 if is_packed else HEAVY_BYTES) or self._lock.locked()
+
+    @property
+    def is_oversize(self) -> bool:
+        """Whether it holds much that its record will not, and so cannot go into the store as it is."""
+        limit = self._core.body_limit
+        return any(body.size > limit or (body.reader and body.reader.backlog) for body in (self.request, self.response))
+
+    @property
+    def is_slow_to_compact(self) -> bool:
+        return self._lock.locked() or (self.response.streamed is not False and self.is_heavy)
+
+    def compact(self) -> None:
+        """Makes an ended exchange smaller: a stream is folded, and of other bodies only the media is cut."""
+        if self.response.streamed is not False:
+            self.stored()
+            return
+        with self._lock:
+            for body in (self.request, self.response):
+                if body.queued - body.taken > _OVERHEAD and not body.encoding:
+                    self._read(body)
+
+    def stored(self, follow: "Follow | None" = None) -> Stored:
+        """The record, or the record so far. A `follow` is given every delta that comes after it."""
+        with self._lock:
+            if self._stored:
+                return self._stored
+            ended = self.ended
+            readers = self._read(self.request), self._read(self.response)
+            if ended:
+                self.follows = ()
+                for reader in readers:
+                    reader.on_delta = None
+                    reader.finish()
+            elif follow:
+                self.follows += (follow,)
+                self.response.checkpoint = 0
+            if ended and self.ttft is None and readers[1].folder and readers[1].folder.has_token:
+                self.ttft = self.duration
+            stored = describe(self, *readers, self._annotations or {}, ended, self._core.body_limit)
+            if ended:
+                self._stored = stored
+                self.request = self.response = Body(0)
+                self._annotations = None
+            return stored
+
+    def _announce(self) -> None:
+        self.announced = True
+        if self._core.hub.watchers and self.sampled:
+            self.follows += self._core.hub.announce(self.id)
+
+    def _emit(self, delta: Delta) -> None:
+        for follow in self.follows:
+            follow.add(delta)
+
+    def _read(self, body: Body, deadline: float = math.inf) -> Reader:
+        reader = body.reader or Reader(body, api_for_path(self.path), self._core.body_limit)
+        reader.on_delta = self._emit if self.follows else None
+        body.read(reader, deadline)
+        reader.on_delta = None
+        if self.ttft is None and reader.folder and reader.folder.has_token:
+            self.ttft = self.duration if self.ended else perf_counter() - self._clock
+        return reader
+
+    def _wants_every_chunk(self, body: Body) -> bool:
+        """A stream is read chunk by chunk until its first token, and while somebody watches it."""
+        return body.streamed is not False and (self.ttft is None or bool(self.follows))
+
+    def _tend(self, body: Body) -> None:
+        deadline = perf_counter() + SLICE_SECONDS
+        self.follows = self.follows and tuple(follow for follow in self.follows if follow.is_wanted)
+        batch = BATCH_BYTES // 16 if body.encoding else BATCH_BYTES
+        if body.queued - body.taken > batch or self._wants_every_chunk(body):
+            self._read(body, deadline)
+
+        size = body.size
+        spare = min(2 * size, batch - (body.queued - body.taken))
+        if self._wants_every_chunk(body):
+            spare = 0
+        if not self._reserve(body, size + spare):
+            reader, spare = self._read(body, deadline), 0
+            if not self._reserve(body, body.size):
+                reader.lower(body.reserved)
+                self._reserve(body, min(body.size, body.reserved))
+        body.checkpoint = body.queued + spare
+
+    def _reserve(self, body: Body, size: int) -> bool:
+        if not self._core.store.reserve(self, size - body.reserved):
+            return False
+        body.reserved = size
+        return True
+
+    def _annotate(self, values: dict[str, Any]) -> None:
+        if "config" in values and isinstance(values["config"], dict):
+            self.config = shorten(_json.dumps(values.pop("config")), MAX_CONFIG_BYTES)
+        annotations = dict(self._annotations or {})
+        limit = self._core.body_limit
+        for key, value in values.items():
+            key = key[:MAX_LABEL_CHARS]
+            data = cut_media(_json.dumps({key: value}))
+            others = self._annotations_size - len(annotations.get(key, b""))
+            if others + len(data) > limit:
+                # Room is left for the small values that tend to follow a large one.
+                data, self.incomplete = shorten(data, (limit - others) * 7 // 8), True
+            growth = others + len(data) - self._annotations_size
+            is_full = others + len(data) > limit or (key not in annotations and len(annotations) >= _MAX_ANNOTATIONS)
+            if is_full or not self._core.store.reserve(self, growth):
+                self.incomplete = True
+                continue
+            annotations[key] = bytes(memoryview(data))
+            self._annotations_size += growth
+        self._annotations = annotations

@@ -1,0 +1,1 @@
+"""The export formats, one a file. No I/O."""

@@ -1,0 +1,13 @@
+"""JSON Lines, the stored format: one record a line, each with the format's version and its group's `config`.
+
+Every line stands alone, so files can be appended to, joined and cut.
+"""
+
+from asgi_recorder._record import Stored
+
+VERSION = 1
+
+
+def line(stored: Stored) -> bytes:
+    config = b',"config":' + stored.config if stored.config else b""
+    return b'%s%s,"format_version":%d}\n' % (stored.to_json()[:-1], config, VERSION)

@@ -1,0 +1,85 @@
+"""One decision for each scope: serve the feed, capture, or pass."""
+
+from typing import Unpack
+
+import anyio.to_thread
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from asgi_recorder._capture import Tap, current
+from asgi_recorder._log import logger
+from asgi_recorder._recorder import Recorder
+from asgi_recorder._selection import route_path
+from asgi_recorder._settings import Options
+
+
+class RecorderMiddleware:
+    """Records the traffic of `app` and serves the feed. Takes a `Recorder`, or the keywords to make one."""
+
+    def __init__(self, app: ASGIApp, *, recorder: Recorder | None = None, **options: Unpack[Options]) -> None:
+        self.app = app
+        self._problem: str | None = None
+        try:
+            if recorder is not None and options:
+                raise TypeError(f"asgi-recorder: give {', '.join(options)} to the Recorder, not beside it")
+            recorder = Recorder(**options) if recorder is None else recorder
+            self._core = recorder._core
+            self._selects = self._core.selects
+            self._path = self._core.settings.path
+            self._feed = recorder._feed if self._path else None
+        except Exception as error:
+            # Starlette builds its middleware inside the lifespan call, where uvicorn would swallow this.
+            self._problem = str(error)
+            self._is_problem_logged = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or self._problem is not None:
+            return await self._pass(scope, receive, send)
+
+        try:
+            is_selected = self._selects(scope)
+            route = self._feed_route(scope, self._path) if self._path and self._path in scope["path"] else None
+        except Exception as error:
+            self._core.faults.report("internal", error)
+            is_selected = route = None
+        if route is not None and self._feed:
+            return await self._feed.serve(route, scope, receive, send)
+        if not is_selected or (exchange := self._core.begin(scope)) is None:
+            return await self.app(scope, receive, send)
+
+        tap = Tap(exchange, receive, send)
+        del exchange
+        token = current.set(tap)
+        try:
+            await self.app(scope, tap.receive, tap.send)
+        except Exception as error:
+            tap.end(error=error)
+            raise
+        finally:
+            tap.end()
+            current.reset(token)
+
+    def _feed_route(self, scope: Scope, base: str) -> str | None:
+        path = route_path(scope)
+        # FastAPI(root_path=...) sets it further in, where a wrapper around the app does not see it.
+        path = path.removeprefix(str(getattr(self.app, "root_path", "") or "")) if not path.startswith(base) else path
+        return path[len(base) :] if path == base or path.startswith(base + "/") else None
+
+    async def _pass(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_lifespan = scope["type"] == "lifespan"
+        if self._problem is not None and is_lifespan:
+            await receive()
+            return await send({"type": "lifespan.startup.failed", "message": self._problem})
+        if self._problem is not None and not self._is_problem_logged:
+            self._is_problem_logged = True
+            logger.error("%s. Traffic passes unrecorded.", self._problem)
+        if not is_lifespan or not self._core.sinks:
+            return await self.app(scope, receive, send)
+
+        async def receive_and_flush() -> Message:
+            message = await receive()
+            # Before the host shuts down, while the pools that `on_record` uses are still open.
+            if message["type"] == "lifespan.shutdown":
+                await anyio.to_thread.run_sync(self._core.flush)
+            return message
+
+        await self.app(scope, receive_and_flush, send)

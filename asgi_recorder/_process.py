@@ -1,0 +1,25 @@
+"""Who this process is. A fork, as under gunicorn's `--preload`, becomes someone else."""
+
+import itertools
+import os
+import secrets
+import socket
+
+
+class _Process:
+    def __init__(self) -> None:
+        self._count = itertools.count(1)
+        self.renew()
+
+    def renew(self) -> None:
+        self.mark = secrets.token_hex(6)
+        self.name = f"{socket.gethostname()}:{os.getpid()}"
+
+    def new_id(self) -> str:
+        return f"{self.mark}-{next(self._count)}"
+
+
+process = _Process()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=process.renew)

@@ -1,0 +1,198 @@
+"""One table of settings. A keyword wins over its `ASGI_RECORDER_*` variable, which wins over the default."""
+
+import difflib
+import importlib
+import inspect
+import math
+import operator
+import os
+import re
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypedDict
+
+from starlette.requests import Request
+from starlette.types import Scope
+
+from asgi_recorder._log import logger
+from asgi_recorder._record import Record
+from asgi_recorder._selection import DEFAULT_INCLUDE, Rule
+
+_PREFIX = "ASGI_RECORDER_"
+_COMMAND_LINE_ONLY = ("url",)
+_SECRETS = ("token", "metrics_token", "redis_url")
+_DOTTED_NAME = re.compile(r"[\w.]+:[\w.]+")
+_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+Redact = Callable[[Record], Record | None]
+Authorize = Callable[[Request], bool | Awaitable[bool]]
+OnRecord = Callable[[Record], object]
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `Recorder` and `RecorderMiddleware`."""
+
+    path: str | None
+    include: str | Iterable[str] | Callable[[Scope], bool]
+    exclude: str | Iterable[str] | Callable[[Scope], bool] | None
+    max_records: int
+    max_records_per_model: int | None
+    max_bytes: int
+    max_age: float | None
+    max_body_bytes: int
+    max_subscribers: int
+    keepalive: float
+    max_stream_seconds: float | None
+    token: str | None
+    allow_local: bool
+    authorize: Authorize | None
+    redact: Redact | None
+    record_bodies: bool
+    sample_rate: float
+    on_record: OnRecord | Iterable[OnRecord] | None
+
+
+# Each kind takes a keyword's value or a variable's text, and raises ValueError with what it must be.
+
+
+def _count(value: Any) -> int:
+    number = _number(value)
+    if not (number >= 1 and number.is_integer()):
+        raise ValueError("a whole number above 0")
+    return int(number)
+
+
+def _seconds(value: Any) -> float:
+    if not 0 < (number := _number(value)) < math.inf:
+        raise ValueError("a number of seconds above 0")
+    return number
+
+
+def _share(value: Any) -> float:
+    if not 0 <= (number := _number(value)) <= 1:
+        raise ValueError("a number from 0 to 1")
+    return number
+
+
+def _number(value: Any) -> float:
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def _flag(value: Any) -> bool:
+    if (flag := _FLAGS.get(str(value).strip().lower())) is None:
+        raise ValueError("true or false")
+    return flag
+
+
+def _url_path(value: Any) -> str:
+    if not (isinstance(value, str) and re.fullmatch(r"/[^\s?#]*[^\s?#/]/?", value)):
+        raise ValueError("a URL path such as /engines/requests")
+    return value.rstrip("/")
+
+
+def _token(value: Any) -> str:
+    if not (isinstance(value, str) and value.strip() and value.strip().isprintable()):
+        raise ValueError("printable text, and not empty")
+    return value.strip()
+
+
+def _function(value: Any) -> Any:
+    if isinstance(value, str) and _DOTTED_NAME.fullmatch(value.strip()):
+        module, _, name = value.strip().partition(":")
+        try:
+            value = operator.attrgetter(name)(importlib.import_module(module))
+        except Exception as error:
+            raise ValueError(f"a module:name that can be imported ({type(error).__name__}: {error})") from error
+    if not callable(value):
+        raise ValueError("a callable, or its module:name")
+    return value
+
+
+def _sync_function(value: Any) -> Any:
+    if inspect.iscoroutinefunction(function := _function(value)):
+        raise ValueError("a plain function rather than an async one")
+    return function
+
+
+def _functions(value: Any) -> tuple[Any, ...]:
+    return tuple(_function(item) for item in _items(value))
+
+
+def _rule(value: Any) -> Rule:
+    if callable(value) or (isinstance(value, str) and _DOTTED_NAME.fullmatch(value.strip())):
+        predicate: Rule = _sync_function(value)
+        return predicate
+    globs = _items(value)
+    if not all(isinstance(glob, str) and glob.startswith(("/", "*")) for glob in globs):
+        raise ValueError("path globs that start with / or *, or a predicate on the scope")
+    return globs
+
+
+def _items(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, str):
+        return tuple(item.strip() for item in value.split(",") if item.strip())
+    return () if value is None else tuple(value) if isinstance(value, Iterable) else (value,)
+
+
+def _setting(default: Any, kind: Callable[[Any], Any], optional: bool = False) -> Any:
+    return field(default=default, metadata={"kind": kind, "optional": optional or default is None})
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Settings:
+    path: str | None = _setting("/engines/requests", _url_path, optional=True)
+    include: Rule = _setting(DEFAULT_INCLUDE, _rule)
+    exclude: Rule = _setting((), _rule)
+    max_records: int = _setting(1000, _count)
+    max_records_per_model: int | None = _setting(None, _count)
+    max_bytes: int = _setting(64 * 2**20, _count)
+    max_age: float | None = _setting(None, _seconds)
+    max_body_bytes: int = _setting(2 * 2**20, _count)
+    max_subscribers: int = _setting(100, _count)
+    keepalive: float = _setting(15.0, _seconds)
+    max_stream_seconds: float | None = _setting(None, _seconds)
+    token: str | None = _setting(None, _token)
+    allow_local: bool = _setting(False, _flag)
+    authorize: Authorize | None = _setting(None, _function)
+    redact: Redact | None = _setting(None, _sync_function)
+    record_bodies: bool = _setting(True, _flag)
+    sample_rate: float = _setting(1.0, _share)
+    on_record: tuple[OnRecord, ...] = _setting((), _functions)
+
+    @property
+    def body_limit(self) -> int:
+        """`max_body_bytes`, lowered where a request and its reply would otherwise not fit the store together."""
+        return min(self.max_body_bytes, self.max_bytes * 9 // 20)
+
+
+def read_settings(keywords: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:
+    table = {item.name: item.metadata for item in fields(Settings)}
+    for name in keywords.keys() - table.keys():
+        raise TypeError(f"asgi-recorder has no keyword {name!r}.{_suggestion(name, table)}")
+    variables = {_PREFIX + name.upper(): name for name in (*table, *_COMMAND_LINE_ONLY)}
+    for name in environ:
+        if name.startswith(_PREFIX) and name not in variables:
+            logger.warning("asgi-recorder has no setting %s.%s", name, _suggestion(name, variables))
+
+    values: dict[str, Any] = {}
+    for variable, name in variables.items():
+        if name in keywords:
+            value, source = keywords[name], name
+        elif variable in environ and name in table:
+            value, source = environ[variable], f"{name} (from {variable})"
+            value = None if value.strip().lower() == "none" else value
+        else:
+            continue
+        try:
+            values[name] = None if value is None and table[name]["optional"] else table[name]["kind"](value)
+        except ValueError as error:
+            given = "" if name in _SECRETS else f", not {value!r}"
+            raise ValueError(f"asgi-recorder: {source} must be {error}{given}") from error.__cause__
+    return Settings(**values)
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    return "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1, 0.8))

@@ -1,0 +1,203 @@
+"""The bounded store: finished records in the order they ended, and the memory budget of those in flight.
+
+Each finished record has a sequence number, which is all that a reader holds. So a reader that stalls pins
+nothing, and a gap in the numbers is what it missed. Every method is safe from any thread, and none does slow
+work under the lock.
+"""
+
+import itertools
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable
+from time import monotonic
+
+from asgi_recorder._exchange import Exchange
+from asgi_recorder._process import process
+from asgi_recorder._record import Stored
+from asgi_recorder._settings import Settings
+
+Entry = Exchange | Stored
+
+_WORTH_COMPACTING = 8 * 1024
+_serials = itertools.count(1)
+
+
+class Store:
+    def __init__(self, settings: Settings) -> None:
+        self._max_records = settings.max_records
+        self._max_per_model = settings.max_records_per_model
+        self._max_bytes = settings.max_bytes
+        self._max_age = settings.max_age
+        self._serial = next(_serials)
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[int, Entry] = OrderedDict()
+        self._seqs: dict[str, int] = {}
+        self._raw: OrderedDict[int, Exchange] = OrderedDict()
+        self._by_model: dict[str, OrderedDict[int, None]] = {}
+        self._deadlines: dict[int, float] = {}
+        self._timer: threading.Timer | None = None
+        self._hidden: set[str] = set()
+        self.in_flight: dict[str, Exchange] = {}
+        self.in_flight_bytes = 0
+        self.bytes = 0
+        self.last_seq = 0
+        self.evicted = 0
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def epoch(self) -> str:
+        """Names this run of sequence numbers."""
+        return f"{process.mark}.{self._serial}"
+
+    # Exchanges in flight.
+
+    def open(self, exchange: Exchange) -> bool:
+        """Lists an exchange. False means that the budget has no room for its first reservation."""
+        with self._lock:
+            self.in_flight[exchange.id] = exchange
+            if self.in_flight_bytes + exchange.reserved > self._max_bytes:
+                return False
+            self.in_flight_bytes += exchange.reserved
+            return True
+
+    def reserve(self, exchange: Exchange, growth: int) -> bool:
+        with self._lock:
+            if growth > 0 and self.in_flight_bytes + growth > self._max_bytes:
+                return False
+            if exchange.id in self.in_flight:
+                self.in_flight_bytes += growth
+                exchange.reserved += growth
+            return True
+
+    def close(self, exchange: Exchange, entry: Entry | None = None) -> None:
+        """Ends an exchange's flight and, in the same step, stores what became of it."""
+        with self._lock:
+            if self.in_flight.pop(exchange.id, None) is None:
+                return
+            self.in_flight_bytes -= exchange.reserved
+            if self._hidden and exchange.id in self._hidden:
+                self._hidden.remove(exchange.id)
+            elif entry is not None:
+                self._add(self.last_seq + 1, entry)
+
+    def visible_in_flight(self) -> list[str]:
+        with self._lock:
+            return [id for id, exchange in self.in_flight.items() if exchange.sampled and id not in self._hidden]
+
+    # Finished records.
+
+    def has_room(self, size: int) -> bool:
+        """Whether an entry can be added with no eviction for size. One that goes for the count makes room too."""
+        spare = self._max_bytes - self.bytes - size
+        if spare < 0 and len(self._entries) >= self._max_records:
+            with self._lock:
+                spare += next((entry.size for entry in self._entries.values()), 0)
+        return spare >= 0
+
+    def next_raw(self) -> Exchange | None:
+        """The newest entry that folding would shrink, which has the longest to stay."""
+        with self._lock:
+            return next(reversed(self._raw.values()), None)
+
+    def update(self, exchange: Exchange, stored: Stored | None = None) -> None:
+        """Counts an entry again after it was compacted, or puts its record in its place."""
+        with self._lock:
+            seq = self._seqs.get(exchange.id, 0)
+            if self._entries.get(seq) is not exchange:
+                return
+            self._raw.pop(seq, None)
+            self.bytes -= exchange.size
+            exchange.size = exchange.measure()
+            self._entries[seq] = entry = stored or exchange
+            self.bytes += entry.size
+            self._evict()
+
+    def get(self, key: int | str) -> Entry | None:
+        """An entry by its sequence number, or by its id, which also finds those in flight."""
+        self.expire()
+        if isinstance(key, int):
+            return self._entries.get(key)
+        with self._lock:
+            exchange = self.in_flight.get(key)
+            if exchange and exchange.sampled and key not in self._hidden:
+                return exchange
+            return self._entries.get(self._seqs.get(key, 0))
+
+    def seqs(self, after: int = 0) -> list[int]:
+        self.expire()
+        with self._lock:
+            return list(itertools.takewhile(after.__lt__, reversed(self._entries)))[::-1]
+
+    def remove(self, ids: Iterable[str]) -> None:
+        """One that is in flight leaves the lists now, and is not stored when it ends."""
+        with self._lock:
+            for id in ids:
+                if id in self.in_flight:
+                    self._hidden.add(id)
+                elif id in self._seqs:
+                    self._remove(self._seqs[id])
+
+    def expire(self) -> None:
+        if self._deadlines:
+            with self._lock:
+                now = monotonic()
+                while self._entries and self._deadlines[oldest := next(iter(self._entries))] <= now:
+                    self._remove(oldest)
+                    self.evicted += 1
+
+    def _add(self, seq: int, entry: Entry) -> None:
+        self.last_seq = seq
+        if entry.size > self._max_bytes:
+            self.evicted += 1
+            return
+        self._entries[seq] = entry
+        self._seqs[entry.id] = seq
+        self.bytes += entry.size
+        if isinstance(entry, Exchange):
+            if entry.size > _WORTH_COMPACTING or entry.response.streamed is not False:
+                self._raw[seq] = entry
+        elif self._max_per_model:
+            siblings = self._by_model.setdefault(entry.model, OrderedDict())
+            siblings[seq] = None
+            if len(siblings) > self._max_per_model:
+                self._remove(next(iter(siblings)))
+                self.evicted += 1
+        if self._max_age:
+            self._deadlines[seq] = monotonic() + self._max_age
+            self._set_timer()
+        self._evict()
+
+    def _evict(self) -> None:
+        while len(self._entries) > self._max_records or self.bytes > self._max_bytes:
+            self._remove(next(iter(self._entries)))
+            self.evicted += 1
+
+    def _remove(self, seq: int) -> None:
+        entry = self._entries.pop(seq)
+        self.bytes -= entry.size
+        self._seqs.pop(entry.id, None)
+        self._raw.pop(seq, None)
+        self._deadlines.pop(seq, None)
+        if self._by_model and isinstance(entry, Stored):
+            del self._by_model[entry.model][seq]
+            if not self._by_model[entry.model]:
+                del self._by_model[entry.model]
+
+    def _set_timer(self) -> None:
+        """Old records must leave memory also when no request comes to notice them."""
+        if self._entries and not (self._timer and self._timer.is_alive()):
+            wait = self._deadlines[next(iter(self._entries))] - monotonic()
+            self._timer = threading.Timer(min(max(wait, 1.0), 3600.0), Store._on_timer, (weakref.ref(self),))
+            self._timer.daemon = True
+            self._timer.start()
+
+    @staticmethod
+    def _on_timer(reference: "weakref.ref[Store]") -> None:
+        if (store := reference()) is not None:
+            store.expire()
+            with store._lock:
+                store._timer = None
+                store._set_timer()

@@ -1,0 +1,1 @@
+"""The feed over HTTP: routes, the access rule, the event stream and the dashboard."""

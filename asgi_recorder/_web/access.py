@@ -1,0 +1,83 @@
+"""Who may read the feed. Records hold prompts, so the answer is nobody, unless they show why."""
+
+import base64
+import hmac
+import inspect
+import ipaddress
+from urllib.parse import urlsplit
+
+from starlette.requests import Request
+
+from asgi_recorder._log import Faults
+from asgi_recorder._settings import Settings
+from asgi_recorder._token import shared_token
+from asgi_recorder._web.replies import Refusal
+
+
+class Access:
+    def __init__(self, settings: Settings, faults: Faults) -> None:
+        self._settings = settings
+        self._faults = faults
+        self.generated_token = None if settings.token or settings.authorize else shared_token()
+
+    async def check(self, request: Request) -> None:
+        if self._settings.authorize:
+            try:
+                verdict = self._settings.authorize(request)
+                if await verdict if inspect.isawaitable(verdict) else verdict:
+                    return
+            except Exception as error:
+                self._faults.log("authorize raised, and the caller was refused", error)
+            raise Refusal(403, "This service's own rule refused access to its recorded traffic.")
+        if has_token(request, self._settings.token or self.generated_token):
+            return
+        if self._settings.allow_local and _is_direct_and_local(request):
+            return
+        where = (
+            "It is in the service's start-up log, and in $XDG_STATE_HOME/asgi-recorder/token "
+            "(by default ~/.local/state/asgi-recorder/token) on its host."
+            if self.generated_token
+            else "It is the service's token setting, or its ASGI_RECORDER_TOKEN."
+        )
+        # Not Basic: a browser would then keep the password, and send it for any page that asks.
+        challenge = {"www-authenticate": 'Bearer realm="asgi-recorder"'}
+        raise Refusal(401, f"Send the recorder's token as 'Authorization: Bearer TOKEN'. {where}", headers=challenge)
+
+
+def has_token(request: Request, token: str | None) -> bool:
+    scheme, _, value = request.headers.get("authorization", "").strip().partition(" ")
+    given = value.strip().encode("latin-1")
+    if scheme.lower() == "basic":
+        try:
+            given = base64.b64decode(given).partition(b":")[2]
+        except ValueError:
+            return False
+    elif scheme.lower() != "bearer":
+        return False
+    return token is not None and hmac.compare_digest(given, token.encode())
+
+
+def _is_direct_and_local(request: Request) -> bool:
+    """The peer rules out strangers, the headers a proxy, `Host` DNS rebinding, and `Origin` other sites' pages."""
+    peer = (request.scope.get("client") or ("",))[0]
+    is_test_client = peer == "testclient"
+    if not (is_test_client or _is_loopback(peer)):
+        return False
+    if any(name in ("forwarded", "x-real-ip", "via") or name.startswith("x-forwarded-") for name in request.headers):
+        return False
+    host = request.headers.get("host", "").lower()
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+        origins = [urlsplit(origin.lower()).netloc for origin in request.headers.getlist("origin")]
+    except ValueError:
+        return False
+    is_local_name = name == "localhost" or name.endswith(".localhost") or (is_test_client and name == "testserver")
+    return "@" not in host and (is_local_name or _is_loopback(name)) and all(origin == host for origin in origins)
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        parsed = ipaddress.ip_address(address)
+    except ValueError:
+        return False
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback

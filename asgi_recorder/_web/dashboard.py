@@ -1,0 +1,39 @@
+"""The dashboard's files. They hold no data, so they need no token."""
+
+from functools import cache
+from importlib.resources import files
+
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+
+from asgi_recorder._web.replies import HEADERS, Refusal
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+)
+
+
+def to_dashboard(request: Request) -> Response:
+    """Relative, so that it holds under any mount, root path or proxy."""
+    last = request.scope["path"].rpartition("/")[2]
+    query = f"?{request.url.query}" if request.url.query else ""
+    return RedirectResponse(f"./{last}/ui{query}" if last else f"ui{query}", headers=HEADERS)
+
+
+def dashboard_reply(route: str) -> Response:
+    """`route` is `/ui` or below it."""
+    if route == "/ui/":
+        return RedirectResponse("../ui", headers=HEADERS)
+    name = route.removeprefix("/ui").removeprefix("/") or "index.html"
+    if name not in _files():
+        raise Refusal(404, "The dashboard has no such file.")
+    headers = HEADERS | {"content-security-policy": _POLICY, "referrer-policy": "no-referrer"}
+    return Response(_files()[name], headers=headers, media_type=_TYPES[name.rpartition(".")[2]])
+
+
+@cache
+def _files() -> dict[str, bytes]:
+    folder = files("asgi_recorder._web") / "static"
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name.rpartition(".")[2] in _TYPES}

@@ -1,0 +1,135 @@
+"""One subscriber's event stream.
+
+Its whole state is a position: the sequence number of the last record that it has dealt with. Existing records,
+new ones and a resumed feed are all the same walk from a position, so none is missed or repeated between them.
+"""
+
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from asgi_recorder import _json, _sse
+from asgi_recorder._describe import as_started
+from asgi_recorder._hub import Follow, Watcher
+from asgi_recorder._query import Query
+from asgi_recorder._record import Stored
+from asgi_recorder._web.frames import FrameCache, event_data
+from asgi_recorder._web.streaming import Writer
+
+# No blank line after it: some decoders take one for an empty event, once they have seen an id.
+_KEEPALIVE = b": keep-alive\n"
+_MAX_DELTA_CHARS = 8000  # at six bytes each, the longest escape, still a short enough line
+_SKIPPED = b""
+
+
+@dataclass
+class Subscription:
+    query: Query
+    frames: FrameCache
+    view: str
+    include_existing: bool
+    live: bool
+    last_event_id: str
+
+    async def run(self, out: Writer) -> None:
+        core = self.query.core
+        self._out, self._store = out, core.store
+        with ExitStack() as stack:
+            waker = stack.enter_context(core.hub.subscribe())
+            await core.catch_up()
+            self._epoch, self._position = self._store.epoch, self._store.last_seq
+            watcher = stack.enter_context(core.hub.watch(waker)) if self.live else None
+            under_way = [id for id, exchange in list(self._store.in_flight.items()) if watcher and exchange.announced]
+            await self._open()
+            for id in under_way:
+                assert watcher is not None
+                await self._send_start(Follow(watcher, id), is_late=True)
+
+            while True:
+                # Read before the deltas are, so that no record overtakes its own text.
+                newest = self._store.last_seq
+                if watcher:
+                    await self._send_live(watcher)
+                await self._send_new(newest)
+                if anyio.current_time() - out.sent_at >= core.settings.keepalive:
+                    await out.write(_KEEPALIVE)
+                await out.flush()
+                with anyio.CancelScope(deadline=out.sent_at + core.settings.keepalive):
+                    await waker.wait()
+
+    async def _open(self) -> None:
+        missed: int | None = 0
+        if self.last_event_id:
+            known = re.fullmatch(re.escape(self._epoch) + r"-([0-9]{1,18})", self.last_event_id)
+            if known and int(known[1]) <= self._position:
+                self._position = int(known[1])
+            else:
+                # From before a restart: whatever is stored is new to this subscriber.
+                missed, self._position = None, min(self._store.seqs(), default=self._position + 1) - 1
+        elif self.include_existing:
+            seqs = [seq for seq in self._store.seqs() if seq <= self._position]
+            if self.query.filter.limit:
+                seqs = [row.key for row in await self.query.rows(seqs) if isinstance(row.key, int)]
+            missed = sum([not await self._send_record("existing_request", seq) for seq in seqs])
+        await self._send("connected", {"status": "connected"}, self._position)
+        if missed != 0:
+            await self._send("dropped", {"count": missed})
+
+    async def _send_new(self, newest: int) -> None:
+        for seq in self._store.seqs(after=self._position):
+            if seq > newest:
+                break
+            if self._store.get(seq) is not None:
+                await self._send_gap(until=seq - 1)
+                if await self._send_record("new_request", seq):
+                    self._position = seq
+        await self._send_gap(until=newest)
+
+    async def _send_gap(self, until: int) -> None:
+        if until > self._position:
+            count, self._position = until - self._position, until
+            await self._send("dropped", {"count": count}, until)
+
+    async def _send_record(self, name: str, seq: int) -> bool:
+        """False means that the record has gone."""
+        try:
+            data = await self.query.view(seq, self._render)
+        except Exception as error:
+            self.query.core.faults.report("internal", error)
+            await self._send("error", {"error": "A record could not be sent."}, seq)
+            return True
+        if data:
+            await self._out.write(_sse.encode(name, data, f"{self._epoch}-{seq}"))
+        return data is not None
+
+    def _render(self, stored: Stored) -> bytes:
+        return self.frames.data(stored, self.view) if self.query.filter.matches(stored) else _SKIPPED
+
+    async def _send_live(self, watcher: Watcher) -> None:
+        for follow, event in watcher.take():
+            if event is None:
+                await self._send_start(follow, is_late=False)
+            elif follow.matches:
+                text = event["text"]
+                for start in range(0, len(text) or 1, _MAX_DELTA_CHARS):
+                    await self._send("delta", event | {"text": text[start : start + _MAX_DELTA_CHARS]})
+
+    async def _send_start(self, follow: Follow, is_late: bool) -> None:
+        """One that was under way comes with its text so far, and the deltas go on from there."""
+
+        def render(stored: Stored) -> bytes:
+            if not is_late or stored.fields()["state"] != "in_flight":
+                stored = as_started(stored)
+            return event_data(stored, self.view) if self.query.filter.matches(stored) else _SKIPPED
+
+        joins = follow if is_late and self.query.core.hub.has_deltas else None
+        data = await self.query.view(follow.id, render, joins)
+        follow.matches = bool(data)
+        if data:
+            await self._out.write(_sse.encode("request_started", data))
+
+    async def _send(self, name: str, data: Any, seq: int | None = None) -> None:
+        await self._out.write(_sse.encode(name, _json.dumps(data), None if seq is None else f"{self._epoch}-{seq}"))

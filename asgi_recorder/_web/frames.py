@@ -1,0 +1,73 @@
+"""A record as the data of one event: made once for all subscribers, and short enough for Docker's reader."""
+
+import threading
+from collections import OrderedDict
+
+from asgi_recorder import _json, _sse
+from asgi_recorder._bodies.shorten import fair_share, shorten
+from asgi_recorder._record import Stored
+
+MAX_LINE_BYTES = 60_000
+"""`docker model requests --follow` quits in silence at a line of 64 KiB."""
+
+_MAX_DATA_BYTES = MAX_LINE_BYTES - len(b"data: \n")
+_CACHE_BYTES = 4 * 2**20
+
+
+def group_head(model: str, config: bytes | None) -> bytes:
+    """A group up to its first record. The count comes last, when it is known."""
+    return b'{"model":%s,"config":%s,"records":[' % (_json.dumps(model), config or b"{}")
+
+
+def event_data(stored: Stored, view: str) -> bytes:
+    """`view` is "summary", "full" or "abridged"."""
+    head = b"[" + group_head(stored.model, stored.config)
+
+    def wrap(record: bytes) -> bytes:
+        return _sse.escape(b'%s%s],"count":1}]' % (head, record))
+
+    if view != "abridged":
+        return wrap(stored.to_summary() if view == "summary" else stored.to_json())
+    bodies = [stored.request, stored.response, stored.error, stored.annotations]
+    sizes = [len(body or b"") for body in bodies]
+    if sum(sizes) <= _MAX_DATA_BYTES and len(data := wrap(stored.to_json())) <= _MAX_DATA_BYTES:
+        return data
+
+    fields = stored.fields() | {"abridged": True}
+    budget = min(sum(sizes), _MAX_DATA_BYTES)
+    while budget > 0:
+        # How much escaping adds is known only afterwards.
+        share = fair_share(sizes, budget)
+        bodies = [body and shorten(body, share) for body in bodies]
+        request, response, error, annotations = bodies
+        data = wrap(Stored(fields, request or b"", response, error, annotations or b"{}").to_json())
+        if len(data) <= _MAX_DATA_BYTES:
+            return data
+        budget = budget * _MAX_DATA_BYTES // len(data) - 1024
+    raise ValueError("a record's own fields are longer than a line")
+
+
+class FrameCache:
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = min(_CACHE_BYTES, max_bytes)
+        self._frames: OrderedDict[tuple[str, str], bytes] = OrderedDict()
+        self._lock = threading.Lock()
+        self._size = 0
+
+    def data(self, stored: Stored, view: str) -> bytes:
+        """`event_data` of a finished record."""
+        key = (stored.id, view)
+        if data := self._frames.get(key):
+            return data
+        data = event_data(stored, view)
+        with self._lock:
+            self._size += len(data) - len(self._frames.get(key, b""))
+            self._frames[key] = data
+            while self._size > self._max_bytes and len(self._frames) > 1:
+                self._size -= len(self._frames.popitem(last=False)[1])
+        return data
+
+    def clear(self) -> None:
+        with self._lock:
+            self._frames.clear()
+            self._size = 0

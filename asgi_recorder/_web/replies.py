@@ -1,0 +1,29 @@
+"""What every reply of the feed has in common."""
+
+from typing import Any
+
+from starlette.responses import Response
+
+from asgi_recorder import _json
+
+HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    405: "invalid_request_error",
+    503: "unavailable_error",
+}
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, headers: dict[str, str] | None = None):
+        error = {"message": message, "type": _ERROR_TYPES.get(status, "server_error"), "param": param, "code": status}
+        self.response = json_reply({"error": error}, status, headers)
+
+
+def json_reply(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    body = value if isinstance(value, bytes) else _json.dumps(value)
+    return Response(body, status, HEADERS | (headers or {}), "application/json")
