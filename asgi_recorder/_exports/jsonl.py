@@ -3,6 +3,7 @@
 Every line stands alone, so files can be appended to, joined and cut.
 """
 
+from asgi_recorder._printable import printable_json
 from asgi_recorder._record import Stored
 
 VERSION = 1
@@ -10,4 +11,4 @@ VERSION = 1
 
 def line(stored: Stored) -> bytes:
     config = b',"config":' + stored.config if stored.config else b""
-    return b'%s%s,"format_version":%d}\n' % (stored.to_json()[:-1], config, VERSION)
+    return printable_json(b'%s%s,"format_version":%d}\n' % (stored.to_json()[:-1], config, VERSION))

@@ -1,0 +1,40 @@
+"""A request as a command for a POSIX shell. Recorded text stands only inside single quotes, and holds no controls."""
+
+import re
+import shlex
+
+from asgi_recorder import _resend
+from asgi_recorder._printable import one_line
+from asgi_recorder._record import Stored
+
+_MAX_ARGUMENT_BYTES = 100_000  # Linux refuses an argument of 128 KiB; a shell's own printf takes any size
+_NOT_PLAIN = re.compile(rb"[^\n\x20-\x5b\x5d-\x7e]")
+
+
+def command(stored: Stored, base_url: str) -> bytes:
+    record = stored.to_record()
+    method = _resend.method_of(record)
+    lines = ["curl " + "--no-buffer " * record.streamed + shlex.quote(_resend.url_of(record, base_url))]
+    if method != ("POST" if stored.request else "GET"):
+        lines.append("--head" if method == "HEAD" else f"--request {method}")
+    lines += [f"--header {shlex.quote(f'{name}: {value}')}" for name, value in _resend.headers_of(record).items()]
+    # curl leaves out a header that has no value, so the command works with or without a key.
+    if record.api == "messages":
+        lines.append('--header "x-api-key:${API_KEY:+ $API_KEY}"')
+    else:
+        lines.append('--header "authorization:${API_KEY:+ Bearer $API_KEY}"')
+
+    body = record.request
+    flat = body.replace("\n", "")
+    if len(stored.request) > _MAX_ARGUMENT_BYTES or one_line(flat) != flat or body.encode() != stored.request:
+        escaped = _NOT_PLAIN.sub(
+            lambda found: b"\\\\" if found[0] == b"\\" else b"\\0%03o" % found[0][0], stored.request
+        )
+        lines[0] = f"printf %b {shlex.quote(escaped.decode())} | {lines[0]}"
+        lines.append("--data-binary @-")
+    elif body:
+        lines.append(f"--data-raw {shlex.quote(body)}")
+
+    missing = _resend.what_is_missing(record)
+    warning = f"# This is not the whole request, as {missing}.\n" if missing else ""
+    return (warning + " \\\n  ".join(lines) + "\n").encode()
