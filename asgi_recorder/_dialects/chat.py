@@ -80,6 +80,9 @@ class ChatFold(ChoicesFold[ChatChoice]):
             elif key in LABELS or key == "token_id":
                 if value != entry:
                     message.merge(key, value)
+            elif key == "tool_calls" and (arguments := self._add_plain_call(choice, value)):
+                plain = "arguments", arguments
+                changes += 1
             elif value:
                 changes += 2
                 self._grow_field(choice, delta, key)
@@ -87,6 +90,17 @@ class ChatFold(ChoicesFold[ChatChoice]):
                 grow(message, key, value)
         if changes == 1:
             self.plain = plain
+
+    def _add_plain_call(self, choice: ChatChoice, deltas: Any) -> Text | None:
+        calls = choice.calls.get("tool_calls")
+        if calls is None or type(deltas) is not list or len(deltas) != 1 or type(deltas[0]) is not dict:
+            return None
+        added = calls.add_plain(deltas[0])
+        if added is None:
+            return None
+        call, text = added
+        self.signals.token("tool", text, choice.index, call.number)
+        return call.arguments
 
     def _grow_field(self, choice: ChatChoice, delta: dict[str, Any], key: str) -> None:
         value = delta[key]

@@ -126,7 +126,8 @@ class ChoicesFold(Fold, Generic[C]):
         if logprobs := chunk.pop("logprobs", None):
             add_per_token(choice.fields, "logprobs", logprobs)
             self.plain = None
-        if chunk != self._last_choice:
+        bare = len(chunk) == 2 and "index" in chunk and chunk.get("finish_reason", "") is None
+        if not bare and chunk != self._last_choice:
             self._merge_choice(choice, chunk)
 
     def _choice(self, index: int) -> C:

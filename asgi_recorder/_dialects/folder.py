@@ -105,7 +105,8 @@ class Folder(FrameReader):
             if rest:
                 for line in rest[:-1].split(b"\n"):
                     self._read_line(line)
-            if self._fold is not None:
+            # Someone who watches is fed a frame at a time, and the last one is worth remembering.
+            if self._fold is not None and (self._signals.on_delta is None or len(lines) > LONG_LINE):
                 self._fold.rest()
         if self._lines.skipping:
             self._budget.truncated = True
@@ -150,7 +151,11 @@ class Folder(FrameReader):
         if frame[:7] == b"event: ":
             first, _, line = frame.partition(b"\n")
             name = first[6:106].strip()
-        if line[:5] == b"data:" and 10 not in line and not (self._name or self._held or self._skipping or self._kept):
+        if (
+            line.startswith((b"data: {", b"data:{"))
+            and 10 not in line
+            and not (self._name or self._held or self._skipping or self._kept)
+        ):
             if len(line) > LONG_LINE:
                 line = cut_media(line)
             try:

@@ -12,6 +12,8 @@ from asgi_recorder._dialects.deltas import as_index, as_label, grow
 from asgi_recorder._dialects.values import Fields, Text
 from asgi_recorder._json import dumps, loads
 
+_PLAIN_KEYS = frozenset({"index", "function", "id", "type"})
+_PLAIN_FUNCTION_KEYS = frozenset({"arguments", "name"})
 _MAX_LABEL = 4096
 _MAX_CHECKED = 16 * 1024
 """Longer arguments are taken to be whole if they end in a brace, so that each fragment costs a bounded time."""
@@ -90,6 +92,22 @@ class ToolCalls:
         self._by_index: dict[int, Call] = {}
         self._latest: Call | None = None
         self._full = False
+
+    def add_plain(self, delta: dict[str, Any]) -> tuple[Call, str] | None:
+        """The usual fragment, which holds nothing but a known index and more arguments. `None` for any other."""
+        index, function = delta.get("index"), delta.get("function")
+        if type(index) is not int or type(function) is not dict or index not in self._by_index:
+            return None
+        text, call = function.get("arguments"), self._by_index[index]
+        if type(text) is not str or not text or text[0] == "{" or function.get("name") or delta.get("id"):
+            return None
+        if not (delta.keys() <= _PLAIN_KEYS and function.keys() <= _PLAIN_FUNCTION_KEYS):
+            return None
+        if (kind := delta.get("type")) and kind != call.fields.entries.get("type"):
+            return None
+        call.arguments.add(text)
+        self._latest = call
+        return call, text
 
     def add(self, delta: dict[str, Any]) -> tuple[str, int, str | None] | None:
         """Returns what is new: the text of the arguments, the call's number and its name. `None` if nothing is."""
