@@ -78,7 +78,7 @@ class ChatFold(ChoicesFold[ChatChoice]):
                 if self.signals.on_delta is not None:
                     self._announce(choice, delta, key)
             elif key in LABELS or key == "token_id":
-                if value != entry:
+                if value != entry and not (entry and key == "role"):
                     message.merge(key, value)
             elif key == "tool_calls" and (arguments := self._add_plain_call(choice, value)):
                 plain = "arguments", arguments

@@ -41,6 +41,7 @@ class ChoicesFold(Fold, Generic[C]):
         self.choices: dict[int, C] = {}
         self._last_head: dict[str, Any] | None = None
         self._last_choice: dict[str, Any] | None = None
+        self._identified = False
         self._highest = -1
         self._one_after_another = True
 
@@ -64,6 +65,8 @@ class ChoicesFold(Fold, Generic[C]):
         event.pop("obfuscation", None)
         if "p" in event and type(event["p"]) is str:
             del event["p"]
+        if self._identified:
+            event["id"] = event["created"] = None
         if event != self._last_head:
             self._merge_head(event)
         if len(chunks) == 1 and chunks[0]:
@@ -113,6 +116,7 @@ class ChoicesFold(Fold, Generic[C]):
                         self.signals.fail({"error": value["error"]})
                 elif key == "base_resp" and type(value) is dict and value.get("status_code"):
                     self.signals.fail({"error": value})
+        self._identified = bool(head.entries.get("id") and head.entries.get("created"))
 
     def _add_choice(self, chunk: dict[str, Any], position: int) -> None:
         index = chunk.get("index")
@@ -171,7 +175,7 @@ class ChoicesFold(Fold, Generic[C]):
     def _index_counts_pieces(self) -> bool:
         """Some servers put the number of the token or block in `index`. Their "choices" follow one another and share
         one finish reason, where real ones have one each."""
-        if len(self.choices) < 2 or not self._one_after_another:
+        if not self._one_after_another or (len(self.choices) == 1 and 0 in self.choices):
             return False
         finished = [choice.index for choice in self.choices.values() if choice.finish_reason]
         return len(finished) == 1 and (self.signals.closed or (finished == [self._highest] and len(self.choices) > 3))

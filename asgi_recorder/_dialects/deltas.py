@@ -191,8 +191,16 @@ def _grow_part(parts: Parts, delta: dict[str, Any], depth: int) -> None:
         part = parts.parts[-1]
     if part is None or not _continues(part, kind, delta):
         part = parts.open(key)
+    elif delta.get("signature") and _repeats_thinking(part, delta):
+        del delta["thinking"]
     if part:
         _grow_object(part, "", delta, depth)
+
+
+def _repeats_thinking(part: Fields, delta: dict[str, Any]) -> bool:
+    """Some gateways send the whole thought again with its signature."""
+    thought, again = part.entries.get("thinking"), as_label(delta.get("thinking"))
+    return type(thought) is Text and bool(again) and thought.data == again.encode("utf-8", "surrogatepass")
 
 
 def _continues(part: Fields, kind: str, delta: dict[str, Any]) -> bool:

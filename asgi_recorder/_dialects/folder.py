@@ -12,6 +12,7 @@ from asgi_recorder._dialects.chat import ChatFold
 from asgi_recorder._dialects.completions import CompletionsFold
 from asgi_recorder._dialects.fold import Delta, Fold, Signals
 from asgi_recorder._dialects.frames import DECODER, LONG_LINE, FrameReader
+from asgi_recorder._dialects.llama_cpp import LlamaCppFold
 from asgi_recorder._dialects.messages import MessagesFold
 from asgi_recorder._dialects.repeats import read_run
 from asgi_recorder._dialects.responses import ResponsesFold
@@ -26,6 +27,7 @@ FOLDS: Mapping[str, type[Fold]] = {
     "completions": CompletionsFold,
     "responses": ResponsesFold,
     "messages": MessagesFold,
+    "llama.cpp": LlamaCppFold,
 }
 
 _MIN_EVENT_BYTES = 64 * 1024
@@ -38,7 +40,7 @@ _TYPED_NAMES = (b"response.", b"message_", b"content_block_")
 class Folder(FrameReader):
     """Folds a streamed reply into the object that the same call returns without `stream`.
 
-    The result does not depend on how the bytes are cut, and no bytes make it raise.
+    No bytes make it raise, and within the limit the result does not depend on how they are cut.
     """
 
     def __init__(self, api: str, limit: int) -> None:

@@ -8,6 +8,7 @@ from asgi_recorder._json import mend
 
 PREVIEW_CHARS = 200
 
+_NOT_ASKED = ("tool_result", "reasoning")
 _USAGE_PLACES = (
     ("usage",),
     ("x_groq", "usage"),
@@ -121,7 +122,8 @@ def _finish_reason(reply: dict[str, Any]) -> str:
         details, status = reply.get("incomplete_details"), as_label(reply.get("status"))
         reason = as_label(details.get("reason")) if type(details) is dict else ""
         return reason or ("" if status in ("queued", "in_progress") else status)
-    return as_label(reply.get("stop_reason") or reply.get("finish_reason") or reply.get("done_reason"))
+    keys = ("stop_reason", "finish_reason", "done_reason", "stop_type")
+    return next((reason for key in keys if (reason := as_label(reply.get(key)))), "")
 
 
 def preview(request: Any) -> str:
@@ -142,5 +144,5 @@ def _texts(value: Any, depth: int) -> Iterator[str]:
         if type(value[0]) in (str, dict):
             for item in value if type(value[0]) is str else reversed(value):
                 yield from _texts(item, depth - 1)
-    elif type(value) is dict and depth and value.get("role") in (None, "user") and value.get("type") != "tool_result":
+    elif type(value) is dict and depth and value.get("role") in (None, "user") and value.get("type") not in _NOT_ASKED:
         yield from _texts(value.get("content") or value.get("text") or value.get("parts"), depth - 1)
