@@ -116,7 +116,8 @@ class Reader:
         """Memory is short: hold about `size` bytes from now on."""
         if self.backlog or (self._decompressor and self._decompressor.size > size):
             self._stop()
-        self._fold_limit = min(self._fold_limit, max(size, _LEAST_FOLD_BYTES))
+        # Any lower limit also caps the folder's unfinished event, which may otherwise be far larger.
+        self._fold_limit = min(self._fold_limit, self._limit - 1, max(size, _LEAST_FOLD_BYTES))
         if self.folder:
             self.folder.limit = self._fold_limit
         self._clip.lower(size)

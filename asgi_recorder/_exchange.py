@@ -77,7 +77,9 @@ class Exchange:
         self.id = process.new_id()
         self.started_at = time()
         self.method: str = scope["method"]
-        self.path: str = scope["path"][: MAX_LABEL_CHARS + 1]
+        path: str = scope["path"]
+        # The end of a path names its API.
+        self.path = path if len(path) <= MAX_LABEL_CHARS else f"{path[: MAX_LABEL_CHARS - 35]}...{path[-32:]}"
         query = scope.get("query_string")
         self.query = _headers.pick_query(query) if query else None
         self.headers = headers = _headers.pick(scope.get("headers"), _headers.OF_REQUEST)

@@ -12,7 +12,7 @@ from asgi_recorder import _json
 from asgi_recorder._record import APIS, DIRECTIONS, STATES, Stored, label
 
 _CHOICES = {"api": APIS, "state": STATES, "direction": DIRECTIONS}
-_EXACT = ("model", *_CHOICES, "instance", "correlation_id", "trace_id")
+_EXACT = ("id", "model", *_CHOICES, "instance", "correlation_id", "trace_id")
 _ANNOTATION = "annotation."
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _MAX_VALUE_CHARS = 4096

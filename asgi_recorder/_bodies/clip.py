@@ -14,7 +14,7 @@ _MAX_DEPTH = 200
 
 _BARE_QUOTE = re.compile(rb'"(?<=[^\\]")')
 _HALF_ESCAPE = re.compile(rb"(?:\\u[dD][89abAB]..)?(?:\\(?:u.{0,3})?)?$")
-_CLEAN_START = re.compile(rb"[^\\]{6}(?=[^\x80-\xbf])")
+_CLEAN_START = re.compile(rb"[^\\]{6}(?=[^\x80-\xbf])|[^\\](?=\\(?!u[dD][c-fC-F]))")
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 _CLOSERS = bytes.maketrans(b"[{", b"]}")
 
