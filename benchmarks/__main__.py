@@ -1,0 +1,24 @@
+"""`scripts/bench [cost] [stall] [memory]`: the recorder's benchmarks, all of them unless some are named."""
+
+import argparse
+import asyncio
+import logging
+
+from benchmarks import cost, harness, memory, stall
+
+PARTS = {"cost": cost.main, "stall": stall.main, "memory": memory.main}
+
+parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
+parser.add_argument("--rounds", type=int, default=21)
+parser.add_argument("--stack", action="append", choices=harness.STACKS)
+parser.add_argument("--case", action="append", help="only the cost cases whose name holds this")
+parser.add_argument("--requests", type=int, default=500_000, help="for the memory runs")
+arguments = parser.parse_args()
+if unknown := set(arguments.parts) - set(PARTS):
+    parser.error(f"no benchmark is called {', '.join(unknown)}")
+
+logging.getLogger("asgi_recorder").setLevel(logging.ERROR)
+print(harness.machine())
+for part in arguments.parts or PARTS:
+    asyncio.run(PARTS[part](arguments))

@@ -1,0 +1,80 @@
+"""What recording costs: a host's CPU per request, as a share of the bare host's throughput."""
+
+import asyncio
+import contextlib
+import statistics
+from dataclasses import dataclass, field
+from functools import partial
+
+from benchmarks import harness
+from benchmarks.harness import request
+
+
+@dataclass
+class Case:
+    name: str
+    data: bytes
+    count: int
+    warm_up: int = 1200
+    """Enough requests to fill the store."""
+    options: dict = field(default_factory=dict)
+    subscribers: int = 0
+    query: str = ""
+    target: float | None = None
+    with_usual: bool = False
+
+
+CASES = [
+    Case("not recorded", request(path="/other"), 1500, target=0.97, with_usual=True),
+    Case("one small reply", request(), 1500, target=0.80, with_usual=True),
+    Case("200 chunks", request(200), 64, target=0.88, with_usual=True),
+    Case("200 chunks, redact", request(200), 64, options={"redact": "benchmarks.hosts:keep"}, target=0.70),
+    Case("200 chunks, 1 subscriber", request(200), 64, subscribers=1, target=0.70),
+    Case("200 chunks, 1 live subscriber", request(200), 64, subscribers=1, query="?live=true"),
+    Case("200 chunks, 100 subscribers", request(200), 64, 100, subscribers=100),
+    Case("200 chunks, 1,000 subscribers", request(200), 32, 32, {"max_subscribers": 1000}, subscribers=1000),
+    Case("200 KB prompt", request(prompt_bytes=200_000), 200, 400),
+    Case("2 MB prompt", request(prompt_bytes=2_000_000), 32, 48),
+    # A small store, so that it is soon full by bytes as well as by count.
+    Case("4,000 chunks, store full", request(4000), 8, 120, {"max_records": 100, "max_bytes": 8 * 2**20}),
+    Case("40,000 chunks, store full", request(40_000), 2, 16, {"max_records": 10, "max_bytes": 8 * 2**20}),
+]
+
+
+async def cpu_per_request(server, case, count, seen=()):
+    before, due = harness.cpu_seconds(server), min(seen, default=0) + count
+    await harness.load(server.port, case.data, count)
+    async with asyncio.timeout(120):
+        while seen and min(seen) < due:  # every subscriber has to have read every record
+            await asyncio.sleep(0.002)
+    return (harness.cpu_seconds(server) - before) / count
+
+
+async def measure(case, stack, rounds):
+    variants = {"bare": None, "recorder": case.options} | ({"usual": "usual"} if case.with_usual else {})
+    async with contextlib.AsyncExitStack() as exits:
+        servers = {name: exits.enter_context(harness.host(variant, stack)) for name, variant in variants.items()}
+        recorded = servers["recorder"]
+        seen = await exits.enter_async_context(harness.subscribers(recorded.port, case.subscribers, case.query))
+        runs = {}
+        for name, server in servers.items():
+            run = partial(cpu_per_request, server, case, seen=seen if server is recorded else ())
+            await run(case.warm_up if server is recorded else case.count)
+            runs[name] = partial(run, max(8, case.count // 4) if name == "usual" else case.count)
+        costs = await harness.interleave(runs, rounds)
+        figures = harness.fetch(recorded, "/engines/requests/stats")
+    total = figures["total"]
+    assert total["count"] == total["completed"] and (total["count"] > 0) == (case.name != "not recorded"), figures
+    added = statistics.median(a - b for a, b in zip(costs["recorder"], costs["bare"], strict=True))
+    usual = harness.ratio(costs["bare"], costs["usual"]) if case.with_usual else ""
+    cells = (f"{statistics.median(costs['bare']) * 1e6:,.0f}", f"{added * 1e6:,.0f}")
+    return (case.name, *cells, harness.ratio(costs["bare"], costs["recorder"]), case.target or "", usual)
+
+
+async def main(arguments):
+    for stack in arguments.stack or harness.STACKS:
+        print(f"\nuvicorn on {stack}: share of bare throughput, median (quartiles) of {arguments.rounds} rounds\n")
+        print("| Case | Bare, µs | Added, µs | Recorder | Target | BaseHTTPMiddleware logger |\n" + "| --- " * 6 + "|")
+        for case in CASES:
+            if not arguments.case or any(word in case.name for word in arguments.case):
+                print("|", " | ".join(map(str, await measure(case, stack, arguments.rounds))), "|", flush=True)
