@@ -1,0 +1,53 @@
+"""The `gguf-engine` command."""
+
+from typing import Any
+
+import click
+
+from asgi_recorder import Recorder, RecorderMiddleware
+from asgi_recorder._extras import MissingExtra
+from gguf_engine._app import MAX_QUEUE, MAX_REQUEST_BYTES, create_app
+from gguf_engine._errors import ModelError
+from gguf_engine._serve import bind, serve
+
+_BACKENDS = click.Choice(["llama.cpp", "ctransformers"])
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110})
+@click.version_option(package_name="asgi-recorder", prog_name="gguf-engine")
+def cli() -> None:
+    """An OpenAI-compatible server for GGUF models."""
+
+
+@cli.command("serve")
+@click.argument("model")
+@click.option("--host", default="127.0.0.1", help="The default admits this machine only; 0.0.0.0 admits all.")
+@click.option("--port", default=8000, type=click.IntRange(0, 65535))
+@click.option("--gpu-layers", default="auto", metavar="N|all|auto", help="Layers to put on the GPU.")
+@click.option("--main-gpu", type=int, help="The one GPU to use, counted from 0.")
+@click.option("--tensor-split", metavar="A,B,...", help="Each GPU's share of the model.")
+@click.option("--n-cpu-moe", default=0, help="Layers whose experts stay on the CPU.")
+@click.option("--context-size", default="auto", metavar="N|full|auto", help="Tokens that one request may use.")
+@click.option("--parallel", default="auto", metavar="N|auto", help="Requests that are generated at once.")
+@click.option("--threads", type=int, help="CPU threads.  [default: the cores that this process may use]")
+@click.option("--backend", default="llama.cpp", type=_BACKENDS)
+@click.option("--llama-server", metavar="PATH|URL", help="Your own llama-server: its binary, or a running one.")
+@click.option("--max-loaded", default=1, help="Models in memory at once.")
+@click.option("--idle-timeout", type=float, metavar="SECONDS", help="Unload a model that has been idle this long.")
+@click.option("--api-key", envvar="GGUF_ENGINE_API_KEY", show_envvar=True, help="Guards inference, not the feed.")
+@click.option("--max-queue", default=MAX_QUEUE, help="Requests that may wait. One more gets 429.")
+@click.option("--max-request-bytes", default=MAX_REQUEST_BYTES, help="A larger body gets 413.")
+@click.option("--no-record", is_flag=True, help="Leave out the recorder and its feed at /engines/requests.")
+def serve_command(model: str, host: str, port: int, no_record: bool, **options: Any) -> None:
+    """Serves MODEL: a GGUF file, a folder of them, a YAML config, or a Hugging Face owner/repo[:quant]."""
+    try:
+        recorder = None if no_record else Recorder()
+        with bind(host, port) as listener:
+            engine = create_app(model, **options)
+            serve(RecorderMiddleware(engine, recorder=recorder) if recorder else engine, listener, _announce)
+    except (ModelError, MissingExtra, ValueError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _announce(url: str) -> None:
+    click.echo(f"Serving the OpenAI API at {url}/v1", err=True)

@@ -1,0 +1,1 @@
+"""Finding, configuring, loading and unloading models."""

@@ -1,0 +1,126 @@
+"""Stage two: turns a prepared request into the runner's requests, one for each completion.
+
+llama.cpp caps `n` at its slots and counts the usage of a list's first prompt only, so it is never given either.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gguf_engine._errors import unsupported
+from gguf_engine._models.spec import Config
+from gguf_engine._pipeline.conversation import has_media
+from gguf_engine._pipeline.prepare import Prompt
+from gguf_engine._requests.chat import ChatRequest
+from gguf_engine._requests.completion import CompletionRequest
+from gguf_engine._requests.generation import Generation, Sampling
+from gguf_engine._runners.abilities import TRANSCRIPT
+from gguf_engine._runners.runner import Abilities
+
+RANDOM_SEED = 2**32 - 1
+
+# Values that switch a sampler off, and that a runner without the sampler therefore honours.
+_NEUTRAL = {"min_p": 0, "typical_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "mirostat": 0, "cache_prompt": 1}
+
+
+@dataclass(frozen=True)
+class Job:
+    index: int
+    prompt: Prompt
+    path: str
+    body: dict[str, Any]
+    max_tokens: int
+    cache_tokens: int
+    """The most that the runner's cache may have to hold for it."""
+    stops: list[str]
+    blame: str | None
+    """The parameter at fault if the runner refuses the job."""
+    forced_calls: bool = False
+    single_call: bool = False
+    echo: bool = False
+    score_prompt: bool = False
+
+
+def build(
+    request: CompletionRequest | ChatRequest, prompts: list[Prompt], config: Config, abilities: Abilities
+) -> list[Job]:
+    settings = _sampling(request, config) | _output(request)
+    _check_support(settings, request, abilities)
+    chat = request if isinstance(request, ChatRequest) else None
+    completion = request if isinstance(request, CompletionRequest) else None
+    stops = [*request.stop, *config.stopwords]
+    if chat and abilities.chat_template is TRANSCRIPT:
+        stops.append("\nUser:")
+    limit = request.max_tokens
+    if limit is None:
+        limit = config.parameters.max_tokens if config.parameters.max_tokens > 0 else abilities.context
+    # With progress reports the runner writes between batches, which is how it notices a hang-up during a long prompt.
+    settings |= {"stream": True, "return_progress": True, "timings_per_token": True}
+    if shown := [stop for stop in stops if stop in abilities.control_tokens]:
+        settings["preserved_tokens"] = shown
+
+    jobs: list[Job] = []
+    for prompt in prompts:
+        max_tokens = min(limit, abilities.context - prompt.size)
+        unmeasured = bool(prompt.chat) and has_media(prompt.chat["messages"]) and prompt.size == len(prompt.tokens)
+        for attempt in range(completion.best_of if completion else request.n):
+            body = settings | (prompt.chat or {"prompt": prompt.tokens}) | {"n_predict": max_tokens}
+            if "seed" in settings:
+                body["seed"] = (settings["seed"] + attempt) % RANDOM_SEED
+            job = Job(
+                index=len(jobs),
+                prompt=prompt,
+                path="/v1/chat/completions" if prompt.chat else "/completion",
+                body=body,
+                max_tokens=max_tokens,
+                cache_tokens=2**31 if unmeasured else prompt.size + max_tokens,
+                stops=stops,
+                blame=request.constraint or ("prompt" if not chat else "tools" if chat.may_call else "messages"),
+                forced_calls=bool(chat and chat.must_call),
+                single_call=bool(chat and chat.parallel_tool_calls is False),
+                echo=bool(completion and completion.echo),
+                score_prompt=bool(completion and completion.echo and completion.logprobs is not None),
+            )
+            jobs.append(job)
+    return jobs
+
+
+def _sampling(request: Generation, config: Config) -> dict[str, Any]:
+    names = set(Sampling.model_fields)
+    settings = config.parameters.model_dump(include=names, exclude_none=True)
+    settings |= request.model_dump(include=names, exclude_none=True)
+    if settings.get("seed") == -1:
+        del settings["seed"]
+    if settings.get("top_k") == -1:
+        settings["top_k"] = 0
+    if settings.get("repeat_penalty") == 0:
+        # Logits are divided by it. Zero is LocalAI's way to leave it unset.
+        settings["repeat_penalty"] = 1.0
+    if request.logit_bias:
+        settings["logit_bias"] = [[int(token), bias] for token, bias in request.logit_bias.items()]
+    return settings
+
+
+def _output(request: CompletionRequest | ChatRequest) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    if request.output_schema is not None:
+        settings["json_schema"] = request.output_schema
+    if grammar := request.grammar or request.ebnf:
+        settings["grammar"] = grammar
+    # llama.cpp reports the chosen token only along with at least one of the likeliest.
+    if isinstance(request, ChatRequest):
+        if request.logprobs:
+            settings["n_probs"] = request.top_logprobs or 1
+    elif request.logprobs is not None or request.best_of > request.n:
+        settings["n_probs"] = request.logprobs or 1
+    return settings
+
+
+def _check_support(settings: dict[str, Any], request: CompletionRequest | ChatRequest, abilities: Abilities) -> None:
+    for name, value in settings.items():
+        if abilities.parameters is None or name in abilities.parameters or _NEUTRAL.get(name) == value:
+            continue
+        if name == "n_probs":
+            name = "best_of" if request.logprobs is None else "logprobs"
+        elif name in ("json_schema", "grammar"):
+            name = request.constraint or name
+        raise unsupported(name, "the ctransformers backend does not support it")

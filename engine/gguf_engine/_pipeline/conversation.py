@@ -1,0 +1,137 @@
+"""A chat's messages and tools in the form that templates expect, refusing what the model could not see."""
+
+from typing import Any
+
+from gguf_engine._errors import unsupported
+from gguf_engine._models.spec import Config
+from gguf_engine._models.templates import Template
+from gguf_engine._pipeline.forced_calls import calls_schema
+from gguf_engine._requests.chat import ChatRequest, ContentPart, Message
+from gguf_engine._requests.generation import Generation
+from gguf_engine._runners.runner import Abilities
+
+Messages = list[dict[str, Any]]
+
+_ROLES = {"developer": "system", "function": "tool"}
+_MODALITIES = {"image_url": "vision", "input_audio": "audio", "audio_url": "audio", "video_url": "video"}
+_NO_TOOLS = "this model's chat template has no place for tools"
+
+
+def conversation(request: ChatRequest, config: Config, abilities: Abilities) -> Messages:
+    if request.may_call and not abilities.tools:
+        raise unsupported("functions" if request.functions else "tools", _NO_TOOLS)
+    if request.reasoning_effort not in (None, "none") and not abilities.reasoning:
+        raise unsupported("reasoning_effort", "this model does not reason")
+    messages: Messages = []
+    for message in request.messages:
+        plain = _plain(message, abilities)
+        # Many templates take one system message only, and agents send several.
+        texts = [item["content"] for item in (*messages[:2], plain) if item["role"] == "system"]
+        if len(messages) == 1 and len(texts) == 2 and all(isinstance(text, str) for text in texts):
+            messages[0]["content"] = "\n\n".join(texts)
+        else:
+            messages.append(plain)
+    if config.system_prompt and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": config.system_prompt})
+    return messages
+
+
+def has_media(messages: Messages) -> bool:
+    return any(isinstance(message["content"], list) for message in messages)
+
+
+def template_variables(
+    request: Generation, config: Config, abilities: Abilities, messages: Messages | None, template: Template
+) -> dict[str, Any]:
+    defuse = abilities.control_tokens.defuse
+    variables = {
+        "system_prompt": config.system_prompt,
+        "reasoning_effort": defuse(request.reasoning_effort or ""),
+        "metadata": defuse(request.metadata),
+        "bos_token": abilities.bos_token,
+        "eos_token": abilities.eos_token,
+    }
+    if messages is None or not isinstance(request, ChatRequest):
+        return variables
+    turns = [message for message in messages if isinstance(message["content"], str)]
+    if "system_prompt" in template.variables and turns and turns[0]["role"] == "system":
+        variables["system_prompt"] = turns.pop(0)["content"]
+    return {
+        **variables,
+        **defuse(request.chat_template_kwargs),
+        "input": "\n".join(message["content"] for message in turns),
+        "messages": messages,
+        "add_generation_prompt": request.add_generation_prompt or request.continue_final_message,
+    }
+
+
+def chat_body(request: ChatRequest, config: Config, abilities: Abilities, messages: Messages) -> dict[str, Any]:
+    """All of a chat that bears on its prompt, for a runner that renders it."""
+    variables = abilities.control_tokens.defuse(request.chat_template_kwargs)
+    if request.reasoning_effort:
+        variables.setdefault("enable_thinking", request.reasoning_effort != "none")
+        if request.reasoning_effort != "none":
+            variables["reasoning_effort"] = abilities.control_tokens.defuse(request.reasoning_effort)
+    if template := config.template.chat:
+        ours = template_variables(request, config, abilities, messages, template)
+        wanted = template.variables & {"input", "system_prompt", "metadata"}
+        variables = {name: ours[name] for name in wanted} | variables
+    # In llama.cpp these would replace the conversation that has been checked.
+    variables = {name: value for name, value in variables.items() if name not in ("messages", "tools")}
+    body: dict[str, Any] = {"messages": messages, "chat_template_kwargs": variables}
+    if request.continue_final_message:
+        body |= {"continue_final_message": True, "add_generation_prompt": False}
+    elif not request.add_generation_prompt:
+        body["add_generation_prompt"] = False
+    if request.thinking_budget_tokens is not None:
+        body["thinking_budget_tokens"] = request.thinking_budget_tokens
+    if request.output_schema is not None:
+        body["json_schema"] = request.output_schema
+    return body | (_tools(request, abilities) if request.tools and abilities.tools else {})
+
+
+def _tools(request: ChatRequest, abilities: Abilities) -> dict[str, Any]:
+    assert request.tool_choice
+    names = request.tool_choice.names
+    functions = [tool.function for tool in request.tools if names is None or tool.function.name in names]
+    described = (function.model_dump(include={"name", "description", "parameters"}) for function in functions)
+    body: dict[str, Any] = {
+        "tools": [{"type": "function", "function": abilities.control_tokens.defuse(one)} for one in described],
+        "tool_choice": "auto" if request.tool_choice.mode == "auto" else "none",
+    }
+    if request.must_call:
+        body["json_schema"] = calls_schema(functions, several=request.parallel_tool_calls is not False)
+    elif request.parallel_tool_calls is False:
+        body["parallel_tool_calls"] = False
+    return body
+
+
+def _plain(message: Message, abilities: Abilities) -> dict[str, Any]:
+    defuse = abilities.control_tokens.defuse
+    plain = defuse(message.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True))
+    plain["role"] = _ROLES.get(message.role, message.role)
+    parts = [_part(part, abilities) for part in message.content or ()]
+    only_text = all(part["type"] == "text" for part in parts)
+    plain["content"] = "\n".join(part["text"] for part in parts) if only_text else parts
+    if message.tool_calls:
+        if not abilities.tool_history:
+            raise unsupported("messages", f"they hold tool calls, and {_NO_TOOLS}")
+        fields = {"id": True, "type": True, "function": {"name", "arguments"}}
+        plain["tool_calls"] = [defuse(call.model_dump(include=fields)) for call in message.tool_calls]  # type: ignore[arg-type]
+    return dict(plain)
+
+
+def _part(part: ContentPart, abilities: Abilities) -> dict[str, Any]:
+    value = getattr(part, part.type)
+    if isinstance(value, str):
+        return {"type": "text", "text": abilities.control_tokens.defuse(value)}
+    modality = _MODALITIES[part.type]
+    if modality not in abilities.modalities:
+        what = {"vision": "an image"}.get(modality, modality)
+        raise unsupported("messages", f"they hold {what} ({part.type}), and this model has no `mmproj` that reads one")
+    data = value.data if part.type == "input_audio" else value.url
+    if not data.startswith("data:") and (part.type != "input_audio" or ":" in data or data.startswith("http")):
+        raise unsupported("messages", f"the engine fetches no URLs, so send the {part.type} as a base64 `data:` URL")
+    if modality == "audio":
+        return {"type": "input_audio", "input_audio": {"data": data.rpartition(",")[2], "format": "wav"}}
+    return {"type": part.type, part.type: {"url": data}}

@@ -1,0 +1,141 @@
+"""Stage one: checks a request against its model, applies the template, and counts the tokens against the context."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from gguf_engine._errors import RequestError, invalid, unsupported
+from gguf_engine._models.spec import Config
+from gguf_engine._models.templates import Template
+from gguf_engine._pipeline.conversation import chat_body, conversation, has_media, template_variables
+from gguf_engine._requests.chat import ChatRequest
+from gguf_engine._requests.completion import CompletionRequest
+from gguf_engine._requests.generation import Generation
+from gguf_engine._runners.runner import Runner, context_overflow
+
+LONGEST_TOKEN = 128
+"""In characters. Text that could not fit even at this rate is refused without being tokenized."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    """After the template."""
+    tokens: list[int]
+    size: int
+    """In tokens, those of images included."""
+    given: str = ""
+    """As the caller sent it, which is what `echo` repeats."""
+    chat: dict[str, Any] = field(default_factory=dict)
+    """The chat for the runner to render again, where it reads tool calls and reasoning out of the reply."""
+
+
+async def prepare(request: CompletionRequest | ChatRequest, config: Config, runner: Runner) -> list[Prompt]:
+    if runner.abilities.only_embeds:
+        raise unsupported("model", "this model makes embeddings, and generates no text")
+    check_tokens(list(map(int, request.logit_bias)), runner, "logit_bias")
+    if isinstance(request, ChatRequest):
+        return [await prepare_chat(request, config, runner)]
+    template = config.template.completion
+    if request.reasoning_effort not in (None, "none") and not (template and "reasoning_effort" in template.variables):
+        raise unsupported("reasoning_effort", "the model has no completion template that uses it")
+    return [await _prepare_completion(prompt, request, config, runner) for prompt in request.prompt]
+
+
+def check_context(prompts: list[Prompt], request: Generation, runner: Runner) -> None:
+    longest, context = max(prompt.size for prompt in prompts), runner.abilities.context
+    if longest + (request.max_tokens != 0) > context:
+        raise context_overflow(longest, context, "messages" if isinstance(request, ChatRequest) else "prompt")
+
+
+def check_tokens(tokens: list[int], runner: Runner, param: str) -> None:
+    if (largest := max(tokens, default=0)) >= (size := runner.abilities.vocabulary_size):
+        raise invalid(param, f"`{param}` has the token id {largest}, and this model's ids end at {size - 1}.")
+
+
+async def tokenize(text: str, runner: Runner, param: str) -> list[int]:
+    context = runner.abilities.context
+    if len(text) > max(context, 8192) * LONGEST_TOKEN:
+        raise context_overflow(len(text) // LONGEST_TOKEN, context, param, at_least=True)
+    return await runner.client.tokenize(text)
+
+
+async def prepare_chat(request: ChatRequest, config: Config, runner: Runner) -> Prompt:
+    abilities = runner.abilities
+    messages = conversation(request, config, abilities)
+    if template := abilities.chat_template:
+        variables = template_variables(request, config, abilities, messages, template)
+        continued = messages[-1]["content"] if request.continue_final_message else ""
+        if request.continue_final_message:
+            variables = template_variables(request, config, abilities, messages[:-1], template)
+        text = _render(template, variables, "messages") + continued
+        tokens = await _tokenize_rendered(text, runner, "messages")
+        return Prompt(text, tokens, len(tokens))
+    chat = chat_body(request, config, abilities, messages)
+    try:
+        text = (await runner.client.call("/apply-template", chat, blame=_suspect(request)))["prompt"]
+    except RequestError as error:
+        if error.code != "runner_error":
+            raise
+        # A template that rejects a conversation, say for the order of its roles, makes llama.cpp answer 500.
+        cause = error.message.partition(": ")[2].rpartition("Jinja Exception: ")[2]
+        raise invalid(_suspect(request), f"The model's chat template refused the request: {cause}") from None
+    tokens = await tokenize(text, runner, "messages")
+    size = await _count_with_media(chat, runner) if has_media(messages) else None
+    return Prompt(text, tokens, size or len(tokens), chat=chat)
+
+
+async def _prepare_completion(
+    prompt: str | list[int], request: CompletionRequest, config: Config, runner: Runner
+) -> Prompt:
+    abilities, template = runner.abilities, config.template.completion
+    if not isinstance(prompt, str):
+        check_tokens(prompt, runner, "prompt")
+        text = await runner.client.detokenize(prompt) if len(prompt) <= abilities.context else ""
+        return Prompt(text, prompt, len(prompt), text)
+    text, defuse = prompt, abilities.control_tokens.defuse
+    if request.suffix:
+        if not abilities.infill:
+            raise unsupported("suffix", "this model was not trained to fill in the middle")
+        before, after, middle = abilities.infill
+        text = f"{before}{defuse(prompt)}{after}{defuse(request.suffix)}{middle}"
+    elif template:
+        if request.echo and request.logprobs is not None:
+            raise unsupported("logprobs", "with `echo` they would be those of the model's completion template")
+        variables = template_variables(request, config, abilities, None, template) | {"input": defuse(prompt)}
+        text = _render(template, variables, "prompt")
+    tokens = await _tokenize_rendered(text, runner, "prompt")
+    return Prompt(text, tokens, len(tokens), prompt)
+
+
+async def _tokenize_rendered(text: str, runner: Runner, param: str) -> list[int]:
+    tokens = await tokenize(text, runner, param)
+    bos = runner.abilities.bos_token
+    if bos and text.startswith(bos) and tokens[:1] == tokens[1:2] and not text.startswith(bos * 2):
+        # The template wrote the first token, and the tokenizer added it again.
+        return tokens[1:]
+    # A model needs something to continue. With no prompt, it starts a new document.
+    return tokens or await runner.client.tokenize(bos or runner.abilities.eos_token or "\n")
+
+
+async def _count_with_media(chat: dict[str, Any], runner: Runner) -> int | None:
+    try:
+        return int(
+            (await runner.client.call("/v1/chat/completions/input_tokens", chat, blame="messages"))["input_tokens"]
+        )
+    except RequestError as error:
+        if error.code == "runner_lacks_route":
+            return None
+        if error.code == "runner_error":
+            raise invalid("messages", f"The media cannot be read: {error.message.partition(': ')[2]}") from None
+        raise
+
+
+def _render(template: Template, variables: dict[str, Any], param: str) -> str:
+    try:
+        return template.render(variables)
+    except ValueError as error:
+        raise RequestError(400, "template_error", f"The model's template refused the request: {error}", param) from None
+
+
+def _suspect(request: ChatRequest) -> str:
+    return request.constraint or ("tools" if request.tools else "messages")

@@ -1,0 +1,1 @@
+"""Typed requests: field rules, cross-field rules and normalising, all before any work."""

@@ -1,0 +1,149 @@
+"""What all requests share: how JSON becomes a typed request, and how a fault in it is worded."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, NoReturn, Self
+
+import orjson
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from asgi_recorder import _json
+from gguf_engine._errors import RequestError, invalid, unsupported
+
+MAX_DEPTH = 100
+INT32_MAX = 2**31 - 1
+
+Name = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=0)]
+Positive = Annotated[int, Field(ge=1)]
+
+# An error in one of these names the very item; in any other field, the field.
+_STRUCTURED = ("messages", "input", "system", "tools", "functions", "response_format", "text", "stream_options")
+
+
+class Part(BaseModel):
+    """Types are strict, `null` stands for the default, and unknown fields are kept."""
+
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_default(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class Request(Part):
+    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    """Parameters that would change the output and that we cannot honour, with the values that change nothing."""
+    harmless: ClassVar[frozenset[str]] = frozenset()
+    """Parameters of the API that have no bearing on the output."""
+
+    model: str = Field(max_length=1024)
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> Self:
+        try:
+            request = cls.model_validate(data)
+        except ValidationError as error:
+            raise _explain(error.errors()[0], data) from None
+        request.check()
+        for name, value in (request.model_extra or {}).items():
+            if name in cls.refused and value not in cls.refused[name]:
+                raise unsupported(name, "this server does not support it")
+        return request
+
+    def check(self) -> None:
+        """Normalises the request, and applies the rules that span fields."""
+
+    @property
+    def unknown(self) -> list[str]:
+        return [name for name in self.model_extra or () if name not in self.refused and name not in self.harmless]
+
+
+def text_as(kind: str) -> BeforeValidator:
+    """For content that is a list of parts, or text that stands for one part."""
+
+    def listed(value: Any) -> Any:
+        if not isinstance(value, str | list):
+            raise ValueError("must be a string or a list of content parts")
+        return [{"type": kind, "text": value}] if isinstance(value, str) else value
+
+    return BeforeValidator(listed)
+
+
+def texts_or_tokens(value: Any) -> list[str | list[int]]:
+    """A prompt or an input, in any of OpenAI's four forms, as a list."""
+    items = [value] if isinstance(value, str) or _are_tokens(value) else value
+    if isinstance(items, list) and items and (all(type(i) is str for i in items) or all(map(_are_tokens, items))):
+        return items
+    raise ValueError("must be a string, or a non-empty list of strings, of token ids or of lists of token ids")
+
+
+def required(param: str, value: Any) -> None:
+    if value is None:
+        raise RequestError(400, "missing_required_parameter", f"`{param}` is required.", param)
+
+
+def read_json(body: bytes | str, param: str | None = None) -> dict[str, Any]:
+    what = f"`{param}`" if param else "The request body"
+    try:
+        try:
+            data = orjson.loads(body)
+        except orjson.JSONDecodeError:
+            # A client that cuts text in the middle of an emoji sends half a surrogate pair, which orjson refuses.
+            data = json.loads(body, parse_constant=_no_constant)
+            _check_depth(data, what, param)
+            data = orjson.loads(_json.dumps(data))
+    except RecursionError:
+        raise _too_deep(what, param) from None
+    except ValueError as error:
+        raise RequestError(400, "json_parse_error", f"{what} is not valid JSON: {error}.", param) from None
+    if not isinstance(data, dict):
+        raise RequestError(400, "json_parse_error", f"{what} must be a JSON object.", param)
+    _check_depth(data, what, param)
+    return data
+
+
+def _no_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a number")
+
+
+def _check_depth(data: Any, what: str, param: str | None) -> None:
+    level = [data] if isinstance(data, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        if not (level := [child for child in children if type(child) in (dict, list)]):
+            return
+    raise _too_deep(what, param)
+
+
+def _too_deep(what: str, param: str | None) -> RequestError:
+    return RequestError(400, "json_parse_error", f"{what} is nested more than {MAX_DEPTH} levels deep.", param)
+
+
+def _are_tokens(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(item) is int and item >= 0 for item in value)
+
+
+def _explain(error: ErrorDetails, data: dict[str, Any]) -> RequestError:
+    # Normalising may have added levels that the caller never wrote, so the path is followed in what was sent.
+    path, node = "", data
+    for part in error["loc"]:
+        if not isinstance(node, list if isinstance(part, int) else dict) or part == "[key]":
+            break
+        path += f"[{part}]" if isinstance(part, int) else f".{part[:100]}"
+        node = node[part] if isinstance(part, int) else node.get(part)  # type: ignore[index, assignment]
+    path = path.lstrip(".")
+    param = path if error["loc"][0] in _STRUCTURED else str(error["loc"][0])
+    if error["type"] == "missing":
+        return RequestError(400, "missing_required_parameter", f"`{path}` is required.", param)
+    if error["type"] == "value_error":
+        return invalid(param, f"`{path}` {error['ctx']['error']}.")
+    if error["type"] in ("model_type", "dict_type"):
+        return invalid(param, f"`{path}` must be an object.")
+    rule = re.sub(r"^\w+ should", "must", error["msg"]).replace(" after validation", "")
+    given = error["input"]
+    shown = f", not {json.dumps(given)[:60]}" if isinstance(given, str | int | float) else ""
+    return invalid(param, f"`{path}` {rule}{shown}.")

@@ -1,0 +1,170 @@
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, PlainValidator
+
+from gguf_engine._errors import invalid, unsupported
+from gguf_engine._requests.base import INT32_MAX, Name, Part, Positive, required, text_as
+from gguf_engine._requests.generation import Generation
+
+
+class Link(Part):
+    url: str
+
+
+class Audio(Part):
+    data: str
+
+
+class ContentPart(Part):
+    type: Literal["text", "refusal", "image_url", "input_audio", "audio_url", "video_url"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: Link | None = None
+    input_audio: Audio | None = None
+    audio_url: Link | None = None
+    video_url: Link | None = None
+
+
+class Call(Part):
+    name: Name
+    arguments: str = "{}"
+
+
+class ToolCall(Part):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Call
+
+
+class Message(Part):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[list[ContentPart], text_as("text")] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = Field(default_factory=list)
+    function_call: Call | None = None
+    tool_call_id: str | None = None
+
+    def check(self, path: str) -> None:
+        if self.role not in ("assistant", "function"):
+            required(f"{path}.content", self.content)
+        if self.role == "user" and not self.content:
+            raise invalid(f"{path}.content", f"`{path}.content` must not be an empty list.")
+        if self.role == "tool":
+            required(f"{path}.tool_call_id", self.tool_call_id)
+        if self.role == "function":
+            required(f"{path}.name", self.name)
+        for number, part in enumerate(self.content or ()):
+            required(f"{path}.content[{number}].{part.type}", getattr(part, part.type))
+        if self.function_call and not self.tool_calls:
+            self.tool_calls = [ToolCall(function=self.function_call)]
+
+
+class Function(Part):
+    name: Name
+    description: str = ""
+    parameters: dict[str, Any] = Field(default={"type": "object", "properties": {}})
+
+
+class Tool(Part):
+    type: Literal["function"]
+    function: Function
+
+
+class ToolChoice(Part):
+    mode: Literal["none", "auto", "required"]
+    names: list[str] | None = None
+    """The tools that may be called, if not all."""
+    single: bool = False
+
+
+def read_tool_choice(value: Any) -> ToolChoice:
+    """Takes Chat's forms and those of Responses, which have one level less."""
+    match value:
+        case "none" | "auto" | "required":
+            return ToolChoice(mode=value)
+        case {"type": "allowed_tools"}:
+            match value.get("allowed_tools", value):
+                case {"mode": "auto" | "required" as mode, "tools": [_, *_] as tools}:
+                    return ToolChoice(mode=mode, names=list(map(_function_name, tools)))
+            raise ValueError("of type allowed_tools needs a `mode` of auto or required, and a list of `tools`")
+    return ToolChoice(mode="required", names=[_function_name(value)], single=True)
+
+
+def _function_name(value: Any) -> str:
+    match value:
+        case {"function": {"name": str(name)}} | {"name": str(name)} if value.get("type", "function") == "function":
+            return name
+    raise ValueError('must be none, auto or required, or name functions as {"type": "function", "function": {"name"}}')
+
+
+Choice = Annotated[ToolChoice, PlainValidator(read_tool_choice)]
+
+
+class ChatRequest(Generation):
+    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **Generation.refused,
+        **dict.fromkeys(("audio", "web_search_options", "moderation", "suffix", "prompt", "reasoning"), ()),
+        **dict.fromkeys(("separate_reasoning", "stream_reasoning", "best_of"), (1,)),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "reasoning_format": ("auto", "deepseek"),
+        "echo": (False,),
+    }
+
+    messages: list[Message] = Field(min_length=1)
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
+    logprobs: bool = False
+    top_logprobs: int | None = Field(default=None, ge=0, le=20)
+    tools: list[Tool] = Field(default_factory=list)
+    tool_choice: Choice | None = None
+    parallel_tool_calls: bool | None = None
+    functions: list[Function] = Field(default_factory=list)
+    function_call: Choice | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    thinking_budget_tokens: int | None = Field(default=None, ge=-1, le=INT32_MAX)
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+
+    def check(self) -> None:
+        for number, message in enumerate(self.messages):
+            message.check(f"messages[{number}]")
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        if self.tools:
+            self.functions = []
+        elif self.functions:
+            self.tools = [Tool(type="function", function=function) for function in self.functions]
+            self.parallel_tool_calls = False
+        if self.top_logprobs is not None and not self.logprobs:
+            raise invalid("top_logprobs", "`top_logprobs` is allowed only when `logprobs` is true.")
+        super().check()
+        self._check_tools()
+        last = self.messages[-1]
+        if self.continue_final_message and (last.role != "assistant" or last.tool_calls):
+            raise invalid("continue_final_message", "Only a last message of the assistant's text can be continued.")
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice is not None and self.tool_choice.mode == "required"
+
+    @property
+    def may_call(self) -> bool:
+        return self.tool_choice is not None and self.tool_choice.mode != "none"
+
+    def _check_tools(self) -> None:
+        param = "function_call" if self.function_call and not self.tool_choice else "tool_choice"
+        choice = self.tool_choice or self.function_call or ToolChoice(mode="auto" if self.tools else "none")
+        self.tool_choice = choice
+        if choice.mode != "none" and not self.tools:
+            raise invalid(param, f"`{param}` is allowed only when `tools` are given.")
+        known = {tool.function.name for tool in self.tools}
+        if missing := [name for name in choice.names or () if name not in known]:
+            raise invalid(param, f"`{param}` names the function {missing[0][:100]!r}, which is not in `tools`.")
+        if choice.single:
+            self.parallel_tool_calls = False
+        if self.may_call and self.constraint:
+            raise unsupported(self.constraint, "llama.cpp cannot constrain a reply that may be a tool call")
+        if self.may_call and self.logprobs:
+            raise unsupported("logprobs", "llama.cpp gives none for a reply that may be a tool call")

@@ -1,0 +1,1 @@
+"""The processes that run models, and how we talk to them."""

@@ -1,0 +1,96 @@
+"""The command that runs a model on ctransformers, for the older models and files that llama.cpp no longer reads."""
+
+import importlib.util
+import json
+import re
+from pathlib import Path
+
+from asgi_recorder._extras import needs_extra
+from gguf_engine._errors import ModelError
+from gguf_engine._models.header import Header, is_old_format, read_header
+from gguf_engine._models.spec import ModelSpec
+from gguf_engine._runners.process import Process, python_script
+
+PARAMETERS = frozenset(
+    {"temperature", "top_k", "top_p", "repeat_penalty", "repeat_last_n", "seed", "logit_bias", "ignore_eos"}
+)
+DEFAULT_CONTEXT = 2048
+LARGEST_AUTO_CONTEXT = 8192
+
+_UNSUPPORTED = (
+    *("main_gpu", "tensor_split", "n_cpu_moe", "mmproj", "embeddings"),
+    *("cache_type_k", "cache_type_v", "llama_cpp", "llama_server_args"),
+)
+_TYPES = ("gpt2", "gptj", "gptneox", "starcoder", "dollyv2", "replit", "falcon", "llama", "mpt")
+
+
+def check(spec: ModelSpec) -> None:
+    with needs_extra("ctransformers", "The ctransformers backend"):
+        if importlib.util.find_spec("ctransformers") is None:
+            raise ModuleNotFoundError(name="ctransformers")
+    config = spec.config
+    given = [name for name in _UNSUPPORTED if getattr(config, name) != type(config).model_fields[name].default]
+    given += ["llama_server"] * bool(spec.llama_server) + ["parallel"] * (config.parallel not in ("auto", 1))
+    defaults = config.parameters.model_dump(exclude_none=True, exclude={"model", "max_tokens"})
+    given += [f"parameters.{name}" for name in defaults if name not in PARAMETERS]
+    if given:
+        raise ModelError(f"{spec.name}: the ctransformers backend does not support `{given[0]}`.")
+
+
+def read_model(spec: ModelSpec) -> Header | None:
+    """The header of a file that ctransformers can run. Older formats have none that we read."""
+    assert spec.path
+    if is_old_format(spec.path):
+        _old_type(spec)
+        return None
+    with spec.path.open("rb") as file:
+        if file.read(8) == b"GGUF\1\0\0\0":
+            return None
+    header = read_header(spec.path)
+    tokenizer = header.metadata.get("tokenizer.ggml.model")
+    if (header.architecture, tokenizer) not in (("llama", "llama"), ("falcon", "gpt2")):
+        raise ModelError(
+            f"{spec.path.name} ({header.architecture} architecture, {tokenizer} tokenizer) is newer than "
+            "ctransformers, which reads only Llama 2 and Falcon GGUF files: use the llama.cpp backend."
+        )
+    return header
+
+
+def context_size(spec: ModelSpec, header: Header | None) -> int:
+    trained = header.number("context_length", DEFAULT_CONTEXT) if header else DEFAULT_CONTEXT
+    asked = spec.config.context_size
+    if isinstance(asked, int):
+        return min(asked, trained) if header else asked
+    return trained if asked == "full" else min(trained, LARGEST_AUTO_CONTEXT)
+
+
+def command(spec: ModelSpec, header: Header | None, threads: int, process: Process) -> list[str]:
+    assert spec.path
+    layers = spec.config.gpu_layers
+    settings = {
+        "path": str(spec.path),
+        "type": _old_type(spec) if is_old_format(spec.path) else None,
+        "socket": process.address.socket,
+        "port": process.address.port,
+        "threads": threads,
+        "context": context_size(spec, header),
+        # ctransformers has no word for all of them, and takes a negative number for none.
+        "gpu_layers": layers if isinstance(layers, int) else 1000,
+        "control_tokens": header.control_tokens() if header else {},
+        "add_bos": header.metadata.get("tokenizer.ggml.add_bos_token") if header else None,
+        "bos_token": header.token("bos") if header else "",
+        "eos_token": header.token("eos") if header else "",
+    }
+    file = Path(process.folder, "settings.json")
+    file.write_text(json.dumps(settings))
+    return python_script("ctransformers_child.py", str(file))
+
+
+def _old_type(spec: ModelSpec) -> str:
+    assert spec.path
+    name = re.sub(r"[^a-z0-9]", "", spec.path.name.lower())
+    if kind := spec.config.type or next((kind for kind in _TYPES if kind in name), None):
+        return kind
+    raise ModelError(
+        f"{spec.path.name} does not say what it is: in a config, set `type` to one of {', '.join(_TYPES)}."
+    )

@@ -1,0 +1,197 @@
+"""The command that runs a model on llama.cpp: from the xllamacpp wheel, or the user's own llama-server."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from gguf_engine._errors import ModelError
+from gguf_engine._models.header import Header
+from gguf_engine._models.spec import ModelSpec
+from gguf_engine._runners.process import Process, environment, python_script
+from gguf_engine._runners.sizing import LEAST_CONTEXT, MIB, Gpu, Sizes
+
+CPU_BATCH = 64
+"""llama.cpp notices a hang-up only between batches, and on a CPU larger ones are hardly faster."""
+
+# What keeps the runner private, and what the engine's own accounting of context and slots relies on.
+_OWN_SETTINGS = re.compile(
+    r"hostnames|port|reuse_port|api_keys|api_prefix|ssl_.*|model(\..*)?|mmproj\..*|server_tools.*|mcp_.*|ui_mcp_proxy"
+    r"|n_ctx|n_parallel|kv_unified.*|ctx_shift|n_gpu_layers|embedding"
+)
+_OWN_FLAGS = re.compile(
+    r"--(host|port|reuse-port|api-key.*|api-prefix|ssl-.*|model|mmproj|tools.*|mcp-.*|ctx-size|parallel|context-shift"
+    r"|(no-)?kv-unified.*|(n-)?gpu-layers|embeddings?)|-(m|mm|c|np|kvu|no-kvu|ngl)"
+)
+_DEVICE = re.compile(r"^\s+(\S+): (.*) \(([1-9]\d*) MiB, (\d+) MiB free\)", re.MULTILINE)
+
+
+def check(spec: ModelSpec) -> None:
+    config = spec.config
+    if config.llama_cpp and spec.llama_server:
+        raise ModelError(f"{spec.name}: `llama_cpp` sets up the built-in runner. Use `llama_server_args` for your own.")
+    if config.llama_server_args and not spec.llama_server:
+        raise ModelError(f"{spec.name}: `llama_server_args` needs a llama_server binary. Without one, use `llama_cpp`.")
+    owned = [name for name in config.llama_cpp if _OWN_SETTINGS.fullmatch(name)]
+    owned += [word for word in config.llama_server_args if _OWN_FLAGS.fullmatch(word.split("=")[0].replace("_", "-"))]
+    if owned:
+        raise ModelError(f"{spec.name}: the engine sets `{owned[0]}` itself, from the config's own keys.")
+
+
+def find_gpus(spec: ModelSpec) -> list[Gpu]:
+    """Asked in a process, since loading a GPU library here would take video memory for as long as we run."""
+    command = [spec.llama_server] if spec.llama_server else python_script("llama_child.py")
+    try:
+        listing = subprocess.run(
+            [*command, "--list-devices"], stdin=subprocess.DEVNULL, capture_output=True, timeout=120, env=environment()
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ModelError(f"llama.cpp cannot be started: {error}.") from None
+    if listing.returncode:
+        lines = listing.stderr.decode(errors="replace").strip().splitlines() or [f"status {listing.returncode}"]
+        raise ModelError(f"llama.cpp cannot be started: {lines[-1].rstrip('.')}.")
+    found = _DEVICE.findall(listing.stdout.decode(errors="replace"))
+    return [Gpu(name, description, int(free) * MIB) for name, description, _, free in found]
+
+
+def gpus_in_use(spec: ModelSpec, gpus: list[Gpu]) -> list[Gpu]:
+    config = spec.config
+    if not gpus:
+        return []
+    names = ", ".join(gpu.name for gpu in gpus)
+    if config.main_gpu is not None and config.main_gpu >= len(gpus):
+        raise ModelError(f"`main_gpu` is {config.main_gpu}, but the GPUs, counted from 0, are {names}.")
+    if config.tensor_split:
+        if len(config.tensor_split) > len(gpus):
+            raise ModelError(f"`tensor_split` has {len(config.tensor_split)} shares, but the GPUs are {names}.")
+        return [gpu for gpu, share in zip(gpus, config.tensor_split, strict=False) if share]
+    return gpus if config.main_gpu is None else [gpus[config.main_gpu]]
+
+
+def chat_template(spec: ModelSpec) -> str | None:
+    """A configured template over `messages` goes to llama.cpp, which can then read tool calls and reasoning."""
+    template = spec.config.template.chat
+    if template is None or "messages" not in template.variables or spec.remote or spec.config.backend != "llama.cpp":
+        return None
+    # llama.cpp would drop a last line end.
+    return template.source + "{{ '' }}"
+
+
+def command(spec: ModelSpec, header: Header, sizes: Sizes, threads: int, process: Process) -> list[str]:
+    settings = _settings(spec, header, sizes, threads, process)
+    if spec.llama_server:
+        return [spec.llama_server, *_flags(spec, settings, Path(process.folder)), *spec.config.llama_server_args]
+    file = Path(process.folder, "settings.json")
+    file.write_text(json.dumps(settings | spec.config.llama_cpp))
+    return python_script("llama_child.py", str(file))
+
+
+def _settings(spec: ModelSpec, header: Header, sizes: Sizes, threads: int, process: Process) -> dict[str, Any]:
+    """In the names of llama.cpp's `common_params`."""
+    config, address = spec.config, process.address
+    settings: dict[str, Any] = {
+        "model.path": str(spec.path),
+        "hostnames": [address.socket or address.host],
+        "port": address.port,
+        "ui": False,
+        "prefill_assistant": False,
+        "cpuparams.n_threads": threads,
+        "n_ctx": sizes.cache_tokens if sizes.context else 0,
+        "n_parallel": sizes.slots,
+        "kv_unified": sizes.shared,
+        "cache_type_k": config.cache_type_k,
+        "cache_type_v": config.cache_type_v,
+        "cache_ram_mib": sizes.prompt_cache // MIB,
+        # Otherwise each new request moves idle conversations out, and one larger than the prompt cache is lost.
+        "cache_idle_slots": False,
+        "n_gpu_layers": sizes.gpu_layers,
+        "fit_params": sizes.context is None,
+        # The count of offloaded layers is logged only at this level.
+        "verbosity": 4 if sizes.gpu_layers else 2,
+    }
+    if sizes.context is None:
+        settings["fit_params_min_ctx"] = LEAST_CONTEXT
+        if not sizes.gpu_layers:
+            # llama.cpp measures against all of the machine's memory, less this margin.
+            settings["fit_params_target"] = max(0, psutil.virtual_memory().total - sizes.budget)
+    if config.embeddings:
+        settings |= {"embedding": True, "n_batch": sizes.context, "n_ubatch": sizes.context, "cache_ram_mib": 0}
+        if not header.number("pooling_type"):
+            settings["pooling_type"] = "mean"
+    elif spec.projector:
+        # An image must fit in one batch.
+        settings |= {"mmproj.path": str(spec.projector), "mmproj_use_gpu": sizes.gpu_layers > 0}
+    elif not sizes.gpu_layers:
+        settings["n_batch"] = max(CPU_BATCH, sizes.slots)
+    if template := chat_template(spec):
+        settings["chat_template"] = template
+    if sizes.gpu_layers:
+        settings |= _placement(spec)
+    else:
+        settings["no_op_offload"] = True
+    return settings
+
+
+def _placement(spec: ModelSpec) -> dict[str, Any]:
+    config = spec.config
+    settings: dict[str, Any] = {}
+    if config.tensor_split:
+        settings["tensor_split"] = [*config.tensor_split, *[0.0] * (128 - len(config.tensor_split))]
+    if config.main_gpu is not None:
+        settings["main_gpu"] = config.main_gpu
+        if not config.tensor_split:
+            # With the default split by layers, llama.cpp would ignore main_gpu.
+            settings["split_mode"] = "none"
+    if config.n_cpu_moe:
+        blocks = "|".join(map(str, range(config.n_cpu_moe)))
+        settings["tensor_buft_overrides"] = rf"blk\.({blocks})\.ffn_(up|down|gate|gate_up)_(ch)?exps=CPU"
+    return settings
+
+
+_VALUE_FLAGS = {
+    "model.path": "--model",
+    "port": "--port",
+    "cpuparams.n_threads": "--threads",
+    "n_parallel": "--parallel",
+    "cache_type_k": "--cache-type-k",
+    "cache_type_v": "--cache-type-v",
+    "cache_ram_mib": "--cache-ram",
+    "n_gpu_layers": "--gpu-layers",
+    "verbosity": "--verbosity",
+    "n_batch": "--batch-size",
+    "n_ubatch": "--ubatch-size",
+    "pooling_type": "--pooling",
+    "mmproj.path": "--mmproj",
+    "main_gpu": "--main-gpu",
+    "split_mode": "--split-mode",
+    "tensor_buft_overrides": "--override-tensor",
+}
+_SWITCHES = {
+    ("ui", False): "--no-webui",
+    ("prefill_assistant", False): "--no-prefill-assistant",
+    ("kv_unified", True): "--kv-unified",
+    ("cache_idle_slots", False): "--no-cache-idle-slots",
+    ("embedding", True): "--embeddings",
+    ("mmproj_use_gpu", False): "--no-mmproj-offload",
+    ("no_op_offload", True): "--no-op-offload",
+}
+
+
+def _flags(spec: ModelSpec, settings: dict[str, Any], folder: Path) -> list[str]:
+    flags = ["--host", settings["hostnames"][0], "--jinja", "--fit", "on" if settings["fit_params"] else "off"]
+    flags += [word for name, flag in _VALUE_FLAGS.items() if name in settings for word in (flag, str(settings[name]))]
+    flags += [flag for (name, value), flag in _SWITCHES.items() if settings.get(name) is value]
+    # An explicit size of 0 would mean the model's whole context, fitting or not.
+    if settings["n_ctx"]:
+        flags += ["--ctx-size", str(settings["n_ctx"])]
+    if "fit_params_target" in settings:
+        flags += ["--fit-target", str(settings["fit_params_target"] // MIB)]
+    if "tensor_split" in settings:
+        flags += ["--tensor-split", ",".join(map(str, spec.config.tensor_split or ()))]
+    if "chat_template" in settings:
+        (folder / "chat.jinja").write_text(settings["chat_template"], encoding="utf-8")
+        flags += ["--chat-template-file", str(folder / "chat.jinja")]
+    return flags

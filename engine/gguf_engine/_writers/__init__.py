@@ -1,0 +1,1 @@
+"""A generation in the words of each API. No I/O."""
