@@ -1,0 +1,29 @@
+"""An existing Starlette service, with the engine mounted and the recorder added."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from starlette.applications import Starlette
+
+from asgi_recorder import RecorderMiddleware
+from example_app.routes import routes
+from gguf_engine import create_app as create_engine
+
+
+def create_app(model: str | Path) -> Starlette:
+    engine = create_engine(model)
+
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        # A mounted app gets no start-up. Lending it ours loads the model now, and not during the first request.
+        async with engine.router.lifespan_context(engine):
+            yield
+
+    app = Starlette(routes=routes, lifespan=lifespan)
+    app.state.notes = []
+    app.mount("/", engine)
+
+    # The one line. allow_local opens the feed to this machine without a token: leave it out behind a proxy.
+    app.add_middleware(RecorderMiddleware, allow_local=True)
+    return app

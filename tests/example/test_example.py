@@ -1,0 +1,90 @@
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import httpx2
+import openai
+import pytest
+
+from asgi_recorder._sse import Decoder
+from tests.support.models import demo_model
+from tests.support.parts import ROOT, program
+from tests.support.servers import spawn, wait_until
+
+
+@pytest.fixture(scope="module")
+def example():
+    demo_model()
+    with spawn(sys.executable, "-m", "example_app", "--port", "{port}") as running:
+        wait_until(lambda: "chat/completions" in running.output)
+        yield running
+
+
+def events(response):
+    decoder = Decoder()
+    for chunk in response.iter_bytes():
+        yield from decoder.feed(chunk)
+
+
+def test_a_streamed_chat_arrives_on_the_feed_with_its_text_usage_and_timings(example):
+    with (
+        httpx2.stream("GET", f"{example.url}/engines/requests/stream", timeout=200) as feed,
+        openai.OpenAI(base_url=f"{example.url}/v1", api_key="none") as client,
+    ):
+        feed_events = events(feed)
+        assert next(feed_events).name == "connected"
+        chunks = list(
+            client.chat.completions.create(
+                model="demo",
+                messages=[{"role": "user", "content": "What is the capital of France?"}],
+                temperature=0,
+                max_tokens=12,
+                stream=True,
+                stream_options={"include_usage": True},
+            )
+        )
+        event = next(feed_events)
+
+    text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+    assert "Paris" in text
+    assert event.name == "new_request"
+    [group] = json.loads(event.data)
+    [record] = group["records"]
+    response, last = json.loads(record["response"]), chunks[-1]
+    assert response["choices"][0]["message"]["content"] == text
+    assert response["usage"] == last.usage.to_dict()
+    assert response["timings"] == last.timings
+    assert last.timings["predicted_n"] == last.usage.completion_tokens == record["usage"]["output_tokens"]
+    assert record["usage"]["input_tokens"] == last.usage.prompt_tokens
+    assert (record["state"], record["model"]) == ("completed", "demo")
+    assert record["annotations"]["prompt"].endswith("capital of France?<|im_end|>\n<|im_start|>assistant\n")
+    assert group["config"]["context_size"] == 8192
+
+
+def test_the_printed_curl_line_works(example):
+    line = re.search(r"curl \S+/v1/chat/completions .*", example.output)[0]
+    reply = subprocess.run([program("curl"), *shlex.split(line)[1:]], capture_output=True, check=True).stdout
+    assert json.loads(reply)["choices"][0]["message"]["content"]
+
+
+def test_the_service_keeps_its_own_routes_unrecorded(example):
+    assert httpx2.post(f"{example.url}/notes", content="buy milk").status_code == 201
+    assert httpx2.get(f"{example.url}/notes").json() == [{"id": 1, "text": "buy milk"}]
+    assert httpx2.post(f"{example.url}/notes", content=" ").status_code == 400
+    assert httpx2.post(f"{example.url}/notes", content="x" * 10_001).status_code == 413
+    assert httpx2.get(example.url).json()["openai_api"] == f"{example.url}/v1"
+    assert "buy milk" not in httpx2.get(f"{example.url}/engines/requests").text
+
+
+def test_a_port_in_use_or_a_missing_model_is_one_sentence(example):
+    for arguments, cause in [
+        (["--port", str(example.port)], "Choose another with --port."),
+        (["--port", "0", "--model", "absent.gguf"], "absent.gguf does not exist."),
+    ]:
+        command = [sys.executable, "-m", "example_app", *arguments]
+        ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert ended.returncode == 1
+        [line] = ended.stderr.splitlines()
+        assert line.endswith(cause)
