@@ -1,0 +1,39 @@
+// Copying, and the short message that confirms an action.
+
+import { ask, byId, h } from "./dom.js";
+
+const TOAST_MS = 2500;
+let toastTimer;
+
+export function toast(message) {
+  byId("toast").textContent = message;
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => (byId("toast").textContent = ""), TOAST_MS);
+}
+
+export async function copy(text, what) {
+  try {
+    await navigator.clipboard.writeText(text);
+  } catch {
+    if (!copyBySelecting(text)) return showForCopying(text);
+  }
+  toast(`${what} copied`);
+}
+
+/** A service reached over plain HTTP, by any name but localhost, gets no `navigator.clipboard`. */
+function copyBySelecting(text) {
+  const focused = document.activeElement;
+  const field = document.body.appendChild(h("textarea.offscreen", text));
+  field.select();
+  const isCopied = document.execCommand("copy");
+  field.remove();
+  focused?.focus();
+  return isCopied;
+}
+
+function showForCopying(text) {
+  const field = byId("copy-dialog").querySelector("textarea");
+  field.value = text;
+  ask(byId("copy-dialog"));
+  field.select();
+}

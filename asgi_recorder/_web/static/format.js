@@ -1,0 +1,40 @@
+// Numbers and times, as people read them. An unknown value is a dash, never a zero.
+
+const NONE = "–";
+const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const SHORT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const CLOCK = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
+const DAY = new Intl.DateTimeFormat("en", { month: "short", day: "numeric" });
+const MOMENT = new Intl.DateTimeFormat("en", { dateStyle: "medium", timeStyle: "long", hourCycle: "h23" });
+
+export const count = (value) => (Number.isFinite(value) ? WHOLE.format(value) : NONE);
+export const shortCount = (value) => (value >= 10_000 ? SHORT.format(value) : count(value));
+export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const speed = (value) => (Number.isFinite(value) && value < 99.95 ? value.toFixed(1) : shortCount(value));
+
+export function duration(ms) {
+  if (!Number.isFinite(ms)) return NONE;
+  if (ms < 999.5) return `${ms.toFixed(ms < 9.95 ? 1 : 0)} ms`;
+  if (ms < 59_950) return `${(ms / 1000).toFixed(ms < 9995 ? 2 : 1)} s`;
+  const seconds = Math.round(ms / 1000);
+  return `${Math.floor(seconds / 60)} min ${seconds % 60} s`;
+}
+
+export function bytes(size) {
+  if (size < 1024) return `${size} B`;
+  const [value, unit] = size < 2 ** 20 ? [size / 1024, "KiB"] : [size / 2 ** 20, "MiB"];
+  return `${Number(value.toFixed(value < 100 ? 1 : 0))} ${unit}`;
+}
+
+export const clock = (seconds) => dated(CLOCK, seconds);
+export const moment = (seconds) => dated(MOMENT, seconds);
+
+/** The day of a time, or "" if that is today. */
+export function otherDay(seconds) {
+  return new Date(seconds * 1000).toDateString() === new Date().toDateString() ? "" : dated(DAY, seconds);
+}
+
+function dated(format, seconds) {
+  const date = new Date(seconds * 1000);
+  return Number.isNaN(date.getTime()) ? NONE : format.format(date);
+}

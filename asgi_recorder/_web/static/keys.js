@@ -1,0 +1,41 @@
+// The keyboard. A shortcut presses the button that does the same, so the two cannot differ.
+
+import { byId } from "./dom.js";
+
+const BUTTONS = { p: "pause", t: "theme", "?": "help" };
+const DETAIL_BUTTONS = { Escape: "close", l: "copy-link", c: "copy-curl", m: "copy-markdown" };
+
+export function listenToKeys(list, detail) {
+  document.addEventListener("keydown", (event) => {
+    // AltGr, which some layouts need for [ and ], is reported as Ctrl and Alt.
+    const isChord = (event.ctrlKey || event.metaKey || event.altKey) && !event.getModifierState("AltGraph");
+    if (isChord || event.isComposing || document.querySelector("dialog[open]")) return;
+    const action = actionFor(event, list, detail);
+    if (!action) return;
+    event.preventDefault();
+    action();
+  });
+}
+
+function actionFor({ key, target }, list, detail) {
+  if (target.id === "search") {
+    const leaves = key === "Enter" || key === "ArrowDown" || (key === "Escape" && !target.value);
+    return leaves && (() => list.focus());
+  }
+  if (target.matches("input, select, textarea")) return null;
+
+  const isOpen = detail.id !== null;
+  const button = BUTTONS[key] ?? (isOpen && DETAIL_BUTTONS[key]);
+  if (button) return () => byId(button).click();
+  if (key === "/") return () => byId("search").select();
+
+  const isInList = target.id === "list" || target === document.body;
+  const page = list.pageSize;
+  const arrows = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, End: Infinity, Home: -Infinity };
+  const rows = { j: 1, k: -1, ...(isInList && arrows) }[key];
+  if (rows) return () => list.move(rows);
+  if (key === "Enter" && isInList) return () => (isOpen ? detail.focus() : list.move(0));
+
+  const tabs = { "]": 1, "[": -1, ...(target.role === "tab" && { ArrowRight: 1, ArrowLeft: -1 }) }[key];
+  return tabs && isOpen && (() => detail.moveTab(tabs));
+}
