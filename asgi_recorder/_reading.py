@@ -1,0 +1,91 @@
+"""Records out of JSON that came from elsewhere: a feed, a file, or Docker Model Runner, which has fewer fields."""
+
+import dataclasses
+import types
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+from asgi_recorder import _json
+from asgi_recorder._dialects import api_for_path, facts
+from asgi_recorder._exports.jsonl import VERSION
+from asgi_recorder._record import Record
+
+_BODIES = ("request", "response", "error")
+_LARGEST = 2**53
+_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false", dict: "an object"}
+
+
+def _kind(hint: Any) -> Any:
+    hint = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
+    return typing.get_origin(hint) or hint
+
+
+_KINDS = {field.name: _kind(field.type) for field in dataclasses.fields(Record)}
+
+
+class NotARecord(ValueError):
+    pass
+
+
+def unwrap(value: Any) -> Iterator[Any]:
+    """What should be records, in a record, a group, one of our HAR files, or a list of these.
+
+    Each carries its group's `config`.
+    """
+    for item in value if isinstance(value, list) else [value]:
+        if not isinstance(item, dict) or "id" in item:
+            yield item
+        elif "records" in item and isinstance(item["records"], list | None):
+            shared = {"model": item.get("model"), "config": item.get("config")}
+            yield from (shared | one if isinstance(one, dict) else one for one in item["records"] or ())
+        elif isinstance(entries := _at(item, "log", "entries"), list):
+            yield from map(_from_har, entries)
+        else:
+            yield item
+
+
+def read_record(fields: Any) -> Record:
+    if not isinstance(fields, dict) or not fields.get("id") or not ("url" in fields or "request" in fields):
+        raise NotARecord("it is JSON, but not a record, which has an id and a url")
+    if fields.get("format_version") not in (None, VERSION):
+        raise NotARecord(f"its format_version is not {VERSION}, so it needs a newer asgi-recorder")
+    known = {name: _checked(name, fields[name]) for name in _KINDS if fields.get(name) is not None}
+    record = Record(**known)
+    record.started_at = record.started_at or record.timestamp
+    if "api" not in known:
+        record.api = api_for_path(record.url)
+        record.streamed = record.streamed or _json.loads_object(record.request).get("stream") is True
+        found = facts(record.api, _json.loads_object(record.response or ""))
+        record.usage, record.finish_reason = record.usage or found.usage, record.finish_reason or found.finish_reason
+    if "state" not in known:
+        has_failed = record.error or record.status_code >= 400
+        record.state = "failed" if has_failed else "completed" if record.status_code else "in_flight"
+    return record
+
+
+def _checked(name: str, value: Any) -> Any:
+    kind = _KINDS[name]
+    if name in _BODIES and isinstance(value, dict | list):  # as after jq's `fromjson`
+        return _json.dumps(value).decode()
+    if kind in (int, float) and type(value) in (int, float) and abs(value) < _LARGEST:
+        if kind is float or value == int(value):
+            return value if kind is float else int(value)
+    elif kind not in (int, float) and type(value) is kind:
+        return _json.mend(value) if kind is str else value
+    raise NotARecord(f"its {name} must be {_NAMES[kind]}")
+
+
+def _from_har(entry: Any) -> Any:
+    if not isinstance(fields := _at(entry, "_record"), dict):
+        raise NotARecord("it is a HAR file that asgi-recorder did not write")
+    status = fields.get("status_code")
+    reply = "error" if isinstance(status, int) and status >= 400 and "error" not in fields else "response"
+    request, text = _at(entry, "request", "postData", "text"), _at(entry, "response", "content", "text")
+    return {"request": request, reply: text, **fields}
+
+
+def _at(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

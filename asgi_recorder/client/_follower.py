@@ -1,0 +1,122 @@
+"""One subscription across many connections, without the I/O: what to ask for, what events mean, when to try again."""
+
+import random
+from collections.abc import Callable, Iterator
+from time import monotonic
+from typing import Any, NamedTuple
+
+import httpx2
+
+from asgi_recorder import _json, _sse
+from asgi_recorder._log import logger
+from asgi_recorder._record import Record
+from asgi_recorder.client._errors import ClientError
+from asgi_recorder.client._service import Parameters, Service
+
+RENEW_SECONDS = 60.0
+"""A server that recycles its workers waits for open connections, so none is kept for longer than this."""
+
+_MAX_EVENT_BYTES = 256 * 2**20
+_FIRST_DELAY, _LONGEST_DELAY = 0.1, 5.0
+_RECORD_EVENTS = ("existing_request", "new_request", "request_started")
+_PASSING_STATUSES = (None, 408, 429, 500, 502, 503, 504)
+
+OnGap = Callable[[int | None], object]
+
+
+class Notice(NamedTuple):
+    kind: str
+    """`record` and `started` (a Record), `delta` (a dict), `gap` (a count or None), `degraded` (a bool),
+    `connected`, or `lost` (the reason)."""
+    value: Any = None
+
+
+def log_gap(count: int | None) -> None:
+    logger.warning("asgi-recorder: follow() missed %s record(s)", "an unknown number of" if count is None else count)
+
+
+class Follower:
+    def __init__(self, service: Service, filters: Parameters, include_existing: bool, live: bool) -> None:
+        self._service = service
+        self._parameters = [*filters, ("full", "true"), *[("live", "true")] * live]
+        self._include_existing = include_existing
+        self._last_id: str | None = None
+        self._has_begun = self._is_connected = False
+        self._failures = 0
+
+    def request(self, http: httpx2.Client | httpx2.AsyncClient) -> httpx2.Request:
+        headers = self._service.headers | {b"accept": b"text/event-stream", b"cache-control": b"no-cache"}
+        if self._last_id:
+            headers[b"last-event-id"] = self._last_id.encode()
+        existing = [("include_existing", "true")] * (self._include_existing and not self._has_begun)
+        # Docker Model Runner sends no ids or keep-alives: its silence is no fault, and leaving would lose records.
+        patience = None if self._has_begun and not self._last_id else RENEW_SECONDS
+        timeout = httpx2.Timeout(http.timeout.connect, read=patience)
+        query = (*self._parameters, *existing)
+        return http.build_request("GET", self._service.url(), params=query, headers=headers, timeout=timeout)
+
+    def open(self, response: httpx2.Response) -> None:
+        if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
+            raise self._service.stranger()
+        self._decoder = _sse.Decoder(_MAX_EVENT_BYTES)
+        self._opened_at = monotonic()
+
+    def feed(self, chunk: bytes) -> Iterator[Notice]:
+        for event in self._decoder.feed(chunk):
+            yield from self._notices(event.name, event.data)
+            self._last_id = event.id or self._last_id
+            self._has_begun = True
+        if self._decoder.overflowed:
+            self._decoder.overflowed = False
+            yield Notice("gap", 1)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether to leave this connection for a new one."""
+        return bool(self._last_id) and not self._decoder.size and monotonic() - self._opened_at > RENEW_SECONDS
+
+    def close(self, error: ClientError | None) -> Iterator[Notice]:
+        """Raises if trying again would not help, as when the feed has never answered."""
+        if not self._has_begun or (error and error.status_code not in _PASSING_STATUSES):
+            raise error or self._service.stranger()
+        self._failures += 1
+        is_quiet = error and isinstance(error.__cause__, httpx2.ReadTimeout)
+        if self._is_connected and ((error and not is_quiet) or not (self._last_id or is_quiet)):
+            self._is_connected = False
+            yield Notice("lost", str(error or "The feed ended."))
+            if not self._last_id:
+                yield Notice("gap")
+
+    @property
+    def delay(self) -> float:
+        """Seconds until the next try: none after a connection that lasted, then more each time."""
+        if self._failures == 1 and monotonic() - self._opened_at > 1:
+            return 0
+        return min(_FIRST_DELAY * 2.0 ** min(self._failures - 1, 10), _LONGEST_DELAY) * _jitter(0.5, 1)
+
+    def _notices(self, name: str, data: bytes) -> Iterator[Notice]:
+        if name in _RECORD_EVENTS:
+            try:
+                records: list[Record] = self._service.records(_json.loads(data))
+            except (ValueError, ClientError):
+                yield Notice("gap", 1)
+            else:
+                yield from (Notice("started" if name == "request_started" else "record", one) for one in records)
+            return
+        fields = _json.loads_object(data)
+        if name == "connected":
+            self._failures = 0
+            if not self._is_connected:
+                self._is_connected = True
+                yield Notice("connected")
+        elif name == "dropped":
+            yield Notice("gap", fields["count"] if isinstance(fields.get("count"), int) else None)
+        elif name == "error":
+            yield Notice("gap", 1)
+        elif name == "degraded":
+            yield Notice("degraded", bool(fields.get("degraded")))
+        elif name == "delta" and isinstance(fields.get("id"), str) and isinstance(fields.get("text"), str):
+            yield Notice("delta", fields)
+
+
+_jitter = random.SystemRandom().uniform

@@ -1,0 +1,155 @@
+"""Where a feed is, what to send it and how to read its answers: all that the two clients share."""
+
+import ipaddress
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any, TypedDict
+from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+import httpx2
+
+from asgi_recorder import _json
+from asgi_recorder._filters import Filter, as_parameters
+from asgi_recorder._reading import NotARecord, read_record, unwrap
+from asgi_recorder._record import Record
+from asgi_recorder._resend import DEFAULT_ORIGIN, is_base_url
+from asgi_recorder._token import read_token
+from asgi_recorder.client._errors import ClientError, explanation
+
+FEED_PATH = "/engines/requests"
+PROBE = [("limit", "1"), ("summary", "true")]
+
+Parameters = list[tuple[str, str]]
+
+
+class Filters(TypedDict, total=False):
+    """The feed's filters. A list means any of its values, but for `q`, where it means all."""
+
+    id: str | list[str] | None
+    model: str | list[str] | None
+    api: str | list[str] | None
+    state: str | list[str] | None
+    direction: str | None
+    instance: str | list[str] | None
+    correlation_id: str | list[str] | None
+    trace_id: str | list[str] | None
+    annotation: dict[str, Any] | None
+    status: int | str | list[int | str] | None
+    q: str | list[str] | None
+    since: float | str | datetime | None
+    limit: int | None
+
+
+def parameters(filters: Any) -> Parameters:
+    """Checked here, since the feed ignores a name that it does not know."""
+    found = as_parameters(filters)
+    Filter.parse(found)
+    return found
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+class Service:
+    def __init__(self, url: str | None, token: str | None) -> None:
+        url = (url or os.environ.get("ASGI_RECORDER_URL") or DEFAULT_ORIGIN).strip()
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            self.origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+            if not is_base_url(self.origin + parts.path):
+                raise ValueError
+        except ValueError:
+            raise ValueError(f"url must be an http or https URL, such as {DEFAULT_ORIGIN}") from None
+        self.is_local = is_loopback(parts.hostname or "")
+        # The dashboard's link, as it was logged, will do for a URL.
+        token = token or parse_qs(parts.fragment).get("token", [""])[0] or unquote(parts.password or "")
+        token = token or os.environ.get("ASGI_RECORDER_TOKEN") or (read_token() if self.is_local else None)
+        self.headers = {b"accept": b"application/json"}
+        if token := (token or "").strip():
+            if not token.isprintable():
+                raise ValueError("token must be printable text")
+            self.headers[b"authorization"] = b"Bearer " + token.encode()
+
+        path = parts.path.rstrip("/")
+        base = self.origin + path.removesuffix("/ui")
+        self.candidates = [base + FEED_PATH, base + "/"]
+        """A path may be a prefix of the service, or the feed's own. Only asking tells."""
+        if not path:
+            del self.candidates[1]
+        elif base.endswith(FEED_PATH):
+            self.candidates = [base]
+
+    def settle(self, probe: httpx2.Response) -> None:
+        """Takes the answer of the first candidate to `PROBE`."""
+        is_feed = probe.status_code == 200 and probe.content.lstrip().startswith(b"[")
+        if not is_feed and probe.status_code not in (200, 404, 405):
+            self.check(probe, probe.content)
+        self.candidates = self.candidates[:1] if is_feed else self.candidates[-1:]
+
+    @property
+    def base_url(self) -> str:
+        """What stands before the service's own paths, as far as the feed's URL tells."""
+        return self.url().removesuffix(FEED_PATH) if self.url().endswith(FEED_PATH) else self.origin
+
+    def url(self, route: str = "") -> str:
+        return f"{self.candidates[0].rstrip('/')}/{quote(route, safe='')}" if route else self.candidates[0]
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
+            raise ClientError(f"Cannot reach {self.origin}: {cause(error)}.") from error
+        except httpx2.RequestError as error:
+            raise ClientError(f"The connection to {self.origin} failed: {cause(error)}.") from error
+
+    def check(self, response: httpx2.Response, body: bytes) -> None:
+        status = response.status_code
+        if status == 200:
+            return
+        is_ours = isinstance(error := _json.loads_object(body).get("error"), dict) and error.get("code") == status
+        if response.is_redirect:
+            message = f"{self.url()} redirects to {explanation(response.headers.get('location', '').encode())}."
+        elif status == 404 and not (is_ours and "No record" in explanation(body)):
+            message = f"There is no recorder's feed at {self.url()} (404)."
+        else:
+            message = f"{self.origin} answered {status}: {explanation(body) or response.reason_phrase}"
+        raise ClientError(message, status)
+
+    def value(self, response: httpx2.Response, kind: type) -> Any:
+        self.check(response, response.content)
+        try:
+            value = _json.loads(response.content)
+        except ValueError:
+            value = None
+        if not isinstance(value, kind):
+            raise self.stranger()
+        return value
+
+    def records(self, value: Any) -> list[Record]:
+        try:
+            return sorted(map(read_record, unwrap(value)), key=lambda record: record.started_at)
+        except NotARecord as error:
+            raise self.stranger() from error
+
+    def stranger(self) -> ClientError:
+        return ClientError(f"What answers at {self.url()} is not a recorder's feed.")
+
+
+def cause(error: BaseException) -> str:
+    """The plainest words in a chain of network errors, whose own messages are often empty."""
+    link: BaseException | None = error
+    for _ in range(10):
+        if isinstance(link, BaseExceptionGroup):
+            link = link.exceptions[0]
+        if isinstance(link, ConnectionError) and link.errno:
+            return os.strerror(link.errno).lower()
+        link = link and (link.__cause__ or link.__context__)
+    is_timeout = isinstance(error, httpx2.TimeoutException | TimeoutError)
+    return "it took too long" if is_timeout else str(error).rstrip(".") or type(error).__name__

@@ -1,0 +1,225 @@
+"""Any event stream as an iterator of typed values."""
+
+import dataclasses
+from collections.abc import AsyncGenerator, Callable, Collection, Generator, Iterator
+from contextlib import aclosing
+from typing import Any, Generic, Self, TypeVar, overload
+
+import httpx2
+
+from asgi_recorder import _json, _sse
+from asgi_recorder.client._errors import MAX_ERROR_BYTES, StreamError, explanation
+
+T = TypeVar("T")
+
+_ERROR_EVENTS = ("error", "response.failed")
+
+
+class _Reader(Generic[T]):
+    """All of a stream but its I/O."""
+
+    def __init__(
+        self, response: httpx2.Response, cast_to: Any, events: Collection[str] | None, max_event_bytes: int
+    ) -> None:
+        self.response = response
+        self.event = "message"
+        """The name of the event that gave the latest value."""
+        self.last_event_id: str | None = None
+        self.done = False
+        """Whether the stream ended with `[DONE]`."""
+        self._cast_to = cast_to
+        self._convert = _converter(cast_to)
+        self._events = (events,) if isinstance(events, str) else events
+        self._max_event_bytes = max_event_bytes
+        self._decoder = _sse.Decoder(max_event_bytes)
+        self._is_refused = not response.is_success
+        self._is_stream = response.headers.get("content-type", "").lower().startswith("text/event-stream")
+        self._start = bytearray()  # kept until the reply proves to be a stream
+
+    def _feed(self, chunk: bytes) -> Iterator[T]:
+        if self._is_refused or not self._is_stream:
+            self._start += chunk[: MAX_ERROR_BYTES - len(self._start)]
+        if self._is_refused:
+            if len(self._start) == MAX_ERROR_BYTES:
+                self._finish()
+            return
+        # In pieces no larger than the limit, so that what precedes an event that is too large is still delivered.
+        for start in range(0, len(chunk), self._max_event_bytes):
+            events = self._decoder.feed(chunk[start : start + self._max_event_bytes])
+            if self._decoder.overflowed:
+                raise StreamError(f"An event is larger than max_event_bytes ({self._max_event_bytes}).")
+            for event in events:
+                self._is_stream = True
+                self.event, self.last_event_id = event.name or "message", event.id
+                if event.data.strip() == b"[DONE]":
+                    self.done = True
+                    return
+                yield from self._values(event.data)
+        self.last_event_id = self._decoder.last_id
+
+    def _values(self, data: bytes) -> Iterator[Any]:
+        try:
+            value, is_json = _json.loads(data), True
+        except ValueError:
+            value, is_json = data.decode(errors="replace"), False
+        is_error = isinstance(value, dict) and (value.get("error") or value.get("type") in _ERROR_EVENTS)
+        if is_error or self.event in _ERROR_EVENTS:
+            raise StreamError(explanation(data) or "The stream sent an error.", body=value)
+        if self._events is not None and self.event not in self._events:
+            return
+        if self._cast_to is None:
+            yield value
+        elif self._cast_to is str:
+            yield data.decode(errors="replace")
+        elif is_json:
+            yield self._convert(value)
+        elif data.strip():
+            raise StreamError(f"An event's data is not JSON: {explanation(data)}", body=value)
+
+    def _finish(self) -> None:
+        if self._is_refused or (self._start and not self._is_stream and not _sse.looks_like_stream(bytes(self._start))):
+            body, status = bytes(self._start), self.response.status_code
+            what = f"The server answered {status}" + ("" if self._is_refused else ", but not with an event stream")
+            raise StreamError(f"{what}: {explanation(body)}", status, _json.loads_object(body) or explanation(body))
+
+
+class Stream(_Reader[T]):
+    """The values of an event stream, until `[DONE]` or its end. The response is closed however the stream ends.
+
+    `cast_to` is a pydantic model, a dataclass, any function of the JSON value, or `str` for the data as it is.
+    Without it, values are JSON where they can be, and text otherwise. `events` keeps only events of those names.
+    """
+
+    @overload
+    def __init__(
+        self: "Stream[Any]",
+        response: httpx2.Response,
+        cast_to: None = None,
+        *,
+        events: Collection[str] | None = None,
+        max_event_bytes: int = ...,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        response: httpx2.Response,
+        cast_to: type[T] | Callable[[Any], T],
+        *,
+        events: Collection[str] | None = None,
+        max_event_bytes: int = ...,
+    ) -> None: ...
+
+    def __init__(
+        self,
+        response: httpx2.Response,
+        cast_to: Any = None,
+        *,
+        events: Collection[str] | None = None,
+        max_event_bytes: int = _sse.MAX_EVENT_BYTES,
+    ) -> None:
+        super().__init__(response, cast_to, events, max_event_bytes)
+        self._iterator = self._read()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        return next(self._iterator)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._iterator.close()
+        self.response.close()
+
+    def _read(self) -> Generator[T, None, None]:
+        try:
+            for chunk in self.response.iter_bytes():
+                yield from self._feed(chunk)
+                if self.done:
+                    return
+            self._finish()
+        finally:
+            self.response.close()
+
+
+class AsyncStream(_Reader[T]):
+    """`Stream`, for `async for` and `async with`."""
+
+    @overload
+    def __init__(
+        self: "AsyncStream[Any]",
+        response: httpx2.Response,
+        cast_to: None = None,
+        *,
+        events: Collection[str] | None = None,
+        max_event_bytes: int = ...,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        response: httpx2.Response,
+        cast_to: type[T] | Callable[[Any], T],
+        *,
+        events: Collection[str] | None = None,
+        max_event_bytes: int = ...,
+    ) -> None: ...
+
+    def __init__(
+        self,
+        response: httpx2.Response,
+        cast_to: Any = None,
+        *,
+        events: Collection[str] | None = None,
+        max_event_bytes: int = _sse.MAX_EVENT_BYTES,
+    ) -> None:
+        super().__init__(response, cast_to, events, max_event_bytes)
+        self._iterator = self._read()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        return await anext(self._iterator)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._iterator.aclose()
+        await self.response.aclose()
+
+    async def _read(self) -> AsyncGenerator[T, None]:
+        try:
+            async with chunks_of(self.response) as chunks:
+                async for chunk in chunks:
+                    for value in self._feed(chunk):
+                        yield value
+                    if self.done:
+                        return
+            self._finish()
+        finally:
+            await self.response.aclose()
+
+
+def chunks_of(response: httpx2.Response) -> aclosing[AsyncGenerator[bytes, None]]:
+    chunks: Any = response.aiter_bytes()
+    return aclosing(chunks)
+
+
+def _converter(cast_to: Any) -> Any:
+    if convert := getattr(cast_to, "model_validate", None) or getattr(cast_to, "from_dict", None):
+        return convert
+    if dataclasses.is_dataclass(cast_to) and isinstance(cast_to, type):
+        names = {field.name for field in dataclasses.fields(cast_to) if field.init}
+        return lambda value: cast_to(**{name: item for name, item in value.items() if name in names})
+    return cast_to
