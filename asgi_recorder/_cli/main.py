@@ -1,0 +1,82 @@
+"""The group of commands, and how any of them ends: a mistake in one sentence, an interruption in silence."""
+
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from asgi_recorder._cli.output import say
+from asgi_recorder._cli.proxy import proxy
+from asgi_recorder._cli.reading import export, list_records, show, stats
+from asgi_recorder._cli.replay import replay
+from asgi_recorder._cli.tail import tail
+from asgi_recorder.client import ClientError
+
+
+class _Group(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A command's options may also stand before its name."""
+        options = [item for command in self.commands.values() for item in command.params]
+        valued = {name for item in options if isinstance(item, click.Option) and not item.is_flag for name in item.opts}
+        index = 0
+        while index < len(args) and args[index].startswith("-"):
+            index += 2 if args[index] in valued else 1
+        if index < len(args):
+            args = [args[index], *args[:index], *args[index + 1 :]]
+        return super().parse_args(ctx, args or ["--help"])
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Takes both before click does, which would print and exit with the code of a failure."""
+        try:
+            result = super().invoke(ctx)
+            sys.stdout.flush()
+        except KeyboardInterrupt:
+            ctx.exit(128 + signal.SIGINT)
+        except BrokenPipeError:
+            _discard_output()
+            ctx.exit(0)
+        return result
+
+
+@click.group(
+    cls=_Group,
+    commands=[list_records, show, tail, stats, export, replay, proxy],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="asgi-recorder")
+def commands() -> None:
+    """See what really went over the wire of an OpenAI-style API.
+
+    A terminal gets tables and conversations. A pipe gets JSON, one record a line.
+    """
+
+
+def run() -> None:
+    try:
+        sys.exit(commands.main(prog_name="asgi-recorder", standalone_mode=False))
+    except click.Abort:
+        sys.exit(128 + signal.SIGINT)
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except ClientError as error:
+        if error.status_code == 401:
+            _fail("The service wants its token: give --token or ASGI_RECORDER_TOKEN (see its start-up log).")
+        _fail(str(error))
+    except OSError as error:
+        _discard_output()
+        _fail(f"{error.filename or 'The output failed'}: {error.strerror or error}.")
+
+
+def _fail(message: str, code: int = 1) -> None:
+    say(message)
+    sys.exit(code)
+
+
+def _discard_output() -> None:
+    """Python flushes once more as it exits, and would complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,87 @@
+"""The options that commands share, and the `Source` that they add up to."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from asgi_recorder._cli.source import Source
+from asgi_recorder._filters import BadParameter, Filter
+from asgi_recorder._record import APIS, DIRECTIONS, STATES
+
+Command = Callable[..., Any]
+
+_FILTERS = {
+    "model": ("NAME", "Only this model."),
+    "api": ("API", f"Only {', '.join(APIS[:-1])} or {APIS[-1]}."),
+    "state": ("STATE", f"Only {', '.join(STATES[:-1])} or {STATES[-1]}."),
+    "direction": ("WAY", f"Only {' or '.join(DIRECTIONS)}."),
+    "status": ("CODE", "Only a status such as 404, or a class such as 5xx."),
+    "q": ("TEXT", "Only with this text in either body, in any case."),
+    "since": ("TIME", "Only since an age such as 15m, an ISO 8601 time or Unix seconds."),
+    "annotation": ("KEY=VALUE", "Only with this annotation."),
+    "id": ("ID", "Only this record."),
+    "correlation_id": ("ID", "Only with this X-Correlation-ID or X-Request-ID."),
+    "trace_id": ("ID", "Only from this trace."),
+    "instance": ("HOST:PID", "Only from this process."),
+    "limit": ("N", "Only the newest N."),
+}
+_FLAGS = {name: ("--" + name.replace("_", "-"),) for name in _FILTERS} | {
+    "q": ("--search", "-q", "--q"),
+    "limit": ("--limit", "-n"),
+}
+
+json_option = click.option(
+    "--json/--text", "as_json", default=None, help="JSON lines, or text to read.  [default: JSON unless on a terminal]"
+)
+
+
+def with_source(files: bool = True, filters: bool = True, model_flag: str = "--model") -> Callable[[Command], Command]:
+    """Adds the options that say which records to read, and hands the command one `source`."""
+    flags = _FLAGS | {"model": (model_flag,)}
+    options = [
+        click.option(
+            "--url", metavar="URL", help="The service.  [default: ASGI_RECORDER_URL or http://127.0.0.1:8000]"
+        ),
+        click.option("--token", help="Its token.  [default: ASGI_RECORDER_TOKEN or, on loopback, the generated one]"),
+    ]
+    if files:
+        about = "Read this file, or - for standard input, instead of a service. May be repeated."
+        options.append(click.option("--file", "paths", multiple=True, metavar="FILE", help=about))
+    for name, (metavar, about) in _FILTERS.items() if filters else ():
+        options.append(click.option(*flags[name], f"only_{name}", multiple=True, metavar=metavar, help=about))
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_one_source(url: str | None, token: str | None, paths: tuple[str, ...] = (), **rest: Any) -> Any:
+            if url and paths:
+                raise click.UsageError("Give --url or --file, not both.")
+            given = [(name, value) for name in _FILTERS for value in rest.pop(f"only_{name}", ())]
+            parameters = [_annotation(value) if name == "annotation" else (name, value) for name, value in given]
+            try:
+                if empty := next((name for name, value in parameters if not value), None):
+                    raise BadParameter(empty, "is empty")
+                Filter.parse(parameters)
+            except BadParameter as error:
+                flag = flags.get(error.name, ("--annotation",))[0]
+                raise click.UsageError(f"{flag}{str(error).removeprefix(error.name)}.") from None
+            source = Source(url, token, paths, parameters)
+            click.get_current_context().call_on_close(source.close)
+            return command(source, **rest)
+
+        # click lists options in the reverse of this list, and the command's own should come first.
+        own = with_one_source.__dict__.pop("__click_params__", [])
+        for option in reversed(options):
+            option(with_one_source)
+        with_one_source.__dict__["__click_params__"] += own
+        return with_one_source
+
+    return decorate
+
+
+def _annotation(value: str) -> tuple[str, str]:
+    key, equals, wanted = value.partition("=")
+    if not key or not equals:
+        raise click.UsageError("--annotation must be KEY=VALUE.")
+    return f"annotation.{key}", wanted

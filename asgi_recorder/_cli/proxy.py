@@ -1,0 +1,103 @@
+"""`proxy`."""
+
+import asyncio
+import logging
+import os
+import socket
+import sys
+from typing import Any
+
+import click
+
+from asgi_recorder._cli.output import say
+from asgi_recorder._log import logger
+from asgi_recorder._recorder import Recorder
+from asgi_recorder._resend import is_base_url
+from asgi_recorder.client._service import is_loopback
+
+_GRACE_SECONDS = 5
+
+
+@click.command()
+@click.argument("upstream")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Whoever can reach this can use the upstream.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
+@click.option("--save", metavar="FILE", help="Also append finished records to this JSONL file.")
+@click.option("--token", help="The feed's token.  [default: ASGI_RECORDER_TOKEN, or a generated one]")
+def proxy(upstream: str, host: str, port: int, save: str | None, token: str | None) -> None:
+    """Record a server that is not ASGI.
+
+    Point your client at the proxy instead of at UPSTREAM, such as http://127.0.0.1:11434 for Ollama. The feed and
+    the dashboard are on the same port. Every other setting comes from its ASGI_RECORDER_* variable.
+    """
+    import uvicorn
+
+    from asgi_recorder._proxy.app import Proxy
+    from asgi_recorder._proxy.upstream import Upstream
+
+    if not is_base_url(upstream):
+        raise click.UsageError(
+            "UPSTREAM must be an http or https URL with no user or query, such as http://host:11434."
+        )
+    target = Upstream(upstream)
+    options: Any = {name: value for name, value in (("save_to", save), ("token", token)) if value is not None}
+    with _listen(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        if target.port == port and (is_loopback(target.host) or target.host in (host, "0.0.0.0")):
+            raise click.UsageError(f"UPSTREAM is the proxy's own address: choose another --port than {port}.")
+        try:
+            recorder = Recorder(**options)
+        except (ValueError, TypeError) as error:
+            message = str(error).removeprefix("asgi-recorder: ")
+            raise click.UsageError(message.replace("save_to", "--save", bool(save)).rstrip(".") + ".") from None
+
+        shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+        origin = f"http://[{shown}]:{port}" if ":" in shown else f"http://{shown}:{port}"
+        say(f"recording {upstream} at {origin}{target.prefix}")
+        if not is_loopback(address):
+            say(f"listening on {address}, so whoever can reach this port can use the upstream")
+        _set_up_logging(origin)
+        config = uvicorn.Config(
+            Proxy(target, recorder, is_loopback(address)),
+            http="httptools",
+            ws="none",
+            lifespan="on",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
+        try:
+            uvicorn.Server(config).run([listener])
+        finally:
+            recorder._core.flush()  # a second Ctrl-C skips the lifespan's own
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number).lower() if number > 0 else "no such address"
+        raise click.ClickException(f"Cannot listen on {host} port {port}: {reason}.") from None
+    # asyncio turns Nagle's delay off only on sockets that name their protocol. Those accepted inherit this.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _set_up_logging(origin: str) -> None:
+    def with_origin(record: logging.LogRecord) -> bool:
+        record.msg, record.args = record.getMessage().replace("dashboard is at /", f"dashboard is at {origin}/"), ()
+        return True
+
+    def is_news(record: logging.LogRecord) -> bool:
+        """A reply that the upstream or Ctrl-C cut short is in the records, and is no fault of the proxy."""
+        is_cancelled = record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError)
+        return not is_cancelled and not any(words in str(record.msg) for words in ("without completing", "WebSocket"))
+
+    logging.basicConfig(level=logging.WARNING, format="%(message)s", stream=sys.stderr)
+    logger.addFilter(with_origin)
+    logging.getLogger("uvicorn.error").addFilter(is_news)

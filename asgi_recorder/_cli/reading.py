@@ -1,0 +1,104 @@
+"""`list`, `show`, `stats` and `export`."""
+
+import codecs
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from asgi_recorder._cli import views
+from asgi_recorder._cli.options import json_option, with_source
+from asgi_recorder._cli.output import console, say, wants_json, write_json
+from asgi_recorder._cli.source import Source
+from asgi_recorder._exports import FORMATS
+from asgi_recorder._printable import printable
+from asgi_recorder._resend import is_base_url
+
+_DEGRADED = "The service cannot reach its shared store, so records may be missing."
+
+
+@click.command("list")
+@with_source()
+@json_option
+def list_records(source: Source, as_json: bool | None) -> None:
+    """List records, oldest first."""
+    if wants_json(as_json):
+        for record in source.records():
+            write_json(record.to_dict())
+    elif rows := source.rows():
+        views.print_rows(console(), rows)
+    else:
+        say("No record matches." if source.parameters else "There are no records yet.")
+
+
+@click.command()
+@with_source(filters=False)
+@click.argument("id")
+@json_option
+def show(source: Source, id: str, as_json: bool | None) -> None:
+    """Show one exchange as a conversation.
+
+    ID is a record's id, an end of it that no other has, or `last`.
+    """
+    record = source.record(id)
+    if wants_json(as_json):
+        write_json(record.to_dict())
+    else:
+        views.print_record(console(), record)
+
+
+@click.command()
+@with_source()
+@json_option
+def stats(source: Source, as_json: bool | None) -> None:
+    """Count requests and tokens, and time them, per model."""
+    result = source.stats()
+    if wants_json(as_json):
+        write_json(result)
+    else:
+        views.print_stats(console(), result)
+    if result.get("recorder", {}).get("degraded"):
+        say(_DEGRADED)
+
+
+@click.command()
+@with_source()
+@click.option("--format", type=click.Choice(list(FORMATS)), help="[default: by the name of FILE, or else jsonl]")
+@click.option("-o", "--output", metavar="FILE", help="Write here, for your eyes only, instead of to standard output.")
+@click.option("--base-url", metavar="URL", help="The service's address in HAR and curl.  [default: that of --url]")
+@click.option("--json", "as_json", is_flag=True, hidden=True)
+def export(source: Source, format: str | None, output: str | None, base_url: str | None, as_json: bool) -> None:
+    """Write records as JSON lines, HAR, Markdown or curl commands."""
+    if base_url and not is_base_url(base_url):
+        raise click.UsageError("--base-url must be an http or https URL with no user, query or fragment.")
+    by_extension = {f".{kind.extension}": name for name, kind in FORMATS.items() if not as_json}
+    pieces = source.export(format or by_extension.get(Path(output or "").suffix.lower(), "jsonl"), base_url)
+    if output and output != "-":
+        try:
+            _save(pieces, Path(output))
+        except OSError as error:
+            is_input = error.filename in source.paths
+            raise click.ClickException(f"{error.filename if is_input else output}: {error.strerror}.") from None
+    elif sys.stdout.isatty():
+        for text in codecs.iterdecode(pieces, "utf-8", "replace"):
+            sys.stdout.buffer.write(printable(text).encode())
+    else:
+        sys.stdout.buffer.writelines(pieces)
+
+
+def _save(pieces: Iterator[bytes], path: Path) -> None:
+    """An export that fails halfway leaves the file that was there, and no half of its own."""
+    if path.exists() and not path.is_file():
+        with path.open("wb") as device:
+            return device.writelines(pieces)
+    path = path.resolve()
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name[:64]}.")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.writelines(pieces)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

@@ -1,0 +1,112 @@
+"""`replay`."""
+
+import asyncio
+import os
+import re
+import sys
+from contextlib import aclosing
+
+import click
+
+from asgi_recorder._cli.comparison import Totals, as_json, as_text
+from asgi_recorder._cli.options import json_option, with_source
+from asgi_recorder._cli.output import console, say, wants_json, write_json
+from asgi_recorder._cli.source import Source
+from asgi_recorder._record import Record
+from asgi_recorder._replay import Replayed, Replayer
+from asgi_recorder._resend import HEADER_NAME, is_base_url
+
+_LOOKS_LIKE_A_FILE = re.compile(r"[/\\]|\.(?:jsonl?|ndjson|har|gz|txt|log)(?:\.\d+)?$", re.IGNORECASE)
+
+
+@click.command()
+@with_source(files=False, model_flag="--only-model")
+@click.argument("what", metavar="FILE-or-ID")
+@click.option("--to", required=True, metavar="URL", help="The server, or its base URL, such as http://host:11434/v1.")
+@click.option("--model", metavar="NAME", help="Ask for this model instead of the recorded one.")
+@click.option("-H", "--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="Send this too, such as a key.")
+@click.option("-c", "--concurrency", type=click.IntRange(1, 256), default=4, show_default=True, metavar="N",
+              help="Requests under way at once.")  # fmt: skip
+@click.option("--timeout", type=click.FloatRange(0, 86400, min_open=True), default=600, show_default=True,
+              metavar="SECONDS", help="For one whole reply.")  # fmt: skip
+@json_option
+def replay(
+    source: Source,
+    what: str,
+    to: str,
+    model: str | None,
+    headers: tuple[str, ...],
+    concurrency: int,
+    timeout: float,
+    as_json: bool | None,
+) -> None:
+    """Send requests again, and compare the replies.
+
+    FILE-or-ID is a file of records, - for standard input, or the id of a record of the service (or `last`). The exit
+    code is 1 if any request failed or was refused. A reply that differs is no failure.
+    """
+    if not is_base_url(to):
+        raise click.UsageError("--to must be an http or https URL with no user or query, such as http://host:11434.")
+    replayer = Replayer(to, model, dict(map(_header, headers)), concurrency, timeout)
+    if what == "-" or os.path.exists(what) or _LOOKS_LIKE_A_FILE.search(what):
+        source.paths = (what,)
+        records = list(source.records())
+    else:
+        records = [source.record(what)]
+    if not records:
+        raise click.ClickException("No record matches." if source.parameters else f"{what} holds no records.")
+
+    totals = asyncio.run(_run(replayer, records, wants_json(as_json)))
+    if wants_json(as_json):
+        say(totals.sentence())
+    else:
+        out = console()
+        if medians := totals.medians():
+            out.print(medians)
+            out.print()
+        out.print(totals.sentence())
+    if totals.outcomes["failed"] or totals.outcomes["refused"]:
+        click.get_current_context().exit(1)
+
+
+async def _run(replayer: Replayer, records: list[Record], is_json: bool) -> Totals:
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    # On a terminal, results go through the bar's own console, which prints them above it.
+    out, totals, is_shared = console(), Totals(), sys.stdout.isatty()
+    progress = Progress(
+        "Replaying",
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=out if is_shared else console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        refresh_per_second=4,
+        disable=not sys.stderr.isatty() or (is_json and is_shared),
+    )
+
+    def report(result: Replayed) -> None:
+        if is_json:
+            write_json(as_json(result))
+        else:
+            out.print(as_text(result, out))
+
+    with progress:
+        task = progress.add_task("", total=len(records))
+        async with aclosing(replayer.run(records, lambda: progress.advance(task))) as results:
+            async for result in results:
+                totals.add(result)
+                # A slow comparison or a slow reader must not count in the timings of the requests under way.
+                await asyncio.to_thread(report, result)
+    return totals
+
+
+def _header(line: str) -> tuple[str, str]:
+    name, colon, value = line.partition(":")
+    if not colon or not HEADER_NAME.fullmatch(name.strip()) or not value.strip().isprintable():
+        raise click.UsageError("--header must be 'Name: value', on one line.")
+    if name.strip().lower() in ("content-length", "transfer-encoding"):
+        raise click.UsageError(f"--header cannot set {name.strip()}, which follows from the body.")
+    return name.strip().lower(), value.strip()

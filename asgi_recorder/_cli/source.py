@@ -1,0 +1,146 @@
+"""The records that a command works on: those of a running service, or of files, that pass the filters."""
+
+import heapq
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from asgi_recorder import _json
+from asgi_recorder._cli.files import read_file
+from asgi_recorder._cli.output import say
+from asgi_recorder._dialects import preview
+from asgi_recorder._exports import FORMATS
+from asgi_recorder._filters import Filter
+from asgi_recorder._reading import unwrap
+from asgi_recorder._record import Record, Stored
+from asgi_recorder._resend import DEFAULT_ORIGIN
+from asgi_recorder._stats import Stats
+from asgi_recorder.client import Client
+from asgi_recorder.client._service import Parameters
+
+_MAX_COMPLAINTS = 20
+
+
+def preview_of(record: Record) -> str:
+    return preview(_json.loads_object(record.request))
+
+
+class Source:
+    def __init__(self, url: str | None, token: str | None, paths: tuple[str, ...], parameters: Parameters) -> None:
+        self.paths = paths
+        self.parameters = parameters
+        self._url, self._token = url, token
+        self._client: Client | None = None
+
+    @property
+    def client(self) -> Client:
+        try:
+            self._client = self._client or Client(self._url, self._token)
+        except ValueError as error:
+            raise click.UsageError(f"--{error}.") from None
+        return self._client
+
+    def close(self) -> None:
+        if self._client:
+            self._client.close()
+
+    def records(self) -> Iterator[Record]:
+        """Oldest first from a service, and in their own order from files."""
+        if self.paths:
+            return map(Stored.to_record, self._stored())
+        return iter(self.client._service.records(self.client._get("", self.parameters, list)))
+
+    def rows(self) -> list[tuple[Record, str]]:
+        """Records without their bodies, oldest first, each with a line of its prompt."""
+        if self.paths:
+            rows = [(Record.from_dict(stored.fields()), preview_of(stored.to_record())) for stored in self._stored()]
+            return sorted(rows, key=lambda row: row[0].started_at)
+        groups = self.client._get("", [*self.parameters, ("summary", "true")], list)
+        records = self.client._service.records(groups)
+        previews = {fields["id"]: str(fields.get("preview") or "") for fields in unwrap(groups)}
+        return [(record, previews[record.id] or preview_of(record)) for record in records]
+
+    def record(self, id: str) -> Record:
+        """By its id, by an end of its id that no other has, or the newest for `last`."""
+        if id == "last":
+            self.parameters = [*self.parameters, ("limit", "1")]
+            found = list(self.records())[-1:]
+        elif self.paths:
+            found = [record for record in self.records() if record.id.endswith(id)]
+        else:
+            found = [self.client.record(record.id) for record in self._best([row for row, _ in self.rows()], id)]
+        if not (found := self._best(found, id) if id != "last" else found):
+            raise click.ClickException("There is no record yet." if id == "last" else f"No record has the id {id}.")
+        return found[0]
+
+    def stats(self) -> dict[str, Any]:
+        if not self.paths:
+            answer: dict[str, Any] = self.client._get("stats", self.parameters, dict)
+            if not isinstance(answer.get("models"), list):
+                raise self.client._service.stranger()
+            return answer
+        stats = Stats()
+        for stored in self._stored():
+            stats.add(stored.fields())
+        return stats.result()
+
+    def export(self, format: str, base_url: str | None) -> Iterator[bytes]:
+        if self.paths:
+            yield from FORMATS[format].write(self._stored(), base_url or DEFAULT_ORIGIN)
+            return
+        client = self.client
+        client._locate()
+        query = [*self.parameters, ("format", format), ("base_url", base_url or client._service.base_url)]
+        with client._open(client._request("export", query)) as response:
+            if response.headers.get("content-type") != FORMATS[format].content_type:
+                raise client._service.stranger()
+            yield from response.iter_bytes()
+
+    def _best(self, records: list[Record], id: str) -> list[Record]:
+        found = [one for one in records if one.id == id] or [one for one in records if id and one.id.endswith(id)]
+        # An id ends in a serial number, so `7` means -7 rather than -17.
+        found = [one for one in found if one.id.endswith(f"-{id}")] or found
+        if len(found) > 1:
+            raise click.ClickException(f"{len(found)} ids end in {id}, such as {found[0].id} and {found[1].id}.")
+        return found
+
+    def _stored(self) -> Iterator[Stored]:
+        filter = Filter.parse(self.parameters)
+        matching = (stored for stored in self._distinct() if filter.matches(stored))
+        if filter.limit:
+            newest = heapq.nlargest(filter.limit, enumerate(matching), lambda pair: (pair[1].started_at, pair[0]))
+            return (stored for _, stored in reversed(newest))
+        return matching
+
+    def _distinct(self) -> Iterator[Stored]:
+        """Files may overlap, and one may have caught in flight what another has whole."""
+        seen: set[str] = set()
+        in_flight: dict[str, Stored] = {}
+        for path in self.paths:
+            for stored in _read(path):
+                if stored.fields()["state"] == "in_flight":
+                    in_flight[stored.id] = stored
+                elif stored.id not in seen:
+                    seen.add(stored.id)
+                    yield stored
+        yield from (stored for id, stored in in_flight.items() if id not in seen)
+
+
+def _read(path: str) -> Iterator[Stored]:
+    """A bad line costs no other. Only a file that has no good one is a mistake."""
+    name = "standard input" if path == "-" else path
+    unsaid: list[str] = []
+    good = bad = 0
+    for item in read_file(path):
+        if isinstance(item, Stored):
+            good += 1
+            yield item
+        elif (bad := bad + 1) <= _MAX_COMPLAINTS:
+            unsaid.append(f"line {item.number}: {item.reason}")
+        while good and unsaid:
+            say(f"{name}, {unsaid.pop(0)}; skipped.")
+    if unsaid:
+        raise click.ClickException(f"{name} holds no records; {unsaid[0]}.")
+    if bad > _MAX_COMPLAINTS:
+        say(f"{name}: {bad - _MAX_COMPLAINTS} more bad lines were skipped.")

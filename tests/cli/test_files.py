@@ -1,0 +1,136 @@
+import gzip
+import json
+import random
+import subprocess
+
+import pytest
+
+from asgi_recorder._cli import files
+from tests.cli.support import COMMAND, SAMPLE
+
+TEXT = SAMPLE.read_text("utf-8")
+LINES = TEXT.splitlines()
+VALUES = [json.loads(line) for line in LINES]
+RECORDS = [{key: item for key, item in value.items() if key not in ("config", "format_version")} for value in VALUES]
+IDS = [record["id"] for record in RECORDS]
+GROUPS = [[{"count": 1, "model": record["model"], "config": {}, "records": [record]}] for record in RECORDS]
+
+KEPT_AS = {
+    "byte-order mark and CRLF": b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode(),
+    "CR": TEXT.replace("\n", "\r").encode(),
+    "PowerShell": TEXT.encode("utf-16"),
+    "blank lines and no last line end": ("\n \n" + "\n\n".join(LINES)).encode(),
+    "joined files": "".join(f"\ufeff{line}\n" for line in LINES * 2).encode(),
+    "joined without line ends": "".join(LINES).encode(),
+    "gzip": gzip.compress(TEXT.encode()),
+    "jq .": "\n".join(json.dumps(value, indent=2) for value in VALUES).encode(),
+    "jq -s": json.dumps(VALUES, indent=2, sort_keys=True).encode(),
+    "the feed's list": json.dumps([group for (group,) in GROUPS]).encode(),
+    "docker model requests --follow": "\n".join(["Connected to request stream.", *map(json.dumps, GROUPS)]).encode(),
+    "curl of the live feed": (
+        'event: connected\ndata: {"status":"connected"}\n\n: keep-alive\n'
+        + "".join(f"event: new_request\nid: 1\ndata: {json.dumps(group)}\n\n" for group in GROUPS)
+    ).encode(),
+}
+
+
+@pytest.fixture
+def listing(cli, tmp_path):
+    def read(data):
+        (tmp_path / "f").write_bytes(data.encode() if isinstance(data, str) else data)
+        return cli("list", "--file", tmp_path / "f")
+
+    return read
+
+
+def test_sample_of_format_1_is_read_and_written_back_byte_for_byte(cli):
+    assert cli("list", "--file", SAMPLE).lines == RECORDS
+    written = cli("export", "--file", SAMPLE).lines
+    assert [{key: line[key] for key in value} for line, value in zip(written, VALUES, strict=True)] == VALUES
+
+
+@pytest.mark.parametrize("form", KEPT_AS)
+def test_file_is_read_however_it_was_kept(listing, form):
+    result = listing(KEPT_AS[form])
+    assert (result.code, result.err, result.lines) == (0, "", RECORDS)
+
+
+def test_own_har_is_read_back(cli, listing):
+    assert listing(cli("export", "--file", SAMPLE, "--format", "har").out).lines == RECORDS
+
+
+def test_docker_model_runners_records_gain_what_can_be_derived(listing):
+    theirs = ("id", "model", "method", "url", "request", "response", "error", "timestamp", "status_code")
+    records = [{key: record[key] for key in theirs if key in record} for record in RECORDS]
+    groups = [{"count": 3, "model": "sha256:1", "config": {"context-size": 1}, "records": records}, {"records": None}]
+    derived = ("api", "state", "usage", "finish_reason", "streamed")
+    for read, record in zip(listing(json.dumps(groups)).lines, RECORDS, strict=True):
+        assert [read[key] for key in derived] == [record[key] for key in derived]
+        assert read["started_at"] == record["timestamp"]
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (LINES[0][:100], "cut short"),
+        ("{", "cut short"),
+        ("[" * 100_000, "not valid JSON"),
+        ('{"messages":[]}', "not a record"),
+        (json.dumps(VALUES[0] | {"status_code": "OK"}), "status_code must be a whole number"),
+        (json.dumps(VALUES[0] | {"format_version": 2}), "newer asgi-recorder"),
+        ('{"id":"x","url":"/","model":"\xe5"}'.encode("latin-1"), "not UTF-8"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_line_is_reported_by_number_and_costs_no_other(listing, line, reason):
+    first, *rest = (text.encode() for text in LINES)
+    result = listing(b"\n".join([first, line if isinstance(line, bytes) else line.encode(), *rest]))
+    assert (result.code, result.ids, result.err.count("\n")) == (0, IDS, 1)
+    assert "line 2: " in result.err and reason in result.err
+
+
+def test_line_torn_anywhere_costs_no_other_even_with_no_line_end_after_it(tmp_path):
+    first, *rest = (line.encode() + b"\n" for line in LINES)
+    for cut in range(1, len(first) - 1):
+        for after in (b"\n", b"", b"\0\0\0"):
+            (tmp_path / "f").write_bytes(first[:cut] + after + b"".join(rest))
+            bad, *good = files.read_file(str(tmp_path / "f"))
+            assert (bad.number, [stored.id for stored in good]) == (1, IDS[1:]), (cut, after)
+
+
+def test_break_in_a_long_document_is_reported_at_its_own_line(listing):
+    lines = json.dumps(VALUES, indent=2).split("\n")
+    lines[9] = "oops"
+    result = listing("\n".join(lines))
+    assert (result.code, result.err.count("\n")) == (1, 1)
+    assert "line 10: " in result.err
+
+
+def test_cut_gzip_gives_what_it_has(listing):
+    text = "".join(json.dumps(VALUES[0] | {"id": str(number)}) + "\n" for number in range(2000))
+    result = listing(gzip.compress(text.encode())[:-2000])
+    assert 1000 < len(result.lines) < 2000 and "compressed data" in result.err
+
+
+def test_value_over_the_limit_is_refused(listing, monkeypatch):
+    monkeypatch.setattr(files, "MAX_VALUE_CHARS", 100)
+    result = listing(TEXT)
+    assert result.code == 1 and "over 100 characters" in result.err
+
+
+def test_field_of_any_type_never_gives_a_traceback(cli, tmp_path):
+    chance, odd = (
+        random.Random(3),
+        [None, -1, 1e300, 2**70, True, "", "\ud800", [], [1], {"a": [1]}, {"input_tokens": "x"}],
+    )
+    values = [VALUES[0] | {"id": str(n), chance.choice(list(VALUES[0])): chance.choice(odd)} for n in range(800)]
+    (tmp_path / "f").write_text("\n".join(map(json.dumps, values)))
+    formats = [("export", "--format", format) for format in ("jsonl", "har", "markdown", "curl")]
+    for command in (("list", "--text"), ("stats", "--text"), ("show", "last", "--text"), *formats):
+        result = cli(*command, "--file", tmp_path / "f")
+        assert result.code == 0 and result.out
+
+
+def test_standard_input_is_a_file():
+    result = subprocess.run([*COMMAND, "stats", "--file", "-"], input=TEXT.encode(), capture_output=True, check=True)
+    assert json.loads(result.stdout)["total"]["count"] == 3
