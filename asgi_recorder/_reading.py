@@ -1,6 +1,8 @@
 """Records out of JSON that came from elsewhere: a feed, a file, or Docker Model Runner, which has fewer fields."""
 
 import dataclasses
+import math
+import re
 import types
 import typing
 from collections.abc import Iterator
@@ -13,6 +15,8 @@ from asgi_recorder._record import Record
 
 _BODIES = ("request", "response", "error")
 _LARGEST = 2**53
+_YEAR_5000 = 95_617_584_000
+_DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 _NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false", dict: "an object"}
 
 
@@ -48,11 +52,17 @@ def unwrap(value: Any) -> Iterator[Any]:
 def read_record(fields: Any) -> Record:
     if not isinstance(fields, dict) or not fields.get("id") or not ("url" in fields or "request" in fields):
         raise NotARecord("it is JSON, but not a record, which has an id and a url")
-    if fields.get("format_version") not in (None, VERSION):
+    if fields.get("format_version") not in (None, VERSION, str(VERSION)):
         raise NotARecord(f"its format_version is not {VERSION}, so it needs a newer asgi-recorder")
-    known = {name: _checked(name, fields[name]) for name in _KINDS if fields.get(name) is not None}
+    known = {name: _checked(name, fields[name]) for name in _KINDS if not _is_absent(fields.get(name))}
     record = Record(**known)
     record.started_at = record.started_at or record.timestamp
+    # pandas writes times in milliseconds, and whole numbers with a point.
+    if record.timestamp > _YEAR_5000:
+        record.timestamp //= 1000
+    if record.started_at > _YEAR_5000:
+        record.started_at /= 1000
+    record.usage = record.usage and {name: _whole(value) for name, value in record.usage.items()}
     if "api" not in known:
         record.api = api_for_path(record.url)
         record.streamed = record.streamed or _json.loads_object(record.request).get("stream") is True
@@ -68,12 +78,26 @@ def _checked(name: str, value: Any) -> Any:
     kind = _KINDS[name]
     if name in _BODIES and isinstance(value, dict | list):  # as after jq's `fromjson`
         return _json.dumps(value).decode()
-    if kind in (int, float) and type(value) in (int, float) and abs(value) < _LARGEST:
-        if kind is float or value == int(value):
-            return value if kind is float else int(value)
-    elif kind not in (int, float) and type(value) is kind:
+    if kind in (int, float):
+        value = _whole(value) if kind is int else _number(value)
+        if type(value) in (int, kind) and abs(value) < _LARGEST:
+            return value
+    elif type(value) is kind:
         return _json.mend(value) if kind is str else value
     raise NotARecord(f"its {name} must be {_NAMES[kind]}")
+
+
+def _is_absent(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _number(value: Any) -> Any:
+    return float(value) if isinstance(value, str) and _DECIMAL.fullmatch(value) else value
+
+
+def _whole(value: Any) -> Any:
+    number = _number(value)
+    return int(number) if isinstance(number, float) and number.is_integer() and abs(number) < _LARGEST else value
 
 
 def _from_har(entry: Any) -> Any:

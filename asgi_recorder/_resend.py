@@ -42,7 +42,7 @@ def target_of(record: Record) -> str:
 
 
 def method_of(record: Record) -> str:
-    return record.method if re.fullmatch(r"[A-Z]+", record.method) else "POST"
+    return record.method.upper() if re.fullmatch(r"[A-Za-z]+", record.method) else "POST"
 
 
 def headers_of(record: Record) -> dict[str, str]:

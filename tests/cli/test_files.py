@@ -55,6 +55,13 @@ def test_file_is_read_however_it_was_kept(listing, form):
     assert (result.code, result.err, result.lines) == (0, "", RECORDS)
 
 
+def test_numbers_are_read_as_other_tools_rewrite_them(listing):
+    usage = {name: float(count) for name, count in RECORDS[1]["usage"].items()}
+    changes = {"status_code": 200.0, "duration_ms": "800.0", "ttft_ms": float("nan"), "usage": usage}
+    changes |= {name: RECORDS[1][name] * 1000 for name in ("timestamp", "started_at")}
+    assert listing(json.dumps(VALUES[1] | changes)).out == listing(LINES[1]).out
+
+
 def test_own_har_is_read_back(cli, listing):
     assert listing(cli("export", "--file", SAMPLE, "--format", "har").out).lines == RECORDS
 
