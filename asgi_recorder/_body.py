@@ -1,199 +1,75 @@
-"""One direction of an exchange: chunks are queued as they are, and read later, in bounded steps.
+"""One direction of an exchange: its chunks are queued as they are, and read later.
 
-The thread that carries the traffic appends to `chunks` and adds to `queued`, with no lock. Everything else needs
-the exchange's lock.
+The thread that carries the traffic appends to `chunks` and `times` and adds to `queued`, with no lock. Everything
+else needs the exchange's lock.
 """
 
-import codecs
-import json
-import math
-from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any
 
-from asgi_recorder import _json, _sse
-from asgi_recorder._bodies.clip import Clip
-from asgi_recorder._bodies.decompress import PIECE_BYTES, Decompressor, Undecodable
-from asgi_recorder._bodies.media import MediaCutter, cut_media
-from asgi_recorder._bodies.shorten import shorten
-from asgi_recorder._dialects import Delta, Folder
+from asgi_recorder._bodies.media import may_hold_large_media
+from asgi_recorder._reader import Reader
 
-CHUNK_OVERHEAD = 48
-"""What Python spends on a `bytes` object and its place in a list."""
-
-_SNIFF_BYTES = 1024
-_LEAST_FOLD_BYTES = 1024
-_LEAST_CEILING = 256 * 1024
-# A compressed body is given up when it has grown this many times over, and past twice the limit.
-_MAX_EXPANSION = 50
-_MAX_STREAM_EXPANSION = 1000
+CHUNK_OVERHEAD = 80
+"""What Python spends on a `bytes` object, its time, and their places in two lists."""
 
 
 class Body:
-    __slots__ = ("checkpoint", "chunks", "encoding", "queued", "reader", "reserved", "streamed", "taken")
+    # Class-level defaults, since two of these are made for every request.
+    taken = 0
+    encoding = ""
+    streamed: bool | None = False
+    """`None` until the first bytes tell."""
+    reader: Reader | None = None
+    times: list[float] | None = None
+    """When each chunk of a stream was sent, until the one with the first token is known."""
+    first_token_at: float | None = None
+    _read_until = 0.0
 
     def __init__(self, reserved: int) -> None:
         self.chunks: list[bytes] = []
         self.queued = 0
-        self.taken = 0
         self.reserved = reserved
         self.checkpoint = reserved
         """When `queued` passes this, the exchange has something to do."""
-        self.encoding = ""
-        self.streamed: bool | None = False
-        """`None` until the first bytes tell."""
-        self.reader: Reader | None = None
 
     @property
     def size(self) -> int:
         return self.queued - self.taken + (self.reader.size if self.reader else 0)
 
-    def read(self, reader: "Reader", deadline: float = math.inf) -> None:
-        """Hands over what is queued, until all is read or the time is up."""
+    def would_shrink(self, limit: int) -> bool:
+        """Whether reading now frees memory. A plain body within the limit can wait until somebody wants it."""
+        if self.streamed is not False or self.encoding or self.queued > limit:
+            return True
+        return may_hold_large_media(self.chunks)
+
+    def read(self, reader: Reader, deadline: float) -> None:
+        """Hands over what is queued, and reads until all is read or the time is up."""
         self.reader = reader
-        if chunks := self.chunks[:]:
-            del self.chunks[: len(chunks)]
-            data = b"".join(chunks)
-            self.taken += len(data) + CHUNK_OVERHEAD * len(chunks)
-            reader.add(data)
         reader.work(deadline)
+        while self.times is not None and self.chunks:
+            if reader.streamed is False or self.has_token():
+                self.times = None
+                break
+            # Chunk by chunk, to tell which held the first token, while there is time for that.
+            count = 1 if perf_counter() < deadline else len(self.chunks)
+            self._read_until = self.times[count - 1]
+            del self.times[:count]
+            self._hand_over(reader, count)
+            reader.work(deadline)
+        if self.times is None:
+            self._hand_over(reader, len(self.chunks))
+            reader.work(deadline)
         self.streamed = reader.streamed
+        self.has_token()
 
+    def has_token(self) -> bool:
+        if self.first_token_at is None and self.reader and self.reader.folder and self.reader.folder.has_token:
+            self.first_token_at = self._read_until
+        return self.first_token_at is not None
 
-class Reader:
-    """Decompresses, then folds a stream or cuts the media out of anything else, within a limit."""
-
-    def __init__(self, body: Body, api: str, limit: int) -> None:
-        self.streamed = body.streamed
-        self.folder: Folder | None = None
-        self.on_delta: Callable[[Delta], None] | None = None
-        self.backlog: list[bytes] = []
-        self._backlog_size = 0
-        self._pieces: Iterator[bytes] | None = None  # of the first item in the backlog
-        self._api = api
-        self._limit = self._fold_limit = limit
-        self._encoding = body.encoding
-        self._decompressor: Decompressor | None = None
-        self.received = 0
-        self._start = b""
-        self._transcoder: codecs.IncrementalDecoder | None = None
-        self._cutter = MediaCutter()
-        # More than the limit is held, so that a body a little too long can be shortened with its shape intact.
-        self._clip = Clip(max(2 * limit, _LEAST_CEILING))
-        self._started = False
-        self._stopped = False
-        self._undecodable = ""
-
-    @property
-    def size(self) -> int:
-        size = 1024 + self._backlog_size + self._clip.size
-        return size + (self.folder.size if self.folder else 0) + (self._decompressor.size if self._decompressor else 0)
-
-    def add(self, data: bytes) -> None:
-        self.received += len(data)
-        if not self._stopped:
-            self.backlog.append(data)
-            self._backlog_size += len(data)
-
-    def work(self, deadline: float) -> None:
-        try:
-            while self.backlog:
-                self._pieces = self._pieces or self._split(self.backlog[0])
-                for piece in self._pieces:
-                    self._take(piece)
-                    if self._expands_too_far():
-                        return self._stop()
-                    is_large = self._decompressor or self._backlog_size > PIECE_BYTES
-                    if is_large and perf_counter() > deadline:
-                        return None
-                self._pieces = None
-                self._backlog_size -= len(self.backlog.pop(0))
-        except Undecodable as error:
-            self._undecodable = str(error)
-            self._stop()
-
-    def lower(self, size: int) -> None:
-        """Memory is short: hold about `size` bytes from now on."""
-        if self.backlog or (self._decompressor and self._decompressor.size > size):
-            self._stop()
-        # Any lower limit also caps the folder's unfinished event, which may otherwise be far larger.
-        self._fold_limit = min(self._fold_limit, self._limit - 1, max(size, _LEAST_FOLD_BYTES))
-        if self.folder:
-            self.folder.limit = self._fold_limit
-        self._clip.lower(size)
-
-    def finish(self) -> None:
-        if self._decompressor and not self._decompressor.finished:
-            self._stopped = True
-        self._take(b"", last=True)
-        if self.folder:
-            self.folder.finish()
-
-    def content(self) -> tuple[bytes, Any, bool]:
-        """The body so far within the limit, its JSON value before shortening, and whether anything was lost."""
-        if self.folder:
-            value = self.folder.reply()
-            data = b"" if value is None else value.encode(errors="replace") if isinstance(value, str) else None
-            data = cut_media(_json.dumps(value) if data is None else data)
-            lost = self.folder.truncated
-        else:
-            data = self._clip.content() + self._start + self._cutter.peek()
-            value = _json.loads_object(data)
-            lost = self._clip.skipped > 0
-        if self._undecodable and not self._started:
-            data = f"[undecodable: {self.received} bytes of {self._encoding}; {self._undecodable}]".encode()
-        return shorten(data, self._limit), value, lost or self._stopped or len(data) > self._limit
-
-    def _split(self, data: bytes) -> Iterator[bytes]:
-        if self._encoding and not self._decompressor:
-            self._decompressor = Decompressor(self._encoding)
-        for start in range(0, len(data), PIECE_BYTES):
-            piece = data[start : start + PIECE_BYTES]
-            yield from self._decompressor.read(piece) if self._decompressor else (piece,)
-
-    def _take(self, data: bytes, last: bool = False) -> None:
-        if not self._started:
-            data, self._start = self._start + data, b""
-            if not self._begin(data, last):
-                self._start = data
-                return
-        if self.folder:
-            self.folder.on_delta = self.on_delta
-            self.folder.feed(data)
-            self.folder.on_delta = None
-        else:
-            data = self._transcoder.decode(data, last).encode() if self._transcoder else data
-            self._clip.add(self._cutter.feed(data, last))
-
-    def _begin(self, start: bytes, last: bool) -> bool:
-        """Decides how to read the body, if its first bytes are enough for that."""
-        if self.streamed is None:
-            self.streamed = _sse.looks_like_stream(start)
-            if self.streamed is None and (last or len(start) > _SNIFF_BYTES):
-                self.streamed = False
-        if self.streamed is None or not start or (len(start) < 4 and not last and not self.streamed):
-            return False
-        if self.streamed:
-            self.folder = Folder(self._api, self._fold_limit)
-        elif (encoding := json.detect_encoding(start)).startswith(("utf-16", "utf-32")):
-            # Python's parser, and so most hosts, take JSON in these too.
-            is_json = start[:64].decode(encoding, "ignore").lstrip().startswith(("{", "["))
-            self._transcoder = codecs.getincrementaldecoder(encoding)("replace") if is_json else None
-        self._started = True
-        return True
-
-    def _expands_too_far(self) -> bool:
-        if not self._decompressor:
-            return False
-        ratio = _MAX_STREAM_EXPANSION if self.folder and not self.folder.truncated else _MAX_EXPANSION
-        return self._decompressor.produced > max(2 * self._limit, _LEAST_CEILING, ratio * self.received)
-
-    def _stop(self) -> None:
-        """Reads no more. The end of a plain body is still taken, for the fields that stand there."""
-        end = b"" if self._encoding or self.folder else self.backlog[-1][-_SNIFF_BYTES:] if self.backlog else b""
-        if self._started and not self.folder:
-            self._clip.add(self._cutter.feed(b"", last=True))
-            self._clip.skip(max(1, self._backlog_size - len(end)))
-            self._clip.add(end)
-        self.backlog, self._backlog_size, self._pieces, self._decompressor = [], 0, None, None
-        self._stopped = True
+    def _hand_over(self, reader: Reader, count: int) -> None:
+        if count:
+            data = b"".join(self.chunks[:count])
+            del self.chunks[:count]
+            self.taken += len(data) + CHUNK_OVERHEAD * count
+            reader.add(data)

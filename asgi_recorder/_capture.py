@@ -30,10 +30,11 @@ class Tap:
         self._send = send
         self._is_closing = False
 
-    def end(self, complete: bool = False, error: BaseException | None = None) -> None:
+    def end(self, error: BaseException | None = None) -> None:
+        """Ends an exchange whose reply is not whole."""
         if exchange := self.exchange:
             self.exchange = None
-            exchange.end(complete, error)
+            exchange.end(False, error)
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -53,20 +54,21 @@ class Tap:
         if exchange is None:
             return await self._send(message)
         # An outer layer may edit the message, so all that is needed is taken first.
-        chunk, is_due = b"", False
+        chunk, is_due, is_last = b"", False, False
         try:
             kind = message["type"]
             if kind == "http.response.body":
                 chunk = message.get("body", b"")
-                if chunk.__class__ is not bytes:
+                if type(chunk) is not bytes:
                     chunk = bytes(memoryview(chunk or b""))
                 is_due = exchange.response_data(chunk)
-                self._is_closing = not message.get("more_body")
+                if not message.get("more_body"):
+                    self._is_closing = is_last = True
             elif kind == "http.response.start":
                 exchange.response_start(message["status"], message.get("headers"))
             elif kind in ("http.response.pathsend", "http.response.zerocopysend"):
                 exchange.incomplete = True
-                self._is_closing = not message.get("more_body")
+                self._is_closing = is_last = not message.get("more_body")
         except Exception as error:
             exchange.abandon(error)
 
@@ -79,6 +81,7 @@ class Tap:
 
         if is_due:
             exchange.tend(exchange.response)
-        if self._is_closing:
+        if is_last:
+            self.exchange = None
             # A framework sends its own bare 500 page while it handles the exception that tells more.
-            self.end(True, sys.exception() if exchange.status == 500 else None)
+            exchange.end(True, sys.exception() if exchange.status == 500 else None)

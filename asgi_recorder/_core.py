@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from asgi_recorder import _json
 from asgi_recorder._bodies.shorten import shorten
 from asgi_recorder._describe import without_bodies, without_text
-from asgi_recorder._exchange import BATCH_BYTES, Exchange
+from asgi_recorder._exchange import Exchange
 from asgi_recorder._hub import Follow, Hub
 from asgi_recorder._log import Faults
 from asgi_recorder._loops import SLICE_SECONDS, result_of
@@ -25,6 +25,8 @@ from asgi_recorder._sinks import FLUSH_SECONDS, MAX_QUEUE_BYTES, CallbackSink, S
 from asgi_recorder._store import Entry, Store
 
 T = TypeVar("T")
+
+_WORTH_COMPACTING = 8 * 1024
 
 
 class Core:
@@ -40,7 +42,7 @@ class Core:
             CallbackSink(callback, self.resolve, self.faults, queue_bytes) for callback in settings.on_record
         ]
         self._is_eager = bool(settings.redact or settings.max_records_per_model or not settings.record_bodies)
-        self._may_be_oversize = min(BATCH_BYTES, self.body_limit)
+        self._may_be_oversize = min(_WORTH_COMPACTING, self.body_limit)
         self._worker = ThreadPoolExecutor(1, "asgi-recorder")
         self._last_deferred: Future[None] | None = None
 
@@ -69,8 +71,8 @@ class Core:
 
     def finish(self, exchange: Exchange) -> None:
         exchange.size = size = exchange.measure()
-        is_oversize = size > self._may_be_oversize and exchange.is_oversize
-        if not self._is_eager and not is_oversize:
+        exchange.is_raw = size > _WORTH_COMPACTING or exchange.response.streamed is not False
+        if not self._is_eager and not (size > self._may_be_oversize and exchange.is_oversize):
             self._keep(exchange, exchange)
         elif exchange.is_heavy:
             self._defer(exchange, self._settle)
@@ -102,33 +104,34 @@ class Core:
             return None
 
     def _keep(self, exchange: Exchange, entry: Entry, patient: bool = False) -> None:
-        if not self.store.has_room(entry.size) and not self._make_room(entry, patient):
+        if not self.store.close(exchange, entry) and not self._make_room_and_close(exchange, entry, patient):
             self._defer(exchange, lambda exchange, patient: self._keep(exchange, entry, patient))
             return
-        self.store.close(exchange, entry)
-        self.hub.publish()
+        if self.hub.wakers:
+            self.hub.publish()
         for sink in self.sinks:
             sink.put(entry)
 
-    def _make_room(self, entry: Entry, patient: bool) -> bool:
+    def _make_room_and_close(self, exchange: Exchange, entry: Entry, patient: bool) -> bool:
         """Folds raw entries, so that none is evicted for their sake. False means that this needs more time."""
         deadline = math.inf if patient else perf_counter() + SLICE_SECONDS
-        while not self.store.has_room(entry.size):
+        while True:
             raw = self.store.next_raw() or entry
-            if isinstance(raw, Stored):
-                break
-            if perf_counter() > deadline or (not patient and raw.is_slow_to_compact):
-                return False
-            if raw is entry:
-                raw.compact()
-                raw.size = raw.measure()
-                break
-            try:
-                raw.compact()
-                self.store.update(raw)
-            except Exception as error:
-                self.lose(raw, error)
-        return True
+            if isinstance(raw, Exchange):
+                if perf_counter() > deadline or (not patient and raw.is_slow_to_compact):
+                    return False
+                self._compact(raw)
+                if raw is entry:
+                    raw.size = raw.measure()
+            if self.store.close(exchange, entry):
+                return True
+
+    def _compact(self, exchange: Exchange) -> None:
+        try:
+            exchange.compact()
+            self.store.update(exchange)
+        except Exception as error:
+            self.lose(exchange, error)
 
     def _defer(self, exchange: Exchange, step: Callable[[Exchange, bool], None]) -> None:
         def run() -> None:

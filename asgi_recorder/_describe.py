@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from asgi_recorder import _errors, _headers, _json
 from asgi_recorder._bodies.shorten import shorten
-from asgi_recorder._body import Reader
 from asgi_recorder._dialects import api_for_path, facts
 from asgi_recorder._process import process
+from asgi_recorder._reader import Reader
 from asgi_recorder._record import Stored, label
 
 if TYPE_CHECKING:

@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 from asgi_recorder import _errors, _headers, _json
 from asgi_recorder._bodies.media import cut_media
 from asgi_recorder._bodies.shorten import shorten
-from asgi_recorder._body import CHUNK_OVERHEAD, Body, Reader
+from asgi_recorder._body import CHUNK_OVERHEAD, Body
 from asgi_recorder._describe import describe
 from asgi_recorder._dialects import Delta, api_for_path
 from asgi_recorder._loops import SLICE_SECONDS
 from asgi_recorder._process import process
+from asgi_recorder._reader import Reader
 from asgi_recorder._record import HEAVY_BYTES, MAX_CONFIG_BYTES, MAX_LABEL_CHARS, Stored
 
 if TYPE_CHECKING:
@@ -34,67 +35,42 @@ _MAX_ANNOTATIONS = 256
 
 
 class Exchange:
-    __slots__ = (
-        "_annotations",
-        "_annotations_size",
-        "_clock",
-        "_core",
-        "_lock",
-        "_stored",
-        "announced",
-        "complete",
-        "config",
-        "context",
-        "duration",
-        "ended",
-        "exception",
-        "follows",
-        "headers",
-        "id",
-        "incomplete",
-        "method",
-        "path",
-        "query",
-        "request",
-        "reserved",
-        "response",
-        "response_headers",
-        "sampled",
-        "size",
-        "started_at",
-        "status",
-        "ttft",
-        "upstream",
-    )
+    # Class-level defaults, since one of these is made for every request.
+    status = 0
+    duration = 0.0
+    complete = False
+    incomplete = False
+    """Something was sent or annotated that could not be kept."""
+    exception: bytes | None = None
+    query: dict[str, str] | None = None
+    config: bytes | None = None
+    context: Any = None
+    size = 0
+    """As the store last counted it."""
+    is_raw = False
+    """Whether `compact` may have something to do."""
+    _stored: Stored | None = None
+    _annotations: dict[str, bytes] | None = None
+    _annotations_size = 0
 
     def __init__(self, core: "Core", scope: Any, upstream: str | None, sampled: bool) -> None:
         self._core = core
         self._lock = threading.Lock()
         self._clock = perf_counter()
-        self._stored: Stored | None = None
-        self._annotations: dict[str, bytes] | None = None
-        self._annotations_size = 0
         self.id = process.new_id()
         self.started_at = time()
         self.method: str = scope["method"]
         path: str = scope["path"]
         # The end of a path names its API.
         self.path = path if len(path) <= MAX_LABEL_CHARS else f"{path[: MAX_LABEL_CHARS - 35]}...{path[-32:]}"
-        query = scope.get("query_string")
-        self.query = _headers.pick_query(query) if query else None
+        if query := scope.get("query_string"):
+            self.query = _headers.pick_query(query)
         self.headers = headers = _headers.pick(scope.get("headers"), _headers.OF_REQUEST)
         self.response_headers: dict[bytes, bytes] | None = None
         self.upstream = upstream
         self.sampled = sampled
-        self.context: Any = None
-        self.config: bytes | None = None
-        self.status = 0
-        self.ttft: float | None = None
-        self.duration = 0.0
-        self.ended = self.complete = self.incomplete = self.announced = False
-        self.exception: bytes | None = None
+        self.ended = self.announced = False
         self.follows: tuple[Follow, ...] = ()
-        self.size = 0
         self.reserved = _OVERHEAD + 2 * _FIRST_SHARE
         share = _FIRST_SHARE
         if not core.store.open(self):
@@ -103,6 +79,10 @@ class Exchange:
         self.response = Body(share)
         if b"content-encoding" in headers:
             self.request.encoding = _headers.text(headers[b"content-encoding"])
+
+    @property
+    def ttft(self) -> float | None:
+        return self.response.first_token_at and self.response.first_token_at - self._clock
 
     # What the carrier calls.
 
@@ -125,6 +105,9 @@ class Exchange:
             self.status = int(status)
             self.response_headers = picked = _headers.pick(headers, _headers.OF_RESPONSE)
             body = self.response
+            if body.reader:  # made for a look at the record in flight, before its type was known
+                self.response = body = Body(body.reserved)
+                body.checkpoint = 0
             if b"content-encoding" in picked:
                 body.encoding = _headers.text(picked[b"content-encoding"])
             kind = picked.get(b"content-type", b"").lower()
@@ -132,7 +115,7 @@ class Exchange:
                 is_vague = not kind or kind.startswith(b"text/plain")
                 body.streamed = None if is_vague else kind.startswith(b"text/event-stream")
                 if body.streamed is not False:
-                    body.checkpoint = 0
+                    body.times = []
             if not self.announced:
                 self._announce()
         except Exception as error:
@@ -143,6 +126,8 @@ class Exchange:
         if self.ended or not chunk:
             return False
         body = self.response
+        if (times := body.times) is not None:
+            times.append(perf_counter())
         body.chunks.append(chunk)
         body.queued += len(chunk) + CHUNK_OVERHEAD
         return body.queued > body.checkpoint
@@ -159,6 +144,8 @@ class Exchange:
             return
         try:
             self._tend(body)
+            for follow in self.follows:
+                follow.nudge()
         except Exception as error:
             self.abandon(error)
         finally:
@@ -178,7 +165,8 @@ class Exchange:
             return
         try:
             if self.follows:
-                self.tend(self.response)
+                self.pull()
+                self.follows = ()
             self.duration = perf_counter() - self._clock
             self.complete = complete
             self.exception = None if error is None else _errors.from_exception(error)
@@ -197,10 +185,25 @@ class Exchange:
 
     # What the recorder calls, from any thread.
 
+    def pull(self) -> None:
+        """Reads what has been sent, so that watchers get its deltas, and has the next chunk nudge them."""
+        if self.ended or not self._lock.acquire(blocking=False):
+            return
+        try:
+            self.response.checkpoint = 0
+            self._read(self.response, perf_counter() + SLICE_SECONDS)
+        except Exception as error:
+            self.abandon(error)
+        finally:
+            self._lock.release()
+
     def measure(self) -> int:
         if self._stored:
             return self._stored.size
-        return _OVERHEAD + self.request.size + self.response.size + self._annotations_size
+        request, response = self.request, self.response
+        if request.reader or response.reader:
+            return _OVERHEAD + self._annotations_size + request.size + response.size
+        return _OVERHEAD + self._annotations_size + request.queued + response.queued
 
     @property
     def is_heavy(self) -> bool:
@@ -221,12 +224,13 @@ class Exchange:
 
     def compact(self) -> None:
         """Makes an ended exchange smaller: a stream is folded, and of other bodies only the media is cut."""
+        self.is_raw = False
         if self.response.streamed is not False:
             self.stored()
             return
         with self._lock:
             for body in (self.request, self.response):
-                if body.queued - body.taken > _OVERHEAD and not body.encoding:
+                if not body.encoding and body.would_shrink(self._core.body_limit):
                     self._read(body)
 
     def stored(self, follow: "Follow | None" = None) -> Stored:
@@ -237,15 +241,12 @@ class Exchange:
             ended = self.ended
             readers = self._read(self.request), self._read(self.response)
             if ended:
-                self.follows = ()
                 for reader in readers:
-                    reader.on_delta = None
                     reader.finish()
+                self.response.has_token()
             elif follow:
                 self.follows += (follow,)
                 self.response.checkpoint = 0
-            if ended and self.ttft is None and readers[1].folder and readers[1].folder.has_token:
-                self.ttft = self.duration
             stored = describe(self, *readers, self._annotations or {}, ended, self._core.body_limit)
             if ended:
                 self._stored = stored
@@ -257,35 +258,29 @@ class Exchange:
         self.announced = True
         if self._core.hub.watchers and self.sampled:
             self.follows += self._core.hub.announce(self.id)
+            self.response.checkpoint = 0
 
     def _emit(self, delta: Delta) -> None:
         for follow in self.follows:
             follow.add(delta)
 
     def _read(self, body: Body, deadline: float = math.inf) -> Reader:
-        reader = body.reader or Reader(body, api_for_path(self.path), self._core.body_limit)
+        reader = body.reader or Reader(api_for_path(self.path), self._core.body_limit, body.encoding, body.streamed)
         reader.on_delta = self._emit if self.follows else None
         body.read(reader, deadline)
         reader.on_delta = None
-        if self.ttft is None and reader.folder and reader.folder.has_token:
-            self.ttft = self.duration if self.ended else perf_counter() - self._clock
         return reader
-
-    def _wants_every_chunk(self, body: Body) -> bool:
-        """A stream is read chunk by chunk until its first token, and while somebody watches it."""
-        return body.streamed is not False and (self.ttft is None or bool(self.follows))
 
     def _tend(self, body: Body) -> None:
         deadline = perf_counter() + SLICE_SECONDS
         self.follows = self.follows and tuple(follow for follow in self.follows if follow.is_wanted)
         batch = BATCH_BYTES // 16 if body.encoding else BATCH_BYTES
-        if body.queued - body.taken > batch or self._wants_every_chunk(body):
+        is_behind = body.reader and body.reader.backlog
+        if is_behind or (body.queued - body.taken > batch and body.would_shrink(self._core.body_limit)):
             self._read(body, deadline)
 
         size = body.size
-        spare = min(2 * size, batch - (body.queued - body.taken))
-        if self._wants_every_chunk(body):
-            spare = 0
+        spare = min(4 * size, batch // 2)
         if not self._reserve(body, size + spare):
             reader, spare = self._read(body, deadline), 0
             if not self._reserve(body, body.size):

@@ -10,6 +10,8 @@ _FOR_REPLAY = (b"content-type", b"anthropic-version", b"anthropic-beta", b"opena
 _FOR_CORRELATION = (b"x-correlation-id", b"x-request-id")
 _QUERY = ("api-version", "beta")
 _MAX_QUERY_BYTES = 8192
+_MAX_VALUE_BYTES = MAX_LABEL_CHARS + 1
+_SEQUENCES = (list, tuple)
 _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
 OF_REQUEST = frozenset(
@@ -21,14 +23,16 @@ OF_RESPONSE = frozenset((*_FOR_CORRELATION, b"content-type", b"content-encoding"
 def pick(headers: Any, wanted: frozenset[bytes]) -> dict[bytes, bytes]:
     picked = {}
     # ASGI allows any iterable, and reading a generator would use it up.
-    if isinstance(headers, list | tuple):
+    if isinstance(headers, _SEQUENCES):
         for name, value in headers:
-            if (name := name.lower()) in wanted:
-                picked[name] = value[: MAX_LABEL_CHARS + 1]
+            if name in wanted or (name := name.lower()) in wanted:
+                picked[name] = value[:_MAX_VALUE_BYTES]
     return picked
 
 
 def pick_query(query: bytes) -> dict[str, str]:
+    if not any(name.encode() in query for name in _QUERY):
+        return {}
     pairs = parse_qsl(query[:_MAX_QUERY_BYTES].decode("latin-1"))
     return {name: label(value) for name, value in pairs if name in _QUERY}
 

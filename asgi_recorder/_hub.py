@@ -17,6 +17,7 @@ BACKLOG_BYTES = 256 * 1024
 
 _ITEM_OVERHEAD = 256
 _PIECE_OVERHEAD = 64
+_MAX_NUDGES = 2048
 
 
 class Follow:
@@ -34,6 +35,9 @@ class Follow:
     def is_wanted(self) -> bool:
         return self.matches and self._watcher.is_open
 
+    def nudge(self) -> None:
+        self._watcher.nudge(self.id)
+
     def add(self, delta: Delta) -> None:
         self._watcher.add(self, delta)
 
@@ -46,6 +50,7 @@ class Watcher:
         self._lock = threading.Lock()
         self._backlog: dict[tuple[Any, ...], tuple[Follow, dict[str, Any] | None]] = {}
         self._size = 0
+        self._nudged: dict[str, None] = {}
         self.is_open = True
 
     def start(self, id: str) -> Follow | None:
@@ -57,6 +62,18 @@ class Watcher:
             self._size += _ITEM_OVERHEAD
         self._waker.wake()
         return follow
+
+    def nudge(self, id: str) -> None:
+        """Notes that an exchange has chunks that nobody has read. The watcher's own task will read them."""
+        with self._lock:
+            if len(self._nudged) < _MAX_NUDGES:
+                self._nudged[id] = None
+        self._waker.wake()
+
+    def take_nudges(self) -> list[str]:
+        with self._lock:
+            nudged, self._nudged = self._nudged, {}
+        return list(nudged)
 
     def add(self, follow: Follow, delta: Delta) -> None:
         key = (follow, delta.kind, delta.choice, delta.index)

@@ -55,7 +55,8 @@ class RecorderMiddleware:
             tap.end(error=error)
             raise
         finally:
-            tap.end()
+            if tap.exchange:
+                tap.end()
             current.reset(token)
 
     def _feed_route(self, scope: Scope, base: str) -> str | None:

@@ -25,11 +25,11 @@ class Query:
     def __init__(self, core: Core, filter: Filter | None = None) -> None:
         self.core = core
         self.filter = filter or Filter()
-        self._pace = Pace()
+        self.pace = Pace()
 
     async def view(self, key: int | str, render: Callable[[Stored], T], follow: Follow | None = None) -> T | None:
         """`render` of the record with this sequence number or id, or `None` if it has gone."""
-        await self._pace.breathe()
+        await self.pace.breathe()
         entry = self.core.store.get(key)
         if entry is None:
             return None

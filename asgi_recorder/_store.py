@@ -19,7 +19,6 @@ from asgi_recorder._settings import Settings
 
 Entry = Exchange | Stored
 
-_WORTH_COMPACTING = 8 * 1024
 _serials = itertools.count(1)
 
 
@@ -72,30 +71,29 @@ class Store:
                 exchange.reserved += growth
             return True
 
-    def close(self, exchange: Exchange, entry: Entry | None = None) -> None:
-        """Ends an exchange's flight and, in the same step, stores what became of it."""
+    def close(self, exchange: Exchange, entry: Entry | None = None) -> bool:
+        """Ends an exchange's flight and, in the same step, stores what became of it.
+
+        False, with nothing done, means that a record would be evicted for size while compacting could make room.
+        """
         with self._lock:
-            if self.in_flight.pop(exchange.id, None) is None:
-                return
-            self.in_flight_bytes -= exchange.reserved
+            if exchange.id not in self.in_flight:
+                return True
             if self._hidden and exchange.id in self._hidden:
                 self._hidden.remove(exchange.id)
             elif entry is not None:
+                if self.bytes + entry.size > self._max_bytes and self._needs_compacting(entry):
+                    return False
                 self._add(self.last_seq + 1, entry)
+            del self.in_flight[exchange.id]
+            self.in_flight_bytes -= exchange.reserved
+            return True
 
     def visible_in_flight(self) -> list[str]:
         with self._lock:
             return [id for id, exchange in self.in_flight.items() if exchange.sampled and id not in self._hidden]
 
     # Finished records.
-
-    def has_room(self, size: int) -> bool:
-        """Whether an entry can be added with no eviction for size. One that goes for the count makes room too."""
-        spare = self._max_bytes - self.bytes - size
-        if spare < 0 and len(self._entries) >= self._max_records:
-            with self._lock:
-                spare += next((entry.size for entry in self._entries.values()), 0)
-        return spare >= 0
 
     def next_raw(self) -> Exchange | None:
         """The newest entry that folding would shrink, which has the longest to stay."""
@@ -148,6 +146,12 @@ class Store:
                     self._remove(oldest)
                     self.evicted += 1
 
+    def _needs_compacting(self, entry: Entry) -> bool:
+        is_full = len(self._entries) >= self._max_records  # then the oldest goes in any case
+        freed = next(iter(self._entries.values())).size if is_full else 0
+        is_raw = isinstance(entry, Exchange) and entry.is_raw
+        return self.bytes + entry.size - freed > self._max_bytes and (is_raw or bool(self._raw))
+
     def _add(self, seq: int, entry: Entry) -> None:
         self.last_seq = seq
         if entry.size > self._max_bytes:
@@ -157,7 +161,7 @@ class Store:
         self._seqs[entry.id] = seq
         self.bytes += entry.size
         if isinstance(entry, Exchange):
-            if entry.size > _WORTH_COMPACTING or entry.response.streamed is not False:
+            if entry.is_raw:
                 self._raw[seq] = entry
         elif self._max_per_model:
             siblings = self._by_model.setdefault(entry.model, OrderedDict())
@@ -171,16 +175,21 @@ class Store:
         self._evict()
 
     def _evict(self) -> None:
-        while len(self._entries) > self._max_records or self.bytes > self._max_bytes:
-            self._remove(next(iter(self._entries)))
+        entries = self._entries
+        while len(entries) > self._max_records or self.bytes > self._max_bytes:
+            self._forget(*entries.popitem(last=False))
             self.evicted += 1
 
     def _remove(self, seq: int) -> None:
-        entry = self._entries.pop(seq)
+        self._forget(seq, self._entries.pop(seq))
+
+    def _forget(self, seq: int, entry: Entry) -> None:
         self.bytes -= entry.size
         self._seqs.pop(entry.id, None)
-        self._raw.pop(seq, None)
-        self._deadlines.pop(seq, None)
+        if self._raw:
+            self._raw.pop(seq, None)
+        if self._deadlines:
+            del self._deadlines[seq]
         if self._by_model and isinstance(entry, Stored):
             del self._by_model[entry.model][seq]
             if not self._by_model[entry.model]:

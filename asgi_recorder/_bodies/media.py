@@ -43,6 +43,11 @@ def cut_media(data: bytes) -> bytes:
     return data if len(data) <= KEPT_CHARS else MediaCutter().feed(data, last=True)
 
 
+def may_hold_large_media(chunks: list[bytes]) -> bool:
+    """A glance at every 61st byte. Media of a few kilobytes shows as a run of marks there too, and prose does not."""
+    return _LONG_RUN[:48] in b"".join([chunk[::61] for chunk in chunks]).translate(_MARKS)
+
+
 class MediaCutter:
     """Gives the same output however its input is cut. It holds back about a kilobyte at most."""
 

@@ -109,6 +109,10 @@ class Subscription:
         return self.frames.data(stored, self.view) if self.query.filter.matches(stored) else _SKIPPED
 
     async def _send_live(self, watcher: Watcher) -> None:
+        for id in watcher.take_nudges():
+            await self.query.pace.breathe()
+            if exchange := self._store.in_flight.get(id):
+                exchange.pull()
         for follow, event in watcher.take():
             if event is None:
                 await self._send_start(follow, is_late=False)

@@ -226,14 +226,15 @@ async def test_live_events_follow_the_filters():
 
 async def test_a_slow_watcher_loses_deltas_but_not_the_record():
     go_on = asyncio.Event()
-    _, app = recorded(host(*[chunk("\x01" * 1000)] * 300, go_on.wait, chunk("end"), DONE))
+    _, app = recorded(host(*[chunk("\x01" + "a " * 500)] * 600, go_on.wait, chunk("end"), DONE))
     async with subscribe(app, "?live=true&summary=true") as live:
         task = asyncio.create_task(call(app))
         await live.until("delta")
         go_on.set()
         *deltas, finished = await live.until("new_request")
     await task
-    assert (deltas[-1].data["text"], deltas[-1].data["gap"], finished.record["truncated"]) == ("end", True, False)
+    assert any(delta.data.get("gap") for delta in deltas) and deltas[-1].data["text"].endswith("end")
+    assert (finished.record["truncated"], finished.record["response_bytes"] > 600_000) == (False, True)
     assert max(map(len, live.raw.split(b"\n"))) < 60_000
 
 
