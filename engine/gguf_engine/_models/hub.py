@@ -45,7 +45,8 @@ def _list_files(repository: str) -> tuple[list[str], Path | None]:
     from huggingface_hub.errors import RepositoryNotFoundError
 
     try:
-        return huggingface_hub.list_repo_files(repository), None
+        # Not `list_repo_files`, which retries for half a minute on a machine that is offline.
+        return [file.rfilename for file in huggingface_hub.model_info(repository, timeout=10).siblings or ()], None
     except Exception as error:
         cached = Path(huggingface_hub.constants.HF_HUB_CACHE, "models--" + repository.replace("/", "--"))
         if (cached / "refs" / "main").is_file():

@@ -20,6 +20,11 @@ RANDOM_SEED = 2**32 - 1
 
 # Values that switch a sampler off, and that a runner without the sampler therefore honours.
 _NEUTRAL = {"min_p": 0, "typical_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "mirostat": 0, "cache_prompt": 1}
+# For builds that compile schemas with llguidance: pass over a keyword that it cannot enforce, as other builds do,
+# and allow no run of whitespace for a small model to lose itself in.
+_GUIDANCE = {
+    "x-guidance": {"lenient": True, "whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ def build(
     request: CompletionRequest | ChatRequest, prompts: list[Prompt], config: Config, abilities: Abilities
 ) -> list[Job]:
     settings = _sampling(request, config) | _output(request)
+    if "json_schema" in settings:
+        settings["json_schema"] = settings["json_schema"] | _GUIDANCE
     _check_support(settings, request, abilities)
     chat = request if isinstance(request, ChatRequest) else None
     completion = request if isinstance(request, CompletionRequest) else None

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeVar
 
-from gguf_engine._errors import RunnerLost
+from gguf_engine._errors import RunnerLost, invalid
 from gguf_engine._pipeline.build import Job
 from gguf_engine._pipeline.events import Delta, Event, Finish
 from gguf_engine._pipeline.reader import Reader
@@ -60,6 +60,8 @@ async def in_slots(
 
 
 async def _run(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
+    if "json_schema" in job.body and not job.prompt.chat:
+        await _check_schema(job, runner)
     echo = Delta(job.index, 0, job.prompt.given) if job.echo else None
     if echo and job.score_prompt:
         echo.logprobs = await score_prompt(job.prompt.tokens, job.body["n_probs"], runner)
@@ -88,3 +90,16 @@ async def _run(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
         if reader.finished and not reader.cut_short:
             response.close()
         await response.hang_up()
+
+
+async def _check_schema(job: Job, runner: Runner) -> None:
+    """A build with llguidance drops a schema that it cannot compile, and says nothing. So we see whether it holds."""
+    not_json = (await runner.client.tokenize("#", add_special=False))[-1]
+    body = {
+        "prompt": [not_json],
+        "n_predict": 1,
+        "logit_bias": [[not_json, 1e6]],
+        "json_schema": job.body["json_schema"],
+    }
+    if "#" in (await runner.client.call("/completion", body, blame=job.blame))["content"]:
+        raise invalid(job.blame, f"llama.cpp cannot compile the JSON schema in `{job.blame}`, or nothing satisfies it.")

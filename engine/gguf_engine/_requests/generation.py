@@ -11,6 +11,8 @@ from gguf_engine._requests.base import INT32_MAX, Count, Part, Request, read_jso
 MAX_STOPS = 4
 MAX_STOP_LENGTH = 1000
 
+_UNENFORCED = ("not", "if", "uniqueItems", "contains", "dependentRequired", "dependentSchemas", "propertyNames")
+
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Factor = Annotated[float, Field(ge=0, le=2)]
@@ -118,6 +120,10 @@ class Generation(Sampling, Request):
             required("response_format.json_schema", self.response_format.json_schema)
             if self.response_format.json_schema and not self.response_format.json_schema.name:
                 raise invalid("response_format.json_schema.name", "The schema's `name` must not be empty.")
+            if self.response_format.json_schema and self.response_format.json_schema.strict:
+                _check_enforceable(self.response_format.json_schema.definition)
+        if self.grammar.startswith("%llguidance") or self.ebnf.startswith("%llguidance"):
+            raise unsupported(self.constraint or "grammar", "grammars are written in GBNF")
         if not all(token.isascii() and token.isdecimal() and len(token) < 10 for token in self.logit_bias):
             raise invalid("logit_bias", "The keys of `logit_bias` must be token ids, which /tokenize gives.")
         if self.min_tokens:
@@ -146,6 +152,19 @@ class Generation(Sampling, Request):
             "regex": "regex" in (self.model_extra or ()),
         }
         return [name for name, value in given.items() if value]
+
+
+def _check_enforceable(schema: Any) -> None:
+    if isinstance(schema, list):
+        for item in schema:
+            _check_enforceable(item)
+    for keyword, value in schema.items() if isinstance(schema, dict) else ():
+        if keyword in _UNENFORCED and value is not False:
+            raise unsupported("response_format", f"the schema is strict, and llama.cpp cannot enforce `{keyword}`")
+        if keyword in ("properties", "$defs", "definitions") and isinstance(value, dict):
+            _check_enforceable(list(value.values()))
+        elif keyword in ("items", "prefixItems", "anyOf", "oneOf", "allOf", "additionalProperties"):
+            _check_enforceable(value)
 
 
 def _schema_text(value: Any) -> Any:
