@@ -11,7 +11,8 @@ from asgi_recorder._web.replies import HEADERS, Refusal
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
 )
 
 
@@ -24,7 +25,8 @@ def to_dashboard(request: Request) -> Response:
 
 def dashboard_reply(route: str) -> Response:
     """`route` is `/ui` or below it."""
-    if route == "/ui/":
+    if route in ("/ui/", "/ui/index.html"):
+        # The page finds its files and the feed relative to its own address, so it has only one.
         return RedirectResponse("../ui", headers=HEADERS)
     name = route.removeprefix("/ui").removeprefix("/") or "index.html"
     if name not in _files():

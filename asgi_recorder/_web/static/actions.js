@@ -23,7 +23,7 @@ export async function exportRecords(filters) {
   if (!format) return;
   await reporting(async () => {
     const href = URL.createObjectURL(await (await getExport(format, filters)).blob());
-    h("a", { href, download: `requests.${EXTENSIONS[format]}` }).click();
+    h("a", { href, download: `records.${EXTENSIONS[format]}` }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
   });
 }

@@ -5,6 +5,7 @@ import { asText, parse } from "./values.js";
 
 export const FEED = new URL(".", location);
 
+const ROUTES = ["stream", "stats", "export", "metrics", "ui"];
 // The Date header counts whole seconds and servers cache it, so a smaller difference is not a wrong clock.
 const MIN_SKEW_MS = 3000;
 let skewMs = 0;
@@ -36,9 +37,9 @@ export async function getStats(signal) {
 }
 
 export async function getRecord(id, signal) {
-  const record = await (await request(encodeURIComponent(id), [], { signal })).json();
-  if (record.id !== id) throw new Refusal(404, "No record has this id.");
-  return record;
+  // An id comes from a link that anyone can write. It must not name another route, or a path outside the feed.
+  if (!/^\w[\w.~-]*$/.test(id) || ROUTES.includes(id)) throw new Refusal(404, "No record has this id.");
+  return (await request(id, [], { signal })).json();
 }
 
 export async function getSummaries(filters, signal) {

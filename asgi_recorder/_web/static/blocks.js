@@ -56,6 +56,9 @@ function partBlocks(part) {
 
 export function result(id, content, isError = false) {
   const items = asList(content);
+  if (items.length && items.every((item) => item?.type === "web_search_result")) {
+    return { kind: "result", id: asText(id), isError, blocks: [{ kind: "text", text: "", sources: sources(items) }] };
+  }
   const isParts = items.every((item) => isText(item) || isText(item?.type));
   return {
     kind: "result",

@@ -47,6 +47,7 @@ const CHARTS = [
   {
     name: "ttft",
     title: "Time to first token",
+    short: "First token",
     draw: line,
     value: (rows) => percentile(rows, "ttft_ms", 50),
     show: format.duration,
@@ -55,6 +56,7 @@ const CHARTS = [
   {
     name: "speed",
     title: "Tokens a second",
+    short: "Tok/s",
     draw: line,
     value: (rows) => percentile(rows, "tokens_per_second", 50),
     show: format.speed,
@@ -115,7 +117,13 @@ export class Charts {
       point(Math.floor(((clientX - left) / width) * BUCKETS));
     });
     plot.addEventListener("pointerleave", () => point(null));
-    const caption = h("figcaption", h("span", chart.title), figure, note);
+    const caption = h(
+      "figcaption",
+      h("span.long", chart.title),
+      h("span.short", chart.short ?? chart.title),
+      figure,
+      note,
+    );
     byId("charts").append(
       h("figure", { id: `chart-${chart.name}` }, caption, h("div.plot", plot, h("div.axis", from, to))),
     );

@@ -7,6 +7,7 @@ import { asList, asText, fullLength, isObject, isText, parse } from "./values.js
 
 const SPOKEN = ["system", "instructions", "messages", "input", "prompt", "suffix", "query", "documents", "texts"];
 const NOT_SETTINGS = [...SPOKEN, "model", "tools", "functions"];
+const MESSAGE_FIELDS = ["role", "name", "content", "type", "id", "status", "phase"];
 const VECTOR_HEAD = 6;
 
 /** `{settings, tools, turns}`. The settings are the request's other fields, as [name, value] pairs. */
@@ -26,13 +27,16 @@ export function readReply(record) {
   return strays ? [...turns, turn("other", "Unrecognized events", [{ kind: "data", name: "", value: strays }])] : turns;
 }
 
-/** `{message, facts}` of a record's `error`, wherever its provider puts them. */
+/** `{message, facts, rest}` of a record's `error`, wherever its provider puts them. */
 export function readError(text) {
   const outer = parse(text);
   const inner = outer?.response?.error ?? outer?.error ?? outer;
-  const message = isObject(inner) ? (inner.message ?? inner.detail) : inner;
-  const facts = isObject(inner) ? [inner.type, inner.code, inner.param] : [];
-  return { message: asText(message) || text, facts: [...new Set(facts.map(asText))].filter(Boolean) };
+  if (!isObject(inner)) return { message: asText(inner) || text, facts: [], rest: null };
+  const { type, code, param, ...others } = inner;
+  const key = ["message", "detail"].find((name) => isText(others[name]));
+  const rest = Object.entries(others).filter(([name, value]) => name !== key && value !== null && value !== "");
+  const facts = [...new Set([type, code, param].map(asText))].filter(Boolean);
+  return { message: key ? others[key] : "", facts, rest: rest.length ? Object.fromEntries(rest) : null };
 }
 
 const turn = (role, label, blocks) => ({ role, label, blocks });
@@ -100,8 +104,7 @@ function itemTurn(item) {
   if (item.role === "tool" || item.role === "function")
     return turn("tool", label, [result(item.tool_call_id, item.content)]);
   const blocks = messageBlocks(item);
-  const isUnread =
-    !blocks.length && Object.keys(item).some((key) => !["role", "content", "type"].includes(key) && item[key]);
+  const isUnread = !blocks.length && Object.keys(item).some((key) => item[key] && !MESSAGE_FIELDS.includes(key));
   return turn(
     item.role === "developer" ? "system" : item.role,
     label,

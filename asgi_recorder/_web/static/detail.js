@@ -66,7 +66,7 @@ export class Detail {
     if (!isLive) return;
     showTiming(byId("timing"), this.#record);
     this.#keepingTheEnd(() => {
-      if (row?.live?.isWhole && this.#liveView?.live !== row.live) this.#drawReply();
+      if (this.#wholeText && this.#liveView?.live !== this.#wholeText) this.#drawReply();
       this.#liveView?.paint();
     });
   }
@@ -80,6 +80,7 @@ export class Detail {
 
   #isStale(row, isLive) {
     const age = performance.now() - this.#loadedAt;
+    if (this.#problem?.status === 401) return age > CATCH_UP_MS;
     if (this.#problem) return age > REFRESH_MS && (this.#problem.status !== 404 || row !== undefined);
     if (!isLive) return false;
     if (row && row.state !== "in_flight") return true;
@@ -116,14 +117,15 @@ export class Detail {
       if (fields.some(hasChanged)) this.#drawPanel();
     } else if (hasChanged("request")) {
       this.#drawPanel();
-    } else if (
-      hadProblem ||
-      this.#problem ||
-      hasChanged("state") ||
-      (hasChanged("response") && !this.#liveView?.live.isWhole)
-    ) {
+    } else if (hadProblem || this.#problem || hasChanged("state") || (hasChanged("response") && !this.#wholeText)) {
       this.#keepingTheEnd(() => this.#drawReply());
     }
+  }
+
+  /** The text of the open exchange so far, if the deltas have told all of it. */
+  get #wholeText() {
+    const live = this.#traffic.rows.get(this.id)?.live;
+    return live?.isWhole ? live : null;
   }
 
   get #shownTab() {
@@ -171,8 +173,7 @@ export class Detail {
 
   #drawReply() {
     const record = this.#record;
-    const live = this.#traffic.rows.get(this.id)?.live;
-    this.#liveView = record.state === "in_flight" && live?.isWhole ? new LiveView(live) : null;
+    this.#liveView = record.state === "in_flight" && this.#wholeText ? new LiveView(this.#wholeText) : null;
     this.#liveView?.paint();
     fill(this.#reply, this.#liveView?.element ?? replyView(record), this.#ending(record));
   }

@@ -87,6 +87,11 @@ function reload() {
   traffic.load(filterBar.filters);
 }
 
+function startOver() {
+  select(null);
+  reload();
+}
+
 function applyFilters() {
   if (JSON.stringify(filterBar.filters) === JSON.stringify(traffic.filters)) return;
   reload();
@@ -100,7 +105,6 @@ function setFilters(filters) {
 }
 
 function followAddress() {
-  takeTokenFromAddress();
   filterBar.filters = addressedFilters();
   detail.open(addressedId());
   list.select(detail.id);
@@ -118,7 +122,7 @@ const CLICKS = {
   theme: switchTheme,
   help: showHelp,
   export: () => exportRecords(traffic.filters),
-  delete: () => deleteRecords(traffic.filters, reload),
+  delete: () => deleteRecords(traffic.filters, startOver),
   close: () => select(null),
   "clear-filters": () => setFilters([]),
   "copy-first": () => copy(firstRequest(), "Command"),
@@ -140,6 +144,7 @@ document.addEventListener("visibilitychange", () => (document.hidden ? traffic.s
 byId("first-request").textContent = firstRequest();
 setUpAppearance();
 listenToKeys(list, detail);
+takeTokenFromAddress();
 followAddress();
 reload();
 if (document.hidden) traffic.suspend();

@@ -3,15 +3,13 @@
 
 import { getStats, getSummaries, sleep } from "./api.js";
 import { LiveText } from "./live.js";
-import { isObject } from "./values.js";
 
 const CHECK_MS = 2000;
 // A full store evicts with every request, and listing it again each time would be most of the page's traffic.
 const RELIST_MS = 30_000;
 // Time for the record of an exchange that has just ended to arrive on the stream.
 const GRACE_MS = 500;
-
-export const total = (counts) => (isObject(counts) ? Object.values(counts).reduce((a, b) => a + b, 0) : (counts ?? 0));
+const PROCESS = /:\d+$/;
 
 export class Reconciler {
   #traffic;
@@ -19,7 +17,6 @@ export class Reconciler {
   #isStarted = false;
   #mayBeStale = false;
   #listedAt = performance.now();
-  #instances = new Set();
 
   constructor(traffic, signal) {
     this.#traffic = traffic;
@@ -42,12 +39,13 @@ export class Reconciler {
     const before = traffic.stats?.recorder;
     const stats = await getStats(this.#signal);
     const { instance, scope, degraded } = stats.recorder;
-    // A restart changes the instance once. Only several workers bring an earlier one back.
-    const hasOtherWorkers = traffic.hasOtherWorkers || (this.#instances.has(instance) && instance !== before.instance);
-    this.#instances.add(instance);
-    traffic.update({ stats, hasOtherWorkers, isDegraded: degraded });
-
+    // Each request may reach another worker than the stream did, and a worker can only speak for its own rows.
     const isOwn = (row) => row.instance === instance;
+    const hasOtherWorkers =
+      traffic.hasOtherWorkers || finished.some((row) => !isOwn(row) && PROCESS.test(row.instance));
+    traffic.update({ stats, hasOtherWorkers, isDegraded: degraded });
+    traffic.remove(finished.splice(0, Math.max(0, finished.length - stats.recorder.max_records)));
+
     await this.#checkInFlight(isOwn, stats.recorder.in_flight);
     await this.#checkFinished(scope === "shared" ? finished : finished.filter(isOwn), before, stats);
   }
@@ -62,7 +60,8 @@ export class Reconciler {
     const found = await getSummaries(filters, this.#signal);
     for (const row of found) {
       const ours = traffic.rows.get(row.id);
-      if (!ours || ours.live) traffic.put({ ...row, live: ours?.live ?? new LiveText(false) });
+      if (row.state === "in_flight" && (!ours || ours.live))
+        traffic.put({ ...row, live: ours?.live ?? new LiveText(false) });
     }
     const ids = new Set(found.map((row) => row.id));
     traffic.expire(
@@ -74,10 +73,8 @@ export class Reconciler {
   /** `rows` were here before the stats were asked for, so any that the stats do not count have gone. */
   async #checkFinished(rows, before, { recorder, total: counts }) {
     const traffic = this.#traffic;
-    const excess = Math.max(0, rows.length - (recorder.max_records ?? Infinity));
-    traffic.remove(rows.splice(0, excess));
 
-    const hasEvicted = before !== undefined && total(recorder.evicted) !== total(before.evicted);
+    const hasEvicted = before !== undefined && recorder.evicted !== before.evicted;
     const hasShrunk = rows.length > counts.count - counts.in_flight || recorder.records < before?.records;
     const ages = traffic.filters.some(([name]) => name === "since");
     this.#mayBeStale ||= hasShrunk || ages || (hasEvicted && traffic.filters.length > 0);

@@ -3,7 +3,6 @@
 import { explain } from "./api.js";
 import { byId, fill, h, setText } from "./dom.js";
 import * as format from "./format.js";
-import { total } from "./reconcile.js";
 import { asNumber } from "./values.js";
 
 const CONNECTION = { connecting: "Connecting", live: "Live", reconnecting: "Reconnecting", refused: "Not connected" };
@@ -58,9 +57,9 @@ function showRecorder(recorder, missed) {
   const memory = [
     `${format.count(recorder.records)} of ${format.count(recorder.max_records)} stored`,
     `${format.bytes(recorder.bytes)} of ${format.bytes(recorder.max_bytes)}`,
-    total(recorder.evicted) && `${format.count(total(recorder.evicted))} evicted`,
+    recorder.evicted && `${format.count(recorder.evicted)} evicted`,
     missed && `${format.count(missed)} gone before this page read them`,
-    lost.length && `${format.count(total(recorder.dropped))} dropped (${causes})`,
+    lost.length && `${format.count(lost.reduce((sum, [, count]) => sum + count, 0))} dropped (${causes})`,
   ];
   setText(byId("memory"), memory.filter(Boolean).join(" · "));
   setText(

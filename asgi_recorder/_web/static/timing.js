@@ -41,5 +41,5 @@ function figure(name, value, mark) {
 }
 
 function tokens(count, part, name) {
-  return [format.count(count), part > 0 && h("small", ` ${format.count(part)} ${name}`)];
+  return [format.count(count), part > 0 && h("small", ` (${format.count(part)} ${name})`)];
 }

@@ -42,7 +42,7 @@ export class Traffic {
 
   /** Starts afresh. The old rows stay until the new ones are all here. */
   load(filters) {
-    Object.assign(this, { filters, isLoaded: false, missed: 0, problem: null });
+    Object.assign(this, { filters, isLoaded: false, missed: 0, problem: null, hasOtherWorkers: false });
     if (this.state === "refused") this.state = "connecting";
     this.#loading = new Map();
     this.#lastEventId = null;

@@ -107,7 +107,7 @@ function toolsView(tools) {
 }
 
 function errorView(record) {
-  const { message, facts } = readError(record.error);
+  const { message, facts, rest } = readError(record.error);
   const title = record.status_code >= 400 ? `Error ${record.status_code}` : "Error after the reply began";
   return h(
     "div.error",
@@ -116,7 +116,8 @@ function errorView(record) {
       title,
       facts.map((fact) => h("code", fact)),
     ),
-    h("div.text", foldedText(message, REQUEST_CHARS)),
+    message && h("div.text", foldedText(message, REQUEST_CHARS)),
+    rest && codeBlock(rest),
   );
 }
 
@@ -145,7 +146,7 @@ function blockView(block, view) {
           ),
       ];
     case "reasoning":
-      if (!block.text) return h("p.note", "Reasoning, not disclosed by the provider");
+      if (!block.text) return h("p.note", "Reasoning, with no readable text");
       return proseFrame("reasoning", foldedText(block.text, REQUEST_CHARS));
     case "refusal":
       return proseFrame("refusal", foldedText(block.text, view.limit));

@@ -1,0 +1,62 @@
+import contextlib
+
+import pytest
+import pytest_asyncio
+from playwright.async_api import async_playwright, expect
+
+from tests.dashboard.driver import Service, launch
+from tests.support.asgi import recorded
+from tests.support.servers import serve
+
+PATIENCE_MS = 30_000
+# The policy's reports reach the console too. This is for one that a future browser keeps out of it.
+REPORT_VIOLATIONS = "addEventListener('securitypolicyviolation', e => console.error('CSP: ' + e.violatedDirective))"
+
+
+@pytest_asyncio.fixture(scope="package", loop_scope="session")
+async def browser():
+    expect.set_options(timeout=PATIENCE_MS)
+    async with async_playwright() as playwright:
+        browser = await launch(playwright)
+        yield browser
+        await browser.close()
+
+
+@pytest.fixture
+def start():
+    """Serves a recorded host. `wrap(recorder, app)` may put it somewhere else, and `config` is uvicorn's."""
+    with contextlib.ExitStack() as stack:
+
+        def start(wrap=None, config=None, **options):
+            recorder, app = recorded(**options)
+            url = stack.enter_context(serve(wrap(recorder, app) if wrap else app, lifespan="off", **config or {}))
+            return Service(recorder, url)
+
+        yield start
+
+
+@pytest.fixture
+def service(start):
+    return start()
+
+
+@pytest.fixture
+def tolerated():
+    """Texts of console errors that a test expects: the browser logs every refused or broken request."""
+    return []
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def page(browser, start, tolerated):
+    """Any test fails if its pages throw, break their policy or log an error. They close before the servers stop."""
+    context = await browser.new_context(
+        viewport={"width": 1400, "height": 900}, permissions=["clipboard-read", "clipboard-write"]
+    )
+    context.set_default_timeout(PATIENCE_MS)
+    await context.add_init_script(REPORT_VIOLATIONS)
+    problems = []
+    context.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
+    context.on("weberror", lambda error: problems.append(str(error.error)))
+    yield await context.new_page()
+    await context.close()
+    assert [problem for problem in problems if not any(text in problem for text in tolerated)] == []

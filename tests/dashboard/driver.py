@@ -1,0 +1,117 @@
+"""A browser, and traffic for it to look at."""
+
+import asyncio
+import contextlib
+import json
+from dataclasses import dataclass
+
+import pytest
+from playwright.async_api import expect
+
+from asgi_recorder import Recorder, RecorderMiddleware, annotate
+from tests.support.asgi import CHAT, FEED, call, chat_reply, host, question, read_request
+from tests.support.parts import program
+
+in_browser = pytest.mark.asyncio(loop_scope="session")
+"""One browser serves every test, so they all run on its event loop."""
+
+_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+
+def launch(playwright):
+    return playwright.chromium.launch(executable_path=program("chromium"), args=_QUIET)
+
+
+def as_bytes(body):
+    return body if isinstance(body, bytes) else json.dumps(body).encode()
+
+
+@dataclass
+class Service:
+    recorder: Recorder
+    url: str
+
+    @property
+    def ui(self):
+        return f"{self.url}{FEED}/ui"
+
+    async def send(self, request, *steps, path=CHAT, headers=None, notes=None, **reply):
+        """Records one exchange and returns its id. The steps are those of `host`, or JSON values."""
+        played = host(*[as_bytes(step) if isinstance(step, dict | list) else step for step in steps], **reply)
+
+        async def app(scope, receive, send):
+            annotate(**notes or {})
+            await played(scope, receive, send)
+
+        with contextlib.suppress(RuntimeError):
+            await self._call(app, target=path, body=as_bytes(request), headers=headers)
+        newest = await self.recorder.records(limit=1)
+        return newest[0].id if newest else None
+
+    async def chat(self, text="hi", answer="hello", model="m", **more):
+        return await self.send(question(text, model), chat_reply(answer), **more)
+
+    @contextlib.asynccontextmanager
+    async def streaming(self, text="hi", path=CHAT):
+        """An exchange in flight. It yields a function that sends chunks, and it ends with the block."""
+        chunks = asyncio.Queue()
+
+        async def app(scope, receive, send):
+            await read_request(receive)
+            start = {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]}
+            while True:
+                chunk = await chunks.get()
+                if start:
+                    start = await send(start)
+                await send({"type": "http.response.body", "body": chunk, "more_body": bool(chunk)})
+                chunks.task_done()
+                if not chunk:
+                    return
+
+        async def say(*more):
+            for chunk in more:
+                chunks.put_nowait(chunk)
+            await chunks.join()
+
+        task = asyncio.create_task(self._call(app, target=path, body=question(text)))
+        try:
+            yield say
+        finally:
+            chunks.put_nowait(b"")
+            await task
+
+    def _call(self, app, **request):
+        return call(RecorderMiddleware(app, recorder=self.recorder), **request)
+
+
+async def visit(page, url):
+    await page.goto(url)
+    await expect(page.locator("#connection")).to_have_text("Live")
+
+
+async def show(page, service, id):
+    """Opens one exchange by its link, and returns the panel that shows it."""
+    async with page.expect_response(lambda response: response.url.endswith(f"/{id}")):
+        await page.goto(f"{service.ui}#id={id}")
+    await expect(page.locator("#panel")).to_have_attribute("aria-busy", "false")
+    return page.locator("#panel")
+
+
+def rows(page):
+    return page.locator("#list").get_by_role("option")
+
+
+async def expect_listed(page, *prompts):
+    await expect(page.locator(".row .preview")).to_have_text(list(prompts))
+
+
+async def copied(page, what):
+    await expect(page.locator("#toast")).to_have_text(f"{what} copied")
+    return await page.evaluate("navigator.clipboard.readText()")
+
+
+def watch_requests(page):
+    """The URLs that the page asks for from now on."""
+    urls = []
+    page.on("request", lambda request: urls.append(request.url))
+    return urls

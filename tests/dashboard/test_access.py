@@ -1,0 +1,138 @@
+"""The token, and the places where the dashboard can be served."""
+
+from urllib.parse import quote
+
+import pytest
+from playwright.async_api import expect
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from tests.dashboard.driver import copied, expect_listed, in_browser, rows, visit, watch_requests
+from tests.support.asgi import FEED
+
+pytestmark = in_browser
+
+TOKEN = "s3cret+/=&%"
+
+
+@pytest.fixture
+def closed(start, tolerated):
+    tolerated.append("status of 401")
+    return start(token=TOKEN, allow_local=False)
+
+
+async def test_a_shared_link_asks_for_the_token_and_then_opens_its_exchange(page, closed):
+    id = await closed.chat("private")
+    await page.goto(f"{closed.ui}#id={id}")
+    dialog = page.get_by_role("dialog")
+    await expect(dialog).to_contain_text("ASGI_RECORDER_TOKEN")
+    await expect(page.locator("#token-refused")).to_be_hidden()
+
+    await page.keyboard.type("wrong 鍵")
+    await page.keyboard.press("Enter")
+    await expect(dialog.get_by_role("alert")).to_have_text("That token was refused.")
+    assert "private" not in await page.content()
+
+    await page.get_by_label("Token", exact=True).fill(f" {TOKEN} ")
+    await page.keyboard.press("Enter")
+    await expect(page.locator(".request .text")).to_have_text("private")
+    await expect(dialog).to_have_count(0)
+    assert await page.evaluate("localStorage.length") == 0
+
+
+async def test_the_token_in_the_logs_link_leaves_the_address_and_enters_no_link(page, closed):
+    id = await closed.chat("private")
+    asked = watch_requests(page)
+    await visit(page, f"{closed.ui}#token={quote(TOKEN)}")
+    assert page.url == closed.ui
+
+    await rows(page).click()
+    await page.get_by_role("button", name="Copy link").click()
+    assert await copied(page, "Link") == f"{closed.ui}#id={id}"
+    await page.get_by_role("button", name="Copy as curl").click()
+    assert "s3cret" not in await copied(page, "curl command")
+
+    await page.go_back()
+    await expect(page.locator("#detail")).to_be_hidden()
+    assert page.url == closed.ui
+    await page.reload()
+    await expect_listed(page, "private")
+    assert [url for url in asked if "s3cret" in url.partition("#")[0]] == []
+
+
+async def test_the_logs_link_works_when_pasted_over_the_prompt(page, closed):
+    await closed.chat("private")
+    await page.goto(closed.ui)
+    await expect(page.get_by_role("dialog")).to_be_visible()
+    await page.goto(f"{closed.ui}#token={quote(TOKEN)}")
+    await expect_listed(page, "private")
+    await expect(page.get_by_role("dialog")).to_have_count(0)
+    assert page.url == closed.ui
+
+
+async def test_a_remembered_token_serves_a_new_tab_until_it_is_forgotten(page, closed):
+    await page.goto(closed.ui)
+    await page.get_by_label("Token", exact=True).fill(TOKEN)
+    await page.get_by_label("Remember in this browser").check()
+    await page.get_by_role("button", name="Open").click()
+
+    tab = await page.context.new_page()
+    await visit(tab, closed.ui)
+    await tab.get_by_role("button", name="Keys and search").click()
+    await tab.get_by_role("button", name="Forget the token").click()
+    await expect(tab.locator("#token-dialog")).to_be_visible()
+    assert await tab.evaluate("localStorage.length + sessionStorage.length") == 0
+
+
+async def test_a_refusal_by_the_hosts_own_rule_is_shown(page, start, tolerated):
+    tolerated.append("status of 403")
+    await page.goto(start(authorize=lambda request: False).ui)
+    await expect(page.locator("#notices")).to_contain_text("own rule refused")
+    await expect(page.locator("#empty")).to_be_hidden()
+
+
+def behind_a_proxy(recorder, app):
+    """What `--root-path /api` expects: a proxy that takes the prefix off, and answers nothing outside it."""
+
+    async def proxy(scope, receive, send):
+        # uvicorn has put the root path in front of what the browser asked for.
+        assert scope["path"].startswith("/api/api/")
+        await app(scope | {"path": scope["path"].removeprefix("/api")}, receive, send)
+
+    return proxy
+
+
+PLACES = {
+    "default": (FEED, {}),
+    "own-path": ("/debug", {"path": "/debug"}),
+    "mounted-host": (f"/llm{FEED}", {"wrap": lambda recorder, app: Starlette(routes=[Mount("/llm", app)])}),
+    "mounted-feed": (
+        "/admin/llm",
+        {"path": None, "wrap": lambda recorder, app: Starlette(routes=[Mount("/admin/llm", recorder.app)])},
+    ),
+    "root-path": (f"/api{FEED}", {"wrap": behind_a_proxy, "config": {"root_path": "/api"}}),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+async def test_it_works_wherever_the_feed_is(page, start, place):
+    path, options = PLACES[place]
+    service = start(**options)
+    id = await service.chat("found", model="m")
+    feed = service.url + path
+    await visit(page, f"{feed}?model=m")
+    assert page.url == f"{feed}/ui?model=m"
+
+    await rows(page).click()
+    await expect(page.locator(".reply .text")).to_have_text("hello")
+    await page.get_by_role("button", name="Copy link").click()
+    assert await copied(page, "Link") == f"{feed}/ui#id={id}"
+    await page.get_by_role("button", name="Delete records").click()
+    await page.get_by_role("button", name="Delete", exact=True).click()
+    await expect_listed(page)
+
+
+async def test_other_spellings_of_the_address_lead_to_the_page(page, service):
+    for spelling in (f"{FEED}/", f"{FEED}/ui/", f"{FEED}/ui/index.html"):
+        await visit(page, service.url + spelling)
+        assert page.url == service.ui
