@@ -1,6 +1,6 @@
 """Ties settings, store, hub and sinks together: what happens to an exchange when it ends.
 
-An exchange is stored raw when nothing needs its record yet. When something does (`redact`, a limit per model,
+An exchange is stored raw when nothing needs its record yet. When something does (`redact`, a sink, metrics,
 room in the store), a small one is finished on the spot and a large one in the recorder's one worker thread.
 """
 
@@ -8,8 +8,8 @@ import math
 import random
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from time import monotonic, perf_counter
-from typing import Any, TypeVar
+from time import perf_counter
+from typing import Any, Protocol, TypeVar
 
 from asgi_recorder import _json
 from asgi_recorder._bodies.shorten import shorten
@@ -17,16 +17,29 @@ from asgi_recorder._describe import without_bodies, without_text
 from asgi_recorder._exchange import Exchange
 from asgi_recorder._hub import Follow, Hub
 from asgi_recorder._log import Faults
-from asgi_recorder._loops import SLICE_SECONDS, result_of
+from asgi_recorder._loops import SLICE_SECONDS, current_loop, result_of
 from asgi_recorder._record import MAX_CONFIG_BYTES, Stored
 from asgi_recorder._selection import selector
 from asgi_recorder._settings import Redact, Settings
-from asgi_recorder._sinks import FLUSH_SECONDS, MAX_QUEUE_BYTES, CallbackSink, Sink
+from asgi_recorder._sinks import FLUSH_SECONDS, Sink, flush_all
 from asgi_recorder._store import Entry, Store
 
 T = TypeVar("T")
 
 _WORTH_COMPACTING = 8 * 1024
+
+
+class Shared(Protocol):
+    """A store that many workers share, and that `Core.store` mirrors."""
+
+    @property
+    def degraded(self) -> bool: ...
+
+    def figures(self) -> dict[str, Any]: ...
+
+    async def catch_up(self) -> None: ...
+
+    async def delete(self, ids: list[str]) -> bool: ...
 
 
 class Core:
@@ -37,33 +50,49 @@ class Core:
         self.store = Store(settings)
         self.hub = Hub(has_deltas=settings.record_bodies and not settings.redact)
         self.faults = Faults()
-        queue_bytes = min(MAX_QUEUE_BYTES, settings.max_bytes)
-        self.sinks: list[Sink] = [
-            CallbackSink(callback, self.resolve, self.faults, queue_bytes) for callback in settings.on_record
-        ]
+
+        # Filled in by the `Recorder`, as the settings ask.
+        self.sinks: list[Sink[Any]] = []
+        self.consumers: list[Callable[[Stored, Exchange], object]] = []
+        """Given each record that is kept."""
+        self.observers: list[Callable[[Stored, Any], object]] = []
+        """Given every exchange, sampled or not, but no text that `redact` has not passed."""
+        self.find_parent: Callable[[Exchange], None] | None = None
+        self.shared: Shared | None = None
+        self.metrics_text: Callable[[], bytes] | None = None
+
         self._is_eager = bool(settings.redact or settings.max_records_per_model or not settings.record_bodies)
         self._may_be_oversize = min(_WORTH_COMPACTING, self.body_limit)
         self._worker = ThreadPoolExecutor(1, "asgi-recorder")
         self._last_deferred: Future[None] | None = None
 
+    @property
+    def degraded(self) -> bool:
+        return bool(self.shared and self.shared.degraded)
+
     # For carriers. Nothing here raises.
 
     def begin(self, scope: Any, upstream: str | None = None) -> Exchange | None:
         """Starts to capture a request that `selects` chose. An `upstream` makes it outbound."""
+        exchange = None
         try:
             rate = self.settings.sample_rate
-            if rate < 1 and _random() >= rate:
-                return None
-            return Exchange(self, scope, upstream, True)
+            sampled = rate == 1 or _random() < rate
+            if sampled or self.observers:
+                exchange = Exchange(self, scope, upstream, sampled)
+                if self.find_parent:
+                    self.find_parent(exchange)
+            return exchange
         except Exception as error:
-            self.faults.report("internal", error)
+            self.lose(exchange, error)
             return None
 
-    def lose(self, exchange: Exchange, error: Exception) -> None:
+    def lose(self, exchange: Exchange | None, error: Exception) -> None:
         self.faults.report("internal", error)
         try:
-            self.store.close(exchange)
-            self.store.remove([exchange.id])
+            if exchange:
+                self.store.close(exchange)
+                self.store.remove([exchange.id])
         except Exception as second:
             self.faults.report("internal", second, 0)
 
@@ -72,19 +101,31 @@ class Core:
     def finish(self, exchange: Exchange) -> None:
         exchange.size = size = exchange.measure()
         exchange.is_raw = size > _WORTH_COMPACTING or exchange.response.streamed is not False
-        if not self._is_eager and not (size > self._may_be_oversize and exchange.is_oversize):
+        is_needed = self._is_eager or self.sinks or self.observers
+        if not is_needed and not (size > self._may_be_oversize and exchange.is_oversize):
             self._keep(exchange, exchange)
-        elif exchange.is_heavy:
+            return
+        exchange.loop = current_loop()
+        if exchange.is_heavy:
             self._defer(exchange, self._settle)
         else:
             self._settle(exchange)
 
     def _settle(self, exchange: Exchange, patient: bool = False) -> None:
         stored = exchange.stored() if self.settings.record_bodies else without_bodies(exchange.stored())
-        if kept := self._redact(stored, self.settings.redact) if self.settings.redact else stored:
+        redact = self.settings.redact
+        kept = None if not exchange.sampled else self._redact(stored, redact) if redact else stored
+        if kept:
+            for consume in self.consumers:
+                consume(kept, exchange)
             self._keep(exchange, kept, patient)
         else:
             self.store.close(exchange)
+        for observe in self.observers:
+            try:
+                observe(kept or (without_text(stored) if redact else stored), exchange.context)
+            except Exception as error:
+                self.faults.log("an exchange was not measured", error)
 
     def _redact(self, stored: Stored, redact: Redact) -> Stored | None:
         try:
@@ -109,8 +150,6 @@ class Core:
             return
         if self.hub.wakers:
             self.hub.publish()
-        for sink in self.sinks:
-            sink.put(entry)
 
     def _make_room_and_close(self, exchange: Exchange, entry: Entry, patient: bool) -> bool:
         """Folds raw entries, so that none is evicted for their sake. False means that this needs more time."""
@@ -128,8 +167,7 @@ class Core:
 
     def _compact(self, exchange: Exchange) -> None:
         try:
-            exchange.compact()
-            self.store.update(exchange)
+            self.store.update(exchange, exchange.compact())
         except Exception as error:
             self.lose(exchange, error)
 
@@ -172,14 +210,14 @@ class Core:
         """Waits until every exchange that has ended is in the store."""
         if self._last_deferred and not self._last_deferred.done():
             await self.offload(bool)
+        if self.shared:
+            await self.shared.catch_up()
 
     def flush(self) -> None:
         """Waits, for a few seconds at most, until the sinks have written what they hold."""
-        deadline = monotonic() + FLUSH_SECONDS
         if self._last_deferred:
             wait([self._last_deferred], FLUSH_SECONDS)
-        for sink in self.sinks:
-            sink.flush(deadline - monotonic())
+        flush_all(self.sinks)
 
 
 # A generator of our own leaves the sequence of a host that seeds `random` as it was, and forks safely.

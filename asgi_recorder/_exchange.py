@@ -45,6 +45,9 @@ class Exchange:
     query: dict[str, str] | None = None
     config: bytes | None = None
     context: Any = None
+    """The parent of its span."""
+    loop: Any = None
+    """The event loop that served it."""
     size = 0
     """As the store last counted it."""
     is_raw = False
@@ -118,6 +121,8 @@ class Exchange:
                     body.times = []
             if not self.announced:
                 self._announce()
+            if self._core.find_parent:
+                self._core.find_parent(self)
         except Exception as error:
             self.abandon(error)
 
@@ -222,16 +227,16 @@ class Exchange:
     def is_slow_to_compact(self) -> bool:
         return self._lock.locked() or (self.response.streamed is not False and self.is_heavy)
 
-    def compact(self) -> None:
+    def compact(self) -> Stored | None:
         """Makes an ended exchange smaller: a stream is folded, and of other bodies only the media is cut."""
         self.is_raw = False
         if self.response.streamed is not False:
-            self.stored()
-            return
+            return self.stored()
         with self._lock:
             for body in (self.request, self.response):
                 if not body.encoding and body.would_shrink(self._core.body_limit):
                     self._read(body)
+        return None
 
     def stored(self, follow: "Follow | None" = None) -> Stored:
         """The record, or the record so far. A `follow` is given every delta that comes after it."""

@@ -58,13 +58,18 @@ class Query:
             if (item := await self.view(row.key, render)) is not None:
                 yield item
 
-    async def delete(self) -> None:
-        self.core.store.remove([row.id for row in await self.rows()])
+    async def delete(self) -> bool:
+        """False, with nothing removed, if the records are shared and their server is away."""
+        ids = [row.id for row in await self.rows()]
+        if self.core.shared and not await self.core.shared.delete(ids):
+            return False
+        self.core.store.remove(ids)
+        return True
 
     async def _all_keys(self) -> list[int | str]:
         await self.core.catch_up()
-        in_flight = self.core.store.visible_in_flight()
-        return [*self.core.store.seqs(), *in_flight]
+        unnumbered = self.core.store.unnumbered()
+        return [*unnumbered, *self.core.store.seqs()]
 
     def _row(self, key: int | str, stored: Stored) -> Row | None:
         if not self.filter.matches(stored):

@@ -87,11 +87,11 @@ class Stored:
     """A record as bytes, since one emoji makes a `str` four bytes a character. It never changes."""
 
     __slots__ = (
-        "_head",
         "_preview",
         "annotations",
         "config",
         "error",
+        "head",
         "id",
         "model",
         "request",
@@ -113,14 +113,14 @@ class Stored:
         self.id: str = fields["id"]
         self.model: str = fields["model"]
         self.started_at: float = fields["started_at"]
-        self._head = _exact(_json.dumps(fields))
+        self.head = _exact(_json.dumps(fields))
         self.request = _exact(request)
         self.response = response and _exact(response)
         self.error = error and _exact(error)
         self.annotations = _exact(annotations)
         self.config = config and _exact(config)
         self._preview: bytes | None = None
-        parts = (self._head, request, response, error, annotations, config)
+        parts = (self.head, request, response, error, annotations, config)
         self.size = _OVERHEAD + 4 * len(self.model) + sum(len(part) for part in parts if part)
 
     @classmethod
@@ -138,7 +138,7 @@ class Stored:
 
     def fields(self) -> dict[str, Any]:
         """All but the bodies and annotations."""
-        fields: dict[str, Any] = orjson.loads(self._head)
+        fields: dict[str, Any] = orjson.loads(self.head)
         return fields
 
     def to_record(self) -> Record:
@@ -150,7 +150,7 @@ class Stored:
         return record
 
     def to_json(self) -> bytes:
-        parts = [self._head[:-1]]
+        parts = [self.head[:-1]]
         for name, body in zip(_BODIES, (self.request, self.response, self.error), strict=True):
             if body is not None:
                 parts += (b',"%s":' % name.encode(), orjson.dumps(_to_text(body)))
@@ -161,7 +161,7 @@ class Stored:
         if self._preview is None:
             self._preview = _exact(_json.dumps(preview(_json.loads_object(self.request))))
         sizes = (len(self.request), len(self.response or self.error or b""))
-        return b'%s,"preview":%s,"request_bytes":%d,"response_bytes":%d}' % (self._head[:-1], self._preview, *sizes)
+        return b'%s,"preview":%s,"request_bytes":%d,"response_bytes":%d}' % (self.head[:-1], self._preview, *sizes)
 
 
 def _exact(data: bytes) -> bytes:

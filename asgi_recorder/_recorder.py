@@ -9,6 +9,7 @@ from starlette.types import ASGIApp
 
 from asgi_recorder._core import Core
 from asgi_recorder._filters import Filter
+from asgi_recorder._integrations import attach
 from asgi_recorder._loops import Waker
 from asgi_recorder._query import Query
 from asgi_recorder._record import Record, Stored
@@ -21,6 +22,7 @@ class Recorder:
 
     def __init__(self, **options: Unpack[Options]) -> None:
         self._core = Core(read_settings(options))
+        attach(self._core)
 
     @property
     def app(self) -> ASGIApp:

@@ -50,6 +50,15 @@ class Options(TypedDict, total=False):
     record_bodies: bool
     sample_rate: float
     on_record: OnRecord | Iterable[OnRecord] | None
+    save_to: str | os.PathLike[str] | None
+    save_max_bytes: int
+    save_backups: int
+    metrics: bool
+    metrics_token: str | None
+    otel: bool
+    otel_content: bool
+    redis_url: str | None
+    redis_prefix: str
 
 
 # Each kind takes a keyword's value or a variable's text, and raises ValueError with what it must be.
@@ -93,7 +102,13 @@ def _url_path(value: Any) -> str:
     return value.rstrip("/")
 
 
-def _token(value: Any) -> str:
+def _file_path(value: Any) -> str:
+    if not (isinstance(value, str | os.PathLike) and os.fspath(value)) or "\0" in str(value):
+        raise ValueError("a file's path")
+    return os.path.abspath(os.path.expanduser(value))
+
+
+def _text(value: Any) -> str:
     if not (isinstance(value, str) and value.strip() and value.strip().isprintable()):
         raise ValueError("printable text, and not empty")
     return value.strip()
@@ -154,13 +169,22 @@ class Settings:
     max_subscribers: int = _setting(100, _count)
     keepalive: float = _setting(15.0, _seconds)
     max_stream_seconds: float | None = _setting(None, _seconds)
-    token: str | None = _setting(None, _token)
+    token: str | None = _setting(None, _text)
     allow_local: bool = _setting(False, _flag)
     authorize: Authorize | None = _setting(None, _function)
     redact: Redact | None = _setting(None, _sync_function)
     record_bodies: bool = _setting(True, _flag)
     sample_rate: float = _setting(1.0, _share)
     on_record: tuple[OnRecord, ...] = _setting((), _functions)
+    save_to: str | None = _setting(None, _file_path)
+    save_max_bytes: int = _setting(256 * 2**20, _count)
+    save_backups: int = _setting(4, _count)
+    metrics: bool = _setting(False, _flag)
+    metrics_token: str | None = _setting(None, _text)
+    otel: bool = _setting(False, _flag)
+    otel_content: bool = _setting(False, _flag)
+    redis_url: str | None = _setting(None, _text)
+    redis_prefix: str = _setting("asgi-recorder", _text)
 
     @property
     def body_limit(self) -> int:

@@ -9,7 +9,7 @@ import itertools
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from time import monotonic
 
 from asgi_recorder._exchange import Exchange
@@ -37,6 +37,11 @@ class Store:
         self._deadlines: dict[int, float] = {}
         self._timer: threading.Timer | None = None
         self._hidden: set[str] = set()
+        self._epoch: str | None = None
+        self.outbox: Callable[[Stored], None] | None = None
+        """Where finished records go instead, when this store mirrors a shared one."""
+        self.waiting: dict[str, Stored] = {}
+        """Records that are in the outbox's queue."""
         self.in_flight: dict[str, Exchange] = {}
         self.in_flight_bytes = 0
         self.bytes = 0
@@ -49,7 +54,7 @@ class Store:
     @property
     def epoch(self) -> str:
         """Names this run of sequence numbers."""
-        return f"{process.mark}.{self._serial}"
+        return self._epoch or f"{process.mark}.{self._serial}"
 
     # Exchanges in flight.
 
@@ -81,6 +86,8 @@ class Store:
                 return True
             if self._hidden and exchange.id in self._hidden:
                 self._hidden.remove(exchange.id)
+            elif self.outbox and isinstance(entry, Stored):
+                self.outbox(entry)
             elif entry is not None:
                 if self.bytes + entry.size > self._max_bytes and self._needs_compacting(entry):
                     return False
@@ -89,9 +96,11 @@ class Store:
             self.in_flight_bytes -= exchange.reserved
             return True
 
-    def visible_in_flight(self) -> list[str]:
+    def unnumbered(self) -> list[str]:
+        """The ids of the records that have no sequence number yet."""
         with self._lock:
-            return [id for id, exchange in self.in_flight.items() if exchange.sampled and id not in self._hidden]
+            in_flight = [id for id, exchange in self.in_flight.items() if exchange.sampled and id not in self._hidden]
+        return list(self.waiting) + in_flight
 
     # Finished records.
 
@@ -122,7 +131,7 @@ class Store:
             exchange = self.in_flight.get(key)
             if exchange and exchange.sampled and key not in self._hidden:
                 return exchange
-            return self._entries.get(self._seqs.get(key, 0))
+            return self._entries.get(self._seqs.get(key, 0)) or self.waiting.get(key)
 
     def seqs(self, after: int = 0) -> list[int]:
         self.expire()
@@ -146,13 +155,37 @@ class Store:
                     self._remove(oldest)
                     self.evicted += 1
 
+    # A mirror's changes.
+
+    def seqs_of(self, ids: Iterable[str]) -> list[int]:
+        return [seq for id in ids if (seq := self._seqs.get(id))]
+
+    def restart(self, epoch: str) -> None:
+        self.retain(set())
+        self.last_seq, self._epoch = 0, epoch
+
+    def insert(self, seq: int, stored: Stored, age: float) -> None:
+        with self._lock:
+            if seq > self.last_seq:
+                self._add(seq, stored, age)
+
+    def retain(self, seqs: set[int]) -> None:
+        with self._lock:
+            for seq in self._entries.keys() - seqs:
+                self._remove(seq)
+
+    def drop_before(self, first: int) -> None:
+        with self._lock:
+            while self._entries and (oldest := next(iter(self._entries))) < first:
+                self._remove(oldest)
+
     def _needs_compacting(self, entry: Entry) -> bool:
         is_full = len(self._entries) >= self._max_records  # then the oldest goes in any case
         freed = next(iter(self._entries.values())).size if is_full else 0
         is_raw = isinstance(entry, Exchange) and entry.is_raw
         return self.bytes + entry.size - freed > self._max_bytes and (is_raw or bool(self._raw))
 
-    def _add(self, seq: int, entry: Entry) -> None:
+    def _add(self, seq: int, entry: Entry, age: float = 0.0) -> None:
         self.last_seq = seq
         if entry.size > self._max_bytes:
             self.evicted += 1
@@ -170,7 +203,7 @@ class Store:
                 self._remove(next(iter(siblings)))
                 self.evicted += 1
         if self._max_age:
-            self._deadlines[seq] = monotonic() + self._max_age
+            self._deadlines[seq] = monotonic() + self._max_age - age
             self._set_timer()
         self._evict()
 

@@ -23,6 +23,7 @@ from asgi_recorder._web.streaming import Writer
 _KEEPALIVE = b": keep-alive\n"
 _MAX_DELTA_CHARS = 8000  # at six bytes each, the longest escape, still a short enough line
 _SKIPPED = b""
+_EVENT_ID = re.compile(r"([0-9a-f.]{1,40})-([0-9]{1,18})")
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Subscription:
 
     async def run(self, out: Writer) -> None:
         core = self.query.core
-        self._out, self._store = out, core.store
+        self._out, self._store, self._is_degraded = out, core.store, False
         with ExitStack() as stack:
             waker = stack.enter_context(core.hub.subscribe())
             await core.catch_up()
@@ -49,38 +50,55 @@ class Subscription:
                 await self._send_start(Follow(watcher, id), is_late=True)
 
             while True:
+                if self._is_degraded != core.degraded:
+                    self._is_degraded = not self._is_degraded
+                    await self._send("degraded", {"degraded": self._is_degraded})
+                if self._start_over():
+                    await self._send("dropped", {"count": None}, self._position)
                 # Read before the deltas are, so that no record overtakes its own text.
                 newest = self._store.last_seq
                 if watcher:
                     await self._send_live(watcher)
-                await self._send_new(newest)
+                if self._is_placed:
+                    await self._send_new(newest)
                 if anyio.current_time() - out.sent_at >= core.settings.keepalive:
                     await out.write(_KEEPALIVE)
                 await out.flush()
                 with anyio.CancelScope(deadline=out.sent_at + core.settings.keepalive):
                     await waker.wait()
 
+    @property
+    def _is_placed(self) -> bool:
+        return self._epoch == self._store.epoch and self._position <= self._store.last_seq
+
+    def _start_over(self) -> bool:
+        """A position from before a restart means that all that is stored is new. A stale mirror cannot tell."""
+        if self._is_placed or self.query.core.degraded:
+            return False
+        self._epoch, newest = self._store.epoch, self._store.last_seq
+        self._position = min(self._store.seqs(), default=newest + 1) - 1
+        return True
+
     async def _open(self) -> None:
         missed: int | None = 0
         if self.last_event_id:
-            known = re.fullmatch(re.escape(self._epoch) + r"-([0-9]{1,18})", self.last_event_id)
-            if known and int(known[1]) <= self._position:
-                self._position = int(known[1])
-            else:
-                # From before a restart: whatever is stored is new to this subscriber.
-                missed, self._position = None, min(self._store.seqs(), default=self._position + 1) - 1
+            given = _EVENT_ID.fullmatch(self.last_event_id)
+            self._epoch, self._position = (given[1], int(given[2])) if given else ("unknown", 0)
+            missed = None if self._start_over() else 0
         elif self.include_existing:
             seqs = [seq for seq in self._store.seqs() if seq <= self._position]
             if self.query.filter.limit:
                 seqs = [row.key for row in await self.query.rows(seqs) if isinstance(row.key, int)]
             missed = sum([not await self._send_record("existing_request", seq) for seq in seqs])
-        await self._send("connected", {"status": "connected"}, self._position)
+        self._is_degraded = self.query.core.degraded
+        state = {"degraded": True} if self._is_degraded else {}
+        await self._send("connected", {"status": "connected", **state}, self._position)
         if missed != 0:
-            await self._send("dropped", {"count": missed})
+            await self._send("dropped", {"count": missed}, self._position)
 
     async def _send_new(self, newest: int) -> None:
         for seq in self._store.seqs(after=self._position):
-            if seq > newest:
+            if seq > newest or not self._is_placed:
                 break
             if self._store.get(seq) is not None:
                 await self._send_gap(until=seq - 1)

@@ -15,7 +15,7 @@ from asgi_recorder._query import Query, Row
 from asgi_recorder._record import Stored
 from asgi_recorder._selection import route_path
 from asgi_recorder._stats import Stats
-from asgi_recorder._web.access import Access
+from asgi_recorder._web.access import Access, has_token
 from asgi_recorder._web.dashboard import dashboard_reply, to_dashboard
 from asgi_recorder._web.events import Subscription
 from asgi_recorder._web.export import export_reply
@@ -69,7 +69,8 @@ class Feed:
             return dashboard_reply(route)
         if is_read and not name and "text/html" in accept and "text/event-stream" not in accept:
             return to_dashboard(request)
-        await self._access.check(request)
+        if not (name == "metrics" and has_token(request, self._core.settings.metrics_token)):
+            await self._access.check(request)
         if not is_read and (name or request.method != "DELETE"):
             allowed = "GET, HEAD" if name else "GET, HEAD, DELETE"
             raise Refusal(405, f"This route takes {allowed}.", headers={"allow": allowed})
@@ -77,6 +78,8 @@ class Feed:
         parameters = request.query_params.multi_items()
         if request.method == "DELETE":
             return await self._delete(parameters)
+        if name == "metrics":
+            return await self._metrics()
         query = Query(self._core, Filter.parse((key, value) for key, value in parameters if value and is_filter(key)))
         if name == "stream" or (not name and "text/event-stream" in accept):
             return self._stream(query, request)
@@ -86,7 +89,8 @@ class Feed:
             return export_reply(query, request.query_params.get("format") or "jsonl")
         is_summary = _flag(request, "summary")
         if not name:
-            return Streamed(partial(_list, query, await query.rows(), is_summary), "application/json")
+            listing = partial(_list, query, await query.rows(), is_summary)
+            return Streamed(listing, "application/json", {"x-recorder-degraded": "true"} if self._core.degraded else {})
         await self._core.catch_up()
         if record := await query.view(name, Stored.to_summary if is_summary else Stored.to_json):
             return json_reply(record)
@@ -97,7 +101,8 @@ class Feed:
         for name, value in parameters:
             if not value:
                 raise BadParameter(name, "is empty")
-        await Query(self._core, Filter.parse(parameters)).delete()
+        if not await Query(self._core, Filter.parse(parameters)).delete():
+            raise Refusal(503, "Redis is away, so its records cannot be removed now.", headers={"retry-after": "5"})
         self._frames.clear()
         return Response(status_code=204, headers=HEADERS)
 
@@ -124,6 +129,12 @@ class Feed:
 
         return counted
 
+    async def _metrics(self) -> Response:
+        if not self._core.metrics_text:
+            raise Refusal(404, "Metrics are off. Turn them on with metrics=True.")
+        text = await self._core.offload(self._core.metrics_text)
+        return Response(text, headers=HEADERS, media_type="text/plain; version=0.0.4")
+
     async def _stats(self, query: Query) -> Response:
         stats = Stats()
         async for fields in query.each(Stored.fields):
@@ -131,7 +142,7 @@ class Feed:
         store, settings = self._core.store, self._core.settings
         recorder = {
             "scope": "process",
-            "degraded": False,
+            "degraded": self._core.degraded,
             "instance": process.name,
             "records": len(store),
             "max_records": settings.max_records,
@@ -142,6 +153,7 @@ class Feed:
             "subscribers": self._subscribers,
             "evicted": store.evicted,
             "dropped": self._core.faults.counts,
+            **(self._core.shared.figures() if self._core.shared else {}),
         }
         return json_reply({**await self._core.offload(stats.result), "recorder": recorder})
 

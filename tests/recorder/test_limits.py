@@ -107,6 +107,7 @@ async def test_an_endless_stream_stops_growing(piece):
         await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
         for _ in range(30_000):
             await send({"type": "http.response.body", "body": bytes(bytearray(piece)), "more_body": True})
+        assert peak() < 5 * MIB
         await send({"type": "http.response.body", "body": b"\n\n" + DONE, "more_body": True})
 
     async def discard(message):
@@ -115,7 +116,6 @@ async def test_an_endless_stream_stops_growing(piece):
     _, wrapped = recorded(app, max_body_bytes=100_000, max_bytes=2 * MIB)
     with traced():
         await call(wrapped, on_send=discard)
-        assert peak() < 5 * MIB
     (record,) = await listed(wrapped)
     assert record["truncated"] and record["state"] == "completed" and len(record["response"]) <= 100_000
 
