@@ -33,6 +33,7 @@ def proxy(upstream: str, host: str, port: int, save: str | None, token: str | No
     import uvicorn
 
     from asgi_recorder._proxy.app import Proxy
+    from asgi_recorder._proxy.protocol import Protocol
     from asgi_recorder._proxy.upstream import Upstream
 
     if not is_base_url(upstream):
@@ -59,7 +60,7 @@ def proxy(upstream: str, host: str, port: int, save: str | None, token: str | No
         _set_up_logging(origin)
         config = uvicorn.Config(
             Proxy(target, recorder, is_loopback(address)),
-            http="httptools",
+            http=Protocol,
             ws="none",
             lifespan="on",
             log_config=None,
@@ -96,7 +97,9 @@ def _set_up_logging(origin: str) -> None:
     def is_news(record: logging.LogRecord) -> bool:
         """A reply that the upstream or Ctrl-C cut short is in the records, and is no fault of the proxy."""
         is_cancelled = record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError)
-        return not is_cancelled and not any(words in str(record.msg) for words in ("without completing", "WebSocket"))
+        return not is_cancelled and not any(
+            words in str(record.msg) for words in ("without completing", "WebSocket", "upgrade")
+        )
 
     logging.basicConfig(level=logging.WARNING, format="%(message)s", stream=sys.stderr)
     logger.addFilter(with_origin)

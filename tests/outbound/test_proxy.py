@@ -18,7 +18,7 @@ from asgi_recorder.client import Client
 from tests.support.asgi import CHAT, chat_reply, chat_stream, host, question, text_of
 from tests.support.models import demo_model
 from tests.support.parts import program
-from tests.support.servers import free_port, serve, spawn, wait_until
+from tests.support.servers import eventually, free_port, serve, spawn, wait_until
 
 KEY = "sk-made-up-marker"
 STREAM = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -108,6 +108,16 @@ def test_credentials_are_forwarded_and_never_stored_and_hop_by_hop_headers_are_d
     ]
     assert text_of(proxy.last()) == "hello"
     assert KEY not in json.dumps(proxy.last().to_dict()) + proxy.output
+
+
+def test_offer_to_upgrade_is_dropped_and_the_body_kept(pair):
+    """Java's client makes one with every plain request."""
+    proxy, upstream = pair
+    upstream.answer(whole())
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAEAAEAA"}
+    assert httpx2.post(proxy.url + CHAT, content=question(), headers=offer, trust_env=False).content == b"ok"
+    ((_, headers, body, _),) = upstream.seen
+    assert body == question() and not offer.keys() & headers.keys()
 
 
 def test_each_chunk_is_passed_on_before_the_next_exists(pair):
@@ -244,6 +254,21 @@ def test_failed_upstream_gives_502_and_a_record_that_is_saved(tmp_path):
     assert (reply.status_code, reply.json()["error"]["message"][-19:]) == (502, "connection refused.")
     (record,) = map(json.loads, saved.read_text().splitlines())
     assert (record["state"], record["status_code"], record["request"]) == ("failed", 502, body.decode())
+
+
+def test_shutdown_in_mid_stream_is_quiet_and_saves_what_had_come(tmp_path):
+    saved, release = tmp_path / "saved.jsonl", threading.Event()
+    endless = host(b"".join(chat_stream("half")[:2]), lambda: eventually(release.is_set, 90))
+    with serve(endless) as url, proxy_to(url, "--save", saved) as proxy:
+        with proxy.http.stream("POST", CHAT, content=question()) as reply:
+            chunks = reply.iter_raw()
+            next(chunks)
+            proxy.process.terminate()
+            proxy.process.wait(60)
+        release.set()
+        assert "Traceback" not in proxy.output
+    (record,) = map(json.loads, saved.read_text().splitlines())
+    assert (record["state"], text_of(record)) == ("disconnected", "half")
 
 
 def test_hosted_api_is_reached_by_verified_tls_below_its_base_path(tmp_path):
