@@ -67,7 +67,7 @@ def stats(source: Source, as_json: bool | None) -> None:
 @click.command()
 @with_source()
 @click.option("--format", type=click.Choice(list(FORMATS)), help="[default: by the name of FILE, or else jsonl]")
-@click.option("-o", "--output", metavar="FILE", help="Write here, for your eyes only, instead of to standard output.")
+@click.option("-o", "--output", metavar="FILE", help="Write to this file, which only you can then read.")
 @click.option("--base-url", metavar="URL", help="The service's address in HAR and curl.  [default: that of --url]")
 @click.option("--json", "as_json", is_flag=True, hidden=True)
 def export(source: Source, format: str | None, output: str | None, base_url: str | None, as_json: bool) -> None:
@@ -91,8 +91,8 @@ def export(source: Source, format: str | None, output: str | None, base_url: str
 
 def _save(pieces: Iterator[bytes], path: Path) -> None:
     """An export that fails halfway leaves the file that was there, and no half of its own."""
-    if path.exists() and not path.is_file():
-        with path.open("wb") as device:
+    if path.exists() and (not path.is_file() or str(path).startswith(("/dev/std", "/dev/fd/"))):
+        with path.open("ab") as device:
             return device.writelines(pieces)
     path = path.resolve()
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name[:64]}.")

@@ -64,13 +64,13 @@ class Source:
     def record(self, id: str) -> Record:
         """By its id, by an end of its id that no other has, or the newest for `last`."""
         if id == "last":
-            self.parameters = [*self.parameters, ("limit", "1")]
-            found = list(self.records())[-1:]
+            found = list(self._narrowed("limit", "1").records())[-1:]
         elif self.paths:
-            found = [record for record in self.records() if record.id.endswith(id)]
-        else:
-            found = [self.client.record(record.id) for record in self._best([row for row, _ in self.rows()], id)]
-        if not (found := self._best(found, id) if id != "last" else found):
+            found = _best([record for record in self.records() if record.id.endswith(id)], id)
+        elif not (found := _best(list(self._narrowed("id", id).records()), id)):
+            rows = _best([row for row, _ in self.rows()], id)
+            found = [record for row in rows for record in self._narrowed("id", row.id).records()]
+        if not found:
             raise click.ClickException("There is no record yet." if id == "last" else f"No record has the id {id}.")
         return found[0]
 
@@ -97,13 +97,10 @@ class Source:
                 raise client._service.stranger()
             yield from response.iter_bytes()
 
-    def _best(self, records: list[Record], id: str) -> list[Record]:
-        found = [one for one in records if one.id == id] or [one for one in records if id and one.id.endswith(id)]
-        # An id ends in a serial number, so `7` means -7 rather than -17.
-        found = [one for one in found if one.id.endswith(f"-{id}")] or found
-        if len(found) > 1:
-            raise click.ClickException(f"{len(found)} ids end in {id}, such as {found[0].id} and {found[1].id}.")
-        return found
+    def _narrowed(self, name: str, value: str) -> "Source":
+        narrow = Source(self._url, self._token, self.paths, [*self.parameters, (name, value)])
+        narrow._client = None if self.paths else self.client
+        return narrow
 
     def _stored(self) -> Iterator[Stored]:
         filter = Filter.parse(self.parameters)
@@ -125,6 +122,15 @@ class Source:
                     seen.add(stored.id)
                     yield stored
         yield from (stored for id, stored in in_flight.items() if id not in seen)
+
+
+def _best(records: list[Record], id: str) -> list[Record]:
+    found = [one for one in records if one.id == id] or [one for one in records if id and one.id.endswith(id)]
+    # An id ends in a serial number, so `7` means -7 rather than -17.
+    found = [one for one in found if one.id.endswith(f"-{id}")] or found
+    if len(found) > 1:
+        raise click.ClickException(f"{len(found)} ids end in {id}, such as {found[0].id} and {found[1].id}.")
+    return found
 
 
 def _read(path: str) -> Iterator[Stored]:

@@ -69,7 +69,8 @@ class Service:
         self.is_local = is_loopback(parts.hostname or "")
         # The dashboard's link, as it was logged, will do for a URL.
         token = token or parse_qs(parts.fragment).get("token", [""])[0] or unquote(parts.password or "")
-        token = token or os.environ.get("ASGI_RECORDER_TOKEN") or (read_token() if self.is_local else None)
+        variable = os.environ.get("ASGI_RECORDER_TOKEN", "").strip()
+        token = token or (variable if variable.lower() != "none" else None) or (read_token() if self.is_local else None)
         self.headers = {b"accept": b"application/json"}
         if token := (token or "").strip():
             if not token.isprintable():

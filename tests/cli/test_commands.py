@@ -42,8 +42,14 @@ def test_pipe_gets_one_record_a_line(cli, service, monkeypatch):
 
 def test_show_takes_an_id_its_end_or_last(cli, service):
     url, records = service
-    for id, index in ((records[4]["id"], 4), ("1", 0), ("11", 10), ("last", 10)):
+    for id, index in ((records[4]["id"], 4), (records[0]["id"].partition("-")[2], 0), ("last", 10)):
         assert cli("show", id, "--url", url).lines == [records[index]]
+
+
+def test_end_of_an_id_must_be_clear(cli, tmp_path):
+    (tmp_path / "f").write_text("\n".join(json.dumps({"id": id, "url": "/"}) for id in ("a-7", "a-17", "a-8", "b-8")))
+    assert cli("show", "7", "--file", tmp_path / "f").ids == ["a-7"]
+    assert "2 ids end in 8" in cli("show", "8", "--file", tmp_path / "f").err
 
 
 @pytest.mark.parametrize(
@@ -123,6 +129,7 @@ def test_export_that_fails_leaves_the_old_file(cli, tmp_path):
         ("replay 1 --to localhost", "--to must be"),
         ("replay 1 --to URL -H secret", "Name: value"),
         ("proxy localhost:1", "UPSTREAM must be"),
+        ("proxy URL --port 0 --save LICENSE/f", "--save"),
         ("proxy URL --port PORT", "address already in use"),
         ("proxy http://localhost:FREE --port FREE", "own address"),
         ("lst", "lst"),
