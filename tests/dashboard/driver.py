@@ -19,7 +19,7 @@ _QUIET = ["--disable-background-networking", "--disable-component-update", "--di
 
 
 def launch(playwright):
-    return playwright.chromium.launch(executable_path=program("chromium"), args=_QUIET)
+    return playwright.chromium.launch(executable_path=program("chromium"), args=[*_QUIET, "--disable-gpu"])
 
 
 def as_bytes(body):

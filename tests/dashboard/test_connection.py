@@ -7,6 +7,7 @@ from playwright.async_api import expect
 from tests.dashboard.driver import expect_listed, in_browser, visit
 from tests.support.asgi import CHAT, FEED, question
 from tests.support.servers import free_port, spawn
+from tests.support.valkey import Valkey
 
 pytestmark = in_browser
 
@@ -78,6 +79,23 @@ async def test_workers_that_do_not_share_are_pointed_out_and_lose_no_rows(page, 
         await page.wait_for_event("response", lambda response: response.url.endswith("/stats"))
         await expect_listed(page, "from this worker")
         await page.unroute_all(behavior="ignoreErrors")
+
+
+async def test_a_shared_store_shows_other_workers_records_and_says_when_redis_is_away(page, tmp_path):
+    with Valkey(tmp_path) as valkey, run_host(redis_url=valkey.url) as one, run_host(redis_url=valkey.url) as other:
+        await visit(page, f"{one.url}{FEED}/ui")
+        await page.request.post(other.url + CHAT, data=question("elsewhere"))
+        await expect_listed(page, "elsewhere")
+        await expect(page.locator("#scope")).to_contain_text("Finished records of all workers")
+        await expect(page.locator("#notices")).to_be_empty()
+
+        valkey.kill()
+        await expect(page.locator("#notices")).to_contain_text("Redis is unreachable")
+        valkey.start()
+        await expect(page.locator("#notices")).to_be_empty()
+        await page.request.post(other.url + CHAT, data=question("after"))
+        await expect_listed(page, "after")
+        await page.close()
 
 
 async def test_a_browsers_own_event_source_reads_the_feed_and_resumes(page, start):

@@ -181,6 +181,13 @@ async def test_long_text_is_folded_and_a_search_unfolds_its_match(page, service)
     assert await page.evaluate("[...CSS.highlights.get('found')].map(String)") == ["Needle"]
 
 
+async def test_fenced_code_is_set_apart_with_every_character_kept(page, service):
+    text = "Try **this**:\n```py\nx = {}\n```\nor\n```\nunfinished"
+    panel = await show(page, service, await service.chat(answer=text))
+    assert await panel.locator(".reply .text").text_content() == text
+    assert await panel.locator(".reply code").all_text_contents() == ["```py\nx = {}\n```", "```\nunfinished"]
+
+
 async def test_tabs_show_the_templated_prompt_the_json_as_sent_and_the_details(page, service):
     sent = b'{"seed":12345678901234567890,"a":1.0,"a":"q\\"\\\\","e":[],"messages":[{"role":"user","content":"hi"}]}'
     prompt = "<|im_start|>user\nhi<|im_end|>\n"

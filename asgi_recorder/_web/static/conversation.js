@@ -8,7 +8,7 @@ import { asList, asText, fullLength, isObject, isText, parse } from "./values.js
 const SPOKEN = ["system", "instructions", "messages", "input", "prompt", "suffix", "query", "documents", "texts"];
 const NOT_SETTINGS = [...SPOKEN, "model", "tools", "functions"];
 const MESSAGE_FIELDS = ["role", "name", "content", "type", "id", "status", "phase"];
-const VECTOR_HEAD = 6;
+const VECTOR_HEAD = 5;
 
 /** `{settings, tools, turns}`. The settings are the request's other fields, as [name, value] pairs. */
 export function readRequest(record) {

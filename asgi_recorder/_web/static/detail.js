@@ -57,6 +57,10 @@ export class Detail {
     this.#panel.focus();
   }
 
+  get isUnsettled() {
+    return this.#problem !== null || this.#record?.state === "in_flight";
+  }
+
   /** Called whenever the traffic may have changed. */
   paint() {
     if (this.id === null) return;
@@ -144,8 +148,8 @@ export class Detail {
     for (const id of ["shares", "timing", "tabs"]) byId(id).hidden = !record;
     if (!record) return fill(byId("title"), h("h2", "Exchange"));
     const route = `${record.method} ${endpoint(record)} · ${clock(record.started_at)}`;
-    const state = record.state === "completed" ? "" : ` · ${stateName(record)}`;
-    fill(byId("title"), statusBadge(record), h("h2", record.model), h("p", route + state));
+    const state = record.state === "completed" ? "" : `${stateName(record)} · `;
+    fill(byId("title"), statusBadge(record), h("h2", record.model), h("p", state + route));
     showTiming(byId("timing"), record);
     if (this.#record) byId("tab-prompt").hidden = record.annotations?.prompt == null;
   }

@@ -16,7 +16,9 @@ import { hasToken, promptForToken, setToken, takeTokenFromAddress } from "./toke
 import { Traffic } from "./traffic.js";
 
 const TICK_MS = 200;
-const SORT_MS = 100;
+// The model may share a processor with this page, so tokens are drawn in batches.
+const PAINT_MS = 50;
+const SORT_MS = 250;
 
 const traffic = new Traffic(schedule);
 const list = new List(select);
@@ -25,18 +27,20 @@ const filterBar = new FilterBar(applyFilters);
 const detail = new Detail(traffic, (name, value) => setFilters([[name, value]]));
 
 let isScheduled = false;
+let paintedAt = 0;
 let isPaused = false;
-/** The rows on show: the `rows` and `version` of the traffic that they were taken from, when, and their ids. */
-let shown = { source: null, version: -1, at: -Infinity, ids: new Set() };
+/** The rows on show: the `rows` and `version` of the traffic that they were taken from, and when. */
+let shown = { source: null, version: -1, at: -Infinity, ids: new Set(), hasLive: false };
 let seen = { stats: null, problem: null };
 
 function schedule() {
-  if (!isScheduled) requestAnimationFrame(paint);
+  if (!isScheduled) setTimeout(() => requestAnimationFrame(paint), paintedAt + PAINT_MS - performance.now());
   isScheduled = true;
 }
 
 function paint() {
   isScheduled = false;
+  paintedAt = performance.now();
   const isDue = !isPaused && shown.version !== traffic.version && performance.now() - shown.at > SORT_MS;
   if (isDue || shown.source !== traffic.rows) showRows();
   list.paint();
@@ -49,11 +53,22 @@ function paint() {
   seen = { stats, problem };
 }
 
+/** Time alone changes what is in flight, and brings on what was put off. An idle page draws nothing. */
+function tick() {
+  if (detail.isUnsettled || (!isPaused && (shown.hasLive || shown.version !== traffic.version))) schedule();
+}
+
 function showRows() {
   const still = (row) => (row.live ? { ...row, live: { tail: row.live.tail }, pausedAt: now() } : row);
   const rows = [...traffic.rows.values()].map((row) => (isPaused ? still(row) : row));
   const isNewList = shown.source !== traffic.rows;
-  shown = { source: traffic.rows, version: traffic.version, at: performance.now(), ids: new Set(traffic.rows.keys()) };
+  shown = {
+    source: traffic.rows,
+    version: traffic.version,
+    at: performance.now(),
+    ids: new Set(traffic.rows.keys()),
+    hasLive: rows.some((row) => row.live),
+  };
 
   const isFiltered = traffic.filters.length > 0;
   const isEmpty = traffic.isLoaded && traffic.state !== "refused" && !rows.length;
@@ -148,4 +163,4 @@ takeTokenFromAddress();
 followAddress();
 reload();
 if (document.hidden) traffic.suspend();
-setInterval(schedule, TICK_MS);
+setInterval(tick, TICK_MS);

@@ -47,7 +47,8 @@ export class Reconciler {
     traffic.remove(finished.splice(0, Math.max(0, finished.length - stats.recorder.max_records)));
 
     await this.#checkInFlight(isOwn, stats.recorder.in_flight);
-    await this.#checkFinished(scope === "shared" ? finished : finished.filter(isOwn), before, stats);
+    // Without Redis a worker knows less than the store holds, and its silence proves nothing.
+    if (!degraded) await this.#checkFinished(scope === "shared" ? finished : finished.filter(isOwn), before, stats);
   }
 
   async #checkInFlight(isOwn, count) {

@@ -52,6 +52,7 @@ export function rowCells(row) {
         flag(row),
         h("span.model", row.model),
         h("span.endpoint", endpoint(row)),
+        h("span.api", row.direction === "outbound" ? `↗ ${row.upstream ?? ""}` : row.api),
         h("span.tail", h("bdi")),
       ),
     ),

@@ -43,7 +43,8 @@ export function showTotals(rows, isFiltered) {
 function notices({ state, problem, isDegraded, hasOtherWorkers, stats }) {
   return [
     state === "reconnecting" && `${explain(problem)} Trying again.`,
-    [401, 403].includes(problem?.status) && problem.message,
+    problem?.status === 401 && "The feed needs its token. Reload the page to be asked again.",
+    problem?.status === 403 && problem.message,
     isDegraded && "Redis is unreachable. Records of other workers may be missing until it is back.",
     hasOtherWorkers &&
       stats.recorder.scope === "process" &&

@@ -5,12 +5,13 @@ import { h, setText } from "./dom.js";
 import { foldedList, foldedText } from "./folding.js";
 import { plural } from "./format.js";
 import { codeBlock } from "./json.js";
-import { asText } from "./values.js";
+import { asText, isText } from "./values.js";
 
 const ROLES = ["system", "user", "assistant", "tool", "gap"];
 const REQUEST_CHARS = 1600;
 const REPLY_CHARS = 20_000;
 const SETTING_CHARS = 60;
+const FENCED = /(^```[^]*?(?:^```$|(?![^])))/m;
 
 export function requestView(record) {
   return orAsSent(record.request, () => {
@@ -138,7 +139,7 @@ function blockView(block, view) {
   switch (block.kind) {
     case "text":
       return [
-        block.text && proseFrame("text", foldedText(block.text, view.limit)),
+        block.text && proseFrame("text", [foldedText(block.text, view.limit)].flat().map(withFences)),
         block.sources?.length > 0 &&
           h(
             "ul.sources",
@@ -163,6 +164,11 @@ function blockView(block, view) {
     default:
       return [block.name && h("p.note", block.name), codeBlock(block.value)];
   }
+}
+
+/** Fenced code gets a fixed-width font. Every character stays, the fences too. */
+function withFences(piece) {
+  return isText(piece) ? piece.split(FENCED).map((part, index) => (index % 2 ? h("code", part) : part)) : piece;
 }
 
 function proseFrame(kind, text) {
