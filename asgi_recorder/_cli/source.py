@@ -54,7 +54,9 @@ class Source:
     def rows(self) -> list[tuple[Record, str]]:
         """Records without their bodies, oldest first, each with a line of its prompt."""
         if self.paths:
-            rows = [(Record.from_dict(stored.fields()), preview_of(stored.to_record())) for stored in self._stored()]
+            rows = [
+                (Record.from_dict(one.fields()), preview(_json.loads_object(one.request))) for one in self._stored()
+            ]
             return sorted(rows, key=lambda row: row[0].started_at)
         groups = self.client._get("", [*self.parameters, ("summary", "true")], list)
         records = self.client._service.records(groups)

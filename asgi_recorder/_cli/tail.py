@@ -101,7 +101,7 @@ class _Screen:
     def begin(self) -> None:
         if not self._has_begun:
             self._has_begun = True
-            self._out.print(self._rows.head(), soft_wrap=True)
+            self._rows.print_head()
 
     def pause(self) -> None:
         if self._speaker:
@@ -127,7 +127,7 @@ class _Screen:
 
     def _row(self, record: Record) -> None:
         self.pause()
-        self._out.print(self._rows.row(record, preview_of(record)), soft_wrap=True)
+        self._rows.print_row(record, preview_of(record), shows_error=True)
 
     def _catch_up(self, record: Record) -> None:
         """Prints what came with no deltas: before this connection, or in a reply that was not streamed."""

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
@@ -16,6 +18,7 @@ from asgi_recorder._record import Record
 _STATE_STYLES = {"completed": "green", "failed": "red", "disconnected": "yellow", "in_flight": "cyan"}
 _ROLE_STYLES = {"user": "blue", "assistant": "green", "system": "magenta", "tool": "yellow", "error": "red"}
 _LEAST_PROMPT = 16
+_ROWS_A_WRITE = 200
 _GAP = "  "
 
 
@@ -59,36 +62,41 @@ class Rows:
             if sum(width + len(_GAP) for width in self._widths.values()) + _LEAST_PROMPT > out.width:
                 self._widths.pop(name, None)
 
-    def head(self) -> Text:
-        return self._line({name: name for name in self._widths}, {}, Text("PROMPT"), "bold")
+    def print_head(self) -> None:
+        self._print({name: name for name in self._widths}, dict.fromkeys([*self._widths, "PROMPT"], "bold"), "PROMPT")
 
-    def row(self, record: Record, prompt: str) -> Text:
-        last = Text(one_line(prompt))
-        if record.error:
-            last = Text(one_line(" ".join(error_message(record.error)[:400].split())), "red")
-        return self._line(_cells(record), {"ID": "dim", "STATUS": _STATE_STYLES.get(record.state, "")}, last)
+    def print_row(self, record: Record, prompt: str, shows_error: bool = False) -> None:
+        styles = {"ID": "dim", "STATUS": _STATE_STYLES.get(record.state, "")}
+        if shows_error and record.error:
+            prompt, styles["PROMPT"] = " ".join(error_message(record.error)[:400].split()), "red"
+        self._print(_cells(record), styles, one_line(prompt))
 
-    def _line(self, cells: dict[str, str], styles: dict[str, str], last: Text, style: str = "") -> Text:
-        line = Text(style=style)
+    def _print(self, cells: dict[str, str], styles: dict[str, str], last: str) -> None:
+        """As bare segments, since rich's layout of a `Text` takes several times as long."""
+        line, room = [], self._out.width
         for column in _COLUMNS:
-            if (width := self._widths.get(column.title)) is not None:
-                text = cells[column.title]
-                if column.title == "MODEL" and cell_len(text) > width:
-                    text = set_cell_size(text, width - 1) + "…"
-                width = self._widths[column.title] = max(width, cell_len(text))
-                padding = " " * (width - cell_len(text))
-                line.append(padding + text if column.is_number else text + padding, styles.get(column.title))
-                line.append(_GAP)
-        last.truncate(max(self._out.width - line.cell_len, 1), overflow="ellipsis")
-        line.append(last).rstrip()
-        return line
+            if (width := self._widths.get(name := column.title)) is not None:
+                text = _clipped(cells[name], width) if name == "MODEL" else cells[name]
+                width = self._widths[name] = max(width, length := cell_len(text))
+                padding = " " * (width - length)
+                line.append((name, (padding + text if column.is_number else text + padding) + _GAP))
+                room -= width + len(_GAP)
+        line.append(("PROMPT", _clipped(last, max(room, 1)) + "\n"))
+        segments = [Segment(text, Style.parse(styles[name]) if name in styles else None) for name, text in line]
+        self._out.print(Segments(segments), crop=False)
 
 
 def print_rows(out: Console, rows: list[tuple[Record, str]]) -> None:
     layout = Rows(out, [record for record, _ in rows])
-    with out:
-        for line in (layout.head(), *(layout.row(*row) for row in rows)):
-            out.print(line, soft_wrap=True)
+    layout.print_head()
+    for start in range(0, len(rows), _ROWS_A_WRITE):
+        with out:
+            for row in rows[start : start + _ROWS_A_WRITE]:
+                layout.print_row(*row)
+
+
+def _clipped(text: str, width: int) -> str:
+    return text if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
 
 
 def _cells(record: Record) -> dict[str, str]:

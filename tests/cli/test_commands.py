@@ -11,7 +11,7 @@ import pytest
 from asgi_recorder import Recorder, RecorderMiddleware
 from asgi_recorder._cli.main import commands
 from tests.cli.support import COMMAND, SAMPLE, terminal
-from tests.support.asgi import call, chat_reply, chat_stream, host, question, recorded
+from tests.support.asgi import call, chat_reply, chat_stream, frame, host, question, recorded
 from tests.support.parts import ROOT
 from tests.support.servers import eventually, free_port, serve
 
@@ -180,6 +180,28 @@ def test_live_tail_shows_text_once_as_it_comes_and_ends_quietly():
     _, started, text, finished = screen.text.splitlines()
     assert "running" in started and finished.startswith(started.split()[0])
     assert text.isprintable() and text.count("first") == 1 and text.endswith("[/]z")
+
+
+def test_tail_keeps_its_remarks_out_of_the_json(cli):
+    events = {
+        "connected": {},
+        "dropped": {"count": 2},
+        "degraded": {"degraded": True},
+        "delta": {"id": "a", "text": "x"},
+        "new_request": [{"records": [{"id": "a", "url": "/"}]}],
+    }
+    frames = [f"event: {name}\nid: 1\n".encode() + frame(data) for name, data in events.items()]
+    apps = iter([host(*frames), host(status=503), host(*frames[:1], b""), host(status=403)])
+
+    async def app(scope, receive, send):
+        await next(apps)(scope, receive, send)
+
+    with serve(app, lifespan="off") as url:
+        result = cli("tail", "--live", "--url", url)
+    assert [(line.get("event"), line["id"]) for line in result.lines] == [("delta", "a"), (None, "a")]
+    remarks = ["Missed 2 records", "shared store is out of reach", "Trying again", "Connected again", "answered 403"]
+    assert all(words in line for words, line in zip(remarks, result.err.splitlines(), strict=True))
+    assert result.code == 1
 
 
 @pytest.mark.parametrize("command", ["tail --include-existing", "list", "list --text", "export"])
