@@ -42,10 +42,13 @@ def serve_command(model: str, host: str, port: int, no_record: bool, **options: 
     """Serves MODEL: a GGUF file, a folder of them, a YAML config, or a Hugging Face owner/repo[:quant]."""
     try:
         recorder = None if no_record else Recorder()
+    except (ValueError, MissingExtra) as error:
+        raise click.ClickException(str(error)) from None
+    try:
         with bind(host, port) as listener:
             engine = create_app(model, **options)
             serve(RecorderMiddleware(engine, recorder=recorder) if recorder else engine, listener, _announce)
-    except (ModelError, MissingExtra, ValueError) as error:
+    except (ModelError, MissingExtra) as error:
         raise click.ClickException(str(error)) from None
 
 

@@ -31,7 +31,7 @@ class Engine:
         self.traffic = Traffic(max_queue)
         self.pool = Pool(self.traffic, max_loaded, idle_timeout)
         self._models = {spec.name: Model(spec) for spec in specs}
-        self._embedders = {name: Model(model.spec.configured(embeddings=True)) for name, model in self._models.items()}
+        self._embedders = {name: Model(model.spec.as_embedder()) for name, model in self._models.items()}
         self._only = next(iter(self._models.values())) if len(specs) == 1 else None
         self._created = int(time.time())
 
@@ -40,11 +40,14 @@ class Engine:
         if self._only is None:
             log().info("Serving %d models, each loaded when it is asked for: %s.", len(self._models), self._names())
             return
+        self._only.log_failure = False
         try:
             async with self.pool.lease(self._only, queued=False):
                 pass
         except RequestError as error:
             raise ModelError(error.message) from None
+        finally:
+            self._only.log_failure = True
 
     def choose(self, name: str, *, embedding: bool = False) -> Model:
         """A name can pick among the configured models, and do nothing else."""
@@ -83,7 +86,7 @@ class Engine:
                 if runner.slots.full:
                     self.traffic.check_room()
             with stage("prepare"):
-                prompts = await prepare(request, config, runner)
+                prompts = await prepare(request, config, runner, exchange.body_size)
                 annotate(prompt=prompts[0].text if len(prompts) == 1 else [prompt.text for prompt in prompts])
                 check_context(prompts, request, runner)
             with stage("build"):

@@ -13,6 +13,8 @@ from starlette.types import Message, Receive, Scope, Send
 from gguf_engine._errors import RequestError
 
 MAX_CORRELATION_ID = 256
+STALL_TIMEOUT = 60.0
+"""A client that reads nothing for this long, or up to twice as long, is dropped: it would keep its model loaded."""
 
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
@@ -25,12 +27,14 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.headers = Headers(scope=scope)
         self.reply_headers: dict[str, str] = {}
+        self.body_size = 0
         self.streaming = False
         self.answered = False
         self.last_words: Callable[[RequestError], bytes] | None = None
         """How the stream that is under way reports an error."""
         self._receive = receive
         self._send = send
+        self._unsent: Message | None = None
 
     def read_correlation_id(self) -> None:
         if given := self.headers.get("x-correlation-id"):
@@ -62,6 +66,7 @@ class Exchange:
             if len(body) > limit:
                 raise too_large
             if not message.get("more_body"):
+                self.body_size = len(body)
                 return bytes(body)
 
     async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
@@ -70,7 +75,12 @@ class Exchange:
         # Servers report a disconnect after a whole reply too, while the work may still be handing back its slot.
         watcher.add_done_callback(lambda _: self.answered or task.cancel())
         try:
-            await asyncio.wait([task])
+            stalled = None
+            while not task.done():
+                if stalled is not None and stalled is self._unsent:
+                    task.cancel()
+                stalled = self._unsent
+                await asyncio.wait([task], timeout=STALL_TIMEOUT)
         finally:
             watcher.cancel()
             task.cancel()
@@ -97,10 +107,12 @@ class Exchange:
         await self._pass({"type": "http.response.start", "status": status, "headers": encoded})
 
     async def _pass(self, message: Message) -> None:
+        self._unsent = message
         try:
             await self._send(message)
         except OSError:
             raise ClientGone from None
+        self._unsent = None
 
     async def _until_disconnect(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

@@ -1,6 +1,5 @@
 """The HTTP routes. Each reads and validates a request, hands it to the engine, and reports whatever goes wrong."""
 
-import asyncio
 import hmac
 import re
 from collections.abc import Awaitable, Callable, Mapping
@@ -16,7 +15,7 @@ from gguf_engine._exchange import ClientGone, Exchange
 from gguf_engine._log import log
 from gguf_engine._pipeline import utility
 from gguf_engine._pipeline.prepare import prepare_chat
-from gguf_engine._requests.base import Request, read_json
+from gguf_engine._requests.base import Request, crunch, read_json
 from gguf_engine._requests.chat import ChatRequest
 from gguf_engine._requests.completion import CompletionRequest
 from gguf_engine._requests.messages import CountTokensRequest, MessagesRequest
@@ -28,9 +27,6 @@ from gguf_engine._writers.messages import MessagesWriter
 from gguf_engine._writers.openai import ChatWriter, CompletionWriter
 from gguf_engine._writers.responses import ResponsesWriter
 from gguf_engine._writers.writer import new_id
-
-LARGE_BODY = 2**18
-"""Bytes above which a body is checked in a thread, so that the host's other requests go on."""
 
 Handler = Callable[[Engine, Any, Exchange], Awaitable[None]]
 
@@ -46,24 +42,29 @@ async def chat(engine: Engine, request: ChatRequest, exchange: Exchange) -> None
 
 
 async def responses(engine: Engine, request: ResponsesRequest, exchange: Exchange) -> None:
-    await engine.generate(request.as_chat(), exchange, lambda jobs: ResponsesWriter(request, jobs))
+    as_chat = await crunch(exchange.body_size, request.as_chat)
+    await engine.generate(as_chat, exchange, lambda jobs: ResponsesWriter(request, jobs))
 
 
 async def messages(engine: Engine, request: MessagesRequest, exchange: Exchange) -> None:
-    await engine.generate(request.as_chat(), exchange, lambda jobs: MessagesWriter(request, jobs))
+    as_chat = await crunch(exchange.body_size, request.as_chat)
+    await engine.generate(as_chat, exchange, lambda jobs: MessagesWriter(request, jobs))
 
 
 async def count_tokens(engine: Engine, request: CountTokensRequest, exchange: Exchange) -> None:
-    as_chat, config = request.as_chat(), engine.choose(request.model).spec.config
+    as_chat = await crunch(exchange.body_size, request.as_chat)
+    config = engine.choose(request.model).spec.config
 
     async def count(runner: Runner) -> dict[str, int]:
-        return {"input_tokens": (await prepare_chat(as_chat, config, runner)).size}
+        return {"input_tokens": (await prepare_chat(as_chat, config, runner, exchange.body_size)).size}
 
     await _answer(engine, request, exchange, count)
 
 
 async def embeddings(engine: Engine, request: EmbeddingRequest, exchange: Exchange) -> None:
-    await _answer(engine, request, exchange, lambda runner: utility.embed(request, runner, engine.traffic))
+    await _answer(
+        engine, request, exchange, lambda runner: utility.embed(request, runner, engine.traffic, exchange.body_size)
+    )
 
 
 async def tokenize(engine: Engine, request: TokenizeRequest, exchange: Exchange) -> None:
@@ -143,7 +144,7 @@ class Endpoint:
         if self.request_type is None:
             return await self.handler(self.engine, scope["path_params"], exchange)
         body = await exchange.read_body(self.guard.max_request_bytes)
-        request = await asyncio.to_thread(self._parse, body) if len(body) > LARGE_BODY else self._parse(body)
+        request = await crunch(len(body), lambda: self._parse(body))
         exchange.report_unknown(request.unknown)
         await exchange.while_connected(self._run(request, exchange))
 

@@ -1,8 +1,10 @@
 import json
 import socket
+import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from gguf_engine import ModelError, create_app
@@ -138,3 +140,36 @@ def test_a_cancel_and_a_quick_retry_never_enter_the_model_together():
             assert b'"stop_type": "eos"' in reply.read()
         server.shutdown()
     assert (llm.overlaps, llm.batches) == (0, 2)
+
+
+def write_ggml(path, width=32):
+    """A GPT-2 of one layer in the format before GGUF, whose output bias makes it say `a` for ever."""
+    tokens = [bytes([byte]) for byte in range(32, 127)]
+    shapes = {"wpe": (64, width), "ln_f/g": (width,)}
+    for name, inputs, outputs in [
+        ("attn/c_attn", 1, 3),
+        ("attn/c_proj", 1, 1),
+        ("mlp/c_fc", 1, 4),
+        ("mlp/c_proj", 4, 1),
+    ]:
+        shapes |= {f"h0/{name}/w": (outputs * width, inputs * width), f"h0/{name}/b": (outputs * width,)}
+    shapes |= {f"h0/ln_{number}/{part}": (width,) for number in (1, 2) for part in "gb"}
+    tensors = {name: np.zeros(shape, "<f4") for name, shape in shapes.items()}
+    tensors |= {"wte": np.zeros((len(tokens), width), "<f4"), "ln_f/b": np.ones(width, "<f4")}
+    tensors["wte"][tokens.index(b"a")] = 1
+    data = b"lmgg" + struct.pack("<7i", len(tokens), 64, width, 4, 1, 0, len(tokens))
+    data += b"".join(struct.pack("<i", 1) + token for token in tokens)
+    for name, tensor in tensors.items():
+        data += struct.pack(f"<{3 + tensor.ndim}i", tensor.ndim, len(name) + 6, 0, *tensor.shape[::-1])
+        data += f"model/{name}".encode() + tensor.tobytes()
+    path.write_bytes(data)
+    return path
+
+
+def test_a_ggml_file_runs_once_its_type_is_known(tmp_path):
+    with pytest.raises(ModelError, match="set `type` to one of gpt2"):
+        create_app(write_ggml(tmp_path / "model.bin"), backend="ctransformers")
+    with engine(write_ggml(tmp_path / "my-gpt-2.bin"), backend="ctransformers") as served:
+        assert served.model()["context_size"] == 64
+        reply = served.complete(prompt="Hi", max_tokens=3)
+        assert (text_of(reply), reply["usage"]["prompt_tokens"]) == ("aaa", 2)

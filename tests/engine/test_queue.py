@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import prometheus_client
 import pytest
 
-from gguf_engine import create_app
+from gguf_engine import _exchange, create_app
 from gguf_engine._pipeline import respond
 from gguf_engine._runners import machine
 from tests.engine.harness import CHAT, COMPLETIONS, HI, engine, reasons, text_of
@@ -126,7 +126,9 @@ def test_a_stream_is_kept_alive_while_a_long_prompt_is_read(scripted, monkeypatc
     assert text_of(chunks) == "Hello there, dear world"
 
 
-async def test_a_server_that_reports_a_disconnect_by_raising_frees_the_slot(model_file):
+@pytest.mark.parametrize("fault", ["raises", "stalls"])
+async def test_a_client_that_cannot_be_written_to_frees_the_slot(model_file, monkeypatch, fault):
+    monkeypatch.setattr(_exchange, "STALL_TIMEOUT", 0.1)
     app = create_app(model_file, parallel=1, threads=1, gpu_layers=0)
     scope = {"type": "http", "method": "POST", "path": CHAT, "headers": [(b"content-type", b"application/json")]}
 
@@ -138,7 +140,9 @@ async def test_a_server_that_reports_a_disconnect_by_raising_frees_the_slot(mode
         await app(dict(scope), incoming.get, send)
 
     async def broken(message):
-        raise OSError
+        if fault == "raises":
+            raise OSError
+        await asyncio.Event().wait()
 
     sent = asyncio.Queue()
     async with app.router.lifespan_context(app):

@@ -199,3 +199,15 @@ async def test_a_url_that_cannot_be_used_says_why(model_file, monkeypatch):
     monkeypatch.setattr(launch, "REMOTE_PATIENCE", 0.1)
     with pytest.raises(ModelError, match=f"at 127.0.0.1:{running.port} does not answer"):
         await start(running.url)
+
+
+def test_ctrl_c_interrupts_a_long_load(model_file, tmp_path):
+    slow = tmp_path / "llama-server"
+    slow.write_text("#!/bin/sh\nexec sleep 600\n")
+    slow.chmod(0o755)
+    with spawn(*SERVE, model_file, "--llama-server", slow, "--gpu-layers", 0, wait=False) as running:
+        [runner] = wait_until(lambda: runners(model_file, running.process.pid), timeout=120)
+        running.process.send_signal(signal.SIGINT)
+        running.process.wait(30)
+        wait_until(lambda: is_gone(runner))
+        assert "Traceback" not in running.output

@@ -32,8 +32,8 @@ def test_the_cache_is_sized_by_its_types():
 
 def test_auto_gives_the_whole_context_first_and_spends_what_is_left_on_slots():
     roomy, snug, tight = (fit(Config(), DENSE, gib * GIB, []) for gib in (512, 40, 16))
-    assert (roomy.context, roomy.cache_tokens, roomy.slots, roomy.prompt_cache) == (2**17, 2**19, 8, 2 * GIB)
-    assert (snug.context, snug.cache_tokens, snug.shared) == (2**17, 140 * 1024, True)
+    assert (roomy.context, roomy.cache_tokens, roomy.slots, roomy.prompt_cache) == (2**17, 7 * 2**17, 7, 2 * GIB)
+    assert (snug.context, snug.cache_tokens, snug.shared) == (2**17, 2**17, True)
     assert (tight.context, tight.budget, tight.prompt_cache) == (None, 10.5 * GIB, 11 * GIB // 8)
 
 

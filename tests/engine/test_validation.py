@@ -1,8 +1,10 @@
+import random
+
 import pytest
 from starlette.testclient import TestClient
 
 from gguf_engine import create_app
-from tests.engine.harness import CHAT, COMPLETIONS, HI, WEATHER
+from tests.engine.harness import CHAT, CITY, COMPLETIONS, HI, WEATHER
 from tests.engine.scripted import write_scripted
 
 BASES = {CHAT: {"messages": HI}, COMPLETIONS: {"prompt": "Hi"}}
@@ -231,3 +233,78 @@ def test_an_unknown_field_is_accepted_and_named_in_a_header(scripted):
 def test_half_an_emoji_in_a_request_is_replaced(scripted):
     response = scripted.http.post(COMPLETIONS, content=rb'{"model":"m","prompt":"a\ud83d","echo":true}', headers=JSON)
     assert response.json()["choices"][0]["text"].startswith("a\ufffd")
+
+
+CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+SCHEMA = {"type": "json_schema", "name": "a", "schema": CITY}
+RICH_REQUESTS = {
+    COMPLETIONS: {"prompt": ["a"], "echo": True, "logprobs": 1, "stop": ["x"], "logit_bias": {"9": 1}, "seed": 1},
+    CHAT: {
+        "messages": [
+            *HI,
+            {"role": "assistant", "tool_calls": [CALL]},
+            {"role": "tool", "tool_call_id": "1", "content": "a"},
+        ],
+        "tools": [WEATHER],
+        "tool_choice": named("weather"),
+        "chat_template_kwargs": {"enable_thinking": True},
+    },
+    "/v1/responses": {
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+            {"type": "reasoning", "content": []},
+        ],
+        "text": {"format": SCHEMA},
+        "reasoning": {"effort": "low"},
+    },
+    "/v1/messages": {
+        "messages": [
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "weather", "input": {"a": 1}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "a"}]},
+        ],
+        "system": "a",
+        "tools": [{"name": "weather", "input_schema": CITY}],
+        "thinking": {"type": "enabled", "budget_tokens": 1},
+    },
+}
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    2**63,
+    1e300,
+    "",
+    "\0",
+    "a",
+    "#",
+    [],
+    [[]],
+    ["a"],
+    [None],
+    {},
+    {"type": []},
+    {"$ref": "#"},
+]
+
+
+def spoil(value, rng):
+    """A copy with one value somewhere in it replaced."""
+    if not value or not isinstance(value, dict | list) or rng.random() < 0.15:
+        return rng.choice(ODD_VALUES)
+    copy = value.copy()
+    key = rng.choice(list(copy) if isinstance(copy, dict) else range(len(copy)))
+    copy[key] = spoil(copy[key], rng)
+    return copy
+
+
+@pytest.mark.parametrize("path", RICH_REQUESTS)
+def test_a_spoiled_request_is_served_or_refused_and_never_breaks_anything(scripted, path):
+    rng, statuses = random.Random(path), set()
+    limit = {"max_output_tokens" if "responses" in path else "max_tokens": 2}
+    for _ in range(150):
+        key = rng.choice(list(RICH_REQUESTS[path]))
+        body = RICH_REQUESTS[path] | {key: spoil(RICH_REQUESTS[path][key], rng)} | limit
+        response = scripted.post(path, **body)
+        assert response.status_code in (200, 400), (body[key], response.text)
+        statuses.add(response.status_code)
+    assert (statuses, scripted.model()["restarts"]) == ({200, 400}, 0)

@@ -21,6 +21,10 @@ _SECTIONS: dict[str, Sequence[str]] = {
     "parameters.": [*Parameters.model_fields],
     "template.": [*Templates.model_fields],
 }
+_PASTE_FAULTS = (
+    (r"^[ -]*(\w+:)?\xa0", "replace the no-break space with a plain one"),
+    (r"^```", "remove the Markdown fence"),
+)
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -37,6 +41,13 @@ class _TextLoader(yaml.SafeLoader):
             seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
+        text = str(super().construct_scalar(node))
+        if isinstance(node, yaml.ScalarNode) and not node.style and re.fullmatch("[“‘„].*[”’“]", text):
+            problem = "curly quotes do not quote, so use straight ones"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return text
+
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         super().flatten_mapping(node)
         # A key that overrides a merged one is no duplicate when this mapping is read again.
@@ -51,9 +62,21 @@ _TextLoader.yaml_implicit_resolvers = {
 
 def read_configs(path: Path) -> list[Config]:
     """The models of a file that holds one mapping, a list of them, or several documents."""
+    text = read_text(path)
+    try:
+        return _parse(path, text)
+    except ModelError:
+        # What a paste from a web page leaves behind is hard to see, and the parser blames something else.
+        for pattern, cause in _PASTE_FAULTS:
+            if found := re.search(pattern, text, re.MULTILINE):
+                raise ModelError(f"{path}, line {text.count(chr(10), 0, found.start()) + 1}: {cause}.") from None
+        raise
+
+
+def _parse(path: Path, text: str) -> list[Config]:
     configs = []
     try:
-        loader = _TextLoader(read_text(path))
+        loader = _TextLoader(text)
         while loader.check_node() and (document := loader.get_node()):
             for node in document.value if isinstance(document, yaml.SequenceNode) else [document]:
                 if (data := loader.construct_document(node)) is not None:

@@ -23,6 +23,8 @@ SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
+# Many files label these as mere added tokens, though they open and close turns.
+_TURN_MARKER = re.compile(r"<\|\w+\|>|<(start|end)_of_turn>")
 _OLD_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 _BLOCKS = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
 
@@ -59,7 +61,11 @@ class Header:
     def control_tokens(self) -> dict[str, int]:
         kinds = self.metadata.get("tokenizer.ggml.token_type") or []
         pairs = enumerate(zip(self.vocabulary, kinds, strict=False))
-        return {text: number for number, (text, kind) in pairs if kind == TokenType.CONTROL and text}
+        return {
+            text: number
+            for number, (text, kind) in pairs
+            if text and (kind == TokenType.CONTROL or (kind == TokenType.USER_DEFINED and _TURN_MARKER.fullmatch(text)))
+        }
 
 
 def read_header(path: Path) -> Header:

@@ -45,6 +45,7 @@ class Model:
     failures: int = 0
     error: str = ""
     retry_at: float = 0.0
+    log_failure: bool = True
 
     def report(self) -> dict[str, Any]:
         report: dict[str, Any] = {"id": self.spec.name, "state": self.state, "restarts": self.restarts}
@@ -152,6 +153,8 @@ class Pool:
                 pass
         except ModelError as failure:
             error = str(failure)
+            if model.log_failure and not model.unload.is_set():
+                log().error("%s", error)
         except Exception as fault:
             log().exception("Loading %s failed.", model.spec.name)
             error = f"{model.spec.name} cannot be loaded: {fault}"

@@ -9,6 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 
 from gguf_engine._models.templates import Template
 
+EMBEDDING_CONTEXT = 2048
+
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
 
 
@@ -143,6 +145,12 @@ class ModelSpec(BaseModel):
     @property
     def generates_locally(self) -> bool:
         return not self.remote and not self.config.embeddings and self.config.backend == "llama.cpp"
+
+    def as_embedder(self) -> "ModelSpec":
+        """A chat model's settings for embedding, where an input must fit in one batch and so cannot be long."""
+        size = self.config.context_size
+        short = isinstance(size, int) and size < EMBEDDING_CONTEXT
+        return self.configured(embeddings=True, parallel="auto", context_size=size if short else "auto")
 
     def configured(self, **settings: Any) -> "ModelSpec":
         return self.model_copy(update={"config": self.config.model_copy(update=settings)})

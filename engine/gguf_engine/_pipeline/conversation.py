@@ -1,12 +1,13 @@
 """A chat's messages and tools in the form that templates expect, refusing what the model could not see."""
 
+import itertools
 from typing import Any
 
 from gguf_engine._errors import unsupported
 from gguf_engine._models.spec import Config
 from gguf_engine._models.templates import Template
 from gguf_engine._pipeline.forced_calls import calls_schema
-from gguf_engine._requests.chat import ChatRequest, ContentPart, Message
+from gguf_engine._requests.chat import ChatRequest, ContentPart, Message, ToolCall
 from gguf_engine._requests.generation import Generation
 from gguf_engine._runners.runner import Abilities
 
@@ -110,22 +111,28 @@ def _plain(message: Message, abilities: Abilities) -> dict[str, Any]:
     defuse = abilities.control_tokens.defuse
     plain = defuse(message.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True))
     plain["role"] = _ROLES.get(message.role, message.role)
-    parts = [_part(part, abilities) for part in message.content or ()]
+    parts: list[dict[str, Any]] = []
+    for is_media, run in itertools.groupby(message.content or (), lambda part: part.type in _MODALITIES):
+        if is_media:
+            parts += [_media(part, abilities) for part in run]
+        else:
+            parts.append({"type": "text", "text": defuse("\n".join(getattr(part, part.type) for part in run))})
     only_text = all(part["type"] == "text" for part in parts)
-    plain["content"] = "\n".join(part["text"] for part in parts) if only_text else parts
+    plain["content"] = "".join(part["text"] for part in parts) if only_text else parts
     if message.tool_calls:
         if not abilities.tool_history:
             raise unsupported("messages", f"they hold tool calls, and {_NO_TOOLS}")
-        fields = {"id": True, "type": True, "function": {"name", "arguments"}}
-        plain["tool_calls"] = [defuse(call.model_dump(include=fields)) for call in message.tool_calls]  # type: ignore[arg-type]
+        plain["tool_calls"] = [defuse(_call(call)) for call in message.tool_calls]
     return dict(plain)
 
 
-def _part(part: ContentPart, abilities: Abilities) -> dict[str, Any]:
-    value = getattr(part, part.type)
-    if isinstance(value, str):
-        return {"type": "text", "text": abilities.control_tokens.defuse(value)}
-    modality = _MODALITIES[part.type]
+def _call(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.function.name, "arguments": call.function.arguments or "{}"}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _media(part: ContentPart, abilities: Abilities) -> dict[str, Any]:
+    value, modality = getattr(part, part.type), _MODALITIES[part.type]
     if modality not in abilities.modalities:
         what = {"vision": "an image"}.get(modality, modality)
         raise unsupported("messages", f"they hold {what} ({part.type}), and this model has no `mmproj` that reads one")

@@ -14,7 +14,7 @@ from gguf_engine._runners.runner import Runner, parse_reply
 from gguf_engine._runners.slots import Slot
 from gguf_engine._traffic import Traffic
 
-Emit = Callable[[Event], Awaitable[None]]
+Emit = Callable[[list[Event]], Awaitable[None]]
 Item = TypeVar("Item")
 
 
@@ -66,9 +66,8 @@ async def _run(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
     if echo and job.score_prompt:
         echo.logprobs = await score_prompt(job.prompt.tokens, job.body["n_probs"], runner)
     if not job.max_tokens:
-        if echo:
-            await emit(echo)
-        await emit(Finish(job.index, "length", {}))
+        finish = Finish(job.index, "length", {})
+        await emit([echo, finish] if echo else [finish])
         return
     reader = Reader(job)
     response = await runner.client.open(job.path, job.body)
@@ -84,8 +83,8 @@ async def _run(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
             # Not before the runner has taken the job, since a refusal must come as a status and not in a stream.
             if echo:
                 events, echo = [echo, *events], None
-            for event in events:
-                await emit(event)
+            if events:
+                await emit(events)
     finally:
         if reader.finished and not reader.cut_short:
             response.close()
@@ -101,5 +100,5 @@ async def _check_schema(job: Job, runner: Runner) -> None:
         "logit_bias": [[not_json, 1e6]],
         "json_schema": job.body["json_schema"],
     }
-    if "#" in (await runner.client.call("/completion", body, blame=job.blame))["content"]:
+    if (await runner.client.call("/completion", body, blame=job.blame))["content"].strip() == "#":
         raise invalid(job.blame, f"llama.cpp cannot compile the JSON schema in `{job.blame}`, or nothing satisfies it.")

@@ -7,10 +7,11 @@ from gguf_engine._errors import RequestError, invalid, unsupported
 from gguf_engine._models.spec import Config
 from gguf_engine._models.templates import Template
 from gguf_engine._pipeline.conversation import chat_body, conversation, has_media, template_variables
+from gguf_engine._requests.base import crunch
 from gguf_engine._requests.chat import ChatRequest
 from gguf_engine._requests.completion import CompletionRequest
 from gguf_engine._requests.generation import Generation
-from gguf_engine._runners.runner import Runner, context_overflow
+from gguf_engine._runners.runner import Abilities, Runner, context_overflow
 
 LONGEST_TOKEN = 128
 """In characters. Text that could not fit even at this rate is refused without being tokenized."""
@@ -29,16 +30,18 @@ class Prompt:
     """The chat for the runner to render again, where it reads tool calls and reasoning out of the reply."""
 
 
-async def prepare(request: CompletionRequest | ChatRequest, config: Config, runner: Runner) -> list[Prompt]:
+async def prepare(
+    request: CompletionRequest | ChatRequest, config: Config, runner: Runner, body_size: int
+) -> list[Prompt]:
     if runner.abilities.only_embeds:
         raise unsupported("model", "this model makes embeddings, and generates no text")
     check_tokens(list(map(int, request.logit_bias)), runner, "logit_bias")
     if isinstance(request, ChatRequest):
-        return [await prepare_chat(request, config, runner)]
+        return [await prepare_chat(request, config, runner, body_size)]
     template = config.template.completion
     if request.reasoning_effort not in (None, "none") and not (template and "reasoning_effort" in template.variables):
         raise unsupported("reasoning_effort", "the model has no completion template that uses it")
-    return [await _prepare_completion(prompt, request, config, runner) for prompt in request.prompt]
+    return [await _prepare_completion(prompt, request, config, runner, body_size) for prompt in request.prompt]
 
 
 def check_context(prompts: list[Prompt], request: Generation, runner: Runner) -> None:
@@ -52,25 +55,29 @@ def check_tokens(tokens: list[int], runner: Runner, param: str) -> None:
         raise invalid(param, f"`{param}` has the token id {largest}, and this model's ids end at {size - 1}.")
 
 
-async def tokenize(text: str, runner: Runner, param: str) -> list[int]:
+def check_length(characters: int, runner: Runner, param: str) -> None:
     context = runner.abilities.context
-    if len(text) > max(context, 8192) * LONGEST_TOKEN:
-        raise context_overflow(len(text) // LONGEST_TOKEN, context, param, at_least=True)
+    if characters > max(context, 8192) * LONGEST_TOKEN:
+        raise context_overflow(characters // LONGEST_TOKEN, context, param, at_least=True)
+
+
+async def tokenize(text: str, runner: Runner, param: str) -> list[int]:
+    check_length(len(text), runner, param)
     return await runner.client.tokenize(text)
 
 
-async def prepare_chat(request: ChatRequest, config: Config, runner: Runner) -> Prompt:
+async def prepare_chat(request: ChatRequest, config: Config, runner: Runner, body_size: int) -> Prompt:
     abilities = runner.abilities
-    messages = conversation(request, config, abilities)
+    parts = (part for message in request.messages for part in message.content or ())
+    check_length(sum(len(part.text or "") for part in parts), runner, "messages")
+    messages = await crunch(body_size, lambda: conversation(request, config, abilities))
     if template := abilities.chat_template:
-        variables = template_variables(request, config, abilities, messages, template)
-        continued = messages[-1]["content"] if request.continue_final_message else ""
-        if request.continue_final_message:
-            variables = template_variables(request, config, abilities, messages[:-1], template)
-        text = _render(template, variables, "messages") + continued
+        continued = messages.pop()["content"] if request.continue_final_message else ""
+        variables = await crunch(body_size, lambda: template_variables(request, config, abilities, messages, template))
+        text = await crunch(body_size, lambda: _render(template, variables, "messages")) + continued
         tokens = await _tokenize_rendered(text, runner, "messages")
         return Prompt(text, tokens, len(tokens))
-    chat = chat_body(request, config, abilities, messages)
+    chat = await crunch(body_size, lambda: chat_body(request, config, abilities, messages))
     try:
         text = (await runner.client.call("/apply-template", chat, blame=_suspect(request)))["prompt"]
     except RequestError as error:
@@ -85,26 +92,33 @@ async def prepare_chat(request: ChatRequest, config: Config, runner: Runner) -> 
 
 
 async def _prepare_completion(
-    prompt: str | list[int], request: CompletionRequest, config: Config, runner: Runner
+    prompt: str | list[int], request: CompletionRequest, config: Config, runner: Runner, body_size: int
 ) -> Prompt:
-    abilities, template = runner.abilities, config.template.completion
+    abilities = runner.abilities
     if not isinstance(prompt, str):
         check_tokens(prompt, runner, "prompt")
         text = await runner.client.detokenize(prompt) if len(prompt) <= abilities.context else ""
         return Prompt(text, prompt, len(prompt), text)
-    text, defuse = prompt, abilities.control_tokens.defuse
+    check_length(len(prompt) + len(request.suffix), runner, "prompt")
+    text = await crunch(body_size, lambda: _completion_text(prompt, request, config, abilities))
+    tokens = await _tokenize_rendered(text, runner, "prompt")
+    return Prompt(text, tokens, len(tokens), prompt)
+
+
+def _completion_text(prompt: str, request: CompletionRequest, config: Config, abilities: Abilities) -> str:
+    """A prompt that goes to the model as it is may hold control tokens. One that goes into a template is text."""
+    defuse = abilities.control_tokens.defuse
     if request.suffix:
         if not abilities.infill:
             raise unsupported("suffix", "this model was not trained to fill in the middle")
         before, after, middle = abilities.infill
-        text = f"{before}{defuse(prompt)}{after}{defuse(request.suffix)}{middle}"
-    elif template:
+        return f"{before}{defuse(prompt)}{after}{defuse(request.suffix)}{middle}"
+    if template := config.template.completion:
         if request.echo and request.logprobs is not None:
             raise unsupported("logprobs", "with `echo` they would be those of the model's completion template")
         variables = template_variables(request, config, abilities, None, template) | {"input": defuse(prompt)}
-        text = _render(template, variables, "prompt")
-    tokens = await _tokenize_rendered(text, runner, "prompt")
-    return Prompt(text, tokens, len(tokens), prompt)
+        return _render(template, variables, "prompt")
+    return prompt
 
 
 async def _tokenize_rendered(text: str, runner: Runner, param: str) -> list[int]:

@@ -26,6 +26,10 @@ class Reader:
 
     def feed(self, data: bytes) -> list[Event]:
         events: list[Event] = []
+        if data.startswith(b"data: {") and data.find(b"\n") == len(data) - 2 and not self._decoder.size:
+            # Nearly every read is one whole frame.
+            self._read(orjson.loads(data[6:]), events)
+            return events
         for frame in self._decoder.feed(data):
             if not self.finished and frame.data != b"[DONE]":
                 self._read(orjson.loads(frame.data), events)

@@ -20,27 +20,35 @@ class Reply:
         self._sending = asyncio.Lock()
         self._kept_alive = time.monotonic()
 
-    async def emit(self, event: Event) -> None:
-        """The status line waits for the first event, so that a request which the runner refuses gets its own."""
-        writer, exchange = self._writer, self._exchange
-        writer.note(event)
-        if not writer.streamed:
+    async def emit(self, events: list[Event]) -> None:
+        """The status line waits for the first events, so that a request which the runner refuses gets its own.
+
+        Events that arrived together leave together, since a write to the socket is the dearest part of a token.
+        """
+        writer, first, data = self._writer, not self.begun, b""
+        for event in events:
+            writer.note(event)
+            if writer.streamed:
+                data += self._write(event) if self.begun else writer.opening() + self._write(event)
             self.begun = True
-            if writer.complete:
-                await exchange.send_json(writer.whole())
-            return
-        data = b"" if self.begun else writer.opening()
-        if type(event) is Delta:
-            data += writer.delta(event)
-        elif type(event) is Finish:
-            data += writer.finish(event) + (writer.closing() if writer.complete else b"")
-        elif self.begun and time.monotonic() - self._kept_alive > KEEPALIVE:
-            data += writer.keepalive(event.index)
-            self._kept_alive = time.monotonic()
-        if data or not self.begun:
-            self.begun, last = True, writer.complete
+        last = writer.complete
+        if not writer.streamed:
+            if last:
+                await self._exchange.send_json(writer.whole())
+        elif data or first:
             async with self._sending:
-                await exchange.send_chunk(data, last=last)
+                await self._exchange.send_chunk(data, last=last)
+
+    def _write(self, event: Event) -> bytes:
+        writer = self._writer
+        if isinstance(event, Delta):
+            return writer.delta(event)
+        if isinstance(event, Finish):
+            return writer.finish(event) + (writer.closing() if writer.complete else b"")
+        if time.monotonic() - self._kept_alive < KEEPALIVE:
+            return b""
+        self._kept_alive = time.monotonic()
+        return writer.keepalive(event.index)
 
     def failure(self, error: RequestError) -> bytes:
         return self._writer.failure(error)

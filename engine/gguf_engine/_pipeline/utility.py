@@ -8,7 +8,8 @@ from typing import Any
 from asgi_recorder import annotate
 from gguf_engine._errors import RequestError, invalid, stage, unsupported
 from gguf_engine._pipeline.dispatch import in_slots
-from gguf_engine._pipeline.prepare import check_tokens, tokenize
+from gguf_engine._pipeline.prepare import check_length, check_tokens, tokenize
+from gguf_engine._requests.base import crunch
 from gguf_engine._requests.utility import DetokenizeRequest, EmbeddingRequest, TokenizeRequest
 from gguf_engine._runners.runner import Runner, context_overflow
 from gguf_engine._runners.slots import Slot
@@ -17,12 +18,12 @@ from gguf_engine._traffic import Traffic
 MAX_TOKENIZE_CHARACTERS = 4 * 2**20
 
 
-async def embed(request: EmbeddingRequest, runner: Runner, traffic: Traffic) -> dict[str, Any]:
+async def embed(request: EmbeddingRequest, runner: Runner, traffic: Traffic, body_size: int) -> dict[str, Any]:
     annotate(config=runner.settings)
     with stage("prepare"):
         if runner.abilities.parameters is not None:
             raise unsupported("model", "embeddings need the llama.cpp backend")
-        inputs = [await _tokens(item, runner) for item in request.input]
+        inputs = [await _tokens(item, runner, body_size) for item in request.input]
     vectors: list[Any] = [None] * len(inputs)
 
     async def embed_one(index: int, _: Slot) -> None:
@@ -57,10 +58,13 @@ async def text_of(request: DetokenizeRequest, runner: Runner) -> dict[str, str]:
     return {"content": await runner.client.detokenize(request.tokens)}
 
 
-async def _tokens(item: str | list[int], runner: Runner) -> list[int]:
+async def _tokens(item: str | list[int], runner: Runner, body_size: int) -> list[int]:
     abilities = runner.abilities
-    tokens = await tokenize(abilities.control_tokens.defuse(item), runner, "input") if isinstance(item, str) else item
-    check_tokens(tokens, runner, "input")
+    if isinstance(item, str):
+        check_length(len(item), runner, "input")
+        tokens = await tokenize(await crunch(body_size, lambda: abilities.control_tokens.defuse(item)), runner, "input")
+    else:
+        check_tokens(tokens := item, runner, "input")
     if len(tokens) > abilities.context:
         raise context_overflow(len(tokens), abilities.context, "input")
     return tokens

@@ -1,9 +1,10 @@
 """What all requests share: how JSON becomes a typed request, and how a fault in it is worded."""
 
+import asyncio
 import json
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, NoReturn, Self
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, NoReturn, Self, TypeVar
 
 import orjson
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -14,6 +15,9 @@ from gguf_engine._errors import RequestError, invalid, unsupported
 
 MAX_DEPTH = 100
 INT32_MAX = 2**31 - 1
+LARGE_BODY = 2**17
+
+Result = TypeVar("Result")
 
 Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=0)]
@@ -60,6 +64,11 @@ class Request(Part):
     @property
     def unknown(self) -> list[str]:
         return [name for name in self.model_extra or () if name not in self.refused and name not in self.harmless]
+
+
+async def crunch(body_size: int, work: Callable[[], Result]) -> Result:
+    """Does work that grows with a request's size, in a thread if that is large, so that the host's loop goes on."""
+    return await asyncio.to_thread(work) if body_size > LARGE_BODY else work()
 
 
 def text_as(kind: str) -> BeforeValidator:

@@ -45,6 +45,7 @@ class OutOfMemory(ModelError):
 
 
 def launch(spec: ModelSpec, cancelled: threading.Event) -> Runner:
+    log().info("Loading %s.", spec.name)
     if spec.remote:
         runner = _connect(spec, cancelled)
     elif spec.config.backend == "ctransformers":

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from gguf.constants import PoolingType
 
 from gguf_engine._errors import ModelError
 from gguf_engine._models.header import Header
@@ -15,7 +16,9 @@ from gguf_engine._runners.process import Process, environment, python_script
 from gguf_engine._runners.sizing import LEAST_CONTEXT, MIB, Gpu, Sizes
 
 CPU_BATCH = 64
-"""llama.cpp notices a hang-up only between batches, and on a CPU larger ones are hardly faster."""
+"""llama.cpp notices a hang-up only between batches, and on a CPU larger ones are no faster."""
+FULL_BATCH = 512
+"""What llama.cpp computes at once, and what an image must fit in."""
 
 # What keeps the runner private, and what the engine's own accounting of context and slots relies on.
 _OWN_SETTINGS = re.compile(
@@ -118,14 +121,17 @@ def _settings(spec: ModelSpec, header: Header, sizes: Sizes, threads: int, proce
             # llama.cpp measures against all of the machine's memory, less this margin.
             settings["fit_params_target"] = max(0, psutil.virtual_memory().total - sizes.budget)
     if config.embeddings:
-        settings |= {"embedding": True, "n_batch": sizes.context, "n_ubatch": sizes.context, "cache_ram_mib": 0}
+        # Only an input that is pooled by its last token can be divided among batches.
+        batch = FULL_BATCH if header.number("pooling_type") == PoolingType.LAST else sizes.context
+        settings |= {"embedding": True, "n_batch": batch, "n_ubatch": batch, "cache_ram_mib": 0}
         if not header.number("pooling_type"):
             settings["pooling_type"] = "mean"
     elif spec.projector:
-        # An image must fit in one batch.
-        settings |= {"mmproj.path": str(spec.projector), "mmproj_use_gpu": sizes.gpu_layers > 0}
+        settings |= {"mmproj.path": str(spec.projector), "mmproj_use_gpu": sizes.gpu_layers > 0, "n_batch": FULL_BATCH}
     elif not sizes.gpu_layers:
         settings["n_batch"] = max(CPU_BATCH, sizes.slots)
+    elif sizes.gpu_layers <= header.number("block_count") or config.n_cpu_moe:
+        settings["n_batch"] = FULL_BATCH
     if template := chat_template(spec):
         settings["chat_template"] = template
     if sizes.gpu_layers:

@@ -106,6 +106,6 @@ def as_error(error: dict[str, Any], blame: str | None) -> RequestError:
 def context_overflow(tokens: int, context: int, param: str | None, *, at_least: bool = False) -> RequestError:
     message = (
         f"The prompt is too long: {'at least ' if at_least else ''}{tokens} tokens, and the maximum context length "
-        f"is {context} tokens, reply included. Shorten it, or raise context_size (--context-size)."
+        f"is {context} tokens, any reply included. Shorten it, or raise context_size (--context-size)."
     )
     return RequestError(400, "context_length_exceeded", message, param)

@@ -8,7 +8,7 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from gguf_engine._errors import ModelError
 from gguf_engine._models.header import Header
-from gguf_engine._models.spec import Config
+from gguf_engine._models.spec import EMBEDDING_CONTEXT, Config
 
 MIB = 2**20
 GPU_RESERVE = 1536 * MIB
@@ -18,8 +18,7 @@ SPLIT_CONTEXT = 16384
 """The context of a model that is divided between GPU and CPU, where each token of it costs layers."""
 AUTO_SLOTS = 8
 MAX_SLOTS = 256
-AUTO_CONTEXTS = 4
-"""How many whole contexts the automatic slots share, at most."""
+FEWEST_SLOTS = 4
 MAX_PROMPT_CACHE = 2048 * MIB
 
 _EXPERTS = re.compile(r"blk\.(\d+)\.ffn_\w+_(?:ch)?exps")
@@ -56,7 +55,7 @@ def fit(config: Config, header: Header, memory: int, gpus: Sequence[Gpu], projec
         asked = config.context_size if _stretches_context(config) else min(config.context_size, trained)
     if config.embeddings:
         # An input is embedded in one batch, whose buffers grow faster than the context does.
-        asked = asked or min(trained, 8192 if header.only_embeds else 2048)
+        asked = asked or min(trained, 8192 if header.only_embeds else EMBEDDING_CONTEXT)
 
     video = sum(max(0, gpu.free - GPU_RESERVE) for gpu in gpus)
     movable = weights - _experts_on_cpu(config, header)
@@ -87,8 +86,15 @@ def fit(config: Config, header: Header, memory: int, gpus: Sequence[Gpu], projec
         context = min(trained, max(affordable, LEAST_CONTEXT))
     padded = -(-context // 256) * 256
     if config.parallel == "auto":
-        slots = 1 if config.embeddings and not header.only_embeds else AUTO_SLOTS if affordable >= context else 4
-        wanted = padded * min(slots, AUTO_CONTEXTS)
+        wanted = min(padded * AUTO_SLOTS, affordable if share == 1 else affordable // 2)
+        if config.embeddings and not header.only_embeds:
+            slots, wanted = 1, padded
+        elif wanted // padded >= FEWEST_SLOTS:
+            # Slots with caches of their own are faster, since in a shared one each must step over the others' tokens.
+            slots = wanted // padded
+            wanted = slots * padded
+        else:
+            slots = AUTO_SLOTS if affordable >= context else FEWEST_SLOTS
     elif config.parallel > MAX_SLOTS:
         raise ModelError(f"`parallel` can be at most {MAX_SLOTS}, not {config.parallel}.")
     else:
