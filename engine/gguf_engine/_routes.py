@@ -1,5 +1,6 @@
 """The HTTP routes. Each reads and validates a request, hands it to the engine, and reports whatever goes wrong."""
 
+import contextlib
 import hmac
 import re
 from collections.abc import Awaitable, Callable, Mapping
@@ -129,7 +130,10 @@ class Endpoint:
             except RequestError as error:
                 await self._fail(error, exchange)
         except ClientGone:
-            pass
+            # Nobody hears it, but Starlette's BaseHTTPMiddleware raises when an app returns without a reply.
+            if not (exchange.streaming or exchange.answered):
+                with contextlib.suppress(ClientGone):
+                    await exchange.send_json({}, 499)
 
     async def _handle(self, scope: Scope, exchange: Exchange) -> None:
         exchange.read_correlation_id()

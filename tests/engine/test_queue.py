@@ -8,14 +8,18 @@ from contextlib import ExitStack
 
 import prometheus_client
 import pytest
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
 
+from asgi_recorder import RecorderMiddleware
 from gguf_engine import _exchange, create_app
 from gguf_engine._pipeline import respond
 from gguf_engine._runners import machine
-from tests.engine.harness import CHAT, COMPLETIONS, HI, engine, reasons, text_of
+from tests.engine.harness import CHAT, COMPLETIONS, HI, connect, engine, reasons, text_of
 from tests.engine.scripted import say
 from tests.support.models import demo_model
-from tests.support.servers import wait_until
+from tests.support.servers import serve, wait_until
 
 
 def metric(name, **labels):
@@ -39,13 +43,14 @@ def test_a_prompt_over_the_context_is_refused_and_one_near_it_ends_at_the_limit(
             assert (error["code"], error["param"]) == ("context_length_exceeded", "prompt")
             assert all(part in error["message"] for part in ("65 tokens", "64 tokens", "--context-size"))
         assert served.refusal(CHAT, messages=[{"role": "user", "content": "x" * 64}])["param"] == "messages"
-        assert "at least" in served.refusal(COMPLETIONS, prompt="x" * 2**21)["message"]
+        for length in (2**19, 2**21):
+            assert "at least" in served.refusal(COMPLETIONS, prompt="x y" * (length // 3))["message"]
         served.refusal(COMPLETIONS, temperature=9)
         assert served.health()["errors"] == {
-            "prepare": {"context_length_exceeded": 4},
+            "prepare": {"context_length_exceeded": 5},
             "validate": {"invalid_value": 1},
         }
-        assert metric("errors_total", stage="prepare", code="context_length_exceeded") == before + 4
+        assert metric("errors_total", stage="prepare", code="context_length_exceeded") == before + 5
 
         reply = served.complete(prompt=[80] * 60, max_tokens=20, logit_bias=say("forever"))
         assert (reply["usage"]["total_tokens"], reasons(reply)) == (64, ["length"])
@@ -149,3 +154,14 @@ async def test_a_client_that_cannot_be_written_to_frees_the_slot(model_file, mon
         await call({"stream": True, "temperature": 0, "logit_bias": say("forever")}, broken)
         await call({}, sent.put)
     assert sent.get_nowait()["status"] == 200
+
+
+def test_leaving_is_no_error_in_a_host_with_ordinary_http_middleware(model_file, caplog):
+    host = Starlette(middleware=[Middleware(BaseHTTPMiddleware, dispatch=lambda request, inner: inner(request))])
+    host.mount("/", create_app(model_file, parallel=1, threads=1, gpu_layers=0))
+    with serve(RecorderMiddleware(host, allow_local=True)) as url, connect(url) as served:
+        with send_and_hold(served, prompt="Hi", logit_bias=say("forever")):
+            served.wait_for_queue(waiting=0, running=1)
+        served.wait_for_queue(waiting=0, running=0)
+        assert (served.last_record()["state"], served.last_record()["status_code"]) == ("disconnected", 408)
+    assert "Exception" not in caplog.text

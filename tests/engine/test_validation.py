@@ -98,7 +98,8 @@ def allowed(mode, *tools):
 @pytest.mark.parametrize(
     ("body", "param"),
     [
-        *[({"messages": value}, "messages") for value in (None, [], "Hi")],
+        *[({"messages": value}, "messages") for value in (None, [], "Hi", HI * 10_001)],
+        ({"tools": [WEATHER] * 1001}, "tools"),
         ({"messages": ["Hi"]}, "messages[0]"),
         ({"messages": [{"content": "Hi"}]}, "messages[0].role"),
         ({"messages": [*HI, {"role": "robot", "content": "Hi"}]}, "messages[1].role"),

@@ -15,6 +15,7 @@ from gguf_engine._runners.runner import Abilities, Runner, context_overflow
 
 LONGEST_TOKEN = 128
 """In characters. Text that could not fit even at this rate is refused without being tokenized."""
+PIECE = 2**15
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,13 @@ def check_length(characters: int, runner: Runner, param: str) -> None:
 
 async def tokenize(text: str, runner: Runner, param: str) -> list[int]:
     check_length(len(text), runner, param)
+    context, counted = runner.abilities.context, 0
+    # llama.cpp can take minutes over megabytes of text and cannot be interrupted, so what may well be too long is
+    # first counted in pieces. A cut can add a token or two.
+    for start in range(0, len(text) if len(text) > max(PIECE, 5 * context) else 0, PIECE):
+        counted += len(await runner.client.tokenize(text[start : start + PIECE], add_special=False)) - 8
+        if counted > context + PIECE:
+            raise context_overflow(counted, context, param, at_least=True)
     return await runner.client.tokenize(text)
 
 

@@ -15,7 +15,7 @@ from gguf_engine._runners.runner import Runner, context_overflow
 from gguf_engine._runners.slots import Slot
 from gguf_engine._traffic import Traffic
 
-MAX_TOKENIZE_CHARACTERS = 4 * 2**20
+MAX_TOKENIZE_CHARACTERS = 2**20
 
 
 async def embed(request: EmbeddingRequest, runner: Runner, traffic: Traffic, body_size: int) -> dict[str, Any]:

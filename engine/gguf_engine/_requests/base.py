@@ -14,6 +14,8 @@ from asgi_recorder import _json
 from gguf_engine._errors import RequestError, invalid, unsupported
 
 MAX_DEPTH = 100
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1000
 INT32_MAX = 2**31 - 1
 LARGE_BODY = 2**17
 

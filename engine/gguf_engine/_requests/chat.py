@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, PlainValidator
 
 from gguf_engine._errors import invalid, unsupported
-from gguf_engine._requests.base import INT32_MAX, Name, Part, Positive, required, text_as
+from gguf_engine._requests.base import INT32_MAX, MAX_MESSAGES, MAX_TOOLS, Name, Part, Positive, required, text_as
 from gguf_engine._requests.generation import Generation
 
 
@@ -113,15 +113,15 @@ class ChatRequest(Generation):
         "echo": (False,),
     }
 
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: int | None = Field(default=None, ge=0, le=20)
-    tools: list[Tool] = Field(default_factory=list)
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Choice | None = None
     parallel_tool_calls: bool | None = None
-    functions: list[Function] = Field(default_factory=list)
+    functions: list[Function] = Field(default_factory=list, max_length=MAX_TOOLS)
     function_call: Choice | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     thinking_budget_tokens: int | None = Field(default=None, ge=-1, le=INT32_MAX)

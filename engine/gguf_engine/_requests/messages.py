@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import orjson
 from pydantic import Field
 
-from gguf_engine._requests.base import INT32_MAX, Name, Part, Positive, Request, required, text_as
+from gguf_engine._requests.base import INT32_MAX, MAX_MESSAGES, Name, Part, Positive, Request, required, text_as
 from gguf_engine._requests.chat import ChatRequest
 from gguf_engine._requests.generation import Effort, Sampling, Stop
 
@@ -91,7 +91,7 @@ class CountTokensRequest(Sampling, Request):
     )
     renamed: ClassVar[Mapping[str, str]] = {"response_format": "output_config.format"}
 
-    messages: list[Turn] = Field(min_length=1)
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Annotated[list[SystemBlock], text_as("text")] = Field(default_factory=list)
     max_tokens: Positive | None = None
     stream: bool = False

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from gguf_engine._errors import unsupported
-from gguf_engine._requests.base import Name, Part, Positive, Request, required, text_as
+from gguf_engine._requests.base import MAX_MESSAGES, Name, Part, Positive, Request, required, text_as
 from gguf_engine._requests.chat import ChatRequest
 from gguf_engine._requests.generation import Effort, Sampling
 
@@ -89,7 +89,7 @@ class ResponsesRequest(Sampling, Request):
         "reasoning_effort": "reasoning.effort",
     }
 
-    input: Annotated[list[Item], BeforeValidator(_text_as_message)] = Field(min_length=1)
+    input: Annotated[list[Item], BeforeValidator(_text_as_message)] = Field(min_length=1, max_length=MAX_MESSAGES)
     instructions: str | None = None
     max_output_tokens: Positive | None = None
     stream: bool = False
