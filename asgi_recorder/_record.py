@@ -1,6 +1,7 @@
 """A record in its two forms: `Record` for users, and `Stored`, the compact bytes that the recorder holds."""
 
 import dataclasses
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,7 +63,7 @@ class Record:
 
     def to_dict(self) -> dict[str, Any]:
         """The record as the feed sends it."""
-        fields = {name: getattr(self, name) for name in _FIELDS}
+        fields = dict(zip(_FIELDS, _values(self), strict=True))
         for name in ("response", "error"):
             if fields[name] is None:
                 del fields[name]
@@ -77,6 +78,7 @@ class Record:
 
 
 _FIELDS = tuple(item.name for item in dataclasses.fields(Record))
+_values = operator.attrgetter(*_FIELDS)
 
 
 def label(text: str) -> str:
@@ -130,7 +132,9 @@ class Stored:
         bodies = [_to_bytes(fields.pop(name, None)) for name in _BODIES] + [_json.dumps(fields.pop("annotations"))]
         if limit is not None:
             _check_types(record)
-            fields = {name: _bounded(value) for name, value in fields.items()}
+            if len(_json.dumps(fields)) > _MAX_FIELD_BYTES // 2:
+                fields = {name: _bounded(value) for name, value in fields.items()}
+            fields["model"] = label(record.model)
             fields["truncated"] = record.truncated or any(len(body) > limit for body in bodies if body)
             bodies = [body and shorten(body, limit) for body in bodies]
         request, response, error, annotations = bodies

@@ -16,7 +16,7 @@ FLUSH_SECONDS = 5.0
 
 _MAX_QUEUE_BYTES = 32 * 2**20
 _BATCH_BYTES = 1024 * 1024
-_LINGER_SECONDS = 0.02
+_LINGER_SECONDS = 0.05
 _IDLE_SECONDS = 5.0
 
 _sinks: "weakref.WeakSet[Sink[Any]]" = weakref.WeakSet()
