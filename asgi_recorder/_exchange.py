@@ -64,6 +64,8 @@ class Exchange:
         self.started_at = time()
         self.method: str = scope["method"]
         path: str = scope["path"]
+        if (root := scope.get("root_path")) and not path.startswith(root):  # as in a mount of Starlette before 0.33
+            path = root.rstrip("/") + path
         # The end of a path names its API.
         self.path = path if len(path) <= MAX_LABEL_CHARS else f"{path[: MAX_LABEL_CHARS - 35]}...{path[-32:]}"
         if query := scope.get("query_string"):
@@ -182,6 +184,10 @@ class Exchange:
                 self._core.finish(self)
         except Exception as fault:
             self.abandon(fault)
+
+    def discard(self) -> None:
+        self.ended = True
+        self._core.store.close(self)
 
     def abandon(self, error: Exception) -> None:
         """A fault of ours costs this record and nothing else."""

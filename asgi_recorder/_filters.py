@@ -13,6 +13,7 @@ from asgi_recorder._record import APIS, DIRECTIONS, STATES, Stored, label
 
 _CHOICES = {"api": APIS, "state": STATES, "direction": DIRECTIONS}
 _EXACT = ("id", "model", *_CHOICES, "instance", "correlation_id", "trace_id")
+NAMES = (*_EXACT, "status", "q", "since", "limit")
 _ANNOTATION = "annotation."
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _MAX_VALUE_CHARS = 4096
@@ -26,7 +27,7 @@ class BadParameter(ValueError):
 
 
 def is_filter(name: str) -> bool:
-    return name in (*_EXACT, "status", "q", "since", "limit") or name.startswith(_ANNOTATION)
+    return name in NAMES or name.startswith(_ANNOTATION)
 
 
 @dataclass

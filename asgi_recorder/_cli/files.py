@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import click
 
 from asgi_recorder import _json
-from asgi_recorder._reading import NotARecord, read_record, unwrap
+from asgi_recorder._foreign import NotARecord, read_record, unwrap
 from asgi_recorder._record import Stored
 
 MAX_VALUE_CHARS = 512 * 2**20

@@ -33,8 +33,8 @@ def proxy(upstream: str, host: str, port: int, save: str | None, token: str | No
     import uvicorn
 
     from asgi_recorder._proxy.app import Proxy
-    from asgi_recorder._proxy.protocol import Protocol
     from asgi_recorder._proxy.upstream import Upstream
+    from asgi_recorder._uvicorn import Protocol
 
     if not is_base_url(upstream):
         raise click.UsageError(

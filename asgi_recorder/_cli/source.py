@@ -12,7 +12,7 @@ from asgi_recorder._cli.output import say
 from asgi_recorder._dialects import preview
 from asgi_recorder._exports import FORMATS
 from asgi_recorder._filters import Filter
-from asgi_recorder._reading import unwrap
+from asgi_recorder._foreign import unwrap
 from asgi_recorder._record import Record, Stored
 from asgi_recorder._resend import DEFAULT_ORIGIN
 from asgi_recorder._stats import Stats

@@ -1,28 +1,27 @@
 """The feed's routes."""
 
-from functools import partial
 from urllib.parse import quote
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from asgi_recorder._capture import current
 from asgi_recorder._core import Core
 from asgi_recorder._filters import BadParameter, Filter, is_filter
 from asgi_recorder._log import logger
-from asgi_recorder._process import process
-from asgi_recorder._query import Query, Row
+from asgi_recorder._query import Query
 from asgi_recorder._record import Stored
 from asgi_recorder._selection import route_path
-from asgi_recorder._stats import Stats
 from asgi_recorder._web.access import Access, has_token
 from asgi_recorder._web.dashboard import dashboard_reply, to_dashboard
 from asgi_recorder._web.events import Subscription
 from asgi_recorder._web.export import export_reply
-from asgi_recorder._web.frames import FrameCache, group_head
+from asgi_recorder._web.frames import FrameCache
+from asgi_recorder._web.listing import list_reply, stats_reply
 from asgi_recorder._web.replies import HEADERS, Refusal, json_reply
 from asgi_recorder._web.shutdown import is_stopping
-from asgi_recorder._web.streaming import Streamed, Writer
+from asgi_recorder._web.streaming import Streamed
 
 _STREAM_HEADERS = {"cache-control": "no-store, no-cache, no-transform", "x-accel-buffering": "no"}
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
@@ -34,6 +33,7 @@ class Feed:
         self._access = Access(core.settings, core.faults)
         self._frames = FrameCache(core.settings.max_bytes // 16)
         self._subscribers = 0
+        self._routes = {"stream": self._stream, "stats": self._stats, "export": export_reply, "metrics": self._metrics}
         token = self._access.generated_token
         # A warning, since that is the lowest level that shows where logging was never set up.
         logger.warning(
@@ -53,6 +53,9 @@ class Feed:
 
     async def serve(self, route: str, scope: Scope, receive: Receive, send: Send) -> None:
         """`route` is the path below the feed's own."""
+        # Mounted in a host that records every path, the feed would otherwise fill with itself.
+        if (tap := current.get()) and tap.exchange:
+            tap.exchange.discard()
         try:
             reply = await self._reply(route, Request(scope, receive))
         except BadParameter as error:
@@ -78,21 +81,16 @@ class Feed:
         parameters = request.query_params.multi_items()
         if request.method == "DELETE":
             return await self._delete(parameters)
-        if name == "metrics":
-            return await self._metrics()
         query = Query(self._core, Filter.parse((key, value) for key, value in parameters if value and is_filter(key)))
-        if name == "stream" or (not name and "text/event-stream" in accept):
-            return self._stream(query, request)
-        if name == "stats":
-            return await self._stats(query)
-        if name == "export":
-            return export_reply(query, request.query_params.get("format") or "jsonl")
-        is_summary = _flag(request, "summary")
+        if not name and "text/event-stream" in accept:
+            name = "stream"
+        if name in self._routes:
+            return await self._routes[name](query, request)
+        render = Stored.to_summary if _flag(request, "summary") else Stored.to_json
         if not name:
-            listing = partial(_list, query, await query.rows(), is_summary)
-            return Streamed(listing, "application/json", {"x-recorder-degraded": "true"} if self._core.degraded else {})
+            return await list_reply(query, render)
         await self._core.catch_up()
-        if record := await query.view(name, Stored.to_summary if is_summary else Stored.to_json):
+        if record := await query.view(name, render):
             return json_reply(record)
         raise Refusal(404, "No record has this id. It may have been evicted.")
 
@@ -106,7 +104,7 @@ class Feed:
         self._frames.clear()
         return Response(status_code=204, headers=HEADERS)
 
-    def _stream(self, query: Query, request: Request) -> ASGIApp:
+    async def _stream(self, query: Query, request: Request) -> ASGIApp:
         settings = self._core.settings
         view = "summary" if _flag(request, "summary") else "full" if _flag(request, "full") else "abridged"
         flags = _flag(request, "include_existing"), _flag(request, "live")
@@ -129,51 +127,14 @@ class Feed:
 
         return counted
 
-    async def _metrics(self) -> Response:
+    async def _stats(self, query: Query, request: Request) -> ASGIApp:
+        return await stats_reply(query, self._subscribers)
+
+    async def _metrics(self, query: Query, request: Request) -> ASGIApp:
         if not self._core.metrics_text:
             raise Refusal(404, "Metrics are off. Turn them on with metrics=True.")
         text = await self._core.offload(self._core.metrics_text)
         return Response(text, headers=HEADERS, media_type="text/plain; version=0.0.4")
-
-    async def _stats(self, query: Query) -> Response:
-        stats = Stats()
-        async for fields in query.each(Stored.fields):
-            stats.add(fields)
-        store, settings = self._core.store, self._core.settings
-        recorder = {
-            "scope": "process",
-            "degraded": self._core.degraded,
-            "instance": process.name,
-            "records": len(store),
-            "max_records": settings.max_records,
-            "bytes": store.bytes,
-            "max_bytes": settings.max_bytes,
-            "in_flight": len(store.in_flight),
-            "in_flight_bytes": store.in_flight_bytes,
-            "subscribers": self._subscribers,
-            "evicted": store.evicted,
-            "dropped": self._core.faults.counts,
-            **(self._core.shared.figures() if self._core.shared else {}),
-        }
-        return json_reply({**await self._core.offload(stats.result), "recorder": recorder})
-
-
-async def _list(query: Query, rows: list[Row], is_summary: bool, out: Writer) -> None:
-    groups: dict[str, list[Row]] = {}
-    for row in rows:
-        groups.setdefault(row.model, []).append(row)
-    opener = b"["
-    for model, members in groups.items():
-        config = next((row.config for row in reversed(members) if row.config), None)
-        count = 0
-        for row in members:
-            if record := await query.view(row.key, Stored.to_summary if is_summary else Stored.to_json):
-                await out.write(b"," if count else opener + group_head(model, config))
-                await out.write(record)
-                count, opener = count + 1, b","
-        if count:
-            await out.write(b'],"count":%d}' % count)
-    await out.write(b"[]" if opener == b"[" else b"]")
 
 
 def _flag(request: Request, name: str) -> bool:

@@ -12,7 +12,7 @@ import httpx2
 
 from asgi_recorder import _json
 from asgi_recorder._filters import Filter, as_parameters
-from asgi_recorder._reading import NotARecord, read_record, unwrap
+from asgi_recorder._foreign import NotARecord, read_record, unwrap
 from asgi_recorder._record import Record
 from asgi_recorder._resend import DEFAULT_ORIGIN, is_base_url
 from asgi_recorder._token import read_token

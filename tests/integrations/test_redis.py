@@ -157,7 +157,7 @@ async def test_prefixes_keep_services_apart_and_redact_comes_first(worker, valke
     first, second = worker(redis_prefix="one", redact=redact), worker(redis_prefix="two")
     await send(first, "a", "secret")
     assert (await models(first), await models(second)) == ("a", "")
-    assert {key[:7] for key in valkey.client.keys()} == {b"one:v1:", b"two:v1:"}
+    assert {key[:7] for key in valkey.client.scan_iter()} == {b"one:v1:", b"two:v1:"}
     assert "secret" not in str(valkey.client.xrange("one:v1:records"))
 
 

@@ -11,7 +11,7 @@ import pytest
 import zstandard
 from starlette.applications import Starlette
 from starlette.background import BackgroundTask
-from starlette.responses import FileResponse, Response, StreamingResponse
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from asgi_recorder import annotate
@@ -242,7 +242,11 @@ async def test_a_reply_without_reading_the_request_has_an_empty_one():
 
 
 async def test_a_file_sent_by_path_is_complete_and_marked():
-    record = await record_of(FileResponse(__file__), extensions={"http.response.pathsend": {}})
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.pathsend", "path": __file__})
+
+    record = await record_of(app)
     assert (record["state"], record["truncated"]) == ("completed", True)
 
 

@@ -186,3 +186,14 @@ async def test_a_long_list_lets_other_tasks_run():
         await asyncio.sleep(0)
         turns += 1
     assert turns > 10
+
+
+def test_a_mounted_feed_does_not_record_itself():
+    recorder = Recorder(path=None, allow_local=True, include="*")
+    app = Starlette(routes=[Mount("/feed", recorder.app), Mount("/", host())])
+    app.add_middleware(RecorderMiddleware, recorder=recorder)
+    client = TestClient(app)
+    client.get("/other")
+    for _ in range(2):
+        listing = client.get("/feed/", headers={"host": "localhost"}).json()
+        assert [record["url"] for group in listing for record in group["records"]] == ["/other"]

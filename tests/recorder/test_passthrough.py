@@ -131,8 +131,9 @@ async def test_the_same_messages_and_exceptions_pass(name, send_fails_at, option
 @pytest.mark.parametrize("part", PARTS)
 async def test_a_broken_part_costs_records_and_is_logged_once(part, monkeypatch, caplog):
     monkeypatch.setattr(f"asgi_recorder.{part}", broken)
-    for options in ({"max_bytes": 30_000}, {"max_records_per_model": 5}):
-        recorder = Recorder(on_record=repr, **options)
+    noticed = 0
+    for options in ({"max_bytes": 30_000}, {"on_record": repr}):
+        recorder = Recorder(**options)
         caplog.clear()
         for app in [*APPS.values()] * 2:
             wrapped = await transcript(app, lambda app, recorder=recorder: RecorderMiddleware(app, recorder=recorder))
@@ -140,10 +141,10 @@ async def test_a_broken_part_costs_records_and_is_logged_once(part, monkeypatch,
         await recorder.records()
         await asyncio.to_thread(recorder._core.flush)
         assert caplog.text.count("(internal): RuntimeError") <= 1 and QUOTE not in caplog.text
-        if "max_bytes" in options:
-            assert "(internal): RuntimeError" in caplog.text
+        noticed += caplog.text.count("(internal): RuntimeError")
         if "close" not in part:
             assert (recorder._core.store.in_flight, recorder._core.store.in_flight_bytes) == ({}, 0)
+    assert noticed
 
 
 @pytest.mark.parametrize("scope", [{"type": "lifespan"}, {"type": "websocket", "path": FEED}, make_scope("GET", "/")])

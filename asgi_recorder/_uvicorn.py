@@ -1,7 +1,7 @@
 """uvicorn's fast protocol, but its slow one for the clients that need it.
 
 With httptools, uvicorn loses the body of a request that offers an upgrade, as Java's client does with every plain
-request. With h11 it does not, but the proxy then takes twice the CPU.
+request. With h11 it does not, but it then takes twice the CPU.
 """
 
 from typing import Any

@@ -1,0 +1,110 @@
+"""Installs the project as a stranger would. `scripts/test-package` runs these; the git URL gives the last commit."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests.support.asgi import recorded
+from tests.support.models import demo_model, llama2_style_model
+from tests.support.parts import ROOT, program
+from tests.support.servers import free_port, serve
+from tests.support.valkey import Valkey
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+PYTHONS = [
+    line.split()[-1] for line in PROJECT["classifiers"] if line.startswith("Programming Language :: Python :: 3.")
+]
+THEIRS = {"idna", "sniffio", "typing-extensions"}
+
+pytestmark = pytest.mark.timeout(1200)
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-6000:]
+    return result.stdout
+
+
+def uv(*arguments):
+    return run(sys.executable, "-m", "uv", "--no-config", *arguments)
+
+
+@pytest.fixture
+def install(tmp_path):
+    def install(version, *requirements):
+        is_this_one = version == "{}.{}".format(*sys.version_info)
+        uv("venv", "--python", sys.executable if is_this_one else program(f"python{version}"), tmp_path / "venv")
+        uv("pip", "install", "--python", tmp_path / "venv", *requirements)
+        return tmp_path / "venv" / "bin" / "python"
+
+    yield install
+    shutil.rmtree(tmp_path / "venv", ignore_errors=True)
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    uv("build", "--out-dir", folder, ROOT)  # an sdist, and the wheel from that
+    (wheel,) = folder.glob("*.whl")
+    return {"wheel": wheel.as_uri(), "git": f"git+{ROOT.as_uri()}"}
+
+
+@pytest.fixture(scope="module")
+def given(tmp_path_factory):
+    with serve(recorded()[1], lifespan="off") as service, Valkey(tmp_path_factory.mktemp("valkey")) as valkey:
+        yield {
+            "service": service,
+            "redis": valkey.url,
+            "model": str(demo_model()),
+            "old_model": str(llama2_style_model()),
+        }
+
+
+@pytest.mark.parametrize("extra", ["core", *PROJECT["optional-dependencies"]])
+@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("version", PYTHONS)
+def test_each_extra_works_by_itself(version, source, extra, install, sources, given, tmp_path):
+    python = install(version, f"asgi-recorder{'' if extra == 'core' else f'[{extra}]'} @ {sources[source]}")
+    if extra == "core":
+        names = {package["name"] for package in json.loads(uv("pip", "list", "--python", python, "--format", "json"))}
+        assert names - THEIRS == {"asgi-recorder", "anyio", "orjson", "starlette"}
+    arguments = ("everything" if extra == "all" else extra, json.dumps(given | {"port": str(free_port())}))
+    run(python, "-I", Path(__file__).with_name("user.py"), *arguments, cwd=tmp_path, timeout=240)
+
+
+TEST_TOOLS = (
+    "pytest",
+    "pytest-asyncio",
+    "pytest-timeout",
+    "uvicorn",
+    "uvloop",
+    "brotli",
+    "zstandard",
+    "openai",
+    "anthropic",
+)
+
+
+def run_the_recorders_tests(python, *arguments):
+    return run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/recorder", *arguments, cwd=ROOT)
+
+
+@pytest.mark.parametrize("version", PYTHONS[1:])
+def test_the_recorders_tests_pass_on_later_pythons(version, install, sources):
+    run_the_recorders_tests(install(version, sources["wheel"], *TEST_TOOLS, "trio"))
+
+
+def test_the_recorders_tests_pass_at_the_oldest_dependencies(install, sources):
+    python = install(PYTHONS[0], sources["wheel"], *TEST_TOOLS, "trio<0.22", "httpx<0.27")
+    # Afterwards and by force, since the tests' own tools ask for a newer anyio than they use here.
+    floors = [requirement.replace(">=", "==") for requirement in PROJECT["dependencies"]]
+    uv("pip", "install", "--python", python, "--no-deps", *floors)
+    # That Starlette cannot route to a mount under today's uvicorn with a root path, with or without us.
+    unroutable = "test_recording_and_the_feed_work_under_a_root_path_and_a_mount[/api-/llm]"
+    arguments = ("--deselect", f"tests/recorder/test_passthrough.py::{unroutable}")
+    run_the_recorders_tests(python, *arguments, "-W", "default")

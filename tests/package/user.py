@@ -1,0 +1,154 @@
+"""What a user of one extra does. It runs in that user's environment, so it imports nothing from the checkout."""
+
+import asyncio
+import contextlib
+import importlib
+import json
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+from asgi_recorder import Recorder, RecorderMiddleware
+
+BIN = Path(sys.executable).parent
+ASKED = b'{"model": "m", "messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}'
+
+
+async def host(scope, receive, send):
+    await receive()
+    await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
+    body = b'data: {"choices":[{"delta":{"content":"Paris"}}]}\n\ndata: [DONE]\n\n'
+    await send({"type": "http.response.body", "body": body})
+
+
+async def call(app, method, path):
+    sent, incoming = [], asyncio.Queue()
+    incoming.put_nowait({"type": "http.request", "body": ASKED})
+
+    async def send(message):
+        sent.append(message)
+
+    headers = [(b"authorization", b"Bearer t")]
+    await app(
+        {"type": "http", "method": method, "path": path, "query_string": b"", "headers": headers}, incoming.get, send
+    )
+    assert sent[0]["status"] == 200, sent
+    return b"".join(message.get("body", b"") for message in sent).decode()
+
+
+def record_and_get(route="", **options):
+    app = RecorderMiddleware(host, recorder=Recorder(token="t", **options))
+    asyncio.run(call(app, "POST", "/v1/chat/completions"))
+    return asyncio.run(call(app, "GET", f"/engines/requests{route}"))
+
+
+def run(*command):
+    return subprocess.run([BIN / command[0], *command[1:]], capture_output=True, text=True)
+
+
+@contextlib.contextmanager
+def serving(ready, *command):
+    with subprocess.Popen(
+        [BIN / command[0], *command[1:]], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        try:
+            assert any(ready in line for line in process.stdout), "the server ended"
+            yield
+        finally:
+            process.terminate()
+
+
+def core(_):
+    assert "Paris" in record_and_get() and "<title>" in record_and_get("/ui") and record_and_get("/ui/main.js")
+    for command, extra in (("asgi-recorder", "cli"), ("gguf-engine", "engine")):
+        result = run(command, "--help")
+        assert result.returncode and result.stderr.count("\n") == 1 and f"[{extra}]" in result.stderr, result
+    attempts = [
+        ("client", lambda: importlib.import_module("asgi_recorder.client")),
+        ("client", lambda: importlib.import_module("asgi_recorder.transport")),
+        ("engine", lambda: importlib.import_module("gguf_engine").create_app("model.gguf")),
+        ("redis", lambda: Recorder(redis_url="unix:///nonexistent")),
+        ("prometheus", lambda: Recorder(metrics=True)),
+        ("otel", lambda: Recorder(otel=True)),
+    ]
+    for extra, attempt in attempts:
+        try:
+            attempt()
+        except ImportError as error:
+            assert f"asgi-recorder[{extra}]" in str(error) and "\n" not in str(error), error
+        else:
+            raise AssertionError(f"it worked without [{extra}]")
+
+
+def client(given):
+    import httpx2
+
+    from asgi_recorder.client import Client
+    from asgi_recorder.transport import RecordingTransport
+
+    recorder = Recorder()
+    with httpx2.Client(transport=RecordingTransport(recorder)) as http, Client(given["service"]) as feed:
+        http.post(given["service"] + "/v1/chat/completions", content=ASKED)
+        assert feed.records()[-1].request == asyncio.run(recorder.records())[0].request == ASKED.decode()
+
+
+def post(port):
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}/v1/chat/completions", ASKED, {"content-type": "application/json"}
+    )
+    with urllib.request.urlopen(request) as reply:
+        return reply.read().decode()
+
+
+def cli(given):
+    with serving(b"/ui", "asgi-recorder", "proxy", given["service"], "--port", given["port"]):
+        assert "hello" in retrying(lambda: post(given["port"]))
+        assert "capital of France" in run("asgi-recorder", "list", "--url", f"http://127.0.0.1:{given['port']}").stdout
+
+
+def engine(given, model="model", *flags):
+    with serving(b"/ui", "gguf-engine", "serve", given[model], "--port", given["port"], "--threads", "1", *flags):
+        assert "Paris" in retrying(lambda: post(given["port"]))
+
+
+def ctransformers(given):
+    engine(given, "old_model", "--backend", "ctransformers")
+
+
+def redis(given):
+    record_and_get(redis_url=given["redis"], redis_prefix=given["port"])
+    assert json.loads(record_and_get(redis_url=given["redis"], redis_prefix=given["port"]))[0]["count"] == 2
+
+
+def prometheus(_):
+    assert 'state="completed"' in record_and_get("/metrics", metrics=True)
+
+
+def otel(_):
+    recorder = Recorder(otel=True)
+    asyncio.run(call(RecorderMiddleware(host, recorder=recorder), "POST", "/v1/chat/completions"))
+    recorder._core.flush()
+    assert not any(recorder._core.faults.counts.values())
+
+
+def everything(given):
+    for use in (client, cli, engine, redis, prometheus, otel):
+        use(given)
+
+
+def retrying(attempt):
+    for _ in range(600):
+        try:
+            return attempt()
+        except urllib.error.URLError as error:
+            if not isinstance(error.reason, ConnectionRefusedError):
+                raise
+            time.sleep(0.1)
+    raise AssertionError("nothing listens")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](json.loads(sys.argv[2]))
