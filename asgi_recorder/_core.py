@@ -12,13 +12,13 @@ from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
 from asgi_recorder import _json
-from asgi_recorder._bodies.shorten import shorten
+from asgi_recorder._annotations import take_config
 from asgi_recorder._describe import without_bodies, without_text
 from asgi_recorder._exchange import Exchange
 from asgi_recorder._hub import Follow, Hub
 from asgi_recorder._log import Faults
 from asgi_recorder._loops import SLICE_SECONDS, current_loop, result_of
-from asgi_recorder._record import MAX_CONFIG_BYTES, Stored
+from asgi_recorder._record import Stored
 from asgi_recorder._selection import selector
 from asgi_recorder._settings import Redact, Settings
 from asgi_recorder._sinks import FLUSH_SECONDS, Sink, flush_all
@@ -136,9 +136,7 @@ class Core:
                 self.faults.count("redact")
                 return None
             record.id, record.annotations = stored.id, dict(record.annotations or {})
-            config = None
-            if isinstance(record.annotations.get("config"), dict):
-                config = shorten(_json.dumps(record.annotations.pop("config")), MAX_CONFIG_BYTES)
+            config = take_config(record.annotations)
             return Stored.from_record(record, self.body_limit, config)
         except Exception as error:
             self.faults.report("redact", error)

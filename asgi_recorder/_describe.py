@@ -15,16 +15,15 @@ if TYPE_CHECKING:
 _NOT_YET_KNOWN = dict.fromkeys(("duration_ms", "ttft_ms", "usage", "tokens_per_second", "finish_reason"))
 
 
-def describe(
-    exchange: "Exchange", asked: Reader, answered: Reader, annotations: dict[str, bytes], ended: bool, limit: int
-) -> Stored:
+def describe(exchange: "Exchange", asked: Reader, answered: Reader, ended: bool, limit: int) -> Stored:
     api = api_for_path(exchange.path)
     request, question, request_lost = asked.content()
     response, reply, response_lost = answered.content()
     found = facts(api, reply)
     named = question.get("model") if isinstance(question, dict) else None
     folder = answered.folder
-    status = exchange.status
+    status, annotations = exchange.status, exchange.annotations
+    is_cut = request_lost or response_lost or exchange.incomplete or bool(annotations and annotations.truncated)
 
     sent_whole = exchange.complete or _has_sent_its_length(exchange, answered) or bool(folder and folder.closed)
     error = folder.error if folder else None
@@ -52,7 +51,7 @@ def describe(
         **_headers.header_fields(exchange.headers, exchange.response_headers or {}),
         "query": exchange.query or {},
         "streamed": bool(answered.streamed),
-        "truncated": request_lost or response_lost or exchange.incomplete or len(error or b"") > limit,
+        "truncated": is_cut or len(error or b"") > limit,
         "started_at": round(exchange.started_at, 6),
         "duration_ms": _milliseconds(exchange.duration if ended else None),
         "ttft_ms": _milliseconds(exchange.ttft),
@@ -65,7 +64,7 @@ def describe(
         request,
         None if status >= 400 else response,
         error and shorten(error, limit),
-        b"{%s}" % b",".join(member[1:-1] for member in annotations.values()),
+        annotations.to_json() if annotations else b"{}",
         exchange.config,
     )
 

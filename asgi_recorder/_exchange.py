@@ -8,19 +8,19 @@ becomes a `Stored` when somebody first needs one.
 
 import math
 import threading
+from functools import partial
 from time import perf_counter, time
 from typing import TYPE_CHECKING, Any
 
-from asgi_recorder import _errors, _headers, _json
-from asgi_recorder._bodies.media import cut_media
-from asgi_recorder._bodies.shorten import shorten
+from asgi_recorder import _errors, _headers
+from asgi_recorder._annotations import Annotations, take_config
 from asgi_recorder._body import CHUNK_OVERHEAD, Body
 from asgi_recorder._describe import describe
 from asgi_recorder._dialects import Delta, api_for_path
 from asgi_recorder._loops import SLICE_SECONDS
 from asgi_recorder._process import process
 from asgi_recorder._reader import Reader
-from asgi_recorder._record import HEAVY_BYTES, MAX_CONFIG_BYTES, MAX_LABEL_CHARS, Stored
+from asgi_recorder._record import HEAVY_BYTES, MAX_LABEL_CHARS, Stored
 
 if TYPE_CHECKING:
     from asgi_recorder._core import Core
@@ -31,7 +31,6 @@ BATCH_BYTES = 128 * 1024
 
 _OVERHEAD = 2048  # the exchange's own objects and headers
 _FIRST_SHARE = 1024
-_MAX_ANNOTATIONS = 256
 
 
 class Exchange:
@@ -40,9 +39,10 @@ class Exchange:
     duration = 0.0
     complete = False
     incomplete = False
-    """Something was sent or annotated that could not be kept."""
+    """Something was sent that could not be seen, such as a file by its path."""
     exception: bytes | None = None
     query: dict[str, str] | None = None
+    annotations: Annotations | None = None
     config: bytes | None = None
     context: Any = None
     """The parent of its span."""
@@ -53,8 +53,6 @@ class Exchange:
     is_raw = False
     """Whether `compact` may have something to do."""
     _stored: Stored | None = None
-    _annotations: dict[str, bytes] | None = None
-    _annotations_size = 0
 
     def __init__(self, core: "Core", scope: Any, upstream: str | None, sampled: bool) -> None:
         self._core = core
@@ -162,7 +160,10 @@ class Exchange:
         if self.ended:
             return
         try:
-            self._annotate(values)
+            self.config = take_config(values) or self.config
+            self.annotations = annotations = self.annotations or Annotations(self._core.body_limit)
+            for key, value in values.items():
+                annotations.add(key, value, partial(self._core.store.reserve, self))
         except Exception as error:
             self.abandon(error)
 
@@ -212,9 +213,10 @@ class Exchange:
         if self._stored:
             return self._stored.size
         request, response = self.request, self.response
+        size = _OVERHEAD + self.annotations.size if self.annotations else _OVERHEAD
         if request.reader or response.reader:
-            return _OVERHEAD + self._annotations_size + request.size + response.size
-        return _OVERHEAD + self._annotations_size + request.queued + response.queued
+            return size + request.size + response.size
+        return size + request.queued + response.queued
 
     @property
     def is_heavy(self) -> bool:
@@ -258,11 +260,11 @@ class Exchange:
             elif follow:
                 self.follows += (follow,)
                 self.response.checkpoint = 0
-            stored = describe(self, *readers, self._annotations or {}, ended, self._core.body_limit)
+            stored = describe(self, *readers, ended, self._core.body_limit)
             if ended:
                 self._stored = stored
                 self.request = self.response = Body(0)
-                self._annotations = None
+                self.annotations = None
             return stored
 
     def _announce(self) -> None:
@@ -304,24 +306,3 @@ class Exchange:
             return False
         body.reserved = size
         return True
-
-    def _annotate(self, values: dict[str, Any]) -> None:
-        if "config" in values and isinstance(values["config"], dict):
-            self.config = shorten(_json.dumps(values.pop("config")), MAX_CONFIG_BYTES)
-        annotations = dict(self._annotations or {})
-        limit = self._core.body_limit
-        for key, value in values.items():
-            key = key[:MAX_LABEL_CHARS]
-            data = cut_media(_json.dumps({key: value}))
-            others = self._annotations_size - len(annotations.get(key, b""))
-            if others + len(data) > limit:
-                # Room is left for the small values that tend to follow a large one.
-                data, self.incomplete = shorten(data, (limit - others) * 7 // 8), True
-            growth = others + len(data) - self._annotations_size
-            is_full = others + len(data) > limit or (key not in annotations and len(annotations) >= _MAX_ANNOTATIONS)
-            if is_full or not self._core.store.reserve(self, growth):
-                self.incomplete = True
-                continue
-            annotations[key] = bytes(memoryview(data))
-            self._annotations_size += growth
-        self._annotations = annotations

@@ -1,9 +1,10 @@
 """The handle that users hold."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import cached_property
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 from starlette.types import ASGIApp
 
@@ -40,21 +41,37 @@ class Recorder:
         query = Query(self._core, Filter.from_keywords(filters))
         with self._core.hub.subscribe() as waker:
             await self._core.catch_up()
-            async with aclosing(self._follow(query, waker, self._core.store.last_seq)) as records:
-                yield records
+            yield _Finished(query, waker)
 
     @cached_property
     def _feed(self) -> Feed:
         """Made on first use, so that a recorder that serves nothing needs no token."""
         return Feed(self._core)
 
-    async def _follow(self, query: Query, waker: Waker, position: int) -> AsyncGenerator[Record, None]:
-        def render(stored: Stored) -> Record | None:
-            return stored.to_record() if query.filter.matches(stored) else None
 
+class _Finished:
+    """Not a generator, so that a wait that is cancelled, as by a timeout, loses no record and does not end it."""
+
+    def __init__(self, query: Query, waker: Waker) -> None:
+        self._query, self._waker, self._store = query, waker, query.core.store
+        self._epoch, self._position = self._store.epoch, self._store.last_seq
+        self._unread: deque[int] = deque()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Record:
         while True:
-            for seq in self._core.store.seqs(after=position):
-                position = seq
-                if record := await query.view(seq, render):
-                    yield record
-            await waker.wait()
+            if self._epoch != self._store.epoch:
+                self._epoch, self._position, self._unread = self._store.epoch, 0, deque()
+            self._unread = self._unread or deque(self._store.seqs(after=self._position))
+            if not self._unread:
+                await self._waker.wait()
+                continue
+            record = await self._query.view(self._unread[0], self._render)
+            self._position = self._unread.popleft()
+            if record:
+                return record
+
+    def _render(self, stored: Stored) -> Record | None:
+        return stored.to_record() if self._query.filter.matches(stored) else None

@@ -11,11 +11,12 @@ from urllib.parse import urlsplit
 import httpx2
 
 from asgi_recorder import _json, _outbound, _resend
+from asgi_recorder._addresses import is_loopback
 from asgi_recorder._conversation import answered, error_message
 from asgi_recorder._core import Core
 from asgi_recorder._record import Record
 from asgi_recorder._settings import Settings
-from asgi_recorder.client._service import cause, is_loopback
+from asgi_recorder.client._service import cause
 
 _ENDPOINT = re.compile(r"/(?:chat/completions|completions|responses|messages|embeddings|rerank)$")
 _VERSION = re.compile(r"/v\d[a-z0-9]*(?=/|$)")

@@ -35,4 +35,4 @@ async def main(arguments):
     await measure("70 KB prompts, defaults", harness.request(prompt_bytes=70_000), count, {})
     await measure("200 chunks, bounded by bytes alone", harness.request(200), count // 10, by_bytes)
     ten_times = by_bytes | {"max_bytes": 640 * MIB}
-    await measure("small replies, ten times the size", harness.request(), count * 10, ten_times)
+    await measure("small replies, ten times the size", harness.request(), count, ten_times)

@@ -9,11 +9,11 @@ from typing import Any
 
 import click
 
+from asgi_recorder._addresses import is_loopback
 from asgi_recorder._cli.output import say
 from asgi_recorder._log import logger
 from asgi_recorder._recorder import Recorder
 from asgi_recorder._resend import is_base_url
-from asgi_recorder.client._service import is_loopback
 
 _GRACE_SECONDS = 5
 

@@ -3,11 +3,11 @@
 import base64
 import hmac
 import inspect
-import ipaddress
 from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
+from asgi_recorder._addresses import is_loopback
 from asgi_recorder._log import Faults
 from asgi_recorder._settings import Settings
 from asgi_recorder._token import shared_token
@@ -61,7 +61,7 @@ def _is_direct_and_local(request: Request) -> bool:
     """The peer rules out strangers, the headers a proxy, `Host` DNS rebinding, and `Origin` other sites' pages."""
     peer = (request.scope.get("client") or ("",))[0]
     is_test_client = peer == "testclient"
-    if not (is_test_client or _is_loopback(peer)):
+    if not (is_test_client or is_loopback(peer)):
         return False
     if any(name in ("forwarded", "x-real-ip", "via") or name.startswith("x-forwarded-") for name in request.headers):
         return False
@@ -71,13 +71,5 @@ def _is_direct_and_local(request: Request) -> bool:
         origins = [urlsplit(origin.lower()).netloc for origin in request.headers.getlist("origin")]
     except ValueError:
         return False
-    is_local_name = name == "localhost" or name.endswith(".localhost") or (is_test_client and name == "testserver")
-    return "@" not in host and (is_local_name or _is_loopback(name)) and all(origin == host for origin in origins)
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        parsed = ipaddress.ip_address(address)
-    except ValueError:
-        return False
-    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
+    is_local_name = name.endswith(".localhost") or (is_test_client and name == "testserver")
+    return "@" not in host and (is_local_name or is_loopback(name)) and all(origin == host for origin in origins)

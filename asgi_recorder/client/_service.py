@@ -1,6 +1,5 @@
 """Where a feed is, what to send it and how to read its answers: all that the two clients share."""
 
-import ipaddress
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 import httpx2
 
 from asgi_recorder import _json
+from asgi_recorder._addresses import is_loopback
 from asgi_recorder._filters import Filter, as_parameters
 from asgi_recorder._foreign import NotARecord, read_record, unwrap
 from asgi_recorder._record import Record
@@ -47,13 +47,6 @@ def parameters(filters: Any) -> Parameters:
     found = as_parameters(filters)
     Filter.parse(found)
     return found
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 class Service:

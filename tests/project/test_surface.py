@@ -32,8 +32,8 @@ annotations correlation_id trace_id abridged"""
 
 # A module may import from its own layer and from those before it.
 LAYERS = [
-    "_json _sse _bodies _dialects _record _errors _headers _extras _printable _process",
-    "_filters _stats _conversation _figures _resend _exports _reader _body _describe",
+    "_json _sse _bodies _dialects _record _errors _headers _extras _printable _process _addresses",
+    "_filters _stats _conversation _figures _resend _exports _reader _body _annotations _describe",
     "_log _loops _token _selection _settings _foreign _uvicorn",
     "_hub _exchange _store _sinks _core _query",
     "_integrations _web _capture",

@@ -180,6 +180,8 @@ async def test_python_subscribers_get_finished_records():
     recorder, app = recorded()
     await send_models(app, "a")
     async with recorder.subscribe(model=["a", "c"]) as records:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(records), 0.01)
         waiting = asyncio.ensure_future(anext(records))
         await send_models(app, "bc")
         assert await waiting == (await recorder.records())[-1]

@@ -60,7 +60,7 @@ PARTS = [
     "_exchange.Exchange.stored",
     "_exchange.Exchange.compact",
     "_exchange.describe",
-    "_exchange.cut_media",
+    "_annotations.cut_media",
     "_headers.pick",
     "_errors.from_exception",
     "_reader.Reader.work",
