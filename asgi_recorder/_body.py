@@ -14,23 +14,34 @@ CHUNK_OVERHEAD = 80
 
 
 class Body:
-    # Class-level defaults, since two of these are made for every request.
-    taken = 0
-    encoding = ""
-    streamed: bool | None = False
-    """`None` until the first bytes tell."""
-    reader: Reader | None = None
-    times: list[float] | None = None
-    """When each chunk of a stream was sent, until the one with the first token is known."""
-    first_token_at: float | None = None
-    _read_until = 0.0
+    __slots__ = (
+        "_read_until",
+        "checkpoint",
+        "chunks",
+        "encoding",
+        "first_token_at",
+        "queued",
+        "reader",
+        "reserved",
+        "streamed",
+        "taken",
+        "times",
+    )
 
     def __init__(self, reserved: int) -> None:
         self.chunks: list[bytes] = []
-        self.queued = 0
+        self.queued = self.taken = 0
         self.reserved = reserved
         self.checkpoint = reserved
         """When `queued` passes this, the exchange has something to do."""
+        self.encoding = ""
+        self.streamed: bool | None = False
+        """`None` until the first bytes tell."""
+        self.reader: Reader | None = None
+        self.times: list[float] | None = None
+        """When each chunk of a stream was sent, until the one with the first token is known."""
+        self.first_token_at: float | None = None
+        self._read_until = 0.0
 
     @property
     def size(self) -> int:

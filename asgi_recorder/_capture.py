@@ -41,7 +41,8 @@ class Tap:
         if exchange := self.exchange:
             try:
                 if message["type"] == "http.request":
-                    exchange.request_data(bytes(message.get("body") or b""), not message.get("more_body"))
+                    chunk = message.get("body") or b""
+                    exchange.request_data(chunk if type(chunk) is bytes else bytes(chunk), not message.get("more_body"))
                 # Servers report a disconnect after a normal end too, even while the last send is under way.
                 elif message["type"] == "http.disconnect" and not self._is_closing:
                     self.end()

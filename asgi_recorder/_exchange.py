@@ -31,34 +31,31 @@ BATCH_BYTES = 128 * 1024
 
 _OVERHEAD = 2048  # the exchange's own objects and headers
 _FIRST_SHARE = 1024
+FIRST_RESERVATION = _OVERHEAD + 2 * _FIRST_SHARE
 
 
 class Exchange:
-    # Class-level defaults, since one of these is made for every request.
-    status = 0
-    duration = 0.0
-    complete = False
-    incomplete = False
-    """Something was sent that could not be seen, such as a file by its path."""
-    exception: bytes | None = None
-    query: dict[str, str] | None = None
-    annotations: Annotations | None = None
-    config: bytes | None = None
-    context: Any = None
-    """The parent of its span."""
-    loop: Any = None
-    """The event loop that served it."""
-    size = 0
+    __slots__ = (
+        *("_clock", "_core", "_lock", "_stored", "announced", "ended", "follows", "is_raw", "reserved", "size"),
+        *("headers", "id", "method", "path", "query", "request", "sampled", "started_at", "upstream"),
+        *("complete", "duration", "exception", "incomplete", "response", "response_headers", "status"),
+        *("annotations", "config", "context", "loop"),
+    )
+
+    # Set when it ends.
+    size: int
     """As the store last counted it."""
-    is_raw = False
+    is_raw: bool
     """Whether `compact` may have something to do."""
-    _stored: Stored | None = None
+    loop: Any
+    """The event loop that served it, where a sink may need that."""
 
     def __init__(self, core: "Core", scope: Any, upstream: str | None, sampled: bool) -> None:
         self._core = core
         self._lock = threading.Lock()
         self._clock = perf_counter()
-        self.id = process.new_id()
+        self._stored: Stored | None = None
+        self.id = next(process.ids)
         self.started_at = time()
         self.method: str = scope["method"]
         path: str = scope["path"]
@@ -66,22 +63,30 @@ class Exchange:
             path = root.rstrip("/") + path
         # The end of a path names its API.
         self.path = path if len(path) <= MAX_LABEL_CHARS else f"{path[: MAX_LABEL_CHARS - 35]}...{path[-32:]}"
-        if query := scope.get("query_string"):
-            self.query = _headers.pick_query(query)
-        self.headers = headers = _headers.pick(scope.get("headers"), _headers.OF_REQUEST)
+        self.query = _headers.pick_query(query) if (query := scope.get("query_string")) else None
+        self.headers = headers = _headers.of_request(scope.get("headers"))
         self.response_headers: dict[bytes, bytes] | None = None
         self.upstream = upstream
         self.sampled = sampled
-        self.ended = self.announced = False
+        self.status = 0
+        self.duration = 0.0
+        self.exception: bytes | None = None
+        self.ended = self.announced = self.complete = False
+        self.incomplete = False
+        """Something was sent that could not be seen, such as a file by its path."""
         self.follows: tuple[Follow, ...] = ()
-        self.reserved = _OVERHEAD + 2 * _FIRST_SHARE
-        share = _FIRST_SHARE
-        if not core.store.open(self):
-            self.reserved = share = 0
+        self.annotations: Annotations | None = None
+        self.config: bytes | None = None
+        self.context: Any = None
+        """The parent of its span."""
+        self.reserved = 0
+        """Of the budget, beyond `FIRST_RESERVATION`."""
+        share = _FIRST_SHARE if core.store.has_room_in_flight() else 0
         self.request = Body(share)
         self.response = Body(share)
         if b"content-encoding" in headers:
             self.request.encoding = _headers.text(headers[b"content-encoding"])
+        core.store.in_flight[self.id] = self
 
     @property
     def ttft(self) -> float | None:
@@ -99,22 +104,25 @@ class Exchange:
             if body.queued > body.checkpoint:
                 self.tend(body)
         if last and not self.announced:
-            self._announce()
+            self.announced = True
+            if self._core.hub.watchers:
+                self._announce()
 
     def response_start(self, status: int, headers: Any) -> None:
         if self.ended:
             return
         try:
             self.status = int(status)
-            self.response_headers = picked = _headers.pick(headers, _headers.OF_RESPONSE)
+            self.response_headers = picked = _headers.of_response(headers)
             body = self.response
             if body.reader:  # made for a look at the record in flight, before its type was known
                 self.response = body = Body(body.reserved)
                 body.checkpoint = 0
             if b"content-encoding" in picked:
                 body.encoding = _headers.text(picked[b"content-encoding"])
-            kind = picked.get(b"content-type", b"").lower()
+            kind = picked.get(b"content-type", b"")
             if kind != b"application/json" and status < 400:
+                kind = kind.lower()
                 is_vague = not kind or kind.startswith(b"text/plain")
                 body.streamed = None if is_vague else kind.startswith(b"text/event-stream")
                 if body.streamed is not False:
@@ -177,7 +185,8 @@ class Exchange:
                 self.follows = ()
             self.duration = perf_counter() - self._clock
             self.complete = complete
-            self.exception = None if error is None else _errors.from_exception(error)
+            if error is not None:
+                self.exception = _errors.from_exception(error)
             if not self.announced:
                 self._announce()
             if not self.ended:

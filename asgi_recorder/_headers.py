@@ -9,29 +9,41 @@ from asgi_recorder._record import MAX_LABEL_CHARS, label
 _FOR_REPLAY = (b"content-type", b"anthropic-version", b"anthropic-beta", b"openai-beta", b"extra-usage")
 _FOR_CORRELATION = (b"x-correlation-id", b"x-request-id")
 _QUERY = ("api-version", "beta")
+_MAY_HOLD_QUERY = re.compile("|".join(_QUERY).encode())
 _MAX_QUERY_BYTES = 8192
 _MAX_VALUE_BYTES = MAX_LABEL_CHARS + 1
 _SEQUENCES = (list, tuple)
 _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
-OF_REQUEST = frozenset(
+_OF_REQUEST = frozenset(
     (*_FOR_REPLAY, *_FOR_CORRELATION, b"user-agent", b"x-request-origin", b"traceparent", b"content-encoding")
 )
-OF_RESPONSE = frozenset((*_FOR_CORRELATION, b"content-type", b"content-encoding", b"content-length"))
+_OF_RESPONSE = frozenset((*_FOR_CORRELATION, b"content-type", b"content-encoding", b"content-length"))
 
 
-def pick(headers: Any, wanted: frozenset[bytes]) -> dict[bytes, bytes]:
+def of_request(headers: Any) -> dict[bytes, bytes]:
+    """Servers give the names in lower case."""
     picked = {}
     # ASGI allows any iterable, and reading a generator would use it up.
     if isinstance(headers, _SEQUENCES):
         for name, value in headers:
-            if name in wanted or (name := name.lower()) in wanted:
+            if name in _OF_REQUEST:
+                picked[name] = value[:_MAX_VALUE_BYTES]
+    return picked
+
+
+def of_response(headers: Any) -> dict[bytes, bytes]:
+    """Apps may give the names in any case."""
+    picked = {}
+    if isinstance(headers, _SEQUENCES):
+        for name, value in headers:
+            if name in _OF_RESPONSE or (name := name.lower()) in _OF_RESPONSE:
                 picked[name] = value[:_MAX_VALUE_BYTES]
     return picked
 
 
 def pick_query(query: bytes) -> dict[str, str]:
-    if not any(name.encode() in query for name in _QUERY):
+    if not _MAY_HOLD_QUERY.search(query):
         return {}
     pairs = parse_qsl(query[:_MAX_QUERY_BYTES].decode("latin-1"))
     return {name: label(value) for name, value in pairs if name in _QUERY}

@@ -35,12 +35,14 @@ class RecorderMiddleware:
         if scope["type"] != "http" or self._problem is not None:
             return await self._pass(scope, receive, send)
 
+        route = None
         try:
+            if self._path and self._path in scope["path"]:
+                route = self._feed_route(scope, self._path)
             is_selected = self._selects(scope)
-            route = self._feed_route(scope, self._path) if self._path and self._path in scope["path"] else None
         except Exception as error:
             self._core.faults.report("internal", error)
-            is_selected = route = None
+            is_selected = False
         if route is not None and self._feed:
             return await self._feed.serve(route, scope, receive, send)
         if not is_selected or (exchange := self._core.begin(scope)) is None:

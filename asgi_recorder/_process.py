@@ -8,15 +8,12 @@ import socket
 
 class _Process:
     def __init__(self) -> None:
-        self._count = itertools.count(1)
         self.renew()
 
     def renew(self) -> None:
         self.mark = secrets.token_hex(6)
         self.name = f"{socket.gethostname()}:{os.getpid()}"
-
-    def new_id(self) -> str:
-        return f"{self.mark}-{next(self._count)}"
+        self.ids = map(f"{self.mark}-%d".__mod__, itertools.count(1))
 
 
 process = _Process()

@@ -12,7 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from time import monotonic
 
-from asgi_recorder._exchange import Exchange
+from asgi_recorder._exchange import FIRST_RESERVATION, Exchange
 from asgi_recorder._process import process
 from asgi_recorder._record import Stored
 from asgi_recorder._settings import Settings
@@ -43,7 +43,8 @@ class Store:
         self.waiting: dict[str, Stored] = {}
         """Records that are in the outbox's queue."""
         self.in_flight: dict[str, Exchange] = {}
-        self.in_flight_bytes = 0
+        """An exchange adds itself, with no lock."""
+        self._reserved = 0
         self.bytes = 0
         self.last_seq = 0
         self.evicted = 0
@@ -58,21 +59,19 @@ class Store:
 
     # Exchanges in flight.
 
-    def open(self, exchange: Exchange) -> bool:
-        """Lists an exchange. False means that the budget has no room for its first reservation."""
-        with self._lock:
-            self.in_flight[exchange.id] = exchange
-            if self.in_flight_bytes + exchange.reserved > self._max_bytes:
-                return False
-            self.in_flight_bytes += exchange.reserved
-            return True
+    @property
+    def in_flight_bytes(self) -> int:
+        return len(self.in_flight) * FIRST_RESERVATION + self._reserved
+
+    def has_room_in_flight(self) -> bool:
+        return (len(self.in_flight) + 1) * FIRST_RESERVATION + self._reserved <= self._max_bytes
 
     def reserve(self, exchange: Exchange, growth: int) -> bool:
         with self._lock:
             if growth > 0 and self.in_flight_bytes + growth > self._max_bytes:
                 return False
             if exchange.id in self.in_flight:
-                self.in_flight_bytes += growth
+                self._reserved += growth
                 exchange.reserved += growth
             return True
 
@@ -81,25 +80,26 @@ class Store:
 
         False, with nothing done, means that a record would be evicted for size while compacting could make room.
         """
+        id = exchange.id
         with self._lock:
-            if exchange.id not in self.in_flight:
+            if id not in self.in_flight:
                 return True
-            if self._hidden and exchange.id in self._hidden:
-                self._hidden.remove(exchange.id)
+            if self._hidden and id in self._hidden:
+                self._hidden.remove(id)
             elif self.outbox and isinstance(entry, Stored):
                 self.outbox(entry)
             elif entry is not None:
                 if self.bytes + entry.size > self._max_bytes and self._needs_compacting(entry):
                     return False
                 self._add(self.last_seq + 1, entry)
-            del self.in_flight[exchange.id]
-            self.in_flight_bytes -= exchange.reserved
+            del self.in_flight[id]
+            self._reserved -= exchange.reserved
             return True
 
     def unnumbered(self) -> list[str]:
         """The ids of the records that have no sequence number yet."""
-        with self._lock:
-            in_flight = [id for id, exchange in self.in_flight.items() if exchange.sampled and id not in self._hidden]
+        exchanges = list(self.in_flight.values())
+        in_flight = [exchange.id for exchange in exchanges if exchange.sampled and exchange.id not in self._hidden]
         return list(self.waiting) + in_flight
 
     # Finished records.
@@ -210,7 +210,8 @@ class Store:
     def _evict(self) -> None:
         entries = self._entries
         while len(entries) > self._max_records or self.bytes > self._max_bytes:
-            self._forget(*entries.popitem(last=False))
+            seq, entry = entries.popitem(False)
+            self._forget(seq, entry)
             self.evicted += 1
 
     def _remove(self, seq: int) -> None:

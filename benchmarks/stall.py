@@ -1,6 +1,7 @@
 """The longest that the event loop is held up while a full store is read, and while a huge request is recorded."""
 
 import asyncio
+import gc
 import itertools
 import json
 import statistics
@@ -35,6 +36,7 @@ async def fill(app, body, count, scale):
     wrapped = RecorderMiddleware(app, token="t", allow_local=True, max_records=1000 * scale, max_bytes=64 * MIB * scale)
     for _ in range(count * scale):
         await call(wrapped, body=bytes(bytearray(body)))
+    gc.collect()  # the store of the run before
     return wrapped
 
 
@@ -55,6 +57,7 @@ async def main(arguments):
         stalls = []
         for first in range(3):
             # The first read folds, so each run begins with another.
+            app = None
             app, routes = await fill(*store, scale), list(READS.values())
             reads = routes[first:] + routes[:first]
             stalls.append(max([await longest_stall(get(app, route, on_send=discard)) for route in reads]))

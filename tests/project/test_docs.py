@@ -24,12 +24,12 @@ from tests.project.test_surface import PUBLIC
 from tests.support.asgi import CHAT, FEED, question
 from tests.support.docs import PAGES, blocks
 from tests.support.models import demo_model
-from tests.support.parts import ROOT
+from tests.support.parts import ROOT, program
 from tests.support.servers import spawn
 from tests.support.valkey import Valkey
 
 PROGRAMS = {"asgi-recorder": commands, "gguf-engine": engine_commands}
-SERVICE, REDIS = "http://127.0.0.1:8000", "redis://127.0.0.1:6379/0"
+SERVICE, LLAMA_SERVER, REDIS = "http://127.0.0.1:8000", "http://127.0.0.1:8080", "redis://127.0.0.1:6379/0"
 
 BEFORE = """
 from starlette.applications import Starlette
@@ -95,15 +95,18 @@ def test_links_lead_somewhere(page):
 
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
-    """The example service with a record in it, and a Valkey. Gives what points an example at them."""
+    """The example service with a record in it, a Valkey and a llama-server. Gives what points an example at them."""
     with (
         spawn(sys.executable, "-m", "example_app", "--port", "{port}") as service,
         Valkey(tmp_path_factory.mktemp("valkey")) as valkey,
+        spawn(program("llama-server"), "-m", demo_model(), "--port", "{port}", "-c", "512", "-t", "1") as llama_server,
     ):
+        ours = {SERVICE: service.url, LLAMA_SERVER: llama_server.url, REDIS: valkey.url}
+        named = re.compile("|".join(map(re.escape, ours)))
 
         def localise(code):
-            assert "://" not in code.replace(SERVICE, "").replace(REDIS, ""), "an example would call another server"
-            return code.replace(SERVICE, service.url).replace(REDIS, valkey.url)
+            assert "://" not in named.sub("", code), "an example would call another server"
+            return named.sub(lambda match: ours[match[0]], code)
 
         def chat():
             asked = json.loads(question(model="small", max_tokens=2))
@@ -144,14 +147,14 @@ def test_python_examples_run(block, world, tmp_path):
 def shell_lines(*programs):
     for block in blocks("sh"):
         for line in block.code.replace("\\\n", " ").splitlines():
-            if line.startswith(tuple(f"{program} " for program in programs)):
+            if line.startswith(tuple(f"{name} " for name in programs)):
                 yield line
 
 
 @pytest.mark.parametrize("line", list(shell_lines(*PROGRAMS)))
 def test_commands_in_examples_have_only_real_flags(line):
-    program, name, *arguments = shlex.split(line, comments=True)
-    command = PROGRAMS[program].commands[name]
+    name_of_program, name, *arguments = shlex.split(line, comments=True)
+    command = PROGRAMS[name_of_program].commands[name]
     _, extra, _ = command.make_parser(click.Context(command)).parse_args(arguments)
     assert not extra
 

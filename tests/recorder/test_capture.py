@@ -49,7 +49,7 @@ def starlette(endpoint):
 async def test_a_whole_reply_has_every_field():
     before = time.time()
     headers = {
-        "User-Agent": "agent/1",
+        "user-agent": "agent/1",
         "x-request-origin": "ollama/completion",
         "x-request-id": "r-1",
         "anthropic-version": "2023-06-01",
