@@ -8,7 +8,6 @@ import click
 
 from example_app.app import create_app
 from example_app.demo_model import NAME, DownloadError, demo_model
-from gguf_engine import ModelError
 from gguf_engine._serve import bind, serve
 
 
@@ -20,7 +19,7 @@ def main(port: int, model: str | None) -> None:
     try:
         with bind("127.0.0.1", port) as listener:
             serve(create_app(model or demo_model()), listener, welcome)
-    except (ModelError, DownloadError) as error:
+    except (ValueError, ImportError, DownloadError) as error:  # a bad model or a bad setting of the recorder
         raise click.ClickException(str(error)) from None
 
 
@@ -42,6 +41,10 @@ Watch the feed in one terminal:
 and chat from another:
 
   curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(chat))}
+
+or have the service call the model itself, which is recorded in both directions:
+
+  curl {url}/ask -d 'Why is the sky blue?'
 """
     )
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from starlette.applications import Starlette
 
-from asgi_recorder import RecorderMiddleware
+from asgi_recorder import Recorder, RecorderMiddleware
+from example_app.conversation import conversation_route
 from example_app.routes import routes
 from gguf_engine import create_app as create_engine
 
@@ -20,10 +21,12 @@ def create_app(model: str | Path) -> Starlette:
         async with engine.router.lifespan_context(engine):
             yield
 
-    app = Starlette(routes=routes, lifespan=lifespan)
+    # allow_local opens the feed to this machine without a token: leave it out behind a proxy.
+    recorder = Recorder(allow_local=True)
+    app = Starlette(routes=[*routes, conversation_route(recorder)], lifespan=lifespan)
     app.state.notes = []
     app.mount("/", engine)
 
-    # The one line. allow_local opens the feed to this machine without a token: leave it out behind a proxy.
-    app.add_middleware(RecorderMiddleware, allow_local=True)
+    # The one line. It needs a recorder of our own only because /ask records its outbound calls there too.
+    app.add_middleware(RecorderMiddleware, recorder=recorder)
     return app

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from asgi_recorder._uvicorn import Protocol
 from gguf_engine._errors import ModelError
 
 SHUTDOWN_GRACE = 5
@@ -43,7 +44,7 @@ def serve(app: ASGIApp, listener: socket.socket, announce: Callable[[str], None]
 class _Server(uvicorn.Server):
     def __init__(self, app: ASGIApp, announce: Callable[[str], None]) -> None:
         options = {"lifespan": "on", "interface": "asgi3", "ws": "none", "timeout_graceful_shutdown": SHUTDOWN_GRACE}
-        super().__init__(uvicorn.Config(self._call, **options))  # type: ignore[arg-type]
+        super().__init__(uvicorn.Config(self._call, http=Protocol, **options))  # type: ignore[arg-type]
         self.failure = "The server did not start."
         self._app = app
         self._announce = announce

@@ -88,3 +88,9 @@ def test_a_port_in_use_or_a_missing_model_is_one_sentence(example):
         assert ended.returncode == 1
         [line] = ended.stderr.splitlines()
         assert line.endswith(cause)
+
+
+def test_a_client_that_offers_an_upgrade_keeps_its_body(example):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAEAAEAA"}
+    reply = httpx2.post(f"{example.url}/tokenize", json={"content": "Hello"}, headers=offer)
+    assert reply.json()["tokens"]

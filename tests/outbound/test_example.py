@@ -1,22 +1,18 @@
 import json
 
 import httpx2
-from starlette.applications import Starlette
-from starlette.routing import Mount
 
-from asgi_recorder import Recorder, RecorderMiddleware
-from example_app.conversation import FOLLOW_UP, conversation_route
-from gguf_engine import create_app
+from example_app.app import create_app
+from example_app.conversation import FOLLOW_UP
 from tests.support.asgi import text_of
 from tests.support.models import demo_model
 from tests.support.servers import serve
 
 
 async def test_two_step_conversation_shows_in_both_directions():
-    recorder, engine = Recorder(), create_app(demo_model(), threads=1)
-    routes = [conversation_route(recorder), Mount("/", engine)]
-    app = Starlette(routes=routes, lifespan=lambda _: engine.router.lifespan_context(engine))
-    with serve(RecorderMiddleware(app, recorder=recorder)) as url, httpx2.Client(trust_env=False, timeout=240) as http:
+    app = create_app(demo_model())
+    recorder = app.user_middleware[0].kwargs["recorder"]
+    with serve(app) as url, httpx2.Client(trust_env=False, timeout=240) as http:
         assert [http.post(url + "/ask", content=body).status_code for body in (" ", "x" * 9999)] == [400, 413]
         reply = http.post(
             url + "/ask", content="What is the capital of France?", headers={"host": "localhost:1"}
