@@ -4,6 +4,9 @@ The thread that carries the traffic appends to `chunks` and `times` and adds to 
 else needs the exchange's lock.
 """
 
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from time import perf_counter
 
 from asgi_recorder._bodies.media import may_hold_large_media
@@ -11,10 +14,12 @@ from asgi_recorder._reader import Reader
 
 CHUNK_OVERHEAD = 80
 """What Python spends on a `bytes` object, its time, and their places in two lists."""
+_PACKED_OVERHEAD = 18
 
 
 class Body:
     __slots__ = (
+        "_packed",
         "_read_until",
         "checkpoint",
         "chunks",
@@ -42,6 +47,7 @@ class Body:
         """When each chunk of a stream was sent, until the one with the first token is known."""
         self.first_token_at: float | None = None
         self._read_until = 0.0
+        self._packed: tuple[Sequence[int], Sequence[float]] | None = None
 
     @property
     def size(self) -> int:
@@ -53,9 +59,24 @@ class Body:
             return True
         return may_hold_large_media(self.chunks)
 
+    def pack(self) -> None:
+        """Holds an ended stream's unread chunks as one object, which takes a quarter less memory."""
+        if self.times and not self.reader:
+            chunks, self.chunks = self.chunks, [b"".join(self.chunks)]
+            self._packed = array("Q", accumulate(map(len, chunks))), array("d", self.times)
+            self.queued -= (CHUNK_OVERHEAD - _PACKED_OVERHEAD) * len(chunks)
+            self.times = []
+
+    def _unpack(self, ends: Sequence[int], times: Sequence[float]) -> None:
+        self.chunks = [self.chunks[0][start:end] for start, end in pairwise((0, *ends))]
+        self.queued += (CHUNK_OVERHEAD - _PACKED_OVERHEAD) * len(ends)
+        self.times, self._packed = list(times), None
+
     def read(self, reader: Reader, deadline: float) -> None:
         """Hands over what is queued, and reads until all is read or the time is up."""
         self.reader = reader
+        if self._packed:
+            self._unpack(*self._packed)
         reader.work(deadline)
         while self.times is not None and self.chunks:
             if reader.streamed is False or self.has_token():

@@ -103,6 +103,9 @@ class Core:
         exchange.is_raw = size > _WORTH_COMPACTING or exchange.response.streamed is not False
         is_needed = self._is_eager or self.sinks or self.observers
         if not is_needed and not (size > self._may_be_oversize and exchange.is_oversize):
+            if size > _WORTH_COMPACTING and not self.hub.wakers:
+                exchange.pack()
+                exchange.size = exchange.measure()
             self._keep(exchange, exchange)
             return
         exchange.loop = current_loop()

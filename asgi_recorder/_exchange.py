@@ -244,6 +244,13 @@ class Exchange:
     def is_slow_to_compact(self) -> bool:
         return self._lock.locked() or (self.response.streamed is not False and self.is_heavy)
 
+    def pack(self) -> None:
+        if self._lock.acquire(blocking=False):
+            try:
+                self.response.pack()
+            finally:
+                self._lock.release()
+
     def compact(self) -> Stored | None:
         """Makes an ended exchange smaller: a stream is folded, and of other bodies only the media is cut."""
         self.is_raw = False
@@ -302,7 +309,7 @@ class Exchange:
             self._read(body, deadline)
 
         size = body.size
-        spare = min(4 * size, batch // 2)
+        spare = min(8 * size, batch // 2)
         if not self._reserve(body, size + spare):
             reader, spare = self._read(body, deadline), 0
             if not self._reserve(body, body.size):

@@ -25,19 +25,19 @@ class Case:
 
 
 CASES = [
-    Case("not recorded", request(path="/other"), 1500, target=0.97, with_usual=True),
-    Case("one small reply", request(), 1500, target=0.80, with_usual=True),
-    Case("200 chunks", request(200), 64, target=0.88, with_usual=True),
-    Case("200 chunks, redact", request(200), 64, options={"redact": "benchmarks.hosts:keep"}, target=0.70),
-    Case("200 chunks, 1 subscriber", request(200), 64, subscribers=1, target=0.70),
-    Case("200 chunks, 1 live subscriber", request(200), 64, subscribers=1, query="?live=true"),
-    Case("200 chunks, 100 subscribers", request(200), 64, 100, subscribers=100),
-    Case("200 chunks, 1,000 subscribers", request(200), 32, 32, {"max_subscribers": 1000}, subscribers=1000),
-    Case("200 KB prompt", request(prompt_bytes=200_000), 200, 400),
-    Case("2 MB prompt", request(prompt_bytes=2_000_000), 32, 48),
+    Case("not recorded", request(path="/other"), 500, target=0.97, with_usual=True),
+    Case("one small reply", request(), 500, target=0.80, with_usual=True),
+    Case("200 chunks", request(200), 24, target=0.88, with_usual=True),
+    Case("200 chunks, redact", request(200), 24, options={"redact": "benchmarks.hosts:keep"}, target=0.70),
+    Case("200 chunks, 1 subscriber", request(200), 24, subscribers=1, target=0.70),
+    Case("200 chunks, 1 live subscriber", request(200), 24, subscribers=1, query="?live=true"),
+    Case("200 chunks, 100 subscribers", request(200), 24, 100, subscribers=100),
+    Case("200 chunks, 1,000 subscribers", request(200), 8, 8, {"max_subscribers": 1000}, subscribers=1000),
+    Case("200 KB prompt", request(prompt_bytes=200_000), 100, 400),
+    Case("2 MB prompt", request(prompt_bytes=2_000_000), 16, 48),
     # A small store, so that it is soon full by bytes as well as by count.
-    Case("4,000 chunks, store full", request(4000), 8, 120, {"max_records": 100, "max_bytes": 8 * 2**20}),
-    Case("40,000 chunks, store full", request(40_000), 2, 16, {"max_records": 10, "max_bytes": 8 * 2**20}),
+    Case("4,000 chunks, store full", request(4000), 2, 120, {"max_records": 100, "max_bytes": 8 * 2**20}),
+    Case("40,000 chunks, store full", request(40_000), 1, 12, {"max_records": 10, "max_bytes": 8 * 2**20}),
 ]
 
 

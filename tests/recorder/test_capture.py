@@ -90,7 +90,8 @@ async def test_the_model_falls_back_to_the_reply(body, reply, model):
     assert (await record_of(host(reply), body=body))["model"] == model
 
 
-async def test_the_first_token_is_not_the_role_chunk_or_a_ping():
+@pytest.mark.parametrize("pings", [1, 300, 3000])
+async def test_the_first_token_is_not_the_role_chunk_or_a_ping(pings):
     marks = []
 
     async def pause():
@@ -99,7 +100,7 @@ async def test_the_first_token_is_not_the_role_chunk_or_a_ping():
         await asyncio.sleep(0.002)
 
     role, first, *rest = chat_stream("a", "b", "c")
-    record = await record_of(host(role, b": ping\n\n", pause, first, pause, *rest))
+    record = await record_of(host(role, *[b": ping\n\n"] * pings, pause, first, pause, *rest))
     assert marks[0] < record["started_at"] + record["ttft_ms"] / 1000 < marks[1]
     seconds = (record["duration_ms"] - record["ttft_ms"]) / 1000
     assert record["tokens_per_second"] == pytest.approx(2 / seconds, rel=0.01)
