@@ -62,7 +62,8 @@ class Core:
         self.metrics_text: Callable[[], bytes] | None = None
 
         self._is_eager = bool(settings.redact or settings.max_records_per_model or not settings.record_bodies)
-        self._may_be_oversize = min(_WORTH_COMPACTING, self.body_limit)
+        self._small = min(_WORTH_COMPACTING, self.body_limit)
+        self._share = settings.max_bytes // settings.max_records
         self._worker = ThreadPoolExecutor(1, "asgi-recorder")
         self._last_deferred: Future[None] | None = None
 
@@ -102,10 +103,7 @@ class Core:
         exchange.size = size = exchange.measure()
         exchange.is_raw = size > _WORTH_COMPACTING or exchange.response.streamed is not False
         is_needed = self._is_eager or self.sinks or self.observers
-        if not is_needed and not (size > self._may_be_oversize and exchange.is_oversize):
-            if size > _WORTH_COMPACTING and not self.hub.wakers:
-                exchange.pack()
-                exchange.size = exchange.measure()
+        if not is_needed and (size <= self._small or self._can_wait(exchange)):
             self._keep(exchange, exchange)
             return
         exchange.loop = current_loop()
@@ -113,6 +111,16 @@ class Core:
             self._defer(exchange, self._settle)
         else:
             self._settle(exchange)
+
+    def _can_wait(self, exchange: Exchange) -> bool:
+        """Whether an exchange may go into the store as it is, to be read if somebody asks."""
+        if exchange.is_oversize:
+            return False
+        if not self.hub.wakers:
+            exchange.pack()
+            exchange.size = exchange.measure()
+        # A stream over its share would soon be folded for room, and the heap keeps the holes that this leaves.
+        return exchange.response.streamed is False or exchange.size <= self._share
 
     def _settle(self, exchange: Exchange, patient: bool = False) -> None:
         stored = exchange.stored() if self.settings.record_bodies else without_bodies(exchange.stored())

@@ -1,6 +1,11 @@
 import os
+import signal
 
 import pytest
+
+# A shell ignores Ctrl-C for what it starts in the background, and the programs under test would inherit that.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")

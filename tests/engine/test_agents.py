@@ -107,6 +107,14 @@ def test_a_message_has_its_text_and_the_count_agrees(smol, ask):
     assert counted == reply.usage.input_tokens + reply.usage.cache_read_input_tokens
 
 
+def test_a_message_is_recorded_as_the_sdk_got_it(smol, ask):
+    message = ask(smol, messages=FRANCE, max_tokens=8)
+    record = smol.last_record()
+    assert (record["api"], record["finish_reason"]) == ("messages", message.stop_reason)
+    assert json.loads(record["response"])["content"][0]["text"] == message.content[0].text
+    assert record["usage"]["output_tokens"] == message.usage.output_tokens
+
+
 def test_a_message_says_why_it_ended(scripted, ask):
     for body, ending in [
         ({}, ("Hello there, dear world", "end_turn", None)),

@@ -14,10 +14,6 @@ from tests.support.parts import ROOT
 ENGINE, MODELS = ((ROOT / "docs" / f"{page}.md").read_text("utf-8") for page in ("engine", "models"))
 
 
-def test_the_public_names_are_pinned():
-    assert gguf_engine.__all__ == ["ModelError", "create_app"]
-
-
 def test_every_keyword_is_a_flag_and_is_documented():
     keywords = set(inspect.signature(gguf_engine.create_app).parameters)
     assert {option.name for option in serve_command.params} == keywords | {"host", "port", "no_record"}

@@ -132,7 +132,7 @@ async def test_the_same_messages_and_exceptions_pass(name, send_fails_at, option
 async def test_a_broken_part_costs_records_and_is_logged_once(part, monkeypatch, caplog):
     monkeypatch.setattr(f"asgi_recorder.{part}", broken)
     noticed = 0
-    for options in ({"max_bytes": 30_000}, {"on_record": repr}):
+    for options in ({"max_bytes": 30_000, "max_records": 10}, {"on_record": repr}):
         recorder = Recorder(**options)
         caplog.clear()
         for app in [*APPS.values()] * 2:

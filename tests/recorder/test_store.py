@@ -2,6 +2,9 @@ import asyncio
 import gc
 import threading
 
+import pytest
+
+from asgi_recorder import RecorderMiddleware
 from asgi_recorder._record import Stored
 from tests.support.asgi import call, chat_reply, chat_stream, host, listed, memory, question, recorded, text_of
 from tests.support.servers import eventually
@@ -39,11 +42,14 @@ async def test_bytes_bound_the_store_and_are_counted_as_held():
     assert len(records) * 30_000 < (await memory(app))["bytes"] <= 300_000
 
 
-async def test_raw_streams_are_folded_before_any_is_evicted():
-    _, app = recorded(host(*chat_stream(*"x" * 300)), max_bytes=300_000)
-    for _ in range(50):
+@pytest.mark.parametrize("max_records", [6, 1000])
+async def test_raw_streams_are_folded_before_any_is_evicted(max_records):
+    recorder, app = recorded(host(*chat_stream(*"x" * 200)), max_bytes=300_000, max_records=max_records)
+    for _ in range(4):
         await call(app)
-    assert [text_of(record) for record in await listed(app)] == ["x" * 300] * 50
+    for _ in range(2):
+        await call(RecorderMiddleware(host(chat_reply("y " * 60_000)), recorder=recorder))
+    assert [text_of(record) for record in await listed(app)] == ["x" * 200] * 4 + ["y " * 60_000] * 2
 
 
 async def test_a_body_too_large_for_a_small_store_is_shortened_rather_than_lost():
