@@ -73,7 +73,9 @@ def test_every_keyword_field_filter_and_route_is_documented():
 
 def test_every_command_and_flag_is_documented():
     assert not undocumented(flags(commands), "command-line", "outbound")
-    assert not undocumented(flags(engine_commands), "engine", "models")
+    # The engine's page lists keywords, and says that each is a flag too.
+    keywords = {f"--{name.replace('_', '-')}" for name in inspect.signature(gguf_engine.create_app).parameters}
+    assert not undocumented(set(flags(engine_commands)) - keywords, "engine", "models")
 
 
 def test_every_keyword_and_route_of_the_engine_is_documented():

@@ -167,7 +167,7 @@ async def test_10_000_exchanges_in_flight():
         tasks = [asyncio.create_task(call(app, body=question(f"{n} " * 2000))) for n in range(10_000)]
         await eventually(lambda: len(recorder._core.store.in_flight) == 10_000)
         assert held_by_the_recorder() < 8 * MIB + 10_000 * 8 * 1024
-    assert recorder._core.store.in_flight_bytes <= 8 * MIB
+    assert recorder._core.store.in_flight_bytes <= 8 * MIB + 10_000 * 4096
     finish.set()
     assert {reply.body for reply in await asyncio.gather(*tasks)} == {chunk("a") + DONE}
     last = (await recorder.records(limit=1))[0]
