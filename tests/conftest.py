@@ -15,4 +15,6 @@ def private_environment(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("ASGI_RECORDER_")]:
             patch.delenv(name)
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        # llama.cpp's threads spin while they wait for each other, and on a busy machine then hardly get on.
+        patch.setenv("GOMP_SPINCOUNT", "300")
         yield
