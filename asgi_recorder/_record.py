@@ -22,7 +22,7 @@ HEAVY_BYTES = 256 * 1024
 """Work on more than this many bytes is kept off the event loop."""
 
 _MAX_FIELD_BYTES = 2048
-_OVERHEAD = 1200  # the object, its small strings, its preview and its places in the store's tables
+_OVERHEAD = 1500  # the object, its small strings, its preview and its places in the store's tables
 _BODIES = ("request", "response", "error")
 
 

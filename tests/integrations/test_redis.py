@@ -127,7 +127,7 @@ async def test_one_reader_serves_all_subscribers_and_an_unasked_worker_reads_not
 
 @pytest.mark.parametrize(
     ("limit", "kept"),
-    [({"max_records": 3}, "bbb"), ({"max_bytes": 30_000}, "bbbb"), ({"max_records_per_model": 2}, "abb")],
+    [({"max_records": 3}, "bbb"), ({"max_bytes": 33_000}, "bbbb"), ({"max_records_per_model": 2}, "abb")],
 )
 async def test_redis_is_bounded_like_the_store(worker, valkey, limit, kept):
     app = worker(**limit)
