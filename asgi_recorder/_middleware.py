@@ -1,5 +1,6 @@
 """One decision for each scope: serve the feed, capture, or pass."""
 
+import contextlib
 from typing import Unpack
 
 import anyio.to_thread
@@ -75,6 +76,10 @@ class RecorderMiddleware:
         if self._problem is not None and not self._is_problem_logged:
             self._is_problem_logged = True
             logger.error("%s. Traffic passes unrecorded.", self._problem)
+        if is_lifespan:
+            # anyio imports its back end on first use, which would stall the loop at the feed's first request.
+            with contextlib.suppress(Exception):
+                anyio.current_time()
         if not is_lifespan or not self._core.sinks:
             return await self.app(scope, receive, send)
 

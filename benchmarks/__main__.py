@@ -10,7 +10,7 @@ PARTS = {"cost": cost.main, "stall": stall.main, "memory": memory.main, "redis":
 
 parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
 parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
-parser.add_argument("--rounds", type=int, default=21)
+parser.add_argument("--rounds", type=int, default=25)
 parser.add_argument("--stack", action="append", choices=harness.STACKS)
 parser.add_argument("--case", action="append", help="only the cost cases whose name holds this")
 parser.add_argument("--requests", type=int, default=500_000, help="for the memory runs")

@@ -91,6 +91,6 @@ async def main(arguments):
         print("| Case | Stack | Share of bare throughput per unit of worker CPU | Valkey's CPU per record, µs |")
         print("| --- " * 4 + "|")
         for stack in arguments.stack or harness.STACKS:
-            await cost(valkey, "200 chunks (target 0.65)", harness.request(200), 600, stack, arguments.rounds)
-        await cost(valkey, "one small reply", harness.request(), 8000, "httptools", arguments.rounds)
-        await cost(valkey, "20 KB prompt", harness.request(prompt_bytes=20_000), 4000, "httptools", arguments.rounds)
+            await cost(valkey, "200 chunks (target 0.65)", harness.request(200), 400, stack, arguments.rounds)
+        await cost(valkey, "one small reply", harness.request(), 4000, "httptools", arguments.rounds)
+        await cost(valkey, "20 KB prompt", harness.request(prompt_bytes=20_000), 2000, "httptools", arguments.rounds)

@@ -7,6 +7,8 @@ import json
 import statistics
 import time
 
+import anyio
+
 from asgi_recorder import RecorderMiddleware
 from benchmarks.hosts import REPLY, frames
 from tests.support.asgi import call, get, host, question
@@ -47,6 +49,7 @@ def show(name, stalls):
 async def main(arguments):
     print("\nLongest stall of the event loop in ms, median and worst of 3 runs\n")
     print("| Case | Median | Worst |\n| --- | --- | --- |")
+    anyio.current_time()  # as the middleware does at start-up, which there is none of here
     vectors = json.dumps({"data": [{"embedding": [0.0123456789] * 1536}] * 48}).encode()
     stores = {
         "200-chunk streams, not yet folded": (host(*(frame.encode() for frame in frames(200))), question(), 1000),
