@@ -1,6 +1,13 @@
-"""Which names mean this machine."""
+"""This machine's addresses, and the sockets that our commands serve on."""
 
+import errno
 import ipaddress
+import os
+import socket
+
+
+class CannotListen(Exception):
+    """Its message is one sentence for a person at a terminal."""
 
 
 def is_loopback(host: str) -> bool:
@@ -9,3 +16,29 @@ def is_loopback(host: str) -> bool:
     except ValueError:
         return host == "localhost"
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Takes the port, so that one in use is found before any slow work, but does not listen yet."""
+    listener = None
+    try:
+        # asyncio turns Nagle's delay off only on sockets that name their protocol.
+        listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+        if os.name == "posix":
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+        return listener
+    except (OSError, TypeError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number).lower() if number > 0 else "no such address"
+        advice = " Choose another with --port." if number in (errno.EADDRINUSE, errno.EACCES) else ""
+        raise CannotListen(f"Cannot listen on {host} port {port}: {reason}.{advice}") from None
+
+
+def origin_of(listener: socket.socket) -> str:
+    """The URL at which this machine reaches a bound socket."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

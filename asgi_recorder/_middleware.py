@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from asgi_recorder._capture import Tap, current
 from asgi_recorder._log import logger
 from asgi_recorder._recorder import Recorder
-from asgi_recorder._selection import route_path
+from asgi_recorder._selection import is_below, route_path
 from asgi_recorder._settings import Options
 
 
@@ -66,7 +66,7 @@ class RecorderMiddleware:
         path = route_path(scope)
         # FastAPI(root_path=...) sets it further in, where a wrapper around the app does not see it.
         path = path.removeprefix(str(getattr(self.app, "root_path", "") or "")) if not path.startswith(base) else path
-        return path[len(base) :] if path == base or path.startswith(base + "/") else None
+        return path[len(base) :] if is_below(path, base) else None
 
     async def _pass(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_lifespan = scope["type"] == "lifespan"

@@ -28,11 +28,15 @@ def selector(include: Rule, exclude: Rule) -> Callable[[Scope], object]:
     return lambda scope: included(scope) and not excluded(scope)
 
 
+def is_below(path: str, base: str) -> bool:
+    return path == base or path.startswith(base + "/")
+
+
 def route_path(scope: Scope) -> str:
     """The path as the app's own routes see it: without `root_path`, where that is a true prefix."""
     path: str = scope["path"]
     root = scope.get("root_path", "").rstrip("/")
-    return path[len(root) :] if root and (path == root or path.startswith(root + "/")) else path
+    return path[len(root) :] if root and is_below(path, root) else path
 
 
 def _including(globs: tuple[str, ...]) -> Callable[[Scope], object]:

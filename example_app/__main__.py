@@ -6,9 +6,10 @@ from urllib.request import ProxyHandler, build_opener
 
 import click
 
+from asgi_recorder._addresses import CannotListen, bind
 from example_app.app import create_app
 from example_app.demo_model import NAME, DownloadError, demo_model
-from gguf_engine._serve import bind, serve
+from gguf_engine._serve import serve
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -19,7 +20,7 @@ def main(port: int, model: str | None) -> None:
     try:
         with bind("127.0.0.1", port) as listener:
             serve(create_app(model or demo_model()), listener, welcome)
-    except (ValueError, ImportError, DownloadError) as error:  # a bad model or a bad setting of the recorder
+    except (CannotListen, DownloadError, ImportError, ValueError) as error:  # the last: a bad model or setting
         raise click.ClickException(str(error)) from None
 
 

@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-import os
 import socket
 import sys
 from typing import Any
 
 import click
 
-from asgi_recorder._addresses import is_loopback
+from asgi_recorder._addresses import CannotListen, bind, is_loopback, origin_of
 from asgi_recorder._cli.output import say
 from asgi_recorder._log import logger
 from asgi_recorder._recorder import Recorder
@@ -52,8 +51,7 @@ def proxy(upstream: str, host: str, port: int, save: str | None, token: str | No
             message = str(error).removeprefix("asgi-recorder: ")
             raise click.UsageError(message.replace("save_to", "--save", bool(save)).rstrip(".") + ".") from None
 
-        shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-        origin = f"http://[{shown}]:{port}" if ":" in shown else f"http://{shown}:{port}"
+        origin = origin_of(listener)
         say(f"recording {upstream} at {origin}{target.prefix}")
         if not is_loopback(address):
             say(f"listening on {address}, so whoever can reach this port can use the upstream")
@@ -79,13 +77,10 @@ def proxy(upstream: str, host: str, port: int, save: str | None, token: str | No
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, TypeError, UnicodeError) as error:
-        number = getattr(error, "errno", None) or 0
-        reason = os.strerror(number).lower() if number > 0 else "no such address"
-        raise click.ClickException(f"Cannot listen on {host} port {port}: {reason}.") from None
-    # asyncio turns Nagle's delay off only on sockets that name their protocol. Those accepted inherit this.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        listener = bind(host, port)
+    except CannotListen as error:
+        raise click.ClickException(str(error)) from None
+    listener.listen()  # the URL is shown before uvicorn starts
     return listener
 
 

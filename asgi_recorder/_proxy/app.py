@@ -10,6 +10,7 @@ from asgi_recorder._middleware import RecorderMiddleware
 from asgi_recorder._proxy.relay import Relay, UpstreamFailed
 from asgi_recorder._proxy.upstream import Upstream
 from asgi_recorder._recorder import Recorder
+from asgi_recorder._selection import is_below
 from asgi_recorder._web.replies import Refusal
 
 _LOCAL_SUFFIXES = (".localhost", ".local", ".internal")
@@ -29,8 +30,8 @@ class Proxy:
             path = scope["path"]
             if not path.startswith("/"):
                 return await Refusal(400, "This is a reverse proxy: ask it for a path.").response(scope, receive, send)
-            is_feed = self._feed_path and _is_below(path, self._feed_path)
-            if self._prefix and not is_feed and not _is_below(path, self._prefix):
+            is_feed = self._feed_path and is_below(path, self._feed_path)
+            if self._prefix and not is_feed and not is_below(path, self._prefix):
                 # Before the recorder sees it, so that `/responses` below `/v1` is known for what it is.
                 scope = {
                     **scope,
@@ -52,10 +53,6 @@ class Proxy:
             await refusal.response(scope, receive, send)
         else:
             await Relay(self._upstream, scope, receive, send).run()
-
-
-def _is_below(path: str, base: str) -> bool:
-    return path == base or path.startswith(base + "/")
 
 
 def _is_rebound(headers: dict[bytes, bytes]) -> bool:

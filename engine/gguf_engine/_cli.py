@@ -5,10 +5,11 @@ from typing import Any
 import click
 
 from asgi_recorder import Recorder, RecorderMiddleware
+from asgi_recorder._addresses import CannotListen, bind
 from asgi_recorder._extras import MissingExtra
 from gguf_engine._app import MAX_QUEUE, MAX_REQUEST_BYTES, create_app
 from gguf_engine._errors import ModelError
-from gguf_engine._serve import bind, serve
+from gguf_engine._serve import serve
 
 _BACKENDS = click.Choice(["llama.cpp", "ctransformers"])
 
@@ -48,7 +49,7 @@ def serve_command(model: str, host: str, port: int, no_record: bool, **options: 
         with bind(host, port) as listener:
             engine = create_app(model, **options)
             serve(RecorderMiddleware(engine, recorder=recorder) if recorder else engine, listener, _announce)
-    except (ModelError, MissingExtra) as error:
+    except (CannotListen, ModelError, MissingExtra) as error:
         raise click.ClickException(str(error)) from None
 
 

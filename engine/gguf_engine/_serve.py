@@ -2,31 +2,18 @@
 
 import asyncio
 import contextlib
-import os
 import socket
 from collections.abc import Callable
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from asgi_recorder._addresses import origin_of
 from asgi_recorder._uvicorn import Protocol
 from gguf_engine._errors import ModelError
 
 SHUTDOWN_GRACE = 5
 """Seconds that generations under way get to finish after Ctrl-C or SIGTERM."""
-
-
-def bind(host: str, port: int) -> socket.socket:
-    """Done first, so that a port in use is found before a download. Nothing listens until `serve` is ready."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    try:
-        if os.name == "posix":
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((host, port))
-    except OSError as error:
-        listener.close()
-        raise ModelError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another with --port.") from None
-    return listener
 
 
 def serve(app: ASGIApp, listener: socket.socket, announce: Callable[[str], None]) -> None:
@@ -52,11 +39,7 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         if self.started and sockets:
-            host, port = sockets[0].getsockname()[:2]
-            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-            await asyncio.to_thread(
-                self._announce, f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-            )
+            await asyncio.to_thread(self._announce, origin_of(sockets[0]))
 
     async def _call(self, scope: Scope, receive: Receive, send: Send) -> None:
         # When the grace period ends, uvicorn cancels what still runs and would print a traceback for each.

@@ -133,6 +133,12 @@ def test_the_command_fails_in_a_sentence(tmp_path):
     assert ended.stderr.endswith("the llama_cpp setting `n_bach` does not exist (did you mean `n_batch`?).\n")
 
 
+def test_a_host_that_is_no_name_fails_in_a_sentence(model_file):
+    host = "é" * 70
+    ended = subprocess.run([*SERVE[:4], "--host", host, "--port", "0", model_file], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (1, f"Error: Cannot listen on {host} port 0: no such address.\n")
+
+
 @pytest.mark.parametrize("use", ["from gguf_engine import create_app", "import gguf_engine.__main__ as m; m.main()"])
 def test_without_the_extra_one_line_names_it(use):
     script = f"import sys; sys.modules['pydantic'] = None; {use}"
