@@ -117,7 +117,6 @@ class Service:
         raise ClientError(message, status)
 
     def value(self, response: httpx2.Response, kind: type) -> Any:
-        self.check(response, response.content)
         try:
             value = _json.loads(response.content)
         except ValueError:
