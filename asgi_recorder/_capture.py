@@ -85,6 +85,7 @@ class Tap:
                 is_last = not message.get("more_body")
                 self._stream = None if is_last or exchange.ended else exchange.response
             elif kind == "http.response.start":
+                self._stream = None
                 exchange.response_start(message["status"], message.get("headers"))
             elif kind in ("http.response.pathsend", "http.response.zerocopysend"):
                 exchange.incomplete = True

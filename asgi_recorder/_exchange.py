@@ -114,10 +114,8 @@ class Exchange:
         try:
             self.status = int(status)
             self.response_headers = picked = _headers.of_response(headers)
-            body = self.response
-            if body.reader:  # made for a look at the record in flight, before its type was known
-                self.response = body = Body(body.reserved)
-                body.checkpoint = 0
+            # Another thread may be reading the empty body, as one of no type. This one it sees whole or not at all.
+            body = Body(self.response.reserved)
             if b"content-encoding" in picked:
                 body.encoding = _headers.text(picked[b"content-encoding"])
             kind = picked.get(b"content-type", b"")
@@ -127,6 +125,9 @@ class Exchange:
                 body.streamed = None if is_vague else kind.startswith(b"text/event-stream")
                 if body.streamed is not False:
                     body.times = []
+            self.response = body
+            if self.follows:
+                body.checkpoint = 0
             if not self.announced:
                 self._announce()
             if self._core.find_parent:
