@@ -157,13 +157,13 @@ class Exchange:
         if self.ended or not self._lock.acquire(blocking=False):
             return
         try:
-            self._tend(body)
-            for follow in self.follows:
-                follow.nudge()
+            try:
+                self._tend(body)
+            finally:
+                self._lock.release()
+            self._nudge()
         except Exception as error:
             self.abandon(error)
-        finally:
-            self._lock.release()
 
     def annotate(self, values: dict[str, Any]) -> None:
         if self.ended:
@@ -181,8 +181,7 @@ class Exchange:
         if self.ended:
             return
         try:
-            if self.follows:
-                self.pull()
+            if self.follows and self.pull():
                 self.follows = ()
             self.duration = perf_counter() - self._clock
             self.complete = complete
@@ -192,6 +191,8 @@ class Exchange:
                 self._announce()
             if not self.ended:
                 self.ended = True
+                if self.follows:  # their last deltas come when the record is made
+                    self._nudge()
                 self._core.finish(self)
         except Exception as fault:
             self.abandon(fault)
@@ -207,15 +208,16 @@ class Exchange:
 
     # What the recorder calls, from any thread.
 
-    def pull(self) -> None:
-        """Reads what has been sent, so that watchers get its deltas, and has the next chunk nudge them."""
+    def pull(self) -> bool:
+        """Gives watchers the deltas of what has been sent, and has the next chunk nudge them. False if some is left."""
+        self.response.checkpoint = 0
         if self.ended or not self._lock.acquire(blocking=False):
-            return
+            return False
         try:
-            self.response.checkpoint = 0
-            self._read(self.response, perf_counter() + SLICE_SECONDS)
+            return not self._read(self.response, perf_counter() + SLICE_SECONDS).backlog
         except Exception as error:
             self.abandon(error)
+            return False
         finally:
             self._lock.release()
 
@@ -277,11 +279,12 @@ class Exchange:
             elif follow:
                 self.follows += (follow,)
                 self.response.checkpoint = 0
+                follow.nudge()  # for a chunk that was sent since the read above
             stored = describe(self, *readers, ended, self._core.body_limit)
             if ended:
                 self._stored = stored
                 self.request = self.response = Body(0)
-                self.annotations = None
+                self.annotations, self.follows = None, ()
             return stored
 
     def _announce(self) -> None:
@@ -289,6 +292,10 @@ class Exchange:
         if self._core.hub.watchers and self.sampled:
             self.follows += self._core.hub.announce(self.id)
             self.response.checkpoint = 0
+
+    def _nudge(self) -> None:
+        for follow in self.follows:
+            follow.nudge()
 
     def _emit(self, delta: Delta) -> None:
         for follow in self.follows:

@@ -129,8 +129,10 @@ class Subscription:
     async def _send_live(self, watcher: Watcher) -> None:
         for id in watcher.take_nudges():
             await self.query.pace.breathe()
-            if exchange := self._store.in_flight.get(id):
+            if (exchange := self._store.in_flight.get(id)) and not exchange.ended:
                 exchange.pull()
+            else:
+                await self.query.view(id, bool)  # making its record gives the deltas that are left
         for follow, event in watcher.take():
             if event is None:
                 await self._send_start(follow, is_late=False)

@@ -7,13 +7,26 @@ import gzip
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 import pytest
 
 import asgi_recorder
-from tests.support.asgi import chat_reply, chat_stream, make_scope, memory, question, recorded, text_of
+from tests.support.asgi import (
+    call,
+    chat_reply,
+    chat_stream,
+    chunk,
+    host,
+    make_scope,
+    memory,
+    question,
+    recorded,
+    subscribe,
+    text_of,
+)
 
 PACKAGE = Path(asgi_recorder.__file__).parent
 SHARED_STATE = {str(PACKAGE / f"{name}.py") for name in ("_body", "_capture", "_core", "_exchange", "_store")}
@@ -40,13 +53,13 @@ class Traffic:
     def __init__(self, kind):
         headers, chunks = REPLIES[kind]
 
-        async def host(scope, receive, send):
+        async def app(scope, receive, send):
             await receive()
             await pause()
             await send({"type": "http.response.start", "status": 200, "headers": list(headers.items())})
-            for index, chunk in enumerate(chunks, 1):
+            for index, piece in enumerate(chunks, 1):
                 await pause()
-                await send({"type": "http.response.body", "body": chunk, "more_body": index < len(chunks)})
+                await send({"type": "http.response.body", "body": piece, "more_body": index < len(chunks)})
 
         async def receive():
             return {"type": "http.request", "body": question()}
@@ -54,8 +67,7 @@ class Traffic:
         async def send(message):
             pass
 
-        self.recorder, self.app = recorded(host)
-        self.messages = 2 + len(chunks)
+        self.recorder, self.app = recorded(app)
         self._is_stream = chunks is STREAM
         self._call, self._context = self.app(make_scope(), receive, send), contextvars.Context()
 
@@ -64,11 +76,12 @@ class Traffic:
             for _ in range(messages if self._call.cr_frame else 0):
                 self._context.run(self._call.send, None)
 
-    def holds_a_lock(self, exchanges_too):
-        """Where the other thread would only wait, a switch changes nothing."""
-        store = self.recorder._core.store
-        exchanges = store.in_flight.values() if exchanges_too else ()
-        return store._lock.locked() or any(exchange._lock.locked() for exchange in exchanges)
+    def holds_the_store(self):
+        return self.recorder._core.store._lock.locked()
+
+    def holds_a_lock(self):
+        exchanges = self.recorder._core.store.in_flight.values()
+        return self.holds_the_store() or any(exchange._lock.locked() for exchange in exchanges)
 
     async def check(self, where):
         (record,) = await self.recorder.records()
@@ -81,7 +94,10 @@ class Traffic:
 
 @contextlib.contextmanager
 def switch_at(line, other, is_held):
-    """Runs `other` before the nth line that touches shared state. The list given out then names that line."""
+    """Runs `other` before the nth line that touches shared state. The list given out then names that line.
+
+    Lines where `is_held()` do not count, since the other thread would only wait there for the lock.
+    """
     lines, switched = count(), []
 
     def trace(frame, event, argument):
@@ -109,7 +125,7 @@ async def test_a_look_at_any_line_of_the_capture_leaves_the_record_true(kind):
             def look(recorder=traffic.recorder):
                 thread.submit(asyncio.run, recorder.records()).result(30)
 
-            with switch_at(line, look, lambda traffic=traffic: traffic.holds_a_lock(True)) as switched:
+            with switch_at(line, look, traffic.holds_a_lock) as switched:
                 traffic.advance()
             await traffic.check(switched)
             if not switched:
@@ -124,12 +140,49 @@ async def test_traffic_at_any_line_of_a_look_leaves_the_record_true(kind, burst)
         for line in count():
             traffic = Traffic(kind)
             traffic.advance(sent)
-            with switch_at(
-                line, lambda t=traffic: t.advance(burst), lambda t=traffic: t.holds_a_lock(False)
-            ) as switched:
+            with switch_at(line, partial(traffic.advance, burst), traffic.holds_the_store) as switched:
                 assert len(await traffic.recorder.records()) == 1, switched
             traffic.advance()
             await traffic.check((sent, switched))
             if not switched:
                 break
         assert line > 50
+
+
+async def test_a_reply_that_ends_at_any_line_of_a_look_gives_all_its_deltas_before_its_record():
+    for line in count():
+        traffic = Traffic("stream")
+        async with subscribe(traffic.app, "?live=true") as subscriber:
+            traffic.advance(3)
+            await subscriber.next("request_started")
+            assert (await subscriber.next("delta")).data["text"] == "hel"
+            with switch_at(line, traffic.advance, traffic.holds_the_store) as switched:
+                await traffic.recorder.records()
+            traffic.advance()
+            *deltas, _ = await subscriber.until("new_request")
+        assert [delta.data["text"] for delta in deltas] == ["lo"], switched
+        if not switched:
+            break
+    assert line > 50
+
+
+async def test_a_watcher_that_finds_an_exchange_locked_is_woken_by_the_next_chunk():
+    proceed = asyncio.Event()
+
+    async def wait():
+        await proceed.wait()
+        proceed.clear()
+
+    recorder, app = recorded(host(chunk("a"), wait, chunk("b"), wait, chunk("c"), wait))
+    async with subscribe(app, "?live=true") as subscriber:
+        request = asyncio.create_task(call(app))
+        await subscriber.until("delta")
+        (exchange,) = recorder._core.store.in_flight.values()
+        proceed.set()
+        await asyncio.sleep(0)  # "b" is sent, and the watcher is about to wake
+        with exchange._lock:
+            await asyncio.sleep(0.05)
+        proceed.set()
+        assert (await subscriber.next("delta")).data["text"] == "bc"
+        proceed.set()
+        await request
