@@ -2,7 +2,7 @@
 
 import sys
 
-from asgi_recorder._extras import MissingExtra, needs_extra
+from asgi_recorder._common.extras import MissingExtra, needs_extra
 
 
 def main() -> None:

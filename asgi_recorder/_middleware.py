@@ -6,10 +6,11 @@ from typing import Unpack
 import anyio.to_thread
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from asgi_recorder._capture import Tap, current
-from asgi_recorder._log import logger
+from asgi_recorder._capture.asgi import Tap, current
+from asgi_recorder._capture.in_flight import ENDED
+from asgi_recorder._capture.selection import is_below, route_path
 from asgi_recorder._recorder import Recorder
-from asgi_recorder._selection import is_below, route_path
+from asgi_recorder._runtime.log import logger
 from asgi_recorder._settings import Options
 
 
@@ -23,9 +24,8 @@ class RecorderMiddleware:
             if recorder is not None and options:
                 raise TypeError(f"asgi-recorder: give {', '.join(options)} to the Recorder, not beside it")
             recorder = Recorder(**options) if recorder is None else recorder
-            self._core = recorder._core
-            self._selects = self._core.selects
-            self._path = self._core.settings.path
+            self._recorder, self._capture, self._path = recorder, recorder._capture, recorder._settings.path
+            self._selects = self._capture.selects
             self._feed = recorder._feed if self._path else None
         except Exception as error:
             # Starlette builds its middleware inside the lifespan call, where uvicorn would swallow this.
@@ -36,21 +36,20 @@ class RecorderMiddleware:
         if scope["type"] != "http" or self._problem is not None:
             return await self._pass(scope, receive, send)
 
-        route = None
+        route = tap = None
         try:
             if self._path and self._path in scope["path"]:
                 route = self._feed_route(scope, self._path)
-            is_selected = self._selects(scope)
+            if route is None and self._selects(scope):
+                tap = Tap(self._capture, scope)
         except Exception as error:
-            self._core.faults.report("internal", error)
-            is_selected = False
-        if route is not None and self._feed:
-            return await self._feed.serve(route, scope, receive, send)
-        if not is_selected or (exchange := self._core.begin(scope)) is None:
+            self._capture.faults.report("internal", error)
+        if tap is None:
+            if route is not None and self._feed:
+                return await self._feed.serve(route, scope, receive, send)
             return await self.app(scope, receive, send)
 
-        tap = Tap(exchange, receive, send)
-        del exchange
+        tap.server_receive, tap.server_send, tap.is_closing = receive, send, False
         token = current.set(tap)
         try:
             await self.app(scope, tap.receive, tap.send)
@@ -58,7 +57,7 @@ class RecorderMiddleware:
             tap.end(error=error)
             raise
         finally:
-            if tap.exchange:
+            if tap.state < ENDED:
                 tap.end()
             current.reset(token)
 
@@ -80,14 +79,14 @@ class RecorderMiddleware:
             # anyio imports its back end on first use, which would stall the loop at the feed's first request.
             with contextlib.suppress(Exception):
                 anyio.current_time()
-        if not is_lifespan or not self._core.sinks:
+        if not is_lifespan or not self._recorder._queues:
             return await self.app(scope, receive, send)
 
         async def receive_and_flush() -> Message:
             message = await receive()
             # Before the host shuts down, while the pools that `on_record` uses are still open.
             if message["type"] == "lifespan.shutdown":
-                await anyio.to_thread.run_sync(self._core.flush)
+                await anyio.to_thread.run_sync(self._recorder._flush)
             return message
 
         await self.app(scope, receive_and_flush, send)

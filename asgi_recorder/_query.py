@@ -1,57 +1,48 @@
-"""Reads the store without stalling the event loop, and without holding on to more than one record at a time."""
+"""Reads the store and the exchanges in flight as one, with no stall of the event loop, a record at a time."""
 
+from collections import deque
 from collections.abc import AsyncIterator, Callable
-from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Self, TypeVar
 
-from asgi_recorder._core import Core
-from asgi_recorder._filters import Filter
-from asgi_recorder._hub import Follow
-from asgi_recorder._loops import Pace
-from asgi_recorder._record import HEAVY_BYTES, Stored
+from asgi_recorder._capture.in_flight import InFlight
+from asgi_recorder._live.hub import Follow
+from asgi_recorder._records.filters import Filter
+from asgi_recorder._records.record import Record, Stored
+from asgi_recorder._runtime.loops import Pace, Waker
+from asgi_recorder._runtime.worker import Worker
+from asgi_recorder._store.base import Key, RecordStore, Row
 
 T = TypeVar("T")
 
 
-class Row(NamedTuple):
-    started_at: float
-    key: int | str
-    id: str
-    model: str
-    config: bytes | None
-
-
 class Query:
-    def __init__(self, core: Core, filter: Filter | None = None) -> None:
-        self.core = core
-        self.filter = filter or Filter()
+    def __init__(self, store: RecordStore, in_flight: dict[str, InFlight], worker: Worker, filter: Filter) -> None:
+        self.store, self.in_flight, self.filter = store, in_flight, filter
         self.pace = Pace()
+        self._worker = worker
 
-    async def view(self, key: int | str, render: Callable[[Stored], T], follow: Follow | None = None) -> T | None:
-        """`render` of the record with this sequence number or id, or `None` if it has gone."""
-        await self.pace.breathe()
-        entry = self.core.store.get(key)
-        if entry is None:
-            return None
+    async def catch_up(self) -> None:
+        """Waits until every exchange that has ended can be read from the store."""
+        await self._worker.catch_up()
+        await self.store.refresh()
 
-        def work() -> T | None:
-            stored = self.core.resolve(entry, follow)
-            return None if stored is None else render(stored)
+    async def view(self, key: Key, render: Callable[[Stored], T], follow: Follow | None = None) -> T | None:
+        """`render` of the record with this key, or `None` if it has gone."""
+        await self.pace.yield_if_due()
+        stored = None
+        # An exchange is in the store before it leaves the table, so in this order none is missed.
+        if isinstance(key, str) and (exchange := self.in_flight.get(key)) and _is_listed(exchange):
+            stored = await self._worker.run(exchange.record_so_far, follow, is_heavy=_may_block(exchange))
+        stored = stored or await self.store.get(key)
+        return await self._worker.run(render, stored, is_heavy=stored.is_heavy) if stored else None
 
-        is_heavy = entry.size > HEAVY_BYTES if isinstance(entry, Stored) else entry.is_heavy
-        return await self.core.offload(work) if is_heavy else work()
-
-    async def rows(self, keys: list[int] | None = None) -> list[Row]:
-        """The records that match, oldest first: all of them, in flight too, or those among `keys`, in that order."""
-        found: list[Row] = []
-        candidates: list[int] | list[int | str] = await self._all_keys() if keys is None else keys
-        for key in candidates:
-            if row := await self.view(key, partial(self._row, key)):
-                found.append(row)
-        if keys is None:
-            # One that ended while the keys were read is there under both.
-            found = sorted({row.id: row for row in found}.values(), key=lambda row: row.started_at)
-        return found[-self.filter.limit :] if self.filter.limit else found
+    async def rows(self) -> list[Row]:
+        """The records that match, oldest first, those in flight included."""
+        await self.catch_up()
+        found = [row for id in list(self.in_flight) if (row := await self.view(id, self._row))]
+        # One that ended meanwhile is in both lists.
+        rows = {row.id: row for row in found + await self.store.query(self.filter)}
+        return sorted(rows.values(), key=lambda row: row.started_at)[-(self.filter.limit or 0) :]
 
     async def each(self, render: Callable[[Stored], T]) -> AsyncIterator[T]:
         for row in await self.rows():
@@ -59,19 +50,53 @@ class Query:
                 yield item
 
     async def delete(self) -> bool:
-        """False, with nothing removed, if the records are shared and their server is away."""
+        """False, with nothing removed, if the store cannot be reached. One in flight is not stored when it ends."""
         ids = [row.id for row in await self.rows()]
-        if self.core.shared and not await self.core.shared.delete(ids):
-            return False
-        self.core.store.remove(ids)
-        return True
+        exchanges = list(filter(None, map(self.in_flight.get, ids)))
+        for exchange in exchanges:
+            exchange.is_deleted = True
+            # Another thread may be storing it at this moment.
+            await self._worker.run(exchange.wait_until_free, is_heavy=exchange.is_busy)
+        is_deleted = await self.store.delete(ids)
+        for exchange in exchanges:
+            exchange.is_deleted = is_deleted
+        return is_deleted
 
-    async def _all_keys(self) -> list[int | str]:
-        await self.core.catch_up()
-        unnumbered = self.core.store.unnumbered()
-        return [*unnumbered, *self.core.store.seqs()]
+    def _row(self, stored: Stored) -> Row | None:
+        return Row.of(stored.id, stored) if self.filter.matches(stored) else None
 
-    def _row(self, key: int | str, stored: Stored) -> Row | None:
-        if not self.filter.matches(stored):
-            return None
-        return Row(stored.started_at, key, stored.id, stored.model, stored.config)
+
+class NewRecords:
+    """Not a generator, so that a wait that is cancelled, as by a timeout, loses no record and does not end it."""
+
+    def __init__(self, query: Query, waker: Waker) -> None:
+        self._query, self._waker, self._store = query, waker, query.store
+        self._epoch, self._position = self._store.cursor
+        self._unread: deque[int] = deque()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Record:
+        while True:
+            if self._epoch != (epoch := self._store.cursor.epoch):
+                self._epoch, self._position, self._unread = epoch, 0, deque()
+            self._unread = self._unread or deque(await self._store.numbers(after=self._position))
+            if not self._unread:
+                await self._waker.wait()
+                continue
+            record = await self._query.view(self._unread[0], self._render)
+            self._position = self._unread.popleft()
+            if record:
+                return record
+
+    def _render(self, stored: Stored) -> Record | None:
+        return stored.to_record() if self._query.filter.matches(stored) else None
+
+
+def _is_listed(exchange: InFlight) -> bool:
+    return exchange.is_sampled and not exchange.is_deleted
+
+
+def _may_block(exchange: InFlight) -> bool:
+    return exchange.is_busy or exchange.is_heavy

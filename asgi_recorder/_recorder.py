@@ -1,20 +1,28 @@
-"""The handle that users hold."""
+"""The handle that users hold. It makes every part, and gives each the others that it uses."""
 
-from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self, Unpack
 
 from starlette.types import ASGIApp
 
-from asgi_recorder._core import Core
-from asgi_recorder._filters import Filter
-from asgi_recorder._integrations import attach
-from asgi_recorder._loops import Waker
-from asgi_recorder._query import Query
-from asgi_recorder._record import Record, Stored
-from asgi_recorder._settings import Options, read_settings
+from asgi_recorder._capture.capture import Capture
+from asgi_recorder._capture.in_flight import InFlight
+from asgi_recorder._live.hub import Hub
+from asgi_recorder._outputs.base import Output
+from asgi_recorder._outputs.callbacks import Callback
+from asgi_recorder._outputs.history import History
+from asgi_recorder._pipeline import Pipeline
+from asgi_recorder._query import NewRecords, Query
+from asgi_recorder._records.filters import Filter
+from asgi_recorder._records.record import Record, Stored
+from asgi_recorder._runtime.log import Faults
+from asgi_recorder._runtime.queues import FLUSH_SECONDS, flush_all
+from asgi_recorder._runtime.worker import Worker
+from asgi_recorder._settings import Options, Settings, read_settings
+from asgi_recorder._store.base import RecordStore
+from asgi_recorder._store.memory import MemoryStore
 from asgi_recorder._web.feed import Feed
 
 
@@ -22,8 +30,7 @@ class Recorder:
     """A bounded store of recorded exchanges, and the ways to read it. A bad option raises, and names itself."""
 
     def __init__(self, **options: Unpack[Options]) -> None:
-        self._core = Core(read_settings(options))
-        attach(self._core)
+        self._assemble(read_settings(options))
 
     @property
     def app(self) -> ASGIApp:
@@ -32,46 +39,64 @@ class Recorder:
 
     async def records(self, **filters: Any) -> list[Record]:
         """The records that match the feed's filters, oldest first, those in flight included."""
-        query = Query(self._core, Filter.from_keywords(filters))
-        return [record async for record in query.each(Stored.to_record)]
+        return [record async for record in self._query(Filter.from_keywords(filters)).each(Stored.to_record)]
 
     @asynccontextmanager
     async def subscribe(self, **filters: Any) -> AsyncIterator[AsyncIterator[Record]]:
         """Finished records from now on. A reader that falls behind misses those that were evicted meanwhile."""
-        query = Query(self._core, Filter.from_keywords(filters))
-        with self._core.hub.subscribe() as waker:
-            await self._core.catch_up()
-            yield _Finished(query, waker)
+        query = self._query(Filter.from_keywords(filters))
+        with self._hub.subscribe() as waker:
+            await query.catch_up()
+            yield NewRecords(query, waker)
+
+    @classmethod
+    def _from_settings(cls, settings: Settings) -> Self:
+        """Obeys no `ASGI_RECORDER_*` variable."""
+        self = cls.__new__(cls)
+        self._assemble(settings)
+        return self
+
+    def _assemble(self, settings: Settings) -> None:
+        """The parts that need an extra are imported only when their keyword is set."""
+        self._settings = settings
+        self._faults, self._worker = faults, worker = Faults(), Worker()
+        self._hub = hub = Hub(has_deltas=settings.record_bodies and not settings.redact)
+        if settings.redis_url:
+            from asgi_recorder._store.redis import RedisStore
+
+            self._store: RecordStore = RedisStore(settings, hub, worker, faults)
+        else:
+            self._store = MemoryStore(settings, hub, worker, faults)
+
+        outputs: list[Output] = [Callback(callback, settings, faults) for callback in settings.on_record]
+        if settings.save_to:
+            outputs.append(History(settings.save_to, settings, faults))
+        self._metrics = spans = None
+        if settings.metrics:
+            from asgi_recorder._outputs.prometheus import Metrics
+
+            outputs.append(metrics := Metrics(self._store, faults))
+            self._metrics = metrics
+        if settings.otel:
+            from asgi_recorder._outputs.otel import Spans
+
+            outputs.append(spans := Spans(settings, faults))
+        self._queues = [part.queue for part in (*outputs, self._store) if part.queue]
+
+        pipeline = Pipeline(settings, self._store, outputs, hub, faults)
+        self._capture = capture = Capture[InFlight](settings, pipeline, hub, worker, faults)
+        capture.find_parent = spans.find_parent if spans else None
+        if self._metrics:
+            self._metrics.in_flight, capture.on_release = capture.levels, self._metrics.refresh
+        self._query = partial(Query, self._store, capture.exchanges, worker)
 
     @cached_property
     def _feed(self) -> Feed:
         """Made on first use, so that a recorder that serves nothing needs no token."""
-        return Feed(self._core)
+        metrics = self._metrics.text if self._metrics else None
+        return Feed(self._settings, self._query, self._hub, self._worker, self._faults, self._capture.levels, metrics)
 
-
-class _Finished:
-    """Not a generator, so that a wait that is cancelled, as by a timeout, loses no record and does not end it."""
-
-    def __init__(self, query: Query, waker: Waker) -> None:
-        self._query, self._waker, self._store = query, waker, query.core.store
-        self._epoch, self._position = self._store.epoch, self._store.last_seq
-        self._unread: deque[int] = deque()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Record:
-        while True:
-            if self._epoch != self._store.epoch:
-                self._epoch, self._position, self._unread = self._store.epoch, 0, deque()
-            self._unread = self._unread or deque(self._store.seqs(after=self._position))
-            if not self._unread:
-                await self._waker.wait()
-                continue
-            record = await self._query.view(self._unread[0], self._render)
-            self._position = self._unread.popleft()
-            if record:
-                return record
-
-    def _render(self, stored: Stored) -> Record | None:
-        return stored.to_record() if self._query.filter.matches(stored) else None
+    def _flush(self) -> None:
+        """Waits, for a few seconds at most, until all that has ended is written."""
+        self._worker.flush(FLUSH_SECONDS)
+        flush_all(self._queues)

@@ -14,9 +14,9 @@ from typing import Any, TypedDict
 from starlette.requests import Request
 from starlette.types import Scope
 
-from asgi_recorder._log import logger
-from asgi_recorder._record import Record
-from asgi_recorder._selection import DEFAULT_INCLUDE, Rule
+from asgi_recorder._dialects import default_include
+from asgi_recorder._records.record import Record
+from asgi_recorder._runtime.log import logger
 
 _PREFIX = "ASGI_RECORDER_"
 _COMMAND_LINE_ONLY = ("url",)
@@ -24,6 +24,7 @@ _SECRETS = ("token", "metrics_token", "redis_url")
 _DOTTED_NAME = re.compile(r"[\w.]+:[\w.]+")
 _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
+Rule = tuple[str, ...] | Callable[[Scope], bool]
 Redact = Callable[[Record], Record | None]
 Authorize = Callable[[Request], bool | Awaitable[bool]]
 OnRecord = Callable[[Record], object]
@@ -159,7 +160,7 @@ def _setting(default: Any, kind: Callable[[Any], Any], optional: bool = False) -
 @dataclass(frozen=True, slots=True, repr=False)
 class Settings:
     path: str | None = _setting("/engines/requests", _url_path, optional=True)
-    include: Rule = _setting(DEFAULT_INCLUDE, _rule)
+    include: Rule = field(default_factory=default_include, metadata={"kind": _rule, "optional": False})
     exclude: Rule = _setting((), _rule)
     max_records: int = _setting(1000, _count)
     max_records_per_model: int | None = _setting(None, _count)

@@ -6,13 +6,13 @@ openai.AsyncOpenAI(http_client=httpx2.AsyncClient(transport=AsyncRecordingTransp
 import threading
 from typing import Any, Self
 
-from asgi_recorder._extras import needs_extra
+from asgi_recorder._common.extras import needs_extra
 from asgi_recorder._recorder import Recorder
 
 with needs_extra("client", "asgi_recorder.transport"):
     import httpx2
 
-    from asgi_recorder import _outbound
+    from asgi_recorder._capture import outbound
 
 __all__ = ["AsyncRecordingTransport", "RecordingTransport"]
 
@@ -26,7 +26,7 @@ class _Defaults:
         self._clients: dict[Any, Any] = {}
 
     def transport_for(self, request: httpx2.Request) -> Any:
-        library = _outbound.library_of(request)
+        library = outbound.library_of(request)
         with self._lock:
             if library not in self._clients:
                 # The limits of the openai and anthropic SDKs, ten times those of a bare client.
@@ -45,13 +45,13 @@ class RecordingTransport(httpx2.BaseTransport):
 
     def __init__(self, recorder: Recorder, transport: httpx2.BaseTransport | None = None) -> None:
         _check(recorder, transport, "handle_request")
-        self._core = recorder._core
+        self._capture = recorder._capture
         self._transport = transport
         self._defaults = _Defaults("Client")
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         transport: httpx2.BaseTransport = self._transport or self._defaults.transport_for(request)
-        if (call := _outbound.begin(self._core, request)) is None:
+        if (call := outbound.begin(self._capture, request)) is None:
             return transport.handle_request(request)
         with call.sending(is_async=False):
             response = transport.handle_request(request)
@@ -79,13 +79,13 @@ class AsyncRecordingTransport(httpx2.AsyncBaseTransport):
 
     def __init__(self, recorder: Recorder, transport: httpx2.AsyncBaseTransport | None = None) -> None:
         _check(recorder, transport, "handle_async_request")
-        self._core = recorder._core
+        self._capture = recorder._capture
         self._transport = transport
         self._defaults = _Defaults("AsyncClient")
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         transport: httpx2.AsyncBaseTransport = self._transport or self._defaults.transport_for(request)
-        if (call := _outbound.begin(self._core, request)) is None:
+        if (call := outbound.begin(self._capture, request)) is None:
             return await transport.handle_async_request(request)
         with call.sending(is_async=True):
             response = await transport.handle_async_request(request)

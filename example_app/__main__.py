@@ -6,7 +6,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import click
 
-from asgi_recorder._addresses import CannotListen, bind
+from asgi_recorder._common.addresses import CannotListen, bind
 from example_app.app import create_app
 from example_app.demo_model import NAME, DownloadError, demo_model
 from gguf_engine._serve import serve

@@ -1,7 +1,13 @@
+import contextlib
 import os
 import signal
+import sys
 
+import httpx2
 import pytest
+
+from tests.support.asgi import CHAT, question
+from tests.support.servers import spawn, wait_until
 
 # A shell ignores Ctrl-C for what it starts in the background, and the programs under test would inherit that.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
@@ -18,3 +24,22 @@ def private_environment(tmp_path_factory):
         # llama.cpp's threads spin while they wait for each other, and on a busy machine then hardly get on.
         patch.setenv("GOMP_SPINCOUNT", "300")
         yield
+
+
+@pytest.fixture
+def workers():
+    """Starts `uvicorn --workers 3`. Its `send` opens a new connection each time, so all workers get some."""
+
+    @contextlib.contextmanager
+    def start(env):
+        command = (sys.executable, "-m", "uvicorn", "tests.support.service:app", "--port", "{port}")
+        limits = httpx2.Limits(max_keepalive_connections=0)
+        with (
+            spawn(*command, "--workers", "3", "--no-access-log", env=env) as server,
+            httpx2.Client(base_url=server.url, limits=limits, timeout=60) as server.client,
+        ):
+            wait_until(lambda: server.output.count("Application startup complete") == 3, 120)
+            server.send = lambda text: server.client.post(CHAT, content=question(text)).raise_for_status()
+            yield server
+
+    return start

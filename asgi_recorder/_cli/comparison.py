@@ -10,12 +10,11 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from asgi_recorder._cli.source import preview_of
 from asgi_recorder._cli.views import speed
-from asgi_recorder._figures import count, duration
-from asgi_recorder._printable import one_line, printable
-from asgi_recorder._record import Record
-from asgi_recorder._replay import Replayed, reply_text
+from asgi_recorder._exports.figures import count, duration
+from asgi_recorder._exports.printable import one_line, printable
+from asgi_recorder._records.record import Record, preview_of
+from asgi_recorder._serving.replay import Replayed, reply_text
 
 OUTCOMES = {"same": "green", "different": "yellow", "failed": "red", "refused": "red"}
 
@@ -63,7 +62,7 @@ def as_json(result: Replayed) -> dict[str, Any]:
 def as_text(result: Replayed, out: Console) -> Group:
     recorded, replayed = result.recorded, result.replayed
     head = Text.assemble((result.outcome, f"bold {OUTCOMES[result.outcome]}"), "  ", (one_line(recorded.id), "dim"))
-    head.append("  " + one_line(preview_of(recorded)))
+    head.append("  " + one_line(preview_of(recorded.api, recorded.request)))
     head.truncate(out.width, overflow="ellipsis")
     blocks: list[Text | Table] = [head, *([Text(one_line(result.note))] if result.note else [])]
     if replayed and result.outcome != "failed":

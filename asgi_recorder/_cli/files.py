@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 import click
 
-from asgi_recorder import _json
-from asgi_recorder._foreign import NotARecord, read_record, unwrap
-from asgi_recorder._record import Stored
+from asgi_recorder._common import jsonlib
+from asgi_recorder._records.importers import NotARecord, read_record, unwrap
+from asgi_recorder._records.record import Stored
 
 MAX_VALUE_CHARS = 512 * 2**20
 
@@ -59,7 +59,7 @@ def read_file(path: str) -> Iterator[Stored | BadLine]:
                 try:
                     if _has_undecoded(line):
                         raise ValueError(_NOT_UTF8)
-                    value = _json.loads(line.removesuffix(","))
+                    value = jsonlib.loads(line.removesuffix(","))
                 except ValueError:
                     if _SPANS_LINES.match(line) and not raw.startswith(("data:", '{"id"')):
                         rest = raw + file.read(MAX_VALUE_CHARS + 1)
@@ -141,7 +141,9 @@ def _records(value: Any, number: int) -> Iterator[Stored | BadLine]:
                 yield BadLine(number, str(error) if fields is value else f"in item {index}, {error}")
             else:
                 config = fields.get("config")
-                yield Stored.from_record(record, None, _json.dumps(config) if config and type(config) is dict else None)
+                yield Stored.from_record(
+                    record, None, jsonlib.dumps(config) if config and type(config) is dict else None
+                )
     except NotARecord as error:
         yield BadLine(number, str(error))
 

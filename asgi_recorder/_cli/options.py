@@ -7,14 +7,15 @@ from typing import Any
 import click
 
 from asgi_recorder._cli.source import Source
-from asgi_recorder._filters import BadParameter, Filter
-from asgi_recorder._record import APIS, DIRECTIONS, STATES
+from asgi_recorder._dialects import api_names
+from asgi_recorder._records.filters import BadParameter, Filter
+from asgi_recorder._records.record import DIRECTIONS, STATES
 
 Command = Callable[..., Any]
 
 _FILTERS = {
     "model": ("NAME", "Only this model."),
-    "api": ("API", f"Only {', '.join(APIS[:-1])} or {APIS[-1]}."),
+    "api": ("API", f"Only {', '.join(api_names()[:-1])} or other."),
     "state": ("STATE", f"Only {', '.join(STATES[:-1])} or {STATES[-1]}."),
     "direction": ("WAY", f"Only {' or '.join(DIRECTIONS)}."),
     "status": ("CODE", "Only a status such as 404, or a class such as 5xx."),

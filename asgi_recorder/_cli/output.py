@@ -7,8 +7,8 @@ from typing import Any
 
 from rich.console import Console
 
-from asgi_recorder import _json
-from asgi_recorder._printable import one_line, printable_json
+from asgi_recorder._common import jsonlib
+from asgi_recorder._exports.printable import one_line, printable_json
 
 _UNLIMITED = 160
 
@@ -34,7 +34,7 @@ def wants_json(chosen: bool | None) -> bool:
 
 
 def write_json(value: Any) -> None:
-    sys.stdout.buffer.write(printable_json(_json.dumps(value)) + b"\n")
+    sys.stdout.buffer.write(printable_json(jsonlib.dumps(value)) + b"\n")
     sys.stdout.buffer.flush()
 
 

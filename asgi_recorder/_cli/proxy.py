@@ -8,13 +8,11 @@ from typing import Any
 
 import click
 
-from asgi_recorder._addresses import CannotListen, bind, is_loopback, origin_of
 from asgi_recorder._cli.output import say
-from asgi_recorder._log import logger
+from asgi_recorder._common.addresses import CannotListen, bind, is_loopback, origin_of
+from asgi_recorder._exports.resend import is_base_url
 from asgi_recorder._recorder import Recorder
-from asgi_recorder._resend import is_base_url
-
-_GRACE_SECONDS = 5
+from asgi_recorder._runtime.log import logger
 
 
 @click.command()
@@ -29,11 +27,9 @@ def proxy(upstream: str, host: str, port: int, save: str | None, token: str | No
     Point your client at the proxy instead of at UPSTREAM, such as http://127.0.0.1:11434 for Ollama. The feed and
     the dashboard are on the same port. Every other setting comes from its ASGI_RECORDER_* variable.
     """
-    import uvicorn
-
-    from asgi_recorder._proxy.app import Proxy
-    from asgi_recorder._proxy.upstream import Upstream
-    from asgi_recorder._uvicorn import Protocol
+    from asgi_recorder._common.server import Server
+    from asgi_recorder._serving.proxy import Proxy
+    from asgi_recorder._serving.upstream import Upstream
 
     if not is_base_url(upstream):
         raise click.UsageError(
@@ -56,23 +52,19 @@ def proxy(upstream: str, host: str, port: int, save: str | None, token: str | No
         if not is_loopback(address):
             say(f"listening on {address}, so whoever can reach this port can use the upstream")
         _set_up_logging(origin)
-        config = uvicorn.Config(
+        server = Server(
             Proxy(target, recorder, is_loopback(address)),
-            http=Protocol,
-            ws="none",
-            lifespan="on",
             log_config=None,
             access_log=False,
             proxy_headers=False,
             server_header=False,
             date_header=False,
             timeout_keep_alive=75,
-            timeout_graceful_shutdown=_GRACE_SECONDS,
         )
         try:
-            uvicorn.Server(config).run([listener])
+            server.run([listener])
         finally:
-            recorder._core.flush()  # a second Ctrl-C skips the lifespan's own
+            recorder._flush()  # a second Ctrl-C skips the lifespan's own
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -89,7 +81,7 @@ def _set_up_logging(origin: str) -> None:
         record.msg, record.args = record.getMessage().replace("dashboard is at /", f"dashboard is at {origin}/"), ()
         return True
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_worth_logging(record: logging.LogRecord) -> bool:
         """A reply that the upstream or Ctrl-C cut short is in the records, and is no fault of the proxy."""
         is_cancelled = record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError)
         return not is_cancelled and not any(
@@ -98,4 +90,4 @@ def _set_up_logging(origin: str) -> None:
 
     logging.basicConfig(level=logging.WARNING, format="%(message)s", stream=sys.stderr)
     logger.addFilter(with_origin)
-    logging.getLogger("uvicorn.error").addFilter(is_news)
+    logging.getLogger("uvicorn.error").addFilter(is_worth_logging)

@@ -14,8 +14,8 @@ from asgi_recorder._cli.options import json_option, with_source
 from asgi_recorder._cli.output import console, say, wants_json, write_json
 from asgi_recorder._cli.source import Source
 from asgi_recorder._exports import FORMATS
-from asgi_recorder._printable import printable
-from asgi_recorder._resend import is_base_url
+from asgi_recorder._exports.printable import printable
+from asgi_recorder._exports.resend import is_base_url
 
 _DEGRADED = "The service cannot reach its shared store, so records may be missing."
 

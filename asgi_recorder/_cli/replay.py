@@ -12,9 +12,9 @@ from asgi_recorder._cli.comparison import Totals, as_json, as_text
 from asgi_recorder._cli.options import json_option, with_source
 from asgi_recorder._cli.output import console, say, wants_json, write_json
 from asgi_recorder._cli.source import Source
-from asgi_recorder._record import Record
-from asgi_recorder._replay import Replayed, Replayer
-from asgi_recorder._resend import HEADER_NAME, is_base_url
+from asgi_recorder._exports.resend import HEADER_NAME, is_base_url
+from asgi_recorder._records.record import Record
+from asgi_recorder._serving.replay import Replayed, Replayer
 
 _LOOKS_LIKE_A_FILE = re.compile(r"[/\\]|\.(?:jsonl?|ndjson|har|gz|txt|log)(?:\.\d+)?$", re.IGNORECASE)
 

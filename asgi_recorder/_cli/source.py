@@ -6,24 +6,18 @@ from typing import Any
 
 import click
 
-from asgi_recorder import _json
 from asgi_recorder._cli.files import read_file
 from asgi_recorder._cli.output import say
-from asgi_recorder._dialects import preview
 from asgi_recorder._exports import FORMATS
-from asgi_recorder._filters import Filter
-from asgi_recorder._foreign import unwrap
-from asgi_recorder._record import Record, Stored
-from asgi_recorder._resend import DEFAULT_ORIGIN
-from asgi_recorder._stats import Stats
+from asgi_recorder._exports.resend import DEFAULT_ORIGIN
+from asgi_recorder._records.filters import Filter
+from asgi_recorder._records.importers import unwrap
+from asgi_recorder._records.record import Record, Stored, preview_of
+from asgi_recorder._records.stats import Stats
 from asgi_recorder.client import Client
 from asgi_recorder.client._service import Parameters
 
 _MAX_COMPLAINTS = 20
-
-
-def preview_of(record: Record) -> str:
-    return preview(_json.loads_object(record.request))
 
 
 class Source:
@@ -54,14 +48,13 @@ class Source:
     def rows(self) -> list[tuple[Record, str]]:
         """Records without their bodies, oldest first, each with a line of its prompt."""
         if self.paths:
-            rows = [
-                (Record.from_dict(one.fields()), preview(_json.loads_object(one.request))) for one in self._stored()
-            ]
+            heads = ((Record.from_dict(one.fields()), one.request) for one in self._stored())
+            rows = [(record, preview_of(record.api, request)) for record, request in heads]
             return sorted(rows, key=lambda row: row[0].started_at)
         groups = self.client._get("", [*self.parameters, ("summary", "true")], list)
         records = self.client._service.records(groups)
         previews = {fields["id"]: str(fields.get("preview") or "") for fields in unwrap(groups)}
-        return [(record, previews[record.id] or preview_of(record)) for record in records]
+        return [(record, previews[record.id] or preview_of(record.api, record.request)) for record in records]
 
     def record(self, id: str) -> Record:
         """By its id, by an end of its id that no other has, or the newest for `last`."""
@@ -80,7 +73,7 @@ class Source:
         if not self.paths:
             answer: dict[str, Any] = self.client._get("stats", self.parameters, dict)
             if not isinstance(answer.get("models"), list):
-                raise self.client._service.stranger()
+                raise self.client._service.not_a_feed()
             return answer
         stats = Stats()
         for stored in self._stored():
@@ -96,7 +89,7 @@ class Source:
         query = [*self.parameters, ("format", format), ("base_url", base_url or client._service.base_url)]
         with client._open(client._request("export", query)) as response:
             if response.headers.get("content-type") != FORMATS[format].content_type:
-                raise client._service.stranger()
+                raise client._service.not_a_feed()
             yield from response.iter_bytes()
 
     def _narrowed(self, name: str, value: str) -> "Source":

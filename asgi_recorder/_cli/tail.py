@@ -14,11 +14,12 @@ from rich.text import Text
 
 from asgi_recorder._cli.options import json_option, with_source
 from asgi_recorder._cli.output import console, say, wants_json, write_json
-from asgi_recorder._cli.source import Source, preview_of
+from asgi_recorder._cli.source import Source
 from asgi_recorder._cli.views import Rows
-from asgi_recorder._conversation import answered
-from asgi_recorder._printable import one_line, printable
-from asgi_recorder._record import Record
+from asgi_recorder._dialects import turns
+from asgi_recorder._exports.printable import one_line, printable
+from asgi_recorder._records.record import Record, preview_of
+from asgi_recorder._records.turns import turns_of
 from asgi_recorder.client._follower import Notice
 
 _MAX_UNDER_WAY = 10_000
@@ -127,15 +128,15 @@ class _Screen:
 
     def _row(self, record: Record) -> None:
         self.pause()
-        self._rows.print_row(record, preview_of(record), shows_error=True)
+        self._rows.print_row(record, preview_of(record.api, record.request), shows_error=True)
 
     def _catch_up(self, record: Record) -> None:
         """Prints what came with no deltas: before this connection, or in a reply that was not streamed."""
         skip = self._shown[record.id]
-        for part in answered(record):
-            if part.role.startswith("assistant") and part.detail in ("", "reasoning") and not part.is_json:
+        for part in (part for turn in turns_of(record) if turn.source == "response" for part in turn.parts):
+            if isinstance(part, turns.Text | turns.Reasoning):
                 if text := part.text[skip:]:
-                    self._speak({"id": record.id, "text": text, "kind": part.detail or "text", "choice": 0})
+                    self._speak({"id": record.id, "text": text, "kind": part.type, "choice": 0})
                 skip = max(0, skip - len(part.text))
 
     def _speak(self, delta: dict[str, Any]) -> None:

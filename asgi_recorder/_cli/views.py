@@ -10,10 +10,11 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
-from asgi_recorder._conversation import Part, answered, asked, error_message
-from asgi_recorder._figures import count, duration, moment, particulars
-from asgi_recorder._printable import one_line, printable
-from asgi_recorder._record import Record
+from asgi_recorder._exports.figures import count, duration, moment, overview
+from asgi_recorder._exports.printable import one_line, printable
+from asgi_recorder._exports.transcript import Section, transcript
+from asgi_recorder._records.errors import error_message
+from asgi_recorder._records.record import Record
 
 _STATE_STYLES = {"completed": "green", "failed": "red", "disconnected": "yellow", "in_flight": "cyan"}
 _ROLE_STYLES = {"user": "blue", "assistant": "green", "system": "magenta", "tool": "yellow", "error": "red"}
@@ -122,12 +123,12 @@ def speed(value: float | None) -> str:
 
 
 def print_record(out: Console, record: Record) -> None:
-    facts = [("Id", record.id), *particulars(record)]
+    facts = [("Id", record.id), *overview(record)]
     width = max(len(name) for name, _ in facts)
     for name, value in facts:
         style = _STATE_STYLES.get(record.state, "") if name == "Outcome" else ""
         out.print(Text.assemble((name.ljust(width), "dim"), _GAP, (one_line(value), style)), soft_wrap=True)
-    for heading, parts in (("Request", asked(record)), ("Reply", answered(record))):
+    for heading, parts in zip(("Request", "Reply"), transcript(record), strict=True):
         if parts:
             out.print()
             out.rule(Text(heading, "bold"), style="dim", align="left")
@@ -136,8 +137,8 @@ def print_record(out: Console, record: Record) -> None:
                 _print_part(out, part)
 
 
-def _print_part(out: Console, part: Part) -> None:
-    colour = _ROLE_STYLES.get(part.role.rstrip(" 0123456789"), "")
+def _print_part(out: Console, part: Section) -> None:
+    colour = _ROLE_STYLES.get(part.role.partition(" ")[0] if part.role != "tool definition" else "", "")
     out.print(Text.assemble((one_line(part.role), f"bold {colour}"), one_line(part.title[len(part.role) :])))
     # Indented, so that no line of a prompt can pass for a heading. The terminal wraps, so that it copies as it was.
     text = _GAP + printable(part.text).replace("\n", "\n" + _GAP)

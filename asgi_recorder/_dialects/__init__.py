@@ -1,24 +1,78 @@
-"""What the recorder knows of each API: its path, how its stream folds, and where its reply states usage."""
+"""The registry of APIs. All that is particular to one is in its `Dialect`, and no other layer names it. No I/O.
 
-from asgi_recorder._dialects.fold import Delta
-from asgi_recorder._dialects.folder import UNKNOWN_KEY, Folder
-from asgi_recorder._dialects.summary import Facts, facts, preview
+The path chooses the dialect. A body that has another API's shape, as gateways send, is read by that API's dialect.
+"""
 
-__all__ = ["UNKNOWN_KEY", "Delta", "Facts", "Folder", "api_for_path", "facts", "preview"]
+from collections.abc import Iterable
+from typing import Any
 
-_SUFFIXES = (
-    ("/chat/completions", "chat"),
-    ("/completions", "completions"),
-    ("/v1/responses", "responses"),
-    ("/v1/messages", "messages"),
-    ("/embeddings", "embeddings"),
-    ("/rerank", "rerank"),
-)
+from asgi_recorder._common.jsonlib import fix_surrogates
+from asgi_recorder._dialects.base import Dialect, Facts, Json
+from asgi_recorder._dialects.chat import Chat
+from asgi_recorder._dialects.completions import Completions
+from asgi_recorder._dialects.content import Content
+from asgi_recorder._dialects.embeddings import Embeddings, Rerank
+from asgi_recorder._dialects.messages import Messages
+from asgi_recorder._dialects.responses import Responses
+from asgi_recorder._folding.stream import StreamFolder
+
+OTHER = Dialect()
+DIALECTS: dict[str, Dialect] = {}
+"""By name. Where two fit a path or a body, the earlier one is taken."""
 
 
-def api_for_path(path: str) -> str:
+def register(*dialects: Dialect) -> None:
+    """A `Recorder` selects the paths, and keeps the headers, of those that were registered before it was made."""
+    DIALECTS.update({dialect.name: dialect for dialect in dialects})
+
+
+register(Chat(), Completions(), Responses(), Messages(), Embeddings(), Rerank())
+
+
+def api_names() -> list[str]:
+    return [*DIALECTS, OTHER.name]
+
+
+def dialect_named(api: str) -> Dialect:
+    return DIALECTS.get(api, OTHER)
+
+
+def dialect_for_path(path: str) -> Dialect:
     path = path.rstrip("/")
-    for suffix, api in _SUFFIXES:
-        if path.endswith(suffix):
-            return api
-    return "other"
+    return next((dialect for dialect in DIALECTS.values() if path.endswith(dialect.paths)), OTHER)
+
+
+def default_include() -> tuple[str, ...]:
+    globs = [f"*{path}" for dialect in DIALECTS.values() for path in dialect.paths]
+    return tuple(sorted(globs, key=lambda glob: glob.startswith("*/v1/")))  # the order of `DEFAULT_INCLUDE`
+
+
+def new_folder(dialect: Dialect, framing: type[StreamFolder], limit: int) -> StreamFolder:
+    return framing([fold for other in _from(dialect) if framing in other.framings for fold in other.folds], limit)
+
+
+def content_reader(dialect: Dialect) -> Content:
+    return Content([other.read_block for other in _from(dialect)])
+
+
+def dialect_for_request(dialect: Dialect, request: Json) -> Dialect:
+    """The one that reads the most of its members."""
+    return max(_from(dialect), key=lambda other: sum(request.get(key) is not None for key in other.input_keys))
+
+
+def dialect_for_reply(dialect: Dialect, reply: Json) -> Dialect:
+    return next((other for other in _from(dialect) if other.claims_reply(reply)), dialect)
+
+
+def facts(dialect: Dialect, reply: Any) -> Facts:
+    """Of a folded or a whole reply."""
+    if type(reply) is not dict:
+        return Facts(None, None, None)
+    reasons = dialect_for_reply(dialect, reply).finish_reasons(reply)
+    reason = fix_surrogates(reasons[0][:64]) if reasons else None
+    return Facts(dialect.served_model(reply) or None, dialect.usage(reply), reason)
+
+
+def _from(dialect: Dialect) -> Iterable[Dialect]:
+    """All dialects, this one first."""
+    return ({dialect.name: dialect} | DIALECTS).values()

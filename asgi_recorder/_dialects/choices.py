@@ -8,10 +8,10 @@ import re
 from abc import abstractmethod
 from typing import Any, ClassVar, Generic, TypeVar
 
-from asgi_recorder._dialects.budget import Budget
-from asgi_recorder._dialects.deltas import TEXT_KINDS, add_per_token, as_index
-from asgi_recorder._dialects.fold import Fold, Signals
-from asgi_recorder._dialects.values import Fields, is_empty
+from asgi_recorder._folding.budget import Budget
+from asgi_recorder._folding.deltas import TEXT_KINDS, add_per_token, as_index
+from asgi_recorder._folding.fold import Fold, Signals
+from asgi_recorder._folding.values import Fields, Table, is_empty
 
 _FIRST_WINS = frozenset({"id", "created", "model"})
 _WITHOUT_CHOICES = ("usage", "timings", "x_groq", "citations", "search_results", "prompt_filter_results", "cost")
@@ -32,13 +32,14 @@ C = TypeVar("C", bound=Choice)
 
 
 class ChoicesFold(Fold, Generic[C]):
+    content_keys = ("choices",)
     padding = re.compile(rb'(?:,"(?:obfuscation|p)":"\w*")?\}')
     object_name: ClassVar[str]
     choice_type: type[C]
 
     def __init__(self, budget: Budget, signals: Signals) -> None:
         super().__init__(budget, signals)
-        self.choices: dict[int, C] = {}
+        self.choices: Table[int, C] = Table(budget, 40, self.choice_type.overhead)
         self._last_head: dict[str, Any] | None = None
         self._last_choice: dict[str, Any] | None = None
         self._identified = False
@@ -76,10 +77,10 @@ class ChoicesFold(Fold, Generic[C]):
             if chunk:
                 self._last_choice = None
                 self._add_choice(chunk, position)
-        self.plain = self._last_choice = None
+        self.repeatable = self._last_choice = None
         return True
 
-    def rest(self) -> None:
+    def forget_events(self) -> None:
         self._last_head = self._last_choice = None
 
     def reply(self) -> dict[str, Any]:
@@ -129,7 +130,7 @@ class ChoicesFold(Fold, Generic[C]):
         self.add_delta(choice, chunk)
         if logprobs := chunk.pop("logprobs", None):
             add_per_token(choice.fields, "logprobs", logprobs)
-            self.plain = None
+            self.repeatable = None
         bare = len(chunk) == 2 and "index" in chunk and chunk.get("finish_reason", "") is None
         if not bare and chunk != self._last_choice:
             self._merge_choice(choice, chunk)
@@ -139,12 +140,9 @@ class ChoicesFold(Fold, Generic[C]):
         if choice is None:
             if self._highest >= 0 and self.choices[self._highest].finish_reason:
                 self._one_after_another = False
-            if self.budget.take(40, self.choice_type.overhead, force=not self.choices):
-                choice = self.choices[index] = self.choice_type(self.budget, index)
+            choice = self.choices.open(index, lambda budget: self.choice_type(budget, index), force=not self.choices)
+            if index in self.choices:
                 self._highest = max(self._highest, index)
-            else:
-                # Its tokens, usage and errors are still noticed, and its content goes to a budget with no room.
-                choice = self.choice_type(Budget(0), index)
         return choice
 
     def _merge_choice(self, choice: C, chunk: dict[str, Any]) -> None:
@@ -157,7 +155,7 @@ class ChoicesFold(Fold, Generic[C]):
                         self.signals.fail({"error": {"message": 'A choice ended with finish_reason "error".'}})
             elif key in _PER_TOKEN and value:
                 add_per_token(choice.fields, key, value)
-                self.plain = self._last_choice = None
+                self.repeatable = self._last_choice = None
             elif key == "usage":
                 self.add_usage(value)
             elif key != "index":

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from asgi_recorder._exports import curl, har, jsonl, markdown
-from asgi_recorder._record import Stored
+from asgi_recorder._records.record import Stored
 
 
 class Format(NamedTuple):

@@ -3,9 +3,10 @@
 import re
 import shlex
 
-from asgi_recorder import _resend
-from asgi_recorder._printable import one_line
-from asgi_recorder._record import Stored
+from asgi_recorder._dialects import dialect_named
+from asgi_recorder._exports import resend
+from asgi_recorder._exports.printable import one_line
+from asgi_recorder._records.record import Stored
 
 _MAX_ARGUMENT_BYTES = 100_000  # Linux refuses an argument of 128 KiB; a shell's own printf takes any size
 _NOT_PLAIN = re.compile(rb"[^\n\x20-\x5b\x5d-\x7e]")
@@ -13,16 +14,14 @@ _NOT_PLAIN = re.compile(rb"[^\n\x20-\x5b\x5d-\x7e]")
 
 def command(stored: Stored, base_url: str) -> bytes:
     record = stored.to_record()
-    method = _resend.method_of(record)
-    lines = ["curl " + "--no-buffer " * record.streamed + shlex.quote(_resend.url_of(record, base_url))]
+    method = resend.method_of(record)
+    lines = ["curl " + "--no-buffer " * record.streamed + shlex.quote(resend.url_of(record, base_url))]
     if method != ("POST" if stored.request else "GET"):
         lines.append("--head" if method == "HEAD" else f"--request {method}")
-    lines += [f"--header {shlex.quote(f'{name}: {value}')}" for name, value in _resend.headers_of(record).items()]
+    lines += [f"--header {shlex.quote(f'{name}: {value}')}" for name, value in resend.headers_of(record).items()]
     # curl leaves out a header that has no value, so the command works with or without a key.
-    if record.api == "messages":
-        lines.append('--header "x-api-key:${API_KEY:+ $API_KEY}"')
-    else:
-        lines.append('--header "authorization:${API_KEY:+ Bearer $API_KEY}"')
+    name, prefix = dialect_named(record.api).key_header
+    lines.append(f'--header "{name}:${{API_KEY:+ {prefix}$API_KEY}}"')
 
     body = record.request
     flat = body.replace("\n", "")
@@ -35,6 +34,6 @@ def command(stored: Stored, base_url: str) -> bytes:
     elif body:
         lines.append(f"--data-raw {shlex.quote(body)}")
 
-    missing = _resend.what_is_missing(record)
+    missing = resend.what_is_missing(record)
     warning = f"# This is not the whole request, as {missing}.\n" if missing else ""
     return (warning + " \\\n  ".join(lines) + "\n").encode()

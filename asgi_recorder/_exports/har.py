@@ -4,10 +4,11 @@ import http.client
 from importlib import metadata
 from typing import Any
 
-from asgi_recorder import _json, _resend
-from asgi_recorder._figures import moment
-from asgi_recorder._printable import printable_json
-from asgi_recorder._record import Stored
+from asgi_recorder._common import jsonlib
+from asgi_recorder._exports import resend
+from asgi_recorder._exports.figures import moment
+from asgi_recorder._exports.printable import printable_json
+from asgi_recorder._records.record import Stored
 
 
 def _version() -> str:
@@ -23,10 +24,10 @@ TAIL = b"\n]}}\n"
 
 def entry(stored: Stored, base_url: str) -> bytes:
     record = stored.to_record()
-    headers = _resend.headers_of(record) | ({"user-agent": record.user_agent} if record.user_agent else {})
+    headers = resend.headers_of(record) | ({"user-agent": record.user_agent} if record.user_agent else {})
     request = {
         "method": record.method,
-        "url": _resend.url_of(record, base_url),
+        "url": resend.url_of(record, base_url),
         **_message(headers),
         "queryString": _pairs(record.query),
     }
@@ -52,7 +53,7 @@ def entry(stored: Stored, base_url: str) -> bytes:
     if record.error is not None and record.response is not None:
         rest["error"] = record.error
     if stored.config:
-        rest["config"] = _json.loads(stored.config)
+        rest["config"] = jsonlib.loads(stored.config)
     value = {
         "startedDateTime": moment(record).isoformat(timespec="milliseconds"),
         "time": total,
@@ -62,7 +63,7 @@ def entry(stored: Stored, base_url: str) -> bytes:
         "timings": {"send": 0, "wait": wait, "receive": round(total - wait, 3)},
         "_record": rest,
     }
-    return printable_json(_json.dumps(value))
+    return printable_json(jsonlib.dumps(value))
 
 
 def _message(headers: dict[str, str]) -> dict[str, Any]:

@@ -3,12 +3,10 @@
 Every line stands alone, so files can be appended to, joined and cut.
 """
 
-from asgi_recorder._printable import printable_json
-from asgi_recorder._record import Stored
-
-VERSION = 1
+from asgi_recorder._exports.printable import printable_json
+from asgi_recorder._records.record import JSONL_VERSION, Stored
 
 
 def line(stored: Stored) -> bytes:
     config = b',"config":' + stored.config if stored.config else b""
-    return printable_json(b'%s%s,"format_version":%d}\n' % (stored.to_json()[:-1], config, VERSION))
+    return printable_json(b'%s%s,"format_version":%d}\n' % (stored.to_json()[:-1], config, JSONL_VERSION))

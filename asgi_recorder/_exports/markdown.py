@@ -2,10 +2,10 @@
 
 import re
 
-from asgi_recorder._conversation import Part, answered, asked
-from asgi_recorder._figures import particulars
-from asgi_recorder._printable import one_line, printable
-from asgi_recorder._record import Stored
+from asgi_recorder._exports.figures import overview
+from asgi_recorder._exports.printable import one_line, printable
+from asgi_recorder._exports.transcript import Section, transcript
+from asgi_recorder._records.record import Stored
 
 _BACKTICKS = re.compile("`+")
 _PLAIN_WORDS = re.compile(r"[a-z]+(?: [a-z0-9]+)?")
@@ -13,15 +13,15 @@ _PLAIN_WORDS = re.compile(r"[a-z]+(?: [a-z0-9]+)?")
 
 def section(stored: Stored, base_url: str) -> bytes:
     record = stored.to_record()
-    facts = "\n".join(f"- {name}: {_span(value)}" for name, value in particulars(record))
+    facts = "\n".join(f"- {name}: {_span(value)}" for name, value in overview(record))
     blocks = [f"## Exchange {_span(record.id)}", facts]
-    for heading, parts in (("Request", asked(record)), ("Reply", answered(record))):
+    for heading, parts in zip(("Request", "Reply"), transcript(record), strict=True):
         if parts:
             blocks += [f"### {heading}", *map(_part, parts)]
     return ("\n\n".join(blocks) + "\n").encode()
 
 
-def _part(part: Part) -> str:
+def _part(part: Section) -> str:
     role = part.role.capitalize() if _PLAIN_WORDS.fullmatch(part.role) else _span(part.role)
     detail = f" {_span(part.detail)}" if part.detail else ""
     text = printable(part.text)

@@ -1,4 +1,4 @@
-"""Who may read the feed. Records hold prompts, so the answer is nobody, unless they show why."""
+"""Who may read the feed. Records hold prompts, so access is refused by default."""
 
 import base64
 import hmac
@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
-from asgi_recorder._addresses import is_loopback
-from asgi_recorder._log import Faults
+from asgi_recorder._common.addresses import is_loopback
+from asgi_recorder._runtime.log import Faults
+from asgi_recorder._runtime.token_file import shared_token
 from asgi_recorder._settings import Settings
-from asgi_recorder._token import shared_token
 from asgi_recorder._web.replies import Refusal
 
 

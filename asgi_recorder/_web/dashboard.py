@@ -1,11 +1,13 @@
 """The dashboard's files. They hold no data, so they need no token."""
 
 from functools import cache
+from html import escape
 from importlib.resources import files
 
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
+from asgi_recorder._dialects import api_names
 from asgi_recorder._web.replies import HEADERS, Refusal
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -32,10 +34,19 @@ def dashboard_reply(route: str) -> Response:
     if name not in _files():
         raise Refusal(404, "The dashboard has no such file.")
     headers = HEADERS | {"content-security-policy": _POLICY, "referrer-policy": "no-referrer"}
-    return Response(_files()[name], headers=headers, media_type=_TYPES[name.rpartition(".")[2]])
+    data = _files()[name]
+    if name == "index.html":
+        data = data.replace(
+            b"<!-- APIs -->", "".join(f"<option>{escape(api)}</option>" for api in api_names()).encode()
+        )
+    return Response(data, headers=headers, media_type=_TYPES[name.rpartition(".")[2]])
 
 
 @cache
 def _files() -> dict[str, bytes]:
-    folder = files("asgi_recorder._web") / "static"
-    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name.rpartition(".")[2] in _TYPES}
+    root = files("asgi_recorder._web") / "static"
+    found = {file.name: file for file in root.iterdir()}
+    found |= {
+        f"{name}/{file.name}": file for name, folder in found.items() if folder.is_dir() for file in folder.iterdir()
+    }
+    return {name: file.read_bytes() for name, file in found.items() if name.rpartition(".")[2] in _TYPES}

@@ -11,11 +11,13 @@ from typing import Any
 
 import anyio
 
-from asgi_recorder import _json, _sse
-from asgi_recorder._describe import as_started
-from asgi_recorder._hub import Follow, Watcher
+from asgi_recorder._capture.in_flight import REPLYING
+from asgi_recorder._common import jsonlib, sse
+from asgi_recorder._live.hub import Follow, Hub, Watcher
 from asgi_recorder._query import Query
-from asgi_recorder._record import Stored
+from asgi_recorder._records.build import as_started
+from asgi_recorder._records.record import Stored
+from asgi_recorder._runtime.log import Faults
 from asgi_recorder._web.frames import FrameCache, event_data
 from asgi_recorder._web.streaming import Writer
 
@@ -29,54 +31,57 @@ _EVENT_ID = re.compile(r"([0-9a-f.]{1,40})-([0-9]{1,18})")
 @dataclass
 class Subscription:
     query: Query
+    hub: Hub
+    faults: Faults
     frames: FrameCache
+    keepalive: float
     view: str
     include_existing: bool
     live: bool
-    last_event_id: str
+    last_event_id: str | None
 
     async def run(self, out: Writer) -> None:
-        core = self.query.core
-        self._out, self._store, self._is_degraded = out, core.store, False
+        self._out, self._store, self._is_degraded = out, self.query.store, False
         with ExitStack() as stack:
-            waker = stack.enter_context(core.hub.subscribe())
-            await core.catch_up()
-            self._epoch, self._position = self._store.epoch, self._store.last_seq
-            watcher = stack.enter_context(core.hub.watch(waker)) if self.live else None
-            under_way = [id for id, exchange in list(self._store.in_flight.items()) if watcher and exchange.announced]
+            waker = stack.enter_context(self.hub.subscribe())
+            await self.query.catch_up()
+            self._epoch, self._position = self._store.cursor
+            watcher = stack.enter_context(self.hub.watch(waker)) if self.live else None
+            under_way = [id for id, exchange in list(self.query.in_flight.items()) if exchange.state >= REPLYING]
             await self._open()
-            for id in under_way:
-                assert watcher is not None
-                await self._send_start(Follow(watcher, id), is_late=True)
+            if watcher:
+                for id in under_way:
+                    await self._send_start(Follow(watcher, id), is_late=True)
 
             while True:
-                if self._is_degraded != core.degraded:
+                if self._is_degraded != self._store.degraded:
                     self._is_degraded = not self._is_degraded
                     await self._send("degraded", {"degraded": self._is_degraded})
-                if self._start_over():
+                if await self._start_over():
                     await self._send("dropped", {"count": None}, self._position)
                 # Read before the deltas are, so that no record overtakes its own text.
-                newest = self._store.last_seq
+                newest = self._store.cursor.seq
                 if watcher:
                     await self._send_live(watcher)
-                if self._is_placed:
+                if self._is_position_valid:
                     await self._send_new(newest)
-                if anyio.current_time() - out.sent_at >= core.settings.keepalive:
+                if anyio.current_time() - out.sent_at >= self.keepalive:
                     await out.write(_KEEPALIVE)
                 await out.flush()
-                with anyio.CancelScope(deadline=out.sent_at + core.settings.keepalive):
+                with anyio.CancelScope(deadline=out.sent_at + self.keepalive):
                     await waker.wait()
 
     @property
-    def _is_placed(self) -> bool:
-        return self._epoch == self._store.epoch and self._position <= self._store.last_seq
+    def _is_position_valid(self) -> bool:
+        epoch, newest = self._store.cursor
+        return self._epoch == epoch and self._position <= newest
 
-    def _start_over(self) -> bool:
-        """A position from before a restart means that all that is stored is new. A stale mirror cannot tell."""
-        if self._is_placed or self.query.core.degraded:
+    async def _start_over(self) -> bool:
+        """A position from before a restart means that all that is stored is new. A degraded store cannot tell."""
+        if self._is_position_valid or self._store.degraded:
             return False
-        self._epoch, newest = self._store.epoch, self._store.last_seq
-        self._position = min(self._store.seqs(), default=newest + 1) - 1
+        self._epoch, newest = self._store.cursor
+        self._position = min(await self._store.numbers(), default=newest + 1) - 1
         return True
 
     async def _open(self) -> None:
@@ -84,26 +89,28 @@ class Subscription:
         if self.last_event_id:
             given = _EVENT_ID.fullmatch(self.last_event_id)
             self._epoch, self._position = (given[1], int(given[2])) if given else ("unknown", 0)
-            missed = None if self._start_over() else 0
+            missed = None if await self._start_over() else 0
         elif self.include_existing:
-            seqs = [seq for seq in self._store.seqs() if seq <= self._position]
-            if self.query.filter.limit:
-                seqs = [row.key for row in await self.query.rows(seqs) if isinstance(row.key, int)]
+            limit = self.query.filter.limit or 0
+            keys = (
+                [row.key for row in await self._store.query(self.query.filter)]
+                if limit
+                else await self._store.numbers()
+            )
+            seqs = [key for key in keys if isinstance(key, int) and key <= self._position][-limit:]
             missed = sum([not await self._send_record("existing_request", seq) for seq in seqs])
-        self._is_degraded = self.query.core.degraded
+        self._is_degraded = self._store.degraded
         state = {"degraded": True} if self._is_degraded else {}
         await self._send("connected", {"status": "connected", **state}, self._position)
         if missed != 0:
             await self._send("dropped", {"count": missed}, self._position)
 
     async def _send_new(self, newest: int) -> None:
-        for seq in self._store.seqs(after=self._position):
-            if seq > newest or not self._is_placed:
+        for seq in await self._store.numbers(after=self._position):
+            if seq > newest or not self._is_position_valid:
                 break
-            if self._store.get(seq) is not None:
-                await self._send_gap(until=seq - 1)
-                if await self._send_record("new_request", seq):
-                    self._position = seq
+            if await self._send_record("new_request", seq):
+                self._position = seq
         await self._send_gap(until=newest)
 
     async def _send_gap(self, until: int) -> None:
@@ -116,23 +123,22 @@ class Subscription:
         try:
             data = await self.query.view(seq, self._render)
         except Exception as error:
-            self.query.core.faults.report("internal", error)
-            await self._send("error", {"error": "A record could not be sent."}, seq)
-            return True
+            self.faults.report("internal", error)
+            name, data = "error", b'{"error":"A record could not be sent."}'
+        if data is not None:
+            await self._send_gap(until=seq - 1)
         if data:
-            await self._out.write(_sse.encode(name, data, f"{self._epoch}-{seq}"))
+            await self._out.write(sse.encode(name, data, f"{self._epoch}-{seq}"))
         return data is not None
 
     def _render(self, stored: Stored) -> bytes:
         return self.frames.data(stored, self.view) if self.query.filter.matches(stored) else _SKIPPED
 
     async def _send_live(self, watcher: Watcher) -> None:
-        for id in watcher.take_nudges():
-            await self.query.pace.breathe()
-            if (exchange := self._store.in_flight.get(id)) and not exchange.ended:
-                exchange.pull()
-            else:
-                await self.query.view(id, bool)  # making its record gives the deltas that are left
+        for id in watcher.take_unread():
+            await self.query.pace.yield_if_due()
+            if exchange := self.query.in_flight.get(id):
+                exchange.send_deltas()
         for follow, event in watcher.take():
             if event is None:
                 await self._send_start(follow, is_late=False)
@@ -149,11 +155,11 @@ class Subscription:
                 stored = as_started(stored)
             return event_data(stored, self.view) if self.query.filter.matches(stored) else _SKIPPED
 
-        joins = follow if is_late and self.query.core.hub.has_deltas else None
+        joins = follow if is_late and self.hub.has_deltas else None
         data = await self.query.view(follow.id, render, joins)
         follow.matches = bool(data)
         if data:
-            await self._out.write(_sse.encode("request_started", data))
+            await self._out.write(sse.encode("request_started", data))
 
     async def _send(self, name: str, data: Any, seq: int | None = None) -> None:
-        await self._out.write(_sse.encode(name, _json.dumps(data), None if seq is None else f"{self._epoch}-{seq}"))
+        await self._out.write(sse.encode(name, jsonlib.dumps(data), None if seq is None else f"{self._epoch}-{seq}"))

@@ -4,9 +4,9 @@ from starlette.requests import Request
 from starlette.types import ASGIApp
 
 from asgi_recorder._exports import FORMATS
-from asgi_recorder._filters import BadParameter
+from asgi_recorder._exports.resend import DEFAULT_ORIGIN, is_base_url
 from asgi_recorder._query import Query
-from asgi_recorder._resend import DEFAULT_ORIGIN, is_base_url
+from asgi_recorder._records.filters import BadParameter
 from asgi_recorder._web.streaming import Streamed, Writer
 
 

@@ -3,9 +3,9 @@
 import threading
 from collections import OrderedDict
 
-from asgi_recorder import _json, _sse
-from asgi_recorder._bodies.shorten import fair_share, shorten
-from asgi_recorder._record import Stored
+from asgi_recorder._common import jsonlib, sse
+from asgi_recorder._records.record import Stored
+from asgi_recorder._wire.shorten import fair_share, shorten
 
 MAX_LINE_BYTES = 60_000
 """`docker model requests --follow` quits in silence at a line of 64 KiB."""
@@ -16,7 +16,7 @@ _CACHE_BYTES = 4 * 2**20
 
 def group_head(model: str, config: bytes | None) -> bytes:
     """A group up to its first record. The count comes last, when it is known."""
-    return b'{"model":%s,"config":%s,"records":[' % (_json.dumps(model), config or b"{}")
+    return b'{"model":%s,"config":%s,"records":[' % (jsonlib.dumps(model), config or b"{}")
 
 
 def event_data(stored: Stored, view: str) -> bytes:
@@ -24,7 +24,7 @@ def event_data(stored: Stored, view: str) -> bytes:
     head = b"[" + group_head(stored.model, stored.config)
 
     def wrap(record: bytes) -> bytes:
-        return _sse.escape(b'%s%s],"count":1}]' % (head, record))
+        return sse.escape(b'%s%s],"count":1}]' % (head, record))
 
     if view != "abridged":
         return wrap(stored.to_summary() if view == "summary" else stored.to_json())

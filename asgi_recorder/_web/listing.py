@@ -1,16 +1,13 @@
-"""The replies that go over many records: the list, and the stats."""
+"""`GET {path}`: the list."""
 
 from collections.abc import Callable
-from typing import Any
 
 from starlette.types import ASGIApp
 
-from asgi_recorder._process import process
-from asgi_recorder._query import Query, Row
-from asgi_recorder._record import Stored
-from asgi_recorder._stats import Stats
+from asgi_recorder._query import Query
+from asgi_recorder._records.record import Stored
+from asgi_recorder._store.base import Row
 from asgi_recorder._web.frames import group_head
-from asgi_recorder._web.replies import json_reply
 from asgi_recorder._web.streaming import Streamed, Writer
 
 
@@ -34,26 +31,4 @@ async def list_reply(query: Query, render: Callable[[Stored], bytes]) -> ASGIApp
                 await out.write(b'],"count":%d}' % count)
         await out.write(b"[]" if opener == b"[" else b"]")
 
-    return Streamed(produce, "application/json", {"x-recorder-degraded": "true"} if query.core.degraded else {})
-
-
-async def stats_reply(query: Query, subscribers: int) -> ASGIApp:
-    stats, core = Stats(), query.core
-    async for fields in query.each(Stored.fields):
-        stats.add(fields)
-    recorder: dict[str, Any] = {
-        "scope": "process",
-        "degraded": core.degraded,
-        "instance": process.name,
-        "records": len(core.store),
-        "max_records": core.settings.max_records,
-        "bytes": core.store.bytes,
-        "max_bytes": core.settings.max_bytes,
-        "in_flight": len(core.store.in_flight),
-        "in_flight_bytes": core.store.in_flight_bytes,
-        "subscribers": subscribers,
-        "evicted": core.store.evicted,
-        "dropped": core.faults.counts,
-        **(core.shared.figures() if core.shared else {}),
-    }
-    return json_reply({**await core.offload(stats.result), "recorder": recorder})
+    return Streamed(produce, "application/json", {"x-recorder-degraded": "true"} if query.store.degraded else {})

@@ -4,7 +4,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from asgi_recorder import _json
+from asgi_recorder._common import jsonlib
 
 HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
@@ -25,5 +25,5 @@ class Refusal(Exception):
 
 
 def json_reply(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    body = value if isinstance(value, bytes) else _json.dumps(value)
+    body = value if isinstance(value, bytes) else jsonlib.dumps(value)
     return Response(body, status, HEADERS | (headers or {}), "application/json")

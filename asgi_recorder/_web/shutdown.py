@@ -14,7 +14,7 @@ from time import monotonic
 from types import FrameType
 from typing import Any
 
-from asgi_recorder._loops import Waker
+from asgi_recorder._runtime.loops import Waker
 
 # A client that reconnects at once must not get in before the server has closed its socket.
 _REFUSE_SECONDS = 2.0

@@ -1,6 +1,6 @@
 """Reads a recorder's feed from another process, and any event stream as typed values."""
 
-from asgi_recorder._extras import needs_extra
+from asgi_recorder._common.extras import needs_extra
 
 with needs_extra("client", "asgi_recorder.client"):
     from asgi_recorder.client._async import AsyncClient

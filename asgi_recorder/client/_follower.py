@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import httpx2
 
-from asgi_recorder import _json, _sse
-from asgi_recorder._log import logger
-from asgi_recorder._record import Record
+from asgi_recorder._common import jsonlib, sse
+from asgi_recorder._records.record import Record
+from asgi_recorder._runtime.log import logger
 from asgi_recorder.client._errors import ClientError
 from asgi_recorder.client._service import Parameters, Service
 
@@ -57,8 +57,8 @@ class Follower:
 
     def open(self, response: httpx2.Response) -> None:
         if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
-            raise self._service.stranger()
-        self._decoder = _sse.Decoder(_MAX_EVENT_BYTES)
+            raise self._service.not_a_feed()
+        self._decoder = sse.Decoder(_MAX_EVENT_BYTES)
         self._opened_at = monotonic()
 
     def feed(self, chunk: bytes) -> Iterator[Notice]:
@@ -78,7 +78,7 @@ class Follower:
     def close(self, error: ClientError | None) -> Iterator[Notice]:
         """Raises if trying again would not help, as when the feed has never answered."""
         if not self._has_begun or (error and error.status_code not in _PASSING_STATUSES):
-            raise error or self._service.stranger()
+            raise error or self._service.not_a_feed()
         self._failures += 1
         is_quiet = error and isinstance(error.__cause__, httpx2.ReadTimeout)
         if self._is_connected and ((error and not is_quiet) or not (self._last_id or is_quiet)):
@@ -97,13 +97,13 @@ class Follower:
     def _notices(self, name: str, data: bytes) -> Iterator[Notice]:
         if name in _RECORD_EVENTS:
             try:
-                records: list[Record] = self._service.records(_json.loads(data))
+                records: list[Record] = self._service.records(jsonlib.loads(data))
             except (ValueError, ClientError):
                 yield Notice("gap", 1)
             else:
                 yield from (Notice("started" if name == "request_started" else "record", one) for one in records)
             return
-        fields = _json.loads_object(data)
+        fields = jsonlib.loads_object(data)
         if name == "connected":
             self._failures = 0
             if not self._is_connected:

@@ -9,13 +9,14 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import httpx2
 
-from asgi_recorder import _json
-from asgi_recorder._addresses import is_loopback
-from asgi_recorder._filters import Filter, as_parameters
-from asgi_recorder._foreign import NotARecord, read_record, unwrap
-from asgi_recorder._record import Record
-from asgi_recorder._resend import DEFAULT_ORIGIN, is_base_url
-from asgi_recorder._token import read_token
+from asgi_recorder._common import jsonlib
+from asgi_recorder._common.addresses import is_loopback
+from asgi_recorder._exports.resend import DEFAULT_ORIGIN, is_base_url
+from asgi_recorder._records.filters import Filter, as_parameters
+from asgi_recorder._records.importers import NotARecord, read_record, unwrap
+from asgi_recorder._records.record import Record
+from asgi_recorder._runtime.token_file import read_token
+from asgi_recorder._serving.failures import cause
 from asgi_recorder.client._errors import ClientError, explanation
 
 FEED_PATH = "/engines/requests"
@@ -107,7 +108,7 @@ class Service:
         status = response.status_code
         if status == 200:
             return
-        is_ours = isinstance(error := _json.loads_object(body).get("error"), dict) and error.get("code") == status
+        is_ours = isinstance(error := jsonlib.loads_object(body).get("error"), dict) and error.get("code") == status
         if response.is_redirect:
             message = f"{self.url()} redirects to {explanation(response.headers.get('location', '').encode())}."
         elif status == 404 and not (is_ours and "No record" in explanation(body)):
@@ -118,31 +119,18 @@ class Service:
 
     def value(self, response: httpx2.Response, kind: type) -> Any:
         try:
-            value = _json.loads(response.content)
+            value = jsonlib.loads(response.content)
         except ValueError:
             value = None
         if not isinstance(value, kind):
-            raise self.stranger()
+            raise self.not_a_feed()
         return value
 
     def records(self, value: Any) -> list[Record]:
         try:
             return sorted(map(read_record, unwrap(value)), key=lambda record: record.started_at)
         except NotARecord as error:
-            raise self.stranger() from error
+            raise self.not_a_feed() from error
 
-    def stranger(self) -> ClientError:
+    def not_a_feed(self) -> ClientError:
         return ClientError(f"What answers at {self.url()} is not a recorder's feed.")
-
-
-def cause(error: BaseException) -> str:
-    """The plainest words in a chain of network errors, whose own messages are often empty."""
-    link: BaseException | None = error
-    for _ in range(10):
-        if isinstance(link, BaseExceptionGroup):
-            link = link.exceptions[0]
-        if isinstance(link, ConnectionError) and link.errno:
-            return os.strerror(link.errno).lower()
-        link = link and (link.__cause__ or link.__context__)
-    is_timeout = isinstance(error, httpx2.TimeoutException | TimeoutError)
-    return "it took too long" if is_timeout else str(error).rstrip(".") or type(error).__name__

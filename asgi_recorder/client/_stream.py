@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar, overload
 
 import httpx2
 
-from asgi_recorder import _json, _sse
+from asgi_recorder._common import jsonlib, sse
 from asgi_recorder.client._errors import MAX_ERROR_BYTES, StreamError, explanation
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class _Reader(Generic[T]):
         self._convert = _converter(cast_to)
         self._events = (events,) if isinstance(events, str) else events
         self._max_event_bytes = max_event_bytes
-        self._decoder = _sse.Decoder(max_event_bytes)
+        self._decoder = sse.Decoder(max_event_bytes)
         self._is_refused = not response.is_success
         self._is_stream = response.headers.get("content-type", "").lower().startswith("text/event-stream")
         self._start = bytearray()  # kept until the reply proves to be a stream
@@ -59,7 +59,7 @@ class _Reader(Generic[T]):
 
     def _values(self, data: bytes) -> Iterator[Any]:
         try:
-            value, is_json = _json.loads(data), True
+            value, is_json = jsonlib.loads(data), True
         except ValueError:
             value, is_json = data.decode(errors="replace"), False
         is_error = isinstance(value, dict) and (value.get("error") or value.get("type") in _ERROR_EVENTS)
@@ -77,10 +77,10 @@ class _Reader(Generic[T]):
             raise StreamError(f"An event's data is not JSON: {explanation(data)}", body=value)
 
     def _finish(self) -> None:
-        if self._is_refused or (self._start and not self._is_stream and not _sse.looks_like_stream(bytes(self._start))):
+        if self._is_refused or (self._start and not self._is_stream and not sse.looks_like_stream(bytes(self._start))):
             body, status = bytes(self._start), self.response.status_code
             what = f"The server answered {status}" + ("" if self._is_refused else ", but not with an event stream")
-            raise StreamError(f"{what}: {explanation(body)}", status, _json.loads_object(body) or explanation(body))
+            raise StreamError(f"{what}: {explanation(body)}", status, jsonlib.loads_object(body) or explanation(body))
 
 
 class Stream(_Reader[T]):
@@ -116,7 +116,7 @@ class Stream(_Reader[T]):
         cast_to: Any = None,
         *,
         events: Collection[str] | None = None,
-        max_event_bytes: int = _sse.MAX_EVENT_BYTES,
+        max_event_bytes: int = sse.MAX_EVENT_BYTES,
     ) -> None:
         super().__init__(response, cast_to, events, max_event_bytes)
         self._iterator = self._read()
@@ -177,7 +177,7 @@ class AsyncStream(_Reader[T]):
         cast_to: Any = None,
         *,
         events: Collection[str] | None = None,
-        max_event_bytes: int = _sse.MAX_EVENT_BYTES,
+        max_event_bytes: int = sse.MAX_EVENT_BYTES,
     ) -> None:
         super().__init__(response, cast_to, events, max_event_bytes)
         self._iterator = self._read()

@@ -12,7 +12,7 @@ else:
         # Imported on first use, so that the command can name a missing extra without a traceback.
         if name != "create_app":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from asgi_recorder._extras import needs_extra
+        from asgi_recorder._common.extras import needs_extra
 
         with needs_extra("engine", "gguf_engine"):
             from gguf_engine._app import create_app

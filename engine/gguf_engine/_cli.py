@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from asgi_recorder import Recorder, RecorderMiddleware
-from asgi_recorder._addresses import CannotListen, bind
-from asgi_recorder._extras import MissingExtra
+from asgi_recorder._common.addresses import CannotListen, bind
+from asgi_recorder._common.extras import MissingExtra
 from gguf_engine._app import MAX_QUEUE, MAX_REQUEST_BYTES, create_app
 from gguf_engine._errors import ModelError
 from gguf_engine._serve import serve

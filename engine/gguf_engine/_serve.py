@@ -5,15 +5,11 @@ import contextlib
 import socket
 from collections.abc import Callable
 
-import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from asgi_recorder._addresses import origin_of
-from asgi_recorder._uvicorn import Protocol
+from asgi_recorder._common.addresses import origin_of
+from asgi_recorder._common.server import Server
 from gguf_engine._errors import ModelError
-
-SHUTDOWN_GRACE = 5
-"""Seconds that generations under way get to finish after Ctrl-C or SIGTERM."""
 
 
 def serve(app: ASGIApp, listener: socket.socket, announce: Callable[[str], None]) -> None:
@@ -28,10 +24,9 @@ def serve(app: ASGIApp, listener: socket.socket, announce: Callable[[str], None]
         raise ModelError(server.failure)
 
 
-class _Server(uvicorn.Server):
+class _Server(Server):
     def __init__(self, app: ASGIApp, announce: Callable[[str], None]) -> None:
-        options = {"lifespan": "on", "interface": "asgi3", "ws": "none", "timeout_graceful_shutdown": SHUTDOWN_GRACE}
-        super().__init__(uvicorn.Config(self._call, http=Protocol, **options))  # type: ignore[arg-type]
+        super().__init__(self._call)
         self.failure = "The server did not start."
         self._app = app
         self._announce = announce

@@ -9,7 +9,7 @@ from playwright.async_api import expect
 
 from asgi_recorder import RecorderMiddleware
 from tests.dashboard.driver import copied, in_browser, show, visit, watch_requests
-from tests.support.asgi import call, chat_reply, chat_stream, chunk, host, question
+from tests.support.asgi import call, chat_reply, chat_stream, chunk, get, host, question
 from tests.support.parts import shared
 
 pytestmark = in_browser
@@ -107,6 +107,14 @@ async def test_completions_embeddings_and_rerank_have_their_own_forms(page, serv
     id = await service.send({"query": "pets", "documents": ["tax", "cats"]}, ranking, path="/v1/rerank")
     await show(page, service, id)
     await expect(panel.get_by_role("cell")).to_have_text(["1", "0.9000", "cats"])
+
+
+async def test_numbers_are_shown_as_they_were_sent(page, service):
+    call = b'{"type":"tool_use","id":"c","name":"f","input":{"20":1234567890123456789,"3":10.0}}'
+    request = b'{"seed":12345678901234567890,"messages":[{"role":"assistant","content":[%s]}]}' % call
+    panel = await show(page, service, await service.send(request, path="/v1/messages"))
+    await expect(panel.locator(".chip")).to_have_text("seed 12345678901234567890")
+    await expect(panel.locator(".call .code")).to_have_text('{ "20": 1234567890123456789, "3": 10.0 }')
 
 
 async def test_errors_show_their_message_beside_what_had_arrived(page, service):
@@ -264,14 +272,14 @@ async def test_exchanges_of_real_providers_are_all_understood(page, service):
         await call(app, target=case["path"], body=case["request"].encode())
         (record,) = await service.recorder.records(limit=1)
         counts = await page.evaluate(
-            """async record => {
-                const {requestView, replyView} = await import("./ui/transcript.js");
-                const {h} = await import("./ui/dom.js");
-                const view = h("div", requestView(record), h("div.reply", replyView(record)));
+            """async ([record, turns]) => {
+                const {requestView, replyView} = await import("./ui/detail/transcript.js");
+                const {h} = await import("./ui/common/dom.js");
+                const view = h("div", requestView(turns), h("div.reply", replyView(turns, record)));
                 const raw = "[data-role=other], :scope > .code, .reply > .code, .blocks > .code";
                 return [raw, ".reply :is(.turn, .error)"].map(selector => view.querySelectorAll(selector).length);
             }""",
-            record.to_dict(),
+            [record.to_dict(), (await get(app, f"/{record.id}/turns?settings=true")).json()],
         )
         if counts[0] or not counts[1]:
             unread.append(name)

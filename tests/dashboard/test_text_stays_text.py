@@ -4,6 +4,9 @@ import json
 
 from playwright.async_api import expect
 
+from asgi_recorder import Record
+from asgi_recorder._dialects.turns import to_plain
+from asgi_recorder._records.turns import turns_of
 from tests.dashboard.driver import in_browser, rows, show, visit, watch_requests
 from tests.dashboard.test_conversation import CONVERSATIONS
 from tests.support.asgi import FEED, chunk, get, recorded
@@ -94,14 +97,14 @@ async def test_a_value_of_the_wrong_type_anywhere_leaves_the_rest_readable(page,
     await visit(page, service.ui)
     given_up = await page.evaluate(
         """async records => {
-            const {requestView, replyView} = await import("./ui/transcript.js");
-            const {h} = await import("./ui/dom.js");
-            return JSON.parse(records).filter(record => {
-                const view = h("div", requestView(record), replyView(record));
+            const {requestView, replyView} = await import("./ui/detail/transcript.js");
+            const {h} = await import("./ui/common/dom.js");
+            return JSON.parse(records).filter(turns => {
+                const view = h("div", requestView(turns), replyView(turns, {}));
                 return view.querySelector(":scope > .code") || /\\[object |undefined/.test(view.textContent);
             });
         }""",
-        json.dumps(records),
+        json.dumps([to_plain(turns_of(Record(id="r", **fields), with_settings=True)) for fields in records]),
     )
     assert len(records) > 1000
     assert given_up == []

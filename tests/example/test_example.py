@@ -8,7 +8,7 @@ import httpx2
 import openai
 import pytest
 
-from asgi_recorder._sse import Decoder
+from asgi_recorder._common.sse import Decoder
 from tests.support.models import demo_model
 from tests.support.parts import ROOT, program
 from tests.support.servers import spawn, wait_until

@@ -130,8 +130,8 @@ def prometheus(_):
 def otel(_):
     recorder = Recorder(otel=True)
     asyncio.run(call(RecorderMiddleware(host, recorder=recorder), "POST", "/v1/chat/completions"))
-    recorder._core.flush()
-    assert not any(recorder._core.faults.counts.values())
+    recorder._flush()
+    assert not any(recorder._faults.counts.values())
 
 
 def everything(given):

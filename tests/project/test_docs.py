@@ -17,7 +17,7 @@ import pytest
 import gguf_engine
 from asgi_recorder import Record, Recorder
 from asgi_recorder._cli.main import commands
-from asgi_recorder._filters import NAMES as FILTERS
+from asgi_recorder._records.filters import NAMES as FILTERS
 from asgi_recorder._settings import Settings
 from gguf_engine._cli import cli as engine_commands
 from tests.project.test_surface import PUBLIC
@@ -66,7 +66,7 @@ def test_every_keyword_field_filter_and_route_is_documented():
     assert not undocumented([item.name for item in dataclasses.fields(Settings)], "configuration")
     assert not undocumented([item.name for item in dataclasses.fields(Record) if item.name != "abridged"], "feed")
     assert not undocumented(
-        [*FILTERS, *(f"{{path}}/{route}" for route in [*Recorder()._feed._routes, "ui", "{id}"])], "feed"
+        [*FILTERS, *(f"{{path}}/{route}" for route in [*Recorder()._feed._routes, "ui"] if route)], "feed"
     )
     assert not undocumented(" ".join(PUBLIC.values()).split(), *(page.stem for page in PAGES[1:]))
 

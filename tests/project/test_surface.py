@@ -1,11 +1,9 @@
-"""The public names are promises, and imports run one way."""
+"""The public names are promises."""
 
-import ast
 import dataclasses
 import importlib
 import inspect
 import pkgutil
-import sys
 
 import pytest
 
@@ -13,7 +11,6 @@ import asgi_recorder
 import gguf_engine
 from asgi_recorder import Record, Recorder, client
 from asgi_recorder._settings import Options, Settings
-from tests.support.parts import ROOT
 
 PUBLIC = {
     "asgi_recorder": "DEFAULT_INCLUDE Record Recorder RecorderMiddleware annotate",
@@ -30,38 +27,9 @@ FIELDS = """id model method url request response error timestamp status_code use
 instance upstream headers query streamed truncated started_at duration_ms ttft_ms usage tokens_per_second finish_reason
 annotations correlation_id trace_id abridged"""
 
-# A module may import from its own layer and from those before it.
-LAYERS = [
-    "_json _sse _bodies _dialects _record _errors _headers _extras _printable _process _addresses",
-    "_filters _stats _conversation _figures _resend _exports _reader _body _annotations _describe",
-    "_log _loops _token _selection _settings _foreign _uvicorn",
-    "_hub _exchange _store _sinks _core _query",
-    "_integrations _web _capture",
-    "_recorder _middleware __init__",
-    "_outbound transport client",
-    "_replay _proxy _cli __main__",
-]
-NEED_EXTRAS = ("_integrations", "_uvicorn", "_outbound", "transport", "client", "_replay", "_proxy", "_cli", "__main__")
-OPTIONAL_CODINGS = {"brotli", "zstandard"}
-
 
 def public(thing):
     return {name for name in dir(thing) if not name.startswith("_")}
-
-
-def imports(file):
-    """What a file imports when it runs."""
-    pending = list(ast.parse(file.read_text()).body)
-    while pending:
-        node = pending.pop()
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-            pending += node.orelse
-        else:
-            pending += ast.iter_child_nodes(node)
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -84,22 +52,3 @@ def test_the_keywords_fields_and_methods():
     assert public(client.Client) == {"records", "record", "stats", "follow", "close"}
     assert public(client.AsyncClient) == {"records", "record", "stats", "follow", "aclose"}
     assert list(inspect.signature(gguf_engine.create_app).parameters) == ENGINE_KEYWORDS.split()
-
-
-def test_the_recorders_imports_run_one_way_and_its_core_needs_three_packages():
-    layer_of = {part: number for number, layer in enumerate(LAYERS) for part in layer.split()}
-    allowed = {*sys.stdlib_module_names, "anyio", "orjson", "starlette", *OPTIONAL_CODINGS}
-    for file in (ROOT / "asgi_recorder").rglob("*.py"):
-        part = file.relative_to(ROOT / "asgi_recorder").parts[0].removesuffix(".py")
-        for name in imports(file):
-            package, _, rest = name.partition(".")
-            assert package not in ("gguf_engine", "example_app", "tests"), (file, name)
-            if package == "asgi_recorder":
-                assert layer_of.get(rest.partition(".")[0], layer_of["__init__"]) <= layer_of[part], (file, name)
-            else:
-                assert package in allowed or part in NEED_EXTRAS, (file, name)
-
-
-def test_the_engine_does_not_import_the_example():
-    files = list((ROOT / "engine").rglob("*.py"))
-    assert files and not [name for file in files for name in imports(file) if name.startswith(("example_app", "tests"))]

@@ -1,9 +1,9 @@
 // What the buttons do with records: copy one, export or delete those listed.
 
 import { linkTo } from "./address.js";
-import { explain, FEED, getExport, request } from "./api.js";
-import { copy, toast } from "./clipboard.js";
-import { ask, byId, h } from "./dom.js";
+import { explain, FEED, getExport, request } from "./common/api.js";
+import { copy, toast } from "./common/clipboard.js";
+import { ask, byId, h } from "./common/dom.js";
 
 const EXTENSIONS = { jsonl: "jsonl", har: "har", markdown: "md", curl: "sh" };
 const DEFAULT_PATH = /\/engines\/requests\/$/;

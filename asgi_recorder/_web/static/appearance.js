@@ -1,7 +1,7 @@
 // The theme and the width of the list, which the browser remembers.
 
-import { byId } from "./dom.js";
-import { thisBrowser } from "./storage.js";
+import { byId } from "./common/dom.js";
+import { thisBrowser } from "./common/storage.js";
 
 const root = document.documentElement;
 const splitter = byId("splitter");

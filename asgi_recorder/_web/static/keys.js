@@ -1,6 +1,6 @@
 // The keyboard. A shortcut presses the button that does the same, so the two cannot differ.
 
-import { byId } from "./dom.js";
+import { byId } from "./common/dom.js";
 
 const BUTTONS = { p: "pause", t: "theme", "?": "help" };
 const DETAIL_BUTTONS = { Escape: "close", l: "copy-link", c: "copy-curl", m: "copy-markdown" };

@@ -2,18 +2,18 @@
 
 import { copyAs, copyLink, deleteRecords, exportRecords, firstRequest } from "./actions.js";
 import { addressedFilters, addressedId, writeAddress } from "./address.js";
-import { now } from "./api.js";
+import { now } from "./common/api.js";
 import { setUpAppearance, switchTheme } from "./appearance.js";
-import { Charts } from "./charts.js";
-import { copy } from "./clipboard.js";
-import { Detail } from "./detail.js";
-import { ask, byId } from "./dom.js";
-import { FilterBar } from "./filters.js";
+import { Charts } from "./list/charts.js";
+import { copy } from "./common/clipboard.js";
+import { Detail } from "./detail/detail.js";
+import { ask, byId } from "./common/dom.js";
+import { FilterBar } from "./list/filters.js";
 import { listenToKeys } from "./keys.js";
-import { List } from "./list.js";
-import { showStatus, showTotals } from "./status.js";
-import { hasToken, promptForToken, setToken, takeTokenFromAddress } from "./token.js";
-import { Traffic } from "./traffic.js";
+import { List } from "./list/list.js";
+import { showStatus, showTotals } from "./list/status.js";
+import { hasToken, promptForToken, setToken, takeTokenFromAddress } from "./common/token.js";
+import { Traffic } from "./feed/traffic.js";
 
 const TICK_MS = 200;
 // The model may share a processor with this page, so tokens are drawn in batches.

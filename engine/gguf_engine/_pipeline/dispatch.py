@@ -10,6 +10,7 @@ from gguf_engine._pipeline.build import Job
 from gguf_engine._pipeline.events import Delta, Event, Finish
 from gguf_engine._pipeline.reader import Reader
 from gguf_engine._pipeline.scoring import score_prompt
+from gguf_engine._runners.http import hang_up
 from gguf_engine._runners.runner import Runner, parse_reply
 from gguf_engine._runners.slots import Slot
 from gguf_engine._traffic import Traffic
@@ -71,7 +72,7 @@ async def _run(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
         return
     reader = Reader(job)
     response = await runner.client.open(job.path, job.body)
-    response.on_close = slot.release
+    response.on_end = slot.release
     try:
         while not reader.finished:
             data = await response.read()
@@ -88,7 +89,7 @@ async def _run(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
     finally:
         if reader.finished and not reader.cut_short:
             response.close()
-        await response.hang_up()
+        await hang_up(response)
 
 
 async def _check_schema(job: Job, runner: Runner) -> None:

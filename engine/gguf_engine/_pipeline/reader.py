@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from asgi_recorder._sse import Decoder
+from asgi_recorder._common.sse import Decoder
 from gguf_engine._pipeline.build import Job
 from gguf_engine._pipeline.events import CallPiece, Delta, Event, Finish, Progress, Reason
 from gguf_engine._pipeline.forced_calls import CallReader

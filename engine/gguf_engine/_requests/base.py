@@ -10,7 +10,7 @@ import orjson
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from asgi_recorder import _json
+from asgi_recorder._common import jsonlib
 from gguf_engine._errors import RequestError, invalid, unsupported
 
 MAX_DEPTH = 100
@@ -106,7 +106,7 @@ def read_json(body: bytes | str, param: str | None = None) -> dict[str, Any]:
             # A client that cuts text in the middle of an emoji sends half a surrogate pair, which orjson refuses.
             data = json.loads(body, parse_constant=_no_constant)
             _check_depth(data, what, param)
-            data = orjson.loads(_json.dumps(data))
+            data = orjson.loads(jsonlib.dumps(data))
     except RecursionError:
         raise _too_deep(what, param) from None
     except ValueError as error:

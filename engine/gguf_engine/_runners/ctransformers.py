@@ -5,7 +5,7 @@ import json
 import re
 from pathlib import Path
 
-from asgi_recorder._extras import needs_extra
+from asgi_recorder._common.extras import needs_extra
 from gguf_engine._errors import ModelError
 from gguf_engine._models.header import Header, is_old_format, read_header
 from gguf_engine._models.spec import ModelSpec

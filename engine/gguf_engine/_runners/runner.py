@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 
+from asgi_recorder._common.http_client import Connection
 from gguf_engine._errors import RequestError, RunnerLost
 from gguf_engine._models.templates import Template
 from gguf_engine._runners import http
@@ -39,7 +40,7 @@ class Client:
     def __init__(self, address: http.Address) -> None:
         self.address = address
 
-    async def open(self, path: str, body: dict[str, Any] | None) -> http.Response:
+    async def open(self, path: str, body: dict[str, Any] | None) -> Connection:
         return await http.send(self.address, path, None if body is None else orjson.dumps(body))
 
     async def call(self, path: str, body: dict[str, Any] | None = None, *, blame: str | None = None) -> Any:

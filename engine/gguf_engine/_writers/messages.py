@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from asgi_recorder._json import loads_object
+from asgi_recorder._common.jsonlib import loads_object
 from gguf_engine._errors import RequestError
 from gguf_engine._pipeline.build import Job
 from gguf_engine._pipeline.events import Delta, Finish

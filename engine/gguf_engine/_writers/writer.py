@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from asgi_recorder._sse import escape
+from asgi_recorder._common.sse import escape
 from gguf_engine._errors import RequestError
 from gguf_engine._pipeline.build import Job
 from gguf_engine._pipeline.events import Delta, Event, Finish, Logprob, Progress

@@ -1,1 +1,0 @@
-"""Bytes in, bounded bytes out: decompress, cut media, shorten. No I/O."""

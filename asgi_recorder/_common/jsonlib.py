@@ -1,0 +1,95 @@
+"""JSON as hosts really accept it, at orjson's speed.
+
+orjson refuses NaN, lone surrogates, a byte-order mark and huge integers, all of which Python's own parser
+takes. So both directions try orjson first and fall back.
+"""
+
+import json
+import math
+from typing import Any
+
+import orjson
+
+MAX_DEPTH = 200
+"""Values nested deeper than this are replaced by a note when they are written."""
+
+
+class _Number(float):
+    """A number that remembers how it was written."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def _integer(text: str) -> int | _Number:
+    return int(text) if len(text) < 100 and text != "-0" else _Number(text)
+
+
+_EXACT = json.JSONDecoder(parse_float=_Number, parse_int=_integer, strict=False)
+
+
+def loads(data: bytes | str) -> Any:
+    """Raises `ValueError`, and nothing else, for what is not JSON or is nested too deeply to read."""
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:
+        text = data if isinstance(data, str) else data.decode("utf-8", "replace")
+    try:
+        return json.loads(text.removeprefix("\ufeff"), strict=False)
+    except RecursionError:
+        raise ValueError("JSON nested too deeply") from None
+
+
+def loads_exact(text: str) -> Any:
+    """`loads`, several times slower, for numbers that `dumps` must write again digit for digit."""
+    try:
+        return _EXACT.decode(text.removeprefix("\ufeff"))
+    except RecursionError:
+        raise ValueError("JSON nested too deeply") from None
+
+
+def loads_object(data: bytes | str) -> dict[str, Any]:
+    """The JSON object in `data`, or an empty one if it holds anything else."""
+    try:
+        value = loads(data)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def dumps(value: Any, indent: bool = False) -> bytes:
+    """UTF-8 JSON for any value. What JSON cannot hold becomes text."""
+    option = orjson.OPT_INDENT_2 if indent else 0
+    try:
+        return orjson.dumps(value, option=option)
+    except TypeError:
+        return orjson.dumps(_writable(value, MAX_DEPTH, set()), option=option)
+
+
+def fix_surrogates(text: str) -> str:
+    """Joins surrogate halves that arrived apart, and replaces lone ones with U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _writable(value: Any, depth: int, parents: set[int]) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        return int(value) if -(2**63) <= value < 2**64 else orjson.Fragment(str(int(value)))
+    if isinstance(value, _Number):
+        return orjson.Fragment(value.text)
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if not isinstance(value, dict | list | tuple | set | frozenset):
+        return fix_surrogates(str(value))
+    if depth == 0 or id(value) in parents:
+        return "...[truncated: nested too deeply]"
+    parents.add(id(value))
+    try:
+        if isinstance(value, dict):
+            return {fix_surrogates(str(key)): _writable(item, depth - 1, parents) for key, item in value.items()}
+        return [_writable(item, depth - 1, parents) for item in value]
+    finally:
+        parents.remove(id(value))

@@ -1,0 +1,110 @@
+"""What the recorder needs to know of one API."""
+
+from typing import Any, ClassVar, NamedTuple
+
+from asgi_recorder._common.jsonlib import fix_surrogates
+from asgi_recorder._dialects import defaults
+from asgi_recorder._dialects.content import Content, as_list, first, member
+from asgi_recorder._dialects.turns import Part, ToolDefinition, Turn, as_text, json_text
+from asgi_recorder._folding.deltas import as_label
+from asgi_recorder._folding.fold import Fold
+from asgi_recorder._folding.sse import SseFolder
+from asgi_recorder._folding.stream import StreamFolder
+
+Json = dict[str, Any]
+
+
+class Facts(NamedTuple):
+    model: str | None
+    usage: dict[str, int | None] | None
+    finish_reason: str | None
+
+
+class Dialect:
+    """One API. A subclass says where its API differs from these defaults, which also serve for `other` traffic.
+
+    Its methods are given JSON objects as they were sent, in which any member may have any type.
+    """
+
+    name: ClassVar[str] = "other"
+    """A record's `api`."""
+    paths: ClassVar[tuple[str, ...]] = ()
+    """The ends of its paths. A POST to one is recorded by default."""
+    headers: ClassVar[tuple[str, ...]] = ()
+    query: ClassVar[tuple[str, ...]] = ()
+    """The request headers and query parameters that a replay needs. Never list one that may hold a credential."""
+    key_header: ClassVar[tuple[str, str]] = ("authorization", "Bearer ")
+    """The header that carries an API key, and what stands before the key."""
+    operation: ClassVar[str] = "other"
+    provider: ClassVar[str] = "openai"
+    """Its names in OpenTelemetry's conventions."""
+    framings: ClassVar[tuple[type[StreamFolder], ...]] = (SseFolder,)
+    folds: ClassVar[tuple[type[Fold], ...]] = ()
+    input_keys: ClassVar[tuple[str, ...]] = ()
+    """The members of a request that `request_turns` reads. The others are its settings."""
+    tool_keys: ClassVar[tuple[str, ...]] = ("tools", "functions")
+
+    # A record's fields.
+
+    def requested_model(self, path: str, request: Json) -> str:
+        return as_label(request.get("model"))
+
+    def preview(self, request: Json) -> str:
+        """The beginning of the last thing that the user asked, on one line."""
+        return defaults.preview(request)
+
+    def served_model(self, reply: Json) -> str:
+        return fix_surrogates(as_label(reply.get("model")) or as_label(reply.get("modelVersion")))
+
+    def usage(self, reply: Json) -> dict[str, int | None] | None:
+        """A count that the server did not report is never made up."""
+        return defaults.usage(reply)
+
+    def finish_reasons(self, reply: Json) -> list[str]:
+        """One for each choice that has ended."""
+        keys = ("stop_reason", "finish_reason", "done_reason", "stop_type")
+        return [reason for key in keys if (reason := as_label(reply.get(key)))][:1]
+
+    def reported_speed(self, reply: Json) -> Any:
+        """Tokens a second, where the server measures them, as llama.cpp does in every API."""
+        return member(reply.get("timings"), "predicted_per_second")
+
+    # Turns.
+
+    def request_turns(self, request: Json, content: Content) -> list[Turn]:
+        return []
+
+    def claims_reply(self, reply: Json) -> bool:
+        """Whether a reply has this API's shape."""
+        return False
+
+    def reply_turns(self, reply: Json, request: Json, content: Content) -> list[Turn]:
+        """Of a reply that it claims."""
+        return []
+
+    def read_block(self, kind: str, block: Json, content: Content) -> list[Part] | None:
+        """The parts of a content block with this `type`, or `None` if this API has no such block."""
+        return None
+
+    def tools(self, request: Json) -> list[Any]:
+        return [tool for key in self.tool_keys for tool in as_list(request.get(key))]
+
+    def tool_definition(self, tool: Any) -> ToolDefinition:
+        spec = next((inner for key in ("function", "custom") if isinstance(inner := member(tool, key), dict)), tool)
+        if not isinstance(spec, dict):
+            return ToolDefinition(as_text(spec), "", "", json_text(spec))
+        others = {key: value for key, value in spec.items() if key not in ("name", "description", "type")}
+        schema = as_text(first(spec, "parameters", "input_schema") or others or None)
+        return ToolDefinition(
+            as_text(first(spec, "name", "type")), as_text(spec.get("description")), schema, json_text(spec)
+        )
+
+    def settings(self, request: Json) -> Json:
+        """A request's settings, by their names under `gen_ai.request` in OpenTelemetry's conventions."""
+        same = ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
+        return {name: request.get(name) for name in same} | {
+            "max_tokens": first(request, "max_output_tokens", "max_completion_tokens", "max_tokens"),
+            "stop_sequences": request.get("stop") or request.get("stop_sequences"),
+            "choice.count": request.get("n"),
+            "reasoning.level": member(request.get("reasoning"), "effort") or request.get("reasoning_effort"),
+        }

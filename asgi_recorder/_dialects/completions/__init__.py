@@ -1,0 +1,30 @@
+"""OpenAI's text completions, and llama.cpp's own."""
+
+from asgi_recorder._dialects.base import Dialect, Json
+from asgi_recorder._dialects.completions.fold import CompletionsFold
+from asgi_recorder._dialects.completions.llama_cpp import LlamaCppFold
+from asgi_recorder._dialects.content import Content
+from asgi_recorder._dialects.turns import Turn
+
+
+class Completions(Dialect):
+    """A reply with `choices` is read by the chat dialect, since servers mix the two kinds of choice."""
+
+    name = "completions"
+    paths = ("/completions",)
+    operation = "text_completion"
+    folds = (CompletionsFold, LlamaCppFold)
+    input_keys = ("system", "prompt", "suffix")
+
+    def request_turns(self, request: Json, content: Content) -> list[Turn]:
+        return [
+            *content.turn("system", request.get("system")),
+            *content.batch("prompt", request.get("prompt")),
+            *content.turn("user", request.get("suffix"), "suffix"),
+        ]
+
+    def claims_reply(self, reply: Json) -> bool:
+        return isinstance(reply.get("content"), str) and "choices" not in reply
+
+    def reply_turns(self, reply: Json, request: Json, content: Content) -> list[Turn]:
+        return content.turn("assistant", reply["content"])

@@ -1,0 +1,56 @@
+"""Anthropic's Messages API."""
+
+from asgi_recorder._dialects.base import Dialect, Json
+from asgi_recorder._dialects.chat.message import history_turns
+from asgi_recorder._dialects.content import Content, as_list, citations, first, joined_text, media, member, rest
+from asgi_recorder._dialects.messages.fold import MessagesFold
+from asgi_recorder._dialects.turns import Media, Part, Reasoning, Text, ToolCall, ToolResult, Turn, as_text
+from asgi_recorder._folding.deltas import as_label
+
+
+class Messages(Dialect):
+    name = "messages"
+    paths = ("/v1/messages",)
+    headers = ("anthropic-version", "anthropic-beta")
+    query = ("beta",)
+    key_header = ("x-api-key", "")
+    operation = "chat"
+    provider = "anthropic"
+    folds = (MessagesFold,)
+    input_keys = ("system", "messages")
+
+    def request_turns(self, request: Json, content: Content) -> list[Turn]:
+        return history_turns(request, content)
+
+    def claims_reply(self, reply: Json) -> bool:
+        return isinstance(reply.get("content"), list)
+
+    def reply_turns(self, reply: Json, request: Json, content: Content) -> list[Turn]:
+        return content.turn("assistant", reply["content"] + as_list(reply.get("incomplete_content")))
+
+    def read_block(self, kind: str, block: Json, content: Content) -> list[Part] | None:
+        if kind in ("thinking", "redacted_thinking"):
+            return [Reasoning(joined_text(block.get("thinking"), block.get("text")))]
+        if kind.endswith("tool_use"):
+            id, arguments = first(block, "id", "tool_use_id"), first(block, "partial_json", "input")
+            details = rest(
+                block, "type", "id", "tool_use_id", "name", "partial_json", "input", "cache_control", "caller"
+            )
+            return [ToolCall(as_text(id), as_text(block.get("name")) or kind, as_text(arguments), details)]
+        if kind.endswith("tool_result"):
+            return [_result(block, content)]
+        if kind not in ("image", "document"):
+            return None
+        source = block.get("source")
+        if member(source, "type") in ("text", "content"):
+            described = Media(kind, as_text(block.get("title")), rest(block, "source"))
+            return [described, *content.parts(first(source, "data", "content"))]
+        return [media(kind, block, source or block)]
+
+
+def _result(block: Json, content: Content) -> ToolResult:
+    id, found = block.get("tool_use_id"), as_list(block.get("content"))
+    if found and all(member(item, "type") == "web_search_result" for item in found):
+        return ToolResult(as_text(id), [Text("", citations(found))])
+    has_failed = block.get("is_error") is True or as_label(member(block.get("content"), "type")).endswith("_error")
+    return content.result(id, block.get("content"), has_failed)

@@ -1,0 +1,81 @@
+"""OpenAI's Responses API."""
+
+import re
+
+from asgi_recorder._dialects.base import Dialect, Json
+from asgi_recorder._dialects.chat.message import message_turns
+from asgi_recorder._dialects.content import Content, as_list, first, joined_text, media, member, rest
+from asgi_recorder._dialects.responses.fold import ResponsesFold
+from asgi_recorder._dialects.turns import Media, Part, Reasoning, ToolCall, ToolResult, Turn, as_text
+from asgi_recorder._folding.deltas import as_label
+
+_MEDIA = re.compile(r"(?:input_|output_)?(image|audio|video|file|document)")
+_SPEAKERS = {ToolCall: "assistant", Reasoning: "assistant", ToolResult: "tool"}
+_INPUTS = ("arguments", "input", "action")
+_OUTCOMES = ("error", "output", "outputs", "results", "result")
+_IDS = ("type", "id", "call_id", "name")
+
+
+class Responses(Dialect):
+    name = "responses"
+    paths = ("/v1/responses",)
+    operation = "chat"
+    folds = (ResponsesFold,)
+    input_keys = ("instructions", "input")
+
+    def finish_reasons(self, reply: Json) -> list[str]:
+        if reply.get("object") != "response":
+            return super().finish_reasons(reply)
+        reason = as_label(member(reply.get("incomplete_details"), "reason")) or as_label(reply.get("status"))
+        return [] if reason in ("", "queued", "in_progress") else [reason]
+
+    def settings(self, request: Json) -> Json:
+        return super().settings(request) | {"previous_response.id": request.get("previous_response_id")}
+
+    def request_turns(self, request: Json, content: Content) -> list[Turn]:
+        """One turn of the assistant is several items in a row, of which at most one is a message."""
+        turns = content.turn("system", request.get("instructions"), "instructions")
+        follows_message = True
+        for item in as_list(request.get("input")):
+            is_message = bool(member(item, "role"))
+            for turn in message_turns(item, content):
+                if not is_message and turn.parts:
+                    turn.role = _SPEAKERS.get(type(turn.parts[0]), turn.role)
+                if turns and turn.role == turns[-1].role == "assistant" and not (is_message and follows_message):
+                    turns[-1].parts += turn.parts
+                else:
+                    turns.append(turn)
+            follows_message = is_message
+        return turns
+
+    def claims_reply(self, reply: Json) -> bool:
+        return isinstance(reply.get("output"), list) or reply.get("object") == "response"
+
+    def reply_turns(self, reply: Json, request: Json, content: Content) -> list[Turn]:
+        turns = [turn for item in as_list(reply.get("output")) for turn in message_turns(item, content)]
+        return [Turn("assistant", [part for turn in turns for part in turn.parts])]
+
+    def read_block(self, kind: str, block: Json, content: Content) -> list[Part] | None:
+        if kind == "reasoning":
+            return [Reasoning(joined_text(block.get("summary"), block.get("content"), block.get("text")))]
+        if found := _MEDIA.fullmatch(kind):
+            return [media(found[1], block, first(block, kind, "image_url") or block)]
+        has_failed = block.get("error") is not None or block.get("status") == "failed"
+        if kind.endswith("_output"):
+            return [content.result(block.get("call_id"), first(block, "output", "content", "tools"), has_failed)]
+        return _call(kind, block, has_failed, content) if kind.endswith("_call") else None
+
+
+def _call(kind: str, block: Json, has_failed: bool, content: Content) -> list[Part]:
+    """A tool that the provider runs, such as web search, has its call and its outcome in one item."""
+    id, name = as_text(first(block, "call_id", "id")), as_text(block.get("name"))
+    arguments = as_text(first(block, *_INPUTS))
+    details = rest(block, *_IDS, *_INPUTS, *_OUTCOMES, *["status"] * (block.get("status") == "completed"))
+    if not (name or arguments):
+        arguments, details = details, ""
+    call, outcome = ToolCall(id, name or kind.removesuffix("_call"), arguments, details), first(block, *_OUTCOMES)
+    if outcome is None:
+        return [call]
+    if kind == "image_generation_call" and not has_failed:
+        return [call, Media("image", as_text(outcome))]
+    return [call, content.result(id, outcome, has_failed)]

@@ -1,0 +1,1 @@
+"""Wakes subscribers, and holds the deltas that they have not read."""

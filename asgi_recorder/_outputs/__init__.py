@@ -1,0 +1,1 @@
+"""What leaves the process: callbacks, a history file, Prometheus and OpenTelemetry. Each is one keyword."""

@@ -1,0 +1,162 @@
+"""`metrics=True`.
+
+Each recorder counts in a registry of its own, which its route serves, and in the default registry, which all the
+recorders of a process share. In the client's multi-process mode there is only the shared set, kept in files.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+from asgi_recorder._common.extras import needs_extra
+from asgi_recorder._dialects import dialect_named
+from asgi_recorder._outputs import genai
+from asgi_recorder._outputs.base import Origin, Output
+from asgi_recorder._records.record import Stored
+from asgi_recorder._runtime.log import Faults, logger
+from asgi_recorder._store.base import RecordStore
+
+with needs_extra("prometheus", "metrics=True"):
+    from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
+    from prometheus_client.metrics_core import Metric
+    from prometheus_client.registry import Collector
+
+MAX_MODELS = 100
+MAX_FAILING_MODELS = 20
+"""Of the names with a label, how many may be there without ever having been served. So typos cannot fill the rest."""
+
+_ENGINE = "gguf_engine_"
+_OURS = ("asgi_recorder_", "gen_ai_server_", _ENGINE)
+_GENAI_LABELS = ("gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model", "direction")
+_LEVELS = {
+    "records": "Finished records held.",
+    "bytes": "Memory of the finished records held.",
+    "in_flight": "Exchanges under way.",
+    "in_flight_bytes": "Memory reserved for the exchanges under way.",
+}
+
+_instances: "weakref.WeakSet[Metrics]" = weakref.WeakSet()
+
+
+class _Instruments:
+    def __init__(self, registry: CollectorRegistry | None) -> None:
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"asgi_recorder_{name}", text, labels, registry=registry)
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+            labels = (*_GENAI_LABELS, *labels)
+            return Histogram(f"gen_ai_server_{name}_seconds", text, labels, registry=registry, buckets=buckets)
+
+        self.requests = counter("requests", "Exchanges that ended.", "api", "model", "direction", "state", "status")
+        self.tokens = counter("tokens", "Tokens, as servers reported them.", "api", "model", "direction", "type")
+        self.evicted = counter("evicted", "Records evicted for count, size or age.")
+        self.dropped = counter("dropped", "Records lost, by cause.", "cause")
+        self.duration = histogram("request_duration", "Until the last byte.", genai.DURATION_BUCKETS, "error_type")
+        self.first_token = histogram("time_to_first_token", "Of streams that completed.", genai.FIRST_TOKEN_BUCKETS)
+        self.per_token = histogram("time_per_output_token", "After the first token.", genai.PER_TOKEN_BUCKETS)
+        self.levels = {
+            name: Gauge(f"asgi_recorder_{name}", text, registry=registry, multiprocess_mode="livesum")
+            for name, text in _LEVELS.items()
+        }
+        self._models: set[str] = set()
+        self._failing = 0
+
+    def observe(self, fields: dict[str, Any]) -> None:
+        api, direction, state, status = fields["api"], fields["direction"], fields["state"], fields["status_code"]
+        model = self._label(fields["model"], state)
+        self.requests.labels(api, model, direction, state, str(status if status < 600 else 0)).inc()
+        usage = fields["usage"] or {}
+        for kind in ("input", "output"):
+            if isinstance(count := usage.get(f"{kind}_tokens"), int) and 0 <= count < 2**53:
+                self.tokens.labels(api, model, direction, kind).inc(count)
+        dialect = dialect_named(api)
+        labels = (dialect.operation, dialect.provider, model, direction)
+        self.duration.labels(*labels, genai.error_class(fields)).observe((fields["duration_ms"] or 0) / 1000)
+        if state == "completed" and fields["ttft_ms"] is not None:
+            self.first_token.labels(*labels).observe(fields["ttft_ms"] / 1000)
+        if state == "completed" and fields["tokens_per_second"]:
+            self.per_token.labels(*labels).observe(1 / fields["tokens_per_second"])
+
+    def _label(self, model: str, state: str) -> str:
+        if model not in self._models:
+            if len(self._models) >= MAX_MODELS or (state != "completed" and self._failing >= MAX_FAILING_MODELS):
+                return "other"
+            self._models.add(model)
+            self._failing += state != "completed"
+        return model
+
+
+class _Refresher(Collector):
+    """Stands in the default registry before our metrics, so that a scrape of it finds the levels of now."""
+
+    def collect(self) -> Iterable[Metric]:
+        for metrics in list(_instances):
+            metrics.refresh()
+        return ()
+
+
+class _Selection(Collector):
+    def __init__(self, source: Collector, prefixes: str | tuple[str, ...]) -> None:
+        self._source = source
+        self._prefixes = prefixes
+
+    def collect(self) -> Iterable[Metric]:
+        return [metric for metric in self._source.collect() if metric.name.startswith(self._prefixes)]
+
+
+@cache
+def _shared() -> _Instruments:
+    REGISTRY.register(_Refresher())
+    try:
+        return _Instruments(REGISTRY)
+    except ValueError as error:
+        logger.warning("asgi-recorder: its metrics are served by its own route alone. %s", error)
+        return _Instruments(None)
+
+
+class Metrics(Output):
+    counts_every_exchange = True
+
+    def __init__(self, store: RecordStore, faults: Faults) -> None:
+        self.in_flight: Callable[[], tuple[int, int]] = lambda: (0, 0)
+        """The exchanges under way, and their bytes."""
+        self._store, self._faults = store, faults
+        self._lock = threading.Lock()
+        self._reported: dict[Any, int] = {}
+        self._registry = CollectorRegistry()
+        self._instruments = [_shared()]
+        if os.environ.get("PROMETHEUS_MULTIPROC_DIR"):
+            self._registry.register(_Selection(multiprocess.MultiProcessCollector(None), _OURS))  # type: ignore[no-untyped-call]
+        else:
+            self._instruments.append(_Instruments(self._registry))
+            self._registry.register(_Selection(REGISTRY, _ENGINE))
+        _instances.add(self)
+
+    def send(self, stored: Stored, origin: Origin) -> None:
+        fields = stored.fields()
+        for instruments in self._instruments:
+            instruments.observe(fields)
+
+    def refresh(self) -> None:
+        with self._lock:
+            held = self._store.held
+            levels = (held.records, held.bytes, *self.in_flight())
+            for instruments in self._instruments:
+                self._move(instruments.evicted, held.evicted)
+                for cause, count in list(self._faults.counts.items()):
+                    self._move(instruments.dropped.labels(cause), count)
+                for gauge, level in zip(instruments.levels.values(), levels, strict=True):
+                    self._move(gauge, level)
+
+    def text(self) -> bytes:
+        self.refresh()
+        return generate_latest(self._registry)
+
+    def _move(self, metric: Counter | Gauge, value: int) -> None:
+        """By the difference, so that the figures of several recorders add up."""
+        if change := value - self._reported.get(metric, 0):
+            metric.inc(change)
+            self._reported[metric] = value

@@ -1,0 +1,85 @@
+"""The way of an ended exchange: `Captured`, `Stored`, `redact`, then the outputs and the store.
+
+Where nothing needs the record yet, the store gets the `Captured` as it is.
+"""
+
+from collections.abc import Sequence
+
+from asgi_recorder._common import jsonlib
+from asgi_recorder._live.hub import Hub
+from asgi_recorder._outputs.base import Origin, Output
+from asgi_recorder._records.annotations import take_config
+from asgi_recorder._records.build import build_record, without_bodies, without_text
+from asgi_recorder._records.captured import Captured, held_by
+from asgi_recorder._records.record import Stored
+from asgi_recorder._runtime.log import Faults
+from asgi_recorder._settings import Redact, Settings
+from asgi_recorder._store.base import RecordStore
+
+_SMALL_BYTES = 8 * 1024
+
+
+class Pipeline:
+    def __init__(
+        self, settings: Settings, store: RecordStore, outputs: Sequence[Output], hub: Hub, faults: Faults
+    ) -> None:
+        self.outputs = outputs
+        self._store, self._hub, self._faults = store, hub, faults
+        self._redact, self._keeps_bodies, self._limit = settings.redact, settings.record_bodies, settings.body_limit
+        self._is_lazy = store.takes_captured and settings.record_bodies and not settings.redact and not outputs
+        self._small = min(_SMALL_BYTES, self._limit)
+        self._share = settings.max_bytes // settings.max_records
+
+    def accept(self, captured: Captured, origin: Origin | None, is_deleted: bool, may_block: bool) -> bool:
+        """False, with nothing done, asks for the call again from a thread that may block."""
+        if self._is_lazy and type(captured.response) is tuple:
+            unread = captured if captured.size <= self._small else self._as_unread(captured)
+            if unread:
+                return is_deleted or self._store.add(unread, may_block)
+        if captured.is_heavy and not may_block:
+            return False
+        stored = build_record(captured, self._limit)
+        stored = stored if self._keeps_bodies else without_bodies(stored)
+        is_sampled = origin is None or origin.is_sampled
+        kept = None if not is_sampled else self._redacted(stored, self._redact) if self._redact else stored
+        if origin:
+            self._write_outputs(kept, stored, origin)
+        return kept is None or is_deleted or self._store.add(kept, may_block)
+
+    def record_so_far(self, captured: Captured) -> Stored:
+        """Of an exchange in flight, as far as it may be shown."""
+        stored = build_record(captured, self._limit)
+        return without_text(stored) if self._redact else stored if self._keeps_bodies else without_bodies(stored)
+
+    def _as_unread(self, captured: Captured) -> Captured | None:
+        """What the store may hold until somebody asks. `None` if that is much more than the record would be."""
+        if captured.size > self._limit and max(held_by(captured.request), held_by(captured.response)) > self._limit:
+            return None
+        if not captured.is_stream:
+            return captured
+        captured = captured if self._hub.wakers else captured.pack()
+        # A stream over its share would soon be folded for room, and that fragments the heap.
+        return captured if captured.size <= self._share else None
+
+    def _redacted(self, stored: Stored, redact: Redact) -> Stored | None:
+        try:
+            original = stored.to_record()
+            if stored.config:
+                original.annotations["config"] = jsonlib.loads(stored.config)
+            if (record := redact(original)) is None:
+                self._faults.count("redact")
+                return None
+            record.id, record.annotations = stored.id, dict(record.annotations or {})
+            config = take_config(record.annotations)
+            return Stored.from_record(record, self._limit, config)
+        except Exception as error:
+            self._faults.report("redact", error)
+            return None
+
+    def _write_outputs(self, kept: Stored | None, stored: Stored, origin: Origin) -> None:
+        for output in self.outputs:
+            try:
+                if kept or output.counts_every_exchange:
+                    output.send(kept or (without_text(stored) if self._redact else stored), origin)
+            except Exception as error:
+                self._faults.report("internal", error)

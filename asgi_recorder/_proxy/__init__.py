@@ -1,1 +1,0 @@
-"""A reverse proxy for one upstream, as an ASGI app inside the recorder's middleware."""

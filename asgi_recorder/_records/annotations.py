@@ -1,0 +1,49 @@
+"""What a host adds to one exchange, written as JSON at once, so that later changes to the values do not count."""
+
+from collections.abc import Callable
+from typing import Any
+
+from asgi_recorder._common import jsonlib
+from asgi_recorder._records.record import MAX_CONFIG_BYTES, MAX_LABEL_CHARS
+from asgi_recorder._wire.media import cut_media
+from asgi_recorder._wire.shorten import shorten
+
+_MAX_KEYS = 256
+
+
+def take_config(values: dict[str, Any]) -> bytes | None:
+    """Takes out the value that describes a model's group rather than the exchange."""
+    if not isinstance(values.get("config"), dict):
+        return None
+    return shorten(jsonlib.dumps(values.pop("config")), MAX_CONFIG_BYTES)
+
+
+class Annotations:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._members: dict[str, bytes] = {}
+        self.size = 0
+        self.truncated = False
+        self.config: bytes | None = None
+
+    def update(self, values: dict[str, Any], reserve: Callable[[int], bool]) -> None:
+        self.config = take_config(values) or self.config
+        for key, value in values.items():
+            self._add(key, value, reserve)
+
+    def _add(self, key: str, value: Any, reserve: Callable[[int], bool]) -> None:
+        key = key[:MAX_LABEL_CHARS]
+        data = cut_media(jsonlib.dumps({key: value}))
+        others = self.size - len(self._members.get(key, b""))
+        if others + len(data) > self._limit:
+            # Room is left for the small values that tend to follow a large one.
+            data, self.truncated = shorten(data, (self._limit - others) * 7 // 8), True
+        size = others + len(data)
+        has_place = key in self._members or len(self._members) < _MAX_KEYS
+        if has_place and size <= self._limit and reserve(size - self.size):
+            self._members[key], self.size = bytes(memoryview(data)), size
+        else:
+            self.truncated = True
+
+    def to_json(self) -> bytes:
+        return b"{%s}" % b",".join([member[1:-1] for member in list(self._members.values())])

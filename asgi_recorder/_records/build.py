@@ -1,0 +1,104 @@
+"""From what was captured to its record, and the reduced forms of a record. Pure functions."""
+
+from asgi_recorder._common import jsonlib
+from asgi_recorder._dialects import dialect_for_path, facts
+from asgi_recorder._dialects.base import Dialect
+from asgi_recorder._records import errors
+from asgi_recorder._records.body_reader import BodyReader
+from asgi_recorder._records.captured import Captured, Decoded
+from asgi_recorder._records.headers import header_fields
+from asgi_recorder._records.record import Stored, label
+from asgi_recorder._runtime.process import process
+from asgi_recorder._wire.shorten import shorten
+
+_NOT_YET_KNOWN = dict.fromkeys(("duration_ms", "ttft_ms", "usage", "tokens_per_second", "finish_reason"))
+
+
+def build_record(captured: Captured, limit: int) -> Stored:
+    dialect, status = dialect_for_path(captured.path), captured.status
+    request, response = _decode(captured, dialect, limit)
+    found = facts(dialect, response.value)
+    model = dialect.requested_model(captured.path, request.value if type(request.value) is dict else {})
+
+    # A client that has every promised byte may hang up before the app sends its last, empty message.
+    has_sent_its_length = captured.response_headers.get(b"content-length") == b"%d" % response.received
+    is_whole = captured.is_complete or has_sent_its_length or response.closed
+    error = response.error
+    if status >= 400:
+        is_plain = not response.data.lstrip().startswith(b"{")
+        error = (captured.exception if is_plain else None) or errors.from_body(response.data, status)
+    elif not is_whole:
+        error = error or captured.exception
+
+    duration = captured.end_time and captured.end_time - captured.start_time
+    ttft = response.first_token_at and response.first_token_at - captured.start_time
+    state = "in_flight" if duration is None else "failed" if error else "completed" if is_whole else "disconnected"
+    if duration is not None and not status:
+        status = 500 if error else 408
+    tokens = found.usage and found.usage.get("output_tokens")
+    fields = {
+        "id": captured.id,
+        "model": label(model or found.model or "unknown"),
+        "method": label(captured.method),
+        "url": label(captured.path),
+        "timestamp": int(captured.started_at),
+        "status_code": status,
+        "api": dialect.name,
+        "state": state,
+        "direction": "inbound" if captured.upstream is None else "outbound",
+        "instance": process.name,
+        "upstream": captured.upstream and label(captured.upstream),
+        **header_fields(captured.request_headers, captured.response_headers),
+        "query": captured.query or {},
+        "streamed": response.streamed,
+        "truncated": request.is_cut or response.is_cut or captured.is_cut or len(error or b"") > limit,
+        "started_at": round(captured.started_at, 6),
+        "duration_ms": _milliseconds(duration),
+        "ttft_ms": _milliseconds(ttft),
+        "usage": found.usage,
+        "tokens_per_second": None if duration is None else _speed(dialect, response, tokens, ttft, duration),
+        "finish_reason": found.finish_reason and label(found.finish_reason),
+    }
+    body = None if status >= 400 else response.data
+    return Stored(fields, request.data, body, error and shorten(error, limit), captured.annotations, captured.config)
+
+
+def without_bodies(stored: Stored) -> Stored:
+    """What `record_bodies=False` keeps."""
+    error = stored.error and jsonlib.dumps({"error": errors.type_and_code(stored.error)})
+    return Stored(stored.fields(), b"", stored.response and b"", error, config=stored.config)
+
+
+def without_text(stored: Stored) -> Stored:
+    """What may be shown of a record that `redact` has not passed: nothing that it might have removed."""
+    bare = without_bodies(stored)
+    return Stored(stored.fields() | header_fields({}, {}) | {"query": {}}, b"", bare.response, bare.error)
+
+
+def as_started(stored: Stored) -> Stored:
+    """A record as it was when its request had been read."""
+    fields = stored.fields() | _NOT_YET_KNOWN | {"state": "in_flight", "status_code": 0}
+    return Stored(fields, stored.request, annotations=stored.annotations, config=stored.config)
+
+
+def _decode(captured: Captured, dialect: Dialect, limit: int) -> tuple[Decoded, Decoded]:
+    if isinstance(captured.request, Decoded) and isinstance(captured.response, Decoded):
+        return captured.request, captured.response
+    request = BodyReader(dialect, limit, captured.request_headers)
+    response = BodyReader(dialect, limit, captured.response_headers, captured.status)
+    request_chunks, response_chunks, times = captured.chunks()
+    request.read(request_chunks)
+    response.read(response_chunks, times)
+    return request.finish(), response.finish()
+
+
+def _milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds * 1000, 3)
+
+
+def _speed(dialect: Dialect, response: Decoded, tokens: object, ttft: float | None, duration: float) -> float | None:
+    """Tokens after the first over the time after the first, or else what the server measured."""
+    if isinstance(tokens, int) and 1 < tokens < 2**63 and ttft and duration > ttft:
+        return round((tokens - 1) / (duration - ttft), 2)
+    speed = dialect.reported_speed(response.value) if type(response.value) is dict else None
+    return round(float(speed), 2) if isinstance(speed, int | float) and 0 < speed < 2**63 else None

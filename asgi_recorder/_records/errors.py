@@ -1,0 +1,46 @@
+"""A record's `error`, which is always JSON."""
+
+from typing import Any
+
+from asgi_recorder._common import jsonlib
+
+_MAX_CODE_CHARS = 64
+_MAX_MESSAGE_CHARS = 4096
+
+
+def from_exception(error: BaseException) -> bytes:
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    try:
+        message = str(error)
+    except Exception:
+        message = ""
+    return jsonlib.dumps({"error": {"type": type(error).__name__, "message": message[:_MAX_MESSAGE_CHARS]}})
+
+
+def from_body(body: bytes, status: int) -> bytes:
+    try:
+        jsonlib.loads(body)
+    except ValueError:
+        return jsonlib.dumps({"error": {"message": body.decode(errors="replace"), "code": status}})
+    return body
+
+
+def error_message(error: str) -> str:
+    """The sentence inside an error body, or else all of it."""
+    value: Any = jsonlib.loads_object(error)
+    for key in ("response", "error", "detail", "message"):
+        value = value.get(key) or value if isinstance(value, dict) else value
+    return value if isinstance(value, str) else error
+
+
+def type_and_code(error: bytes) -> dict[str, Any]:
+    """The parts of an error that cannot quote a prompt: single words and numbers under `type` and `code`."""
+    outer = jsonlib.loads_object(error)
+    outer = outer["response"] if isinstance(outer.get("response"), dict) else outer
+    inner = outer["error"] if isinstance(outer.get("error"), dict) else outer
+    return {name: inner[name] for name in ("type", "code") if _is_code(inner.get(name))}
+
+
+def _is_code(value: Any) -> bool:
+    return isinstance(value, int) or (isinstance(value, str) and len(value) <= _MAX_CODE_CHARS and " " not in value)

@@ -1,0 +1,157 @@
+"""The filters that every way of reading records shares."""
+
+import math
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from asgi_recorder._common import jsonlib
+from asgi_recorder._dialects import api_names
+from asgi_recorder._records.record import DIRECTIONS, STATES, Stored, label
+
+_EXACT = ("id", "model", "api", "state", "direction", "instance", "correlation_id", "trace_id")
+NAMES = (*_EXACT, "status", "q", "since", "limit")
+_ANNOTATION = "annotation."
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_MAX_VALUE_CHARS = 4096
+_MAX_FILTERS = 64
+
+
+class BadParameter(ValueError):
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"{name} {reason}")
+        self.name = name
+
+
+def is_filter(name: str) -> bool:
+    return name in NAMES or name.startswith(_ANNOTATION)
+
+
+@dataclass
+class Filter:
+    """Different filters must all hold. One that is given twice holds for either value; `q` needs both."""
+
+    exact: dict[str, set[str]] = field(default_factory=dict)
+    annotations: dict[str, set[str]] = field(default_factory=dict)
+    statuses: set[int] = field(default_factory=set)
+    texts: list["_Text"] = field(default_factory=list)
+    since: float = -math.inf
+    limit: int | None = None
+
+    @classmethod
+    def parse(cls, parameters: Iterable[tuple[str, str]]) -> "Filter":
+        self = cls()
+        for count, (name, value) in enumerate(parameters):
+            if not is_filter(name) or name == _ANNOTATION:
+                raise BadParameter(label(name), "is not a filter")
+            if count == _MAX_FILTERS:
+                raise BadParameter(name, f"is one filter more than the {_MAX_FILTERS} allowed")
+            if name in _EXACT:
+                choices = {"api": api_names(), "state": STATES, "direction": DIRECTIONS}.get(name)
+                if choices and value not in choices:
+                    raise BadParameter(name, f"must be one of {', '.join(choices)}")
+                self.exact.setdefault(name, set()).add(label(value))
+            elif len(value) > _MAX_VALUE_CHARS:
+                raise BadParameter(name, f"must be at most {_MAX_VALUE_CHARS} characters")
+            elif name == "status":
+                self.statuses.update(_statuses(value))
+            elif name == "q":
+                self.texts.append(_Text(value))
+            elif name == "since":
+                self.since = _moment(value)
+            elif name == "limit":
+                if not re.fullmatch(r"[0-9]{1,18}", value) or not int(value):
+                    raise BadParameter(name, "must be a whole number above 0")
+                self.limit = int(value)
+            else:
+                self.annotations.setdefault(name.removeprefix(_ANNOTATION), set()).add(value)
+        return self
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> "Filter":
+        return cls.parse(as_parameters(keywords))
+
+    def matches(self, stored: Stored) -> bool:
+        """Every filter but `limit`, which is about a list."""
+        if stored.started_at < self.since:
+            return False
+        if self.exact or self.statuses:
+            fields = stored.fields()
+            if self.statuses and fields["status_code"] not in self.statuses:
+                return False
+            if any(fields.get(name) not in values for name, values in self.exact.items()):
+                return False
+        if self.annotations:
+            found = jsonlib.loads_object(stored.annotations)
+            if any(key not in found or _as_text(found[key]) not in values for key, values in self.annotations.items()):
+                return False
+        bodies = (stored.request, stored.response, stored.error)
+        return all(any(body and text.is_in(body) for body in bodies) for text in self.texts)
+
+
+def as_parameters(keywords: dict[str, Any]) -> list[tuple[str, str]]:
+    """Python keywords as query parameters: `None` is left out, a list repeats, `annotation={...}` spreads."""
+    parameters = []
+    for name, value in keywords.items():
+        if name == "annotation" and isinstance(value, dict):
+            parameters += [(_ANNOTATION + key, _as_text(item)) for key, item in value.items()]
+        elif value is not None:
+            values = value if isinstance(value, list | tuple | set) else [value]
+            parameters += [
+                (name, _as_text(item.timestamp() if isinstance(item, datetime) else item)) for item in values
+            ]
+    return parameters
+
+
+class _Text:
+    """Text to look for, in any case, and however the body's JSON happens to spell it."""
+
+    def __init__(self, text: str) -> None:
+        folded = jsonlib.fix_surrogates(text).casefold()
+        self._spellings = {folded, jsonlib.dumps(folded)[1:-1].decode()}
+        self._ascii = [spelling.encode() for spelling in self._spellings] if folded.isascii() else None
+        # Encoders differ on whether they escape these. Letters, digits and spaces they all leave alone.
+        self._may_be_escaped = not re.fullmatch(r"[a-z0-9 ]*", folded)
+
+    def is_in(self, body: bytes) -> bool:
+        if self._is_plainly_in(body):
+            return True
+        if not self._may_be_escaped or not (b"\\u" in body or b"\\/" in body):
+            return False
+        try:
+            return self._is_plainly_in(jsonlib.dumps(jsonlib.loads(body)))
+        except ValueError:
+            return False
+
+    def _is_plainly_in(self, body: bytes) -> bool:
+        if self._ascii is not None:
+            lowered = body.lower()
+            return any(spelling in lowered for spelling in self._ascii)
+        folded = "" if body.isascii() else body.decode(errors="replace").casefold()
+        return any(spelling in folded for spelling in self._spellings)
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else jsonlib.dumps(value).decode()
+
+
+def _statuses(value: str) -> range:
+    if re.fullmatch(r"[1-5]xx", value, re.IGNORECASE):
+        return range(int(value[0]) * 100, int(value[0]) * 100 + 100)
+    if re.fullmatch(r"0|[1-5][0-9][0-9]", value):
+        return range(int(value), int(value) + 1)
+    raise BadParameter("status", "must be a code such as 404 or a class such as 5xx")
+
+
+def _moment(value: str) -> float:
+    if ago := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd]?)", value):
+        return time.time() - float(ago[1]) * _UNITS[ago[2]] if ago[2] else float(ago[1])
+    try:
+        # An unescaped "+" before the offset reaches us as a space.
+        moment = datetime.fromisoformat(re.sub(r"(T[\d:.]+) (\d\d:?\d\d)$", r"\1+\2", value))
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    except (ValueError, OverflowError):
+        raise BadParameter("since", "must be Unix seconds, an ISO 8601 time, or an age such as 15m") from None

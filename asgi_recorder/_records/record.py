@@ -1,0 +1,219 @@
+"""A record in its two forms: `Record` for users, and `Stored`, the compact bytes that the recorder holds."""
+
+import dataclasses
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from asgi_recorder._common import jsonlib
+from asgi_recorder._dialects import dialect_named
+from asgi_recorder._wire.shorten import shorten
+
+STATES = ("in_flight", "completed", "failed", "disconnected")
+DIRECTIONS = ("inbound", "outbound")
+
+MAX_LABEL_CHARS = 256
+"""Model names, user agents, header values and other short texts are cut to this."""
+JSONL_VERSION = 1
+MAX_CONFIG_BYTES = 8 * 1024
+HEAVY_BYTES = 256 * 1024
+"""Work on more than this many bytes is kept off the event loop."""
+
+_MAX_FIELD_BYTES = 2048
+_OVERHEAD = 1500  # the object, its small strings, its preview and its places in the store's tables
+_BODIES = ("request", "response", "error")
+
+
+@dataclass(kw_only=True, slots=True)
+class Record:
+    """One exchange. The attributes are the fields of the feed's JSON; those absent there are `None` here."""
+
+    id: str
+    model: str = "unknown"
+    method: str = "POST"
+    url: str = ""
+    request: str = ""
+    response: str | None = None
+    error: str | None = None
+    timestamp: int = 0
+    status_code: int = 0
+    user_agent: str = ""
+    origin: str = ""
+    api: str = "other"
+    state: str = "completed"
+    direction: str = "inbound"
+    instance: str = ""
+    upstream: str | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+    query: dict[str, str] = field(default_factory=dict)
+    streamed: bool = False
+    truncated: bool = False
+    started_at: float = 0.0
+    duration_ms: float | None = None
+    ttft_ms: float | None = None
+    usage: dict[str, Any] | None = None
+    tokens_per_second: float | None = None
+    finish_reason: str | None = None
+    annotations: dict[str, Any] = field(default_factory=dict)
+    correlation_id: str | None = None
+    trace_id: str | None = None
+    abridged: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        """The record as the feed sends it."""
+        fields = dict(zip(_FIELDS, _values(self), strict=True))
+        for name in ("response", "error"):
+            if fields[name] is None:
+                del fields[name]
+        if not self.abridged:
+            del fields["abridged"]
+        return fields
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Record":
+        """The reverse of `to_dict`. Fields that this version does not know are ignored."""
+        return cls(**{name: fields[name] for name in _FIELDS if name in fields})
+
+
+_FIELDS = tuple(item.name for item in dataclasses.fields(Record))
+_values = operator.attrgetter(*_FIELDS)
+
+
+def label(text: str) -> str:
+    return jsonlib.fix_surrogates(text if len(text) <= MAX_LABEL_CHARS else text[: MAX_LABEL_CHARS - 3] + "...")
+
+
+def preview_of(api: str, request: bytes | str) -> str:
+    return dialect_named(api).preview(jsonlib.loads_object(request))
+
+
+class Stored:
+    """A record as bytes, since one emoji makes a `str` four bytes a character. It never changes."""
+
+    __slots__ = (
+        "_preview",
+        "annotations",
+        "config",
+        "error",
+        "head",
+        "id",
+        "model",
+        "request",
+        "response",
+        "size",
+        "started_at",
+    )
+
+    def __init__(
+        self,
+        fields: dict[str, Any],
+        request: bytes = b"",
+        response: bytes | None = b"",
+        error: bytes | None = None,
+        annotations: bytes = b"{}",
+        config: bytes | None = None,
+    ) -> None:
+        """`fields` are all but those that have arguments of their own."""
+        self.id: str = fields["id"]
+        self.model: str = fields["model"]
+        self.started_at: float = fields["started_at"]
+        self.head = _exact(jsonlib.dumps(fields))
+        self.request = _exact(request)
+        self.response = response and _exact(response)
+        self.error = error and _exact(error)
+        self.annotations = _exact(annotations)
+        self.config = config and _exact(config)
+        self._preview: bytes | None = None
+        parts = (self.head, request, response, error, annotations, config)
+        self.size = _OVERHEAD + 4 * len(self.model) + sum(len(part) for part in parts if part)
+
+    @classmethod
+    def from_record(cls, record: Record, limit: int | None = None, config: bytes | None = None) -> "Stored":
+        """With a `limit`, nothing that user code put in the record can pass the bounds or spoil the feed."""
+        fields = record.to_dict()
+        bodies = [_to_bytes(fields.pop(name, None)) for name in _BODIES] + [jsonlib.dumps(fields.pop("annotations"))]
+        if limit is not None:
+            _check_types(record)
+            if len(jsonlib.dumps(fields)) > _MAX_FIELD_BYTES // 2:
+                fields = {name: _bounded(value) for name, value in fields.items()}
+            fields["model"] = label(record.model)
+            fields["truncated"] = record.truncated or any(len(body) > limit for body in bodies if body)
+            bodies = [body and shorten(body, limit) for body in bodies]
+        request, response, error, annotations = bodies
+        return cls(fields, request or b"", response, error, annotations or b"{}", config)
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.size > HEAVY_BYTES
+
+    def fields(self) -> dict[str, Any]:
+        """All but the bodies and annotations."""
+        fields: dict[str, Any] = orjson.loads(self.head)
+        return fields
+
+    def to_record(self) -> Record:
+        record = Record.from_dict(self.fields())
+        record.request = _to_text(self.request)
+        record.response = None if self.response is None else _to_text(self.response)
+        record.error = None if self.error is None else _to_text(self.error)
+        record.annotations = jsonlib.loads_object(self.annotations)
+        return record
+
+    def to_json(self) -> bytes:
+        parts = [self.head[:-1]]
+        for name, body in zip(_BODIES, (self.request, self.response, self.error), strict=True):
+            if body is not None:
+                parts += (b',"%s":' % name.encode(), orjson.dumps(_to_text(body)))
+        return b"".join((*parts, b',"annotations":', self.annotations, b"}"))
+
+    def to_summary(self) -> bytes:
+        """The JSON of a list's row: no bodies, but their sizes and a line of the prompt."""
+        if self._preview is None:
+            self._preview = _exact(jsonlib.dumps(preview_of(self.fields().get("api", ""), self.request)))
+        sizes = (len(self.request), len(self.response or self.error or b""))
+        return b'%s,"preview":%s,"request_bytes":%d,"response_bytes":%d}' % (self.head[:-1], self._preview, *sizes)
+
+
+def _exact(data: bytes) -> bytes:
+    """A copy, because what orjson returns may sit in a far larger allocation."""
+    return bytes(memoryview(data))
+
+
+def _to_text(body: bytes) -> str:
+    return body.decode(errors="replace")
+
+
+def _to_bytes(body: Any) -> bytes | None:
+    if body is None or isinstance(body, bytes):
+        return body
+    if not isinstance(body, str):
+        return jsonlib.dumps(body)
+    try:
+        return body.encode()
+    except UnicodeEncodeError:
+        return jsonlib.fix_surrogates(body).encode()
+
+
+def _bounded(value: Any) -> Any:
+    if isinstance(value, str):
+        return label(value)
+    return jsonlib.loads(shorten(jsonlib.dumps(value), _MAX_FIELD_BYTES)) if isinstance(value, dict | list) else value
+
+
+_TYPES: tuple[tuple[tuple[str, ...], Any], ...] = (
+    (("id", "model", "method", "url", "api", "state", "direction"), str),
+    (("status_code", "timestamp"), int),
+    (("started_at",), int | float),
+    (("duration_ms", "ttft_ms", "tokens_per_second"), int | float | None),
+    (("annotations",), dict),
+    (("usage",), dict | None),
+)
+
+
+def _check_types(record: Record) -> None:
+    for names, kind in _TYPES:
+        for name in names:
+            if not isinstance(value := getattr(record, name), kind):
+                raise TypeError(f"the record's {name} cannot be {type(value).__name__}")

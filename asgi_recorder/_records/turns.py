@@ -1,0 +1,98 @@
+"""A record's turns. Every view of a conversation draws these."""
+
+import dataclasses
+from typing import Any
+
+from asgi_recorder._common import jsonlib
+from asgi_recorder._dialects import content_reader, dialect_for_reply, dialect_for_request, dialect_named
+from asgi_recorder._dialects.content import first, member, rest
+from asgi_recorder._dialects.turns import (
+    Data,
+    Error,
+    Part,
+    Raw,
+    Setting,
+    ToolCall,
+    ToolResult,
+    Turn,
+    as_text,
+    json_text,
+)
+from asgi_recorder._folding.stream import UNKNOWN_KEY
+from asgi_recorder._records.record import Record
+
+
+def turns_of(record: Record, with_settings: bool = False) -> list[Turn]:
+    """The request's turns, then the reply's, then the error's. The settings and tools may stand before them."""
+    request = _parse(record.request)
+    turns = _request_turns(record, request, with_settings)
+    for turn in _reply_turns(record, request if isinstance(request, dict) else {}) + _error_turns(record.error):
+        turn.source = "response"
+        turns.append(turn)
+    _name_results(turns)
+    return turns
+
+
+def _request_turns(record: Record, request: Any, with_settings: bool) -> list[Turn]:
+    if not isinstance(request, dict):
+        return _unknown("request", request)
+    dialect = dialect_for_request(dialect_named(record.api), request)
+    if not (turns := dialect.request_turns(request, content_reader(dialect))):
+        return _unknown("request", request)
+    if not with_settings:
+        return turns
+    shown = ("model", *dialect.input_keys, *dialect.tool_keys)
+    parts: list[Part] = [Setting(name, json_text(value)) for name, value in request.items() if name not in shown]
+    parts += map(dialect.tool_definition, dialect.tools(request))
+    return [Turn("settings", parts), *turns] if parts else turns
+
+
+def _reply_turns(record: Record, request: dict[str, Any]) -> list[Turn]:
+    if not isinstance(reply := _parse(record.response), dict):
+        return _unknown("response", reply)
+    dialect = dialect_for_reply(dialect_named(record.api), reply)
+    if not dialect.claims_reply(reply):
+        return _unknown("response", reply)
+    turns = dialect.reply_turns(reply, request, content_reader(dialect))
+    if unknown := reply.get(UNKNOWN_KEY):
+        turns.append(Turn("other", [Data(as_text(unknown))], label="unrecognized events"))
+    return turns
+
+
+def _error_turns(error: str | None) -> list[Turn]:
+    if not error:
+        return []
+    outer = _parse(error)
+    body = outer if isinstance(outer, Raw) else Data(json_text(outer))
+    inner = first(member(outer, "response"), "error") or member(outer, "error") or outer
+    if not isinstance(inner, dict):
+        return [Turn("error", [Error(error if inner is body else as_text(inner) or error, [], "", body)])]
+    key = next((key for key in ("message", "detail") if isinstance(inner.get(key), str)), "message")
+    message, names = inner.get(key), ("type", "code", "param")
+    codes = list(dict.fromkeys(code for name in names if (code := as_text(inner.get(name)))))
+    if isinstance(message, str):
+        return [Turn("error", [Error(message, codes, rest(inner, key, *names), body)])]
+    return [Turn("error", [Error("", codes, rest(inner, *names), body)])]
+
+
+def _name_results(turns: list[Turn]) -> None:
+    """By the latest call with the result's id, since some servers give every call the same one."""
+    names: dict[str, str] = {}
+    for turn in turns:
+        for position, part in enumerate(turn.parts):
+            if isinstance(part, ToolCall) and part.id:
+                names[part.id] = part.name
+            elif isinstance(part, ToolResult) and not part.name:
+                turn.parts[position] = dataclasses.replace(part, name=names.get(part.id) or turn.name or "")
+
+
+def _parse(body: str | None) -> Any:
+    try:
+        return jsonlib.loads_exact(body or "")
+    except ValueError:
+        return Raw(body or "")
+
+
+def _unknown(label: str, value: Any) -> list[Turn]:
+    part = value if isinstance(value, Raw) else Data(json_text(value))
+    return [Turn("other", [part], label=label)] if part.text else []

@@ -1,0 +1,1 @@
+"""Threads, event loops, the log, and the identity of this process."""

@@ -1,0 +1,1 @@
+"""The proxy and replay, which send requests themselves."""

@@ -1,0 +1,68 @@
+"""The proxy as an ASGI app: the feed on its own path, and everything else relayed through the middleware."""
+
+import contextlib
+import ipaddress
+from urllib.parse import quote, unquote, urlsplit
+
+from starlette.types import Receive, Scope, Send
+
+from asgi_recorder._capture.selection import is_below
+from asgi_recorder._middleware import RecorderMiddleware
+from asgi_recorder._recorder import Recorder
+from asgi_recorder._serving.relay import Relay, UpstreamFailed
+from asgi_recorder._serving.upstream import Upstream
+from asgi_recorder._web.replies import Refusal
+
+_LOCAL_SUFFIXES = (".localhost", ".local", ".internal")
+
+
+class Proxy:
+    def __init__(self, upstream: Upstream, recorder: Recorder, is_private: bool) -> None:
+        """`is_private` says that it listens on loopback alone."""
+        self._upstream = upstream
+        self._is_private = is_private
+        self._feed_path = recorder._settings.path
+        self._prefix = unquote(upstream.prefix)
+        self._recorded = RecorderMiddleware(self._relay, recorder=recorder)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            path = scope["path"]
+            if not path.startswith("/"):
+                return await Refusal(400, "This is a reverse proxy: ask it for a path.").response(scope, receive, send)
+            is_feed = self._feed_path and is_below(path, self._feed_path)
+            if self._prefix and not is_feed and not is_below(path, self._prefix):
+                # Before the recorder sees it, so that `/responses` below `/v1` is known for what it is.
+                scope = {
+                    **scope,
+                    "path": self._prefix + path,
+                    "raw_path": quote(self._prefix).encode() + scope["raw_path"],
+                }
+        # Returning with the reply unfinished makes the server drop the client, as the upstream dropped us.
+        with contextlib.suppress(UpstreamFailed):
+            await self._recorded(scope, receive, send)
+
+    async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            for _ in ("startup", "shutdown"):
+                kind = (await receive())["type"]
+                self._upstream.close()
+                await send({"type": kind + ".complete"})
+        elif self._is_private and _is_rebound(dict(scope["headers"])):
+            refusal = Refusal(403, "A browser must reach this proxy by a local name, such as localhost.")
+            await refusal.response(scope, receive, send)
+        else:
+            await Relay(self._upstream, scope, receive, send).run()
+
+
+def _is_rebound(headers: dict[bytes, bytes]) -> bool:
+    """Whether a web page may have pointed its own name at loopback. Ollama would refuse it, but sees only our Host."""
+    if b"origin" not in headers and not headers.get(b"user-agent", b"").startswith(b"Mozilla/"):
+        return False
+    name = "."
+    try:
+        name = urlsplit("//" + headers.get(b"host", b"").decode("latin-1")).hostname or ""
+        ipaddress.ip_address(name)
+    except ValueError:
+        return "." in name and not name.endswith(_LOCAL_SUFFIXES)
+    return False

@@ -1,0 +1,54 @@
+"""The proxy's connections to its one upstream, kept for reuse."""
+
+import ssl
+from time import monotonic
+from urllib.parse import urlsplit
+
+import httpx2
+
+from asgi_recorder._common.http_client import Connection, connect
+
+_MAX_UNREAD_BYTES = 256 * 1024
+_MAX_IDLE = 100
+_IDLE_SECONDS = 4.0  # uvicorn and llama-server close an idle connection after five
+_SETTLE_SECONDS = 0.1  # long enough to hear of a close that followed the last reply
+
+
+class Upstream:
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        self.origin = f"{parts.scheme}://{parts.netloc}"
+        self.authority = parts.netloc.encode()
+        self.prefix = parts.path.rstrip("/")
+        self.host = parts.hostname or ""
+        self.port = parts.port or (443 if parts.scheme == "https" else 80)
+        self._tls: ssl.SSLContext | None = httpx2.create_ssl_context() if parts.scheme == "https" else None
+        self._idle: list[tuple[Connection, float]] = []
+
+    def reuse(self, can_retry: bool) -> Connection | None:
+        """An idle connection. A request that cannot be sent twice gets none that may be about to close."""
+        now = monotonic()
+        while self._idle:
+            connection, since = self._idle[-1]
+            if connection.is_closed or now - since > _IDLE_SECONDS:
+                self._idle.pop()[0].close()
+            else:
+                return self._idle.pop()[0] if can_retry or now - since > _SETTLE_SECONDS else None
+        return None
+
+    async def connect(self) -> Connection:
+        connection = await connect(self.host, self.port, self._tls)
+        connection.max_unread_bytes = _MAX_UNREAD_BYTES
+        return connection
+
+    def release(self, connection: Connection) -> None:
+        if not connection.is_reusable:
+            return connection.close()
+        self._idle.append((connection, monotonic()))
+        if len(self._idle) > _MAX_IDLE:
+            self._idle.pop(0)[0].close()
+        return None
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop()[0].close()

@@ -1,0 +1,202 @@
+"""The store in memory. No slow work is done under its lock."""
+
+import itertools
+import math
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Collection
+from time import monotonic, perf_counter
+
+from asgi_recorder._live.hub import Hub
+from asgi_recorder._records.build import build_record
+from asgi_recorder._records.captured import Captured
+from asgi_recorder._records.filters import Filter
+from asgi_recorder._records.record import Stored
+from asgi_recorder._runtime.log import Faults
+from asgi_recorder._runtime.loops import SLICE_SECONDS, Pace
+from asgi_recorder._runtime.process import process
+from asgi_recorder._runtime.worker import Worker
+from asgi_recorder._settings import Settings
+from asgi_recorder._store.base import Cursor, Held, Key, RecordStore, Row
+
+Entry = Captured | Stored
+
+_serials = itertools.count(1)
+
+
+class MemoryStore(RecordStore):
+    def __init__(self, settings: Settings, hub: Hub, worker: Worker, faults: Faults) -> None:
+        self.takes_captured = not settings.max_records_per_model  # the model is known only once the body is read
+        self._max_records = settings.max_records
+        self._max_per_model = settings.max_records_per_model
+        self._max_bytes = settings.max_bytes
+        self._max_age = settings.max_age
+        self._body_limit = settings.body_limit
+        self._hub, self._worker, self._faults = hub, worker, faults
+        self._serial = next(_serials)
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[int, Entry] = OrderedDict()
+        self._seqs: dict[str, int] = {}
+        self._by_model: dict[str, OrderedDict[int, None]] = {}
+        self._deadlines: dict[int, float] = {}
+        self._timer: threading.Timer | None = None
+        self._bytes = self._evicted = self._last_seq = 0
+        self._shrunk_until = 0
+        """No entry up to this number would shrink if it were read."""
+
+    def add(self, entry: Entry, may_block: bool = False) -> bool:
+        with self._lock:
+            if fits := self._bytes + entry.size <= self._max_bytes or self._fits_in_place_of_oldest(entry):
+                self._insert(self._last_seq + 1, entry)
+        if not fits and not self._shrink_and_add(entry, may_block):
+            return False
+        if self._hub.wakers:
+            self._hub.publish()
+        return True
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(f"{process.prefix}.{self._serial}", self._last_seq)
+
+    async def numbers(self, after: int = 0) -> list[int]:
+        self._expire()
+        with self._lock:
+            return list(itertools.takewhile(after.__lt__, reversed(self._entries)))[::-1]
+
+    async def get(self, key: Key) -> Stored | None:
+        self._expire()
+        seq = key if isinstance(key, int) else self._seqs.get(key, 0)
+        if isinstance(entry := self._entries.get(seq), Captured):
+            return await self._worker.run(self._build, seq, is_heavy=entry.is_heavy)
+        return entry
+
+    async def query(self, filter: Filter) -> list[Row]:
+        rows, pace = [], Pace()
+        for seq in await self.numbers():
+            await pace.yield_if_due()
+            if (stored := await self.get(seq)) is None:
+                continue
+            if await self._worker.run(filter.matches, stored, is_heavy=stored.is_heavy):
+                rows.append(Row.of(seq, stored))
+        return rows
+
+    async def delete(self, ids: Collection[str]) -> bool:
+        with self._lock:
+            for id in ids:
+                if id in self._seqs:
+                    self._remove(self._seqs[id])
+        return True
+
+    @property
+    def held(self) -> Held:
+        return Held(len(self._entries), self._bytes, self._evicted)
+
+    def _fits_in_place_of_oldest(self, entry: Entry) -> bool:
+        is_full = len(self._entries) >= self._max_records
+        return is_full and self._bytes + entry.size - next(iter(self._entries.values())).size <= self._max_bytes
+
+    def _shrink_and_add(self, entry: Entry, may_block: bool) -> bool:
+        """Folds streams and cuts media, so that no record is evicted to keep an unread one large."""
+        deadline = math.inf if may_block else perf_counter() + SLICE_SECONDS
+        if isinstance(entry, Captured) and entry.shrinks_when_read():
+            if entry.is_heavy and not may_block:
+                return False
+            entry = build_record(entry, self._body_limit)
+        while True:
+            with self._lock:
+                seq = max(self._shrunk_until + 1, next(iter(self._entries), self._last_seq + 1))
+                if seq > self._last_seq:
+                    self._shrunk_until = seq
+                if seq > self._last_seq or self._bytes + entry.size <= self._max_bytes:
+                    self._insert(self._last_seq + 1, entry)
+                    return True
+            if perf_counter() > deadline:
+                return False
+            if isinstance(old := self._entries.get(seq), Captured) and old.shrinks_when_read():
+                if old.is_heavy and not may_block:
+                    return False
+                self._build(seq)
+            self._shrunk_until = seq
+
+    def _build(self, seq: int) -> Stored | None:
+        """Puts an entry's record in its place. Two threads may make it at once, with the same result."""
+        if not isinstance(entry := self._entries.get(seq), Captured):
+            return entry
+        try:
+            stored = build_record(entry, self._body_limit)
+        except Exception as error:
+            self._faults.report("internal", error)
+            stored = None
+        with self._lock:
+            if self._entries.get(seq) is entry and stored:
+                self._entries[seq] = stored
+                self._bytes += stored.size - entry.size
+                self._evict()
+            elif self._entries.get(seq) is entry:
+                self._remove(seq)
+        return stored
+
+    # These need the lock.
+
+    def _insert(self, seq: int, entry: Entry, age: float = 0.0) -> None:
+        self._last_seq = seq
+        if entry.size > self._max_bytes:
+            self._evicted += 1
+            return
+        self._entries[seq] = entry
+        self._seqs[entry.id] = seq
+        self._bytes += entry.size
+        if self._max_per_model and isinstance(entry, Stored):
+            siblings = self._by_model.setdefault(entry.model, OrderedDict())
+            siblings[seq] = None
+            if len(siblings) > self._max_per_model:
+                self._remove(next(iter(siblings)))
+                self._evicted += 1
+        if self._max_age:
+            self._deadlines[seq] = monotonic() + self._max_age - age
+            self._set_timer()
+        self._evict()
+
+    def _evict(self) -> None:
+        entries = self._entries
+        while len(entries) > self._max_records or self._bytes > self._max_bytes:
+            self._remove(next(iter(entries)))
+            self._evicted += 1
+
+    def _remove(self, seq: int) -> None:
+        entry = self._entries.pop(seq)
+        self._bytes -= entry.size
+        self._seqs.pop(entry.id, None)
+        if self._deadlines:
+            del self._deadlines[seq]
+        if self._by_model and isinstance(entry, Stored):
+            del self._by_model[entry.model][seq]
+            if not self._by_model[entry.model]:
+                del self._by_model[entry.model]
+
+    def _set_timer(self) -> None:
+        """Old records must leave memory also when no request comes to notice them."""
+        if self._entries and not (self._timer and self._timer.is_alive()):
+            wait = self._deadlines[next(iter(self._entries))] - monotonic()
+            self._timer = threading.Timer(min(max(wait, 1.0), 3600.0), MemoryStore._on_timer, (weakref.ref(self),))
+            self._timer.daemon = True
+            self._timer.start()
+
+    # These take it.
+
+    def _expire(self) -> None:
+        if self._deadlines:
+            with self._lock:
+                now = monotonic()
+                while self._entries and self._deadlines[oldest := next(iter(self._entries))] <= now:
+                    self._remove(oldest)
+                    self._evicted += 1
+
+    @staticmethod
+    def _on_timer(reference: "weakref.ref[MemoryStore]") -> None:
+        if (store := reference()) is not None:
+            store._expire()
+            with store._lock:
+                store._timer = None
+                store._set_timer()

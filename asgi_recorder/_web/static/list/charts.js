@@ -1,0 +1,167 @@
+// Four small charts of the listed records, over the time that those span.
+
+import { byId, fill, h, setText, svg } from "../common/dom.js";
+import * as format from "../common/format.js";
+
+const BUCKETS = 40;
+const STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_600, 43_200, 86_400];
+const HEIGHT = 40;
+
+const failures = (rows) => rows.filter((row) => row.state === "failed").length;
+
+/** By nearest rank and of completed exchanges only, as in the feed's stats. */
+function percentile(rows, field, rank) {
+  const known = rows.filter((row) => row.state === "completed" && Number.isFinite(row[field]));
+  return Float64Array.from(known, (row) => row[field]).sort()[Math.ceil((rank * known.length) / 100) - 1];
+}
+
+function inFlightNote(rows) {
+  const count = rows.filter((row) => row.state === "in_flight").length;
+  return count ? `${format.count(count)} in flight` : "";
+}
+
+function spread(field, rank, show) {
+  return (rows) => {
+    const value = percentile(rows, field, rank);
+    return value === undefined ? "" : `median · p${rank} ${show(value)}`;
+  };
+}
+
+const CHARTS = [
+  {
+    name: "requests",
+    title: "Requests",
+    draw: bars,
+    value: (rows) => rows.length,
+    show: format.count,
+    note: inFlightNote,
+  },
+  {
+    name: "errors",
+    title: "Errors",
+    draw: bars,
+    value: failures,
+    show: format.count,
+    note: (rows) => (failures(rows) ? `${Number(((100 * failures(rows)) / rows.length).toPrecision(2))}%` : ""),
+  },
+  {
+    name: "ttft",
+    title: "Time to first token",
+    short: "First token",
+    draw: line,
+    value: (rows) => percentile(rows, "ttft_ms", 50),
+    show: format.duration,
+    note: spread("ttft_ms", 95, format.duration),
+  },
+  {
+    name: "speed",
+    title: "Tokens a second",
+    short: "Tok/s",
+    draw: line,
+    value: (rows) => percentile(rows, "tokens_per_second", 50),
+    show: format.speed,
+    note: spread("tokens_per_second", 5, format.speed),
+  },
+];
+
+export class Charts {
+  #cards = CHARTS.map((chart) => this.#card(chart));
+  #rows = [];
+  #buckets = [];
+  #pointed = null;
+
+  set rows(rows) {
+    this.#rows = rows;
+    this.#buckets = inBuckets(rows);
+    for (const { chart, plot, marks } of this.#cards) {
+      const values = this.#buckets.map((bucket) => chart.value(bucket.rows));
+      const top = Math.max(...values.filter(Number.isFinite), Number.MIN_VALUE);
+      fill(marks, chart.draw(values.map((value) => (value / top) * (HEIGHT - 4))));
+      plot.setAttribute("aria-label", `${chart.title} over time, at most ${chart.show(top)}`);
+    }
+    this.#label();
+  }
+
+  /** The figures are of everything listed, or of the moment under the pointer. */
+  #label() {
+    const bucket = this.#buckets[this.#pointed];
+    const rows = bucket?.rows ?? this.#rows;
+    const span = bucket ?? { start: this.#buckets[0]?.start, end: this.#buckets.at(-1)?.end };
+    const when = this.#rows.length
+      ? [span.start, span.end].map((time) => `${format.otherDay(time)} ${format.clock(time)}`)
+      : [];
+    for (const { chart, figure, note, from, to, cursor } of this.#cards) {
+      setText(figure, chart.show(chart.value(rows)));
+      setText(note, chart.note(rows));
+      setText(from, when[0] ?? "");
+      setText(to, when[1] ?? "");
+      cursor.setAttribute("x", bucket ? this.#pointed : -2);
+    }
+  }
+
+  #card(chart) {
+    const [figure, note, from, to] = [h("b"), h("small"), h("span"), h("span")];
+    const [marks, cursor] = [svg("g"), svg("rect", { class: "cursor", width: 1, height: HEIGHT })];
+    const plot = svg(
+      "svg",
+      { role: "img", viewBox: `0 0 ${BUCKETS} ${HEIGHT}`, preserveAspectRatio: "none" },
+      cursor,
+      marks,
+    );
+    const point = (index) => {
+      this.#pointed = index;
+      this.#label();
+    };
+    plot.addEventListener("pointermove", ({ clientX }) => {
+      const { left, width } = plot.getBoundingClientRect();
+      point(Math.floor(((clientX - left) / width) * BUCKETS));
+    });
+    plot.addEventListener("pointerleave", () => point(null));
+    const caption = h(
+      "figcaption",
+      h("span.long", chart.title),
+      h("span.short", chart.short ?? chart.title),
+      figure,
+      note,
+    );
+    byId("charts").append(
+      h("figure", { id: `chart-${chart.name}` }, caption, h("div.plot", plot, h("div.axis", from, to))),
+    );
+    return { chart, figure, note, from, to, plot, marks, cursor };
+  }
+}
+
+function inBuckets(rows) {
+  if (!rows.length) return [];
+  const oldest = rows.reduce((time, row) => Math.min(time, row.started_at), Infinity);
+  const newest = rows.reduce((time, row) => Math.max(time, row.started_at), -Infinity);
+  const least = (newest - oldest) / (BUCKETS - 1);
+  const step = STEPS.find((seconds) => seconds > least) ?? Math.floor(least) + 1;
+  const first = Math.floor(newest / step) - BUCKETS + 1;
+  const buckets = Array.from({ length: BUCKETS }, (_, i) => ({
+    start: (first + i) * step,
+    end: (first + i + 1) * step,
+    rows: [],
+  }));
+  for (const row of rows) buckets[Math.floor(row.started_at / step) - first]?.rows.push(row);
+  return buckets;
+}
+
+function bars(heights) {
+  return heights.map((value, index) => {
+    const height = Math.max(value, 2);
+    return value > 0 && svg("rect", { class: "bar", x: index + 0.12, width: 0.76, y: HEIGHT - height, height });
+  });
+}
+
+function line(heights) {
+  const points = heights.flatMap((value, index) =>
+    Number.isFinite(value) ? [`${index + 0.5} ${HEIGHT - 1 - value}`] : [],
+  );
+  if (!points.length) return [];
+  return [
+    svg("path", { class: "line", d: `M${points.join("L")}` }),
+    // A line of no length with round ends stays a circle, however the chart is stretched.
+    svg("path", { class: "dots", d: points.map((point) => `M${point}h0`).join("") }),
+  ];
+}

@@ -1,0 +1,133 @@
+// The list of requests. Only the rows in view exist as elements, so its cost does not grow with the store.
+
+import { byId, fill, h } from "../common/dom.js";
+import { paintRow, rowCells } from "./row.js";
+import { asNumber } from "../common/values.js";
+
+const ROW_HEIGHT = 48;
+const SPARE_ROWS = 6;
+
+export class List {
+  #box = byId("list");
+  #canvas = byId("rows");
+  #headings = [...byId("columns").querySelectorAll("[data-sort]")];
+  #rows = [];
+  #shown = new Map();
+  #sort = { key: "started_at", sign: -1 };
+  #longestMs = 1;
+  #selected = null;
+  #serial = 0;
+  #onSelect;
+
+  constructor(onSelect) {
+    this.#onSelect = onSelect;
+    this.#box.style.setProperty("--row-height", `${ROW_HEIGHT}px`);
+    this.#box.addEventListener("scroll", () => this.paint());
+    new ResizeObserver(() => this.paint()).observe(this.#box);
+    for (const heading of this.#headings) heading.addEventListener("click", () => this.#sortBy(heading.dataset.sort));
+    this.#markSort();
+  }
+
+  /** New rows above push nothing out of view, unless the list is at its top. */
+  set rows(rows) {
+    const top = this.#box.scrollTop;
+    const first = Math.floor(top / ROW_HEIGHT);
+    const anchor = top > 0 ? this.#rows[first]?.id : undefined;
+    this.#rows = rows.toSorted((a, b) => this.#compare(a, b));
+    this.#canvas.style.height = `${rows.length * ROW_HEIGHT}px`;
+    const moved = this.#indexOf(anchor);
+    if (moved >= 0 && moved !== first) this.#box.scrollTop = top + (moved - first) * ROW_HEIGHT;
+
+    // One very slow request should not flatten every other bar.
+    const durations = Float64Array.from(rows, (row) => row.duration_ms ?? 0).sort();
+    this.#longestMs = durations[Math.floor(durations.length * 0.98)] ?? 1;
+  }
+
+  select(id) {
+    this.#selected = id;
+    const top = this.#indexOf(id) * ROW_HEIGHT;
+    const box = this.#box;
+    if (top >= 0) box.scrollTop = Math.min(top, Math.max(box.scrollTop, top + ROW_HEIGHT - box.clientHeight));
+    this.paint();
+  }
+
+  /** Selects the row so many steps on, or the first one if none is selected. */
+  move(steps) {
+    const index = this.#indexOf(this.#selected);
+    const target = index < 0 && Number.isFinite(steps) ? 0 : index + steps;
+    const row = this.#rows[Math.max(0, Math.min(this.#rows.length - 1, target))];
+    if (row) this.#onSelect(row.id);
+  }
+
+  get pageSize() {
+    return Math.max(1, Math.floor(this.#box.clientHeight / ROW_HEIGHT) - 1);
+  }
+
+  focus() {
+    this.#box.focus();
+  }
+
+  paint() {
+    const first = Math.max(0, Math.floor(this.#box.scrollTop / ROW_HEIGHT) - SPARE_ROWS);
+    const rows = this.#rows.slice(first, first + this.pageSize + 2 * SPARE_ROWS + 2);
+    const ids = new Set(rows.map((row) => row.id));
+    for (const [id, { element }] of this.#shown) {
+      if (!ids.has(id) && this.#shown.delete(id)) element.remove();
+    }
+    rows.forEach((row, offset) => {
+      const element = this.#elementOf(row);
+      if (this.#canvas.children[offset] !== element)
+        this.#canvas.insertBefore(element, this.#canvas.children[offset] ?? null);
+      element.style.top = `${(first + offset) * ROW_HEIGHT}px`;
+      element.setAttribute("aria-selected", row.id === this.#selected);
+      element.setAttribute("aria-posinset", first + offset + 1);
+      element.setAttribute("aria-setsize", this.#rows.length);
+      paintRow(element, row, this.#longestMs);
+    });
+    const active = this.#shown.get(this.#selected)?.element;
+    if (active) this.#box.setAttribute("aria-activedescendant", active.id);
+    else this.#box.removeAttribute("aria-activedescendant");
+  }
+
+  #elementOf(row) {
+    if (!this.#shown.has(row.id)) {
+      const element = h("div.row.cells", { role: "option", id: `row-${this.#serial++}` });
+      element.addEventListener("click", () => this.#onSelect(row.id));
+      this.#shown.set(row.id, { element, row: null });
+    }
+    const shown = this.#shown.get(row.id);
+    if (shown.row !== row) fill(shown.element, rowCells(row)).dataset.state = row.state;
+    shown.row = row;
+    return shown.element;
+  }
+
+  #indexOf(id) {
+    return id ? this.#rows.findIndex((row) => row.id === id) : -1;
+  }
+
+  /** Unknown values go last either way. */
+  #compare(a, b) {
+    const [x, y] = [a, b].map((row) => (this.#sort.key === "tokens" ? tokens(row) : asNumber(row[this.#sort.key])));
+    return (x === null) - (y === null) || this.#sort.sign * (x - y) || b.started_at - a.started_at;
+  }
+
+  #sortBy(key) {
+    this.#sort = { key, sign: key === this.#sort.key ? -this.#sort.sign : -1 };
+    this.#markSort();
+    this.#box.scrollTop = 0;
+    this.rows = this.#rows;
+    this.paint();
+  }
+
+  #markSort() {
+    for (const heading of this.#headings) {
+      const order = this.#sort.sign < 0 ? "descending" : "ascending";
+      heading.dataset.order = heading.dataset.sort === this.#sort.key ? order : "";
+      heading.setAttribute("aria-label", `Sort by ${heading.textContent} ${heading.dataset.order}`.trim());
+    }
+  }
+}
+
+function tokens({ usage }) {
+  return usage ? (asNumber(usage.input_tokens) ?? 0) + (asNumber(usage.output_tokens) ?? 0) : null;
+}

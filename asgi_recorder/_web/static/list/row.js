@@ -1,0 +1,87 @@
+// One line of the list.
+
+import { now } from "../common/api.js";
+import { h, setText } from "../common/dom.js";
+import * as format from "../common/format.js";
+
+const STATES = new Map([
+  ["in_flight", "In flight"],
+  ["completed", "Completed"],
+  ["failed", "Failed"],
+  ["disconnected", "Disconnected"],
+]);
+const CUT_SHORT = ["length", "max_tokens", "max_output_tokens", "content_filter"];
+
+export const stateName = (record) => STATES.get(record.state) ?? record.state;
+export const isCutShort = (record) => CUT_SHORT.includes(record.finish_reason);
+
+/** Milliseconds that it took, or has taken so far. */
+export function elapsed(record) {
+  return record.state === "in_flight"
+    ? Math.max(0, ((record.pausedAt ?? now()) - record.started_at) * 1000)
+    : record.duration_ms;
+}
+
+export function endpoint(record) {
+  return `${record.direction === "outbound" ? `↗ ${record.upstream ?? ""}` : ""}${record.url}`;
+}
+
+export function statusBadge(record) {
+  const code = record.state === "in_flight" ? "live" : `${record.status_code}`;
+  return h("span.badge", { "data-state": record.state, title: stateName(record) }, code);
+}
+
+export function rowCells(row) {
+  const { input_tokens: input, output_tokens: output } = row.usage ?? {};
+  const counts = output == null ? [input] : [input, output];
+  return [
+    h("span.status", statusBadge(row)),
+    h(
+      "span.time",
+      { title: format.moment(row.started_at) },
+      format.clock(row.started_at),
+      h("small", format.otherDay(row.started_at)),
+    ),
+    h(
+      "span.prompt",
+      row.preview
+        ? h("span.preview", row.preview)
+        : h("span.preview.absent", row.request_bytes ? "No prompt text" : "No request body"),
+      h(
+        "span.under",
+        flag(row),
+        h("span.model", row.model),
+        h("span.endpoint", endpoint(row)),
+        h("span.api", row.direction === "outbound" ? `↗ ${row.upstream ?? ""}` : row.api),
+        h("span.tail", h("bdi")),
+      ),
+    ),
+    h("span.model", { title: row.model }, row.model),
+    h("span.tokens", counts.map(format.shortCount).join(" → ")),
+    h("span.ttft", format.duration(row.ttft_ms)),
+    h("span.speed", format.speed(row.tokens_per_second)),
+    h("span.duration", h("span.elapsed"), h("span.meter", h("span.waiting"), h("span.working"))),
+  ];
+}
+
+/** The parts that change while the row itself does not. `longestMs` is the duration that fills the bar. */
+export function paintRow(element, row, longestMs) {
+  const tail = row.live?.tail.replace(/\s+/g, " ").trim() ?? "";
+  element.classList.toggle("speaking", tail !== "");
+  setText(element.querySelector(".tail bdi"), tail);
+
+  const ms = elapsed(row);
+  const waited = row.ttft_ms ?? (row.live && !tail ? ms : 0);
+  const share = (part) => `${(100 * part) / Math.max(longestMs, ms, 1)}%`;
+  setText(element.querySelector(".elapsed"), format.duration(ms));
+  element.querySelector(".waiting").style.width = share(waited);
+  element.querySelector(".working").style.width = share(ms - waited);
+}
+
+/** What the status code does not say: a stream can fail, be left or be cut short after its 200. */
+function flag(row) {
+  if (row.state === "disconnected" || (row.state === "failed" && row.status_code < 400)) {
+    return h("span.flag", { "data-state": row.state }, stateName(row));
+  }
+  return isCutShort(row) && h("span.flag", row.finish_reason);
+}

@@ -1,0 +1,230 @@
+"""The host and the client see the same with and without the recorder, also when a part of it fails."""
+
+import asyncio
+import copy
+import gzip
+import threading
+
+import httpx2
+import pytest
+from starlette.applications import Starlette
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Mount, Route
+
+from asgi_recorder import Recorder, RecorderMiddleware, annotate
+from tests.support.asgi import CHAT, DONE, FEED, call, chat_stream, chunk, host, make_scope, question, recorded
+from tests.support.servers import serve
+
+BROKE = LookupError("broke")
+QUOTE = "a prompt"
+
+
+async def echo(scope, receive, send):
+    annotate(user="u", config={})
+    await send({"type": "http.response.start", "status": 200, "headers": [], "trailers": True})
+    while (message := await receive())["type"] == "http.request":
+        await send({"type": "http.response.body", "body": message["body"], "more_body": message["more_body"]})
+    await send({"type": "http.response.trailers", "headers": [(b"a", b"b")]})
+
+
+async def refuse_unread(scope, receive, send):
+    await Response("no", 401)(scope, receive, send)
+
+
+async def raise_at_once(scope, receive, send):
+    raise BROKE
+
+
+async def send_nonsense(scope, receive, send):
+    for message in ({"type": "http.response.debug"}, {"type": "http.response.start"}, {}):
+        await send(message)
+    await send({"type": "http.response.body", "body": "text"})
+
+
+APPS = {
+    "whole": host(),
+    "stream": host(*chat_stream(*"abc" * 400)),
+    "gzip": host(gzip.compress(b"{}"), headers=[(b"content-encoding", b"gzip")]),
+    "large": host(b"x" * 3_000_000),
+    "fails": host(chunk("a"), BROKE),
+    "cancelled": host(chunk("a"), asyncio.CancelledError()),
+    "echo": echo,
+    "unread": refuse_unread,
+    "raises": raise_at_once,
+    "nonsense": send_nonsense,
+}
+
+PARTS = [
+    "_capture.in_flight.InFlight.__init__",
+    "_capture.in_flight.InFlight._freeze",
+    "_capture.in_flight.InFlight._drain",
+    "_capture.in_flight.InFlight._begin_replying",
+    "_capture.in_flight.InFlight.response_start",
+    "_capture.capture.Capture.reserve",
+    "_capture.capture.Capture.release",
+    "_pipeline.Pipeline.accept",
+    "_pipeline.build_record",
+    "_records.annotations.cut_media",
+    "_records.errors.from_exception",
+    "_records.captured.Captured.shrinks_when_read",
+    "_records.body_reader.BodyReader._read_backlog",
+    "_records.body_reader.new_folder",
+    "_records.body_reader.Decompressor",
+    "_records.body_reader.MediaCutter",
+    "_store.memory.build_record",
+    "_store.memory.MemoryStore.add",
+    "_store.memory.MemoryStore._insert",
+    "_runtime.queues.WriteQueue.put",
+]
+
+
+async def transcript(app, wrap, send_fails_at=None):
+    """Everything that crosses either side, in order, by identity and by value."""
+    log = []
+    body = question()
+    pieces = [body[:5], body[5:9], body[9:]]
+    incoming = [{"type": "http.request", "body": part, "more_body": part is not pieces[-1]} for part in pieces]
+    incoming.append({"type": "http.disconnect"})
+    handed = []
+
+    async def server_receive():
+        log.append("server asked")
+        handed.append(incoming.pop(0))
+        return handed[-1]
+
+    async def server_send(message):
+        log.append(("client got", message is handed[-1], copy.deepcopy(message)))
+        if len(handed) == send_fails_at:
+            raise ConnectionResetError
+
+    async def watched(inner_scope, receive, send):
+        async def host_receive():
+            message = await receive()
+            log.append(("host got", message is handed[-1], copy.deepcopy(message)))
+            return message
+
+        async def host_send(message):
+            handed.append(message)
+            await send(message)
+            log.append("send returned")
+
+        log.append((inner_scope is scope, copy.deepcopy(inner_scope)))
+        await app(inner_scope, host_receive, host_send)
+
+    scope = make_scope(headers={"authorization": "Bearer k"})
+    try:
+        await wrap(watched)(scope, server_receive, server_send)
+    except BaseException as error:
+        log.append((type(error), error is BROKE))
+    return log, scope
+
+
+def broken(*arguments, **keywords):
+    raise RuntimeError(QUOTE)
+
+
+@pytest.mark.parametrize("name", APPS)
+@pytest.mark.parametrize("send_fails_at", [None, 5])
+@pytest.mark.parametrize("options", [{}, {"redact": broken}, {"include": broken}, {"on_record": broken}])
+async def test_the_same_messages_and_exceptions_pass(name, send_fails_at, options):
+    expected = await transcript(APPS[name], lambda app: app, send_fails_at)
+    assert await transcript(APPS[name], lambda app: RecorderMiddleware(app, **options), send_fails_at) == expected
+
+
+@pytest.mark.parametrize("part", PARTS)
+async def test_a_broken_part_costs_records_and_is_logged_once(part, monkeypatch, caplog):
+    monkeypatch.setattr(f"asgi_recorder.{part}", broken)
+    noticed = 0
+    for options in ({"max_bytes": 30_000, "max_records": 10}, {"max_bytes": 15_000}, {"on_record": repr}):
+        recorder = Recorder(**options)
+        caplog.clear()
+        for app in [*APPS.values()] * 2:
+            wrapped = await transcript(app, lambda app, recorder=recorder: RecorderMiddleware(app, recorder=recorder))
+            assert wrapped == await transcript(app, lambda app: app)
+        await recorder.records()
+        await asyncio.to_thread(recorder._flush)
+        assert caplog.text.count("(internal): RuntimeError") <= 1 and QUOTE not in caplog.text
+        noticed += caplog.text.count("(internal): RuntimeError")
+        if "release" not in part:
+            assert (recorder._capture.exchanges, recorder._capture.levels()[1]) == ({}, 0)
+    assert noticed
+
+
+@pytest.mark.parametrize("scope", [{"type": "lifespan"}, {"type": "websocket", "path": FEED}, make_scope("GET", "/")])
+async def test_other_scopes_get_the_servers_own_callables(scope):
+    async def app(*arguments):
+        seen.append(arguments)
+
+    seen = []
+    await RecorderMiddleware(app)(scope, print, repr)
+    assert seen == [(scope, print, repr)]
+
+
+async def test_headers_given_as_a_generator_are_not_used_up():
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": iter([(b"a", b"b")])})
+
+    assert (await call(recorded(app)[1])).headers == {"a": "b"}
+
+
+async def test_a_message_that_an_outer_layer_edits_is_recorded_as_the_host_sent_it():
+    async def edit(message):
+        message["body"] = b"edited"
+
+    recorder, app = recorded(host(b"{}"))
+    await call(app, on_send=edit)
+    assert (await recorder.records())[0].response == "{}"
+
+
+def test_a_chunk_arrives_before_the_next_is_made():
+    confirmed = threading.Event()
+
+    def chunks():
+        yield chunk("first")
+        yield DONE if confirmed.wait(20) else b""
+
+    app = Starlette(routes=[Route(CHAT, lambda request: StreamingResponse(chunks()), methods=["POST"])])
+    app.add_middleware(RecorderMiddleware)
+    with serve(app) as url, httpx2.stream("POST", url + CHAT) as reply:
+        pieces = reply.iter_raw()
+        assert next(pieces) == chunk("first")
+        confirmed.set()
+        assert list(pieces) == [DONE]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_the_host_sees_a_disconnect(streamed):
+    noticed = threading.Event()
+
+    async def poll(request):
+        try:
+            while not await request.is_disconnected():
+                await asyncio.sleep(0.01)
+        finally:
+            noticed.set()
+
+    async def endpoint(request):
+        async def chunks():
+            yield chunk("a")
+            await poll(request)
+
+        await request.body()
+        return StreamingResponse(chunks()) if streamed else Response(await poll(request))
+
+    recorder, app = recorded(Starlette(routes=[Route(CHAT, endpoint, methods=["POST"])]))
+    with serve(app) as url:
+        with pytest.raises(httpx2.ReadTimeout):
+            httpx2.post(url + CHAT, content=question(), timeout=httpx2.Timeout(10, read=0.5))
+        assert noticed.wait(20)
+    (record,) = await recorder.records()
+    assert (record.state, record.status_code) == ("disconnected", 200 if streamed else 408)
+
+
+@pytest.mark.parametrize(("root_path", "mount"), [("/api", ""), ("", "/llm"), ("/api", "/llm")])
+def test_recording_and_the_feed_work_under_a_root_path_and_a_mount(root_path, mount):
+    _, inner = recorded()
+    app = Starlette(routes=[Mount(mount, inner)]) if mount else inner
+    with serve(app, root_path=root_path) as url, httpx2.Client(base_url=url + mount) as client:
+        client.post(CHAT, content=question())
+        assert client.get(FEED).json()[0]["records"][0]["url"] == root_path + mount + CHAT
+        assert client.get(FEED, headers={"accept": "text/html"}).headers["location"] == "./requests/ui"

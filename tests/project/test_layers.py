@@ -1,0 +1,112 @@
+"""Imports run one way. Those inside functions, and those for types alone, count too."""
+
+import ast
+import graphlib
+import re
+import sys
+
+from asgi_recorder._dialects import DIALECTS
+from tests.support.parts import ROOT
+
+# A module may import from its own part, and from those before it.
+LAYERS = [
+    "_common",
+    "_runtime",
+    "_wire",
+    "_folding",
+    "_dialects",
+    "_records",
+    "_settings",
+    "_live",
+    "_store",
+    "_exports",
+    "_outputs",
+    "_pipeline",
+    "_capture",
+    "_query",
+    "_web",
+    "_recorder",
+    "_middleware",
+    "__init__",
+    "_serving",
+    "transport",
+    "client",
+    "_cli",
+    "__main__",
+]
+NEED_EXTRAS = [
+    "_common.http_client",
+    "_common.server",
+    "_store.redis_stream",
+    "_outputs.otel",
+    "_outputs.prometheus",
+    "_capture.outbound",
+    "_serving",
+    "transport",
+    "client",
+    "_cli",
+    "__main__",
+]
+OPTIONAL_CODINGS = {"brotli", "zstandard"}
+
+FILES = {
+    ".".join(file.relative_to(base).with_suffix("").parts).removesuffix(".__init__"): file
+    for base, package in ((ROOT, "asgi_recorder"), (ROOT / "engine", "gguf_engine"))
+    for file in (base / package).rglob("*.py")
+}
+
+
+def imported(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{file} has a relative import"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+            yield from (name if name in FILES else node.module for name in names)
+
+
+IMPORTS = {module: set(imported(file)) for module, file in FILES.items()}
+
+
+def package_of(module):
+    return module.partition(".")[0]
+
+
+def part_of(module):
+    return [*module.split("."), "__init__"][1]
+
+
+def imports_of(package):
+    return [(module, name) for module, names in IMPORTS.items() if package_of(module) == package for name in names]
+
+
+def test_the_recorders_imports_run_one_way_and_its_core_needs_three_packages():
+    allowed = {*sys.stdlib_module_names, "anyio", "orjson", "starlette", *OPTIONAL_CODINGS}
+    for module, name in imports_of("asgi_recorder"):
+        assert package_of(name) not in ("gguf_engine", "example_app", "tests"), (module, name)
+        if package_of(name) == "asgi_recorder":
+            assert LAYERS.index(part_of(name)) <= LAYERS.index(part_of(module)), (module, name)
+        else:
+            assert package_of(name) in allowed or module.partition(".")[2].startswith((*NEED_EXTRAS,)), (module, name)
+
+
+def test_no_imports_form_a_circle():
+    assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) > set(FILES)
+
+
+def test_at_most_six_private_modules_lie_outside_a_folder():
+    assert 0 < len(list((ROOT / "asgi_recorder").glob("_[a-z]*.py"))) <= 6
+
+
+def test_the_engine_uses_only_the_recorders_public_names_and_the_common_layer():
+    names = {name for _, name in imports_of("gguf_engine")}
+    assert {part_of(name) for name in names if package_of(name) == "asgi_recorder"} == {"__init__", "_common"}
+    assert not {"example_app", "tests"} & set(map(package_of, names))
+
+
+def test_nothing_outside_the_dialects_names_an_api():
+    named = re.compile("|".join(f'"{name}"' for name in DIALECTS))
+    outside = [module for module in FILES if package_of(module) == "asgi_recorder" and part_of(module) != "_dialects"]
+    naming = [module for module in outside if named.search(FILES[module].read_text())]
+    assert naming == ["asgi_recorder._exports.transcript"]  # where "embeddings" is the heading of vectors
