@@ -7,7 +7,7 @@ import anyio.to_thread
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asgi_recorder._capture.asgi import Tap, current
-from asgi_recorder._capture.in_flight import ENDED
+from asgi_recorder._capture.in_flight import CLOSED
 from asgi_recorder._capture.selection import is_below, route_path
 from asgi_recorder._recorder import Recorder
 from asgi_recorder._runtime.log import logger
@@ -49,7 +49,7 @@ class RecorderMiddleware:
                 return await self._feed.serve(route, scope, receive, send)
             return await self.app(scope, receive, send)
 
-        tap.server_receive, tap.server_send, tap.is_closing = receive, send, False
+        tap.server_receive, tap.server_send = receive, send
         token = current.set(tap)
         try:
             await self.app(scope, tap.receive, tap.send)
@@ -57,7 +57,7 @@ class RecorderMiddleware:
             tap.end(error=error)
             raise
         finally:
-            if tap.state < ENDED:
+            if tap.state is not CLOSED:
                 tap.end()
             current.reset(token)
 

@@ -10,13 +10,11 @@ from asgi_recorder._live.hub import Hub
 from asgi_recorder._outputs.base import Origin, Output
 from asgi_recorder._records.annotations import take_config
 from asgi_recorder._records.build import build_record, without_bodies, without_text
-from asgi_recorder._records.captured import Captured, held_by
+from asgi_recorder._records.captured import Captured, Decoded, Packed, held_by
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._settings import Redact, Settings
-from asgi_recorder._store.base import RecordStore
-
-_SMALL_BYTES = 8 * 1024
+from asgi_recorder._store.base import SMALL_BYTES, RecordStore
 
 
 class Pipeline:
@@ -27,15 +25,14 @@ class Pipeline:
         self._store, self._hub, self._faults = store, hub, faults
         self._redact, self._keeps_bodies, self._limit = settings.redact, settings.record_bodies, settings.body_limit
         self._is_lazy = store.takes_captured and settings.record_bodies and not settings.redact and not outputs
-        self._small = min(_SMALL_BYTES, self._limit)
+        self.add_small = store.add_small if self._is_lazy and self._limit >= SMALL_BYTES else lambda fields: False
+        """A cheaper `accept`, for the fields of a small `Captured`. False asks for `accept` instead."""
         self._share = settings.max_bytes // settings.max_records
 
     def accept(self, captured: Captured, origin: Origin | None, is_deleted: bool, may_block: bool) -> bool:
         """False, with nothing done, asks for the call again from a thread that may block."""
-        if self._is_lazy and type(captured.response) is tuple:
-            unread = captured if captured.size <= self._small else self._as_unread(captured)
-            if unread:
-                return is_deleted or self._store.add(unread, may_block)
+        if self._is_lazy and (unread := self._as_unread(captured)):
+            return is_deleted or self._store.add(unread, may_block)
         if captured.is_heavy and not may_block:
             return False
         stored = build_record(captured, self._limit)
@@ -51,15 +48,19 @@ class Pipeline:
         stored = build_record(captured, self._limit)
         return without_text(stored) if self._redact else stored if self._keeps_bodies else without_bodies(stored)
 
-    def _as_unread(self, captured: Captured) -> Captured | None:
+    def _as_unread(self, captured: Captured) -> Captured | Packed | None:
         """What the store may hold until somebody asks. `None` if that is much more than the record would be."""
+        if isinstance(captured.response, Decoded):
+            return None
         if captured.size > self._limit and max(held_by(captured.request), held_by(captured.response)) > self._limit:
             return None
+        if captured.size <= SMALL_BYTES:
+            return Packed(captured[:])
         if not captured.is_stream:
             return captured
-        captured = captured if self._hub.wakers else captured.pack()
+        unread = captured if self._hub.wakers else Packed(captured[:])
         # A stream over its share would soon be folded for room, and that fragments the heap.
-        return captured if captured.size <= self._share else None
+        return unread if unread.size <= self._share else None
 
     def _redacted(self, stored: Stored, redact: Redact) -> Stored | None:
         try:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import Self, TypeVar
 
-from asgi_recorder._capture.in_flight import InFlight
+from asgi_recorder._capture.in_flight import ENDED, InFlight
 from asgi_recorder._live.hub import Follow
 from asgi_recorder._records.filters import Filter
 from asgi_recorder._records.record import Record, Stored
@@ -31,8 +31,9 @@ class Query:
         await self.pace.yield_if_due()
         stored = None
         # An exchange is in the store before it leaves the table, so in this order none is missed.
-        if isinstance(key, str) and (exchange := self.in_flight.get(key)) and _is_listed(exchange):
-            stored = await self._worker.run(exchange.record_so_far, follow, is_heavy=_may_block(exchange))
+        if isinstance(key, str) and (exchange := self.in_flight.get(key)) and exchange.is_listed:
+            stored = await self._worker.run(exchange.record_so_far, follow, is_heavy=exchange.may_block)
+            await self._wait_if_ended(exchange)
         stored = stored or await self.store.get(key)
         return await self._worker.run(render, stored, is_heavy=stored.is_heavy) if stored else None
 
@@ -55,12 +56,16 @@ class Query:
         exchanges = list(filter(None, map(self.in_flight.get, ids)))
         for exchange in exchanges:
             exchange.is_deleted = True
-            # Another thread may be storing it at this moment.
-            await self._worker.run(exchange.wait_until_free, is_heavy=exchange.is_busy)
+            await self._wait_if_ended(exchange)
         is_deleted = await self.store.delete(ids)
         for exchange in exchanges:
             exchange.is_deleted = is_deleted
         return is_deleted
+
+    async def _wait_if_ended(self, exchange: InFlight) -> None:
+        """Another thread is then storing it."""
+        while exchange.state is ENDED:
+            await self._worker.run(exchange.wait_for_lock)
 
     def _row(self, stored: Stored) -> Row | None:
         return Row.of(stored.id, stored) if self.filter.matches(stored) else None
@@ -92,11 +97,3 @@ class NewRecords:
 
     def _render(self, stored: Stored) -> Record | None:
         return stored.to_record() if self._query.filter.matches(stored) else None
-
-
-def _is_listed(exchange: InFlight) -> bool:
-    return exchange.is_sampled and not exchange.is_deleted
-
-
-def _may_block(exchange: InFlight) -> bool:
-    return exchange.is_busy or exchange.is_heavy

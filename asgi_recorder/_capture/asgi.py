@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.types import Message, Receive, Send
 
-from asgi_recorder._capture.in_flight import ENDED, REPLYING, InFlight
+from asgi_recorder._capture.in_flight import REPLYING, SENDING_LAST, InFlight
 from asgi_recorder._records.captured import CHUNK_OVERHEAD
 
 current: ContextVar[InFlight | None] = ContextVar("asgi_recorder", default=None)
@@ -23,12 +23,11 @@ def annotate(**values: Any) -> None:
 
 
 class Tap(InFlight):
-    __slots__ = ("is_closing", "server_receive", "server_send")
+    __slots__ = ("server_receive", "server_send")
 
     # The middleware sets these.
     server_receive: Receive
     server_send: Send
-    is_closing: bool
 
     async def receive(self) -> Message:
         message = await self.server_receive()
@@ -36,63 +35,49 @@ class Tap(InFlight):
             if message["type"] == "http.request":
                 chunk = message.get("body") or b""
                 self.request_data(chunk if type(chunk) is bytes else bytes(chunk), not message.get("more_body"))
-            # Servers report a disconnect after a normal end too, even while the last send is under way.
-            elif message["type"] == "http.disconnect" and not self.is_closing:
+            elif message["type"] == "http.disconnect" and self.state < SENDING_LAST:
                 self.end()
         except Exception as error:
-            if self.state < ENDED:
-                self.abandon(error)
+            self.abandon(error)
         return message
 
     async def send(self, message: Message) -> None:
         # An outer layer may edit the message, so all that is needed is taken first.
-        if message.get("more_body") and type(chunk := message.get("body")) is bytes and self.state is REPLYING:
-            # `response_data`, written out: this runs for every token.
-            self._times.append(perf_counter())
-            self._response.append(chunk)
-            self._queued += len(chunk) + CHUNK_OVERHEAD
+        chunk = message.get("body")
+        if type(chunk) is bytes and self.state is REPLYING:
+            chunks = self._response  # `response_data`, written out: this runs for every token
+            chunks.append(perf_counter())
+            chunks.append(chunk)
+            self._added += len(chunk) + CHUNK_OVERHEAD
+            if not message.get("more_body"):
+                self.state = SENDING_LAST
+        else:
             try:
-                await self.server_send(message)
-            except OSError:
-                self._refused(chunk)
-                raise
-            if self._queued > self._checkpoint:
-                self.drain()
-            return None
-
-        if self.state >= ENDED:
-            return await self.server_send(message)
-        chunk, is_due, is_last = b"", False, False
-        try:
-            kind = message["type"]
-            if kind == "http.response.body":
-                chunk = message.get("body", b"")
-                if type(chunk) is not bytes:
-                    chunk = bytes(memoryview(chunk or b""))
-                is_due = self.response_data(chunk)
-                is_last = not message.get("more_body")
-            elif kind == "http.response.start":
-                self.response_start(message["status"], message.get("headers"))
-            elif kind in ("http.response.pathsend", "http.response.zerocopysend"):
-                self._is_cut = True
-                is_last = not message.get("more_body")
-        except Exception as error:
-            self.abandon(error)
-
-        self.is_closing = is_last
+                if message["type"] == "http.response.start":
+                    self.response_start(message["status"], message.get("headers"))
+                else:
+                    self._note_unusual(message)
+            except Exception as error:
+                self.abandon(error)
         try:
             await self.server_send(message)
-        except OSError:
-            self._refused(chunk)
+        except OSError:  # how servers of ASGI 2.4 say that the client has gone
+            self.unsend(chunk)
+            self.end()
             raise
-        if is_due:
+        if self._added > self._checkpoint:
             self.drain()
-        if is_last:
+        if self.state is SENDING_LAST:
             # A framework sends its own bare 500 page while it handles the exception that tells more.
-            self.end(True, sys.exception() if self._status == 500 else None)
-        return None
+            self.end(True, sys.exception() if self._reply[0] == 500 else None)
 
-    def _refused(self, chunk: bytes) -> None:
-        """An `OSError` is how servers of ASGI 2.4 say that the client has gone."""
-        self.unsend(chunk)
-        self.end()
+    def _note_unusual(self, message: Message) -> None:
+        if message["type"] == "http.response.body":
+            self.response_data(bytes(memoryview(message.get("body") or b"")))
+        elif message["type"] in ("http.response.pathsend", "http.response.zerocopysend"):
+            self.annotate({}, is_cut=True)
+        else:
+            return
+        self.request_data(b"", True)
+        if not message.get("more_body") and self.state is REPLYING:
+            self.state = SENDING_LAST

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from asgi_recorder._capture.selection import selector
 from asgi_recorder._live.hub import Hub
+from asgi_recorder._outputs.base import Origin
 from asgi_recorder._pipeline import Pipeline
 from asgi_recorder._records import headers
 from asgi_recorder._records.captured import OVERHEAD, Headers
@@ -21,7 +22,7 @@ FIRST_ALLOWANCE = 2048
 _FIRST_RESERVATION = OVERHEAD + FIRST_ALLOWANCE
 
 # A generator of our own leaves the sequence of a host that seeds `random` as it was, and forks safely.
-chance = random.SystemRandom().random
+_chance = random.SystemRandom().random
 
 
 class Capture(Generic[E]):
@@ -29,11 +30,11 @@ class Capture(Generic[E]):
         self.pipeline, self.hub, self.worker, self.faults = pipeline, hub, worker, faults
         self.body_limit = settings.body_limit
         self.request_headers, self.query_names = headers.request_headers(), headers.query_names()
+        self.add_small, self.has_outputs = pipeline.add_small, bool(pipeline.outputs)
         self.selects = selects = selector(settings.include, settings.exclude)
-        self.sample_rate = rate = settings.sample_rate
-        """Of the exchanges that `selects` chose."""
+        self._sample_rate = rate = settings.sample_rate
         if rate < 1 and not any(output.counts_every_exchange for output in pipeline.outputs):
-            self.selects, self.sample_rate = lambda scope: selects(scope) and chance() < rate, 1.0
+            self.selects, self._sample_rate = lambda scope: selects(scope) and _chance() < rate, 1.0
         self.find_parent: Callable[[Any, Headers], Any] | None = None
         """For spans: given the parent found so far and the request's headers, in the request's own context."""
         self.on_release: Callable[[], None] | None = None
@@ -43,28 +44,34 @@ class Capture(Generic[E]):
         self.room_for = settings.max_bytes // _FIRST_RESERVATION
         """How many of them get a first allowance."""
         self._max_bytes = settings.max_bytes
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         self._reservations: dict[str, int] = {}
         self._reserved = 0
+
+    def origin(self, headers: Headers, known: Origin | None = None) -> Origin:
+        """For the outputs. Called when a request starts, and again when its reply does."""
+        is_sampled = known.is_sampled if known else self._sample_rate == 1 or _chance() < self._sample_rate
+        return Origin(is_sampled, None, self.find_parent and self.find_parent(known and known.parent_span, headers))
 
     def levels(self) -> tuple[int, int]:
         """The exchanges in flight, and the bytes that are reserved for them."""
         return len(self.exchanges), len(self.exchanges) * _FIRST_RESERVATION + self._reserved
 
     def reserve(self, id: str, growth: int) -> bool:
-        with self._lock:
+        with self.lock:
             if growth > 0 and self.levels()[1] + growth > self._max_bytes:
                 return False
-            if id in self.exchanges:
-                self._reservations[id] = self._reservations.get(id, 0) + growth
-                self._add_reserved(growth)
-            return True
+            self._reservations[id] = self._reservations.get(id, 0) + growth
+            self._add_reserved(growth)
+        if id not in self.exchanges:  # another thread has released it meanwhile
+            self.release(id)
+        return True
 
     def release(self, id: str) -> None:
-        with self._lock:
-            self.exchanges.pop(id, None)
-            if id in self._reservations:
-                self._add_reserved(-self._reservations.pop(id))
+        self.exchanges.pop(id, None)
+        if id in self._reservations:
+            with self.lock:
+                self._add_reserved(-self._reservations.pop(id, 0))
         if self.on_release:
             self.on_release()
 

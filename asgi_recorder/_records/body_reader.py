@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from time import perf_counter
+from typing import Any
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._dialects import new_folder
@@ -60,26 +61,17 @@ class BodyReader:
         size = 1024 + self._backlog_size + self._clip.size + (self._folder.size if self._folder else 0)
         return size + (self._decompressor.size if self._decompressor else 0)
 
-    def read(
-        self,
-        chunks: list[bytes],
-        times: list[float] | None = None,
-        deadline: float = math.inf,
-        on_delta: OnDelta = None,
-    ) -> None:
-        """Takes the chunks, and their times, out of the lists. Another thread may be appending to them."""
+    def read(self, chunks: list[Any], deadline: float = math.inf, on_delta: OnDelta = None) -> None:
+        """Takes the `Chunks` out of the list. Another thread may be adding to it."""
         self._on_delta = on_delta
         self._read_backlog(deadline)
-        left = len(chunks)
+        left = len(chunks) // 2 * 2  # a time may be there before its chunk
         while left:
             # One at a time, to tell which held the first token, while there is time for that.
-            is_timing = times and self._first_token_at is None and (self._folder or not self._started)
-            count = 1 if is_timing and perf_counter() < deadline else left
-            data, left = b"".join(chunks[:count]), left - count
+            is_timing = self._first_token_at is None and (self._folder or not self._started)
+            count = 2 if is_timing and perf_counter() < deadline else left
+            self._read_until, data, left = chunks[count - 2], b"".join(chunks[1:count:2]), left - count
             del chunks[:count]
-            if times:
-                self._read_until = times[count - 1]
-                del times[:count]
             self._received += len(data)
             if not self._stopped:
                 self.backlog.append(data)

@@ -7,7 +7,7 @@ from asgi_recorder._records import errors
 from asgi_recorder._records.body_reader import BodyReader
 from asgi_recorder._records.captured import Captured, Decoded
 from asgi_recorder._records.headers import header_fields
-from asgi_recorder._records.record import Stored, label
+from asgi_recorder._records.record import MAX_LABEL_CHARS, Stored, label
 from asgi_recorder._runtime.process import process
 from asgi_recorder._wire.shorten import shorten
 
@@ -40,7 +40,7 @@ def build_record(captured: Captured, limit: int) -> Stored:
         "id": captured.id,
         "model": label(model or found.model or "unknown"),
         "method": label(captured.method),
-        "url": label(captured.path),
+        "url": _url(captured.root_path, captured.path),
         "timestamp": int(captured.started_at),
         "status_code": status,
         "api": dialect.name,
@@ -86,10 +86,16 @@ def _decode(captured: Captured, dialect: Dialect, limit: int) -> tuple[Decoded, 
         return captured.request, captured.response
     request = BodyReader(dialect, limit, captured.request_headers)
     response = BodyReader(dialect, limit, captured.response_headers, captured.status)
-    request_chunks, response_chunks, times = captured.chunks()
-    request.read(request_chunks)
-    response.read(response_chunks, times)
+    request.read(list(captured.request))
+    response.read(list(captured.response))
     return request.finish(), response.finish()
+
+
+def _url(root: str | None, path: str) -> str:
+    if root and not path.startswith(root):  # as in a mount of Starlette before 0.33
+        path = root.rstrip("/") + path
+    # The end of a path names its API.
+    return label(path if len(path) <= MAX_LABEL_CHARS else f"{path[: MAX_LABEL_CHARS - 35]}...{path[-32:]}")
 
 
 def _milliseconds(seconds: float | None) -> float | None:

@@ -11,9 +11,12 @@ from asgi_recorder._wire.media import may_hold_large_media
 OVERHEAD = 2048
 """What Python spends on an exchange's own objects and headers."""
 CHUNK_OVERHEAD = 80
-"""And on a `bytes` object, its time, and their places in two lists."""
+"""And on a chunk, its time, and their places in a list."""
+_PACKED_OVERHEAD = 1000
 
 Headers = dict[bytes, bytes]
+Chunks = Sequence[Any]
+"""A body as it was sent: a reading of `perf_counter`, then the chunk that was sent at that time, and so on."""
 
 
 class Decoded(NamedTuple):
@@ -33,30 +36,30 @@ class Decoded(NamedTuple):
 
 class Captured(NamedTuple):
     id: str
-    started_at: float
-    method: str
     path: str
+    request_headers: Headers
+    method: str
+    root_path: str | None
     query: dict[str, str] | None
     upstream: str | None
-    request_headers: Headers
+    started_at: float
+    start_time: float
+    """By `perf_counter`, as `end_time` is."""
     status: int
     response_headers: Headers
-    request: tuple[bytes, ...] | Decoded
-    response: tuple[bytes, ...] | bytes | Decoded
-    """Both bodies are chunks as they were sent, or both are `Decoded`. `bytes` is the work of `pack`."""
-    times: tuple[float, ...]
-    """When each chunk of the response was sent. These and the next two are readings of `perf_counter`."""
-    start_time: float
+    request: Chunks | Decoded
+    response: Chunks | Decoded
+    """Both bodies are `Decoded`, or neither is."""
     end_time: float | None
     """`None` for an exchange in flight."""
     is_complete: bool
     """Whether the reply's last byte was sent."""
-    exception: bytes | None
-    annotations: bytes
-    config: bytes | None
-    is_cut: bool
+    exception: bytes | None = None
+    annotations: bytes = b"{}"
+    config: bytes | None = None
+    is_cut: bool = False
     """Whether an annotation was cut, or something was sent that could not be seen, such as a file by its path."""
-    size: int
+    size: int = 0
 
     @property
     def is_stream(self) -> bool:
@@ -67,21 +70,30 @@ class Captured(NamedTuple):
         return is_heavy(self.size, self.request_headers, self.response_headers)
 
     def shrinks_when_read(self) -> bool:
-        return self.is_stream or any(map(may_hold_large_media, self.chunks()[:2]))
+        bodies: tuple[Chunks, Chunks] = self.request, self.response
+        return self.is_stream or any(may_hold_large_media(body[1::2]) for body in bodies)
 
-    def pack(self) -> "Captured":
-        """The same, with a stream's chunks and times in one object, which takes a quarter less memory."""
-        data = marshal.dumps((self.response, self.times), 2)  # later versions spend time looking for repeats
-        return self._replace(response=data, times=(), size=self.size - held_by(self.response) + len(data))
-
-    def chunks(self) -> tuple[list[Any], list[Any], list[float]]:
-        """New lists of the request's chunks, the response's, and their times."""
-        response, times = marshal.loads(self.response) if type(self.response) is bytes else (self.response, self.times)
-        return list(self.request), list(response), list(times)
+    def unpack(self) -> "Captured":
+        return self
 
 
-def held_by(chunks: Sequence[Any]) -> int:
-    return sum(map(len, chunks)) + CHUNK_OVERHEAD * len(chunks)
+class Packed:
+    """A `Captured` that is not decoded, as one `bytes` object. It takes less memory, and less time to free."""
+
+    __slots__ = ("_data", "id", "size")
+
+    def __init__(self, fields: tuple[Any, ...]) -> None:
+        """Takes a `Captured`'s fields as a plain tuple. Those with defaults may be left out."""
+        self.id: str = fields[0]
+        self._data = data = marshal.dumps(fields, 2)  # later versions spend time looking for repeats
+        self.size = _PACKED_OVERHEAD + len(data)
+
+    def unpack(self) -> Captured:
+        return Captured(*marshal.loads(self._data))._replace(size=self.size)
+
+
+def held_by(chunks: Chunks) -> int:
+    return sum(map(len, chunks[1::2])) + CHUNK_OVERHEAD * len(chunks) // 2
 
 
 def may_be_stream(path: str, status: int, headers: Headers) -> bool:

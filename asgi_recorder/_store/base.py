@@ -8,10 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from asgi_recorder._records.captured import Captured
+from asgi_recorder._records.captured import Captured, Packed
 from asgi_recorder._records.filters import Filter
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.queues import WriteQueue
+
+SMALL_BYTES = 8 * 1024
 
 Key = int | str
 """A record's sequence number or its id."""
@@ -54,8 +56,12 @@ class RecordStore(ABC):
     """Where records wait to be written."""
 
     @abstractmethod
-    def add(self, entry: Stored | Captured, may_block: bool = False) -> bool:
+    def add(self, entry: Stored | Captured | Packed, may_block: bool = False) -> bool:
         """Safe from any thread. False, with nothing added, asks for the call again from one that may block."""
+
+    def add_small(self, fields: tuple[Any, ...]) -> bool:
+        """A cheaper `add`, for the fields of a `Captured` of at most `SMALL_BYTES`. False asks for `add` instead."""
+        return False
 
     async def refresh(self) -> None:  # noqa: B027
         """Makes the reads that follow see what other processes have added and deleted."""

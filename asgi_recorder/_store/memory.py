@@ -4,23 +4,26 @@ import itertools
 import math
 import threading
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Collection
 from time import monotonic, perf_counter
+from typing import Any
 
 from asgi_recorder._live.hub import Hub
 from asgi_recorder._records.build import build_record
-from asgi_recorder._records.captured import Captured
+from asgi_recorder._records.captured import Captured, Packed
 from asgi_recorder._records.filters import Filter
-from asgi_recorder._records.record import Stored
+from asgi_recorder._records.record import HEAVY_BYTES, Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import SLICE_SECONDS, Pace
 from asgi_recorder._runtime.process import process
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
-from asgi_recorder._store.base import Cursor, Held, Key, RecordStore, Row
+from asgi_recorder._store.base import SMALL_BYTES, Cursor, Held, Key, RecordStore, Row
 
-Entry = Captured | Stored
+Entry = Stored | Captured | Packed
+
+_BATCH = 64
 
 _serials = itertools.count(1)
 
@@ -44,32 +47,49 @@ class MemoryStore(RecordStore):
         self._bytes = self._evicted = self._last_seq = 0
         self._shrunk_until = 0
         """No entry up to this number would shrink if it were read."""
+        self._batch: deque[tuple[Any, ...]] = deque()
+        """Small exchanges that have no number yet. Inserting many at once takes a third of the time for each."""
+        self._batch_below = -1 if settings.max_age else settings.max_bytes - _BATCH * SMALL_BYTES
 
     def add(self, entry: Entry, may_block: bool = False) -> bool:
+        self._insert_batch()
         with self._lock:
             if fits := self._bytes + entry.size <= self._max_bytes or self._fits_in_place_of_oldest(entry):
                 self._insert(self._last_seq + 1, entry)
+                self._evict()
         if not fits and not self._shrink_and_add(entry, may_block):
             return False
         if self._hub.wakers:
             self._hub.publish()
         return True
 
+    def add_small(self, fields: tuple[Any, ...]) -> bool:
+        if self._bytes > self._batch_below:
+            return False
+        self._batch.append(fields)
+        if self._hub.wakers or len(self._batch) >= _BATCH:
+            self._insert_batch()
+            self._hub.publish()
+        return True
+
     @property
     def cursor(self) -> Cursor:
+        self._insert_batch()
         return Cursor(f"{process.prefix}.{self._serial}", self._last_seq)
 
     async def numbers(self, after: int = 0) -> list[int]:
+        self._insert_batch()
         self._expire()
         with self._lock:
             return list(itertools.takewhile(after.__lt__, reversed(self._entries)))[::-1]
 
     async def get(self, key: Key) -> Stored | None:
+        self._insert_batch()
         self._expire()
         seq = key if isinstance(key, int) else self._seqs.get(key, 0)
-        if isinstance(entry := self._entries.get(seq), Captured):
-            return await self._worker.run(self._build, seq, is_heavy=entry.is_heavy)
-        return entry
+        if isinstance(entry := self._entries.get(seq), Stored | None):
+            return entry
+        return await self._worker.run(self._build, seq, is_heavy=entry.size > HEAVY_BYTES or entry.unpack().is_heavy)
 
     async def query(self, filter: Filter) -> list[Row]:
         rows, pace = [], Pace()
@@ -82,6 +102,7 @@ class MemoryStore(RecordStore):
         return rows
 
     async def delete(self, ids: Collection[str]) -> bool:
+        self._insert_batch()
         with self._lock:
             for id in ids:
                 if id in self._seqs:
@@ -90,6 +111,7 @@ class MemoryStore(RecordStore):
 
     @property
     def held(self) -> Held:
+        self._insert_batch()
         return Held(len(self._entries), self._bytes, self._evicted)
 
     def _fits_in_place_of_oldest(self, entry: Entry) -> bool:
@@ -99,10 +121,10 @@ class MemoryStore(RecordStore):
     def _shrink_and_add(self, entry: Entry, may_block: bool) -> bool:
         """Folds streams and cuts media, so that no record is evicted to keep an unread one large."""
         deadline = math.inf if may_block else perf_counter() + SLICE_SECONDS
-        if isinstance(entry, Captured) and entry.shrinks_when_read():
-            if entry.is_heavy and not may_block:
+        if captured := _if_it_shrinks(entry):
+            if captured.is_heavy and not may_block:
                 return False
-            entry = build_record(entry, self._body_limit)
+            entry = build_record(captured, self._body_limit)
         while True:
             with self._lock:
                 seq = max(self._shrunk_until + 1, next(iter(self._entries), self._last_seq + 1))
@@ -110,10 +132,11 @@ class MemoryStore(RecordStore):
                     self._shrunk_until = seq
                 if seq > self._last_seq or self._bytes + entry.size <= self._max_bytes:
                     self._insert(self._last_seq + 1, entry)
+                    self._evict()
                     return True
             if perf_counter() > deadline:
                 return False
-            if isinstance(old := self._entries.get(seq), Captured) and old.shrinks_when_read():
+            if old := _if_it_shrinks(self._entries.get(seq)):
                 if old.is_heavy and not may_block:
                     return False
                 self._build(seq)
@@ -121,10 +144,10 @@ class MemoryStore(RecordStore):
 
     def _build(self, seq: int) -> Stored | None:
         """Puts an entry's record in its place. Two threads may make it at once, with the same result."""
-        if not isinstance(entry := self._entries.get(seq), Captured):
+        if isinstance(entry := self._entries.get(seq), Stored | None):
             return entry
         try:
-            stored = build_record(entry, self._body_limit)
+            stored = build_record(entry.unpack(), self._body_limit)
         except Exception as error:
             self._faults.report("internal", error)
             stored = None
@@ -156,7 +179,6 @@ class MemoryStore(RecordStore):
         if self._max_age:
             self._deadlines[seq] = monotonic() + self._max_age - age
             self._set_timer()
-        self._evict()
 
     def _evict(self) -> None:
         entries = self._entries
@@ -185,6 +207,18 @@ class MemoryStore(RecordStore):
 
     # These take it.
 
+    def _insert_batch(self) -> None:
+        if not (batch := self._batch):
+            return
+        with self._lock:
+            while batch:
+                try:
+                    self._insert(self._last_seq + 1, Packed(batch[0]))
+                except Exception as error:
+                    self._faults.report("internal", error)
+                batch.popleft()  # only now, so that a reader in another thread waits for it
+            self._evict()
+
     def _expire(self) -> None:
         if self._deadlines:
             with self._lock:
@@ -200,3 +234,9 @@ class MemoryStore(RecordStore):
             with store._lock:
                 store._timer = None
                 store._set_timer()
+
+
+def _if_it_shrinks(entry: Entry | None) -> Captured | None:
+    if isinstance(entry, Stored | None):
+        return None
+    return captured if (captured := entry.unpack()).shrinks_when_read() else None

@@ -15,7 +15,7 @@ from typing import Any
 import anyio
 
 from asgi_recorder._live.hub import Hub
-from asgi_recorder._records.captured import Captured
+from asgi_recorder._records.captured import Captured, Packed
 from asgi_recorder._records.filters import Filter
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.log import Faults, logger
@@ -63,6 +63,7 @@ class _Copy(MemoryStore):
                 for seq, age, stored in page:
                     if seq > self._last_seq:
                         self._insert(seq, stored, age)
+                self._evict()
             self._hub.publish()
         self._last_seq, self.state = max(self._last_seq, state.last_seq), state
         self._hub.publish()
@@ -92,7 +93,7 @@ class RedisStore(RecordStore):
         self._refreshed_at = 0.0
         self._failing: set[str] = set()
 
-    def add(self, entry: Stored | Captured, may_block: bool = False) -> bool:
+    def add(self, entry: Stored | Captured | Packed, may_block: bool = False) -> bool:
         assert isinstance(entry, Stored)
         self._waiting[entry.id] = entry
         if not self.queue.put(entry, entry.size):

@@ -57,13 +57,13 @@ APPS = {
 PARTS = [
     "_capture.in_flight.InFlight.__init__",
     "_capture.in_flight.InFlight._freeze",
-    "_capture.in_flight.InFlight._drain",
-    "_capture.in_flight.InFlight._begin_replying",
+    "_capture.reading.Reading.drain",
     "_capture.in_flight.InFlight.response_start",
     "_capture.capture.Capture.reserve",
     "_capture.capture.Capture.release",
     "_pipeline.Pipeline.accept",
     "_pipeline.build_record",
+    "_pipeline.Packed",
     "_records.annotations.cut_media",
     "_records.errors.from_exception",
     "_records.captured.Captured.shrinks_when_read",
@@ -72,7 +72,9 @@ PARTS = [
     "_records.body_reader.Decompressor",
     "_records.body_reader.MediaCutter",
     "_store.memory.build_record",
+    "_store.memory.Packed",
     "_store.memory.MemoryStore.add",
+    "_store.memory.MemoryStore.add_small",
     "_store.memory.MemoryStore._insert",
     "_runtime.queues.WriteQueue.put",
 ]
@@ -135,7 +137,7 @@ async def test_the_same_messages_and_exceptions_pass(name, send_fails_at, option
 async def test_a_broken_part_costs_records_and_is_logged_once(part, monkeypatch, caplog):
     monkeypatch.setattr(f"asgi_recorder.{part}", broken)
     noticed = 0
-    for options in ({"max_bytes": 30_000, "max_records": 10}, {"max_bytes": 15_000}, {"on_record": repr}):
+    for options in ({}, {"max_bytes": 30_000, "max_records": 10}, {"max_bytes": 15_000}, {"on_record": repr}):
         recorder = Recorder(**options)
         caplog.clear()
         for app in [*APPS.values()] * 2:

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import asgi_recorder
+from asgi_recorder._capture.in_flight import ENDED
 from tests.support.asgi import (
     call,
     chat_reply,
@@ -31,7 +32,15 @@ from tests.support.asgi import (
 PACKAGE = Path(asgi_recorder.__file__).parent
 SHARED_STATE = {
     str(PACKAGE / f"{name}.py")
-    for name in ("_capture/asgi", "_capture/capture", "_capture/in_flight", "_pipeline", "_query", "_store/memory")
+    for name in (
+        "_capture/asgi",
+        "_capture/capture",
+        "_capture/in_flight",
+        "_capture/reading",
+        "_pipeline",
+        "_query",
+        "_store/memory",
+    )
 }
 
 STREAM = chat_stream("hel", "lo")
@@ -48,6 +57,10 @@ REPLIES = {
 @types.coroutine
 def pause():
     yield
+
+
+def makes_readers_wait(exchange):
+    return exchange.state is ENDED or (exchange._reading and exchange._reading.lock.locked())
 
 
 class Traffic:
@@ -80,11 +93,11 @@ class Traffic:
                 self._context.run(self._call.send, None)
 
     def holds_the_store(self):
-        return self.recorder._store._lock.locked() or self.recorder._capture._lock.locked()
+        return self.recorder._store._lock.locked() or self.recorder._capture.lock.locked()
 
     def holds_a_lock(self):
         exchanges = self.recorder._capture.exchanges.values()
-        return self.holds_the_store() or any(exchange._lock.locked() for exchange in exchanges)
+        return self.holds_the_store() or any(map(makes_readers_wait, exchanges))
 
     async def check(self, where):
         (record,) = await self.recorder.records()
@@ -183,7 +196,7 @@ async def test_a_watcher_that_finds_an_exchange_locked_is_woken_by_the_next_chun
         (exchange,) = recorder._capture.exchanges.values()
         proceed.set()
         await asyncio.sleep(0)  # "b" is sent, and the watcher is about to wake
-        with exchange._lock:
+        with exchange._reading.lock:
             await asyncio.sleep(0.05)
         proceed.set()
         assert (await subscriber.next("delta")).data["text"] == "bc"

@@ -71,7 +71,7 @@ async def test_old_records_leave_memory_with_no_request_to_notice():
 async def test_an_evicted_record_is_freed_without_the_cycle_collector():
     def count():
         return sum(
-            type(item).__name__ in ("Tap", "Captured", "BodyReader") or isinstance(item, Stored)
+            type(item).__name__ in ("Tap", "Captured", "Packed", "BodyReader") or isinstance(item, Stored)
             for item in gc.get_objects()
         )
 

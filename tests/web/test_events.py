@@ -249,6 +249,6 @@ async def test_chunks_are_not_read_one_by_one_once_the_watcher_has_left():
     go_on.set()
     await asyncio.sleep(0.01)
     (exchange,) = recorder._capture.exchanges.values()
-    assert len(exchange._response) == 50
+    assert len(exchange._response[1::2]) == 50
     finish.set()
     await task
