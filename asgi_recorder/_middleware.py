@@ -41,7 +41,7 @@ class RecorderMiddleware:
             if self._path and self._path in scope["path"]:
                 route = self._feed_route(scope, self._path)
             if route is None and self._selects(scope):
-                tap = Tap(self._capture, scope)
+                tap = Tap().begin(self._capture, scope)
         except Exception as error:
             self._capture.faults.report("internal", error)
         if tap is None:

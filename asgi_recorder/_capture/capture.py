@@ -57,6 +57,10 @@ class Capture(Generic[E]):
         """The exchanges in flight, and the bytes that are reserved for them."""
         return len(self.exchanges), len(self.exchanges) * _FIRST_RESERVATION + self._reserved
 
+    @property
+    def is_nearly_empty(self) -> bool:
+        return self._reserved < self._max_bytes // 16
+
     def reserve(self, id: str, growth: int) -> bool:
         with self.lock:
             if growth > 0 and self.levels()[1] + growth > self._max_bytes:

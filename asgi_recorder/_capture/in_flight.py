@@ -11,14 +11,14 @@ import contextlib
 from enum import IntEnum
 from functools import partial
 from time import perf_counter, time
-from typing import Any
+from typing import Any, Self
 
 from asgi_recorder._capture.capture import FIRST_ALLOWANCE, Capture
 from asgi_recorder._capture.reading import Reading
 from asgi_recorder._live.hub import Follow
 from asgi_recorder._records import errors
 from asgi_recorder._records.annotations import Annotations
-from asgi_recorder._records.captured import CHUNK_OVERHEAD, OVERHEAD, Captured, Headers, is_heavy
+from asgi_recorder._records.captured import CHUNK_OVERHEAD, OVERHEAD, Captured, Decoded, Headers, is_heavy
 from asgi_recorder._records.headers import MAX_VALUE_BYTES, RESPONSE_HEADERS, pick_query
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.loops import SLICE_SECONDS, current_loop
@@ -26,6 +26,7 @@ from asgi_recorder._runtime.process import process
 
 _SEQUENCES = (list, tuple)  # ASGI allows any iterable of headers, and reading a generator would use it up
 _NO_REPLY: tuple[int, Headers] = (0, {})
+_NO_BODY = Decoded(b"", None, False, 0, False)
 
 
 class State(IntEnum):
@@ -50,14 +51,17 @@ class InFlight:
         *("_added", "_annotations", "_checkpoint", "_reply", "_request", "_response"),
     )
 
-    def __init__(self, capture: "Capture[InFlight]", scope: Any, upstream: str | None = None) -> None:
-        """For a request that `capture.selects` chose. An `upstream` makes it outbound. This call may raise."""
+    def begin(self, capture: "Capture[InFlight]", scope: Any, upstream: str | None = None) -> Self:
+        """For a request that `capture.selects` chose. An `upstream` makes it outbound. This call may raise.
+
+        It is not `__init__`, since Python calls that by a slower way.
+        """
         kept: Headers = {}
-        if isinstance(headers := scope.get("headers"), _SEQUENCES):
+        if type(headers := scope.get("headers")) is list or isinstance(headers, _SEQUENCES):
             names = capture.request_headers
             for name, value in headers:  # servers give the names in lower case
                 if name in names:
-                    kept[name] = value[:MAX_VALUE_BYTES]
+                    kept[name] = value if len(value) < MAX_VALUE_BYTES else value[:MAX_VALUE_BYTES]
         query = pick_query(query, capture.query_names) if (query := scope.get("query_string")) else None
         self.id = id = next(process.ids)
         path = scope["path"]
@@ -76,12 +80,14 @@ class InFlight:
         self.state = RECEIVING
         self._capture = capture
         capture.exchanges[id] = self
+        return self
 
     # What the carrier calls.
 
     def request_data(self, chunk: bytes, is_last: bool) -> None:
         if chunk and self.state < ENDED:
-            self._request += (0.0, chunk)
+            self._request.append(0.0)
+            self._request.append(chunk)
             self._added += len(chunk) + CHUNK_OVERHEAD
             if self._added > self._checkpoint:
                 self.drain(is_response=False)
@@ -94,10 +100,10 @@ class InFlight:
     def response_start(self, status: int, headers: Any) -> None:
         try:
             kept = {}
-            if isinstance(headers, _SEQUENCES):
+            if type(headers) is list or isinstance(headers, _SEQUENCES):
                 for name, value in headers:  # apps may give the names in any case
                     if name in RESPONSE_HEADERS or (name := name.lower()) in RESPONSE_HEADERS:
-                        kept[name] = value[:MAX_VALUE_BYTES]
+                        kept[name] = value if len(value) < MAX_VALUE_BYTES else value[:MAX_VALUE_BYTES]
             self._reply = int(status), kept
             if self.state is RECEIVING:
                 self.request_data(b"", True)
@@ -162,20 +168,16 @@ class InFlight:
             if not self._hand_over(ending, False):
                 self._capture.worker.defer(self._hand_over, ending, True)
         except BaseException as fault:
-            self.abandon(fault, ENDED)
+            self._fail(fault)
 
     def discard(self) -> None:
         if self.state < ENDED:
             self._close()
 
-    def abandon(self, error: BaseException, until: State = SENDING_LAST) -> None:
-        """A fault of ours costs this record and nothing else. After the state `until`, it costs nothing."""
-        if self.state <= until:
-            self._capture.faults.report("internal", error)
-            with contextlib.suppress(Exception):
-                self._close()
-        if not isinstance(error, Exception):
-            raise error
+    def abandon(self, error: Exception) -> None:
+        """A fault of ours costs this record and nothing else."""
+        if self.state < ENDED:
+            self._fail(error)
 
     # What readers call, from any thread.
 
@@ -198,7 +200,7 @@ class InFlight:
         reading, self._checkpoint = self._get_reading(), 0
         if reading.lock.acquire(False):
             try:
-                if self.state < ENDED:
+                if self.state < ENDED and self._reply is not _NO_REPLY:
                     reading.read(self._reply, perf_counter() + SLICE_SECONDS)
             except Exception as error:
                 self.abandon(error)
@@ -212,14 +214,15 @@ class InFlight:
                 return None
             try:
                 reply = self._reply
-                bodies = [reading.read(start).decoded() for start in ((None, self._head[2]), reply)]
+                response = _NO_BODY if reply is _NO_REPLY else reading.read(reply).decoded()
+                bodies = [reading.read((None, self._head[2])).decoded(), response]
                 if follow:
                     reading.follows += (follow,)
                     self._checkpoint = 0
                     follow.notify()  # of a chunk that was sent since the read above
                 return self._capture.pipeline.record_so_far(self._freeze(reply, bodies, (None, False, None)))
             except Exception as error:
-                self.abandon(error, ENDED)
+                self._fail(error)
                 return None
 
     def _get_reading(self) -> Reading:
@@ -248,7 +251,7 @@ class InFlight:
                 return False
             self._close()
         except BaseException as error:
-            self.abandon(error, ENDED)
+            self._fail(error)
         finally:
             reading.lock.release()
         return True
@@ -260,6 +263,13 @@ class InFlight:
         added = (notes.to_json(), notes.config, notes.truncated) if notes else (b"{}", None, False)
         size += OVERHEAD + (notes.size if notes else 0)
         return Captured._make((*self._head, *reply, *bodies, *ending, *added, size))
+
+    def _fail(self, error: BaseException) -> None:
+        self._capture.faults.report("internal", error)
+        with contextlib.suppress(Exception):
+            self._close()
+        if not isinstance(error, Exception):
+            raise error
 
     def _close(self) -> None:
         self.state = CLOSED

@@ -15,7 +15,7 @@ from asgi_recorder._runtime.loops import SLICE_SECONDS
 from asgi_recorder._wire.media import may_hold_large_media
 
 Start = tuple[int | None, Headers]
-"""What comes before a body: its status, which is `None` for a request and 0 until a reply begins, and its headers."""
+"""What comes before a body: its status, which is `None` for a request, and its headers."""
 
 _BATCH_BYTES = 128 * 1024
 """The bytes of one body that may wait before they are read."""
@@ -40,9 +40,8 @@ class Reading:
         is_response = status is not None
         reader = self.readers.get(is_response)
         reader = reader or BodyReader(dialect_for_path(self._path), self._capture.body_limit, headers, status)
-        if status != 0 or self._chunks[1]:  # until then, the type of the reply is not known
-            self.readers[is_response] = reader
-            reader.read(self._chunks[is_response], deadline, self._emit if self.follows else None)
+        self.readers[is_response] = reader
+        reader.read(self._chunks[is_response], deadline, self._emit if self.follows else None)
         return reader
 
     def finish(self, start: Start) -> Decoded:
@@ -60,7 +59,8 @@ class Reading:
             self.read(start, deadline)
 
         held = self.held if self.readers else added
-        if self._reserve(held + (spare := min(8 * held, batch // 2))):
+        spare = batch // 2 if self._capture.is_nearly_empty else min(8 * held, batch // 2)
+        if self._reserve(held + spare):
             return spare
         reader = self.read(start, deadline)
         if not self._reserve(held := self.held):

@@ -2,6 +2,7 @@
 
 import marshal
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from asgi_recorder._dialects import dialect_for_path
@@ -82,14 +83,21 @@ class Packed:
 
     __slots__ = ("_data", "id", "size")
 
-    def __init__(self, fields: tuple[Any, ...]) -> None:
-        """Takes a `Captured`'s fields as a plain tuple. Those with defaults may be left out."""
-        self.id: str = fields[0]
-        self._data = data = marshal.dumps(fields, 2)  # later versions spend time looking for repeats
-        self.size = _PACKED_OVERHEAD + len(data)
+    def __init__(self, data: bytes, id: str | None = None) -> None:
+        self._data, self.size = data, _PACKED_OVERHEAD + len(data)
+        self.id: str = id or marshal.loads(data)[0]
 
     def unpack(self) -> Captured:
         return Captured(*marshal.loads(self._data))._replace(size=self.size)
+
+
+def pack(*exchanges: tuple[Any, ...]) -> list[bytes]:
+    """Takes the fields of each `Captured` as a plain tuple. Those with defaults may be left out."""
+    try:
+        return list(map(marshal.dumps, exchanges, repeat(2)))  # later versions spend time looking for repeats
+    except ValueError:  # it refuses a subclass of `str`, such as `http.HTTPMethod`
+        plain = (["".join(field) if isinstance(field, str) else field for field in fields] for fields in exchanges)
+        return list(map(marshal.dumps, plain, repeat(2)))
 
 
 def held_by(chunks: Chunks) -> int:

@@ -13,7 +13,7 @@ class _Process:
     def renew(self) -> None:
         self.prefix = secrets.token_hex(6)
         self.name = f"{socket.gethostname()}:{os.getpid()}"
-        self.ids = map(f"{self.prefix}-%d".__mod__, itertools.count(1))
+        self.ids = map(f"{self.prefix}-".__add__, map(repr, itertools.count(1)))
 
 
 process = _Process()

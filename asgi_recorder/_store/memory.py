@@ -11,7 +11,7 @@ from typing import Any
 
 from asgi_recorder._live.hub import Hub
 from asgi_recorder._records.build import build_record
-from asgi_recorder._records.captured import Captured, Packed
+from asgi_recorder._records.captured import Captured, Packed, pack
 from asgi_recorder._records.filters import Filter
 from asgi_recorder._records.record import HEAVY_BYTES, Stored
 from asgi_recorder._runtime.log import Faults
@@ -24,6 +24,7 @@ from asgi_recorder._store.base import SMALL_BYTES, Cursor, Held, Key, RecordStor
 Entry = Stored | Captured | Packed
 
 _BATCH = 64
+_MAX_UNNUMBERED = 1024  # numbering them takes a few milliseconds
 
 _serials = itertools.count(1)
 
@@ -47,12 +48,17 @@ class MemoryStore(RecordStore):
         self._bytes = self._evicted = self._last_seq = 0
         self._shrunk_until = 0
         """No entry up to this number would shrink if it were read."""
-        self._batch: deque[tuple[Any, ...]] = deque()
-        """Small exchanges that have no number yet. Inserting many at once takes a third of the time for each."""
-        self._batch_below = -1 if settings.max_age else settings.max_bytes - _BATCH * SMALL_BYTES
+        # Small exchanges wait in two steps, so that one which nobody reads costs little. They are packed a batch at a
+        # time, while the processor's caches are warm, and get numbers and index entries when somebody looks.
+        self._batch: list[tuple[Any, ...]] = []
+        self._unnumbered: deque[bytes] = deque(maxlen=settings.max_records)
+        self._unnumbered_count = 0
+        """With those that have been pushed out again."""
+        most_waiting = _BATCH + min(settings.max_records, _MAX_UNNUMBERED)
+        self._batch_below = -1 if settings.max_age else settings.max_bytes - most_waiting * SMALL_BYTES
 
     def add(self, entry: Entry, may_block: bool = False) -> bool:
-        self._insert_batch()
+        self._number_waiting()
         with self._lock:
             if fits := self._bytes + entry.size <= self._max_bytes or self._fits_in_place_of_oldest(entry):
                 self._insert(self._last_seq + 1, entry)
@@ -67,24 +73,27 @@ class MemoryStore(RecordStore):
         if self._bytes > self._batch_below:
             return False
         self._batch.append(fields)
-        if self._hub.wakers or len(self._batch) >= _BATCH:
-            self._insert_batch()
+        if len(self._batch) >= _BATCH:
+            with self._lock:
+                self._pack_batch()
+        if self._hub.wakers or len(self._unnumbered) >= _MAX_UNNUMBERED:
+            self._number_waiting()
             self._hub.publish()
         return True
 
     @property
     def cursor(self) -> Cursor:
-        self._insert_batch()
+        self._number_waiting()
         return Cursor(f"{process.prefix}.{self._serial}", self._last_seq)
 
     async def numbers(self, after: int = 0) -> list[int]:
-        self._insert_batch()
+        self._number_waiting()
         self._expire()
         with self._lock:
             return list(itertools.takewhile(after.__lt__, reversed(self._entries)))[::-1]
 
     async def get(self, key: Key) -> Stored | None:
-        self._insert_batch()
+        self._number_waiting()
         self._expire()
         seq = key if isinstance(key, int) else self._seqs.get(key, 0)
         if isinstance(entry := self._entries.get(seq), Stored | None):
@@ -102,7 +111,7 @@ class MemoryStore(RecordStore):
         return rows
 
     async def delete(self, ids: Collection[str]) -> bool:
-        self._insert_batch()
+        self._number_waiting()
         with self._lock:
             for id in ids:
                 if id in self._seqs:
@@ -111,7 +120,7 @@ class MemoryStore(RecordStore):
 
     @property
     def held(self) -> Held:
-        self._insert_batch()
+        self._number_waiting()
         return Held(len(self._entries), self._bytes, self._evicted)
 
     def _fits_in_place_of_oldest(self, entry: Entry) -> bool:
@@ -162,6 +171,16 @@ class MemoryStore(RecordStore):
 
     # These need the lock.
 
+    def _pack_batch(self) -> None:
+        batch = self._batch[:]  # other threads may append to it
+        try:
+            self._unnumbered += pack(*batch)
+            self._unnumbered_count += len(batch)
+        except Exception as error:
+            self._faults.report("internal", error, len(batch))
+        del self._batch[: len(batch)]
+        self._evict()
+
     def _insert(self, seq: int, entry: Entry, age: float = 0.0) -> None:
         self._last_seq = seq
         if entry.size > self._max_bytes:
@@ -182,7 +201,7 @@ class MemoryStore(RecordStore):
 
     def _evict(self) -> None:
         entries = self._entries
-        while len(entries) > self._max_records or self._bytes > self._max_bytes:
+        while len(entries) + len(self._unnumbered) > self._max_records or self._bytes > self._max_bytes:
             self._remove(next(iter(entries)))
             self._evicted += 1
 
@@ -207,17 +226,19 @@ class MemoryStore(RecordStore):
 
     # These take it.
 
-    def _insert_batch(self) -> None:
-        if not (batch := self._batch):
-            return
-        with self._lock:
-            while batch:
+    def _number_waiting(self) -> None:
+        if self._batch or self._unnumbered_count:
+            with self._lock:
+                self._pack_batch()
+                pushed_out = self._unnumbered_count - len(self._unnumbered)
+                self._last_seq, self._evicted = self._last_seq + pushed_out, self._evicted + pushed_out
                 try:
-                    self._insert(self._last_seq + 1, Packed(batch[0]))
+                    while self._unnumbered:
+                        self._insert(self._last_seq + 1, Packed(self._unnumbered.popleft()))
                 except Exception as error:
                     self._faults.report("internal", error)
-                batch.popleft()  # only now, so that a reader in another thread waits for it
-            self._evict()
+                self._unnumbered_count = len(self._unnumbered)  # last, so that other readers wait for the lock
+                self._evict()
 
     def _expire(self) -> None:
         if self._deadlines:

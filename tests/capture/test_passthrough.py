@@ -55,7 +55,7 @@ APPS = {
 }
 
 PARTS = [
-    "_capture.in_flight.InFlight.__init__",
+    "_capture.in_flight.InFlight.begin",
     "_capture.in_flight.InFlight._freeze",
     "_capture.reading.Reading.drain",
     "_capture.in_flight.InFlight.response_start",
@@ -73,6 +73,7 @@ PARTS = [
     "_records.body_reader.MediaCutter",
     "_store.memory.build_record",
     "_store.memory.Packed",
+    "_store.memory.pack",
     "_store.memory.MemoryStore.add",
     "_store.memory.MemoryStore.add_small",
     "_store.memory.MemoryStore._insert",

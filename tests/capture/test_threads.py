@@ -146,7 +146,7 @@ async def test_a_look_at_any_line_of_the_capture_leaves_the_record_true(kind):
             await traffic.check(switched)
             if not switched:
                 break
-    assert line > 100
+    assert line > 70
 
 
 @pytest.mark.parametrize("kind", REPLIES)

@@ -1,12 +1,13 @@
 import asyncio
 import gc
 import threading
+from http import HTTPMethod
 
 import pytest
 
 from asgi_recorder import RecorderMiddleware
 from asgi_recorder._records.record import Stored
-from tests.support.asgi import call, chat_reply, chat_stream, host, listed, memory, question, recorded, text_of
+from tests.support.asgi import CHAT, call, chat_reply, chat_stream, host, listed, memory, question, recorded, text_of
 from tests.support.servers import eventually
 
 
@@ -107,3 +108,24 @@ async def test_records_from_many_threads_are_all_kept_while_a_reader_reads():
     assert {text_of(record) for record in seen} == {"ab" * 20}
     figures = await memory(app)
     assert (figures["in_flight_bytes"], figures["dropped"]["internal"]) == (0, 0)
+
+
+@pytest.mark.parametrize("max_records", [1, 100, 1000, 1500])
+async def test_small_exchanges_that_nobody_read_keep_their_order_numbers_and_count(max_records):
+    recorder, app = recorded(max_records=max_records)
+    for number in range(2500):
+        await call(app, body=question("large " * 2000 * (number % 1300 == 7), str(number)), method=HTTPMethod.POST)
+    assert [record.model for record in await recorder.records()] == list(map(str, range(2500 - max_records, 2500)))
+    assert ((await memory(app))["evicted"], recorder._store.cursor.seq) == (2500 - max_records, 2500)
+
+
+async def test_no_credential_stays_in_memory_while_a_small_exchange_waits_to_be_read():
+    recorder, app = recorded(host(headers=[(b"set-cookie", b"s3cr3t")]))
+    await call(app, target=CHAT + "?key=s3cr3t", headers={"authorization": "s3cr3t", "user-agent": "agent"})
+    held, pending = {}, [recorder._store, recorder._capture]
+    while pending:
+        if id(item := pending.pop()) not in held and not callable(item):
+            held[id(item)] = item
+            pending += gc.get_referents(item)
+    texts = str([item for item in held.values() if isinstance(item, bytes | str)])
+    assert "agent" in texts and "s3cr3t" not in texts
