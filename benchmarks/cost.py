@@ -9,6 +9,10 @@ from functools import partial
 from benchmarks import harness
 from benchmarks.harness import request
 
+# Whether glibc returns a large body's memory to the system, and takes it again for the next request, depends on what
+# lies at the top of the heap. That differs from one process to the next, and can double a host's cost.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+
 
 @dataclass
 class Case:
@@ -53,7 +57,7 @@ async def cpu_per_request(server, case, count, seen=()):
 async def measure(case, stack, rounds):
     variants = {"bare": None, "recorder": case.options} | ({"usual": "usual"} if case.with_usual else {})
     async with contextlib.AsyncExitStack() as exits:
-        servers = {name: exits.enter_context(harness.host(variant, stack)) for name, variant in variants.items()}
+        servers = {name: exits.enter_context(harness.host(variant, stack, env=STEADY_HEAP)) for name, variant in variants.items()}
         recorded = servers["recorder"]
         seen = await exits.enter_async_context(harness.subscribers(recorded.port, case.subscribers, case.query))
         runs = {}

@@ -25,12 +25,12 @@ def machine():
 
 
 @contextlib.contextmanager
-def host(recorder=None, stack="h11", flags=()):
+def host(recorder=None, stack="h11", flags=(), env=()):
     """`recorder` is `None` for a bare host, "usual" for a `BaseHTTPMiddleware` logger, or the recorder's keywords."""
     command = (sys.executable, "-m", "uvicorn", "--factory", "benchmarks.hosts:create", "--port", "{port}")
     quiet = ("--no-access-log", "--timeout-keep-alive", "600")
     with tempfile.TemporaryDirectory() as state:
-        env = {"BENCHMARK_RECORDER": json.dumps(recorder), "XDG_STATE_HOME": state}
+        env = {"BENCHMARK_RECORDER": json.dumps(recorder), "XDG_STATE_HOME": state, **dict(env)}
         with spawn(*command, *STACKS[stack], *quiet, *flags, env=env) as server:
             yield server
 

@@ -4,18 +4,26 @@ import asyncio
 import gc
 import itertools
 import json
+import logging
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import anyio
 
 from asgi_recorder import RecorderMiddleware
 from benchmarks.hosts import REPLY, frames
-from tests.support.asgi import call, get, host, question
+from tests.support.asgi import call, get, host, listed, question
 
 MIB = 2**20
 PROSE = "What is the capital of Frånce? "
 READS = {"list": "", "search": "?q=abs%C3%A9nt", "summaries": "?summary=true", "stats": "/stats"}
+VECTORS = json.dumps({"data": [{"embedding": [0.0123456789] * 1536}] * 48}).encode()
+STORES = {
+    "200-chunk streams, not yet folded": (host(*(frame.encode() for frame in frames(200))), question(), 1000),
+    "60 KB prompts": (host(REPLY), question(PROSE * 1700), 1000),
+    "1 MB embeddings": (host(VECTORS), question(), 64),
+}
 
 
 async def discard(message):
@@ -35,43 +43,50 @@ async def longest_stall(work):
 
 
 async def fill(app, body, count, scale):
+    anyio.current_time()  # as the middleware does at start-up, which there is none of here
     wrapped = RecorderMiddleware(app, token="t", allow_local=True, max_records=1000 * scale, max_bytes=64 * MIB * scale)
     for _ in range(count * scale):
         await call(wrapped, body=bytes(bytearray(body)))
-    gc.collect()  # the store of the run before
+    gc.collect()
     return wrapped
 
 
-def show(name, stalls):
+async def read_store(name, scale, first):
+    """The first read folds, so each run begins with another."""
+    app, routes = await fill(*STORES[name], scale), list(READS.values())
+    routes = [*routes[first:], *routes[:first]]
+    stalls = [await longest_stall(get(app, route, on_send=discard)) for route in routes]
+    (newest,) = await listed(app, "?limit=1&summary=true")
+    return max(*stalls, await longest_stall(get(app, f"/{newest['id']}/turns", on_send=discard)))
+
+
+async def record_large(name, _):
+    image = [{"type": "image_url", "image_url": {"url": "data:image/png;base64," + "QUJD" * 5 * MIB}}]
+    app, body = await fill(host(REPLY), b"", 0, 1), question(image if name == "image" else PROSE * 580_000)
+
+    async def record():
+        await call(app, body=body)
+        await get(app, on_send=discard)
+
+    return await longest_stall(record())
+
+
+def run_quietly(case, *arguments):
+    logging.getLogger("asgi_recorder").setLevel(logging.ERROR)
+    return asyncio.run(case(*arguments))
+
+
+def show(name, case, *arguments):
+    """Each run has a new process. In an old one, glibc may pause to return the last run's store to the system."""
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        stalls = [pool.submit(run_quietly, case, *arguments, run).result() for run in range(3)]
     print(f"| {name} | {statistics.median(stalls):.1f} | {max(stalls):.1f} |", flush=True)
 
 
 async def main(arguments):
     print("\nLongest stall of the event loop in ms, median and worst of 3 runs\n")
     print("| Case | Median | Worst |\n| --- | --- | --- |")
-    anyio.current_time()  # as the middleware does at start-up, which there is none of here
-    vectors = json.dumps({"data": [{"embedding": [0.0123456789] * 1536}] * 48}).encode()
-    stores = {
-        "200-chunk streams, not yet folded": (host(*(frame.encode() for frame in frames(200))), question(), 1000),
-        "60 KB prompts": (host(REPLY), question(PROSE * 1700), 1000),
-        "1 MB embeddings": (host(vectors), question(), 64),
-    }
-    for (name, store), scale in itertools.product(stores.items(), (1, 10)):
-        stalls = []
-        for first in range(3):
-            # The first read folds, so each run begins with another.
-            app = None
-            app, routes = await fill(*store, scale), list(READS.values())
-            reads = routes[first:] + routes[:first]
-            stalls.append(max([await longest_stall(get(app, route, on_send=discard)) for route in reads]))
-        show(f"{', '.join(READS)}: {store[2] * scale:,} {name}", stalls)
-
-    image = [{"type": "image_url", "image_url": {"url": "data:image/png;base64," + "QUJD" * 5 * MIB}}]
-    for name, body in {"image": question(image), "prompt": question(PROSE * 580_000)}.items():
-        app = await fill(host(REPLY), b"", 0, 1)
-
-        async def record(app=app, body=body):
-            await call(app, body=body)
-            await get(app, on_send=discard)
-
-        show(f"record and list a 20 MB {name}, in one message", [await longest_stall(record()) for _ in range(3)])
+    for name, scale in itertools.product(STORES, (1, 10)):
+        show(f"{', '.join(READS)}, turns: {STORES[name][2] * scale:,} {name}", read_store, name, scale)
+    for name in ("image", "prompt"):
+        show(f"record and list a 20 MB {name}, in one message", record_large, name)

@@ -27,7 +27,11 @@ def _integer(text: str) -> int | _Number:
     return int(text) if len(text) < 100 and text != "-0" else _Number(text)
 
 
-_EXACT = json.JSONDecoder(parse_float=_Number, parse_int=_integer, strict=False)
+def _float(text: str) -> float:
+    return value if repr(value := float(text)) == text and "e" not in text else _Number(text)
+
+
+_EXACT = json.JSONDecoder(parse_float=_float, parse_int=_integer, strict=False)
 
 
 def loads(data: bytes | str) -> Any:

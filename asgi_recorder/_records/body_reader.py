@@ -98,6 +98,9 @@ class BodyReader:
         self._on_delta = on_delta
         self._take(b"", last=True)
         self._on_delta = None
+        if self._clip.skipped and self._limit > _LEAST_CEILING:
+            # Its shape is lost in any case, and parsing twice the limit would hold the GIL for too long.
+            self._clip.lower(self._limit - _SNIFF_BYTES)
         return self.decoded()
 
     def decoded(self) -> Decoded:
