@@ -57,7 +57,10 @@ async def cpu_per_request(server, case, count, seen=()):
 async def measure(case, stack, rounds):
     variants = {"bare": None, "recorder": case.options} | ({"usual": "usual"} if case.with_usual else {})
     async with contextlib.AsyncExitStack() as exits:
-        servers = {name: exits.enter_context(harness.host(variant, stack, env=STEADY_HEAP)) for name, variant in variants.items()}
+        servers = {
+            name: exits.enter_context(harness.host(variant, stack, env=STEADY_HEAP))
+            for name, variant in variants.items()
+        }
         recorded = servers["recorder"]
         seen = await exits.enter_async_context(harness.subscribers(recorded.port, case.subscribers, case.query))
         runs = {}

@@ -45,8 +45,8 @@ def peak():
 
 
 def held_by_the_recorder():
-    snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/asgi_recorder/*")])
-    return sum(trace.size for trace in snapshot.traces)
+    files = tracemalloc.take_snapshot().statistics("filename")
+    return sum(file.size for file in files if "/asgi_recorder/" in file.traceback[0].filename)
 
 
 def upload(prefix, block, count, suffix):

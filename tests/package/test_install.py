@@ -1,6 +1,7 @@
 """Installs the project as a stranger would. `scripts/test-package` runs these; the git URL gives the last commit."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -34,16 +35,30 @@ def uv(*arguments):
     return run(sys.executable, "-m", "uv", "--no-config", *arguments)
 
 
-@pytest.fixture
-def install(tmp_path):
-    def install(version, *requirements):
-        is_this_one = version == "{}.{}".format(*sys.version_info)
-        uv("venv", "--python", sys.executable if is_this_one else program(f"python{version}"), tmp_path / "venv")
-        uv("pip", "install", "--python", tmp_path / "venv", *requirements)
-        return tmp_path / "venv" / "bin" / "python"
+@pytest.fixture(scope="module")
+def install(tmp_path_factory):
+    """Gives a Python that has exactly these requirements.
 
-    yield install
-    shutil.rmtree(tmp_path / "venv", ignore_errors=True)
+    Each version has one environment, and its bytecode is kept outside it. So a package is compiled once, however often
+    it is removed and installed again.
+    """
+    folder = tmp_path_factory.mktemp("environments")
+
+    def install(version, *requirements):
+        if not (folder / version).exists():
+            is_this_one = version == "{}.{}".format(*sys.version_info)
+            uv("venv", "--python", sys.executable if is_this_one else program(f"python{version}"), folder / version)
+        uv("pip", "install", "--python", folder / version, "--exact", "--upgrade", *requirements)
+        return folder / version / "bin" / "python"
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPYCACHEPREFIX", str(folder / "bytecode"))
+        yield install
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def in_one_process(versions):
+    return [pytest.param(version, marks=pytest.mark.xdist_group(version)) for version in versions]
 
 
 @pytest.fixture(scope="module")
@@ -67,14 +82,15 @@ def given(tmp_path_factory):
 
 @pytest.mark.parametrize("extra", ["core", *PROJECT["optional-dependencies"]])
 @pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.parametrize("version", PYTHONS)
+@pytest.mark.parametrize("version", in_one_process(PYTHONS))
 def test_each_extra_works_by_itself(version, source, extra, install, sources, given, tmp_path):
     python = install(version, f"asgi-recorder{'' if extra == 'core' else f'[{extra}]'} @ {sources[source]}")
     if extra == "core":
         names = {package["name"] for package in json.loads(uv("pip", "list", "--python", python, "--format", "json"))}
         assert names - THEIRS == {"asgi-recorder", "anyio", "orjson", "starlette"}
     arguments = ("everything" if extra == "all" else extra, json.dumps(given | {"port": str(free_port())}))
-    run(python, "-I", Path(__file__).with_name("user.py"), *arguments, cwd=tmp_path, timeout=240)
+    isolated = "-I", "-X", f"pycache_prefix={os.environ['PYTHONPYCACHEPREFIX']}"
+    run(python, *isolated, Path(__file__).with_name("user.py"), *arguments, cwd=tmp_path, timeout=240)
 
 
 TEST_TOOLS = (
@@ -88,17 +104,30 @@ TEST_TOOLS = (
     "openai",
     "anthropic",
 )
+CORE_TESTS = [
+    *(f"tests/{name}" for name in ("common", "wire", "folding", "dialects", "records", "capture", "web")),
+    *(
+        "tests/store/test_memory.py",
+        "tests/outputs/test_on_record.py",
+        "tests/test_privacy.py",
+        "tests/test_settings.py",
+    ),
+    "--ignore=tests/capture/test_transport.py",
+]
 
 
 def run_the_recorders_tests(python, *arguments):
-    return run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/recorder", *arguments, cwd=ROOT)
+    return run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *CORE_TESTS, *arguments, cwd=ROOT)
 
 
-@pytest.mark.parametrize("version", PYTHONS[1:])
+@pytest.mark.parametrize("version", in_one_process(PYTHONS[1:]))
 def test_the_recorders_tests_pass_on_later_pythons(version, install, sources):
-    run_the_recorders_tests(install(version, sources["wheel"], *TEST_TOOLS, "trio"))
+    run_the_recorders_tests(
+        install(version, sources["wheel"], *TEST_TOOLS, "trio", "--constraint", ROOT / "requirements-dev.txt")
+    )
 
 
+@pytest.mark.xdist_group(PYTHONS[0])
 def test_the_recorders_tests_pass_at_the_oldest_dependencies(install, sources):
     python = install(PYTHONS[0], sources["wheel"], *TEST_TOOLS, "trio<0.22", "httpx<0.27")
     # Afterwards and by force, since the tests' own tools ask for a newer anyio than they use here.
@@ -106,5 +135,5 @@ def test_the_recorders_tests_pass_at_the_oldest_dependencies(install, sources):
     uv("pip", "install", "--python", python, "--no-deps", *floors)
     # That Starlette cannot route to a mount under today's uvicorn with a root path, with or without us.
     unroutable = "test_recording_and_the_feed_work_under_a_root_path_and_a_mount[/api-/llm]"
-    arguments = ("--deselect", f"tests/recorder/test_passthrough.py::{unroutable}")
+    arguments = ("--deselect", f"tests/capture/test_passthrough.py::{unroutable}")
     run_the_recorders_tests(python, *arguments, "-W", "default")
