@@ -121,7 +121,7 @@ class InFlight:
 
     def unsend(self, chunk: object) -> None:
         """Takes back the last chunk, which the connection refused."""
-        if (lock := self._get_reading().lock).acquire(False):
+        if self.state < ENDED and (lock := self._get_reading().lock).acquire(False):
             if self._response and self._response[-1] == chunk:
                 del self._response[-2:]
             lock.release()

@@ -33,7 +33,7 @@ _RECORD_START = re.compile(r'\{"id": ?"')
 _NOT_BETWEEN = re.compile(r"[^\s\ufeff\x00\x1a\x1e,]")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _BLANKS = " \t\r\n\ufeff\x00\x1a\x1e"
-_MAX_RESCUES = 8
+_MAX_BREAKS_IN_LINE = 8
 _NOT_UTF8 = "it is not UTF-8, so save the file in that encoding"
 _NOT_JSON = "it is cut short, or is not valid JSON"
 
@@ -111,7 +111,7 @@ def _values(text: str, number: int) -> Iterator[Stored | BadLine]:
 def _damaged(line: str, number: int) -> Iterator[Stored | BadLine]:
     """A line may hold several records, or part of one and then those of the writer that came after a crash."""
     position = breaks = 0
-    while position < len(line) and breaks < _MAX_RESCUES:
+    while position < len(line) and breaks < _MAX_BREAKS_IN_LINE:
         try:
             value, end = _decode(line, position)
             reason = _NOT_UTF8 if _has_undecoded(line[position:end]) else ""

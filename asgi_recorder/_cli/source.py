@@ -17,7 +17,7 @@ from asgi_recorder._records.stats import Stats
 from asgi_recorder.client import Client
 from asgi_recorder.client._service import Parameters
 
-_MAX_COMPLAINTS = 20
+_MAX_REPORTED_LINES = 20
 
 
 class Source:
@@ -131,17 +131,17 @@ def _best(records: list[Record], id: str) -> list[Record]:
 def _read(path: str) -> Iterator[Stored]:
     """A bad line costs no other. Only a file that has no good one is a mistake."""
     name = "standard input" if path == "-" else path
-    unsaid: list[str] = []
+    unreported: list[str] = []
     good = bad = 0
     for item in read_file(path):
         if isinstance(item, Stored):
             good += 1
             yield item
-        elif (bad := bad + 1) <= _MAX_COMPLAINTS:
-            unsaid.append(f"line {item.number}: {item.reason}")
-        while good and unsaid:
-            say(f"{name}, {unsaid.pop(0)}; skipped.")
-    if unsaid:
-        raise click.ClickException(f"{name} holds no records; {unsaid[0]}.")
-    if bad > _MAX_COMPLAINTS:
-        say(f"{name}: {bad - _MAX_COMPLAINTS} more bad lines were skipped.")
+        elif (bad := bad + 1) <= _MAX_REPORTED_LINES:
+            unreported.append(f"line {item.number}: {item.reason}")
+        while good and unreported:
+            say(f"{name}, {unreported.pop(0)}; skipped.")
+    if unreported:
+        raise click.ClickException(f"{name} holds no records; {unreported[0]}.")
+    if bad > _MAX_REPORTED_LINES:
+        say(f"{name}: {bad - _MAX_REPORTED_LINES} more bad lines were skipped.")

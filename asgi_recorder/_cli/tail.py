@@ -37,7 +37,7 @@ def tail(source: Source, include_existing: bool, live: bool, as_json: bool | Non
     """
     include_existing = include_existing or any(name == "limit" for name, _ in source.parameters)
     view = _Lines() if wants_json(as_json) else _Screen(console())
-    _leave_with_the_reader()
+    _exit_when_pipe_closes()
     was_lost = False
     with contextlib.closing(source.client._notices(source.parameters, include_existing, live)) as notices:
         for notice in notices:
@@ -63,7 +63,7 @@ def _remark(notice: Notice, was_lost: bool) -> str:
     return "Connected again." if was_lost else ""
 
 
-def _leave_with_the_reader() -> None:
+def _exit_when_pipe_closes() -> None:
     """Otherwise `tail | head -1` would learn that `head` has gone only with the next record, which may never come."""
 
     def watch() -> None:

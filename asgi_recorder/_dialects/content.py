@@ -117,7 +117,7 @@ def citations(values: Any) -> tuple[Citation, ...]:
     for value in as_list(values):
         cited = member(value, "url_citation") or value
         title = as_text(first(cited, "title", "document_title", "filename"))
-        citation = Citation(title, as_text(member(cited, "url")), as_text(member(cited, "cited_text")))
+        citation = Citation(title, as_text(member(cited, "url")), as_text(first(cited, "cited_text", "page_age")))
         found.append(citation if citation != Citation() else Citation(text=as_text(value)))
     return tuple(dict.fromkeys(found))
 

@@ -30,6 +30,8 @@ def transcript(record: Record) -> tuple[list[Section], list[Section]]:
         [section for turn in turns if turn.source == source for section in sections(turn)]
         for source in ("request", "response")
     )
+    if record.response and not any(turn.parts for turn in turns if turn.source == "response" and turn.role != "error"):
+        answered.insert(0, _code("response", JsonText(record.response)))  # it may say why it has no content
     annotations = dict(record.annotations)
     if isinstance(annotations.get("prompt"), str):
         asked.append(Section("templated prompt", annotations.pop("prompt")))

@@ -71,8 +71,8 @@ class Fold(ABC):
         self.signals = signals
         self.head = Fields(budget)
         self.repeatable: tuple[str, Text] | None = None
-        """Set by `apply` to a key and a text, when the event again with another string at that key would do
-        nothing but add that string to that text."""
+        """For the fast path: `apply` sets a key and a text if the same event, with another string at that key,
+        would do nothing but add that string to that text."""
         self._usage = b""
 
     @staticmethod

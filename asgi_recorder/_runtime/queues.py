@@ -30,7 +30,7 @@ class WriteQueue(Generic[T]):
         self._max_bytes = min(max_bytes, _MAX_QUEUE_BYTES)
         self._queue: deque[tuple[T, int]] = deque()
         self._changed = threading.Condition()
-        self._hurry = threading.Event()
+        self._write_now = threading.Event()
         self._thread: threading.Thread | None = None
         self._accepted = self._written = 0
         self._bytes = 0
@@ -60,7 +60,7 @@ class WriteQueue(Generic[T]):
         with self._changed:
             due = self._accepted
             if self._written < due:
-                self._hurry.set()
+                self._write_now.set()
             return self._changed.wait_for(lambda: self._written >= due, timeout)
 
     def _wake_thread(self) -> None:
@@ -76,8 +76,8 @@ class WriteQueue(Generic[T]):
                 if not self._changed.wait_for(lambda: self._queue, _IDLE_SECONDS):
                     self._thread = None
                     return
-            self._hurry.wait(_LINGER_SECONDS)  # waking once for many records costs far less
-            self._hurry.clear()
+            self._write_now.wait(_LINGER_SECONDS)  # waking once for many records costs far less
+            self._write_now.clear()
             while self._write_batch() >= _BATCH_BYTES:
                 pass
 

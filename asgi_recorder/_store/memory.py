@@ -1,4 +1,4 @@
-"""The store in memory. No slow work is done under its lock."""
+"""The store in memory. No body is read under its lock."""
 
 import itertools
 import math
@@ -53,8 +53,9 @@ class MemoryStore(RecordStore):
         self._batch: list[tuple[Any, ...]] = []
         self._unnumbered: deque[bytes] = deque(maxlen=settings.max_records)
         self._unnumbered_count = 0
-        """With those that have been pushed out again."""
-        most_waiting = _BATCH + min(settings.max_records, _MAX_UNNUMBERED)
+        """It counts also those that `maxlen` has evicted."""
+        self._max_unnumbered = settings.max_records if settings.max_records <= _MAX_UNNUMBERED else 0
+        most_waiting = _BATCH + self._max_unnumbered
         self._batch_below = -1 if settings.max_age else settings.max_bytes - most_waiting * SMALL_BYTES
 
     def add(self, entry: Entry, may_block: bool = False) -> bool:
@@ -76,7 +77,7 @@ class MemoryStore(RecordStore):
         if len(self._batch) >= _BATCH:
             with self._lock:
                 self._pack_batch()
-        if self._hub.wakers or len(self._unnumbered) >= _MAX_UNNUMBERED:
+        if self._hub.wakers or len(self._unnumbered) > self._max_unnumbered:
             self._number_waiting()
             self._hub.publish()
         return True
@@ -230,8 +231,8 @@ class MemoryStore(RecordStore):
         if self._batch or self._unnumbered_count:
             with self._lock:
                 self._pack_batch()
-                pushed_out = self._unnumbered_count - len(self._unnumbered)
-                self._last_seq, self._evicted = self._last_seq + pushed_out, self._evicted + pushed_out
+                evicted = self._unnumbered_count - len(self._unnumbered)
+                self._last_seq, self._evicted = self._last_seq + evicted, self._evicted + evicted
                 try:
                     while self._unnumbered:
                         self._insert(self._last_seq + 1, Packed(self._unnumbered.popleft()))

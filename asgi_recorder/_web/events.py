@@ -92,11 +92,8 @@ class Subscription:
             missed = None if await self._start_over() else 0
         elif self.include_existing:
             limit = self.query.filter.limit or 0
-            keys = (
-                [row.key for row in await self._store.query(self.query.filter)]
-                if limit
-                else await self._store.numbers()
-            )
+            rows = await self._store.query(self.query.filter) if limit else None
+            keys = await self._store.numbers() if rows is None else [row.key for row in rows]
             seqs = [key for key in keys if isinstance(key, int) and key <= self._position][-limit:]
             missed = sum([not await self._send_record("existing_request", seq) for seq in seqs])
         self._is_degraded = self._store.degraded

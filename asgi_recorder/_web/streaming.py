@@ -9,7 +9,7 @@ from asgi_recorder._web.replies import HEADERS
 from asgi_recorder._web.shutdown import on_shutdown
 
 _BUFFER_BYTES = 64 * 1024
-_GOODBYE_SECONDS = 0.5
+_CLOSING_SECONDS = 0.5
 
 
 class Writer:
@@ -64,7 +64,7 @@ class Streamed:
             with anyio.move_on_after(self._seconds):
                 await shutdown.wait()
             if not self._endless:
-                await anyio.sleep(_GOODBYE_SECONDS)
+                await anyio.sleep(_CLOSING_SECONDS)
             tasks.cancel_scope.cancel()
 
         try:
@@ -89,7 +89,7 @@ class Streamed:
     async def _hang_up(self, receive: Receive, send: Send) -> None:
         """A feed may end anywhere. A list that was cut short must not look whole."""
         if self._endless:
-            with anyio.move_on_after(_GOODBYE_SECONDS):
+            with anyio.move_on_after(_CLOSING_SECONDS):
                 await send({"type": "http.response.body", "body": b""})
                 return
         # ASGI has no way to drop a connection, and uvicorn would wait for ever on a client that reads nothing.

@@ -19,7 +19,7 @@ RENEW_SECONDS = 60.0
 _MAX_EVENT_BYTES = 256 * 2**20
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 5.0
 _RECORD_EVENTS = ("existing_request", "new_request", "request_started")
-_PASSING_STATUSES = (None, 408, 429, 500, 502, 503, 504)
+_RETRIED_STATUSES = (None, 408, 429, 500, 502, 503, 504)
 
 OnGap = Callable[[int | None], object]
 
@@ -50,8 +50,8 @@ class Follower:
             headers[b"last-event-id"] = self._last_id.encode()
         existing = [("include_existing", "true")] * (self._include_existing and not self._has_begun)
         # Docker Model Runner sends no ids or keep-alives: its silence is no fault, and leaving would lose records.
-        patience = None if self._has_begun and not self._last_id else RENEW_SECONDS
-        timeout = httpx2.Timeout(http.timeout.connect, read=patience)
+        read_timeout = None if self._has_begun and not self._last_id else RENEW_SECONDS
+        timeout = httpx2.Timeout(http.timeout.connect, read=read_timeout)
         query = (*self._parameters, *existing)
         return http.build_request("GET", self._service.url(), params=query, headers=headers, timeout=timeout)
 
@@ -77,7 +77,7 @@ class Follower:
 
     def close(self, error: ClientError | None) -> Iterator[Notice]:
         """Raises if trying again would not help, as when the feed has never answered."""
-        if not self._has_begun or (error and error.status_code not in _PASSING_STATUSES):
+        if not self._has_begun or (error and error.status_code not in _RETRIED_STATUSES):
             raise error or self._service.not_a_feed()
         self._failures += 1
         is_quiet = error and isinstance(error.__cause__, httpx2.ReadTimeout)

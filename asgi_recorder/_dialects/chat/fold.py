@@ -74,14 +74,14 @@ class ChatFold(ChoicesFold[ChatChoice]):
         message = choice.message
         entries = message.entries
         changes = 0
-        plain = None
+        repeatable = None
         for key, value in delta.items():
             if not value and key in entries:
                 continue
             entry = entries.get(key)
             if type(entry) is Text and type(value) is str:
                 entry.add(value)
-                plain = key, entry
+                repeatable = key, entry
                 changes += 1
                 if self.signals.on_delta is not None:
                     self._report(choice, delta, key)
@@ -89,7 +89,7 @@ class ChatFold(ChoicesFold[ChatChoice]):
                 if value != entry and not (entry and key == "role"):
                     message.merge(key, value)
             elif key == "tool_calls" and (arguments := self._add_plain_call(choice, value)):
-                plain = "arguments", arguments
+                repeatable = "arguments", arguments
                 changes += 1
             elif value:
                 changes += 2
@@ -97,7 +97,7 @@ class ChatFold(ChoicesFold[ChatChoice]):
             else:
                 grow(message, key, value)
         if changes == 1:
-            self.repeatable = plain
+            self.repeatable = repeatable
 
     def _add_plain_call(self, choice: ChatChoice, deltas: Any) -> Text | None:
         calls = choice.calls.get("tool_calls")

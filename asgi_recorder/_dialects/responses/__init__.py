@@ -1,6 +1,7 @@
 """OpenAI's Responses API."""
 
 import re
+from itertools import groupby
 
 from asgi_recorder._dialects.base import Dialect, Json
 from asgi_recorder._dialects.chat.message import message_turns
@@ -52,8 +53,11 @@ class Responses(Dialect):
         return isinstance(reply.get("output"), list) or reply.get("object") == "response"
 
     def reply_turns(self, reply: Json, request: Json, content: Content) -> list[Turn]:
-        turns = [turn for item in as_list(reply.get("output")) for turn in message_turns(item, content)]
-        return [Turn("assistant", [part for turn in turns for part in turn.parts])]
+        """One turn, but for the user's own messages, which a compaction returns."""
+        found = [turn for item in as_list(reply.get("output")) for turn in message_turns(item, content)]
+        groups = groupby(found, lambda turn: "user" if turn.role == "user" else "assistant")
+        turns = [Turn(role, [part for turn in group for part in turn.parts]) for role, group in groups]
+        return turns or [Turn("assistant", [])]
 
     def read_block(self, kind: str, block: Json, content: Content) -> list[Part] | None:
         if kind == "reasoning":

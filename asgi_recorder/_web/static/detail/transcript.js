@@ -140,7 +140,7 @@ function partView(part, limit) {
     case "refusal":
       return proseFrame("refusal", foldedText(part.text, limit));
     case "tool_call":
-      return callFrame("Call", h("b", part.name), part.id, [part.arguments, part.details].filter(Boolean).map(codeBlock));
+      return callView(part);
     case "tool_result":
       return resultView(part, limit);
     case "media":
@@ -170,6 +170,10 @@ function callFrame(verb, name, id, content) {
   return h("div.call", h("header", h("span", verb), name, id && h("code", id)), content);
 }
 
+function callView({ id, name, arguments: given, details }) {
+  return callFrame("Call", h("b", name), id, [given && codeBlock(given), details && codeBlock(details)]);
+}
+
 function resultView({ id, name, parts, is_error }, limit) {
   const asCode = (part) => (part.type === "text" && !part.citations.length ? { type: "data", text: part.text } : part);
   const frame = callFrame(is_error ? "Failed" : "Result", h("b", name), id, partsView(parts.map(asCode), limit));
@@ -183,7 +187,8 @@ function cells(part) {
   if (part.type === "ranking") return [index, rounded(part.score), part.text.slice(0, 400)];
   if (part.type !== "embedding") return ["", "", part.type === "omitted" ? omission(part) : (part.text ?? "")];
   if (isText(part.start)) return [index, "base64", part.start];
-  return [index, count(part.length), part.start.map(rounded).join(", ") + (part.length > part.start.length ? ", …" : "")];
+  const more = part.length > part.start.length ? ", …" : "";
+  return [index, count(part.length), part.start.map(rounded).join(", ") + more];
 }
 
 function tableView(headings, rows) {
