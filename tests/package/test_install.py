@@ -103,6 +103,7 @@ TEST_TOOLS = (
     "zstandard",
     "openai",
     "anthropic",
+    "redis",
 )
 CORE_TESTS = [
     *(f"tests/{name}" for name in ("common", "wire", "folding", "dialects", "records", "capture", "web")),
