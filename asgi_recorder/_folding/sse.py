@@ -49,6 +49,9 @@ class SseFolder(LineFolder):
             self._oversize_tail = self._oversize_tail or data[-_TAIL_BYTES:]
 
     def feed_after_gap(self, data: bytes) -> None:
+        # What is unfinished has lost its end, and reading it would copy it several times when memory is short.
+        self._lines.held.clear()
+        self._held.clear()
         self.feed(b"\n\n" + data.partition(b"\n")[2])
 
     def finish(self) -> None:

@@ -187,3 +187,15 @@ def test_signatures_and_encrypted_reasoning_are_not_media():
         {"type": "redacted_thinking", "data": secret},
         {"type": "thinking", "signature": secret},
     ]
+
+
+def test_a_gap_drops_the_unfinished_event_without_copying_it():
+    folder = sse_folder("chat", LIMIT)
+    folder.feed(frame(text("a")) + b"x" * LIMIT)
+    tracemalloc.start()
+    try:
+        folder.feed_after_gap(b"xx\n\n" + DONE)
+        assert tracemalloc.get_traced_memory()[1] < LIMIT // 10
+    finally:
+        tracemalloc.stop()
+    assert (content(folder), folder.signals.closed) == ("a", True)
