@@ -32,9 +32,10 @@ class Tap(InFlight):
     async def receive(self) -> Message:
         message = await self.server_receive()
         try:
-            if message["type"] == "http.request":
-                chunk = message.get("body") or b""
-                self.request_data(chunk if type(chunk) is bytes else bytes(chunk), not message.get("more_body"))
+            if type(chunk := message.get("body")) is bytes:
+                self.request_data(chunk, not message.get("more_body"))
+            elif message["type"] == "http.request":
+                self.request_data(bytes(chunk or b""), not message.get("more_body"))
             elif message["type"] == "http.disconnect" and self.state < SENDING_LAST:
                 self.end()
         except Exception as error:

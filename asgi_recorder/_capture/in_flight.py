@@ -104,7 +104,7 @@ class InFlight:
                 for name, value in headers:  # apps may give the names in any case
                     if name in RESPONSE_HEADERS or (name := name.lower()) in RESPONSE_HEADERS:
                         kept[name] = value if len(value) < MAX_VALUE_BYTES else value[:MAX_VALUE_BYTES]
-            self._reply = int(status), kept
+            self._reply = status if type(status) is int else int(status), kept
             if self.state is RECEIVING:
                 self.request_data(b"", True)
             if self._origin:

@@ -77,8 +77,9 @@ class MemoryStore(RecordStore):
         if len(self._batch) >= _BATCH:
             with self._lock:
                 self._pack_batch()
-        if self._hub.wakers or len(self._unnumbered) > self._max_unnumbered:
-            self._number_waiting()
+            if not self._max_unnumbered:
+                self._number_waiting()
+        if self._hub.wakers:
             self._hub.publish()
         return True
 
