@@ -1,5 +1,6 @@
 """The recorder's one thread for heavy work, which takes nothing from the host's thread pool."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ class Worker:
 
     async def run(self, function: Callable[..., T], *arguments: Any, is_heavy: bool = True) -> T:
         """Work that is not heavy is done on the spot."""
-        return await result_of(self._pool.submit(function, *arguments)) if is_heavy else function(*arguments)
+        return await result_of(self._pool.submit(_after_a_pause, function, *arguments)) if is_heavy else function(*arguments)
 
     def defer(self, function: Callable[..., object], *arguments: Any) -> None:
         try:
@@ -32,3 +33,9 @@ class Worker:
     def flush(self, timeout: float) -> None:
         if self._last_deferred:
             wait([self._last_deferred], timeout)
+
+
+def _after_a_pause(function: Callable[..., T], *arguments: Any) -> T:
+    """Lets the event loop end its turn. Each system call in the rest of it would wait 5 ms to get the GIL back."""
+    time.sleep(0.0002)
+    return function(*arguments)
