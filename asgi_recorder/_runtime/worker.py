@@ -17,7 +17,9 @@ class Worker:
 
     async def run(self, function: Callable[..., T], *arguments: Any, is_heavy: bool = True) -> T:
         """Work that is not heavy is done on the spot."""
-        return await result_of(self._pool.submit(_after_a_pause, function, *arguments)) if is_heavy else function(*arguments)
+        if not is_heavy:
+            return function(*arguments)
+        return await result_of(self._pool.submit(_after_a_pause, function, *arguments))
 
     def defer(self, function: Callable[..., object], *arguments: Any) -> None:
         try:
