@@ -10,7 +10,7 @@ from asgi_recorder._live.hub import Hub
 from asgi_recorder._outputs.base import Origin, Output
 from asgi_recorder._records.annotations import take_config
 from asgi_recorder._records.build import build_record, without_bodies, without_text
-from asgi_recorder._records.captured import Captured, Decoded, Packed, held_by, pack
+from asgi_recorder._records.captured import Captured, Decoded, Packed, held_by
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._settings import Redact, Settings
@@ -55,10 +55,10 @@ class Pipeline:
         if captured.size > self._limit and max(held_by(captured.request), held_by(captured.response)) > self._limit:
             return None
         if captured.size <= SMALL_BYTES:
-            return Packed(pack(captured[:])[0], captured.id)
+            return captured.packed()
         if not captured.is_stream:
             return captured
-        unread = captured if self._hub.wakers else Packed(pack(captured[:])[0], captured.id)
+        unread = captured if self._hub.wakers else captured.packed()
         # A stream over its share would soon be folded for room, and that fragments the heap.
         return unread if unread.size <= self._share else None
 

@@ -47,6 +47,11 @@ def default_include() -> tuple[str, ...]:
     return tuple(sorted(globs, key=lambda glob: glob.startswith("*/v1/")))  # the order of `DEFAULT_INCLUDE`
 
 
+def framings_for(dialect: Dialect, status: int) -> tuple[type[StreamFolder], ...]:
+    """Only a reply that is not an error is folded. A status of 0 means that there is no reply."""
+    return dialect.framings if 0 < status < 400 else ()
+
+
 def new_folder(dialect: Dialect, framing: type[StreamFolder], limit: int) -> StreamFolder:
     return framing([fold for other in _from(dialect) if framing in other.framings for fold in other.folds], limit)
 

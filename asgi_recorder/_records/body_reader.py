@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from asgi_recorder._common import jsonlib
-from asgi_recorder._dialects import new_folder
+from asgi_recorder._dialects import framings_for, new_folder
 from asgi_recorder._dialects.base import Dialect
 from asgi_recorder._folding.fold import Delta
 from asgi_recorder._folding.stream import StreamFolder
@@ -41,7 +41,7 @@ class BodyReader:
         self._dialect = dialect
         self._limit = self._fold_limit = limit
         self._content_type = headers.get(b"content-type", b"").lower()
-        self._framings = dialect.framings if status and status < 400 else ()
+        self._framings = framings_for(dialect, status or 0)
         self._encoding = header_text(headers[b"content-encoding"]) if b"content-encoding" in headers else ""
         self._decompressor: Decompressor | None = None
         self._folder: StreamFolder | None = None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from asgi_recorder._dialects import dialect_for_path
+from asgi_recorder._dialects import dialect_for_path, framings_for
 from asgi_recorder._records.record import HEAVY_BYTES
 from asgi_recorder._wire.media import may_hold_large_media
 
@@ -74,6 +74,9 @@ class Captured(NamedTuple):
         bodies: tuple[Chunks, Chunks] = self.request, self.response
         return self.is_stream or any(may_hold_large_media(body[1::2]) for body in bodies)
 
+    def packed(self) -> "Packed":
+        return Packed(pack(self[:])[0], self.id)
+
     def unpack(self) -> "Captured":
         return self
 
@@ -106,7 +109,7 @@ def held_by(chunks: Chunks) -> int:
 
 def may_be_stream(path: str, status: int, headers: Headers) -> bool:
     content_type = headers.get(b"content-type", b"").lower()
-    framings = dialect_for_path(path).framings if 0 < status < 400 else ()
+    framings = framings_for(dialect_for_path(path), status)
     return any(framing.recognizes(content_type, b"") is not False for framing in framings)
 
 

@@ -63,7 +63,7 @@ PARTS = [
     "_capture.capture.Capture.release",
     "_pipeline.Pipeline.accept",
     "_pipeline.build_record",
-    "_pipeline.Packed",
+    "_records.captured.Packed",
     "_records.annotations.cut_media",
     "_records.errors.from_exception",
     "_records.captured.Captured.shrinks_when_read",
