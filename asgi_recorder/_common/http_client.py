@@ -39,6 +39,16 @@ class Connection(asyncio.Protocol):
         self.is_done = True
         self.headers: Headers = []
         self.failure = ""
+        self.was_reset = False
+
+    @property
+    def went_unread(self) -> bool:
+        """A peer that closes with our request unread resets the connection. One that has read it does not."""
+        return self.was_reset and not self.received
+
+    def close_from_thread(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self.close)
 
     def begin(self, is_head: bool = False) -> None:
         self._is_head, self.is_done, self._keeps_alive = is_head, False, False
@@ -131,6 +141,7 @@ class Connection(asyncio.Protocol):
         return self._wake()
 
     def connection_lost(self, error: Exception | None) -> None:
+        self.was_reset = isinstance(error, ConnectionError)
         if self.status and not error and not self.is_closed and not self.is_done:
             # A body with no framing of its own ends with the connection.
             self.is_done = not any(name in (b"content-length", b"transfer-encoding") for name, _ in self.headers)

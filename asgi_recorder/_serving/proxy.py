@@ -31,6 +31,10 @@ class Proxy:
             if not path.startswith("/"):
                 return await Refusal(400, "This is a reverse proxy: ask it for a path.").response(scope, receive, send)
             is_feed = self._feed_path and is_below(path, self._feed_path)
+            if scope["method"] == "GET" and dict(scope["headers"]).get(b"upgrade", b"").lower() == b"websocket":
+                # On this status Codex goes to HTTP at once. On any other it first tries again for seconds.
+                refusal = Refusal(426, "This proxy carries no WebSockets: send the request over HTTP.")
+                return await refusal.response(scope, receive, send)
             if self._prefix and not is_feed and not is_below(path, self._prefix):
                 # Before the recorder sees it, so that `/responses` below `/v1` is known for what it is.
                 scope = {

@@ -14,6 +14,7 @@ _ERROR_TYPES = {
     403: "permission_error",
     404: "not_found_error",
     405: "invalid_request_error",
+    426: "invalid_request_error",
     503: "unavailable_error",
 }
 

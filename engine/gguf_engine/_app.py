@@ -14,18 +14,20 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp
 
+from gguf_engine._endpoint import Endpoint, Guard
 from gguf_engine._engine import Engine
 from gguf_engine._errors import ModelError
 from gguf_engine._models.config import explain
 from gguf_engine._models.find import find_models
 from gguf_engine._models.header import read_header, read_kind
 from gguf_engine._models.spec import ModelSpec, Options, Section, is_url
-from gguf_engine._routes import Endpoint, Guard, not_found, routes
+from gguf_engine._routes import NOT_FOUND, routes
 from gguf_engine._runners import ctransformers, llama_cpp
 from gguf_engine._runners.http import Address
 
 MAX_QUEUE = 256
 MAX_REQUEST_BYTES = 32 * 2**20
+MAX_STORED_BYTES = 64 * 2**20
 
 
 class _Limits(Section):
@@ -33,6 +35,7 @@ class _Limits(Section):
     idle_timeout: float | None = Field(default=None, gt=0)
     max_queue: int = Field(ge=1)
     max_request_bytes: int = Field(ge=1)
+    max_stored_bytes: int = Field(ge=0)
 
 
 def create_app(
@@ -45,6 +48,7 @@ def create_app(
     main_gpu: int | None = None,
     tensor_split: str | Sequence[float] | None = None,
     n_cpu_moe: int = 0,
+    speculate: bool = False,
     backend: Literal["llama.cpp", "ctransformers"] = "llama.cpp",
     llama_server: str | os.PathLike[str] | None = None,
     max_loaded: int = 1,
@@ -52,6 +56,7 @@ def create_app(
     api_key: str | None = None,
     max_queue: int = MAX_QUEUE,
     max_request_bytes: int = MAX_REQUEST_BYTES,
+    max_stored_bytes: int = MAX_STORED_BYTES,
 ) -> Starlette:
     """An ASGI app that serves `model`: a GGUF file, a folder, a YAML config, or `owner/repo[:quant]`.
 
@@ -70,11 +75,16 @@ def create_app(
                 "main_gpu": main_gpu,
                 "tensor_split": tensor_split,
                 "n_cpu_moe": n_cpu_moe,
+                "speculate": speculate,
                 "backend": backend,
             }
         )
         limits = _Limits(
-            max_loaded=max_loaded, idle_timeout=idle_timeout, max_queue=max_queue, max_request_bytes=max_request_bytes
+            max_loaded=max_loaded,
+            idle_timeout=idle_timeout,
+            max_queue=max_queue,
+            max_request_bytes=max_request_bytes,
+            max_stored_bytes=max_stored_bytes,
         )
     except ValidationError as error:
         raise ModelError(f"{explain(error.errors()[0])}.") from None
@@ -84,7 +94,7 @@ def create_app(
     specs = find_models(model, given, _llama_server(llama_server))
     for spec in specs:
         _check(spec, files=len(specs) == 1)
-    engine = Engine(specs, limits.max_loaded, limits.idle_timeout, limits.max_queue)
+    engine = Engine(specs, limits.max_loaded, limits.idle_timeout, limits.max_queue, limits.max_stored_bytes)
     guard = Guard(api_key, limits.max_request_bytes)
 
     @asynccontextmanager
@@ -96,7 +106,7 @@ def create_app(
             await asyncio.to_thread(engine.pool.close)
 
     async def unknown_route(_: Request, __: HTTPException) -> ASGIApp:
-        return Endpoint(engine, guard, not_found)
+        return Endpoint(engine, guard, NOT_FOUND)
 
     app = Starlette(routes=routes(engine, guard), lifespan=lifespan, exception_handlers={404: unknown_route})  # type: ignore[dict-item]
     # For a mounted app, which hears of no shutdown. Runners end with this process in any case.

@@ -7,7 +7,7 @@ import click
 from asgi_recorder import Recorder, RecorderMiddleware
 from asgi_recorder._common.addresses import CannotListen, bind
 from asgi_recorder._common.extras import MissingExtra
-from gguf_engine._app import MAX_QUEUE, MAX_REQUEST_BYTES, create_app
+from gguf_engine._app import MAX_QUEUE, MAX_REQUEST_BYTES, MAX_STORED_BYTES, create_app
 from gguf_engine._errors import ModelError
 from gguf_engine._serve import serve
 
@@ -31,6 +31,7 @@ def cli() -> None:
 @click.option("--context-size", default="auto", metavar="N|full|auto", help="Tokens that one request may use.")
 @click.option("--parallel", default="auto", metavar="N|auto", help="Requests that are generated at once.")
 @click.option("--threads", type=int, help="CPU threads.  [default: the cores that this process may use]")
+@click.option("--speculate", is_flag=True, help="Guess ahead from n-grams: faster where a reply repeats its prompt.")
 @click.option("--backend", default="llama.cpp", type=_BACKENDS)
 @click.option("--llama-server", metavar="PATH|URL", help="Your own llama-server: its binary, or a running one.")
 @click.option("--max-loaded", default=1, help="Models in memory at once.")
@@ -38,6 +39,7 @@ def cli() -> None:
 @click.option("--api-key", envvar="GGUF_ENGINE_API_KEY", show_envvar=True, help="Guards inference, not the feed.")
 @click.option("--max-queue", default=MAX_QUEUE, help="Requests that may wait. One more gets 429.")
 @click.option("--max-request-bytes", default=MAX_REQUEST_BYTES, help="A larger body gets 413.")
+@click.option("--max-stored-bytes", default=MAX_STORED_BYTES, help="Memory for stored Responses; 0 stores none.")
 @click.option("--no-record", is_flag=True, help="Leave out the recorder and its feed at /engines/requests.")
 def serve_command(model: str, host: str, port: int, no_record: bool, **options: Any) -> None:
     """Serves MODEL: a GGUF file, a folder of them, a YAML config, or a Hugging Face owner/repo[:quant]."""

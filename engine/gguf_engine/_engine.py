@@ -19,6 +19,7 @@ from gguf_engine._pipeline.respond import Reply
 from gguf_engine._requests.chat import ChatRequest
 from gguf_engine._requests.completion import CompletionRequest
 from gguf_engine._runners.runner import Runner
+from gguf_engine._stored import StoredResponses
 from gguf_engine._traffic import Traffic
 from gguf_engine._writers.writer import Writer
 
@@ -27,7 +28,10 @@ HEALTH_PATIENCE = 10.0
 
 
 class Engine:
-    def __init__(self, specs: Sequence[ModelSpec], max_loaded: int, idle_timeout: float | None, max_queue: int) -> None:
+    def __init__(
+        self, specs: Sequence[ModelSpec], max_loaded: int, idle_timeout: float | None, max_queue: int, max_stored: int
+    ) -> None:
+        self.stored = StoredResponses(max_stored)
         self.traffic = Traffic(max_queue)
         self.pool = Pool(self.traffic, max_loaded, idle_timeout)
         self._models = {spec.name: Model(spec) for spec in specs}
@@ -59,16 +63,16 @@ class Engine:
         return self._embedders[model.spec.name] if embedding and model.spec.generates_locally else model
 
     async def use(self, model: Model, work: Callable[[Runner], Awaitable[None]], begun: Callable[[], bool]) -> None:
-        """Does the work with the model loaded. A runner that had died before the work began costs only a wait."""
+        """Does the work with the model loaded. A runner that died without reading the request costs only a wait."""
         for last_try in (False, True):
             with stage("load"):
                 async with self.pool.lease(model) as runner:
                     try:
                         return await work(runner)
-                    except RunnerLost:
+                    except RunnerLost as lost:
                         if runner.process is None:
                             runner.ended.set()
-                        if last_try or begun():
+                        if last_try or begun() or not lost.unread:
                             raise
                         await asyncio.to_thread(runner.ended.wait, 2)
 
@@ -89,6 +93,9 @@ class Engine:
                 prompts = await prepare(request, config, runner, exchange.body_size)
                 annotate(prompt=prompts[0].text if len(prompts) == 1 else [prompt.text for prompt in prompts])
                 check_context(prompts, request, runner)
+                if dropped := prompts[0].dropped:
+                    annotate(truncated_messages=dropped)
+                    exchange.reply_headers["x-truncated-messages"] = str(dropped)
             with stage("build"):
                 jobs = build(request, prompts, config, runner.abilities)
             with stage("respond"):
@@ -97,7 +104,15 @@ class Engine:
             with stage("dispatch"):
                 await dispatch(jobs, runner, self.traffic, reply.emit)
 
-        await self.use(model, pipeline, lambda: reply is not None and reply.begun)
+        try:
+            await self.use(model, pipeline, lambda: reply is not None and reply.begun)
+        except RunnerLost as lost:
+            if request.constraint and not lost.unread:
+                # The official clients heed this, and would otherwise send it to the next runner by themselves.
+                exchange.reply_headers["x-should-retry"] = "false"
+                lost.retry_after = None
+                lost.message = f"The model's runner stopped before it had answered. `{request.constraint}` may be why."
+            raise
 
     def describe(self, name: str | None = None) -> list[dict[str, Any]]:
         """The models, or the one that a name picks, as OpenAI lists them."""
@@ -120,7 +135,8 @@ class Engine:
         reports += [m.report() | {"embeddings": True} for m in self._embedders.values() if m.state != "unloaded"]
         state = reports[0]["state"]
         unready = only and (state in ("failed", "restarting") or not only.last_used)
-        return {"status": state if unready else "ok", "models": reports, **self.traffic.report()}
+        status = state if unready else "ok"
+        return {"status": status, "models": reports, **self.traffic.report(), "stored_responses": self.stored.report()}
 
     def _names(self) -> str:
         names = list(self._models)

@@ -25,9 +25,11 @@ class RequestError(Exception):
 
 
 class RunnerLost(RequestError):
-    def __init__(self) -> None:
+    def __init__(self, *, unread: bool = False) -> None:
         message = "The model's runner stopped before it had answered. It is being restarted: send the request again."
         super().__init__(503, "runner_died", message, retry_after=1)
+        self.unread = unread
+        """Whether the runner never read the request, which therefore cannot be what ended it."""
 
 
 def invalid(param: str | None, message: str) -> RequestError:

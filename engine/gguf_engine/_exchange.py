@@ -25,6 +25,7 @@ class ClientGone(BaseException):
 
 class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.method: str = scope["method"]
         self.headers = Headers(scope=scope)
         self.reply_headers: dict[str, str] = {}
         self.body_size = 0

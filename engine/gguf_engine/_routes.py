@@ -1,35 +1,32 @@
-"""The HTTP routes. Each reads and validates a request, hands it to the engine, and reports whatever goes wrong."""
+"""The HTTP routes, each of which hands a valid request to the engine."""
 
-import contextlib
-import hmac
-import re
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from starlette.routing import BaseRoute, Route
-from starlette.types import Receive, Scope, Send
+from starlette.routing import BaseRoute, Route, WebSocketRoute
 
+from gguf_engine._endpoint import Endpoint, Guard, Operation, refuse_websocket
 from gguf_engine._engine import Engine
-from gguf_engine._errors import RequestError, stage
-from gguf_engine._exchange import ClientGone, Exchange
-from gguf_engine._log import log
+from gguf_engine._errors import RequestError, invalid, stage, unsupported
+from gguf_engine._exchange import Exchange
 from gguf_engine._pipeline import utility
 from gguf_engine._pipeline.prepare import prepare_chat
-from gguf_engine._requests.base import Request, crunch, read_json
+from gguf_engine._requests.base import Request, crunch
 from gguf_engine._requests.chat import ChatRequest
 from gguf_engine._requests.completion import CompletionRequest
 from gguf_engine._requests.messages import CountTokensRequest, MessagesRequest
+from gguf_engine._requests.response_items import Item
+from gguf_engine._requests.response_tools import Toolbox
 from gguf_engine._requests.responses import ResponsesRequest
 from gguf_engine._requests.utility import DetokenizeRequest, EmbeddingRequest, TokenizeRequest
 from gguf_engine._runners.runner import Runner
-from gguf_engine._writers.errors import anthropic_error, openai_error
+from gguf_engine._stored import page
+from gguf_engine._writers.errors import anthropic_error
 from gguf_engine._writers.messages import MessagesWriter
 from gguf_engine._writers.openai import ChatWriter, CompletionWriter
-from gguf_engine._writers.responses import ResponsesWriter
+from gguf_engine._writers.responses import Keep, ResponsesWriter
 from gguf_engine._writers.writer import new_id
-
-Handler = Callable[[Engine, Any, Exchange], Awaitable[None]]
 
 
 async def completions(engine: Engine, request: CompletionRequest, exchange: Exchange) -> None:
@@ -43,8 +40,30 @@ async def chat(engine: Engine, request: ChatRequest, exchange: Exchange) -> None
 
 
 async def responses(engine: Engine, request: ResponsesRequest, exchange: Exchange) -> None:
-    as_chat = await crunch(exchange.body_size, request.as_chat)
-    await engine.generate(as_chat, exchange, lambda jobs: ResponsesWriter(request, jobs))
+    as_chat, toolbox, keep = await _with_history(engine, request, exchange)
+    await engine.generate(as_chat, exchange, lambda jobs: ResponsesWriter(request, jobs, toolbox, keep))
+
+
+async def input_tokens(engine: Engine, request: ResponsesRequest, exchange: Exchange) -> None:
+    as_chat, _, _ = await _with_history(engine, request, exchange)
+    await _count(engine, as_chat, exchange, object="response.input_tokens")
+
+
+async def stored_response(engine: Engine, parameters: dict[str, str], exchange: Exchange) -> None:
+    if exchange.method == "DELETE":
+        engine.stored.delete(parameters["id"])
+        return await exchange.send_json({"id": parameters["id"], "object": "response.deleted", "deleted": True})
+    response = engine.stored.get(parameters["id"])
+    if parameters.get("stream", "").lower() == "true":
+        raise unsupported("stream", "a response is stored once it has ended, and is fetched whole")
+    return await exchange.send_json(response)
+
+
+async def input_items(engine: Engine, parameters: dict[str, str], exchange: Exchange) -> None:
+    history = engine.stored.history(parameters["id"])
+    items = await crunch(history.total_size, lambda: history.items(with_output=False))
+    after, limit, order = parameters.get("after"), parameters.get("limit", "20"), parameters.get("order", "desc")
+    await exchange.send_json(page(items, after, limit, order))
 
 
 async def messages(engine: Engine, request: MessagesRequest, exchange: Exchange) -> None:
@@ -53,13 +72,7 @@ async def messages(engine: Engine, request: MessagesRequest, exchange: Exchange)
 
 
 async def count_tokens(engine: Engine, request: CountTokensRequest, exchange: Exchange) -> None:
-    as_chat = await crunch(exchange.body_size, request.as_chat)
-    config = engine.choose(request.model).spec.config
-
-    async def count(runner: Runner) -> dict[str, int]:
-        return {"input_tokens": (await prepare_chat(as_chat, config, runner, exchange.body_size)).size}
-
-    await _answer(engine, request, exchange, count)
+    await _count(engine, await crunch(exchange.body_size, request.as_chat), exchange)
 
 
 async def embeddings(engine: Engine, request: EmbeddingRequest, exchange: Exchange) -> None:
@@ -76,9 +89,14 @@ async def detokenize(engine: Engine, request: DetokenizeRequest, exchange: Excha
     await _answer(engine, request, exchange, lambda runner: utility.text_of(request, runner))
 
 
-async def models(engine: Engine, parameters: dict[str, str], exchange: Exchange) -> None:
-    listed = engine.describe(parameters.get("name") or None)
-    await exchange.send_json(listed[0] if parameters.get("name") else {"object": "list", "data": listed})
+async def models(engine: Engine, _: object, exchange: Exchange) -> None:
+    await exchange.send_json({"object": "list", "data": engine.describe()})
+
+
+async def model(engine: Engine, parameters: dict[str, str], exchange: Exchange) -> None:
+    if not parameters["name"]:
+        return await models(engine, parameters, exchange)
+    return await exchange.send_json(engine.describe(parameters["name"])[0])
 
 
 async def health(engine: Engine, _: object, exchange: Exchange) -> None:
@@ -94,6 +112,46 @@ def _completion_id(exchange: Exchange, prefix: str) -> str:
     return exchange.reply_headers.setdefault("x-correlation-id", new_id(prefix))
 
 
+async def _with_history(
+    engine: Engine, request: ResponsesRequest, exchange: Exchange
+) -> tuple[ChatRequest, Toolbox, Keep | None]:
+    """The chat that a request amounts to after the stored items that it names, and how to store its response."""
+    stored, previous = engine.stored, request.previous_response_id
+    before = stored.history(previous, "previous_response_id") if previous else None
+    sent, items = request.sent_items, list(request.input)
+    # The work on a request grows with what it names, too.
+    exchange.body_size += before.total_size if before else 0
+
+    def convert() -> tuple[ChatRequest, Toolbox]:
+        earlier = [Item.model_validate(item) for item in before.items()] if before else []
+        return request.as_chat(earlier + items)
+
+    def resolve() -> None:
+        referred = 0
+        for number, item in enumerate(items):
+            if item.is_reference:
+                sent[number], size = stored.item(item.id or "")
+                if (referred := referred + size) > stored.max_bytes:
+                    raise invalid("input", "The items that `input` refers to come to more than max_stored_bytes.")
+                items[number] = Item.model_validate(sent[number])
+        exchange.body_size += referred
+
+    if any(item.is_reference for item in items):
+        await asyncio.to_thread(resolve)
+    as_chat, toolbox = await crunch(exchange.body_size, convert)
+    storing = request.store and stored.max_bytes
+    return as_chat, toolbox, (lambda response: stored.add(response, before, sent)) if storing else None
+
+
+async def _count(engine: Engine, request: ChatRequest, exchange: Exchange, **fields: str) -> None:
+    config = engine.choose(request.model).spec.config
+
+    async def count(runner: Runner) -> dict[str, Any]:
+        return {**fields, "input_tokens": (await prepare_chat(request, config, runner, exchange.body_size)).size}
+
+    await _answer(engine, request, exchange, count)
+
+
 async def _answer(
     engine: Engine, request: Request, exchange: Exchange, work: Callable[[Runner], Awaitable[Any]]
 ) -> None:
@@ -107,105 +165,35 @@ async def _answer(
     await engine.use(model, answer, lambda: False)
 
 
-@dataclass(frozen=True)
-class Guard:
-    api_key: str | None
-    max_request_bytes: int
+NOT_FOUND = Operation(not_found, methods=(), needs_key=False)
 
-
-@dataclass(frozen=True)
-class Endpoint:
-    engine: Engine
-    guard: Guard
-    handler: Handler
-    request_type: type[Request] | None = None
-    """For a POST route."""
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
-        try:
-            try:
-                with stage("validate"):
-                    await self._handle(scope, exchange)
-            except RequestError as error:
-                await self._fail(error, exchange)
-        except ClientGone:
-            # Nobody hears it, but Starlette's BaseHTTPMiddleware raises when an app returns without a reply.
-            if not (exchange.streaming or exchange.answered):
-                with contextlib.suppress(ClientGone):
-                    await exchange.send_json({}, 499)
-
-    async def _handle(self, scope: Scope, exchange: Exchange) -> None:
-        exchange.read_correlation_id()
-        if self.handler is not_found:
-            return await not_found(self.engine, None, exchange)
-        allowed = ("POST",) if self.request_type else ("GET", "HEAD")
-        if scope["method"] not in allowed:
-            exchange.reply_headers["allow"] = ", ".join(allowed)
-            raise RequestError(405, "method_not_allowed", f"This route takes {allowed[0]}.")
-        if self.handler is not health:
-            self._check_key(exchange)
-        if self.request_type is None:
-            return await self.handler(self.engine, scope["path_params"], exchange)
-        body = await exchange.read_body(self.guard.max_request_bytes)
-        request = await crunch(len(body), lambda: self._parse(body))
-        exchange.report_unknown(request.unknown)
-        await exchange.while_connected(self._run(request, exchange))
-
-    async def _run(self, request: Request, exchange: Exchange) -> None:
-        await self.handler(self.engine, request, exchange)
-
-    def _parse(self, body: bytes) -> Request:
-        assert self.request_type
-        return self.request_type.parse(read_json(body))
-
-    def _check_key(self, exchange: Exchange) -> None:
-        if self.guard.api_key is None:
-            return
-        scheme, _, bearer = exchange.headers.get("authorization", "").partition(" ")
-        offered = (bearer.strip() if scheme.lower() == "bearer" else "", exchange.headers.get("x-api-key", ""))
-        if not any(hmac.compare_digest(key.encode("latin-1"), self.guard.api_key.encode()) for key in offered):
-            exchange.reply_headers["www-authenticate"] = "Bearer"
-            raise RequestError(401, "invalid_api_key", "Send the API key as `Authorization: Bearer` or `x-api-key`.")
-
-    async def _fail(self, error: RequestError, exchange: Exchange) -> None:
-        """The one way out for an error of any stage."""
-        self.engine.traffic.count(error)
-        if error.code == "internal_error":
-            log().error("A request failed in the %s stage.", error.stage, exc_info=error.__cause__)
-        # Responses and Messages are checked as chats, whose parameters have other names.
-        renamed: Mapping[str, str] = getattr(self.request_type, "renamed", {})
-        if name := renamed.get(field := re.split(r"[.\[]", error.param or "")[0]):
-            error.message, error.param = error.message.replace(f"`{field}`", f"`{name}`"), name
-        if exchange.answered:
-            return
-        if exchange.streaming and exchange.last_words:
-            return await exchange.send_chunk(exchange.last_words(error), last=True)
-        if error.retry_after:
-            exchange.reply_headers["retry-after"] = str(error.retry_after)
-        shape = anthropic_error if self.handler in (messages, count_tokens) else openai_error
-        await exchange.send_json(shape(error), error.status)
-
-
-_ROUTES: dict[str, tuple[Handler, type[Request] | None]] = {
-    "/v1/chat/completions": (chat, ChatRequest),
-    "/v1/completions": (completions, CompletionRequest),
-    "/v1/responses": (responses, ResponsesRequest),
-    "/v1/messages": (messages, MessagesRequest),
-    "/v1/messages/count_tokens": (count_tokens, CountTokensRequest),
-    "/v1/embeddings": (embeddings, EmbeddingRequest),
-    "/v1/models": (models, None),
-    "/v1/models/{name:path}": (models, None),
-    "/tokenize": (tokenize, TokenizeRequest),
-    "/detokenize": (detokenize, DetokenizeRequest),
-    "/health": (health, None),
+_ROUTES = {
+    "/v1/chat/completions": Operation(chat, ChatRequest),
+    "/v1/completions": Operation(completions, CompletionRequest),
+    "/v1/responses": Operation(responses, ResponsesRequest),
+    "/v1/responses/input_tokens": Operation(input_tokens, ResponsesRequest),
+    "/v1/responses/{id}": Operation(stored_response, methods=("GET", "HEAD", "DELETE")),
+    "/v1/responses/{id}/input_items": Operation(input_items),
+    "/v1/messages": Operation(messages, MessagesRequest, error_shape=anthropic_error),
+    "/v1/messages/count_tokens": Operation(count_tokens, CountTokensRequest, error_shape=anthropic_error),
+    "/v1/embeddings": Operation(embeddings, EmbeddingRequest),
+    "/v1/models": Operation(models),
+    "/v1/models/{name:path}": Operation(model),
+    "/tokenize": Operation(tokenize, TokenizeRequest),
+    "/detokenize": Operation(detokenize, DetokenizeRequest),
+    "/health": Operation(health, needs_key=False),
 }
 
 
 def routes(engine: Engine, guard: Guard) -> list[BaseRoute]:
-    return [
-        Route(prefix + path, Endpoint(engine, guard, handler, request_type), name=handler.__name__)
-        for prefix in ("", "/engines")
-        for path, (handler, request_type) in _ROUTES.items()
-        if not prefix or path.startswith("/v1")
-    ]
+    found: list[BaseRoute] = []
+    for prefix in ("", "/engines"):
+        # Otherwise it would be taken for a response's id.
+        found.append(Route(f"{prefix}/v1/responses/compact", Endpoint(engine, guard, NOT_FOUND)))
+        found += [
+            Route(prefix + path, Endpoint(engine, guard, operation), name=operation.handler.__name__)
+            for path, operation in _ROUTES.items()
+            if not prefix or path.startswith("/v1")
+        ]
+        found.append(WebSocketRoute(f"{prefix}/v1/responses", refuse_websocket))
+    return found

@@ -5,6 +5,7 @@ Each token is a one-hot vector and the output matrix names its successor. Any pr
 """
 
 import itertools
+import json
 
 import gguf
 import numpy as np
@@ -61,9 +62,13 @@ def say(script):
 
 
 def write_scripted(
-    path, *, context=2**17, template=TEMPLATE, shard_tensors=0, architecture="llama", scripts=("hello",)
+    path, *, context=2**17, template=TEMPLATE, shard_tensors=0, architecture="llama", scripts=("hello",), replies=()
 ):
-    """With no bias, the model says `scripts`, one after the other."""
+    """With no bias, the model says `scripts`, one after the other.
+
+    `replies` are pairs of a character and the pieces that follow a prompt which ends in it.
+    """
+    tokens = list(dict.fromkeys([*TOKENS, *(piece for _, pieces in replies for piece in pieces)]))
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=shard_tensors)
     writer.add_context_length(context)
@@ -74,9 +79,9 @@ def write_scripted(
     writer.add_head_count_kv(1)
     writer.add_layer_norm_rms_eps(1e-9)
     writer.add_tokenizer_model("llama")
-    writer.add_token_list([token.replace(" ", "▁") for token in TOKENS])
-    writer.add_token_types([3 if token in CONTROL else 6 if token in BYTES else 1 for token in TOKENS])
-    writer.add_token_scores([0.0] * len(TOKENS))
+    writer.add_token_list([token.replace(" ", "▁") for token in tokens])
+    writer.add_token_types([3 if token in CONTROL else 6 if token in BYTES else 1 for token in tokens])
+    writer.add_token_scores([0.0] * len(tokens))
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(END)
     writer.add_add_space_prefix(False)
@@ -84,7 +89,7 @@ def write_scripted(
         writer.add_chat_template(template)
 
     # logits[successor, token]. Within a script the successor is far ahead of anything that `say` can add.
-    logits = np.zeros((len(TOKENS), WIDTH), np.float32)
+    logits = np.zeros((len(tokens), WIDTH), np.float32)
     starts = {name: TOKENS.index(script[0]) for name, script in SCRIPTS.items()}
     logits[list(starts.values())] = 24
     logits[starts[scripts[0]]] = 30
@@ -93,7 +98,10 @@ def write_scripted(
         ids = [TOKENS.index(piece) for piece in script]
         for token, successor in zip(ids, [*ids[1:], starts.get(sequels.get(name), END)], strict=True):
             logits[successor, token] = 60
-    writer.add_tensor("token_embd.weight", np.eye(len(TOKENS), WIDTH, dtype=np.float32))
+    for cue, pieces in replies:
+        for token, successor in itertools.pairwise([BYTES[ord(cue)], *pieces, CONTROL[END]]):
+            logits[tokens.index(successor), tokens.index(token)] = 70
+    writer.add_tensor("token_embd.weight", np.eye(len(tokens), WIDTH, dtype=np.float32))
     writer.add_tensor("output.weight", logits / np.float32(WIDTH**0.5))
     for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
         writer.add_tensor(f"{name}.weight", np.ones(WIDTH, np.float32))
@@ -102,6 +110,13 @@ def write_scripted(
         writer.add_tensor(f"blk.0.{name}.weight", np.zeros(shape, np.float16))
     write_gguf(writer)
     return path
+
+
+def write_agent(path, tool, arguments, answer="It is sunny."):
+    """A model that calls `tool`, and gives `answer` once the conversation has a result. Its template tells it which."""
+    cue = "{% if add_generation_prompt and messages | selectattr('role', 'eq', 'tool') | list %}~{% endif %}"
+    call = ["<tool_call>", f'\n{{"name": "{tool}", "arguments": {json.dumps(arguments)}}}\n', "</tool_call>"]
+    return write_scripted(path, template=TEMPLATE + cue, replies=[("\n", call), ("~", [answer])])
 
 
 def write_projector(path):

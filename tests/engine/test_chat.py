@@ -136,12 +136,12 @@ def test_reasoning_is_kept_apart_and_stop_strings_leave_it_alone(scripted, strea
     assert (reply.reasoning_content.strip(), reply.content) == ("Let me ponder.", "It is four.")
 
 
-def test_reasoning_effort_reaches_the_template_or_is_refused(scripted, smol):
+def test_reasoning_effort_reaches_the_template_and_is_otherwise_an_allowance(scripted, smol):
     scripted.chat(reasoning_effort="none")
     assert scripted.last_prompt().endswith("<think>\n\n</think>\n\n")
     scripted.chat(reasoning_effort="high")
     assert scripted.last_prompt().endswith("assistant\n")
-    assert smol.refusal(CHAT, messages=HI, reasoning_effort="high")["param"] == "reasoning_effort"
+    assert "Paris" in text_of(smol.chat(messages=FRANCE, reasoning_effort="high", verbosity="low", max_tokens=8))
 
 
 def test_the_model_may_call_tools(scripted, stream):

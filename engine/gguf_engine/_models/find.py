@@ -9,7 +9,7 @@ from typing import Any
 from gguf_engine._errors import ModelError
 from gguf_engine._models import hub
 from gguf_engine._models.config import read_configs, read_text
-from gguf_engine._models.header import SHARD, read_kind, shards
+from gguf_engine._models.header import SHARD, is_draft_head, read_kind, shards
 from gguf_engine._models.spec import Config, ModelSpec, is_url
 
 _CONFIG_SUFFIXES = (".yaml", ".yml")
@@ -83,6 +83,7 @@ def _in_folder(folder: Path, remote: bool) -> list[ModelSpec]:
     ]
     kinds = {file: _kind(file) for file in files if file.suffix.lower() == ".gguf" and shards(file)[0] == file}
     models = [file for file, kind in kinds.items() if kind in ("model", "embedder")]
+    models = [file for file in models if not is_draft_head(file.name)] or models
     claimed = {os.path.realpath(spec.path) for spec in specs if spec.path}
     names = Counter([*map(_stem, models), *(spec.name for spec in specs)])
     for file in models:

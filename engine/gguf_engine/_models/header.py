@@ -20,6 +20,8 @@ from gguf_engine._errors import ModelError
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
+# Capitals in mid-name, as in `Model-MTP-Q4_K_M`, are a whole model that has such a head.
+_DRAFT_HEAD = re.compile(r"^(?i:mtp|eagle3|dflash|dspark)-|[-._](mtp|eagle3|dflash|dspark)-")
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
@@ -94,6 +96,11 @@ def read_kind(path: Path) -> str:
     if header.architecture == "clip" or kind == "mmproj":
         return "projector"
     return kind if kind in ("adapter", "imatrix") else "embedder" if header.only_embeds else "model"
+
+
+def is_draft_head(file: str) -> bool:
+    """A file for speculation that is published beside its model, and cannot run alone."""
+    return bool(_DRAFT_HEAD.search(file.rpartition("/")[2]))
 
 
 def is_old_format(path: Path) -> bool:

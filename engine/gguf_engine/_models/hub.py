@@ -5,14 +5,16 @@ from pathlib import Path, PurePosixPath
 
 from gguf_engine._errors import ModelError
 from gguf_engine._log import log
-from gguf_engine._models.header import SHARD, shards
+from gguf_engine._models.header import SHARD, is_draft_head, shards
 
 _NAME = r"\w[\w.-]*"
 _REFERENCE = re.compile(rf"(?:hf\.co/)?({_NAME}/{_NAME})(?::([\w./-]+))?")
 _FILE_LINK = re.compile(
     rf"(?:huggingface://|hf://|https://huggingface\.co/)({_NAME}/{_NAME})(?:/(?:(?:resolve|blob)/main/)?([^?]+))?(?:\?.*)?"
 )
-_QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,2})*|B?FP?(?:16|32)|MXFP4)(?![A-Z0-9])")
+_QUANT = re.compile(
+    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_(?:XX[SL]|[A-Z0-9]{1,2}))*|B?FP?(?:16|32)|(?:MX|NV)FP\d(?:_MOE)?)(?![A-Z0-9])"
+)
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "MXFP4", "F16", "BF16")
 _LOCAL_SUFFIXES = (".gguf", ".bin", ".yaml", ".yml")
 
@@ -31,6 +33,7 @@ def download(repository: str, wanted: str | None) -> tuple[Path, Path | None]:
     files = sorted(file for file in files if file.lower().endswith(".gguf"))
     projectors = [file for file in files if "mmproj" in file.lower()]
     models = [file for file in files if file not in projectors and _is_first(file) and "imatrix.gguf" not in file]
+    models = [file for file in models if not is_draft_head(file) or file == wanted] or models
     if wanted in projectors:
         return _fetch(repository, wanted, snapshot), None
     chosen = PurePosixPath(_choose(repository, models, wanted))
@@ -64,9 +67,13 @@ def _choose(repository: str, models: list[str], wanted: str | None) -> str:
     if not models:
         raise ModelError(f"{repository} has no GGUF model: look for a repository whose name ends in -GGUF.")
     for quant in [wanted.upper()] if wanted else _PREFERRED:
-        for spelling in (quant, f"UD-{quant}"):
+        for spelling in (quant, f"UD-{quant}", f"{quant}_MOE"):
             if matches := [file for file in models if spelling in (file.upper(), _quant(file))]:
                 return min(matches, key=len)
+    # New quants appear all the time, so any whole word of a file's name will do.
+    word = re.compile(rf"(?<![^-./]){re.escape(wanted or '')}(?![^-./])", re.IGNORECASE)
+    if wanted and (matches := [file for file in models if word.search(file)]):
+        return min(matches, key=len)
     if not wanted and len(models) == 1:
         return models[0]
     offered = ", ".join(dict.fromkeys(_quant(file) or file for file in models))

@@ -105,6 +105,7 @@ class Options(Section):
     main_gpu: int | None = Field(default=None, ge=0, lt=16)
     tensor_split: Annotated[tuple[float, ...], PlainValidator(_shares)] | None = None
     n_cpu_moe: int = Field(default=0, ge=0, le=1000)
+    speculate: bool = False
 
 
 class Config(Options):
@@ -150,7 +151,9 @@ class ModelSpec(BaseModel):
         """A chat model's settings for embedding, where an input must fit in one batch and so cannot be long."""
         size = self.config.context_size
         short = isinstance(size, int) and size < EMBEDDING_CONTEXT
-        return self.configured(embeddings=True, parallel="auto", context_size=size if short else "auto")
+        return self.configured(
+            embeddings=True, speculate=False, parallel="auto", context_size=size if short else "auto"
+        )
 
     def configured(self, **settings: Any) -> "ModelSpec":
         return self.model_copy(update={"config": self.config.model_copy(update=settings)})

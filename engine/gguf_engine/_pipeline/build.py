@@ -8,7 +8,8 @@ from typing import Any
 
 from gguf_engine._errors import unsupported
 from gguf_engine._models.spec import Config
-from gguf_engine._pipeline.conversation import has_media
+from gguf_engine._pipeline.conversation import allowed_functions, has_media
+from gguf_engine._pipeline.forced_calls import calls_schema
 from gguf_engine._pipeline.prepare import Prompt
 from gguf_engine._requests.chat import ChatRequest
 from gguf_engine._requests.completion import CompletionRequest
@@ -17,14 +18,13 @@ from gguf_engine._runners.abilities import TRANSCRIPT
 from gguf_engine._runners.runner import Abilities
 
 RANDOM_SEED = 2**32 - 1
+TAG_TOKENS = 32
+"""Room for the tags that a template puts around reasoning, when that is read back in before an answer."""
 
 # Values that switch a sampler off, and that a runner without the sampler therefore honours.
 _NEUTRAL = {"min_p": 0, "typical_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "mirostat": 0, "cache_prompt": 1}
-# For builds that compile schemas with llguidance: pass over a keyword that it cannot enforce, as other builds do,
-# and allow no run of whitespace for a small model to lose itself in.
-_GUIDANCE = {
-    "x-guidance": {"lenient": True, "whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-}
+# llama.cpp allocates the whole of such a window at once, though no more than a context can ever be in it.
+_WINDOWS = {"repeat_last_n", "dry_penalty_last_n", "dry_allowed_length"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Job:
     stops: list[str]
     blame: str | None
     """The parameter at fault if the runner refuses the job."""
+    schema: dict[str, Any] | None = None
+    """What the answer is held to. `structured` adds it to the body."""
     forced_calls: bool = False
     single_call: bool = False
     echo: bool = False
@@ -48,11 +50,12 @@ class Job:
 def build(
     request: CompletionRequest | ChatRequest, prompts: list[Prompt], config: Config, abilities: Abilities
 ) -> list[Job]:
-    settings = _sampling(request, config) | _output(request)
-    if "json_schema" in settings:
-        settings["json_schema"] = settings["json_schema"] | _GUIDANCE
+    settings = _sampling(request, config, abilities.context) | _output(request)
     _check_support(settings, request, abilities)
+    schema = settings.pop("json_schema", None)
     chat = request if isinstance(request, ChatRequest) else None
+    if chat and chat.must_call:
+        schema = calls_schema(allowed_functions(chat), several=chat.parallel_tool_calls is not False)
     completion = request if isinstance(request, CompletionRequest) else None
     stops = [*request.stop, *config.stopwords]
     if chat and abilities.chat_template is TRANSCRIPT:
@@ -79,9 +82,10 @@ def build(
                 path="/v1/chat/completions" if prompt.chat else "/completion",
                 body=body,
                 max_tokens=max_tokens,
-                cache_tokens=2**31 if unmeasured else prompt.size + max_tokens,
+                cache_tokens=2**31 if unmeasured else prompt.size + max_tokens + (TAG_TOKENS if schema and chat else 0),
                 stops=stops,
-                blame=request.constraint or ("prompt" if not chat else "tools" if chat.may_call else "messages"),
+                blame=_blame(request),
+                schema=schema,
                 forced_calls=bool(chat and chat.must_call),
                 single_call=bool(chat and chat.parallel_tool_calls is False),
                 echo=bool(completion and completion.echo),
@@ -91,7 +95,13 @@ def build(
     return jobs
 
 
-def _sampling(request: Generation, config: Config) -> dict[str, Any]:
+def _blame(request: CompletionRequest | ChatRequest) -> str:
+    if not isinstance(request, ChatRequest):
+        return request.constraint or "prompt"
+    return "tools" if request.must_call else request.constraint or ("tools" if request.may_call else "messages")
+
+
+def _sampling(request: Generation, config: Config, context: int) -> dict[str, Any]:
     names = set(Sampling.model_fields)
     settings = config.parameters.model_dump(include=names, exclude_none=True)
     settings |= request.model_dump(include=names, exclude_none=True)
@@ -102,8 +112,10 @@ def _sampling(request: Generation, config: Config) -> dict[str, Any]:
     if settings.get("repeat_penalty") == 0:
         # Logits are divided by it. Zero is LocalAI's way to leave it unset.
         settings["repeat_penalty"] = 1.0
-    if request.logit_bias:
-        settings["logit_bias"] = [[int(token), bias] for token, bias in request.logit_bias.items()]
+    for name in settings.keys() & _WINDOWS:
+        settings[name] = min(settings[name], context)
+    if biases := {int(token): bias for token, bias in request.logit_bias.items()}:
+        settings["logit_bias"] = list(biases.items())
     return settings
 
 
@@ -123,11 +135,14 @@ def _output(request: CompletionRequest | ChatRequest) -> dict[str, Any]:
 
 
 def _check_support(settings: dict[str, Any], request: CompletionRequest | ChatRequest, abilities: Abilities) -> None:
+    scoring = "best_of" if request.logprobs is None else "logprobs"
+    if abilities.speculates and "n_probs" in settings:
+        raise unsupported(scoring, "this model runs with `speculate`, which leaves most tokens without a probability")
     for name, value in settings.items():
         if abilities.parameters is None or name in abilities.parameters or _NEUTRAL.get(name) == value:
             continue
         if name == "n_probs":
-            name = "best_of" if request.logprobs is None else "logprobs"
+            name = scoring
         elif name in ("json_schema", "grammar"):
             name = request.constraint or name
         raise unsupported(name, "the ctransformers backend does not support it")

@@ -1,17 +1,19 @@
 """A chat's messages and tools in the form that templates expect, refusing what the model could not see."""
 
+import contextlib
 import itertools
 from typing import Any
 
+import orjson
+
 from gguf_engine._errors import unsupported
+from gguf_engine._fitting.fixes import Messages, Tools
 from gguf_engine._models.spec import Config
 from gguf_engine._models.templates import Template
-from gguf_engine._pipeline.forced_calls import calls_schema
-from gguf_engine._requests.chat import ChatRequest, ContentPart, Message, ToolCall
+from gguf_engine._pipeline.images import check_image
+from gguf_engine._requests.chat import ChatRequest, ContentPart, Function, Message, ToolCall, left_out
 from gguf_engine._requests.generation import Generation
 from gguf_engine._runners.runner import Abilities
-
-Messages = list[dict[str, Any]]
 
 _ROLES = {"developer": "system", "function": "tool"}
 _MODALITIES = {"image_url": "vision", "input_audio": "audio", "audio_url": "audio", "video_url": "video"}
@@ -21,8 +23,6 @@ _NO_TOOLS = "this model's chat template has no place for tools"
 def conversation(request: ChatRequest, config: Config, abilities: Abilities) -> Messages:
     if request.may_call and not abilities.tools:
         raise unsupported("functions" if request.functions else "tools", _NO_TOOLS)
-    if request.reasoning_effort not in (None, "none") and not abilities.reasoning:
-        raise unsupported("reasoning_effort", "this model does not reason")
     messages: Messages = []
     for message in request.messages:
         plain = _plain(message, abilities)
@@ -66,13 +66,15 @@ def template_variables(
     }
 
 
-def chat_body(request: ChatRequest, config: Config, abilities: Abilities, messages: Messages) -> dict[str, Any]:
+def chat_body(
+    request: ChatRequest, config: Config, abilities: Abilities, messages: Messages, tools: Tools
+) -> dict[str, Any]:
     """All of a chat that bears on its prompt, for a runner that renders it."""
     variables = abilities.control_tokens.defuse(request.chat_template_kwargs)
-    if request.reasoning_effort:
+    if request.reasoning_effort and abilities.reasoning:
         variables.setdefault("enable_thinking", request.reasoning_effort != "none")
         if request.reasoning_effort != "none":
-            variables["reasoning_effort"] = abilities.control_tokens.defuse(request.reasoning_effort)
+            variables.setdefault("reasoning_effort", abilities.control_tokens.defuse(request.reasoning_effort))
     if template := config.template.chat:
         ours = template_variables(request, config, abilities, messages, template)
         wanted = template.variables & {"input", "system_prompt", "metadata"}
@@ -86,25 +88,23 @@ def chat_body(request: ChatRequest, config: Config, abilities: Abilities, messag
         body["add_generation_prompt"] = False
     if request.thinking_budget_tokens is not None:
         body["thinking_budget_tokens"] = request.thinking_budget_tokens
-    if request.output_schema is not None:
-        body["json_schema"] = request.output_schema
-    return body | (_tools(request, abilities) if request.tools and abilities.tools else {})
-
-
-def _tools(request: ChatRequest, abilities: Abilities) -> dict[str, Any]:
-    assert request.tool_choice
-    names = request.tool_choice.names
-    functions = [tool.function for tool in request.tools if names is None or tool.function.name in names]
-    described = (function.model_dump(include={"name", "description", "parameters"}) for function in functions)
-    body: dict[str, Any] = {
-        "tools": [{"type": "function", "function": abilities.control_tokens.defuse(one)} for one in described],
-        "tool_choice": "auto" if request.tool_choice.mode == "auto" else "none",
-    }
-    if request.must_call:
-        body["json_schema"] = calls_schema(functions, several=request.parallel_tool_calls is not False)
-    elif request.parallel_tool_calls is False:
-        body["parallel_tool_calls"] = False
+    if tools:
+        # llama.cpp ignores a named tool, so a call that must be made is held to a schema instead.
+        body |= {"tools": tools, "tool_choice": "auto" if request.may_call and not request.must_call else "none"}
+        if request.parallel_tool_calls is False:
+            body["parallel_tool_calls"] = False
     return body
+
+
+def allowed_functions(request: ChatRequest) -> list[Function]:
+    names = request.tool_choice and request.tool_choice.names
+    return [tool.function for tool in request.tools if names is None or tool.function.name in names]
+
+
+def offered_tools(request: ChatRequest, abilities: Abilities) -> Tools:
+    functions = allowed_functions(request) if abilities.tools else []
+    described = (function.model_dump(include={"name", "description", "parameters"}) for function in functions)
+    return [{"type": "function", "function": abilities.control_tokens.defuse(one)} for one in described]
 
 
 def _plain(message: Message, abilities: Abilities) -> dict[str, Any]:
@@ -112,7 +112,8 @@ def _plain(message: Message, abilities: Abilities) -> dict[str, Any]:
     plain = defuse(message.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True))
     plain["role"] = _ROLES.get(message.role, message.role)
     parts: list[dict[str, Any]] = []
-    for is_media, run in itertools.groupby(message.content or (), lambda part: part.type in _MODALITIES):
+    content = [_readable(part, message, abilities) for part in message.content or ()]
+    for is_media, run in itertools.groupby(content, lambda part: part.type in _MODALITIES):
         if is_media:
             parts += [_media(part, abilities) for part in run]
         else:
@@ -120,15 +121,29 @@ def _plain(message: Message, abilities: Abilities) -> dict[str, Any]:
     only_text = all(part["type"] == "text" for part in parts)
     plain["content"] = "".join(part["text"] for part in parts) if only_text else parts
     if message.tool_calls:
-        if not abilities.tool_history:
+        if not abilities.tools:
             raise unsupported("messages", f"they hold tool calls, and {_NO_TOOLS}")
-        plain["tool_calls"] = [defuse(_call(call)) for call in message.tool_calls]
+        plain["tool_calls"] = [_call(call, abilities) for call in message.tool_calls]
     return dict(plain)
 
 
-def _call(call: ToolCall) -> dict[str, Any]:
-    function = {"name": call.function.name, "arguments": call.function.arguments or "{}"}
-    return {"id": call.id, "type": "function", "function": function}
+def _call(call: ToolCall, abilities: Abilities) -> dict[str, Any]:
+    defuse, arguments = abilities.control_tokens.defuse, call.function.arguments or "{}"
+    if "\\u" in arguments:
+        # llama.cpp parses the arguments, so an escape could spell a control token.
+        with contextlib.suppress(orjson.JSONDecodeError, orjson.JSONEncodeError, RecursionError):
+            if (defused := defuse(parsed := orjson.loads(arguments))) != parsed:
+                arguments = orjson.dumps(defused).decode()
+    function = {"name": call.function.name, "arguments": arguments}
+    return dict(defuse({"id": call.id, "type": "function", "function": function}))
+
+
+def _readable(part: ContentPart, message: Message, abilities: Abilities) -> ContentPart:
+    """An agent cannot take back what its tool returned, so a refusal would end its run. The model is told instead."""
+    modality = _MODALITIES.get(part.type)
+    if modality and modality not in abilities.modalities and message.role == "tool":
+        return ContentPart(type="text", text=left_out({"vision": "image"}.get(modality, modality)))
+    return part
 
 
 def _media(part: ContentPart, abilities: Abilities) -> dict[str, Any]:
@@ -139,6 +154,8 @@ def _media(part: ContentPart, abilities: Abilities) -> dict[str, Any]:
     data = value.data if part.type == "input_audio" else value.url
     if not data.startswith("data:") and (part.type != "input_audio" or ":" in data or data.startswith("http")):
         raise unsupported("messages", f"the engine fetches no URLs, so send the {part.type} as a base64 `data:` URL")
+    if modality == "vision":
+        check_image(data)
     if modality == "audio":
         return {"type": "input_audio", "input_audio": {"data": data.rpartition(",")[2], "format": "wav"}}
     return {"type": part.type, part.type: {"url": data}}

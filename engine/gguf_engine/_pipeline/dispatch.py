@@ -1,21 +1,21 @@
 """Stage three: queues the jobs for slots, runs them side by side, and passes on their events as they come."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from gguf_engine._errors import RunnerLost, invalid
+from gguf_engine._errors import RunnerLost
+from gguf_engine._pipeline import structured
 from gguf_engine._pipeline.build import Job
-from gguf_engine._pipeline.events import Delta, Event, Finish
-from gguf_engine._pipeline.reader import Reader
+from gguf_engine._pipeline.events import Delta, Emit, Event, Finish, prompt_timings
+from gguf_engine._pipeline.generate import generate
 from gguf_engine._pipeline.scoring import score_prompt
-from gguf_engine._runners.http import hang_up
-from gguf_engine._runners.runner import Runner, parse_reply
+from gguf_engine._runners.runner import Runner
 from gguf_engine._runners.slots import Slot
 from gguf_engine._traffic import Traffic
 
-Emit = Callable[[list[Event]], Awaitable[None]]
 Item = TypeVar("Item")
 
 
@@ -57,49 +57,38 @@ async def in_slots(
                         waiting = nullcontext()
                     group.create_task(work_and_release(item, slot))
     except BaseExceptionGroup as failures:
-        raise failures.exceptions[0] from failures.exceptions[0].__cause__
+        # If the runner read one job of a request, the request is not sent again.
+        first = min(failures.exceptions, key=lambda error: isinstance(error, RunnerLost) and error.unread)
+        raise first from first.__cause__
 
 
 async def _run(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
-    if "json_schema" in job.body and not job.prompt.chat:
-        await _check_schema(job, runner)
+    runner.slots.place(slot, job.prompt.tokens, job.prompt.agent)
+    if slot.number is not None:
+        job.body["id_slot"] = slot.number
+    if job.schema is not None and job.prompt.chat and job.max_tokens:
+        return await structured.run_chat(job, slot, runner, emit)
+    if job.schema is not None and not job.prompt.chat:
+        job = await structured.held_to_schema(job, runner)
     echo = Delta(job.index, 0, job.prompt.given) if job.echo else None
     if echo and job.score_prompt:
-        echo.logprobs = await score_prompt(job.prompt.tokens, job.body["n_probs"], runner)
+        echo.logprobs = await score_prompt(job, runner)
     if not job.max_tokens:
+        if job.prompt.chat:
+            return await _warm_cache(job, slot, runner, emit)
         finish = Finish(job.index, "length", {})
-        await emit([echo, finish] if echo else [finish])
-        return
-    reader = Reader(job)
-    response = await runner.client.open(job.path, job.body)
-    response.on_end = slot.release
-    try:
-        while not reader.finished:
-            data = await response.read()
-            if response.status != 200:
-                parse_reply(response.status, data + await response.read_all(), job.blame)
-            if not data:
-                raise RunnerLost
-            events = reader.feed(data)
-            # Not before the runner has taken the job, since a refusal must come as a status and not in a stream.
-            if echo:
-                events, echo = [echo, *events], None
-            if events:
-                await emit(events)
-    finally:
-        if reader.finished and not reader.cut_short:
-            response.close()
-        await hang_up(response)
+        return await emit([echo, finish] if echo else [finish])
+    await generate(job, runner, emit, on_end=slot.release, first=echo)
 
 
-async def _check_schema(job: Job, runner: Runner) -> None:
-    """A build with llguidance drops a schema that it cannot compile, and says nothing. So we see whether it holds."""
-    not_json = (await runner.client.tokenize("#", add_special=False))[-1]
-    body = {
-        "prompt": [not_json],
-        "n_predict": 1,
-        "logit_bias": [[not_json, 1e6]],
-        "json_schema": job.body["json_schema"],
-    }
-    if (await runner.client.call("/completion", body, blame=job.blame))["content"].strip() == "#":
-        raise invalid(job.blame, f"llama.cpp cannot compile the JSON schema in `{job.blame}`, or nothing satisfies it.")
+async def _warm_cache(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
+    """llama.cpp always generates a token, which is dropped."""
+
+    async def without_text(events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, Finish):
+                await emit([Finish(job.index, "length", prompt_timings(event.timings))])
+            elif not isinstance(event, Delta):
+                await emit([event])
+
+    await generate(replace(job, body=job.body | {"n_predict": 1}), runner, without_text, on_end=slot.release)

@@ -1,5 +1,6 @@
 """What passes from the dispatch stage to the respond stage. `index` is the position of the generation's job."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -45,3 +46,8 @@ class Finish:
 
 
 Event = Progress | Delta | Finish
+Emit = Callable[[list[Event]], Awaitable[None]]
+
+
+def prompt_timings(timings: dict[str, Any]) -> dict[str, Any]:
+    return {key: timings[key] for key in ("cache_n", "prompt_n", "prompt_ms") if key in timings}

@@ -1,12 +1,15 @@
 """Stage one: checks a request against its model, applies the template, and counts the tokens against the context."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
 from gguf_engine._errors import RequestError, invalid, unsupported
+from gguf_engine._fitting.fixes import Messages
 from gguf_engine._models.spec import Config
-from gguf_engine._models.templates import Template
-from gguf_engine._pipeline.conversation import chat_body, conversation, has_media, template_variables
+from gguf_engine._pipeline.conversation import conversation, has_media, template_variables
+from gguf_engine._pipeline.render import Renderer, render_template
+from gguf_engine._pipeline.truncation import REPLY_SHARE, cut_points, first_that_fits, without_oldest
 from gguf_engine._requests.base import crunch
 from gguf_engine._requests.chat import ChatRequest
 from gguf_engine._requests.completion import CompletionRequest
@@ -29,6 +32,10 @@ class Prompt:
     """As the caller sent it, which is what `echo` repeats."""
     chat: dict[str, Any] = field(default_factory=dict)
     """The chat for the runner to render again, where it reads tool calls and reasoning out of the reply."""
+    agent: int | None = None
+    """The same for every turn of one run with tools."""
+    dropped: int = 0
+    """Messages that truncation left out."""
 
 
 async def prepare(
@@ -75,28 +82,33 @@ async def tokenize(text: str, runner: Runner, param: str) -> list[int]:
 
 
 async def prepare_chat(request: ChatRequest, config: Config, runner: Runner, body_size: int) -> Prompt:
-    abilities = runner.abilities
-    parts = (part for message in request.messages for part in message.content or ())
-    check_length(sum(len(part.text or "") for part in parts), runner, "messages")
-    messages = await crunch(body_size, lambda: conversation(request, config, abilities))
-    if template := abilities.chat_template:
-        continued = messages.pop()["content"] if request.continue_final_message else ""
-        variables = await crunch(body_size, lambda: template_variables(request, config, abilities, messages, template))
-        text = await crunch(body_size, lambda: _render(template, variables, "messages")) + continued
-        tokens = await _tokenize_rendered(text, runner, "messages")
-        return Prompt(text, tokens, len(tokens))
-    chat = await crunch(body_size, lambda: chat_body(request, config, abilities, messages))
-    try:
-        text = (await runner.client.call("/apply-template", chat, blame=_suspect(request)))["prompt"]
-    except RequestError as error:
-        if error.code != "runner_error":
-            raise
-        # A template that rejects a conversation, say for the order of its roles, makes llama.cpp answer 500.
-        cause = error.message.partition(": ")[2].rpartition("Jinja Exception: ")[2]
-        raise invalid(_suspect(request), f"The model's chat template refused the request: {cause}") from None
-    tokens = await tokenize(text, runner, "messages")
-    size = await _count_with_media(chat, runner) if has_media(messages) else None
-    return Prompt(text, tokens, size or len(tokens), chat=chat)
+    messages = await crunch(body_size, lambda: conversation(request, config, runner.abilities))
+    renderer = await crunch(body_size, lambda: Renderer(request, config, runner, body_size))
+
+    async def prompt_of(kept: Messages) -> Prompt:
+        check_length(await crunch(body_size, lambda: renderer.characters(kept)), runner, "messages")
+        text, chat = await renderer.render(kept)
+        tokens = await (tokenize if chat else _tokenize_rendered)(text, runner, "messages")
+        size = await _count_with_media(chat, runner) if has_media(kept) else None
+        agent = _run_of(kept) if renderer.tools else None
+        return Prompt(text, tokens, size or len(tokens), chat=chat, agent=agent, dropped=len(messages) - len(kept))
+
+    if not request.truncates:
+        return await prompt_of(messages)
+    context = runner.abilities.context
+    room = context - min(request.max_tokens or context, context // REPLY_SHARE)
+    cuts = await crunch(body_size, lambda: cut_points(messages, context))
+
+    async def fitting(cut: int) -> Prompt | None:
+        try:
+            prompt = await prompt_of(without_oldest(messages, cut))
+        except RequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            return None
+        return prompt if prompt.size <= room else None
+
+    return await first_that_fits(cuts, fitting) or await prompt_of(without_oldest(messages, cuts[-1]))
 
 
 async def _prepare_completion(
@@ -125,7 +137,7 @@ def _completion_text(prompt: str, request: CompletionRequest, config: Config, ab
         if request.echo and request.logprobs is not None:
             raise unsupported("logprobs", "with `echo` they would be those of the model's completion template")
         variables = template_variables(request, config, abilities, None, template) | {"input": defuse(prompt)}
-        return _render(template, variables, "prompt")
+        return render_template(template, variables, "prompt")
     return prompt
 
 
@@ -139,6 +151,11 @@ async def _tokenize_rendered(text: str, runner: Runner, param: str) -> list[int]
     return tokens or await runner.client.tokenize(bos or runner.abilities.eos_token or "\n")
 
 
+def _run_of(messages: Messages) -> int:
+    opening = itertools.takewhile(lambda message: message["role"] != "assistant", messages)
+    return hash(tuple(str(message["content"]) for message in opening))
+
+
 async def _count_with_media(chat: dict[str, Any], runner: Runner) -> int | None:
     try:
         return int(
@@ -150,14 +167,3 @@ async def _count_with_media(chat: dict[str, Any], runner: Runner) -> int | None:
         if error.code == "runner_error":
             raise invalid("messages", f"The media cannot be read: {error.message.partition(': ')[2]}") from None
         raise
-
-
-def _render(template: Template, variables: dict[str, Any], param: str) -> str:
-    try:
-        return template.render(variables)
-    except ValueError as error:
-        raise RequestError(400, "template_error", f"The model's template refused the request: {error}", param) from None
-
-
-def _suspect(request: ChatRequest) -> str:
-    return request.constraint or ("tools" if request.tools else "messages")

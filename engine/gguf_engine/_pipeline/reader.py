@@ -21,7 +21,7 @@ class Reader:
         self._decoder = Decoder()
         self._stops = Stops(job.stops) if job.stops and not job.forced_calls else None
         self._forced = CallReader() if job.forced_calls else None
-        self._timings: dict[str, Any] = {}
+        self.timings: dict[str, Any] = {}
         self._called = False
 
     def feed(self, data: bytes) -> list[Event]:
@@ -41,8 +41,8 @@ class Reader:
             return
         if "error" in chunk:
             raise as_error(chunk["error"], self._job.blame)
-        self._timings = chunk.get("timings") or self._timings
-        delta = Delta(self._job.index, self._timings.get("predicted_n", 0))
+        self.timings = chunk.get("timings") or self.timings
+        delta = Delta(self._job.index, self.timings.get("predicted_n", 0))
         reason = _read_chat(chunk, delta) if "choices" in chunk else _read_text(chunk, delta)
         if self._forced:
             delta.calls, delta.text = self._forced.feed(delta.text), ""
@@ -64,7 +64,7 @@ class Reader:
         if reason:
             self.finished = True
             reason = "tool_calls" if self._called and reason == "stop" else reason
-            events.append(Finish(delta.index, reason, self._timings, stops.found if stops else None))
+            events.append(Finish(delta.index, reason, self.timings, stops.found if stops else None))
 
 
 def _read_chat(chunk: dict[str, Any], delta: Delta) -> Reason | None:

@@ -7,26 +7,28 @@ its prompt cache keeps that as cheap as any generation.
 from typing import Any
 
 from gguf_engine._errors import RequestError
+from gguf_engine._pipeline.build import Job
 from gguf_engine._pipeline.events import Logprob
 from gguf_engine._runners.runner import Runner
 
 _IRRESISTIBLE = 1e6
 
 
-async def score_prompt(tokens: list[int], top: int, runner: Runner) -> list[Logprob]:
+async def score_prompt(job: Job, runner: Runner) -> list[Logprob]:
+    tokens, top, slot = job.prompt.tokens, job.body["n_probs"], job.body.get("id_slot", -1)
     first = await runner.client.detokenize(tokens[:1])
     text = "" if first == runner.abilities.bos_token and len(tokens) > 1 else first
     scores: list[Logprob] = [{"token": text, "logprob": None, "top_logprobs": None}]
     for position in range(1, len(tokens)):
-        before, token = tokens[:position], tokens[position]
+        before, token = {"prompt": tokens[:position], "id_slot": slot}, tokens[position]
         scores.append(await _force(before, token, top, runner) or await _look_up(before, token, top, runner))
     return scores
 
 
-async def _force(before: list[int], token: int, top: int, runner: Runner) -> Logprob | None:
+async def _force(before: dict[str, Any], token: int, top: int, runner: Runner) -> Logprob | None:
     """The probabilities are those before sampling, so the bias does not show in them."""
     body: dict[str, Any] = {
-        "prompt": before,
+        **before,
         "n_predict": 1,
         "n_probs": top,
         "temperature": 0,
@@ -38,7 +40,7 @@ async def _force(before: list[int], token: int, top: int, runner: Runner) -> Log
     return scores[0] if scores[0] and scores[0]["id"] == token else None
 
 
-async def _look_up(before: list[int], token: int, top: int, runner: Runner) -> Logprob:
+async def _look_up(before: dict[str, Any], token: int, top: int, runner: Runner) -> Logprob:
     """For a token that is part of a character, of which llama.cpp reports nothing when it is the one generated."""
     stand_in = (await runner.client.tokenize("a", add_special=False))[-1]
     for depth in (1000, runner.abilities.vocabulary_size):

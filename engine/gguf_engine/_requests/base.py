@@ -3,7 +3,8 @@
 import asyncio
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, NoReturn, Self, TypeVar
 
 import orjson
@@ -11,17 +12,20 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import ErrorDetails
 
 from asgi_recorder._common import jsonlib
+from gguf_engine._constraints.limits import Refused
+from gguf_engine._constraints.schemas import Unenforceable
 from gguf_engine._errors import RequestError, invalid, unsupported
 
 MAX_DEPTH = 100
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1000
+MAX_NAME = 512
 INT32_MAX = 2**31 - 1
 LARGE_BODY = 2**17
 
 Result = TypeVar("Result")
 
-Name = Annotated[str, Field(min_length=1)]
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME)]
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 
@@ -73,6 +77,19 @@ async def crunch(body_size: int, work: Callable[[], Result]) -> Result:
     return await asyncio.to_thread(work) if body_size > LARGE_BODY else work()
 
 
+@contextmanager
+def blaming(param: str, subject: str) -> Iterator[None]:
+    """Turns a fault in a schema or a grammar into the caller's error."""
+    try:
+        yield
+    except Refused as fault:
+        raise invalid(param, f"{subject} in `{param}` {fault}.") from None
+    except Unenforceable as part:
+        raise unsupported(
+            param, f"{subject.replace('The', 'the', 1)} is strict, and llama.cpp cannot enforce {part}"
+        ) from None
+
+
 def text_as(kind: str) -> BeforeValidator:
     """For content that is a list of parts, or text that stands for one part."""
 
@@ -82,6 +99,10 @@ def text_as(kind: str) -> BeforeValidator:
         return [{"type": kind, "text": value}] if isinstance(value, str) else value
 
     return BeforeValidator(listed)
+
+
+def object_schema(needed: dict[str, Any], /, **optional: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": needed | optional, "required": list(needed), "additionalProperties": False}
 
 
 def texts_or_tokens(value: Any) -> list[str | list[int]]:

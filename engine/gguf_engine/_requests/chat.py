@@ -3,8 +3,19 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PlainValidator
 
+from gguf_engine._constraints.schemas import Schemas
 from gguf_engine._errors import invalid, unsupported
-from gguf_engine._requests.base import INT32_MAX, MAX_MESSAGES, MAX_TOOLS, Name, Part, Positive, required, text_as
+from gguf_engine._requests.base import (
+    INT32_MAX,
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Name,
+    Part,
+    Positive,
+    blaming,
+    required,
+    text_as,
+)
 from gguf_engine._requests.generation import Generation
 
 
@@ -24,6 +35,11 @@ class ContentPart(Part):
     input_audio: Audio | None = None
     audio_url: Link | None = None
     video_url: Link | None = None
+
+
+def left_out(what: str) -> str:
+    """What stands in a tool's result for something that the model cannot read."""
+    return f"[The {what} is left out here: this model cannot read it.]"
 
 
 class Call(Part):
@@ -65,6 +81,7 @@ class Function(Part):
     name: Name
     description: str = ""
     parameters: dict[str, Any] = Field(default={"type": "object", "properties": {}})
+    strict: bool = False
 
 
 class Tool(Part):
@@ -108,10 +125,10 @@ class ChatRequest(Generation):
         **dict.fromkeys(("audio", "web_search_options", "moderation", "suffix", "prompt", "reasoning"), ()),
         **dict.fromkeys(("separate_reasoning", "stream_reasoning", "best_of"), (1,)),
         "modalities": (["text"],),
-        "verbosity": ("medium",),
         "reasoning_format": ("auto", "deepseek"),
         "echo": (False,),
     }
+    harmless: ClassVar[frozenset[str]] = Generation.harmless | {"verbosity"}
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_tokens: Positive | None = None
@@ -127,6 +144,7 @@ class ChatRequest(Generation):
     thinking_budget_tokens: int | None = Field(default=None, ge=-1, le=INT32_MAX)
     continue_final_message: bool = False
     add_generation_prompt: bool = True
+    _truncates: bool = False
 
     def check(self) -> None:
         for number, message in enumerate(self.messages):
@@ -144,6 +162,14 @@ class ChatRequest(Generation):
         last = self.messages[-1]
         if self.continue_final_message and (last.role != "assistant" or last.tool_calls):
             raise invalid("continue_final_message", "Only a last message of the assistant's text can be continued.")
+
+    @property
+    def truncates(self) -> bool:
+        """Whether the oldest turns may be left out to make room, which only Responses can ask for."""
+        return self._truncates
+
+    def allow_truncation(self) -> None:
+        self._truncates = True
 
     @property
     def must_call(self) -> bool:
@@ -164,7 +190,11 @@ class ChatRequest(Generation):
             raise invalid(param, f"`{param}` names the function {missing[0][:100]!r}, which is not in `tools`.")
         if choice.single:
             self.parallel_tool_calls = False
-        if self.may_call and self.constraint:
-            raise unsupported(self.constraint, "llama.cpp cannot constrain a reply that may be a tool call")
+        if self.may_call and self.constraint and self.output_schema is None:
+            raise unsupported(self.constraint, "llama.cpp cannot hold a reply that may be a tool call to a grammar")
+        schemas = Schemas()
+        for function in (tool.function for tool in self.tools):
+            with blaming("functions" if self.functions else "tools", f"The schema of {function.name[:100]!r}"):
+                schemas.check(function.parameters, strict=function.strict)
         if self.may_call and self.logprobs:
             raise unsupported("logprobs", "llama.cpp gives none for a reply that may be a tool call")

@@ -5,13 +5,14 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from gguf_engine._constraints.grammars import check_grammar
+from gguf_engine._constraints.schemas import Schemas
 from gguf_engine._errors import invalid, unsupported
-from gguf_engine._requests.base import INT32_MAX, Count, Part, Request, read_json, required
+from gguf_engine._requests.base import INT32_MAX, Count, Part, Request, blaming, read_json, required
 
-MAX_STOPS = 4
+MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
-
-_UNENFORCED = ("not", "if", "uniqueItems", "contains", "dependentRequired", "dependentSchemas", "propertyNames")
+MAX_BIASES = 2**18
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -97,7 +98,7 @@ class Generation(Sampling, Request):
     stream_options: StreamOptions | None = None
     repetition_penalty: Factor | None = None
     sampling_seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
-    logit_bias: dict[str, Figure] = Field(default_factory=dict)
+    logit_bias: dict[str, Figure] = Field(default_factory=dict, max_length=MAX_BIASES)
     response_format: ResponseFormat | None = None
     json_schema: Annotated[dict[str, Any], BeforeValidator(lambda v: _schema_text(v))] | None = None
     grammar: str = ""
@@ -120,10 +121,9 @@ class Generation(Sampling, Request):
             required("response_format.json_schema", self.response_format.json_schema)
             if self.response_format.json_schema and not self.response_format.json_schema.name:
                 raise invalid("response_format.json_schema.name", "The schema's `name` must not be empty.")
-            if self.response_format.json_schema and self.response_format.json_schema.strict:
-                _check_enforceable(self.response_format.json_schema.definition)
         if self.grammar.startswith("%llguidance") or self.ebnf.startswith("%llguidance"):
             raise unsupported(self.constraint or "grammar", "grammars are written in GBNF")
+        self._check_constraint()
         if not all(token.isascii() and token.isdecimal() and len(token) < 10 for token in self.logit_bias):
             raise invalid("logit_bias", "The keys of `logit_bias` must be token ids, which /tokenize gives.")
         if self.min_tokens:
@@ -143,6 +143,16 @@ class Generation(Sampling, Request):
             schema = wanted.json_schema.definition if wanted.json_schema else wanted.definition
         return {"type": "object"} if schema == {} else schema
 
+    def _check_constraint(self) -> None:
+        if not (param := self.constraint):
+            return
+        if (schema := self.output_schema) is None:
+            with blaming(param, "The grammar"):
+                return check_grammar(self.grammar or self.ebnf)
+        named = self.response_format.json_schema if self.response_format else None
+        with blaming(param, "The schema"):
+            return Schemas().check(schema, strict=bool(named and named.strict), whole_reply=True)
+
     def _constraints(self) -> list[str]:
         given = {
             "response_format": self.response_format is not None and self.response_format.type != "text",
@@ -152,19 +162,6 @@ class Generation(Sampling, Request):
             "regex": "regex" in (self.model_extra or ()),
         }
         return [name for name, value in given.items() if value]
-
-
-def _check_enforceable(schema: Any) -> None:
-    if isinstance(schema, list):
-        for item in schema:
-            _check_enforceable(item)
-    for keyword, value in schema.items() if isinstance(schema, dict) else ():
-        if keyword in _UNENFORCED and value is not False:
-            raise unsupported("response_format", f"the schema is strict, and llama.cpp cannot enforce `{keyword}`")
-        if keyword in ("properties", "$defs", "definitions") and isinstance(value, dict):
-            _check_enforceable(list(value.values()))
-        elif keyword in ("items", "prefixItems", "anyOf", "oneOf", "allOf", "additionalProperties"):
-            _check_enforceable(value)
 
 
 def _schema_text(value: Any) -> Any:

@@ -8,6 +8,7 @@ from gguf_engine._errors import invalid
 from gguf_engine._requests.base import Count, Positive, Request, texts_or_tokens
 
 MAX_INPUTS = 2048
+MAX_DETOKENIZE = 2**20
 
 
 class EmbeddingRequest(Request):
@@ -34,4 +35,4 @@ class TokenizeRequest(Request):
 
 class DetokenizeRequest(Request):
     model: str = Field(default="", max_length=1024)
-    tokens: list[Count]
+    tokens: list[Count] = Field(max_length=MAX_DETOKENIZE)

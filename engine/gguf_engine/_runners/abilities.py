@@ -47,12 +47,13 @@ async def discover(
         eos_token=eos,
         control_tokens=ControlTokens(control),
         chat_template=template,
-        tools=tool_template or capabilities.get("supports_tools", False),
-        tool_history=tool_template or capabilities.get("supports_tool_calls", False),
+        # Either is enough, since the fitting can write the tools, or the calls, as text.
+        tools=tool_template or any(capabilities.get(name) for name in ("supports_tools", "supports_tool_calls")),
         reasoning="reasoning_effort" in template.variables if template else bool(_REASONS.search(source)),
         modalities=frozenset(name for name, able in props.get("modalities", {}).items() if able and not template),
         infill=infill,
         only_embeds=spec.config.embeddings,
+        speculates=spec.config.speculate,
     )
 
 

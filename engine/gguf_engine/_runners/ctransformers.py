@@ -18,7 +18,7 @@ DEFAULT_CONTEXT = 2048
 LARGEST_AUTO_CONTEXT = 8192
 
 _UNSUPPORTED = (
-    *("main_gpu", "tensor_split", "n_cpu_moe", "mmproj", "embeddings"),
+    *("main_gpu", "tensor_split", "n_cpu_moe", "mmproj", "embeddings", "speculate"),
     *("cache_type_k", "cache_type_v", "llama_cpp", "llama_server_args"),
 )
 _TYPES = ("gpt2", "gptj", "gptneox", "starcoder", "dollyv2", "replit", "falcon", "llama", "mpt")

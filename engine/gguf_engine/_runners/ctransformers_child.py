@@ -32,6 +32,8 @@ class Model:
     def __init__(self, llm: Any, settings: dict[str, Any]) -> None:
         self.llm = llm
         self.settings = settings
+        self.work: list[dict[str, Any]] = []
+        """What `/slots` says of the generation under way, by which the engine sees that it moves."""
         self._control: dict[str, int] = settings["control_tokens"]
         self._control_text = {number: text for text, number in self._control.items()}
         longest_first = sorted(self._control, key=len, reverse=True)
@@ -141,7 +143,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         if self._admitted():
-            self._answer(self.server.pages.get(self.path))
+            self._answer(self.server.model.work if self.path == "/slots" else self.server.pages.get(self.path))
 
     def do_POST(self) -> None:
         if not self._admitted():
@@ -160,9 +162,12 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             try:
                 for event in self.server.model.complete(body, self._abandoned):
+                    self.server.model.work = [{"is_processing": True, "last_step": time.monotonic()}]
                     self.wfile.write(b"data: %b\n\n" % json.dumps(event).encode())
             except RuntimeError as error:
                 self.wfile.write(b"data: %b\n\n" % json.dumps({"error": {"code": 500, "message": str(error)}}).encode())
+            finally:
+                self.server.model.work = []
 
     def _abandoned(self) -> bool:
         """The request has been read, so all that can still arrive is the end of the connection."""

@@ -52,7 +52,7 @@ async def send(address: Address, path: str, body: bytes | None) -> Connection:
             connect_unix(address.socket) if address.socket else connect(address.host, address.port, address.tls)
         )
     except OSError as error:
-        raise RunnerLost from error
+        raise RunnerLost(unread=True) from error
     connection.begin()
     connection.write("\r\n".join([*head, "", ""]).encode() + (body or b""))
     return connection

@@ -12,7 +12,7 @@ from gguf_engine._errors import ModelError, RequestError, RunnerLost
 from gguf_engine._log import log
 from gguf_engine._models.header import Header, read_header
 from gguf_engine._models.spec import ModelSpec
-from gguf_engine._runners import ctransformers, llama_cpp, machine, sizing
+from gguf_engine._runners import ctransformers, llama_cpp, machine, sizing, watchdog
 from gguf_engine._runners.abilities import discover
 from gguf_engine._runners.http import Address
 from gguf_engine._runners.process import Process, other_holders
@@ -53,6 +53,7 @@ def launch(spec: ModelSpec, cancelled: threading.Event) -> Runner:
     else:
         runner = _launch_llama_cpp(spec, cancelled)
     _announce(spec, runner.settings)
+    watchdog.start(runner)
     return runner
 
 
@@ -65,26 +66,33 @@ def _launch_llama_cpp(spec: ModelSpec, cancelled: threading.Event) -> Runner:
     projector = sum(read_header(spec.projector).tensors.values()) if spec.projector else 0
     sizes = sizing.fit(config, header, machine.free_memory(), gpus, projector)
     while True:
-        process = Process()
+        process, runner = Process(), None
         try:
             command = llama_cpp.command(spec, header, sizes, threads, process)
             runner = _start(spec, header, process, command, sizes.context, cancelled)
-            break
+            if sizes.gpu_layers:
+                process.placement.wait()
         except OutOfMemory:
-            if config.gpu_layers != "auto" or not sizes.gpu_layers:
+            if process.placement.chosen(gpus) == gpus and (config.gpu_layers != "auto" or not sizes.gpu_layers):
                 raise
+        if (chosen := process.placement.chosen(gpus)) != gpus:
+            # A llama-server's list does not say which GPUs are integrated, or one card seen by two backends.
+            process.close()
+            gpus, sizes = chosen, sizing.fit(config, header, machine.free_memory(), chosen, projector)
+            log().info("llama.cpp uses only %s, so %s is sized again.", ", ".join(gpu.name for gpu in gpus), spec.name)
+        elif runner:
+            break
+        else:
             fewer = config.model_copy(update={"gpu_layers": sizes.gpu_layers * 2 // 3, "parallel": 1})
             sizes = sizing.fit(fewer, header, machine.free_memory(), gpus, projector)
             log().warning("%s did not fit in video memory. Trying %d layers.", spec.name, sizes.gpu_layers)
     if sizes.shared:
-        runner.slots = Slots(runner.slots.count, sizes.cache_tokens if sizes.context else runner.abilities.context)
-    # The log is written by a thread of its own, and may be a moment behind.
-    deadline = time.monotonic() + 2
-    while sizes.gpu_layers and process.offloaded_layers is None and time.monotonic() < deadline:
-        time.sleep(0.01)
-    offloaded = process.offloaded_layers if sizes.gpu_layers else 0
+        cache_tokens = sizes.cache_tokens if sizes.context else runner.abilities.context
+        runner.slots = Slots(runner.slots.count, cache_tokens, ours=True)
+    holders = process.placement.holders(gpus)
+    offloaded = process.placement.layers if holders else 0
     layers = header.number("block_count") + 1
-    devices = [f"{gpu.name} ({gpu.description})" for gpu in gpus if offloaded != 0]
+    devices = [f"{gpu.name} ({gpu.description})" for gpu in holders]
     runner.settings |= {
         "cache_tokens": runner.slots.tokens,
         "cache_type_k": config.cache_type_k,
@@ -94,8 +102,11 @@ def _launch_llama_cpp(spec: ModelSpec, cancelled: threading.Event) -> Runner:
         "devices": devices + (["CPU"] if offloaded != layers or config.n_cpu_moe else []),
         "layers": layers,
         "offloaded_layers": offloaded,
+        "speculate": config.speculate,
     }
-    if config.gpu_layers != 0 and not gpus:
+    if sizes.gpu_layers and not holders:
+        _note_cpu(spec, runner, "llama.cpp put none of its weights on a GPU", "Its output is logged at DEBUG.")
+    elif config.gpu_layers != 0 and not gpus:
         advice = "Use a llama-server that was built for your GPU." if spec.llama_server else _GPU_BUILD
         _note_cpu(spec, runner, "this build of llama.cpp finds no GPU", advice)
     elif config.gpu_layers == "auto" and offloaded is not None and offloaded < layers:
@@ -114,7 +125,7 @@ def _launch_ctransformers(spec: ModelSpec, cancelled: threading.Event) -> Runner
     runner = _start(spec, header, process, ctransformers.command(spec, header, threads, process), context, cancelled)
     props = asyncio.run(runner.client.call("/props"))
     runner.abilities = dataclasses.replace(runner.abilities, parameters=ctransformers.PARAMETERS)
-    offloaded = process.offloaded_layers if props["gpu"] else 0
+    offloaded = process.placement.layers if props["gpu"] else 0
     runner.settings |= {
         "threads": threads,
         "devices": [props["gpu"] or "CPU"],
@@ -188,7 +199,7 @@ async def _meet(
 ) -> Runner:
     props = await client.call("/props")
     abilities = await discover(spec, header, client, props, context)
-    slots = Slots(props["total_slots"], props["total_slots"] * abilities.context)
+    slots = Slots(props["total_slots"], props["total_slots"] * abilities.context, ours=process is not None)
     settings = {
         "backend": spec.config.backend,
         "runner": "remote" if spec.remote else "llama-server" if spec.llama_server else "built-in",

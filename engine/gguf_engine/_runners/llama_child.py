@@ -1,7 +1,7 @@
 """llama.cpp's server, from the xllamacpp wheel, in a process of its own.
 
     python llama_child.py SETTINGS.json     serves until it is killed
-    python llama_child.py --list-devices    prints the GPUs as llama-server does
+    python llama_child.py --list-devices    prints the GPUs as llama-server does, and marks integrated ones
 
 This file is a script that imports nothing of ours.
 """
@@ -25,7 +25,8 @@ def main() -> None:
         for device in xllamacpp.get_device_info():
             if device["type"].name.endswith("GPU"):
                 total, free = device["memory_total"] >> 20, device["memory_free"] >> 20
-                print(f"  {device['name']}: {device['description']} ({total} MiB, {free} MiB free)")
+                kind = " integrated" if device["type"].name.endswith("IGPU") else ""
+                print(f"  {device['name']}: {device['description']} ({total} MiB, {free} MiB free){kind}")
         return
     params = xllamacpp.CommonParams()
     for name, value in json.loads(Path(sys.argv[1]).read_bytes()).items():

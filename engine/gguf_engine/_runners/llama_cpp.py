@@ -29,7 +29,7 @@ _OWN_FLAGS = re.compile(
     r"--(host|port|reuse-port|api-key.*|api-prefix|ssl-.*|model|mmproj|tools.*|mcp-.*|ctx-size|parallel|context-shift"
     r"|(no-)?kv-unified.*|(n-)?gpu-layers|embeddings?)|-(m|mm|c|np|kvu|no-kvu|ngl)"
 )
-_DEVICE = re.compile(r"^\s+(\S+): (.*) \(([1-9]\d*) MiB, (\d+) MiB free\)", re.MULTILINE)
+_DEVICE = re.compile(r"^\s+(\S+): (.*) \(([1-9]\d*) MiB, (\d+) MiB free\)( integrated)?", re.MULTILINE)
 
 
 def check(spec: ModelSpec) -> None:
@@ -38,6 +38,10 @@ def check(spec: ModelSpec) -> None:
         raise ModelError(f"{spec.name}: `llama_cpp` sets up the built-in runner. Use `llama_server_args` for your own.")
     if config.llama_server_args and not spec.llama_server:
         raise ModelError(f"{spec.name}: `llama_server_args` needs a llama_server binary. Without one, use `llama_cpp`.")
+    if config.speculate and spec.remote:
+        raise ModelError(
+            f"{spec.name}: `speculate` cannot reach a running llama-server. Give it --spec-type ngram-mod."
+        )
     owned = [name for name in config.llama_cpp if _OWN_SETTINGS.fullmatch(name)]
     owned += [word for word in config.llama_server_args if _OWN_FLAGS.fullmatch(word.split("=")[0].replace("_", "-"))]
     if owned:
@@ -57,7 +61,12 @@ def find_gpus(spec: ModelSpec) -> list[Gpu]:
         lines = listing.stderr.decode(errors="replace").strip().splitlines() or [f"status {listing.returncode}"]
         raise ModelError(f"llama.cpp cannot be started: {lines[-1].rstrip('.')}.")
     found = _DEVICE.findall(listing.stdout.decode(errors="replace"))
-    return [Gpu(name, description, int(free) * MIB) for name, description, _, free in found]
+    gpus = [
+        Gpu(name, description, int(free) * MIB, shares_memory=bool(integrated) or name.startswith(("MTL", "Metal")))
+        for name, description, _, free, integrated in found
+    ]
+    # llama.cpp leaves an integrated GPU idle when there is a discrete one.
+    return [gpu for gpu in gpus if not gpu.shares_memory] or gpus
 
 
 def gpus_in_use(spec: ModelSpec, gpus: list[Gpu]) -> list[Gpu]:
@@ -110,9 +119,11 @@ def _settings(spec: ModelSpec, header: Header, sizes: Sizes, threads: int, proce
         "cache_ram_mib": sizes.prompt_cache // MIB,
         # Otherwise each new request moves idle conversations out, and one larger than the prompt cache is lost.
         "cache_idle_slots": False,
+        # Below this share of a new prompt, what a slot holds is saved in the prompt cache before it is overwritten.
+        "slot_prompt_similarity": 0.95,
         "n_gpu_layers": sizes.gpu_layers,
         "fit_params": sizes.context is None,
-        # The count of offloaded layers is logged only at this level.
+        # Devices and their buffers are logged only at this level.
         "verbosity": 4 if sizes.gpu_layers else 2,
     }
     if sizes.context is None:
@@ -132,6 +143,8 @@ def _settings(spec: ModelSpec, header: Header, sizes: Sizes, threads: int, proce
         settings["n_batch"] = max(CPU_BATCH, sizes.slots)
     elif sizes.gpu_layers <= header.number("block_count") or config.n_cpu_moe:
         settings["n_batch"] = FULL_BATCH
+    if config.speculate and not config.embeddings:
+        settings["speculative.types"] = ["ngram-mod"]
     if template := chat_template(spec):
         settings["chat_template"] = template
     if sizes.gpu_layers:
@@ -165,6 +178,7 @@ _VALUE_FLAGS = {
     "cache_type_k": "--cache-type-k",
     "cache_type_v": "--cache-type-v",
     "cache_ram_mib": "--cache-ram",
+    "slot_prompt_similarity": "--slot-prompt-similarity",
     "n_gpu_layers": "--gpu-layers",
     "verbosity": "--verbosity",
     "n_batch": "--batch-size",
@@ -197,6 +211,8 @@ def _flags(spec: ModelSpec, settings: dict[str, Any], folder: Path) -> list[str]
         flags += ["--fit-target", str(settings["fit_params_target"] // MIB)]
     if "tensor_split" in settings:
         flags += ["--tensor-split", ",".join(map(str, spec.config.tensor_split or ()))]
+    if "speculative.types" in settings:
+        flags += ["--spec-type", *settings["speculative.types"]]
     if "chat_template" in settings:
         (folder / "chat.jinja").write_text(settings["chat_template"], encoding="utf-8")
         flags += ["--chat-template-file", str(folder / "chat.jinja")]

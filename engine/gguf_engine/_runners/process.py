@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import re
 import secrets
 import shutil
 import signal
@@ -20,8 +19,8 @@ import psutil
 
 from gguf_engine._runners import guard
 from gguf_engine._runners.http import Address
+from gguf_engine._runners.placement import Placement
 
-_OFFLOADED = re.compile(r"offloaded (\d+)/\d+ layers to GPU")
 _LONGEST_SOCKET_PATH = 100
 _output = logging.getLogger("gguf_engine.runner")
 
@@ -49,7 +48,7 @@ class Process:
             self.address = Address(key, socket=os.path.join(self.folder, "runner.sock"))
         self.ended = threading.Event()
         self.tail: deque[str] = deque(maxlen=60)
-        self.offloaded_layers: int | None = None
+        self.placement = Placement()
         self._status: int | None = None
         self._guard: subprocess.Popen[bytes] | None = None
         self._reader = threading.Thread(target=self._read_output, name="gguf-engine-output", daemon=True)
@@ -105,8 +104,7 @@ class Process:
                 if line.startswith(guard.ENDED):
                     self._status = int(line.removeprefix(guard.ENDED))
                     break
-                if offloaded := _OFFLOADED.search(line):
-                    self.offloaded_layers = int(offloaded[1])
+                self.placement.read(line)
                 if line:
                     self.tail.append(line)
                     _output.debug("%s", line)

@@ -1,7 +1,9 @@
 """A loaded model as the pipeline sees it. Every kind of runner speaks llama-server's protocol, or a part of it."""
 
+import hashlib
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,11 +11,14 @@ import orjson
 
 from asgi_recorder._common.http_client import Connection
 from gguf_engine._errors import RequestError, RunnerLost
+from gguf_engine._fitting.fixes import Fix
 from gguf_engine._models.templates import Template
 from gguf_engine._runners import http
 from gguf_engine._runners.control_tokens import ControlTokens
 from gguf_engine._runners.process import Process
 from gguf_engine._runners.slots import Slots
+
+MAX_VERIFIED = 1000
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,6 @@ class Abilities:
     chat_template: Template | None = None
     """Set where the engine renders chats itself, and the runner only completes text."""
     tools: bool = False
-    tool_history: bool = False
     reasoning: bool = False
     modalities: frozenset[str] = frozenset()
     infill: tuple[str, ...] = ()
@@ -34,14 +38,26 @@ class Abilities:
     only_embeds: bool = False
     parameters: frozenset[str] | None = None
     """The settings of a generation that the runner honours, if not all of llama.cpp's."""
+    speculates: bool = False
 
 
 class Client:
     def __init__(self, address: http.Address) -> None:
         self.address = address
+        self._lock = threading.Lock()
+        self._connections = weakref.WeakSet[Connection]()
 
     async def open(self, path: str, body: dict[str, Any] | None) -> Connection:
-        return await http.send(self.address, path, None if body is None else orjson.dumps(body))
+        connection = await http.send(self.address, path, None if body is None else orjson.dumps(body))
+        with self._lock:
+            self._connections.add(connection)
+        return connection
+
+    def abandon(self) -> None:
+        """Fails the requests under way, for a runner that we cannot end. May be called from any thread."""
+        with self._lock:
+            for connection in list(self._connections):
+                connection.close_from_thread()
 
     async def call(self, path: str, body: dict[str, Any] | None = None, *, blame: str | None = None) -> Any:
         """A JSON exchange. If the runner finds the request bad, `blame` is the parameter that the error names."""
@@ -50,7 +66,7 @@ class Client:
             data = await response.read_all()
         finally:
             response.close()
-        return parse_reply(response.status, data, blame)
+        return parse_reply(response, data, blame)
 
     async def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
         body = {"content": text, "add_special": add_special, "parse_special": parse_special}
@@ -70,21 +86,37 @@ class Runner:
     process: Process | None
     ended: threading.Event = field(default_factory=threading.Event)
     """Set when the process has ended, or should."""
+    stuck: str = ""
+    """Why the watchdog gave up on it."""
+    fixes: dict[bool, frozenset[Fix]] = field(default_factory=dict)
+    """What its template needs, without tools and with them. Found by the first chat."""
+    verified: dict[bytes, bool] = field(default_factory=dict)
+    """Results of checks that need not be made again, by a digest of what was checked."""
+
+    async def check_once(self, subject: Any, check: Callable[[], Awaitable[bool]]) -> bool:
+        key = hashlib.sha256(orjson.dumps(subject)).digest()
+        if (result := self.verified.get(key)) is None:
+            if len(self.verified) >= MAX_VERIFIED:
+                self.verified.clear()
+            result = self.verified[key] = await check()
+        return result
 
     def close(self) -> str:
         """Ends the runner, and says how it ended."""
         if self.process is None:
-            return "stopped answering"
-        cause = self.process.close()
+            return self.stuck or "stopped answering"
+        ending = self.process.close()
+        cause = self.stuck or ending
         return f"{cause}, after the output {self.process.tail[-1]!r}" if self.process.tail else cause
 
 
-def parse_reply(status: int, data: bytes, blame: str | None) -> Any:
+def parse_reply(response: Connection, data: bytes, blame: str | None) -> Any:
+    status = response.status
     try:
         reply = orjson.loads(data)
     except orjson.JSONDecodeError:
         if status in (0, 200):
-            raise RunnerLost from None
+            raise RunnerLost(unread=response.went_unread) from None
         reply = {}
     if status != 200:
         error = reply.get("error") if isinstance(reply, dict) else None

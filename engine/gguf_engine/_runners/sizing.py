@@ -29,6 +29,8 @@ class Gpu:
     name: str
     description: str
     free: int
+    shares_memory: bool = False
+    """Whether its memory is the host's, as on a Mac. `free` is then a limit, and need not be free at all."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ def fit(config: Config, header: Header, memory: int, gpus: Sequence[Gpu], projec
         asked = asked or min(trained, 8192 if header.only_embeds else EMBEDDING_CONTEXT)
 
     video = sum(max(0, gpu.free - GPU_RESERVE) for gpu in gpus)
+    if unified := any(gpu.shares_memory for gpu in gpus):
+        video = min(video, max(0, memory - GPU_RESERVE))
     movable = weights - _experts_on_cpu(config, header)
     if not gpus:
         offloaded = 0
@@ -72,16 +76,17 @@ def fit(config: Config, header: Header, memory: int, gpus: Sequence[Gpu], projec
     # The cache of a layer lives where the layer does. Half of the host's spare memory stays free for the host.
     share = offloaded / layers
     host_weights = weights - int(movable * share)
-    spare = max(0, memory - host_weights)
+    spare = max(0, memory - (weights if unified else host_weights))
     limits = [(video - movable * share) / (per_token * share)] if share else []
     limits += [spare / 2 / (per_token * (1 - share))] if share < 1 else []
+    limits += [spare / 2 / per_token] if unified else []
     affordable = max(0, int(min(limits))) // 256 * 256
 
     context = asked or trained
     if asked and share == 0 and per_token * asked > 8 * memory:
         needed = f"needs about {per_token * asked // MIB:,} MiB, and {memory // MIB:,} MiB are free"
         raise ModelError(f"A context of {asked:,} tokens {needed}: lower context_size.")
-    measured = not asked and affordable < trained and share in (0, 1)
+    measured = not asked and affordable < trained and share in (0, 1) and not (unified and share)
     if not asked and affordable < trained:
         context = min(trained, max(affordable, LEAST_CONTEXT))
     padded = -(-context // 256) * 256

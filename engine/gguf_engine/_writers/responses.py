@@ -1,28 +1,44 @@
 """OpenAI's Responses API. llama.cpp's own events for it lack the indexes by which the SDK assembles a stream."""
 
+import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gguf_engine._errors import RequestError
 from gguf_engine._pipeline.build import Job
 from gguf_engine._pipeline.events import Delta, Event, Finish
+from gguf_engine._requests.response_tools import Toolbox
 from gguf_engine._requests.responses import ResponsesRequest
+from gguf_engine._writers.response_calls import InputReader, built_in_fields, opened_call
 from gguf_engine._writers.writer import Writer, named_frame, new_id
 
-_ID_PREFIXES = {"reasoning": "rs_", "message": "msg_", "function_call": "fc_"}
-_STREAMS = {"reasoning": "reasoning_text", "message": "output_text", "function_call": "function_call_arguments"}
+_ID_PREFIXES = {"reasoning": "rs_", "message": "msg_", "function_call": "fc_", "custom_tool_call": "ctc_"}
+_STREAMS = {
+    "reasoning": "reasoning_text",
+    "message": "output_text",
+    "function_call": "function_call_arguments",
+    "custom_tool_call": "custom_tool_call_input",
+}
+"""An item of another type has no deltas, and is sent when it is whole."""
+_CALL_TEXTS = {"function_call": "arguments", "custom_tool_call": "input"}
+
+Keep = Callable[[dict[str, Any]], bool]
 
 
 class ResponsesWriter(Writer):
-    def __init__(self, request: ResponsesRequest, jobs: Sequence[Job]) -> None:
+    def __init__(self, request: ResponsesRequest, jobs: Sequence[Job], toolbox: Toolbox, keep: Keep | None) -> None:
+        """`keep` stores the finished response before the client hears of it, and says whether it could."""
         super().__init__(jobs, per_prompt=1, streamed=request.stream)
         self._request = request
-        self._id = new_id("resp_")
+        self._toolbox = toolbox
+        self._keep = keep
+        self._id = f"resp_{secrets.token_hex(24)}"
         self._sequence = 0
         self._output: list[dict[str, Any]] = []
         self._item: dict[str, Any] | None = None
         self._pieces: list[str] = []
+        self._input: InputReader | None = None
 
     def note(self, event: Event) -> None:
         super().note(event)
@@ -41,12 +57,13 @@ class ResponsesWriter(Writer):
             "output_tokens_details": {"reasoning_tokens": self.choices[0].reasoning_tokens},
             "total_tokens": self.prompt_tokens + self.generated,
         }
-        return self._response("incomplete" if cut else "completed") | {
+        response = self._response("incomplete" if cut else "completed") | {
             "completed_at": None if cut else int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "usage": usage,
             "timings": self.timings(),
         }
+        return response | {"store": bool(self._keep and self._keep(response))}
 
     def opening(self) -> bytes:
         return self._event("created", response=self._response("in_progress")) + self.keepalive(0)
@@ -58,17 +75,18 @@ class ResponsesWriter(Writer):
         data = b""
         for kind, text in (("reasoning", delta.reasoning), ("message", delta.text)):
             if text:
-                data += b"" if self._item and self._item["type"] == kind else self._open(kind)
+                data += b"" if self._item and self._item["type"] == kind else self._open({"type": kind})
                 data += self._add(text)
         for piece in delta.calls:
             if piece.name:
-                data += self._open("function_call", call_id=self.choices[0].calls[piece.number].id, name=piece.name)
+                call_id = self.choices[0].calls[piece.number].id
+                data += self._open(opened_call(self._toolbox.identity_of(piece.name), call_id))
             if piece.arguments:
-                data += self._add(piece.arguments)
+                data += self._add(self._input.feed(piece.arguments) if self._input else piece.arguments)
         return data
 
     def finish(self, finish: Finish) -> bytes:
-        data = b"" if self._item or self._output else self._open("message")
+        data = b"" if self._item or self._output else self._open({"type": "message"})
         return data + self._close("incomplete" if finish.reason == "length" else "completed")
 
     def closing(self) -> bytes:
@@ -80,43 +98,56 @@ class ResponsesWriter(Writer):
         failed = self._response("failed") | {"error": {"code": "server_error", "message": error.message}}
         return data + self._event("failed", response=failed)
 
-    def _open(self, kind: str, **fields: str) -> bytes:
-        data = self._close("completed")
-        item = self._item = {"id": new_id(_ID_PREFIXES[kind]), "type": kind, "status": "in_progress", **fields}
-        if kind == "function_call":
-            return data + self._event(
-                "output_item.added", output_index=len(self._output), item=item | {"arguments": ""}
-            )
+    def _open(self, fields: dict[str, Any]) -> bytes:
+        data, kind = self._close("completed"), fields["type"]
+        item = self._item = {"id": new_id(_ID_PREFIXES.get(kind, "item_")), "status": "in_progress", **fields}
+        self._input = InputReader() if kind == "custom_tool_call" else None
+        if kind in _CALL_TEXTS:
+            return data + self._item_event("added", item | {_CALL_TEXTS[kind]: ""})
+        if kind not in _STREAMS:
+            return data
         empty: dict[str, Any] = {"role": "assistant"} if kind == "message" else {"summary": []}
         item |= empty
-        data += self._event("output_item.added", output_index=len(self._output), item={**item, "content": []})
+        data += self._item_event("added", {**item, "content": []})
         return data + self._event("content_part.added", **self._place(), part=self._part(""))
 
     def _add(self, text: str) -> bytes:
         assert self._item
         self._pieces.append(text)
-        return self._event(f"{_STREAMS[self._item['type']]}.delta", **self._place(), **self._logprobs(), delta=text)
+        if not text or (stream := _STREAMS.get(self._item["type"])) is None:
+            return b""
+        return self._event(f"{stream}.delta", **self._place(), **self._logprobs(), delta=text)
 
     def _close(self, status: str) -> bytes:
         if (item := self._item) is None:
             return b""
-        text, done = "".join(self._pieces), f"{_STREAMS[item['type']]}.done"
-        if item["type"] == "function_call":
-            data = self._event(done, **self._place(), name=item["name"], arguments=text)
-            item |= {"status": status, "arguments": text}
-        else:
-            data = self._event(done, **self._place(), **self._logprobs(), text=text)
+        data = self._add(self._input.rest()) if self._input else b""
+        kind, text = item["type"], "".join(self._pieces)
+        if kind in _CALL_TEXTS:
+            item[_CALL_TEXTS[kind]] = text
+            data += self._event(
+                f"{_STREAMS[kind]}.done", **self._place(), name=item["name"], **{_CALL_TEXTS[kind]: text}
+            )
+        elif kind in _STREAMS:
+            item["content"] = [self._part(text)]
+            data += self._event(f"{_STREAMS[kind]}.done", **self._place(), **self._logprobs(), text=text)
             data += self._event("content_part.done", **self._place(), part=self._part(text))
-            item |= {"status": status, "content": [self._part(text)]}
-        data += self._event("output_item.done", output_index=len(self._output), item=item)
+        else:
+            item |= built_in_fields(kind, text)
+            data += self._item_event("added", item)
+        item["status"] = status
+        data += self._item_event("done", item)
         self._output.append(item)
         self._item, self._pieces = None, []
         return data
 
+    def _item_event(self, name: str, item: dict[str, Any]) -> bytes:
+        return self._event(f"output_item.{name}", output_index=len(self._output), item=item)
+
     def _place(self) -> dict[str, Any]:
         assert self._item
         place = {"item_id": self._item["id"], "output_index": len(self._output)}
-        return place if self._item["type"] == "function_call" else place | {"content_index": 0}
+        return place if self._item["type"] in _CALL_TEXTS else place | {"content_index": 0}
 
     def _logprobs(self) -> dict[str, Any]:
         return {"logprobs": []} if self._item and self._item["type"] == "message" else {}
@@ -144,7 +175,10 @@ class ResponsesWriter(Writer):
             "incomplete_details": None,
             "output": self._output,
             "usage": None,
-            "store": False,
+            "store": self._keep is not None,
+            "tools": request.sent_tools,
             "text": request.text.model_dump(by_alias=True, exclude_none=True),
-            **request.model_dump(include=echoed | {"tools", "tool_choice", "parallel_tool_calls"}),
+            **request.model_dump(
+                include=echoed | {"tool_choice", "parallel_tool_calls", "previous_response_id", "truncation"}
+            ),
         }

@@ -1,0 +1,118 @@
+"""Renders a chat: fits it to the model's template, and sees that the template has left nothing out."""
+
+from typing import Any
+
+from gguf_engine._errors import RequestError, invalid
+from gguf_engine._fitting.fixes import Fix, Messages, Tools, fit
+from gguf_engine._fitting.probes import TOOL, find_fixes, first_lost, outline
+from gguf_engine._log import log
+from gguf_engine._models.spec import Config
+from gguf_engine._models.templates import Template
+from gguf_engine._pipeline.conversation import chat_body, offered_tools, template_variables
+from gguf_engine._requests.base import crunch
+from gguf_engine._requests.chat import ChatRequest
+from gguf_engine._runners.runner import Runner
+
+_PLAIN_REQUEST = ChatRequest.parse({"model": "", "messages": [{"role": "user", "content": "."}]})
+
+
+class Renderer:
+    def __init__(self, request: ChatRequest, config: Config, runner: Runner, body_size: int) -> None:
+        self.tools = offered_tools(request, runner.abilities)
+        self._request = request
+        self._config = config
+        self._runner = runner
+        self._body_size = body_size
+
+    def characters(self, messages: Messages) -> int:
+        """Of all that goes to the template but media."""
+        size = len(str(self.tools)) + len(str(self._request.chat_template_kwargs)) + len(str(self._request.metadata))
+        for message in messages:
+            parts = message["content"] if isinstance(message["content"], list) else [{"text": message["content"]}]
+            size += sum(len(part.get("text", "")) for part in parts) + len(str(message | {"content": ""}))
+        return size
+
+    async def render(self, messages: Messages) -> tuple[str, dict[str, Any]]:
+        """The prompt, and the chat from which the runner renders it. That is empty where we do the rendering."""
+        template = self._runner.abilities.chat_template
+        if template and "messages" not in template.variables:
+            return await self._apply(messages, [])
+        fixes = await self._fixes()
+        fitted = await crunch(self._body_size, lambda: fit(messages, self.tools, fixes))
+        try:
+            rendered = await self._apply(fitted, self.tools)
+        except RequestError as error:
+            if error.status != 400 or self._request.reasoning_effort in (None, "none"):
+                raise
+            # An effort is an allowance, and some templates refuse a level that they do not know.
+            variables = {"enable_thinking": True} | self._request.chat_template_kwargs
+            changes = {"reasoning_effort": None, "chat_template_kwargs": variables}
+            self._request = self._request.model_copy(update=changes)
+            rendered = await self._apply(fitted, self.tools)
+        await self._check_whole(messages, fixes)
+        return rendered
+
+    async def _fixes(self) -> frozenset[Fix]:
+        runner, with_tools = self._runner, bool(self.tools)
+        if with_tools not in runner.fixes:
+            attempt = Renderer(_PLAIN_REQUEST, self._config, runner, 0)._attempt
+            found = await find_fixes(attempt, with_tools=with_tools, with_calls=runner.abilities.tools)
+            log().debug("The chat template needs these fixes: %s.", sorted(fix.name for fix in found))
+            runner.fixes[with_tools] = found
+        return runner.fixes[with_tools]
+
+    async def _check_whole(self, messages: Messages, fixes: frozenset[Fix]) -> None:
+        """Templates trim and escape text, so the check is made on an outline, whose markers they leave alone."""
+        outlined, tools = outline(messages), [TOOL] * bool(self.tools)
+        lost: int | None = None
+
+        async def is_whole() -> bool:
+            nonlocal lost
+            prompt = await self._attempt(await crunch(self._body_size, lambda: fit(outlined, tools, fixes)), tools)
+            lost = None if prompt is None else first_lost(outlined, tools, prompt)
+            return lost is None
+
+        request = self._request
+        if not await self._runner.check_once([outlined, tools, request.continue_final_message], is_whole):
+            await is_whole()
+            message = messages[lost or 0]
+            what = "the tools" if lost == -1 else f"the {message['role']} message {str(message['content'])[:60]!r}"
+            raise RequestError(400, "template_error", f"The model's chat template would leave out {what}.", "messages")
+
+    async def _attempt(self, messages: Messages, tools: Tools) -> str | None:
+        try:
+            return (await self._apply(messages, tools))[0]
+        except RequestError as error:
+            if error.status != 400:
+                raise
+            return None
+
+    async def _apply(self, messages: Messages, tools: Tools) -> tuple[str, dict[str, Any]]:
+        request, config, abilities = self._request, self._config, self._runner.abilities
+        if template := abilities.chat_template:
+            shown, continued = (
+                (messages[:-1], messages[-1]["content"]) if request.continue_final_message else (messages, "")
+            )
+
+            def render() -> str:
+                variables = template_variables(request, config, abilities, shown, template)
+                return render_template(template, variables, "messages")
+
+            return await crunch(self._body_size, render) + continued, {}
+        chat = await crunch(self._body_size, lambda: chat_body(request, config, abilities, messages, tools))
+        suspect = "tools" if tools else "messages"
+        try:
+            return (await self._runner.client.call("/apply-template", chat, blame=suspect))["prompt"], chat
+        except RequestError as error:
+            if error.code != "runner_error":
+                raise
+            # A template that rejects a conversation makes llama.cpp answer 500.
+            cause = error.message.partition(": ")[2].rpartition("Jinja Exception: ")[2]
+            raise invalid(suspect, f"The model's chat template refused the request: {cause}") from None
+
+
+def render_template(template: Template, variables: dict[str, Any], param: str) -> str:
+    try:
+        return template.render(variables)
+    except ValueError as error:
+        raise RequestError(400, "template_error", f"The model's template refused the request: {error}", param) from None
