@@ -1,6 +1,7 @@
 """The engine, with the recorder on, against xllamacpp's own port: llama.cpp's server with no Python in the path.
 
-    python -m benchmarks.engine [speed] [cost] [hang-up] [--model FILE] [--gpu-layers N] [--threads N] [--rounds N]
+    python -m benchmarks.engine [speed] [speculate] [agents] [cost] [hang-up]
+        [--model FILE] [--gpu-layers N] [--threads N] [--rounds N] [--templates FILE ...]
 
 Both servers get the same model, threads and layers; the engine's other settings are its defaults. Each round asks
 both the same thing, in a random order, and a figure is the median over the rounds. With a GPU build of xllamacpp,
@@ -8,8 +9,11 @@ both the same thing, in a random order, and a figure is the median over the roun
 """
 
 import argparse
+import ast
 import asyncio
 import contextlib
+import inspect
+import itertools
 import json
 import random
 import statistics
@@ -24,7 +28,8 @@ import psutil
 
 from benchmarks import harness
 from gguf_engine._runners.machine import cores
-from tests.engine.scripted import write_scripted
+from tests.engine.harness import WEATHER
+from tests.engine.scripted import TEMPLATE, write_scripted
 from tests.support.models import demo_model
 from tests.support.servers import spawn, wait_until
 
@@ -56,6 +61,11 @@ def started(*command):
 def engine(arguments, model=None, *more):
     options = ["--threads", arguments.threads, "--gpu-layers", arguments.gpu_layers, *more]
     return started("-m", "gguf_engine", "serve", model or arguments.model, "--port", "{port}", *options)
+
+
+def native_server(arguments):
+    layers = {"auto": -1, "all": 999}.get(arguments.gpu_layers, arguments.gpu_layers)
+    return started("-c", NATIVE, arguments.model, "{port}", arguments.threads, layers)
 
 
 def chat(text, tokens):
@@ -97,11 +107,7 @@ def spread(values, layout):
 
 async def speed(arguments):
     rng, tokens = random.Random(0), 32
-    layers = {"auto": -1, "all": 999}.get(arguments.gpu_layers, arguments.gpu_layers)
-    with (
-        engine(arguments) as ours,
-        started("-c", NATIVE, arguments.model, "{port}", arguments.threads, layers) as native,
-    ):
+    with engine(arguments) as ours, native_server(arguments) as native:
         settings = httpx2.get(f"{ours.url}/health").json()["models"][0]
         print(
             f"\n{settings['id']} on {', '.join(settings['devices'])}, {settings['offloaded_layers']} layers offloaded,"
@@ -122,6 +128,87 @@ async def speed(arguments):
             delays = [a - b for a, b in zip(*firsts.values(), strict=True)][1:]
             rate, first = statistics.median(rates[native.port]), statistics.median(firsts[native.port])
             print(f"| {streams} | {rate:.0f} | {spread(ratios, '.2f')} | {first:.0f} | {spread(delays, '+.1f')} |")
+
+
+def functions():
+    """Those of the standard library that are 700 to 1,000 characters long, as files to rewrite."""
+    for module in (argparse, asyncio.base_events, inspect, statistics, tempfile):
+        source = inspect.getsource(module)
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.FunctionDef) and 700 <= len(text := ast.unparse(node)) <= 1000:
+                yield node.name, text
+
+
+async def speculate(arguments):
+    """No text is used twice, since the runner would guess it from the time before."""
+    rng, files = random.Random(0), list(functions())
+    rng.shuffle(files)
+
+    def rewrite():
+        name, text = files.pop()
+        body = chat(
+            f"```python\n{text}\n```\n\nRename `{name}` to `run`, and give the whole file again.", len(text) // 5
+        )
+        # So small a model would often talk about the file instead.
+        body["messages"].append({"role": "assistant", "content": "```python\ndef run("})
+        return body | {"continue_final_message": True, "add_generation_prompt": False}
+
+    print("\n| Task | Native tokens/s | With `speculate`, as a ratio | The same, after the first token |")
+    print("| --- | --- | --- | --- |")
+    with engine(arguments, None, "--speculate") as ours, native_server(arguments) as native:
+        for task, make in (("rewriting a file", rewrite), ("prose", lambda: chat(question(rng), 160))):
+            rates, wholes, laters = [], [], []
+            for _ in range(1 + arguments.rounds):
+                body = make()
+                timings = {server.port: await stream(server, body) for server in rng.sample([ours, native], 2)}
+                mine, theirs = timings[ours.port], timings[native.port]
+                rates.append(body["max_tokens"] / theirs.seconds)
+                wholes.append(theirs.seconds / mine.seconds)
+                laters.append((theirs.seconds - theirs.first_token) / (mine.seconds - mine.first_token))
+            ratios = " | ".join(spread(values[1:], ".2f") for values in (wholes, laters))
+            print(f"| {task} | {statistics.median(rates):.0f} | {ratios} |")
+
+
+async def agents(arguments):
+    """Two runs of 20 turns take turns. They have one system prompt, and now and then a system note in mid-chat."""
+    print(
+        "\n| Template | Last prompt, tokens | Previous prompt from the cache: least | Median | First turn, s | Later, s |"
+    )
+    print("| --- | --- | --- | --- | --- | --- |")
+    templates = {"ours, for tests": TEMPLATE} | {path.stem: path.read_text("utf-8") for path in arguments.templates}
+    for name, template in templates.items():
+        with tempfile.TemporaryDirectory() as folder:
+            config = Path(folder, "agent.yaml")
+            config.write_text(
+                json.dumps({"parameters": {"model": str(arguments.model)}, "template": {"chat": template}})
+            )
+            with engine(arguments, config) as server, httpx2.Client(base_url=server.url, timeout=600) as client:
+                size, shares, seconds = two_runs(client)
+        times = f"{seconds[0]:.2f} | {statistics.median(seconds[2:]):.2f}"
+        print(f"| {name} | {size} | {min(shares):.1%} | {statistics.median(shares):.1%} | {times} |")
+
+
+def two_runs(client):
+    rng, shares, seconds, sizes = random.Random(0), [], [], [0, 0]
+    system = {"role": "system", "content": " ".join(question(rng) for _ in range(12))}
+    runs = [[system, {"role": "user", "content": question(rng)}] for _ in sizes]
+    for turn, agent in itertools.product(range(20), range(2)):
+        start = time.perf_counter()
+        body = {"model": "m", "messages": runs[agent], "tools": [WEATHER], "max_tokens": 1}
+        usage = client.post("/v1/chat/completions", json=body).raise_for_status().json()["usage"]
+        seconds.append(time.perf_counter() - start)
+        shares += [min(1, usage["prompt_tokens_details"]["cached_tokens"] / sizes[agent])] if turn else []
+        sizes[agent] = usage["prompt_tokens"]
+        call = {
+            "id": f"call_{rng.getrandbits(96):024x}",
+            "function": {"name": "weather", "arguments": '{"city": "Rome"}'},
+        }
+        runs[agent] += [
+            {"role": "assistant", "content": "Let me look." if turn % 4 == 1 else None, "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": question(rng)},
+        ]
+        runs[agent] += [{"role": "system", "content": f"{19 - turn} turns are left."}] * (turn % 5 == 4)
+    return sizes[0], shares, seconds
 
 
 async def cost(arguments):
@@ -185,7 +272,7 @@ async def hang_up(arguments):
             print(f"{name} turn: {read}.")
 
 
-PARTS = {"speed": speed, "cost": cost, "hang-up": hang_up}
+PARTS = {"speed": speed, "speculate": speculate, "agents": agents, "cost": cost, "hang-up": hang_up}
 
 
 def main():
@@ -194,6 +281,7 @@ def main():
     parser.add_argument("--model")
     parser.add_argument("--gpu-layers", default="0")
     parser.add_argument("--threads", type=int, default=cores())
+    parser.add_argument("--templates", nargs="*", type=Path, default=[], help="chat templates for `agents`")
     parser.add_argument("--rounds", type=int, default=11)
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):

@@ -32,6 +32,13 @@ class RunnerLost(RequestError):
         """Whether the runner never read the request, which therefore cannot be what ended it."""
 
 
+class UnparsedReply(RequestError):
+    def __init__(self) -> None:
+        super().__init__(502, "runner_error", "The model's reply is not in the format of its chat template.")
+        self.after_text = False
+        """Whether a part of the reply had been read before."""
+
+
 def invalid(param: str | None, message: str) -> RequestError:
     return RequestError(400, "invalid_value", message, param)
 

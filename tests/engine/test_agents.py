@@ -147,7 +147,11 @@ def test_errors_come_in_each_apis_shape_and_names(smol, respond, ask):
         respond(smol, input="word " * 600)
     assert (refused.value.code, refused.value.param) == ("context_length_exceeded", "input")
     with pytest.raises(openai.BadRequestError, match=r"schema in `text\.format` has `minItems` 2 and `maxItems` 1"):
-        respond(smol, input="Hi", text={"format": {"type": "json_schema", "name": "a", "schema": {"minItems": 2, "maxItems": 1}}})
+        respond(
+            smol,
+            input="Hi",
+            text={"format": {"type": "json_schema", "name": "a", "schema": {"minItems": 2, "maxItems": 1}}},
+        )
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as refused:
         ask(smol, messages=[{"role": "user", "content": "word " * 600}])
     assert (refused.value.body["type"], refused.value.body["error"]["type"]) == ("error", "invalid_request_error")

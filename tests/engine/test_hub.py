@@ -11,11 +11,14 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from gguf_engine._models import hub
+from gguf_engine._models.find import find_models
 from tests.engine.harness import connect, text_of
 from tests.engine.scripted import write_scripted
 from tests.support.servers import free_port, serve, spawn
 
 COMMIT = "c0ffee" * 6 + "abcd"
+HEADS = [f"{kind}-m-Q4_K_M" for kind in ("mtp", "eagle3", "dflash", "dspark")]
+QUANTS = ("Q4_K_M", "IQ2_XXS", "UD-IQ2_XXS", "IQ3_XXS", "MXFP4_MOE", "NVFP4", "ZQ7_NEW")
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +30,7 @@ def mock_hub(tmp_path_factory):
     repositories = {
         "tiny-GGUF": split | quants,
         "seeing": {"m.q4_0.gguf": b"m", "mmproj-BF16.gguf": b"bf16", "mmproj-F16.gguf": b"f16"},
+        "drafts": {f"{name}.gguf": name.encode() for name in (*HEADS, *(f"Model-MTP-{quant}" for quant in QUANTS))},
         "plain": {"model.safetensors": b"x"},
     }
 
@@ -100,6 +104,19 @@ def test_a_quant_is_chosen_by_its_whole_name_and_mistakes_are_explained(environm
     cached, never = download(offline, "me/tiny-GGUF:Q4_K", "me/plain")
     assert cached == "Q4_K None"
     assert "Hugging Face cannot be asked" in never
+
+
+def test_any_quant_can_be_asked_for_and_a_draft_head_is_never_the_model(environment):
+    cases = {f"me/drafts:{quant.lower()}": quant for quant in QUANTS} | {
+        "me/drafts": "Q4_K_M",
+        "me/drafts:MXFP4": "MXFP4_MOE",
+    }
+    assert download(environment, *cases) == [f"Model-MTP-{quant} None" for quant in cases.values()]
+
+
+def test_a_draft_head_in_a_folder_is_not_served(model_file):
+    write_scripted(model_file.with_name("mtp-tiny.gguf"))
+    assert [spec.name for spec in find_models(model_file.parent, {}, None)] == ["tiny"]
 
 
 @pytest.mark.parametrize("path", ["models/a.gguf", "./owner/repo", "/owner/repo", "a/b/c", "configs/a.yaml", "word"])

@@ -55,6 +55,14 @@ def test_auto_offloads_all_that_fits():
     assert [fit(Config(n_cpu_moe=layers), EXPERTS, 64 * GIB, gpu(8)).gpu_layers for layers in (0, 32)] == [10, 33]
 
 
+def test_a_gpu_that_shares_the_hosts_memory_gets_only_what_is_free():
+    mac = [Gpu("MTL0", "Apple M3", 48 * GIB, shares_memory=True)]
+    for free in (4, 9, 20):
+        sizes = fit(Config(), DENSE, free * GIB, mac)
+        assert (5 * GIB + sizes.cache_tokens * 128 * 1024) * sizes.gpu_layers / 33 < free * GIB
+        assert (sizes.gpu_layers == 33, sizes.context is None) == (free > 4, False)
+
+
 def test_with_little_memory_llama_cpp_measures_the_context_that_fits(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "free_memory", lambda: 200 * 2**20)
     with engine(write_scripted(tmp_path / "long.gguf", context=2**20)) as served:

@@ -120,6 +120,13 @@ def test_offer_to_upgrade_is_dropped_and_the_body_kept(pair):
     assert body == question() and not offer.keys() & headers.keys()
 
 
+def test_websocket_gets_426_and_never_reaches_the_upstream(pair):
+    proxy, upstream = pair
+    offer = {"connection": "Upgrade", "upgrade": "websocket", "sec-websocket-version": "13"}
+    response = httpx2.get(proxy.url + "/v1/responses", headers=offer, trust_env=False)
+    assert (response.status_code, upstream.seen) == (426, [])
+
+
 def test_each_chunk_is_passed_on_before_the_next_exists(pair):
     proxy, upstream = pair
     frames, confirmed = chat_stream("a", "b"), threading.Semaphore(0)

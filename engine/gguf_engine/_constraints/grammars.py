@@ -9,6 +9,8 @@ from gguf_engine._constraints.limits import MAX_CHOICES, MAX_EXPANSION, Refused,
 MAX_CHARACTERS = 2**17
 MAX_NESTING = 100
 MAX_RULES = 5000
+OPTIONAL_WEIGHT = 20
+"""The alternatives that an optional element counts as. A run of them takes time with the cube of its length."""
 
 _TOKEN = re.compile(
     r"""(?P<space>(?:\s|\#[^\r\n]*+)++)
@@ -18,7 +20,7 @@ _TOKEN = re.compile(
     |.""",
     re.VERBOSE | re.DOTALL,
 )
-_COUNTS = re.compile(r"\{(\d{1,18})(,?)(\d{0,18})\}", re.ASCII)
+_COUNTS = re.compile(r"\{(\d{1,18}+)(?!\d)(,?)(\d{0,18})\}", re.ASCII)
 _SHORT_FORMS = {"*": "{0,}", "+": "{1,}", "?": "{0,1}"}
 
 
@@ -105,8 +107,12 @@ def _check_choices(rules: dict[str, _Rule]) -> None:
     choices: dict[str | None, int] = {}
 
     def count(elements: list[_Element]) -> int:
-        # Each copy of something that may be empty is a place where the next character could be.
-        return sum(choices.get(e.rule, 1) * (e.copies if e.rule is None or e.rule in empty else 1) for e in elements)
+        total = 0
+        for element in elements:
+            # Each copy of something that may be empty is a place where the next character could be.
+            copies = element.copies if element.rule is None or element.rule in empty else 1
+            total += copies * (choices.get(element.rule, 1) + OPTIONAL_WEIGHT * element.optional)
+        return total
 
     for name in order:
         choices[name] = min(count(firsts[str(name)]), MAX_CHOICES + 1)
@@ -122,7 +128,9 @@ def _check_choices(rules: dict[str, _Rule]) -> None:
         raise Refused(_TOO_MANY)
 
 
-_TOO_MANY = f"has more than {MAX_CHOICES:,} alternatives open at one point"
+_TOO_MANY = (
+    f"has more than {MAX_CHOICES:,} alternatives open at one point, an optional element counting as {OPTIONAL_WEIGHT}"
+)
 
 
 def _first_elements(rule: _Rule, empty: set[str]) -> list[_Element]:

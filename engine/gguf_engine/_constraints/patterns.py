@@ -23,7 +23,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _MEMBER = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
-_COUNTS = re.compile(r"\{(\d{0,9})(,?)(\d{0,9})\}", re.ASCII)
+_COUNTS = re.compile(r"\{(\d{0,9}+)(?!\d)(,?)(\d{0,9})\}", re.ASCII)
 _NEEDS_BACKTRACKING = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")
 
 _PLAIN: Ranges = [(0x20, 0x21), (0x23, 0x5B), (0x5D, 0x7E), (0xA0, 0xD7FF), (0xE000, 0x10FFFF)]

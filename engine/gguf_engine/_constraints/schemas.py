@@ -15,12 +15,14 @@ MAX_PROPERTIES = 1000
 MAX_NAME = 256
 MAX_LITERAL = 10_000
 MAX_INDIRECTION = 50
-LARGEST_COUNT = 1_000_000
+MAX_DEPTH = 400
+"""With every definition inside the one before, which is how deep a compiler's stack can get."""
+LARGEST_COUNT = 100_000
 LARGEST_INTEGER = 10**18
 TOTALS = {
-    "subschemas": 20_000,
+    "subschemas": 10_000,
     "references": 1000,
-    "patterns": 500,
+    "patterns": 300,
     "enum values": 20_000,
     "pairs of optional properties": 100_000,
     "repeated elements": MAX_EXPANSION,
@@ -51,20 +53,25 @@ class Schemas:
         choices: dict[int, int | None] = {}
         found: dict[int, Schema] = {}
         combined: set[int] = set()
-        unread = [root]
+        deepest: dict[str, int] = {}
+        unread = [(root, "", 1)]
         while unread:
-            schema = unread.pop()
+            schema, home, depth = unread.pop()
             self._spend("subschemas", 1)
             self._measure(schema)
             self._count_choices(schema, root, choices, 0)
             found[id(schema)] = schema
-            unread += _subschemas(schema)
-            if (target := _target(schema, root)) is not None and schema["$ref"] not in followed:
-                self._spend("references", 1)
-                followed.add(schema["$ref"])
-                unread.append(target)
+            unread += [(inner, home, depth + 1) for inner in _subschemas(schema)]
+            if (target := _target(schema, root)) is not None:
+                deepest[home] = max(depth, deepest.get(home, 0))
+                if schema["$ref"] not in followed:
+                    self._spend("references", 1)
+                    followed.add(schema["$ref"])
+                    unread.append((target, schema["$ref"], 1))
             for part in _listed(schema.get("allOf")):
                 combined |= {id(schema), id(part), id(_target(part, root))}
+        if sum(deepest.values()) > MAX_DEPTH:
+            raise Refused(f"has references that could nest it more than {MAX_DEPTH} levels deep")
         for schema in found.values() if strict or whole_reply else ():
             _make_enforceable(schema, strict)
             if whole_reply and id(schema) not in combined:

@@ -3,7 +3,7 @@
 llama.cpp caps `n` at its slots and counts the usage of a list's first prompt only, so it is never given either.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gguf_engine._errors import unsupported
@@ -18,7 +18,7 @@ from gguf_engine._runners.abilities import TRANSCRIPT
 from gguf_engine._runners.runner import Abilities
 
 RANDOM_SEED = 2**32 - 1
-TAG_TOKENS = 32
+TAG_TOKENS = 64
 """Room for the tags that a template puts around reasoning, when that is read back in before an answer."""
 
 # Values that switch a sampler off, and that a runner without the sampler therefore honours.
@@ -45,6 +45,11 @@ class Job:
     single_call: bool = False
     echo: bool = False
     score_prompt: bool = False
+
+    def as_text(self, tokens: list[int]) -> "Job":
+        """A chat's job as the completion of tokens, in whose reply llama.cpp looks for no reasoning and no calls."""
+        settings = {key: value for key, value in self.body.items() if key not in self.prompt.chat}
+        return replace(self, path="/completion", body=settings | {"prompt": tokens})
 
 
 def build(

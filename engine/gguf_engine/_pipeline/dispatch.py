@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from gguf_engine._errors import RunnerLost
+from gguf_engine._errors import RunnerLost, UnparsedReply
 from gguf_engine._pipeline import structured
 from gguf_engine._pipeline.build import Job
+from gguf_engine._pipeline.conversation import has_media
 from gguf_engine._pipeline.events import Delta, Emit, Event, Finish, prompt_timings
 from gguf_engine._pipeline.generate import generate
 from gguf_engine._pipeline.scoring import score_prompt
@@ -63,22 +64,47 @@ async def in_slots(
 
 
 async def _run(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
-    runner.slots.place(slot, job.prompt.tokens, job.prompt.agent)
-    if slot.number is not None:
-        job.body["id_slot"] = slot.number
-    if job.schema is not None and job.prompt.chat and job.max_tokens:
-        return await structured.run_chat(job, slot, runner, emit)
-    if job.schema is not None and not job.prompt.chat:
-        job = await structured.held_to_schema(job, runner)
+    _place(job, slot, runner)
+    if not job.prompt.chat:
+        await _complete(job if job.schema is None else await structured.held_to_schema(job, runner), slot, runner, emit)
+    elif not job.max_tokens:
+        await _warm_cache(job, slot, runner, emit)
+    elif job.schema is not None:
+        await structured.run_chat(job, slot, runner, emit)
+    else:
+        await _chat(job, slot, runner, emit)
+
+
+async def _complete(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
     echo = Delta(job.index, 0, job.prompt.given) if job.echo else None
     if echo and job.score_prompt:
         echo.logprobs = await score_prompt(job, runner)
-    if not job.max_tokens:
-        if job.prompt.chat:
-            return await _warm_cache(job, slot, runner, emit)
+    if job.max_tokens:
+        await generate(job, runner, emit, on_end=slot.release, first=echo)
+    else:
         finish = Finish(job.index, "length", {})
-        return await emit([echo, finish] if echo else [finish])
-    await generate(job, runner, emit, on_end=slot.release, first=echo)
+        await emit([echo, finish] if echo else [finish])
+
+
+async def _chat(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
+    """llama.cpp discards a reply that is not in its template's format, so that is generated again as plain text."""
+    try:
+        await generate(job, runner, emit, on_end=slot.release)
+    except UnparsedReply as error:
+        if error.after_text or has_media(job.prompt.chat["messages"]):
+            raise
+        again = await runner.slots.acquire(job.cache_tokens, nullcontext())
+        try:
+            _place(job, again, runner)
+            await generate(job.as_text(job.prompt.tokens), runner, emit, on_end=again.release)
+        finally:
+            again.release()
+
+
+def _place(job: Job, slot: Slot, runner: Runner) -> None:
+    runner.slots.place(slot, job.prompt.tokens, job.prompt.agent)
+    if slot.number is not None:
+        job.body["id_slot"] = slot.number
 
 
 async def _warm_cache(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
@@ -91,4 +117,4 @@ async def _warm_cache(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
             elif not isinstance(event, Delta):
                 await emit([event])
 
-    await generate(replace(job, body=job.body | {"n_predict": 1}), runner, without_text, on_end=slot.release)
+    await _chat(replace(job, body=job.body | {"n_predict": 1}), slot, runner, without_text)

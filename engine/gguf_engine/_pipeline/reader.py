@@ -5,6 +5,7 @@ from typing import Any
 import orjson
 
 from asgi_recorder._common.sse import Decoder
+from gguf_engine._errors import UnparsedReply
 from gguf_engine._pipeline.build import Job
 from gguf_engine._pipeline.events import CallPiece, Delta, Event, Finish, Progress, Reason
 from gguf_engine._pipeline.forced_calls import CallReader
@@ -23,6 +24,7 @@ class Reader:
         self._forced = CallReader() if job.forced_calls else None
         self.timings: dict[str, Any] = {}
         self._called = False
+        self._has_text = False
 
     def feed(self, data: bytes) -> list[Event]:
         events: list[Event] = []
@@ -40,7 +42,10 @@ class Reader:
             events.append(Progress(self._job.index, chunk["prompt_progress"]["cache"]))
             return
         if "error" in chunk:
-            raise as_error(chunk["error"], self._job.blame)
+            error = as_error(chunk["error"], self._job.blame)
+            if isinstance(error, UnparsedReply):
+                error.after_text = self._has_text
+            raise error
         self.timings = chunk.get("timings") or self.timings
         delta = Delta(self._job.index, self.timings.get("predicted_n", 0))
         reason = _read_chat(chunk, delta) if "choices" in chunk else _read_text(chunk, delta)
@@ -60,6 +65,7 @@ class Reader:
                 delta.text += text
                 delta.logprobs += logprobs
         if delta.text or delta.reasoning or delta.calls or delta.logprobs:
+            self._has_text = True
             events.append(delta)
         if reason:
             self.finished = True

@@ -8,7 +8,7 @@ dropped, and the prompt and the reasoning are completed as plain text under the 
 from dataclasses import replace
 from typing import Any
 
-from gguf_engine._errors import RequestError, invalid
+from gguf_engine._errors import RequestError, UnparsedReply, invalid
 from gguf_engine._pipeline.build import Job
 from gguf_engine._pipeline.conversation import has_media
 from gguf_engine._pipeline.events import Delta, Emit, Event, Finish, Progress, prompt_timings
@@ -42,15 +42,20 @@ async def run_chat(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
     steps = _Steps(job, emit, may_call=chat.get("tool_choice") == "auto")
     if steps.may_call or (as_text and runner.abilities.reasoning):
         body = {key: value for key, value in job.body.items() if key != "n_probs"}
-        steps.timings = await generate(replace(job, body=body, stops=[], forced_calls=False), runner, steps.first)
+        try:
+            steps.timings = await generate(replace(job, body=body, stops=[], forced_calls=False), runner, steps.first)
+        except UnparsedReply:
+            if steps.called:
+                raise
         if steps.finished:
             return
     room = job.max_tokens - steps.spent
     if as_text:
         tokens = await _up_to_answer(job, "".join(steps.reasoning), runner)
-        room = min(room, min(job.cache_tokens, runner.abilities.context) - len(tokens))
-        settings = {key: value for key, value in job.body.items() if key not in chat}
-        job = await held_to_schema(replace(job, path="/completion", body=settings | {"prompt": tokens}), runner)
+        context = runner.abilities.context
+        shared = runner.slots.tokens < runner.slots.count * context
+        room = min(room, min(context, slot.tokens if shared else context) - len(tokens))
+        job = await held_to_schema(job.as_text(tokens), runner)
     else:
         job = replace(job, body=job.body | {"json_schema": job.schema} | _without_calls(chat))
     if room <= 0:
@@ -71,7 +76,7 @@ class _Steps:
         self._max_tokens = job.max_tokens
         self._emit = emit
         self._text = ""
-        self._called = False
+        self.called = False
 
     async def first(self, events: list[Event]) -> None:
         passed: list[Event] = []
@@ -80,11 +85,11 @@ class _Steps:
                 passed.append(event)
                 self._progress = event
             elif isinstance(event, Finish):
-                self.finished = self._called
-                passed += [event] * self._called
+                self.finished = self.called
+                passed += [event] * self.called
             else:
                 self._text += event.text
-                self._called |= bool(event.calls)
+                self.called |= bool(event.calls)
                 if event.reasoning:
                     self.reasoning.append(event.reasoning)
                     self.spent = event.generated
@@ -93,7 +98,7 @@ class _Steps:
                     passed.append(replace(event, text=""))
         if passed:
             await self._emit(passed)
-        text = "" if self._called else self._text.lstrip()
+        text = "" if self.called else self._text.lstrip()
         if text and (not self.may_call or text[0] in "{`" or len(text) > MAX_PREAMBLE):
             raise Enough
 
@@ -108,7 +113,9 @@ class _Steps:
         generated = self.spent + event.timings.get("predicted_n", 0)
         duration = self.timings.get("predicted_ms", 0) + event.timings.get("predicted_ms", 0)
         return replace(
-            event, timings=prompt_timings(self.timings) | {"predicted_n": generated, "predicted_ms": duration}
+            event,
+            timings=prompt_timings(self.timings or event.timings)
+            | {"predicted_n": generated, "predicted_ms": duration},
         )
 
 

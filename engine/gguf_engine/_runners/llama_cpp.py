@@ -19,6 +19,9 @@ CPU_BATCH = 64
 """llama.cpp notices a hang-up only between batches, and on a CPU larger ones are no faster."""
 FULL_BATCH = 512
 """What llama.cpp computes at once, and what an image must fit in."""
+DEFAULT_BATCH = 2048
+DRAFT_TOKENS = 64
+"""The most that llama.cpp guesses ahead from n-grams."""
 
 # What keeps the runner private, and what the engine's own accounting of context and slots relies on.
 _OWN_SETTINGS = re.compile(
@@ -145,6 +148,13 @@ def _settings(spec: ModelSpec, header: Header, sizes: Sizes, threads: int, proce
         settings["n_batch"] = FULL_BATCH
     if config.speculate and not config.embeddings:
         settings["speculative.types"] = ["ngram-mod"]
+        # llama.cpp aborts unless one batch holds a token and a whole draft for every slot.
+        needed = sizes.slots * (1 + DRAFT_TOKENS)
+        settings["n_batch"] = max(needed, settings.get("n_batch", DEFAULT_BATCH))
+        if (given := str(config.llama_cpp.get("n_batch", needed))).isdecimal() and int(given) < needed:
+            raise ModelError(
+                f"{spec.name}: with `speculate` and {sizes.slots} slots, n_batch must be at least {needed}."
+            )
     if template := chat_template(spec):
         settings["chat_template"] = template
     if sizes.gpu_layers:

@@ -7,10 +7,11 @@ from gguf_engine._runners.sizing import Gpu
 
 _DEVICE = re.compile(r"using device (\S+) \(")
 _LAYERS = re.compile(r"offloaded (\d+)/\d+ layers to GPU")
-_WEIGHTS = re.compile(r"(\S+) model buffer size = +([\d.]+) MiB")
+_WEIGHTS = re.compile(r"(?<!\S)(\S+) model buffer size = +([\d.]+) MiB")
 _AFTER_WEIGHTS = re.compile(r"n_ctx\w* += |(KV|compute|output) buffer size")
 _IN_HOST_MEMORY = re.compile(r"CPU|AMX|BLAS|\w+_Host$")
 _LOG_DELAY = 2.0
+_LONGEST_LINE = 300
 
 
 class Placement:
@@ -22,7 +23,8 @@ class Placement:
         self._complete = threading.Event()
 
     def read(self, line: str) -> None:
-        if self._complete.is_set():
+        # A long line quotes a request, and would take the patterns seconds.
+        if self._complete.is_set() or len(line) > _LONGEST_LINE:
             return
         if device := _DEVICE.search(line):
             self._devices = self._devices | {device[1]}

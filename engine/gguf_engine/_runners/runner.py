@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from asgi_recorder._common.http_client import Connection
-from gguf_engine._errors import RequestError, RunnerLost
+from gguf_engine._errors import RequestError, RunnerLost, UnparsedReply
 from gguf_engine._fitting.fixes import Fix
 from gguf_engine._models.templates import Template
 from gguf_engine._runners import http
@@ -130,6 +130,8 @@ def as_error(error: dict[str, Any], blame: str | None) -> RequestError:
         return context_overflow(error.get("n_prompt_tokens", 0), error.get("n_ctx", 0), blame)
     if status == 400:
         return RequestError(400, "invalid_value", f"The model's runner refused the request: {message}", blame)
+    if message.startswith("The model produced output that does not match"):
+        return UnparsedReply()
     if status == 503:
         return RunnerLost()
     code = {401: "runner_key_refused", 404: "runner_lacks_route", 501: "runner_lacks_route"}.get(status or 0)

@@ -1,0 +1,81 @@
+"""Runners that live but do not move, and requests that may have ended one."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from gguf_engine._runners import launch, watchdog
+from tests.engine.harness import COMPLETIONS, engine, is_gone, runners, text_of
+from tests.support.models import demo_model
+from tests.support.parts import program
+from tests.support.servers import spawn, wait_until
+
+# Each token doubles the ways to read the text so far, which no check of the grammar alone can foresee in general.
+AMBIGUOUS = 'root ::= [^z] root "x" | [^z] root "y"'
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    """A runner is given up after 2.5 s."""
+    monkeypatch.setattr(watchdog, "TICK", 0.1)
+
+
+@pytest.mark.parametrize("kind", ["built-in", "llama-server", "ctransformers"])
+def test_a_stopped_runner_is_replaced_and_a_request_that_it_never_read_is_answered(model_file, caplog, kind):
+    options = (
+        {"llama_server": program(kind)} if kind == "llama-server" else {} if kind == "built-in" else {"backend": kind}
+    )
+    with engine(model_file, context_size=64, **options) as served:
+        [runner] = runners(model_file)
+        runner.suspend()
+        assert text_of(served.complete()) == "Hello there, dear world"
+        assert (is_gone(runner), served.model()["restarts"]) == (True, 1)
+        assert "gave no answer for" in caplog.text
+
+
+def test_a_stopped_remote_server_fails_its_streams_and_the_health_check(model_file, monkeypatch):
+    monkeypatch.setattr(launch, "REMOTE_PATIENCE", 0.1)
+    server = [program("llama-server"), "-m", model_file, "--port", "{port}", "-np", 1, "-c", 2**16, "-t", 1]
+    with spawn(*server) as running, engine("m", llama_server=running.url) as served:
+        with served.endless() as lines:
+            psutil.Process(running.process.pid).suspend()
+            *_, error, _ = filter(None, lines)
+        try:
+            assert json.loads(error[6:])["error"]["code"] == "runner_died"
+            assert served.http.get("/health").status_code == 503
+        finally:
+            psutil.Process(running.process.pid).resume()
+        wait_until(lambda: served.health()["status"] == "ok")
+
+
+def test_a_request_that_hangs_a_runner_is_not_sent_to_the_next(model_file):
+    with engine(model_file, context_size=512, parallel=1) as served:
+        response = served.post(COMPLETIONS, prompt="Hi", grammar=AMBIGUOUS, temperature=0)
+        assert (response.status_code, response.headers["x-should-retry"]) == (503, "false")
+        assert "`grammar` may be why" in response.text
+        assert text_of(served.complete()) == "Hello there, dear world"
+        assert served.model()["restarts"] == 1
+
+
+def test_a_request_that_a_runner_had_read_when_it_died_is_not_sent_again(model_file):
+    with engine(model_file, context_size=2**14, parallel=1) as served, ThreadPoolExecutor() as threads:
+        [runner] = runners(model_file)
+        idle = sum(runner.cpu_times()[:2])
+        counting = threads.submit(served.post, "/tokenize", content="a " * 2**19)
+        wait_until(lambda: sum(runner.cpu_times()[:2]) > idle + 0.05)
+        runner.kill()
+        assert counting.result().status_code == 503
+
+
+def test_one_long_batch_is_not_taken_for_a_hang(tmp_path, monkeypatch):
+    monkeypatch.setattr(watchdog, "TICK", 0.06)
+    config = tmp_path / "m.yaml"
+    config.write_text(json.dumps({"parameters": {"model": str(demo_model())}, "llama_cpp": {"n_batch": "2048"}}))
+    with engine(config, context_size=2048, parallel=1) as served:
+        start = time.monotonic()
+        assert served.complete(prompt="red green " * 500, max_tokens=1)["usage"]["prompt_tokens"] > 1000
+        assert served.model()["restarts"] == 0
+        assert time.monotonic() - start > watchdog.SILENT_TICKS * watchdog.TICK, "the prompt was too short to show it"
