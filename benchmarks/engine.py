@@ -150,7 +150,8 @@ async def speculate(arguments):
             f"```python\n{text}\n```\n\nRename `{name}` to `run`, and give the whole file again.", len(text) // 5
         )
         # So small a model would often talk about the file instead.
-        body["messages"].append({"role": "assistant", "content": "```python\ndef run("})
+        opening = "\n".join(text.replace(name, "run", 1).splitlines()[:2])
+        body["messages"].append({"role": "assistant", "content": f"```python\n{opening}"})
         return body | {"continue_final_message": True, "add_generation_prompt": False}
 
     print("\n| Task | Native tokens/s | With `speculate`, as a ratio | The same, after the first token |")
@@ -171,9 +172,7 @@ async def speculate(arguments):
 
 async def agents(arguments):
     """Two runs of 20 turns take turns. They have one system prompt, and now and then a system note in mid-chat."""
-    print(
-        "\n| Template | Last prompt, tokens | Previous prompt from the cache: least | Median | First turn, s | Later, s |"
-    )
+    print("\n| Template | Last prompt, tokens | Share from the cache: least | Median | First turn, s | Later, s |")
     print("| --- | --- | --- | --- | --- | --- |")
     templates = {"ours, for tests": TEMPLATE} | {path.stem: path.read_text("utf-8") for path in arguments.templates}
     for name, template in templates.items():

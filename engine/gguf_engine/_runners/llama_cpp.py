@@ -20,8 +20,9 @@ CPU_BATCH = 64
 FULL_BATCH = 512
 """What llama.cpp computes at once, and what an image must fit in."""
 DEFAULT_BATCH = 2048
-DRAFT_TOKENS = 64
-"""The most that llama.cpp guesses ahead from n-grams."""
+DRAFT = {"n_match": 16, "n_min": 4, "n_max": 32}
+"""In tokens: what must have been seen before, and how far to guess on. On a CPU, llama.cpp's longer guesses cost more
+when they are wrong than they gain."""
 
 # What keeps the runner private, and what the engine's own accounting of context and slots relies on.
 _OWN_SETTINGS = re.compile(
@@ -147,14 +148,7 @@ def _settings(spec: ModelSpec, header: Header, sizes: Sizes, threads: int, proce
     elif sizes.gpu_layers <= header.number("block_count") or config.n_cpu_moe:
         settings["n_batch"] = FULL_BATCH
     if config.speculate and not config.embeddings:
-        settings["speculative.types"] = ["ngram-mod"]
-        # llama.cpp aborts unless one batch holds a token and a whole draft for every slot.
-        needed = sizes.slots * (1 + DRAFT_TOKENS)
-        settings["n_batch"] = max(needed, settings.get("n_batch", DEFAULT_BATCH))
-        if (given := str(config.llama_cpp.get("n_batch", needed))).isdecimal() and int(given) < needed:
-            raise ModelError(
-                f"{spec.name}: with `speculate` and {sizes.slots} slots, n_batch must be at least {needed}."
-            )
+        settings |= _speculation(spec, sizes.slots, settings.get("n_batch", DEFAULT_BATCH))
     if template := chat_template(spec):
         settings["chat_template"] = template
     if sizes.gpu_layers:
@@ -162,6 +156,18 @@ def _settings(spec: ModelSpec, header: Header, sizes: Sizes, threads: int, proce
     else:
         settings["no_op_offload"] = True
     return settings
+
+
+def _speculation(spec: ModelSpec, slots: int, batch: int) -> dict[str, Any]:
+    """llama.cpp aborts unless one batch holds a token and a whole draft for every slot."""
+    settings = {f"speculative.ngram_mod.{name}": tokens for name, tokens in DRAFT.items()}
+    given = {
+        name: int(text) for name, text in spec.config.llama_cpp.items() if isinstance(text, str) and text.isdecimal()
+    }
+    needed = slots * (1 + (settings | given)["speculative.ngram_mod.n_max"])
+    if given.get("n_batch", needed) < needed:
+        raise ModelError(f"{spec.name}: with `speculate` and {slots} slots, n_batch must be at least {needed}.")
+    return {**settings, "speculative.types": ["ngram-mod"], "n_batch": max(needed, batch)}
 
 
 def _placement(spec: ModelSpec) -> dict[str, Any]:
@@ -189,6 +195,7 @@ _VALUE_FLAGS = {
     "cache_type_v": "--cache-type-v",
     "cache_ram_mib": "--cache-ram",
     "slot_prompt_similarity": "--slot-prompt-similarity",
+    **{f"speculative.ngram_mod.{name}": f"--spec-ngram-mod-{name.replace('_', '-')}" for name in DRAFT},
     "n_gpu_layers": "--gpu-layers",
     "verbosity": "--verbosity",
     "n_batch": "--batch-size",
