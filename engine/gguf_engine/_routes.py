@@ -18,7 +18,7 @@ from gguf_engine._requests.completion import CompletionRequest
 from gguf_engine._requests.messages import CountTokensRequest, MessagesRequest
 from gguf_engine._requests.response_items import Item
 from gguf_engine._requests.response_tools import Toolbox
-from gguf_engine._requests.responses import ResponsesRequest
+from gguf_engine._requests.responses import InputTokensRequest, ResponsesRequest
 from gguf_engine._requests.utility import DetokenizeRequest, EmbeddingRequest, TokenizeRequest
 from gguf_engine._runners.runner import Runner
 from gguf_engine._stored import page
@@ -171,7 +171,7 @@ _ROUTES = {
     "/v1/chat/completions": Operation(chat, ChatRequest),
     "/v1/completions": Operation(completions, CompletionRequest),
     "/v1/responses": Operation(responses, ResponsesRequest),
-    "/v1/responses/input_tokens": Operation(input_tokens, ResponsesRequest),
+    "/v1/responses/input_tokens": Operation(input_tokens, InputTokensRequest),
     "/v1/responses/{id}": Operation(stored_response, methods=("GET", "HEAD", "DELETE")),
     "/v1/responses/{id}/input_items": Operation(input_items),
     "/v1/messages": Operation(messages, MessagesRequest, error_shape=anthropic_error),

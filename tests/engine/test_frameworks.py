@@ -1,5 +1,9 @@
 """Agent frameworks, unchanged, through a tool call and its result to a typed answer."""
 
+import re
+import subprocess
+import sys
+
 import agents
 import pydantic_ai
 import pytest
@@ -10,6 +14,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 
 from tests.engine.harness import engine
 from tests.engine.scripted import write_agent
+from tests.support.parts import ROOT
 
 
 class Report(BaseModel):
@@ -68,3 +73,12 @@ async def test_the_openai_agents_sdk(served, client, api, stream):
         run = await agents.Runner.run(agent, "How is Rome?", **options)
     assert isinstance(run.final_output, Report)
     assert all(part in served.last_prompt() for part in ("Use your tool.", "How is Rome?", "No clouds over Rome"))
+
+
+@pytest.mark.parametrize("number", range(2))
+def test_the_manuals_recipes(served, number):
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "agents.md").read_text("utf-8"), re.DOTALL)[number]
+    command = [sys.executable, "-c", code.replace("http://127.0.0.1:8000", served.url)]
+    ran = subprocess.run(command, capture_output=True, text=True)
+    assert re.search(r"^sunny=(True|False)$", ran.stdout, re.MULTILINE), ran.stderr
+    assert "No clouds over Rome" in served.last_prompt()

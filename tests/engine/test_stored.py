@@ -27,7 +27,7 @@ def test_a_response_is_continued_fetched_listed_and_deleted(scripted):
     turns = "<|im_start|>user\nOne<|im_end|>\n<|im_start|>assistant\nHello there, dear world<|im_end|>\n"
     assert scripted.last_prompt().startswith(turns)
     assert (
-        responses.input_tokens.count(model="m", input="Two", previous_response_id=first.id).input_tokens
+        responses.input_tokens.count(input="Two", previous_response_id=first.id).input_tokens
         == second.usage.input_tokens
     )
     assert responses.retrieve(first.id) == first

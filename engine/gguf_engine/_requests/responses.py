@@ -110,3 +110,7 @@ class ResponsesRequest(Sampling, Request):
         if self.truncation == "auto":
             chat.allow_truncation()
         return chat, toolbox
+
+
+class InputTokensRequest(ResponsesRequest):
+    model: str = Field(default="", max_length=1024)

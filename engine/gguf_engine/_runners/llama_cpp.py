@@ -16,7 +16,9 @@ from gguf_engine._runners.process import Process, environment, python_script
 from gguf_engine._runners.sizing import LEAST_CONTEXT, MIB, Gpu, Sizes
 
 CPU_BATCH = 64
-"""llama.cpp notices a hang-up only between batches, and on a CPU larger ones are no faster."""
+"""llama.cpp notices a hang-up only between batches, and on a CPU larger ones read one prompt no faster."""
+SLOT_BATCH = 32
+"""For each slot. Prompts that arrive together and do not fit in one batch make generation run in many small ones."""
 FULL_BATCH = 512
 """What llama.cpp computes at once, and what an image must fit in."""
 DEFAULT_BATCH = 2048
@@ -144,7 +146,7 @@ def _settings(spec: ModelSpec, header: Header, sizes: Sizes, threads: int, proce
     elif spec.projector:
         settings |= {"mmproj.path": str(spec.projector), "mmproj_use_gpu": sizes.gpu_layers > 0, "n_batch": FULL_BATCH}
     elif not sizes.gpu_layers:
-        settings["n_batch"] = max(CPU_BATCH, sizes.slots)
+        settings["n_batch"] = min(FULL_BATCH, max(CPU_BATCH, SLOT_BATCH * sizes.slots))
     elif sizes.gpu_layers <= header.number("block_count") or config.n_cpu_moe:
         settings["n_batch"] = FULL_BATCH
     if config.speculate and not config.embeddings:
