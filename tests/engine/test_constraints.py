@@ -41,10 +41,12 @@ BAD_SCHEMAS = [
     (TEXT | {"pattern": "(" * 21 + ")" * 21}, "20 deep"),
     ({"type": "integer", "minimum": 9, "maximum": 2}, "no number satisfies"),
     ({"type": "integer", "exclusiveMinimum": 1, "exclusiveMaximum": 2}, "no number satisfies"),
-    ({"type": "integer", "minimum": 1e300}, "18 digits"),
+    ({"type": "integer", "minimum": 2**53}, "14 digits"),
+    ({"type": "integer", "exclusiveMaximum": -1e300}, "14 digits"),
     ({"properties": {f"p{n}": TEXT for n in range(300)}}, "300 optional properties, and the limit is 256"),
     ({"properties": {f"p{n}": TEXT for n in range(3000)}}, "the limit is 1,000"),
     ({"properties": {"-" * 300: TEXT}}, "over 256 characters"),
+    ({"enum": [[-(2**63)]]}, "18 digits"),
     ({"enum": list(range(3000))}, "alternatives"),
     ({"type": ["object", "object"]}, "twice"),
     ({"allOf": [{"$ref": "#/$defs/a"}], "$defs": {"a": {"$ref": "#/$defs/a"}}}, "leads back to itself"),
@@ -85,7 +87,9 @@ BAD_GRAMMARS = [
         'root ::= "a" r0\n' + "".join(f'r{n} ::= e r{n + 1} | r{n + 1} "y"\n' for n in range(40)) + "e ::=",
         "alternatives",
     ),
-    ("root ::= " + "[a-z]? " * 1000, "alternatives"),
+    ("root ::= " + "[a-z]? " * 1000, "optional elements in a row"),
+    ('root ::= "a" ("b")?{0,2000}', "optional elements in a row"),
+    ('root ::= "a" e{500}\ne ::= | "b"', "optional elements in a row"),
     ('root ::= "x"? root "a"', "`root`, which can begin with itself"),
 ]
 
@@ -110,6 +114,18 @@ def test_a_number_too_large_for_llama_cpp_costs_no_memory(model_file):
         served.complete(repeat_last_n=2**31 - 1, repeat_penalty=1.1, max_tokens=2)
         served.chat(tools=[{"type": "function", "function": {"name": "f", "parameters": wide}}], max_tokens=2)
         assert runners(model_file)[0].memory_info().rss - before < 2**26
+
+
+def test_a_step_too_large_to_search_is_left_out_unless_it_is_strict(scripted):
+    schema = holding({"type": "integer", "multipleOf": 2**31, "maximum": 2**31})
+    assert "`multipleOf`" in scripted.refusal(CHAT, messages=HI, response_format=strict(schema))["message"]
+    assert text_of(scripted.complete(json_schema=schema, max_tokens=5)) == '{"v":'
+    even = holding({"type": "integer", "multipleOf": 25, "minimum": 30, "maximum": 60})
+    assert json.loads(text_of(scripted.chat(response_format=strict(even)))) == {"v": 50}
+
+
+def test_a_schema_that_llama_cpp_cannot_read_is_the_callers_fault(scripted):
+    assert scripted.refusal(CHAT, messages=HI, json_schema=holding({"type": []}))["param"] == "json_schema"
 
 
 def test_an_image_that_claims_too_many_pixels_is_refused(model_file):

@@ -2,6 +2,8 @@
 
 import graphlib
 import re
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gguf_engine._constraints.limits import MAX_CHOICES, MAX_EXPANSION, Refused, repetitions
@@ -9,8 +11,8 @@ from gguf_engine._constraints.limits import MAX_CHOICES, MAX_EXPANSION, Refused,
 MAX_CHARACTERS = 2**17
 MAX_NESTING = 100
 MAX_RULES = 5000
-OPTIONAL_WEIGHT = 20
-"""The alternatives that an optional element counts as. A run of them takes time with the cube of its length."""
+MAX_OPTIONAL_RUN = 200
+"""Elements in a row that may be empty. Each token takes time with the cube of their number."""
 
 _TOKEN = re.compile(
     r"""(?P<space>(?:\s|\#[^\r\n]*+)++)
@@ -31,6 +33,8 @@ class _Element:
     size: int = 1
     optional: bool = False
     copies: int = 1
+    empty_copies: int = 1
+    """Of something that was optional before it was repeated, as in `"a"?{9}`."""
 
 
 @dataclass
@@ -85,10 +89,8 @@ def _repeat(element: _Element, written: str) -> int:
     least = int(counts[1])
     most = int(counts[3]) if counts[3] else None if counts[2] else least
     copies = max(1, repetitions(least, most, f"the repetition `{counts[0]}`"))
-    if element.optional:
-        element.copies *= copies
-    elif element.rule:
-        element.copies = copies
+    element.copies *= copies
+    element.empty_copies *= copies if element.optional else 1
     element.size *= copies
     element.optional |= not least
     return element.size
@@ -104,33 +106,36 @@ def _check_choices(rules: dict[str, _Rule]) -> None:
     except graphlib.CycleError as cycle:
         named = next(name for name in cycle.args[1] if not name.startswith("("))
         raise Refused(f"has the rule `{named[:40]}`, which can begin with itself") from None
-    choices: dict[str | None, int] = {}
+    known: dict[str | None, tuple[int, int]] = {}
 
-    def count(elements: list[_Element]) -> int:
-        total = 0
-        for element in elements:
+    def stretches(sequence: list[_Element]) -> Iterator[tuple[int, int]]:
+        """The open alternatives and the optional elements of each stretch that one character can pass through."""
+        choices = run = 0
+        for element in sequence:
+            inner_choices, inner_run = known.get(element.rule, (1, 0))
             # Each copy of something that may be empty is a place where the next character could be.
-            copies = element.copies if element.rule is None or element.rule in empty else 1
-            total += copies * (choices.get(element.rule, 1) + OPTIONAL_WEIGHT * element.optional)
-        return total
+            places = element.copies if element.rule in empty else element.empty_copies
+            passable = element.optional or element.rule in empty
+            choices, run = choices + places * inner_choices, run + places * max(inner_run, passable)
+            if not passable:
+                yield _within_limits(choices, run)
+                choices = run = 0
+        yield _within_limits(choices, run)
 
     for name in order:
-        choices[name] = min(count(firsts[str(name)]), MAX_CHOICES + 1)
+        beginnings = [next(stretches(sequence)) for sequence in rules[str(name)].alternatives]
+        known[name] = _within_limits(sum(choices for choices, _ in beginnings), max(run for _, run in beginnings))
     for rule in rules.values():
         for sequence in rule.alternatives:
-            open_here = 0
-            for element in sequence:
-                open_here += count([element])
-                if open_here > MAX_CHOICES:
-                    raise Refused(_TOO_MANY)
-                open_here *= element.optional or element.rule in empty
-    if max(choices.values(), default=0) > MAX_CHOICES:
-        raise Refused(_TOO_MANY)
+            deque(stretches(sequence), maxlen=0)
 
 
-_TOO_MANY = (
-    f"has more than {MAX_CHOICES:,} alternatives open at one point, an optional element counting as {OPTIONAL_WEIGHT}"
-)
+def _within_limits(choices: int, run: int) -> tuple[int, int]:
+    if choices > MAX_CHOICES:
+        raise Refused(f"has more than {MAX_CHOICES:,} alternatives open at one point")
+    if run > MAX_OPTIONAL_RUN:
+        raise Refused(f"has more than {MAX_OPTIONAL_RUN} optional elements in a row")
+    return choices, run
 
 
 def _first_elements(rule: _Rule, empty: set[str]) -> list[_Element]:

@@ -19,6 +19,9 @@ MAX_DEPTH = 400
 """With every definition inside the one before, which is how deep a compiler's stack can get."""
 LARGEST_COUNT = 100_000
 LARGEST_INTEGER = 10**18
+LARGEST_MINIMUM = 10**14 - 1
+"""From 16 digits on, llama.cpp writes a repetition whose minimum is above its maximum."""
+STEP_DIGITS = 4
 TOTALS = {
     "subschemas": 10_000,
     "references": 1000,
@@ -48,7 +51,7 @@ class Schemas:
         self._spent: Counter[str] = Counter()
 
     def check(self, root: Schema, *, strict: bool, whole_reply: bool = False) -> None:
-        """The schema of a tool is shown to the model, so unless it is strict it stays as it was written."""
+        """The schema of a tool is shown to the model, so unless it is strict it loses only what would be unsafe."""
         followed: set[str] = set()
         choices: dict[int, int | None] = {}
         found: dict[int, Schema] = {}
@@ -59,6 +62,7 @@ class Schemas:
             schema, home, depth = unread.pop()
             self._spend("subschemas", 1)
             self._measure(schema)
+            _check_step(schema, strict)
             self._count_choices(schema, root, choices, 0)
             found[id(schema)] = schema
             unread += [(inner, home, depth + 1) for inner in _subschemas(schema)]
@@ -95,6 +99,7 @@ class Schemas:
         self._spend("enum values", len(values))
         if any(len(str(value)) > MAX_LITERAL for value in (*values, schema.get("const"))):
             raise Refused(f"has a `const` or `enum` value of more than {MAX_LITERAL:,} characters")
+        _check_numbers([values, schema.get("const")])
         if isinstance(properties := schema.get("properties"), dict):
             if len(properties) > MAX_PROPERTIES:
                 raise Refused(f"has an object of {len(properties):,} properties, and the limit is {MAX_PROPERTIES:,}")
@@ -194,8 +199,8 @@ def _check_range(schema: Schema) -> None:
     for keyword, sign in (("minimum", 1), ("exclusiveMinimum", 1), ("maximum", -1), ("exclusiveMaximum", -1)):
         if type(value := schema.get(keyword)) not in (int, float):
             continue
-        if sign * schema[keyword] > LARGEST_INTEGER:
-            raise Refused(f"has a `{keyword}` of {value}, and llama.cpp writes numbers of up to 18 digits")
+        if sign * schema[keyword] > LARGEST_MINIMUM:
+            raise Refused(f"has a `{keyword}` of {value}, and no bound may demand a number of more than 14 digits")
         if abs(schema[keyword]) > LARGEST_INTEGER:
             # As a 64-bit integer it would overflow.
             del schema[keyword]
@@ -210,6 +215,29 @@ def _check_range(schema: Schema) -> None:
     if empty:
         shown = " and ".join(f"`{keyword}` {value}" for keyword, value in bounds.items())
         raise Refused(f"has {shown}, which no number satisfies")
+
+
+def _check_numbers(values: list[Any]) -> None:
+    for value in values:
+        if isinstance(value, list | dict):
+            values += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, int | float) and abs(value) > LARGEST_INTEGER:
+            raise Refused(f"has the literal {value}, and llama.cpp writes numbers of up to 18 digits")
+
+
+def _check_step(schema: Schema, strict: bool) -> None:
+    """llguidance searches through every remainder."""
+    step = schema.get("multipleOf", 1)
+    if (
+        type(step) in (int, float)
+        and step > 0
+        and len(str(step).removesuffix(".0").replace(".", "")) <= STEP_DIGITS
+        and "e" not in str(step)
+    ):
+        return
+    if strict:
+        raise Unenforceable(f"a `multipleOf` of {str(step)[:40]}")
+    del schema["multipleOf"]
 
 
 def _make_enforceable(schema: Schema, strict: bool) -> None:
