@@ -134,7 +134,7 @@ def test_an_image_that_claims_too_many_pixels_is_refused(model_file):
 
     write_projector(model_file.with_name("eyes.gguf"))
     with engine(model_file.parent, context_size=256, parallel=1) as served:
-        for side in (8000, 30_000):
+        for side in (8000, 10_000, 30_000):
             header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0))
             url = (
                 "data:image/png;base64,"

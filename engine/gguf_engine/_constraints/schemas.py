@@ -226,14 +226,10 @@ def _check_numbers(values: list[Any]) -> None:
 
 
 def _check_step(schema: Schema, strict: bool) -> None:
-    """llguidance searches through every remainder."""
+    """llguidance can hang on a `multipleOf` of many digits."""
     step = schema.get("multipleOf", 1)
-    if (
-        type(step) in (int, float)
-        and step > 0
-        and len(str(step).removesuffix(".0").replace(".", "")) <= STEP_DIGITS
-        and "e" not in str(step)
-    ):
+    digits = str(step).removesuffix(".0").replace(".", "") if type(step) in (int, float) and step else ""
+    if digits.isdecimal() and len(digits) <= STEP_DIGITS:
         return
     if strict:
         raise Unenforceable(f"a `multipleOf` of {str(step)[:40]}")

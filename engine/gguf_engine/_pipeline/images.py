@@ -2,13 +2,12 @@
 
 import base64
 import io
-import warnings
 
 from gguf_engine._errors import invalid
 
 MAX_PIXELS = 50_000_000
 
-_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "PPM", "WEBP")
+_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "PPM", "PSD", "TGA", "WEBP")
 
 
 def check_image(url: str) -> None:
@@ -16,13 +15,11 @@ def check_image(url: str) -> None:
     from PIL import Image
 
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2] + "==")), formats=_FORMATS) as image,
-        ):
+        data = base64.b64decode(url.partition(",")[2] + "==")
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             if image.width * image.height <= MAX_PIXELS:
                 return
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         pass
     except (OSError, ValueError):
         raise invalid("messages", f"An image in `messages` cannot be read as {', '.join(_FORMATS)}.") from None

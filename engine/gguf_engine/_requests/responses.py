@@ -17,7 +17,7 @@ class Format(Part):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: Name | None = None
     definition: dict[str, Any] | None = Field(default=None, alias="schema")
-    strict: bool = False
+    strict: bool | None = None
 
 
 class Text(Part):

@@ -130,7 +130,7 @@ def as_error(error: dict[str, Any], blame: str | None) -> RequestError:
         return context_overflow(error.get("n_prompt_tokens", 0), error.get("n_ctx", 0), blame)
     if status == 400 or message.startswith("JSON schema error"):
         return RequestError(400, "invalid_value", f"The model's runner refused the request: {message}", blame)
-    if message.startswith("The model produced output that does not match"):
+    if message.startswith(("The model produced output that does not match", "Failed to parse input at pos")):
         return UnparsedReply()
     if status == 503:
         return RunnerLost()
