@@ -12,6 +12,7 @@ from tests.support.parts import ROOT, shared
 
 NAMES = sorted(file.stem for file in (ROOT.parent / "shared" / "chat-templates").glob("*.jinja")) or ["absent"]
 NO_TOOLS = {"HuggingFaceTB-SmolLM3-3B"}
+IN_TAGS = {"GLM-4.6", "Qwen3-Coder", "Qwen3.5-4B", "google-gemma-4-31B-it"}
 TEXT = re.compile(r"text\d+x")
 
 
@@ -87,6 +88,17 @@ def test_a_reply_is_held_to_its_schema(real):
     form = {"type": "json_object", "schema": {"const": {"a": 1}}}
     choice = served.chat(tools=tools, response_format=form, max_tokens=30)["choices"][0]
     assert (choice["message"]["content"].replace(" ", ""), choice["finish_reason"]) == ('{"a":1}', "stop")
+
+
+def test_a_strict_pattern_is_refused_where_arguments_are_not_json(real, request):
+    served, tools = real
+    schema = {"type": "object", "properties": {"code": {"type": "string", "pattern": r"^\d$"}}, "required": ["code"]}
+    coded = [{"type": "function", "function": {"name": "f", "strict": True, "parameters": schema}}]
+    response = served.post(CHAT, messages=HI, tools=coded, max_tokens=1)
+    assert ("`pattern`" in response.text) == (request.node.callspec.params["real"] in IN_TAGS)
+    if tools:
+        [call] = served.chat(tools=coded, tool_choice={"name": "f"})["choices"][0]["message"]["tool_calls"]
+        assert re.fullmatch(r'\{"code": "\d"\}', call["function"]["arguments"])
 
 
 def served_with(tmp_path, template):

@@ -81,6 +81,10 @@ class Schemas:
             if whole_reply and id(schema) not in combined:
                 _close(schema)
 
+    @property
+    def patterns(self) -> int:
+        return self._spent["patterns"]
+
     def _spend(self, what: str, amount: int) -> None:
         self._spent[what] += amount
         if self._spent[what] > TOTALS[what]:

@@ -83,6 +83,12 @@ async def find_fixes(render: Render, *, with_tools: bool, with_calls: bool) -> f
     return fixes
 
 
+async def writes_json_arguments(render: Render, fixes: Collection[Fix]) -> bool:
+    """Where it writes them in tags instead, llama.cpp lets a string argument be any text."""
+    prompt = await render(fit(_conversation("U C R"), [TOOL], fixes), [TOOL])
+    return bool(re.search(rf'"key": ?"{_MARKER.pattern}"', prompt or ""))
+
+
 def outline(messages: Messages) -> Messages:
     """The same roles and calls, with the marker of a message's position in place of each of its texts."""
     numbers = itertools.count(len(messages) + 1)

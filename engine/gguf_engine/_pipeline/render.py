@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from gguf_engine._errors import RequestError, invalid
+from gguf_engine._errors import RequestError, invalid, unsupported
 from gguf_engine._fitting.fixes import Fix, Messages, Tools, fit
-from gguf_engine._fitting.probes import TOOL, find_fixes, first_lost, outline
+from gguf_engine._fitting.probes import TOOL, find_fixes, first_lost, outline, writes_json_arguments
 from gguf_engine._log import log
 from gguf_engine._models.spec import Config
 from gguf_engine._models.templates import Template
@@ -38,6 +38,7 @@ class Renderer:
         if template and "messages" not in template.variables:
             return await self._apply(messages, [])
         fixes = await self._fixes()
+        await self._check_patterns(fixes)
         fitted = await crunch(self._body_size, lambda: fit(messages, self.tools, fixes))
         try:
             rendered = await self._apply(fitted, self.tools)
@@ -55,11 +56,24 @@ class Renderer:
     async def _fixes(self) -> frozenset[Fix]:
         runner, with_tools = self._runner, bool(self.tools)
         if with_tools not in runner.fixes:
-            attempt = Renderer(_PLAIN_REQUEST, self._config, runner, 0)._attempt
-            found = await find_fixes(attempt, with_tools=with_tools, with_calls=runner.abilities.tools)
+            found = await find_fixes(self._probe, with_tools=with_tools, with_calls=runner.abilities.tools)
             log().debug("The chat template needs these fixes: %s.", sorted(fix.name for fix in found))
             runner.fixes[with_tools] = found
         return runner.fixes[with_tools]
+
+    async def _probe(self, messages: Messages, tools: Tools) -> str | None:
+        return await Renderer(_PLAIN_REQUEST, self._config, self._runner, 0)._attempt(messages, tools)
+
+    async def _check_patterns(self, fixes: frozenset[Fix]) -> None:
+        name, chosen_freely = self._request.with_strict_pattern, self._request.may_call and not self._request.must_call
+        if not (name and chosen_freely):
+            return
+        if not await self._runner.check_once("JSON arguments", lambda: writes_json_arguments(self._probe, fixes)):
+            reason = (
+                f"{name[:100]!r} is strict and has a `pattern`, which llama.cpp cannot enforce where the template "
+                "does not write arguments as JSON. Turn `strict` off, or demand the call with `tool_choice`"
+            )
+            raise unsupported("tools", reason)
 
     async def _check_whole(self, messages: Messages, fixes: frozenset[Fix]) -> None:
         """Templates trim and escape text, so the check is made on an outline, whose markers they leave alone."""

@@ -145,6 +145,7 @@ class ChatRequest(Generation):
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     _truncates: bool = False
+    _with_strict_pattern: str | None = None
 
     def check(self) -> None:
         for number, message in enumerate(self.messages):
@@ -167,6 +168,11 @@ class ChatRequest(Generation):
     def truncates(self) -> bool:
         """Whether the oldest turns may be left out to make room, which only Responses can ask for."""
         return self._truncates
+
+    @property
+    def with_strict_pattern(self) -> str | None:
+        """The name of a strict tool that has a `pattern`."""
+        return self._with_strict_pattern
 
     def allow_truncation(self) -> None:
         self._truncates = True
@@ -195,6 +201,9 @@ class ChatRequest(Generation):
         schemas = Schemas()
         for function in (tool.function for tool in self.tools):
             with blaming("functions" if self.functions else "tools", f"The schema of {function.name[:100]!r}"):
+                patterns = schemas.patterns
                 schemas.check(function.parameters, strict=function.strict)
+            if function.strict and schemas.patterns > patterns:
+                self._with_strict_pattern = function.name
         if self.may_call and self.logprobs:
             raise unsupported("logprobs", "llama.cpp gives none for a reply that may be a tool call")
