@@ -72,6 +72,11 @@ def dumps(value: Any, indent: bool = False) -> bytes:
         return orjson.dumps(_writable(value, MAX_DEPTH, set()), option=option)
 
 
+def trimmed(data: bytes) -> bytes:
+    """A copy for keeping, because what orjson returns may sit in a far larger allocation."""
+    return bytes(memoryview(data))
+
+
 def fix_surrogates(text: str) -> str:
     """Joins surrogate halves that arrived apart, and replaces lone ones with U+FFFD."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

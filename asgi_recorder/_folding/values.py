@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from asgi_recorder._common.jsonlib import dumps, fix_surrogates, loads
+from asgi_recorder._common.jsonlib import dumps, fix_surrogates, loads, trimmed
 from asgi_recorder._folding.budget import Budget
 from asgi_recorder._wire.media import KEPT_CHARS, marker
 
@@ -309,8 +309,7 @@ def _packed(value: Any) -> Any:
             return value
     elif kind in _SCALARS and (kind is not int or value.bit_length() <= 64):
         return value
-    # orjson returns its whole working buffer, which is many times the size of a small value.
-    return bytes(memoryview(dumps(value)))
+    return trimmed(dumps(value))
 
 
 def _members(items: list[Any]) -> bytes:

@@ -119,12 +119,12 @@ class Stored:
         self.id: str = fields["id"]
         self.model: str = fields["model"]
         self.started_at: float = fields["started_at"]
-        self.head = _exact(jsonlib.dumps(fields))
-        self.request = _exact(request)
-        self.response = response and _exact(response)
-        self.error = error and _exact(error)
-        self.annotations = _exact(annotations)
-        self.config = config and _exact(config)
+        self.head = jsonlib.trimmed(jsonlib.dumps(fields))
+        self.request = jsonlib.trimmed(request)
+        self.response = response and jsonlib.trimmed(response)
+        self.error = error and jsonlib.trimmed(error)
+        self.annotations = jsonlib.trimmed(annotations)
+        self.config = config and jsonlib.trimmed(config)
         self._preview: bytes | None = None
         parts = (self.head, request, response, error, annotations, config)
         self.size = _OVERHEAD + 4 * len(self.model) + sum(len(part) for part in parts if part)
@@ -171,14 +171,9 @@ class Stored:
     def to_summary(self) -> bytes:
         """The JSON of a list's row: no bodies, but their sizes and a line of the prompt."""
         if self._preview is None:
-            self._preview = _exact(jsonlib.dumps(preview_of(self.fields().get("api", ""), self.request)))
+            self._preview = jsonlib.trimmed(jsonlib.dumps(preview_of(self.fields().get("api", ""), self.request)))
         sizes = (len(self.request), len(self.response or self.error or b""))
         return b'%s,"preview":%s,"request_bytes":%d,"response_bytes":%d}' % (self.head[:-1], self._preview, *sizes)
-
-
-def _exact(data: bytes) -> bytes:
-    """A copy, because what orjson returns may sit in a far larger allocation."""
-    return bytes(memoryview(data))
 
 
 def _to_text(body: bytes) -> str:

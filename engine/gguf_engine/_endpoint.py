@@ -63,7 +63,7 @@ class Endpoint:
         exchange.read_correlation_id()
         operation, request_type = self.operation, self.operation.request_type
         allowed = ("POST",) if request_type else operation.methods
-        if allowed and scope["method"] not in allowed:
+        if allowed and exchange.method not in allowed:
             if exchange.headers.get("upgrade", "").lower() == "websocket":
                 raise _no_websockets()
             exchange.reply_headers["allow"] = ", ".join(allowed)

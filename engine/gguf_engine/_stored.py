@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 
+from asgi_recorder._common.jsonlib import trimmed
 from gguf_engine._errors import RequestError, invalid
 from gguf_engine._writers.writer import new_id
 
@@ -162,8 +163,7 @@ def page(items: list[Item], after: str | None, limit: str, order: str) -> dict[s
 
 
 def _compact(value: Any) -> bytes:
-    """orjson's result keeps the whole buffer that it grew, which can be several times its length."""
-    return bytes(memoryview(orjson.dumps(value)))
+    return trimmed(orjson.dumps(value))
 
 
 def _as_listed(item: Item) -> Item:

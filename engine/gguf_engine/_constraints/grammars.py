@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from gguf_engine._constraints.limits import MAX_CHOICES, MAX_EXPANSION, Refused, repetitions
+from gguf_engine._constraints.limits import MAX_CHOICES, MAX_EXPANSION, Refused, read_counts, repetitions
 
 MAX_CHARACTERS = 2**17
 MAX_NESTING = 100
@@ -86,8 +86,7 @@ def _repeat(element: _Element, written: str) -> int:
     counts = _COUNTS.fullmatch(re.sub(r"\s|#[^\r\n]*", "", _SHORT_FORMS.get(written, written)))
     if not counts:
         raise Refused(f"has the repetition `{written[:40]}`, which is not {{m}}, {{m,}} or {{m,n}}")
-    least = int(counts[1])
-    most = int(counts[3]) if counts[3] else None if counts[2] else least
+    least, most = read_counts(counts)
     copies = max(1, repetitions(least, most, f"the repetition `{counts[0]}`"))
     element.copies *= copies
     element.empty_copies *= copies if element.optional else 1

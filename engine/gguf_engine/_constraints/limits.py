@@ -1,5 +1,7 @@
 """The bounds that schemas and grammars share."""
 
+import re
+
 MAX_REPEAT = 2000
 """The largest minimum count. llama.cpp's grammars take a larger maximum for no maximum."""
 MAX_EXPANSION = 200_000
@@ -10,6 +12,12 @@ MAX_CHOICES = 2000
 
 class Refused(ValueError):
     """The message is a clause about the schema or grammar, such as "has a `minItems` above its `maxItems`"."""
+
+
+def read_counts(counts: re.Match[str]) -> tuple[int, int | None]:
+    """The minimum and maximum of `{m}`, `{m,}` or `{m,n}`, from its three groups: m, the comma and n."""
+    least = int(counts[1] or 0)
+    return least, int(counts[3]) if counts[3] else None if counts[2] else least
 
 
 def repetitions(least: int, most: int | None, written: str) -> int:

@@ -7,7 +7,7 @@ strings, never more: quotes, backslashes and control characters, which JSON esca
 
 import re
 
-from gguf_engine._constraints.limits import Refused, repetitions
+from gguf_engine._constraints.limits import Refused, read_counts, repetitions
 
 MAX_CHARACTERS = 4000
 MAX_NESTING = 20
@@ -55,9 +55,7 @@ def measure(pattern: str) -> int:
         if re.search(r"\d", written := token["repeat"] or ""):
             if not (counts := _COUNTS.fullmatch(written)):
                 raise Refused(f"has `{written[:40]}` in a pattern, which is no count of up to nine digits")
-            least = int(counts[1] or 0)
-            most = int(counts[3]) if counts[3] else None if counts[2] else least
-            size += repetitions(least, most, f"`{written}` in a pattern")
+            size += repetitions(*read_counts(counts), f"`{written}` in a pattern")
     return size
 
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gguf_engine._pipeline.events import CallPiece
+from gguf_engine._requests.base import object_schema
 from gguf_engine._requests.chat import Function
 
 MAX_CALLS = 16
@@ -23,14 +24,7 @@ def calls_schema(functions: Sequence[Function], *, several: bool) -> dict[str, A
     for number, function in enumerate(functions):
         home = f"#/$defs/tool{number}"
         definitions[f"tool{number}"] = {"type": "object"} | _rehome(function.parameters, home)
-        calls.append(
-            {
-                "type": "object",
-                "properties": {"name": {"const": function.name}, "arguments": {"$ref": home}},
-                "required": ["name", "arguments"],
-                "additionalProperties": False,
-            }
-        )
+        calls.append(object_schema({"name": {"const": function.name}, "arguments": {"$ref": home}}))
     call = {"anyOf": calls}
     schema = {"type": "array", "items": call, "minItems": 1, "maxItems": MAX_CALLS} if several else call
     return {**schema, "$defs": definitions}

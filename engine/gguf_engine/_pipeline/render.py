@@ -78,18 +78,14 @@ class Renderer:
     async def _check_whole(self, messages: Messages, fixes: frozenset[Fix]) -> None:
         """Templates trim and escape text, so the check is made on an outline, whose markers they leave alone."""
         outlined, tools = outline(messages), [TOOL] * bool(self.tools)
-        lost: int | None = None
 
-        async def is_whole() -> bool:
-            nonlocal lost
+        async def find_lost() -> int | None:
             prompt = await self._attempt(await crunch(self._body_size, lambda: fit(outlined, tools, fixes)), tools)
-            lost = None if prompt is None else first_lost(outlined, tools, prompt)
-            return lost is None
+            return None if prompt is None else first_lost(outlined, tools, prompt)
 
-        request = self._request
-        if not await self._runner.check_once([outlined, tools, request.continue_final_message], is_whole):
-            await is_whole()
-            message = messages[lost or 0]
+        lost = await self._runner.check_once([outlined, tools, self._request.continue_final_message], find_lost)
+        if lost is not None:
+            message = messages[lost]
             what = "the tools" if lost == -1 else f"the {message['role']} message {str(message['content'])[:60]!r}"
             raise RequestError(400, "template_error", f"The model's chat template would leave out {what}.", "messages")
 

@@ -29,9 +29,13 @@ _ANSWER = "AnswerBeginsHere"
 
 async def held_to_schema(job: Job, runner: Runner) -> Job:
     """For a job whose prompt is plain text."""
-    assert job.schema is not None
     if not await _compiles(job, runner):
         raise invalid(job.blame, f"llama.cpp cannot compile the JSON schema in `{job.blame}`, or nothing satisfies it.")
+    return _with_schema(job)
+
+
+def _with_schema(job: Job) -> Job:
+    assert job.schema is not None
     return replace(job, body=job.body | {"json_schema": job.schema | _GUIDANCE})
 
 
@@ -39,7 +43,7 @@ async def run_chat(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
     chat = job.prompt.chat
     # Media and a reply that is being continued exist only on the chat route.
     as_text = "add_generation_prompt" not in chat and not has_media(chat["messages"]) and await _compiles(job, runner)
-    steps = _Steps(job, emit, may_call=chat.get("tool_choice") == "auto")
+    steps = _Steps(emit, may_call=chat.get("tool_choice") == "auto")
     if steps.may_call or (as_text and runner.abilities.reasoning):
         body = {key: value for key, value in job.body.items() if key != "n_probs"}
         try:
@@ -55,7 +59,7 @@ async def run_chat(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
         context = runner.abilities.context
         shared = runner.slots.tokens < runner.slots.count * context
         room = min(room, min(context, slot.tokens if shared else context) - len(tokens))
-        job = await held_to_schema(job.as_text(tokens), runner)
+        job = _with_schema(job.as_text(tokens))
     else:
         job = replace(job, body=job.body | {"json_schema": job.schema} | _without_calls(chat))
     if room <= 0:
@@ -66,14 +70,13 @@ async def run_chat(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
 class _Steps:
     """Makes the events of both steps read as those of one generation."""
 
-    def __init__(self, job: Job, emit: Emit, *, may_call: bool) -> None:
+    def __init__(self, emit: Emit, *, may_call: bool) -> None:
         self.may_call = may_call
         self.reasoning: list[str] = []
         self.spent = 0
         self.finished = False
         self.timings: dict[str, Any] = {}
         self._progress: Progress | None = None
-        self._max_tokens = job.max_tokens
         self._emit = emit
         self._text = ""
         self.called = False

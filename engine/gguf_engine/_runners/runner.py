@@ -1,11 +1,12 @@
 """A loaded model as the pipeline sees it. Every kind of runner speaks llama-server's protocol, or a part of it."""
 
+import contextlib
 import hashlib
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import orjson
 
@@ -19,6 +20,8 @@ from gguf_engine._runners.process import Process
 from gguf_engine._runners.slots import Slots
 
 MAX_VERIFIED = 1000
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -90,15 +93,16 @@ class Runner:
     """Why the watchdog gave up on it."""
     fixes: dict[bool, frozenset[Fix]] = field(default_factory=dict)
     """What its template needs, without tools and with them. Found by the first chat."""
-    verified: dict[bytes, bool] = field(default_factory=dict)
+    verified: dict[bytes, object] = field(default_factory=dict)
     """Results of checks that need not be made again, by a digest of what was checked."""
 
-    async def check_once(self, subject: Any, check: Callable[[], Awaitable[bool]]) -> bool:
+    async def check_once(self, subject: Any, check: Callable[[], Awaitable[Result]]) -> Result:
         key = hashlib.sha256(orjson.dumps(subject)).digest()
-        if (result := self.verified.get(key)) is None:
-            if len(self.verified) >= MAX_VERIFIED:
-                self.verified.clear()
-            result = self.verified[key] = await check()
+        with contextlib.suppress(KeyError):
+            return cast(Result, self.verified[key])
+        if len(self.verified) >= MAX_VERIFIED:
+            self.verified.clear()
+        result = self.verified[key] = await check()
         return result
 
     def close(self) -> str:
