@@ -88,6 +88,11 @@ class RecordStore(ABC):
 
     @property
     @abstractmethod
+    def deletions(self) -> int:
+        """A number that changes after each `delete`, by any process. The hub is told when it does."""
+
+    @property
+    @abstractmethod
     def held(self) -> Held: ...
 
     @property

@@ -45,7 +45,7 @@ class MemoryStore(RecordStore):
         self._by_model: dict[str, OrderedDict[int, None]] = {}
         self._deadlines: dict[int, float] = {}
         self._timer: threading.Timer | None = None
-        self._bytes = self._evicted = self._last_seq = 0
+        self._bytes = self._evicted = self._last_seq = self._deletions = 0
         self._shrunk_until = 0
         """No entry up to this number would shrink if it were read."""
         # Small exchanges wait in two steps, so that one which nobody reads costs little. They are packed a batch at a
@@ -118,7 +118,13 @@ class MemoryStore(RecordStore):
             for id in ids:
                 if id in self._seqs:
                     self._remove(self._seqs[id])
+            self._deletions += 1
+        self._hub.publish()
         return True
+
+    @property
+    def deletions(self) -> int:
+        return self._deletions
 
     @property
     def held(self) -> Held:

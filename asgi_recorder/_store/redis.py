@@ -132,6 +132,10 @@ class RedisStore(RecordStore):
         return not self.degraded and await result_of(self._reader.submit(self._delete, ids))
 
     @property
+    def deletions(self) -> int:
+        return self._copy.state.deletes if self._copy.state else 0
+
+    @property
     def held(self) -> Held:
         return self._copy.held
 

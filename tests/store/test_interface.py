@@ -90,7 +90,9 @@ async def test_reading_from_a_cursor_gives_what_came_after_it(make):
 async def test_a_deleted_record_leaves_a_gap_and_is_not_counted_as_evicted(make):
     store = make()
     await add(store, *"abc")
+    deletions = store.deletions
     assert await store.delete(["b", "unknown"])
+    assert store.deletions != deletions
     await add(store, "d")
     assert (await ids(store), await store.numbers()) == ("acd", [1, 3, 4])
     assert (await store.get("b"), await store.get(2), store.figures()["evicted"]) == (None, None, 0)
