@@ -45,7 +45,7 @@ _PART_EVENTS = {"content_part": "content", "reasoning_part": "content", "reasoni
 _CLOSING = frozenset({"completed", "incomplete", "failed", "cancelled", "done"})
 _PROGRESS = frozenset({"in_progress", "searching", "generating", "interpreting", "compacting", "completed", "failed"})
 _FORCED = frozenset({"id", "object", "created_at", "model", "status", "error", "incomplete_details"})
-_TEXT_KEYS = frozenset({"text", "refusal", "arguments", "input", "code"})
+_TEXT_KEYS = frozenset({"text", "refusal", "arguments", "input", "code", "stdout", "stderr"})
 _PARTIAL_KEYS = frozenset({"partial_command", "partial_diff", "partial_image_b64", "partial_image_index"})
 _NOT_CONTENT = frozenset({"type", "item_id", "output_index", "sequence_number", "obfuscation"})
 _NUMBERED = re.compile(rb'[^{]*\{"type": ?"response\.[\w.]+",[^{\[]*"sequence_number": ?(\d{1,9}),')
@@ -62,6 +62,8 @@ class ResponsesFold(Fold):
         self._by_id: dict[int, Fields] = {}
         """By the hash of the id, so that an entry has a fixed size."""
         self._last_response: dict[str, Any] = {}
+        self._last_place: tuple[Any, ...] = ()
+        """Of the latest reasoning or command: its item's index and its kind, then its list and its index there."""
 
     @staticmethod
     def claims(event: dict[str, Any]) -> bool:
@@ -144,10 +146,12 @@ class ResponsesFold(Fold):
                 self.signals.has_token = True
                 if target := self._target(stream, event):
                     _load(target, {stream.key: whole})
-        elif subject == "output_text.annotation" and "annotation" in event:
-            part = self._target(_STREAMS["output_text"], event)
+        elif subject == "output_text.annotation":
+            part = self._target(_STREAMS["output_text"], event) if event.get("annotation") else None
             if part and (annotations := part.node("annotations", Items)):
                 annotations.append(event["annotation"])
+        elif subject == "shell_call_output_content":
+            return self._add_shell_output(step, event)
         elif step == "partial_image":
             self.signals.has_token = True
             if item := self._item(event, subject):
@@ -230,15 +234,46 @@ class ResponsesFold(Fold):
             return False
         if not fragment:
             return True
-        self.signals.token(stream.kind, fragment, 0, as_index(event.get("output_index")) or 0)
+        index = as_index(event.get("output_index")) or 0
+        separated = self._separator(stream, index, event) + fragment
+        self.signals.token(stream.kind, separated, 0, index)
         target = self._target(stream, event)
         if target and (text := target.node(stream.key, Text)):
-            text.add(fragment)
+            text.add(fragment if stream.parts else separated)
             if logprobs := event.get("logprobs"):
                 add_per_token(target, "logprobs", logprobs)
             else:
                 self.repeatable = "delta", text
         return True
+
+    def _separator(self, stream: _Stream, index: int, event: dict[str, Any]) -> str:
+        """Live text has one index for a whole item, so its parts of reasoning, or its commands, need a break."""
+        if stream.kind != "reasoning" and stream.item != "shell_call":
+            return ""
+        number = as_index(event.get(f"{stream.parts or 'command'}_index")) or 0
+        last, self._last_place = self._last_place, (index, stream.kind, stream.parts, number)
+        if last == self._last_place or last[:2] != self._last_place[:2]:
+            return ""
+        return "\n\n" if stream.parts else "\n"
+
+    def _add_shell_output(self, step: str, event: dict[str, Any]) -> bool:
+        """What a command printed. The model did not generate it, so it is no token."""
+        values = event.get("delta" if step == "delta" else "output")
+        if step not in ("delta", "done") or type(values) not in (dict, list):
+            return False
+        item, index = self._item(event, "shell_call_output"), as_index(event.get("command_index")) or 0
+        if item and (parts := item.node("output", Parts)):
+            for position, value in enumerate(objects(values)):
+                key = (index, position) if position else index
+                if part := parts.by_key.get(key) or parts.open(key):
+                    (_load if step == "done" else _append_printed)(part, value)
+        return True
+
+
+def _append_printed(part: Fields, delta: dict[str, Any]) -> None:
+    for key in ("stdout", "stderr"):
+        if text := part.node(key, Text):
+            text.add(as_label(delta.get(key)))
 
 
 def _has_text(part: Fields) -> bool:
@@ -250,6 +285,7 @@ def _load(fields: Fields, whole: dict[str, Any], nested: bool = False) -> None:
     if "type" in whole:
         for key in _PARTIAL_KEYS.intersection(fields.entries):
             fields.discard(key)
+    lists = ("output",) if whole.get("type") == "shell_call_output" else ("content", "summary")
     for key, value in whole.items():
         is_text = type(value) is str
         if not value:
@@ -263,7 +299,7 @@ def _load(fields: Fields, whole: dict[str, Any], nested: bool = False) -> None:
             if media := fields.node(key, Media):
                 media.release()
                 media.add(value)
-        elif key in ("content", "summary") and not nested and type(value) is list and objects(value) == value:
+        elif key in lists and not nested and type(value) is list and objects(value) == value:
             if (parts := fields.node(key, Parts)) and not (parts.parts and fields.budget.is_short):
                 _load_parts(parts, value)
         elif key == "logprobs":
