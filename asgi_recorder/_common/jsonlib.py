@@ -1,7 +1,7 @@
 """JSON as hosts really accept it, at orjson's speed.
 
-orjson refuses NaN, lone surrogates, a byte-order mark and huge integers, all of which Python's own parser
-takes. So both directions try orjson first and fall back.
+orjson refuses NaN, lone surrogates and a byte-order mark, all of which Python's own parser takes. So both directions
+try orjson first and fall back. It cannot write an integer of over 64 bits, and reads one as a float.
 """
 
 import json

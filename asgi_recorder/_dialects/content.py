@@ -34,10 +34,11 @@ class Content(NamedTuple):
     def parts(self, content: Any) -> list[Part]:
         return [part for block in as_list(content) for part in self._block(block)]
 
-    def result(self, id: Any, content: Any, is_error: bool = False) -> ToolResult:
+    def result(self, id: Any, content: Any, is_error: bool = False, details: str = "") -> ToolResult:
         blocks = as_list(content)
         has_types = all(isinstance(block, str) or isinstance(member(block, "type"), str) for block in blocks)
-        return ToolResult(as_text(id), self.parts(blocks) if has_types else [Data(json_text(content))], is_error)
+        parts: list[Part] = self.parts(blocks) if has_types else [Data(json_text(content))]
+        return ToolResult(as_text(id), parts, is_error, details=details or None)
 
     def turn(self, role: str, content: Any, label: str | None = None) -> list[Turn]:
         return [] if content is None else [Turn(role, self.parts(content), label=label)]
@@ -80,7 +81,12 @@ def member(value: Any, key: str) -> Any:
 
 def first(value: Any, *keys: str) -> Any:
     """The first of these members that is there and is not null."""
-    return next((found for key in keys if (found := member(value, key)) is not None), None)
+    return member(value, first_key(value, *keys))
+
+
+def first_key(value: Any, *keys: str) -> str:
+    """The key of `first`; the last of them if there is none."""
+    return next((key for key in keys if member(value, key) is not None), keys[-1])
 
 
 def rest(block: dict[str, Any], *shown: str) -> str:

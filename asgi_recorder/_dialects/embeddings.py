@@ -1,5 +1,6 @@
 """Embeddings and rerank, which take a batch of texts and generate nothing."""
 
+import re
 from typing import Any
 
 from asgi_recorder._dialects.base import Dialect, Json
@@ -9,6 +10,9 @@ from asgi_recorder._folding.deltas import as_index
 
 _FIRST_VALUES = 5
 _FIRST_CHARS = 200
+_BASE64 = re.compile(r"([A-Za-z0-9+/]*)={0,2}")
+_VALUE_TYPE_KEYS = ("output_dtype", "embed_dtype", "embedding_type", "embedding_types")
+_VALUE_BYTES = {"": 4, "float": 4, "float32": 4, "base64": 4, "float16": 2, "bfloat16": 2, "int8": 1, "uint8": 1}
 
 
 class _Batch(Dialect):
@@ -35,8 +39,8 @@ class Embeddings(_Batch):
         return any(member(item, "embedding") for item in _items(reply))
 
     def reply_turns(self, reply: Json, request: Json, content: Content) -> list[Turn]:
-        items = _items(reply)
-        parts = [part for item in items for part in _embedding(item) or content.parts([item])]
+        items, value_bytes = _items(reply), _VALUE_BYTES.get(as_text(first(request, *_VALUE_TYPE_KEYS)))
+        parts = [part for item in items for part in _embedding(item, value_bytes) or content.parts([item])]
         return [Turn("assistant", parts, label=counted(items, "embedding"))]
 
 
@@ -71,13 +75,21 @@ def _score(item: Any) -> Any:
     return first(item, "relevance_score", "score")
 
 
-def _embedding(item: Any) -> list[Part]:
+def _embedding(item: Any, value_bytes: int | None) -> list[Part]:
     index, vector = as_index(member(item, "index")), member(item, "embedding")
     if isinstance(vector, list):
-        return [
-            Embedding(index, full_length(vector), [as_text(value)[:40] for value in vector[:_FIRST_VALUES]], vector)
-        ]
-    return [Embedding(index, len(vector), vector[:_FIRST_CHARS], vector)] if isinstance(vector, str) else []
+        length, start = full_length(vector), [as_text(value)[:40] for value in vector[:_FIRST_VALUES]]
+        return [Embedding(index, length, start, length, vector)]
+    if isinstance(vector, str):
+        return [Embedding(index, len(vector), vector[:_FIRST_CHARS], _dimensions(vector, value_bytes), vector)]
+    return []
+
+
+def _dimensions(encoded: str, value_bytes: int | None) -> int | None:
+    if value_bytes is None or (found := _BASE64.fullmatch(encoded)) is None:
+        return None
+    count, left_over = divmod(found.end(1) * 3 // 4, value_bytes)
+    return None if left_over else count
 
 
 def _ranking(item: Any, documents: dict[int, Any]) -> list[Part]:

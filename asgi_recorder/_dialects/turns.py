@@ -73,6 +73,8 @@ class ToolResult(Part):
     parts: list[Part]
     is_error: bool = False
     name: str = ""
+    details: str | None = None
+    """What else is said of it, such as an error beside its output."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,8 @@ class Embedding(Part):
     """In values; of one that is encoded, in characters."""
     start: list[str] | str
     """The first values; of one that is encoded, the first characters."""
+    dimensions: int | None
+    """Unknown for one that is encoded in an unknown way, or was cut."""
     vector: Any = field(repr=False)
 
 

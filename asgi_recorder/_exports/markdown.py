@@ -8,7 +8,7 @@ from asgi_recorder._exports.transcript import Section, transcript
 from asgi_recorder._records.record import Stored
 
 _BACKTICKS = re.compile("`+")
-_PLAIN_WORDS = re.compile(r"[a-z]+(?: [a-z0-9]+)?")
+_PLAIN_WORDS = re.compile(r"[a-z]+(?: [a-z0-9]+){0,2}")
 
 
 def section(stored: Stored, base_url: str) -> bytes:

@@ -1,6 +1,8 @@
 """Turns as titled pieces of text, for `show`, Markdown and replay."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from asgi_recorder._common import jsonlib
@@ -8,6 +10,9 @@ from asgi_recorder._dialects import turns as parts
 from asgi_recorder._dialects.turns import JsonText, Part, Turn
 from asgi_recorder._records.record import Record
 from asgi_recorder._records.turns import turns_of
+
+# A JSON string, which may be cut off, with the colon that makes it a key.
+_STRING = re.compile(r'"((?:[^"\\]++|\\[^u]|\\u[0-9a-fA-F]{4})*+)(?:"(\s*:)?|(?:\\u?\w{0,3})?\Z)')
 
 
 class Section(NamedTuple):
@@ -17,6 +22,8 @@ class Section(NamedTuple):
     detail: str = ""
     """Empty for plain speech. Otherwise `reasoning`, `calls get_weather` and the like."""
     is_json: bool = False
+    is_of_tool: bool = False
+    """Whether it is part of a call or a result."""
 
     @property
     def title(self) -> str:
@@ -27,7 +34,7 @@ def transcript(record: Record) -> tuple[list[Section], list[Section]]:
     """The request with what the host added to it, and the reply with its error."""
     turns = turns_of(record, with_settings=True)
     asked, answered = (
-        [section for turn in turns if turn.source == source for section in sections(turn)]
+        [section for turn in turns if turn.source == source for section in _for_reading(turn)]
         for source in ("request", "response")
     )
     if record.response and not any(turn.parts for turn in turns if turn.source == "response" and turn.role != "error"):
@@ -41,9 +48,7 @@ def transcript(record: Record) -> tuple[list[Section], list[Section]]:
 
 
 def sections(turn: Turn) -> list[Section]:
-    role = turn.role if turn.role == "system" else turn.label or turn.role
-    role += "" if turn.choice is None else f" {turn.choice + 1}"
-    role += f" ({turn.name})" if turn.name else ""
+    role = _speaker(turn)
     # These come in numbers, and share a section.
     settings = [f"{parts.json_text(part.name)}:{part.json}" for part in turn.parts if isinstance(part, parts.Setting)]
     vectors = [_vector(part) for part in turn.parts if isinstance(part, parts.Embedding)]
@@ -56,6 +61,35 @@ def text_of(part: Part) -> str:
     return "\n\n".join(section.text for section in _sections("", part))
 
 
+def _speaker(turn: Turn) -> str:
+    role = turn.role if turn.role == "system" else turn.label or turn.role
+    role += "" if turn.choice is None else f" choice {turn.choice}"
+    return role + (f" ({turn.name})" if turn.name else "")
+
+
+def _for_reading(turn: Turn) -> Iterator[Section]:
+    """With what replay does not compare: the files and the like in a tool's JSON as text, and a choice's end."""
+    for section in sections(turn):
+        yield section
+        if section.is_of_tool and section.text.lstrip().startswith(("{", "[")):
+            yield from (Section(section.role, text, f"{key} as text") for key, text in _texts_with_lines(section.text))
+    if turn.finish_reason:
+        yield Section(_speaker(turn), turn.finish_reason, "finish reason")
+
+
+def _texts_with_lines(json: str) -> Iterator[tuple[str, str]]:
+    """The strings of several lines, each with the last key before it, as far as the text is JSON."""
+    key, position = "string", 0
+    while (position := json.find('"', position)) >= 0 and (found := _STRING.match(json, position)):
+        position = found.end()
+        if found[2]:
+            key = found[1]
+        elif "\\n" in found[1]:
+            with suppress(ValueError):
+                if "\n" in (text := jsonlib.loads(f'"{found[1]}"')).strip():
+                    yield key, text
+
+
 def _sections(role: str, part: Part) -> Iterator[Section]:
     match part:
         case parts.Text(text, citations):
@@ -65,18 +99,12 @@ def _sections(role: str, part: Part) -> Iterator[Section]:
                 lines = [" · ".join(filter(None, (one.title, one.url, one.text))) for one in citations]
                 yield Section(role, "\n".join(lines), "citations")
         case parts.Reasoning(text):
-            yield Section(role, text or "[encrypted]", "reasoning")
+            yield Section(role, text or "[encrypted or empty]", "reasoning")
         case parts.Refusal(text):
             yield Section(role, text, "refusal")
-        case parts.ToolCall(id, name, arguments, details):
-            yield _code(role, arguments, f"calls {name or 'a tool'}" + (f" ({id})" if id else ""))
-            if details:
-                yield _code(role, details, "details of the call")
-        case parts.ToolResult(id, inner, is_error, name):
-            detail = "failed " * is_error + "result" + (f" ({id or name})" if id or name else "")
-            role = role if role.startswith("tool") else "tool"
-            found = [section for one in inner for section in _sections(role, one)] or [Section(role, "")]
-            yield from (section._replace(detail=detail) for section in found)
+        case parts.ToolCall() | parts.ToolResult():
+            found = _call(role, part) if isinstance(part, parts.ToolCall) else _result(role, part)
+            yield from (section._replace(is_of_tool=True) for section in found)
         case parts.Media(kind, description, details):
             yield Section(role, details or description, kind, bool(details))
         case parts.Ranking(index, score, text):
@@ -93,6 +121,23 @@ def _sections(role: str, part: Part) -> Iterator[Section]:
             yield _code("tool definition", json, name)
 
 
+def _call(role: str, call: parts.ToolCall) -> Iterator[Section]:
+    yield _code(role, call.arguments, f"calls {call.name or 'a tool'}" + f" ({call.id})" * bool(call.id))
+    if call.details:
+        yield _code(role, call.details, "details of the call")
+
+
+def _result(role: str, result: parts.ToolResult) -> Iterator[Section]:
+    title = "failed " * result.is_error + "result" + f" of {result.name}" * bool(result.name)
+    title += f" ({result.id})" * bool(result.id)
+    role = role if role.startswith("tool") else "tool"
+    for section in [section for part in result.parts for section in _sections(role, part)] or [Section(role, "")]:
+        is_named = section.detail and section.detail not in section.text
+        yield section._replace(detail=f"{section.detail} in the {title}" if is_named else title)
+    if result.details:
+        yield _code(role, result.details, "details of the result")
+
+
 def _code(role: str, text: str, detail: str = "") -> Section:
     """A string stays as it was sent, and a JSON value is indented."""
     if isinstance(text, JsonText):
@@ -101,6 +146,7 @@ def _code(role: str, text: str, detail: str = "") -> Section:
 
 
 def _vector(part: parts.Embedding) -> str:
-    if isinstance(part.start, str):
-        return f"{part.start[:40]}... ({part.length} characters)"
-    return f"[{','.join(part.start[:4])}{',...' * (part.length > 4)}] ({part.length} values)"
+    is_cut = part.length > len(part.start)
+    start = part.start + "..." * is_cut if isinstance(part.start, str) else f"[{','.join(part.start)}{',...' * is_cut}]"
+    size = f"{part.length} characters" if part.dimensions is None else f"{part.dimensions} values"
+    return f"{part.index}: " * (part.index is not None) + f"{start} ({size})"

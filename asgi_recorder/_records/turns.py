@@ -1,6 +1,7 @@
 """A record's turns. Every view of a conversation draws these."""
 
 import dataclasses
+from collections import deque
 from typing import Any
 
 from asgi_recorder._common import jsonlib
@@ -76,14 +77,22 @@ def _error_turns(error: str | None) -> list[Turn]:
 
 
 def _name_results(turns: list[Turn]) -> None:
-    """By the latest call with the result's id, since some servers give every call the same one."""
-    names: dict[str, str] = {}
+    """Some servers give every call the same id, or none. Results then answer the latest such calls in their order."""
+    waiting: dict[str, deque[str]] = {}
+    batch: set[str] = set()  # the ids of the calls since the last result or user's turn
     for turn in turns:
+        if turn.role == "user":
+            batch = set()
         for position, part in enumerate(turn.parts):
-            if isinstance(part, ToolCall) and part.id:
-                names[part.id] = part.name
-            elif isinstance(part, ToolResult) and not part.name:
-                turn.parts[position] = dataclasses.replace(part, name=names.get(part.id) or turn.name or "")
+            if isinstance(part, ToolCall):
+                if part.id not in batch:
+                    batch.add(part.id)
+                    waiting[part.id] = deque()
+                waiting[part.id].append(part.name)
+            elif isinstance(part, ToolResult):
+                batch, names = set(), waiting.get(part.id) or deque([""])
+                called = names.popleft() if len(names) > 1 else names[0]
+                turn.parts[position] = dataclasses.replace(part, name=part.name or turn.name or called)
 
 
 def _parse(body: str | None) -> Any:

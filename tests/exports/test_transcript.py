@@ -4,6 +4,7 @@ import random
 import pytest
 
 from asgi_recorder import Record
+from asgi_recorder._exports.figures import overview
 from asgi_recorder._exports.transcript import transcript
 from asgi_recorder._records.errors import error_message
 from tests.support.asgi import call, host, recorded
@@ -67,7 +68,7 @@ def test_every_api_gives_the_same_conversation(body):
         ("user", "Rain?"),
         ("assistant: reasoning", "Ask"),
         ("assistant: calls weather (c1)", {"city": "Oslo"}),
-        ("tool: result (c1)", "wet"),
+        ("tool: result of weather (c1)", "wet"),
         ("templated prompt", "<s>Rain?"),
     ]
 
@@ -75,11 +76,15 @@ def test_every_api_gives_the_same_conversation(body):
 @pytest.mark.parametrize(
     ("reply", "parts"),
     [
-        ({"choices": [{"text": "a"}, {"text": "b"}]}, [("assistant 1", "a"), ("assistant 2", "b")]),
+        (
+            {"choices": [{"text": "a"}, {"text": "b", "finish_reason": "length"}]},
+            [("assistant choice 0", "a"), ("assistant choice 1", "b"), ("assistant choice 1: finish reason", "length")],
+        ),
         ({"choices": [{"message": {"content": None, "refusal": "no"}}]}, [("assistant: refusal", "no")]),
         ({"content": [{"type": "text", "text": "a"}]}, [("assistant", "a")]),
         ({"output": [{"role": "assistant", "content": [{"type": "output_text", "text": "a"}]}]}, [("assistant", "a")]),
-        ({"data": [{"embedding": [1, 2, 3, 4, 5]}]}, [("embeddings", "[1,2,3,4,...] (5 values)")]),
+        ({"data": [{"embedding": [1, 2, 3, 4, 5, 6]}]}, [("embeddings", "[1,2,3,4,5,...] (6 values)")]),
+        ({"data": [{"index": 3, "embedding": "AAAAAAAAAAA="}]}, [("embeddings", "3: AAAAAAAAAAA= (2 values)")]),
         ({"results": [1]}, [("response", {"results": [1]})]),
     ],
 )
@@ -125,11 +130,29 @@ def test_failed_results_cut_arguments_citations_names_and_exact_numbers_are_show
     assert [(part.title, part.text) for part in asked(record) + answered(record)] == [
         ("user (ada)", "Go"),
         ("assistant: calls f (c1)", '{\n  "n": 1.10\n}'),
-        ("tool: failed result (c1)", "no"),
+        ("tool: failed result of f (c1)", "no"),
         ("assistant", "So."),
         ("assistant: citations", "T · https://a.example"),
         ("assistant: calls f (c2)", '{"n": "Bu'),
     ]
+
+
+@pytest.mark.parametrize("end", ['\\n"}', "\\n", "\\n\\", "\\n\\u00"])
+def test_a_file_in_a_call_is_also_given_as_text_even_if_it_was_cut_off(end):
+    arguments = r'{"path": "C:\\new", "content": "def f():\n    print(\"caf\u00e9\")' + end
+    reply = {"choices": [{"message": {"tool_calls": [{"function": {"name": "write", "arguments": arguments}}]}}]}
+    assert [(part.title, part.text) for part in answered(Record(id="r", response=json.dumps(reply)))] == [
+        ("assistant: calls write", arguments),
+        ("assistant: content as text", 'def f():\n    print("café")\n'),
+    ]
+
+
+def test_the_overview_has_every_count_and_fact():
+    names = ("input", "cached", "cache_write", "output", "reasoning", "total")
+    usage = {f"{name}_tokens": number for number, name in enumerate(names)}
+    facts = dict(overview(Record(id="r", usage=usage, origin="cli", headers={"anthropic-beta": "x", "a": "b"})))
+    assert facts["Tokens"] == "0 input, 1 cached, 2 cache write, 3 output, 4 reasoning, 5 total"
+    assert (facts["Origin"], facts["Headers"]) == ("cli", "anthropic-beta: x; a: b")
 
 
 async def test_text_and_calls_of_real_providers_are_shown():

@@ -1,6 +1,7 @@
 """`GET {path}/{id}/turns`."""
 
 import asyncio
+import base64
 import json
 
 import pytest
@@ -90,6 +91,59 @@ async def test_each_result_has_the_name_of_its_own_call_and_says_whether_it_fail
         ("write", False),
     ]
     assert [turn["role"] for turn in found[:3]] == ["assistant", "tool", "user"]
+
+
+@pytest.mark.parametrize("id", ["0", ""])
+async def test_parallel_calls_with_one_id_are_answered_in_order(id):
+    def calls(*names):
+        return {"role": "assistant", "tool_calls": [{"id": id, "function": {"name": name}} for name in names]}
+
+    result = {"role": "tool", "tool_call_id": id, "content": "ok"}
+    unanswered = [calls("never"), {"role": "user", "content": "Stop"}]
+    found = await turns({"messages": [*unanswered, calls("a", "b"), result, result, calls("c"), result, result]})
+    assert [part["name"] for part in parts(found, "tool_result")] == ["a", "b", "c", "c"]
+
+
+def shell(**outcome):
+    return {"type": "shell_call_output", "status": "completed", "output": [{"stdout": "said", "outcome": outcome}]}
+
+
+@pytest.mark.parametrize(
+    ("item", "is_error", "shown"),
+    [
+        ({"type": "apply_patch_call_output", "status": "failed", "output": "said"}, True, "said"),
+        ({"type": "function_call_output", "status": "incomplete", "output": "x"}, False, "incomplete"),
+        ({"type": "function_call_output", "error": "said"}, True, "said"),
+        ({"type": "function_call_output", "output": "x", "error": "said"}, True, "said"),
+        ({"type": "mcp_call", "name": "f", "error": "no", "output": "x"}, True, "no"),
+        ({"type": "web_search_call", "id": "said", "status": "failed"}, True, "said"),
+        ({"type": "program_output", "result": "said", "status": "completed"}, False, "said"),
+        (shell(type="exit", exit_code=0), False, "said"),
+        (shell(type="exit", exit_code=2), True, "said"),
+        (shell(type="timeout"), True, "said"),
+        ({"type": "x_tool_result", "content": {"type": "code_execution_result", "return_code": 7}}, True, "7"),
+    ],
+)
+async def test_a_tool_that_failed_says_so_and_why(item, is_error, shown):
+    (result,) = parts(await turns({"input": [item]}, path="/v1/responses"), "tool_result")
+    assert result["is_error"] is is_error
+    assert shown in json.dumps(list(result.values()))
+
+
+@pytest.mark.parametrize(
+    ("settings", "vector", "dimensions"),
+    [
+        ({}, [0.5] * 9, 9),
+        ({}, base64.b64encode(bytes(40)).decode(), 10),
+        ({"output_dtype": "int8"}, base64.b64encode(bytes(40)).decode(), 40),
+        ({"output_dtype": "ubinary"}, base64.b64encode(bytes(40)).decode(), None),
+        ({}, "AAAA", None),
+        ({}, "AAAAAAAA...[truncated 80 chars]AAAAAAAA", None),
+    ],
+)
+async def test_the_dimensions_of_an_embedding_are_right_or_absent(settings, vector, dimensions):
+    found = await turns({"input": "a"} | settings, {"data": [{"embedding": vector}]}, path="/v1/embeddings")
+    assert parts(found, "embedding")[0].get("dimensions") == dimensions
 
 
 async def test_names_choices_and_errors():

@@ -33,7 +33,8 @@ def message_turns(message: Any, content: Content) -> list[Turn]:
         return [Turn("user" if parts and isinstance(parts[0], Text) else "other", parts)]
     name = as_label(message.get("name")) or None
     if role in ("tool", "function"):
-        return [Turn("tool", [content.result(message.get("tool_call_id"), message.get("content"))], name=name)]
+        result = content.result(message.get("tool_call_id"), message.get("content"), message.get("is_error") is True)
+        return [Turn("tool", [result], name=name)]
     parts = message_parts(message, content)
     if not parts and any(value for key, value in message.items() if key not in _PLAIN_KEYS):
         parts = [Data(json_text(message))]
@@ -45,8 +46,9 @@ def message_parts(message: dict[str, Any], content: Content) -> list[Part]:
     thought = next(
         filter(None, (as_label(message.get(key)) for key in ("reasoning_content", "reasoning", "thinking"))), ""
     )
-    if thought or message.get("reasoning_details"):
-        parts.append(Reasoning(thought or joined_text(message["reasoning_details"])))
+    blocks = message.get("reasoning_details") or message.get("thinking_blocks")
+    if thought or blocks:
+        parts.append(Reasoning(thought or joined_text(blocks)))
     parts += content.parts(message.get("content"))
     if cited := citations(message.get("annotations")):
         last = parts.pop() if parts and isinstance(parts[-1], Text) else None

@@ -52,5 +52,7 @@ def _result(block: Json, content: Content) -> ToolResult:
     id, found = block.get("tool_use_id"), as_list(block.get("content"))
     if found and all(member(item, "type") == "web_search_result" for item in found):
         return ToolResult(as_text(id), [Text("", citations(found))])
-    has_failed = block.get("is_error") is True or as_label(member(block.get("content"), "type")).endswith("_error")
-    return content.result(id, block.get("content"), has_failed)
+    outcome = block.get("content")
+    kind = as_label(member(outcome, "type"))
+    exit_code = member(outcome, "return_code") if kind.endswith("code_execution_result") else None
+    return content.result(id, outcome, block.get("is_error") is True or kind.endswith("_error") or bool(exit_code))

@@ -1,11 +1,12 @@
 """OpenAI's Responses API."""
 
+import dataclasses
 import re
 from itertools import groupby
 
 from asgi_recorder._dialects.base import Dialect, Json
 from asgi_recorder._dialects.chat.message import message_turns
-from asgi_recorder._dialects.content import Content, as_list, first, joined_text, media, member, rest
+from asgi_recorder._dialects.content import Content, as_list, first, first_key, joined_text, media, member, rest
 from asgi_recorder._dialects.responses.fold import ResponsesFold
 from asgi_recorder._dialects.turns import Media, Part, Reasoning, ToolCall, ToolResult, Turn, as_text
 from asgi_recorder._folding.deltas import as_label
@@ -64,22 +65,43 @@ class Responses(Dialect):
             return [Reasoning(joined_text(block.get("summary"), block.get("content"), block.get("text")))]
         if found := _MEDIA.fullmatch(kind):
             return [media(found[1], block, first(block, kind, "image_url") or block)]
-        has_failed = block.get("error") is not None or block.get("status") == "failed"
         if kind.endswith("_output"):
-            return [content.result(block.get("call_id"), first(block, "output", "content", "tools"), has_failed)]
-        return _call(kind, block, has_failed, content) if kind.endswith("_call") else None
+            return [_result(block, content)]
+        return _call(kind, block, content) if kind.endswith("_call") else None
 
 
-def _call(kind: str, block: Json, has_failed: bool, content: Content) -> list[Part]:
+def _result(block: Json, content: Content) -> ToolResult:
+    key = first_key(block, "output", "content", "tools", "result", "error")
+    result = content.result(first(block, "call_id", "id"), block.get(key), _has_failed(block), _details(block, key))
+    return dataclasses.replace(result, name=as_label(block.get("name")))
+
+
+def _call(kind: str, block: Json, content: Content) -> list[Part]:
     """A tool that the provider runs, such as web search, has its call and its outcome in one item."""
     id, name = as_text(first(block, "call_id", "id")), as_text(block.get("name"))
-    arguments = as_text(first(block, *_INPUTS))
-    details = rest(block, *_IDS, *_INPUTS, *_OUTCOMES, *["status"] * (block.get("status") == "completed"))
+    input_key, outcome_key = first_key(block, *_INPUTS), first_key(block, *_OUTCOMES)
+    arguments, details = as_text(block.get(input_key)), _details(block, input_key, outcome_key)
     if not (name or arguments):
         arguments, details = details, ""
-    call, outcome = ToolCall(id, name or kind.removesuffix("_call"), arguments, details), first(block, *_OUTCOMES)
-    if outcome is None:
+    call = ToolCall(id, name or kind.removesuffix("_call"), arguments, details)
+    outcome, has_failed = block.get(outcome_key), _has_failed(block)
+    if outcome is None and not has_failed:
         return [call]
     if kind == "image_generation_call" and not has_failed:
         return [call, Media("image", as_text(outcome))]
     return [call, content.result(id, outcome, has_failed)]
+
+
+def _details(block: Json, *shown: str) -> str:
+    return rest(block, *_IDS, *shown, *["status"] * (block.get("status") == "completed"))
+
+
+def _has_failed(block: Json) -> bool:
+    """A shell's output is `completed` whatever became of its commands."""
+    commands = as_list(block.get("output")) if block.get("type") == "shell_call_output" else []
+    outcomes = [member(command, "outcome") for command in commands]
+    return (
+        bool(block.get("error"))
+        or block.get("status") in ("failed", "error")
+        or any(member(outcome, "exit_code") or member(outcome, "type") == "timeout" for outcome in outcomes)
+    )
