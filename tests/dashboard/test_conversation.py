@@ -2,12 +2,16 @@
 
 import asyncio
 import base64
+import io
 import json
+import re
 
 import pytest
 from playwright.async_api import expect
+from rich.console import Console
 
 from asgi_recorder import RecorderMiddleware
+from asgi_recorder._cli.views import print_record
 from tests.dashboard.driver import copied, in_browser, show, visit, watch_requests
 from tests.support.asgi import call, chat_reply, chat_stream, chunk, get, host, question
 from tests.support.parts import shared
@@ -98,15 +102,15 @@ async def test_completions_embeddings_and_rerank_have_their_own_forms(page, serv
     await expect(panel.locator("h3")).to_have_text(["prompt", "assistant · choice 0", "assistant · choice 1 · length"])
     await expect(panel.locator(".text")).to_have_text(["Once upon", "a time", "a hill"])
 
-    vectors = [{"index": 0, "embedding": [0.5, -1]}, {"index": 1, "embedding": "AAAA"}]
+    vectors = [{"index": 0, "embedding": [0.5, -1]}, {"index": 1, "embedding": "AAAAAA=="}]
     await show(page, service, await service.send({"input": ["a", [7, 8]]}, {"data": vectors}, path="/v1/embeddings"))
     await expect(panel.locator(".request .blocks")).to_have_text(["a", "2 token ids[7, 8]"])
-    await expect(panel.get_by_role("cell")).to_have_text(["0", "2", "0.5000, -1.0000", "1", "base64", "AAAA"])
+    await expect(panel.get_by_role("cell")).to_have_text(["0", "2", "0.5000, -1.0000", "1", "1", "AAAAAA=="])
 
     ranking = {"results": [{"index": 1, "relevance_score": 0.9}]}
     id = await service.send({"query": "pets", "documents": ["tax", "cats"]}, ranking, path="/v1/rerank")
     await show(page, service, id)
-    await expect(panel.get_by_role("cell")).to_have_text(["1", "0.9000", "cats"])
+    await expect(panel.get_by_role("cell")).to_have_text(["1", "0.9", "cats"])
 
 
 async def test_numbers_are_shown_as_they_were_sent(page, service):
@@ -115,6 +119,40 @@ async def test_numbers_are_shown_as_they_were_sent(page, service):
     panel = await show(page, service, await service.send(request, path="/v1/messages"))
     await expect(panel.locator(".chip")).to_have_text("seed 12345678901234567890")
     await expect(panel.locator(".call .code")).to_have_text('{ "20": 1234567890123456789, "3": 10.0 }')
+
+    notes = {"user": 1234567890123456789, "20": 10.0, "3": {"9": 1.0, "1": 2**62}}
+    await show(page, service, await service.chat(notes=notes))
+    await page.get_by_role("tab", name="Details").click()
+    await expect(panel).to_contain_text(f'user12345678901234567892010.03{{ "9": 1.0, "1": {2**62} }}')
+    await panel.get_by_role("button", name="Copy the record").click()
+    assert json.dumps(json.loads(await copied(page, "Record"))["annotations"]) == json.dumps(notes)
+    await panel.get_by_role("button", name="1234567890123456789").click()
+    await expect(page.locator(".row")).to_have_count(1)
+
+
+async def test_strings_in_calls_and_results_are_readable_and_can_be_copied_as_sent(page, service):
+    code = 'def f():\n\tprint("café \\n")\n'
+    arguments = json.dumps({"path": r"C:\new", "content": code, "end": "\x1b\n"})
+    messages = [
+        {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "write", "arguments": arguments}}]},
+        {"role": "tool", "content": json.dumps({"stdout": "one\ntwo"})},
+        {"role": "tool", "content": r'[log] opened "C:\new"'},
+    ]
+    panel = await show(page, service, await service.send({"messages": messages}))
+    assert await panel.locator(".lines").all_text_contents() == [code, "one\ntwo"]
+    assert await panel.locator(".string").first.text_content() == r'"C:\new"'
+    await expect(panel.locator(".call .code").first).to_contain_text(r'"end": "\u001b\n"')
+    await expect(panel.locator(".call .code").last).to_have_text(messages[2]["content"])
+    await panel.get_by_role("button", name="Copy the arguments").click()
+    assert await copied(page, "Arguments") == arguments
+
+
+async def test_a_tool_shows_its_other_members_and_a_failed_output_its_failure(page, service):
+    tools = [TOOL | {"type": "function", "parameters": SCHEMA, "strict": True}, {"name": "bare", "strict": False}]
+    output = {"type": "apply_patch_call_output", "call_id": "c", "status": "failed", "output": "No such file"}
+    panel = await show(page, service, await service.send({"tools": tools, "input": [output]}, path="/v1/responses"))
+    await expect(panel.locator(".definition")).to_contain_text(["strict true", '"strict": false'])
+    await expect(panel.locator(".call")).to_contain_text("FailedcNo such file")
 
 
 async def test_errors_show_their_message_beside_what_had_arrived(page, service):
@@ -128,6 +166,7 @@ async def test_errors_show_their_message_beside_what_had_arrived(page, service):
 
     await show(page, service, await service.send(question(), b"<h1>Bad gateway</h1>", status=502))
     await expect(panel.locator(".error .text")).to_have_text("<h1>Bad gateway</h1>")
+    await expect(panel.locator(".error h3")).to_have_text("Error 502")
 
 
 async def test_a_disconnect_is_told_apart_from_an_error(page, service):
@@ -261,26 +300,48 @@ async def test_a_record_without_bodies_or_no_longer_stored_says_so(page, start, 
     await expect(panel).to_contain_text("not in the store")
 
 
-async def test_exchanges_of_real_providers_are_all_understood(page, service):
+# Whether any of an exchange has no known shape, whether it has a reply, and each of its texts, folded or not.
+DRAWN = """async ([record, turns]) => {
+    const {requestView, replyView} = await import("./ui/detail/transcript.js");
+    const {drawHidden} = await import("./ui/detail/folding.js");
+    const {h} = await import("./ui/common/dom.js");
+    const view = h("div", requestView(turns), h("div.reply", replyView(turns, record)));
+    drawHidden(view);
+    view.querySelectorAll(".more").forEach(button => button.remove());
+    const all = selector => [...view.querySelectorAll(selector)];
+    const pieces = ".text, li, .chip, [role=cell], .media span, .definition b, header :is(b, code), h3 code, .code";
+    return [
+        all("[data-role=other], :is(.request, .turns, .blocks) > .code").length,
+        all(".reply :is(.turn, .error)").length,
+        all(pieces).flatMap(piece => piece.matches(".code:has(span)") ? [...piece.children] : piece)
+            .map(piece => piece.textContent),
+    ];
+}"""
+
+
+def letters(text):
+    """Views differ in punctuation, white space and escapes."""
+    text = re.sub(r"\\+u([0-9a-f]{4})", lambda escape: chr(int(escape[1], 16)), text)
+    return re.sub(r"\\+[nrt]|\W", "", text)
+
+
+async def test_exchanges_of_real_providers_are_understood_and_markdown_and_show_have_all_of_them(page, service):
     cases = {path.stem: json.loads(path.read_text("utf-8")) for path in sorted(shared("traffic").glob("*.json"))}
-    assert cases
     await visit(page, service.ui)
-    unread = []
+    unread, missing, compared = [], [], 0
     for name, case in cases.items():
         reply = host(case["response"].encode(), status=case["status"], content_type=case["content_type"])
         app = RecorderMiddleware(reply, recorder=service.recorder)
         await call(app, target=case["path"], body=case["request"].encode())
         (record,) = await service.recorder.records(limit=1)
-        counts = await page.evaluate(
-            """async ([record, turns]) => {
-                const {requestView, replyView} = await import("./ui/detail/transcript.js");
-                const {h} = await import("./ui/common/dom.js");
-                const view = h("div", requestView(turns), h("div.reply", replyView(turns, record)));
-                const raw = "[data-role=other], :scope > .code, .reply > .code, .blocks > .code";
-                return [raw, ".reply :is(.turn, .error)"].map(selector => view.querySelectorAll(selector).length);
-            }""",
-            [record.to_dict(), (await get(app, f"/{record.id}/turns?settings=true")).json()],
-        )
-        if counts[0] or not counts[1]:
+        turns = (await get(app, f"/{record.id}/turns?settings=true")).json()
+        unknown, replies, texts = await page.evaluate(DRAWN, [record.to_dict(), turns])
+        if unknown or not replies:
             unread.append(name)
-    assert unread == []
+        print_record(Console(file=(screen := io.StringIO())), record)
+        for written in (screen.getvalue(), (await get(app, f"/export?format=markdown&id={record.id}")).body.decode()):
+            found = letters(written)
+            missing += [(name, text) for text in texts if letters(text) not in found]
+        compared += len(texts)
+    assert (unread, missing) == ([], [])
+    assert compared > 1000

@@ -101,7 +101,8 @@ async def test_a_value_of_the_wrong_type_anywhere_leaves_the_rest_readable(page,
             const {h} = await import("./ui/common/dom.js");
             return JSON.parse(records).filter(turns => {
                 const view = h("div", requestView(turns), replyView(turns, {}));
-                return view.querySelector(":scope > .code") || /\\[object |undefined/.test(view.textContent);
+                const isRaw = view.querySelector(":is(.request, .turns) > .code");
+                return isRaw || /\\[object |undefined/.test(view.textContent);
             });
         }""",
         json.dumps([to_plain(turns_of(Record(id="r", **fields), with_settings=True)) for fields in records]),

@@ -16,7 +16,7 @@ export function svg(tag, ...rest) {
 
 export function button(selector, label, onClick) {
   const element = h(`button${selector}`, label);
-  element.addEventListener("click", onClick);
+  element.onclick = onClick;
   return element;
 }
 

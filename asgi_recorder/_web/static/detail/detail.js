@@ -1,18 +1,19 @@
-// One exchange, open beside the list. This is the only place that asks for bodies.
+// One exchange, open beside the list.
 
-import { explain, getExchange } from "../common/api.js";
-import { byId, fill, h } from "../common/dom.js";
+import { now } from "../common/api.js";
+import { button, byId, h } from "../common/dom.js";
+import { Exchange } from "./exchange.js";
+import { Finder } from "./find.js";
 import { clock } from "../common/format.js";
-import { highlight } from "./highlight.js";
+import { patch, update } from "./patch.js";
+import { holdingPlace, isInView } from "./place.js";
 import { endpoint, stateName, statusBadge } from "../list/row.js";
-import { detailsTab, promptTab, requestTab, responseTab } from "./tabs.js";
+import { reply, TABS } from "./tabs.js";
 import { showTiming } from "./timing.js";
-import { LiveView, replyView, requestView } from "./transcript.js";
 
-// An exchange in flight is asked for again: often where its deltas cannot tell the whole text, else seldom.
-const CATCH_UP_MS = 400;
-const REFRESH_MS = 2000;
-const NEAR_END_PX = 40;
+const SEARCH_AGAIN_MS = 400;
+/** What takes the place of "In flight" when that is no longer known. */
+const DOUBTS = { gone: "No longer stored", unheard: "State unknown", failed: "State unknown" };
 
 export class Detail {
   id = null;
@@ -21,13 +22,13 @@ export class Detail {
   #panel = byId("panel");
   #tabs = [...byId("tabs").children];
   #tab = "conversation";
-  #record = null;
-  #turns = [];
-  #problem = null;
-  #loading = null;
-  #loadedAt = 0;
-  #reply = h("div.reply");
-  #liveView = null;
+  #finder = new Finder(this.#panel, (pattern) => this.#tabsThatMatch(pattern));
+  #exchange = null;
+  /** By tab: its element, what that was drawn from, and where the reader left it. */
+  #views = new Map();
+  #drawn = { status: null, liveTurns: null };
+  #seenInFlightAt = null;
+  #searchTimer = null;
 
   constructor(traffic, onFilter) {
     this.#traffic = traffic;
@@ -37,14 +38,16 @@ export class Detail {
 
   open(id) {
     if (id === this.id) return;
-    this.#loading?.abort();
     this.id = id;
-    this.#record = this.#problem = this.#loading = this.#liveView = null;
+    this.#exchange?.close();
+    this.#exchange = id === null ? null : new Exchange(id, this.#traffic, () => this.#draw());
+    this.#views.clear();
+    this.#seenInFlightAt = null;
+    this.#finder.search(null);
     byId("detail").hidden = id === null;
     document.body.classList.toggle("has-detail", id !== null);
-    if (id === null) return this.#panel.replaceChildren();
-    this.#drawHead(this.#traffic.rows.get(id));
-    this.#load();
+    if (id === null) this.#panel.replaceChildren();
+    else this.#draw();
   }
 
   moveTab(steps) {
@@ -59,149 +62,129 @@ export class Detail {
   }
 
   get isUnsettled() {
-    return this.#problem !== null || this.#record?.state === "in_flight";
+    return this.#exchange?.isUnsettled ?? false;
   }
 
   /** Called whenever the traffic may have changed. */
   paint() {
-    if (this.id === null) return;
-    const row = this.#traffic.rows.get(this.id);
-    const isLive = this.#record?.state === "in_flight" && this.#problem?.status !== 404;
-    if (!this.#loading && this.#traffic.state === "live" && this.#isStale(row, isLive)) this.#load();
-    if (!isLive) return;
-    showTiming(byId("timing"), this.#record);
-    this.#keepingTheEnd(() => {
-      if (this.#wholeText && this.#liveView?.live !== this.#wholeText) this.#drawReply();
-      this.#liveView?.paint();
-    });
+    const exchange = this.#exchange;
+    if (!exchange) return;
+    exchange.refresh();
+    if (exchange.status !== this.#drawn.status) this.#draw();
+    else if (exchange.status === "in_flight") this.#holdingPlace(true, () => this.#drawProgress());
   }
 
+  /** Called when the filters have changed. */
   highlight() {
-    const phrases = this.#traffic.filters.filter(([name]) => name === "q").map(([, phrase]) => phrase);
-    const match = highlight(this.#panel, phrases)?.getBoundingClientRect();
-    const { top, bottom, height } = this.#panel.getBoundingClientRect();
-    if (match?.bottom > bottom) this.#panel.scrollTop += match.top - top - height / 3;
-  }
-
-  #isStale(row, isLive) {
-    const age = performance.now() - this.#loadedAt;
-    if (this.#problem?.status === 401) return age > CATCH_UP_MS;
-    if (this.#problem) return age > REFRESH_MS && (this.#problem.status !== 404 || row !== undefined);
-    if (!isLive) return false;
-    if (row && row.state !== "in_flight") return true;
-    const isBehind = row?.live.heardAt > this.#loadedAt && (!row.live.isWhole || this.#record.ttft_ms === null);
-    return age > (isBehind ? CATCH_UP_MS : REFRESH_MS);
-  }
-
-  async #load() {
-    const loading = (this.#loading = new AbortController());
-    const startedAt = performance.now();
-    const before = this.#record;
-    this.#panel.ariaBusy = String(!before);
-    const outcome = await getExchange(this.id, loading.signal).catch((error) => error);
-    if (loading.signal.aborted) return;
-    [this.#loading, this.#loadedAt, this.#panel.ariaBusy] = [null, startedAt, "false"];
-    const hadProblem = this.#problem !== null;
-    this.#problem = outcome instanceof Error ? outcome : null;
-    if (!this.#problem) [this.#record, this.#turns] = [outcome.record, outcome.turns];
-
-    const record = this.#record;
-    const hasChanged = (name) => JSON.stringify(before[name]) !== JSON.stringify(record[name]);
-    this.#drawHead(record ?? this.#traffic.rows.get(this.id));
-    if (!before) {
-      this.#drawPanel();
-      this.#panel.scrollTop =
-        record?.state === "in_flight" && this.#shownTab === "conversation" ? this.#panel.scrollHeight : 0;
-      this.highlight();
-    } else if (this.#shownTab !== "conversation") {
-      const fields = { prompt: ["annotations"], request: ["request"] }[this.#shownTab] ?? [
-        "state",
-        "response",
-        "error",
-      ];
-      if (fields.some(hasChanged)) this.#drawPanel();
-    } else if (hasChanged("request")) {
-      this.#drawPanel();
-    } else if (hadProblem || this.#problem || hasChanged("state") || (hasChanged("response") && !this.#wholeText)) {
-      this.#keepingTheEnd(() => this.#drawReply());
-    }
-  }
-
-  /** The text of the open exchange so far, if the deltas have told all of it. */
-  get #wholeText() {
-    const live = this.#traffic.rows.get(this.id)?.live;
-    return live?.isWhole ? live : null;
+    this.#finder.setPhrases(this.#traffic.filters.filter(([name]) => name === "q").map(([, phrase]) => phrase));
   }
 
   get #shownTab() {
-    return this.#tab === "prompt" && this.#record?.annotations?.prompt == null ? "conversation" : this.#tab;
+    return this.#tab === "prompt" && this.#exchange.record?.annotations?.prompt == null ? "conversation" : this.#tab;
   }
 
   #choose(tab) {
     this.#tab = tab.id.replace("tab-", "");
-    this.#drawPanel();
-    this.#panel.scrollTop = 0;
-    this.highlight();
+    this.#draw();
   }
 
-  /** A row's summary is enough for this, so it shows before the bodies arrive. */
-  #drawHead(record) {
-    for (const id of ["shares", "timing", "tabs"]) byId(id).hidden = !record;
-    if (!record) return fill(byId("title"), h("h2", "Exchange"));
-    const route = `${record.method} ${endpoint(record)} · ${clock(record.started_at)}`;
-    const state = record.state === "completed" ? "" : `${stateName(record)} · `;
-    fill(byId("title"), statusBadge(record), h("h2", record.model), h("p", state + route));
-    showTiming(byId("timing"), record);
-    if (this.#record) byId("tab-prompt").hidden = record.annotations?.prompt == null;
-  }
-
-  #drawPanel() {
-    const [record, name] = [this.#record, this.#shownTab];
-    for (const tab of this.#tabs) {
-      const isShown = tab.id === `tab-${name}`;
-      Object.assign(tab, { ariaSelected: String(isShown), tabIndex: isShown ? 0 : -1 });
+  #draw() {
+    const [exchange, name, panel] = [this.#exchange, this.#shownTab, this.#panel];
+    const { record, status, liveTurns } = exchange;
+    const wasInFlight = this.#drawn.status === "in_flight";
+    this.#drawn = { status, liveTurns };
+    panel.ariaBusy = String(status === "loading");
+    if (!record) {
+      this.#drawHead();
+      // While it loads, the last exchange stays, so that walking the list does not flash.
+      if (status === "failed") patch(panel, h("p.missing", exchange.problem));
+      return;
     }
-    this.#panel.setAttribute("aria-labelledby", `tab-${name}`);
-    if (!record) return fill(this.#panel, this.#problem && h("p.missing", this.#explainProblem()));
 
-    const cut = record.truncated && h("p.warning", "Part of this exchange was too large to keep. The cuts are marked.");
-    if (name === "conversation") this.#drawReply();
-    const content = {
-      conversation: () => [h("div.request", requestView(this.#turns)), this.#reply],
-      prompt: () => promptTab(record),
-      request: () => requestTab(record),
-      response: () => responseTab(record),
-      details: () => detailsTab(record, this.#onFilter),
-    }[name]();
-    fill(this.#panel, cut, content);
+    if (!this.#views.has(name)) this.#views.set(name, { element: h("div"), inputs: [], scrollTop: null });
+    const view = this.#views.get(name);
+    const change = () => {
+      this.#drawHead();
+      this.#fill(view, TABS[name]);
+    };
+    if (view.element.isConnected) {
+      this.#holdingPlace(wasInFlight, change);
+    } else {
+      for (const other of this.#views.values()) if (other.element.isConnected) other.scrollTop = panel.scrollTop;
+      panel.replaceChildren(view.element);
+      change();
+      panel.scrollTop = view.scrollTop ?? (status === "in_flight" && name === "conversation" ? panel.scrollHeight : 0);
+    }
+    this.highlight();
+    this.#finder.search(view.element);
   }
 
-  #drawReply() {
-    const record = this.#record;
-    this.#liveView = record.state === "in_flight" && this.#wholeText ? new LiveView(this.#wholeText) : null;
-    this.#liveView?.paint();
-    fill(this.#reply, this.#liveView?.element ?? replyView(this.#turns, record), this.#ending(record));
+  #fill(view, tab) {
+    const exchange = this.#exchange;
+    const { truncated } = exchange.record;
+    const inputs = [exchange.status, truncated, ...tab.inputs(exchange)];
+    if (inputs.every((input, index) => input === view.inputs[index])) return;
+    view.inputs = inputs;
+    patch(
+      view.element,
+      truncated && h("p.warning.cut", "Part of this exchange was too large to keep. The cuts are marked."),
+      tab.draw(exchange, this.#onFilter),
+      ["gone", "failed"].includes(exchange.status) && h("p.warning", exchange.problem),
+    );
   }
 
-  #ending({ state, request, response, error }) {
-    if (this.#problem) return h("p.warning", this.#explainProblem());
-    if (state === "in_flight") return h("p.pending", "In flight");
-    if (state === "disconnected") return h("p.warning", "The client disconnected before the reply was complete.");
-    return !request && !response && !error && h("p.missing", "No bodies were recorded for this exchange.");
+  /** Only what moves between two records of an exchange in flight: its clock and its newest text. */
+  #drawProgress() {
+    this.#drawHead();
+    const { liveTurns } = this.#exchange;
+    if (liveTurns === this.#drawn.liveTurns || this.#shownTab !== "conversation") return;
+    this.#drawn.liveTurns = liveTurns;
+    update(this.#panel.querySelector(".reply"), reply(this.#exchange));
+    this.#searchTimer ??= setTimeout(() => {
+      this.#searchTimer = null;
+      this.#finder.searchAgain();
+    }, SEARCH_AGAIN_MS);
   }
 
-  #explainProblem() {
-    if (this.#problem.status !== 404) return explain(this.#problem);
-    const elsewhere = this.#traffic.stats?.recorder.scope === "shared" ? "" : ", or another process recorded it";
-    return `This record is not in the store. It was evicted or deleted${elsewhere}.`;
+  /** A growing reply is followed, unless that would carry off a selection or a match. */
+  #holdingPlace(isGrowing, change) {
+    const selection = getSelection();
+    const isSelected = !selection.isCollapsed && this.#panel.contains(selection.anchorNode);
+    const held = [isSelected && selection.getRangeAt(0), this.#finder.current].filter(Boolean);
+    const follows = this.#shownTab === "conversation" && !held.some((range) => isInView(this.#panel, range));
+    holdingPlace(this.#panel, isGrowing && follows, change);
   }
 
-  /** A reader at the end of a growing reply stays there. One who scrolled up is left alone. */
-  #keepingTheEnd(change) {
-    const panel = this.#panel;
-    const height = panel.scrollHeight;
-    const wasAtEnd = height - panel.scrollTop - panel.clientHeight < NEAR_END_PX;
-    change();
-    if (wasAtEnd && panel.scrollHeight > height) panel.scrollTop = panel.scrollHeight;
+  #drawHead() {
+    const { summary, record, status } = this.#exchange;
+    for (const id of ["shares", "timing", "tabs"]) byId(id).hidden = !summary;
+    if (!summary) return patch(byId("title"), h("h2", "Exchange"));
+    const isInFlight = summary.state === "in_flight";
+    const doubt = (isInFlight || status === "gone") && DOUBTS[status];
+    if (isInFlight && !(doubt && this.#seenInFlightAt)) this.#seenInFlightAt = now();
+    const isUnknown = isInFlight && doubt;
+
+    const state = summary.state !== "completed" && !isUnknown && stateName(summary);
+    const facts = [doubt, state, `${summary.method} ${endpoint(summary)}`, clock(summary.started_at)];
+    const badge = isUnknown ? h("span.badge", "?") : statusBadge(summary);
+    patch(byId("title"), badge, h("h2", summary.model), h("p", facts.filter(Boolean).join(" · ")));
+    showTiming(byId("timing"), isUnknown ? { ...summary, pausedAt: this.#seenInFlightAt } : summary);
+
+    if (record) byId("tab-prompt").hidden = record.annotations?.prompt == null;
+    const shown = `tab-${this.#shownTab}`;
+    for (const tab of this.#tabs) {
+      Object.assign(tab, { ariaSelected: String(tab.id === shown), tabIndex: tab.id === shown ? 0 : -1 });
+    }
+    this.#panel.setAttribute("aria-labelledby", shown);
+  }
+
+  /** The list's search reads whole bodies, of which a tab may show a part. */
+  #tabsThatMatch(pattern) {
+    return this.#tabs
+      .filter((tab) => tab.ariaSelected !== "true")
+      .filter((tab) =>
+        TABS[tab.id.replace("tab-", "")].texts?.(this.#exchange.record).some((text) => text?.search(pattern) >= 0),
+      )
+      .map((tab) => button(".link", `Found in ${tab.textContent}`, () => (tab.focus(), this.#choose(tab))));
   }
 }

@@ -2,48 +2,101 @@
 // what was sent: large integers, repeated keys and the order of keys all survive.
 
 import { h } from "../common/dom.js";
-import { foldedText, more } from "./folding.js";
+import { folded, foldedText } from "./folding.js";
 import { count } from "../common/format.js";
-import { isText, parse } from "../common/values.js";
+import { parse } from "../common/values.js";
 
 const COLOURED_TOKENS = 4000;
 const STRING_CHARS = 4000;
 const MAX_INDENT = 24;
 const NUMBER = /^[-\d]/;
+const ESCAPE = /\\r\\n|\\u[\da-fA-F]{4}|\\["\\/nt]/g;
+const CONTROL = /^[^\P{Cc}\n\t]$/u;
 
-/** A string is taken as JSON text, and shown as plain text if it is not. */
-export function codeBlock(value) {
-  const text = isText(value) ? value : JSON.stringify(value);
+/**
+ * JSON text, or plain text if it is not JSON. `decodes` shows each string as its text, with no escapes.
+ * `mayBeCut` takes the beginning of an object for JSON too, and leaves its white space as it is.
+ */
+export function codeBlock(text, { decodes = false, mayBeCut = false, limit = STRING_CHARS } = {}) {
   const isJson = /^\s*[[{]/.test(text) && parse(text) !== undefined;
-  return h("pre.code", isJson ? coloured(layOut(tokens(text))) : foldedText(text, STRING_CHARS));
+  if (!isJson && !(mayBeCut && /^\s*\{\s*"/.test(text))) return foldedText(h("pre.code"), text, limit);
+  const pieces = isJson ? layOut(tokens(text)) : asWritten(text);
+  return coloured(decodes ? pieces.flatMap(decoded) : pieces, limit);
 }
 
-function coloured(pieces) {
-  const rest = () =>
-    pieces
-      .slice(COLOURED_TOKENS)
-      .map(([, text]) => text)
-      .join("");
-  const nodes = pieces
-    .slice(0, COLOURED_TOKENS)
-    .map(([kind, text]) => (kind ? h(`span.${kind}`, foldedText(text, STRING_CHARS)) : text));
-  if (pieces.length <= COLOURED_TOKENS) return nodes;
-  // The rest is plain: a hundred thousand coloured numbers would stall the page.
-  return [nodes, more(`Show ${count(rest().length)} more characters`, rest, rest)];
-}
+export const indented = (json) => plain(layOut(tokens(json)));
 
-function tokens(text) {
+/** The members of an object, as pairs of a key and the JSON text of its value. Anything else has none. */
+export function members(json) {
+  const [first, ...all] = tokens(json);
   const found = [];
-  const next = /["[\]{}:,]|[^\s"[\]{}:,]+/g;
-  for (let match = next.exec(text); match; match = next.exec(text)) {
-    if (match[0] === '"') {
-      let end = next.lastIndex;
-      while (text[end] !== '"') end += text[end] === "\\" ? 2 : 1;
-      next.lastIndex = end + 1;
+  let [depth, start] = [0, 0];
+  for (const [index, token] of first === "{" ? all.entries() : []) {
+    if (depth === 0 && (token === "," || token === "}")) {
+      if (index > start) found.push([JSON.parse(all[start]), all.slice(start + 2, index).join("")]);
+      start = index + 1;
     }
+    depth += token === "{" || token === "[" ? 1 : token === "}" || token === "]" ? -1 : 0;
+  }
+  return found;
+}
+
+/** A string's own text, and any other value as it was written. */
+export const valueText = (json) => (json.startsWith('"') ? JSON.parse(json) : json);
+
+const plain = (pieces) => pieces.map(([, text]) => text).join("");
+
+function coloured(pieces, limit) {
+  const nodes = ([kind, text]) => (kind ? foldedText(h(`span.${kind}`), text, limit) : text);
+  // The rest is plain: a hundred thousand coloured numbers would stall the page.
+  const rest = (from, to) => plain(pieces.slice(Math.max(from, COLOURED_TOKENS), to));
+  return folded(h("pre.code"), {
+    size: pieces.length,
+    hidden: pieces.length > COLOURED_TOKENS && [COLOURED_TOKENS, pieces.length],
+    draw: (from, to) => [pieces.slice(from, Math.min(to, COLOURED_TOKENS)).map(nodes), rest(from, to)],
+    label: (from, to) => `${count(rest(from, to).length)} more characters`,
+  });
+}
+
+/** A string of several lines stands on lines of its own. Control characters stay escaped, since they cannot be seen. */
+function decoded([kind, token]) {
+  if (!kind || !token.includes("\\") || token[0] !== '"') return [[kind, token]];
+  const isClosed = stringEnd(token, 1) === token.length;
+  const written = token.slice(1, isClosed ? -1 : undefined);
+  const text = written.replace(ESCAPE, (escape) => {
+    const character = JSON.parse(`"${escape}"`);
+    return CONTROL.test(character) ? escape : character;
+  });
+  const end = isClosed ? '"' : "";
+  if (!text.trim().includes("\n")) return [[kind, `"${text.replaceAll("\r", "\\r").replaceAll("\n", "\\n")}${end}`]];
+  return [
+    [kind, '"'],
+    ["lines", text],
+    [kind, end],
+  ];
+}
+
+/** The position after the closing quote, or past the end of the text if there is none. */
+function stringEnd(text, start) {
+  let end = start;
+  while (end < text.length && text[end] !== '"') end += text[end] === "\\" ? 2 : 1;
+  return end + 1;
+}
+
+function tokens(text, next = /["[\]{}:,]|[^\s"[\]{}:,]+/g) {
+  const found = [];
+  for (let match = next.exec(text); match; match = next.exec(text)) {
+    if (match[0] === '"') next.lastIndex = stringEnd(text, next.lastIndex);
     found.push(text.slice(match.index, next.lastIndex));
   }
   return found;
+}
+
+/** Pairs of a colour and a text, with only the strings coloured. */
+function asWritten(text) {
+  return tokens(text, /"|[^"]+/g).map((token, index, all) => {
+    return [token[0] !== '"' ? "" : /^\s*:/.test(all[index + 1]) ? "key" : "string", token];
+  });
 }
 
 /** Pairs of a colour and a text. A list of numbers stays on one line, which wraps. */

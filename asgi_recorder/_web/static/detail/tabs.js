@@ -1,55 +1,102 @@
-// What each tab shows of a record, apart from the conversation.
+// What each tab shows of an exchange.
 
 import { copy } from "../common/clipboard.js";
 import { button, h } from "../common/dom.js";
 import { foldedText } from "./folding.js";
 import * as format from "../common/format.js";
-import { codeBlock } from "./json.js";
+import { codeBlock, indented, members, valueText } from "./json.js";
 import { stateName } from "../list/row.js";
-import { asText, isObject } from "../common/values.js";
+import { replyView, requestView } from "./transcript.js";
+import { asText, isObject, isText } from "../common/values.js";
 
 const PROMPT_CHARS = 20_000;
 
-export function promptTab(record) {
-  const text = asText(record.annotations.prompt);
+/** A tab is drawn again only when one of its `inputs` has changed. Its `texts` tell a search whether to look there. */
+export const TABS = {
+  conversation: {
+    inputs: ({ turns, liveTurns }) => [turns, liveTurns],
+    draw: (exchange) => [request(exchange), reply(exchange)],
+  },
+  prompt: {
+    inputs: ({ record }) => [asText(record.annotations.prompt)],
+    texts: (record) => [asText(record.annotations?.prompt)],
+    draw: promptTab,
+  },
+  request: {
+    inputs: ({ record }) => [record.request],
+    texts: (record) => [record.request],
+    draw: ({ record }) => body(record, record.request, size(record.request)),
+  },
+  response: {
+    inputs: ({ record }) => [record.response, record.error],
+    texts: (record) => [record.response, record.error],
+    draw: responseTab,
+  },
+  details: {
+    inputs: ({ json }) => [json],
+    texts: ({ annotations }) => [JSON.stringify({ ...annotations, prompt: undefined })],
+    draw: detailsTab,
+  },
+};
+
+export function reply({ record, status, turns, liveTurns }) {
+  return h("div.reply", replyView(liveTurns ?? turns, record, liveTurns !== null), ending(record, status));
+}
+
+/** A request that was still arriving, or that `redact` had not passed, is folded anew when it is all there. */
+function request({ record, turns }) {
+  const element = requestView(turns);
+  element.dataset.key = record.request.length;
+  return element;
+}
+
+function ending({ state, request, response, error }, status) {
+  if (status === "in_flight") return h("p.pending", "In flight");
+  if (status === "unheard") return h("p.warning", "The service is not connected, so this reply may have gone on.");
+  if (status !== "ended") return null;
+  if (state === "disconnected") return h("p.warning", "The client disconnected before the reply was complete.");
+  return !request && !response && !error && h("p.missing", "No bodies were recorded for this exchange.");
+}
+
+/** Pairs of a name and a JSON text. */
+const annotationsOf = (json) => members(new Map(members(json)).get("annotations") ?? "");
+
+function promptTab({ record, json }) {
+  const { prompt } = record.annotations;
+  const text = isText(prompt) ? prompt : new Map(annotationsOf(json)).get("prompt");
   const note = "The text that the model read, after its chat template.";
-  return [caption(note, text), h("pre.code", foldedText(text, PROMPT_CHARS))];
+  return [caption(note, text), foldedText(h("pre.code"), text, PROMPT_CHARS)];
 }
 
-export function requestTab(record) {
-  return body(record.request, size(record.request));
-}
-
-export function responseTab(record) {
+function responseTab({ record }) {
   const note = record.streamed ? "The stream, folded into one reply" : size(record.response);
   return [
-    (record.response || !record.error) && body(record.response, note),
-    record.error && body(record.error, "Error"),
+    (record.response || !record.error) && body(record, record.response, note),
+    record.error && body(record, record.error, "Error"),
   ];
 }
 
 /** `onFilter(name, value)` narrows the list to the records that share a value. */
-export function detailsTab(record, onFilter) {
+function detailsTab({ record, json, status }, onFilter) {
   const filter = (name, value) => {
     if (value == null || value === "") return null;
     const link = button(".link", asText(value), () => onFilter(name, asText(value)));
     link.title = "List the requests with this value";
     return link;
   };
-  const { prompt: _prompt, ...annotations } = record.annotations ?? {};
+  const annotations = annotationsOf(json).filter(([key]) => key !== "prompt");
   const annotation = ([key, value]) => {
-    if (typeof value === "object") return [key, codeBlock(value)];
-    return [
-      key,
-      asText(value).length <= 200 && !/[\s:]/.test(key) ? filter(`annotation.${key}`, value) : codeBlock(value),
-    ];
+    const text = valueText(value);
+    const isFilter = !/^(?:[[{]|null$)/.test(value) && text.length <= 200 && !/[\s:]/.test(key);
+    return [key, isFilter ? filter(`annotation.${key}`, text) : codeBlock(text)];
   };
+  const isLastHeard = record.state === "in_flight" && status !== "in_flight";
   return [
     section("Exchange", [
       ["Id", record.id],
       ["Started", format.moment(record.started_at)],
       ["Route", `${record.method} ${record.url}`],
-      ["State", stateName(record)],
+      ["State", isLastHeard ? "Unknown" : stateName(record)],
       ["Status", record.status_code ? `${record.status_code}` : null],
       ["Model", filter("model", record.model)],
       ["API", record.api],
@@ -62,13 +109,13 @@ export function detailsTab(record, onFilter) {
       ["User agent", record.user_agent],
       ["Origin", record.origin],
     ]),
-    section("Annotations", Object.entries(annotations).map(annotation)),
+    section("Annotations", annotations.map(annotation)),
     section("Usage", pairs(record.usage)),
     section("Headers", pairs(record.headers)),
     section("Query", pairs(record.query)),
     h(
       "p",
-      button("", "Copy the record as JSON", () => copy(JSON.stringify(record, null, 2), "Record")),
+      button("", "Copy the record as JSON", () => copy(indented(json), "Record")),
     ),
   ];
 }
@@ -76,8 +123,9 @@ export function detailsTab(record, onFilter) {
 const size = (text) => format.bytes(new Blob([text ?? ""]).size);
 const pairs = (values) => Object.entries(isObject(values) ? values : {}).map(([name, value]) => [name, asText(value)]);
 
-function body(text, note) {
-  return text ? [caption(note, text), codeBlock(text)] : h("p.note", "No body was recorded.");
+function body({ state }, text, note) {
+  if (text) return [caption(note, text), codeBlock(text)];
+  return h("p.note", state === "in_flight" ? "No body so far." : "No body was recorded.");
 }
 
 function caption(note, text) {
@@ -94,6 +142,7 @@ function section(title, entries) {
     known.length > 0 &&
     h(
       "section.facts",
+      { "data-key": title },
       h("h3", title),
       h(
         "dl",

@@ -1,15 +1,19 @@
 // Draws the turns that the server made of an exchange.
 
-import { h, setText } from "../common/dom.js";
+import { copy } from "../common/clipboard.js";
+import { button, h, svg } from "../common/dom.js";
 import { foldedList, foldedText } from "./folding.js";
 import { count, plural } from "../common/format.js";
-import { codeBlock } from "./json.js";
+import { codeBlock, members, valueText } from "./json.js";
 import { isText } from "../common/values.js";
 
 const ROLES = ["system", "user", "assistant", "tool", "gap"];
 const COLUMNS = { embedding: ["Input", "Dimensions", "Vector"], ranking: ["Document", "Score", "Text"] };
-const REQUEST_CHARS = 1600;
-const REPLY_CHARS = 20_000;
+/** How many characters of each kind are shown. Text that is seen arriving is all shown. */
+const REQUEST = { text: 1600, reasoning: 1600, code: 4000 };
+const REPLY = { ...REQUEST, text: 20_000 };
+const LIVE = { text: Infinity, reasoning: Infinity, code: Infinity };
+const NOTE_CHARS = 400;
 const SETTING_CHARS = 60;
 const FENCED = /(^```[^]*?(?:^```$|(?![^])))/m;
 
@@ -17,64 +21,38 @@ export function requestView(turns) {
   const [[head], rest] = split(turns, (turn) => turn.role === "settings" && turn.parts[0]?.json);
   const [tools, settings] = split(head?.parts ?? [], (part) => part.type === "tool_definition");
   const asked = rest.filter((turn) => turn.source === "request");
-  return [
-    settingsView(settings.filter(({ json }) => json !== "null")),
+  const host = h(
+    "div.request",
+    settingsView(settings.map(({ name, json }) => [name, json])),
     tools.length > 0 && toolsView(tools),
-    foldedList(asked, { head: 2, tail: 6, noun: "turns" }, (turn) => turnView(turn, REQUEST_CHARS)),
-  ];
+  );
+  return foldedList(host, asked, { head: 2, tail: 6, noun: "turns" }, (turn) => turnView(turn, REQUEST));
 }
 
-export function replyView(turns, record) {
+export function replyView(turns, record, isLive = false) {
   const answered = turns.filter((turn) => turn.source === "response");
   const [errors, said] = split(answered, (turn) => turn.role === "error");
   const shown = errors.length || record.state === "in_flight" ? said.filter((turn) => turn.parts.length) : said;
+  const draw = (turn) => turnView(turn, isLive ? LIVE : REPLY);
   return [
-    foldedList(shown, { head: 12, tail: 1, noun: "choices" }, (turn) => turnView(turn, REPLY_CHARS)),
-    errors.map(({ parts: [error] }) => errorView(error, record.status_code)),
+    foldedList(h("div.turns"), shown, { head: 12, tail: 1, noun: "choices" }, draw),
+    errors.map(({ parts: [error] }) => errorView(error, record)),
   ];
 }
 
-/** Draws a `LiveText` by appending to what is there, so that a selection in it holds. */
-export class LiveView {
-  element = h("div");
-  #turns = new Map();
-  #pieces = new Map();
+const split = (items, test) => [items.filter(test), items.filter((item) => !test(item))];
+const readable = (text, limits) => codeBlock(text, { decodes: true, limit: limits.code });
 
-  constructor(live) {
-    this.live = live;
-  }
-
-  paint() {
-    for (const piece of this.live.pieces.values()) {
-      if (!this.#pieces.has(piece)) this.#pieces.set(piece, this.#add(piece));
-      const { text, name } = this.#pieces.get(piece);
-      text.appendData(piece.text.slice(text.length));
-      if (name) setText(name, piece.name);
-    }
-  }
-
-  #add({ kind, choice }) {
-    if (!this.#turns.has(choice)) {
-      const turn = turnFrame("assistant", choice ? `assistant · choice ${choice}` : "assistant", []);
-      this.#turns.set(choice, this.element.appendChild(turn).lastChild);
-    }
-    const text = document.createTextNode("");
-    const name = kind === "tool" && h("b");
-    const block = name ? callFrame("Call", name, "", h("pre.code", text)) : proseFrame(kind, text);
-    this.#turns.get(choice).append(block);
-    return { text, name };
-  }
+/** Of pairs of a name and a JSON text. */
+function settingsView(settings) {
+  const given = settings.filter(([, json]) => json !== "null");
+  return given.length > 0 && foldedList(h("div.settings"), given, { head: 24, tail: 0, noun: "settings" }, chip);
 }
 
-const split = (items, test) => [items.filter(test), items.filter((item) => !test(item))];
-
-function settingsView(settings) {
-  const chips = foldedList(settings, { head: 24, tail: 0, noun: "settings" }, ({ name, json }) => {
-    const text = json.startsWith('"') ? JSON.parse(json) : json;
-    if (text.length <= SETTING_CHARS) return h("span.chip", h("span", name), " ", text);
-    return h("details.chip", h("summary", name), codeBlock(text));
-  });
-  return settings.length > 0 && h("div.settings", chips);
+function chip([name, json]) {
+  const text = valueText(json);
+  if (text.length <= SETTING_CHARS) return h("span.chip", h("span", name), " ", text);
+  return h("details.chip", h("summary", name), codeBlock(text));
 }
 
 function toolsView(tools) {
@@ -83,112 +61,138 @@ function toolsView(tools) {
     h("b", plural(tools.length, "tool")),
     h("span.names", tools.map((tool) => tool.name).join(", ")),
   );
-  const definitions = foldedList(tools, { head: 40, tail: 0, noun: "tools" }, ({ name, description, schema }) =>
-    h(
-      "div.definition",
-      h("b", name),
-      description && h("div.text", foldedText(description, REQUEST_CHARS)),
-      schema && codeBlock(schema),
-    ),
-  );
-  return h("details.definitions", summary, definitions);
+  return foldedList(h("details.definitions", summary), tools, { head: 40, tail: 0, noun: "tools" }, definitionView);
 }
 
-function errorView({ message, codes, details }, status) {
-  const title = status >= 400 ? `Error ${status}` : "Error after the reply began";
+/** A tool with no schema of its own has its other members in that place already. */
+function definitionView({ name, description, schema, json }) {
+  const others = members(json).filter(([key]) => !["name", "description", "type"].includes(key));
+  const [schemas, settings] = split(others, ([, value]) => valueText(value) === schema);
+  return h(
+    "div.definition",
+    h("b", name),
+    schemas.length > 0 && settingsView(settings),
+    description && foldedText(h("div.text"), description, REQUEST.text),
+    schema && codeBlock(schema),
+  );
+}
+
+function errorView({ message, codes, details }, { status_code: status, streamed }) {
+  const title = status >= 400 ? `Error ${status}` : streamed ? "Error after the reply began" : "Error in the reply";
+  const others = codes.filter((code) => status < 400 || code !== `${status}`);
   return h(
     "div.error",
     h(
       "h3",
       title,
-      codes.map((code) => h("code", code)),
+      others.map((code) => h("code", code)),
     ),
-    message && h("div.text", foldedText(message, REQUEST_CHARS)),
-    details && codeBlock(details),
+    message && foldedText(h("div.text"), message, REQUEST.text),
+    details && readable(details, REQUEST),
   );
 }
 
-function turnView({ role, label, name, choice, finish_reason, parts }, limit) {
+function turnView({ role, label, name, choice, finish_reason, parts }, limits) {
   const [first] = parts;
-  if (first?.type === "raw") return h("pre.code", foldedText(first.text, REPLY_CHARS));
-  if (role === "other" && first?.type === "omitted") return turnFrame("gap", "", partsView(parts, limit));
+  if (first?.type === "raw") return foldedText(h("pre.code"), first.text, REPLY.text);
+  const isGap = role === "other" && first?.type === "omitted";
+  const kind = isGap ? "gap" : role === "developer" ? "system" : ROLES.includes(role) ? role : "other";
   const title = [label ?? role, name, choice != null && `choice ${choice}`, finish_reason].filter(Boolean).join(" · ");
   const columns = COLUMNS[parts.find((part) => COLUMNS[part.type])?.type];
-  const content = columns ? tableView(columns, parts.map(cells)) : partsView(parts, limit);
-  return turnFrame(role === "developer" ? "system" : role, title, first ? content : h("p.note", "No content"));
+  const blocks = columns
+    ? h("div.blocks", tableView(columns, parts.map(cells)))
+    : partsView(h("div.blocks", !first && h("p.note", "No content")), parts, limits);
+  return h("article.turn", { "data-role": kind, "data-key": choice ?? 0 }, !isGap && title && h("h3", title), blocks);
 }
 
-function turnFrame(role, label, content) {
-  const known = ROLES.includes(role) ? role : "other";
-  return h("article.turn", { "data-role": known }, label && h("h3", label), h("div.blocks", content));
+function partsView(host, parts, limits) {
+  return foldedList(host, parts, { head: 40, tail: 10, noun: "parts" }, (part) => partView(part, limits));
 }
 
-function partsView(parts, limit) {
-  return foldedList(parts, { head: 40, tail: 10, noun: "parts" }, (part) => partView(part, limit));
-}
-
-function partView(part, limit) {
+function partView(part, limits) {
   switch (part.type) {
     case "text":
       return [
-        part.text && proseFrame("text", [foldedText(part.text, limit)].flat().map(withFences)),
+        part.text && prose(part.text, limits.text, withFences(part.text)),
         part.citations.length > 0 && h("ul.sources", part.citations.map(citationView)),
       ];
     case "reasoning":
       if (!part.text) return h("p.note", "Reasoning, with no readable text");
-      return proseFrame("reasoning", foldedText(part.text, REQUEST_CHARS));
+      return h("details.reasoning", { open: true }, h("summary", "Reasoning"), prose(part.text, limits.reasoning));
     case "refusal":
-      return proseFrame("refusal", foldedText(part.text, limit));
+      return h("div.refusal", h("b", "Refusal"), prose(part.text, limits.text));
     case "tool_call":
-      return callView(part);
+      return callView(part, limits);
     case "tool_result":
-      return resultView(part, limit);
+      return resultView(part, limits);
     case "media":
-      return h("div.media", h("b", part.kind), h("span", foldedText(part.description, 400)));
+      return h("div.media", h("b", part.kind), foldedText(h("span"), part.description, NOTE_CHARS));
     case "omitted":
       return h("p.note", omission(part));
     default:
-      return [part.name && h("p.note", part.name), codeBlock(part.text)];
+      return [part.name && h("p.note", part.name), readable(part.text, limits)];
   }
 }
 
-const citationView = ({ title, url, text }) => h("li", [title, url || text].filter(Boolean).join(" · "));
+const prose = (text, limit, draw) => foldedText(h("div.text", { dir: "auto" }), text, limit, draw);
 const omission = (part) => `${plural(part.count, "item")} left out by the recorder`;
 
-/** Fenced code gets a fixed-width font. Every character stays, the fences too. */
-function withFences(piece) {
-  return isText(piece) ? piece.split(FENCED).map((part, index) => (index % 2 ? h("code", part) : part)) : piece;
+function citationView({ title, url, text }) {
+  return foldedText(h("li"), [title, url, text].filter(Boolean).join(" · "), NOTE_CHARS);
 }
 
-function proseFrame(kind, text) {
-  const body = h("div.text", { dir: "auto" }, text);
-  if (kind === "reasoning") return h("details.reasoning", { open: true }, h("summary", "Reasoning"), body);
-  return kind === "refusal" ? h("div.refusal", h("b", "Refusal"), body) : body;
+/** Draws a stretch of the text, in which fenced code gets a fixed-width font. Every character stays, the fences too. */
+function withFences(text) {
+  const pieces = text.split(FENCED);
+  return (from, to) => {
+    let end = 0;
+    return pieces.map((piece, index) => {
+      const start = end;
+      end += piece.length;
+      const shown = text.slice(Math.max(from, start), Math.min(to, end));
+      return shown && index % 2 ? h("code", shown) : shown;
+    });
+  };
 }
 
-function callFrame(verb, name, id, content) {
-  return h("div.call", h("header", h("span", verb), name, id && h("code", id)), content);
+const callHead = (verb, name, id, ...more) => h("header", h("span", verb), h("b", name), id && h("code", id), more);
+
+function callView({ id, name, arguments: given, details }, limits) {
+  return h(
+    "div.call",
+    callHead("Call", name, id, given.includes("\\") && copyButton(given)),
+    given && codeBlock(given, { decodes: true, mayBeCut: true, limit: limits.code }),
+    details && readable(details, limits),
+  );
 }
 
-function callView({ id, name, arguments: given, details }) {
-  return callFrame("Call", h("b", name), id, [given && codeBlock(given), details && codeBlock(details)]);
+/** Arguments that are shown without their escapes are no longer JSON. */
+function copyButton(text) {
+  const icon = svg("svg", { class: "icon", "aria-hidden": "true" }, svg("use", { href: "#icon-copy" }));
+  const label = "Copy the arguments as they were sent";
+  return Object.assign(
+    button(".plain", icon, () => copy(text, "Arguments")),
+    { ariaLabel: label, title: label },
+  );
 }
 
-function resultView({ id, name, parts, is_error }, limit) {
+function resultView({ id, name, parts, is_error, details }, limits) {
   const asCode = (part) => (part.type === "text" && !part.citations.length ? { type: "data", text: part.text } : part);
-  const frame = callFrame(is_error ? "Failed" : "Result", h("b", name), id, partsView(parts.map(asCode), limit));
-  frame.classList.add(is_error ? "failed" : "result");
-  return frame;
+  const host = h(`div.call.${is_error ? "failed" : "result"}`, callHead(is_error ? "Failed" : "Result", name, id));
+  return partsView(host, [...parts.map(asCode), ...(details ? [{ type: "data", text: details }] : [])], limits);
 }
+
+const rounded = (text) => (text && Number.isFinite(Number(text)) ? Number(text).toFixed(4) : text);
 
 function cells(part) {
   const index = `${part.index ?? ""}`;
-  const rounded = (text) => (text && Number.isFinite(Number(text)) ? Number(text).toFixed(4) : text);
-  if (part.type === "ranking") return [index, rounded(part.score), part.text.slice(0, 400)];
+  if (part.type === "ranking") return [index, part.score, part.text];
   if (part.type !== "embedding") return ["", "", part.type === "omitted" ? omission(part) : (part.text ?? "")];
-  if (isText(part.start)) return [index, "base64", part.start];
-  const more = part.length > part.start.length ? ", …" : "";
-  return [index, count(part.length), part.start.map(rounded).join(", ") + more];
+  const isCut = part.length > part.start.length;
+  const start = isText(part.start)
+    ? part.start + (isCut ? "…" : "")
+    : part.start.map(rounded).join(", ") + (isCut ? ", …" : "");
+  return [index, count(part.dimensions), start];
 }
 
 function tableView(headings, rows) {
@@ -196,12 +200,12 @@ function tableView(headings, rows) {
     h(
       "div",
       { role: "row" },
-      cells.map((cell) => h("span", { role: "cell" }, cell)),
+      cells.map((cell) => foldedText(h("span", { role: "cell" }), cell, NOTE_CHARS)),
     );
   const head = h(
     "div",
     { role: "row" },
     headings.map((heading) => h("span", { role: "columnheader" }, heading)),
   );
-  return h("div.table", { role: "table" }, head, foldedList(rows, { head: 20, tail: 2, noun: "rows" }, line));
+  return foldedList(h("div.table", { role: "table" }, head), rows, { head: 20, tail: 2, noun: "rows" }, line);
 }

@@ -1,0 +1,47 @@
+// The reader's place in a scrolling panel.
+
+const NEAR_END_PX = 40;
+
+/**
+ * Runs `change`, and keeps what fills the view where it is on the screen, also when the panel itself moves.
+ * With `follows`, a reader at the end of a growing text stays at its end.
+ */
+export function holdingPlace(panel, follows, change) {
+  const height = panel.scrollHeight;
+  const wasAtEnd = height - panel.scrollTop - panel.clientHeight < NEAR_END_PX;
+  const path = mostInView(panel, panel.getBoundingClientRect());
+  const anchors = path.map((element) => [element, element.getBoundingClientRect().top]);
+  change();
+  const [anchor, top] = anchors.findLast(([element]) => element.isConnected) ?? [];
+  const shift = anchor ? anchor.getBoundingClientRect().top - top : 0;
+  // Any write ends a smooth scroll that is under way.
+  if (follows && wasAtEnd && panel.scrollHeight > height) panel.scrollTop = panel.scrollHeight;
+  else if (Math.abs(shift) >= 1) panel.scrollTop += shift;
+}
+
+export function isInView(panel, range) {
+  const [box, view] = [range, panel].map((thing) => thing.getBoundingClientRect());
+  return box.height > 0 && box.bottom > view.top && box.top < view.bottom;
+}
+
+/** Scrolls, unless all of the range can be seen already. */
+export function bringIntoView(panel, range) {
+  const [box, view] = [range, panel].map((thing) => thing.getBoundingClientRect());
+  if (box.top < view.top || box.bottom > view.bottom) panel.scrollTop += box.top - view.top - view.height / 3;
+}
+
+/** The child that fills most of the view, then that one's, and so on. */
+function mostInView(parent, view) {
+  let [largest, most] = [null, 0];
+  for (const child of boxesIn(parent)) {
+    const { top, bottom } = child.getBoundingClientRect();
+    if (top >= view.bottom) break;
+    const height = Math.min(bottom, view.bottom) - Math.max(top, view.top);
+    if (height > most) [largest, most] = [child, height];
+  }
+  return largest ? [largest, ...mostInView(largest, view)] : [];
+}
+
+function boxesIn(parent) {
+  return [...parent.children].flatMap((child) => (child.matches("div.rest:not([hidden])") ? boxesIn(child) : child));
+}
