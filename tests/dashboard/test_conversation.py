@@ -338,6 +338,7 @@ async def test_exchanges_of_real_providers_are_understood_and_markdown_and_show_
         unknown, replies, texts = await page.evaluate(DRAWN, [record.to_dict(), turns])
         if unknown or not replies:
             unread.append(name)
+        texts = [text for text in texts if not (record.api == "embeddings" and text.endswith(", …"))]  # rounded
         print_record(Console(file=(screen := io.StringIO())), record)
         for written in (screen.getvalue(), (await get(app, f"/export?format=markdown&id={record.id}")).body.decode()):
             found = letters(written)
