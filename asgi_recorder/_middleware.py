@@ -6,10 +6,11 @@ from typing import Unpack
 import anyio.to_thread
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from asgi_recorder._capture.asgi import Tap, current
-from asgi_recorder._capture.in_flight import CLOSED
+from asgi_recorder._capture.asgi import Tap, current, is_read_once
+from asgi_recorder._capture.in_flight import CLOSED, ENDED
 from asgi_recorder._capture.selection import is_below, route_path
 from asgi_recorder._recorder import Recorder
+from asgi_recorder._records.errors import IncompleteReply
 from asgi_recorder._runtime.log import logger
 from asgi_recorder._settings import Options
 
@@ -41,6 +42,8 @@ class RecorderMiddleware:
             if self._path and self._path in scope["path"]:
                 route = self._feed_route(scope, self._path)
             if route is None and self._selects(scope):
+                if type(headers := scope.get("headers")) is not list and is_read_once(headers):
+                    scope["headers"] = list(headers)
                 tap = Tap().begin(self._capture, scope)
         except Exception as error:
             self._capture.faults.report("internal", error)
@@ -56,6 +59,9 @@ class RecorderMiddleware:
         except Exception as error:
             tap.end(error=error)
             raise
+        else:
+            if tap.state < ENDED:
+                tap.end(error=IncompleteReply("The app returned without finishing its reply."))
         finally:
             if tap.state is not CLOSED:
                 tap.end()

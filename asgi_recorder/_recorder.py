@@ -17,8 +17,8 @@ from asgi_recorder._pipeline import Pipeline
 from asgi_recorder._query import NewRecords, Query
 from asgi_recorder._records.filters import Filter
 from asgi_recorder._records.record import Record, Stored
+from asgi_recorder._runtime.backlogs import flush_all
 from asgi_recorder._runtime.log import Faults
-from asgi_recorder._runtime.queues import FLUSH_SECONDS, flush_all
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Options, Settings, read_settings
 from asgi_recorder._store.base import RecordStore
@@ -98,5 +98,4 @@ class Recorder:
 
     def _flush(self) -> None:
         """Waits, for a few seconds at most, until all that has ended is written."""
-        self._worker.flush(FLUSH_SECONDS)
-        flush_all(self._queues)
+        flush_all([self._worker, *self._queues])

@@ -1,13 +1,15 @@
 """Transports for httpx2 that record the calls a program makes, as `outbound`.
 
-openai.AsyncOpenAI(http_client=httpx2.AsyncClient(transport=AsyncRecordingTransport(recorder)))
+openai.AsyncOpenAI(http_client=openai.DefaultAsyncHttpxClient(transport=AsyncRecordingTransport(recorder)))
 """
 
+import socket
 import threading
 from typing import Any, Self
 
 from asgi_recorder._common.extras import needs_extra
 from asgi_recorder._recorder import Recorder
+from asgi_recorder._runtime.process import renew_after_fork
 
 with needs_extra("client", "asgi_recorder.transport"):
     import httpx2
@@ -16,28 +18,45 @@ with needs_extra("client", "asgi_recorder.transport"):
 
 __all__ = ["AsyncRecordingTransport", "RecordingTransport"]
 
+# As the anthropic SDK's own transport has. Without it, a NAT may drop the connection while a long reply is awaited.
+_TCP_KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}.items()
+    if hasattr(socket, name)
+]
+
 
 class _Defaults:
     """The transports that a client would have had by itself. Given one of ours, it no longer reads HTTPS_PROXY."""
 
-    def __init__(self, kind: str) -> None:
-        self._kind = kind
+    def __init__(self, prefix: str) -> None:
+        """`prefix` is that of the library's classes: empty, or "Async"."""
+        self._prefix = prefix
+        self._empty()
+        renew_after_fork(self._empty)
+
+    def _empty(self) -> None:
+        """A child must not share its parent's connections."""
         self._lock = threading.Lock()
-        self._clients: dict[Any, Any] = {}
+        self._made: dict[Any, tuple[Any, Any]] = {}
+        """For each library: a client, which knows the proxies, and the transport for calls that need none."""
 
     def transport_for(self, request: httpx2.Request) -> Any:
         library = outbound.library_of(request)
         with self._lock:
-            if library not in self._clients:
+            if library not in self._made:
                 # The limits of the openai and anthropic SDKs, ten times those of a bare client.
                 limits = library.Limits(max_connections=1000, max_keepalive_connections=100)
-                self._clients[library] = getattr(library, self._kind)(limits=limits)
-            return self._clients[library]._transport_for_url(request.url)
+                direct = getattr(library, f"{self._prefix}HTTPTransport")(limits=limits, socket_options=_TCP_KEEPALIVE)
+                self._made[library] = getattr(library, f"{self._prefix}Client")(limits=limits), direct
+            client, direct = self._made[library]
+        chosen = client._transport_for_url(request.url)
+        return direct if chosen is client._transport else chosen
 
     def release(self) -> list[Any]:
         with self._lock:
-            clients, self._clients = self._clients, {}
-        return list(clients.values())
+            made, self._made = self._made, {}
+        return [one for pair in made.values() for one in pair]
 
 
 class RecordingTransport(httpx2.BaseTransport):
@@ -47,7 +66,7 @@ class RecordingTransport(httpx2.BaseTransport):
         _check(recorder, transport, "handle_request")
         self._capture = recorder._capture
         self._transport = transport
-        self._defaults = _Defaults("Client")
+        self._defaults = _Defaults("")
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         transport: httpx2.BaseTransport = self._transport or self._defaults.transport_for(request)
@@ -81,7 +100,7 @@ class AsyncRecordingTransport(httpx2.AsyncBaseTransport):
         _check(recorder, transport, "handle_async_request")
         self._capture = recorder._capture
         self._transport = transport
-        self._defaults = _Defaults("AsyncClient")
+        self._defaults = _Defaults("Async")
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         transport: httpx2.AsyncBaseTransport = self._transport or self._defaults.transport_for(request)

@@ -37,7 +37,9 @@ def conversation_route(recorder: Recorder) -> Route:
             base_url=httpx2.URL(scheme="http", host=host, port=port, path="/v1"),
             api_key="unused",
             default_headers={"X-Correlation-ID": correlation_id},
-            http_client=httpx2.AsyncClient(transport=AsyncRecordingTransport(recorder, httpx2.AsyncHTTPTransport())),
+            http_client=openai.DefaultAsyncHttpxClient(
+                transport=AsyncRecordingTransport(recorder, httpx2.AsyncHTTPTransport())
+            ),
         )
         messages: list[ChatCompletionMessageParam] = []
         try:

@@ -125,7 +125,7 @@ async def test_what_redact_adds_is_bounded_too():
 
     _, app = recorded(redact=inflate, max_body_bytes=1000)
     await call(app)
-    assert (await listed(app))[0]["truncated"] and (await memory(app))["bytes"] < 8000
+    assert (await listed(app))[0]["truncated"] and (await memory(app))["bytes"] < 9000
 
 
 @pytest.mark.parametrize(("rate", "least", "most"), [(0, 0, 0), (0.25, 150, 350), (1, 1000, 1000)])

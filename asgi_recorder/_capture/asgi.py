@@ -1,9 +1,10 @@
 """The tap on one request's `receive` and `send`. It passes every message on at once, as it is."""
 
 import sys
+from collections.abc import Collection, Iterable
 from contextvars import ContextVar
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeGuard
 
 from starlette.types import Message, Receive, Send
 
@@ -20,6 +21,11 @@ def annotate(**values: Any) -> None:
     """
     if exchange := current.get():
         exchange.annotate(values)
+
+
+def is_read_once(headers: Any) -> TypeGuard[Iterable[Any]]:
+    """ASGI allows any iterable of headers. One that reading would use up has to be passed on as a list."""
+    return isinstance(headers, Iterable) and not isinstance(headers, Collection)
 
 
 class Tap(InFlight):
@@ -53,9 +59,11 @@ class Tap(InFlight):
             if not message.get("more_body"):
                 self.state = SENDING_LAST
         else:
+            if type(headers := message.get("headers")) is not list and is_read_once(headers):
+                message = {**message, "headers": (headers := list(headers))}
             try:
                 if message["type"] == "http.response.start":
-                    self.response_start(message["status"], message.get("headers"))
+                    self.response_start(message["status"], headers)
                 else:
                     self._note_unusual(message)
             except Exception as error:

@@ -3,7 +3,7 @@
 import random
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from asgi_recorder._capture.selection import selector
 from asgi_recorder._live.hub import Hub
@@ -12,10 +12,16 @@ from asgi_recorder._pipeline import Pipeline
 from asgi_recorder._records import headers
 from asgi_recorder._records.captured import OVERHEAD, Headers
 from asgi_recorder._runtime.log import Faults
+from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
 
-E = TypeVar("E")
+
+class Exchange(Protocol):
+    def forget(self) -> None: ...
+
+
+E = TypeVar("E", bound=Exchange)
 
 FIRST_ALLOWANCE = 2048
 """The bytes of its bodies that an exchange may hold before it reserves any."""
@@ -29,8 +35,8 @@ class Capture(Generic[E]):
     def __init__(self, settings: Settings, pipeline: Pipeline, hub: Hub, worker: Worker, faults: Faults) -> None:
         self.pipeline, self.hub, self.worker, self.faults = pipeline, hub, worker, faults
         self.body_limit = settings.body_limit
-        self.request_headers, self.query_names = headers.request_headers(), headers.query_names()
-        self.add_small, self.has_outputs = pipeline.add_small, bool(pipeline.outputs)
+        self.request_headers, self.query_names = headers.RequestHeaders(), headers.query_names()
+        self.is_lazy, self.add_small, self.has_outputs = pipeline.is_lazy, pipeline.add_small, bool(pipeline.outputs)
         self.selects = selects = selector(settings.include, settings.exclude)
         self._sample_rate = rate = settings.sample_rate
         if rate < 1 and not any(output.counts_every_exchange for output in pipeline.outputs):
@@ -41,9 +47,16 @@ class Capture(Generic[E]):
 
         self.exchanges: dict[str, E] = {}
         """By id. An exchange adds itself, with no lock."""
-        self.room_for = settings.max_bytes // _FIRST_RESERVATION
-        """How many of them get a first allowance."""
         self._max_bytes = settings.max_bytes
+        self._empty()
+        renew_after_fork(self._empty)
+
+    def _empty(self) -> None:
+        """The exchanges under way at a fork are the parent's to record."""
+        while self.exchanges:
+            self.exchanges.popitem()[1].forget()
+        self.room_for = self._max_bytes // _FIRST_RESERVATION
+        """How many exchanges get a first allowance."""
         self.lock = threading.Lock()
         self._reservations: dict[str, int] = {}
         self._reserved = 0

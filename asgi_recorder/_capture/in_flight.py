@@ -18,15 +18,15 @@ from asgi_recorder._capture.reading import Reading
 from asgi_recorder._live.hub import Follow
 from asgi_recorder._records import errors
 from asgi_recorder._records.annotations import Annotations
-from asgi_recorder._records.captured import CHUNK_OVERHEAD, OVERHEAD, Captured, Decoded, Headers, is_heavy
-from asgi_recorder._records.headers import MAX_VALUE_BYTES, RESPONSE_HEADERS, pick_query
+from asgi_recorder._records.captured import CHUNK_OVERHEAD, OVERHEAD, Captured, Decoded, Headers, is_heavy, may_quote
+from asgi_recorder._records.credentials.find import in_request
+from asgi_recorder._records.headers import CREDENTIAL, MAX_VALUE_BYTES, RESPONSE_HEADERS, pick_query
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.loops import SLICE_SECONDS, current_loop
 from asgi_recorder._runtime.process import process
 
-_SEQUENCES = (list, tuple)  # ASGI allows any iterable of headers, and reading a generator would use it up
 _NO_REPLY: tuple[int, Headers] = (0, {})
-_NO_BODY = Decoded(b"", None, False, 0, False)
+_NO_BODY = Decoded(b"", None, False, 0, (), False)
 
 
 class State(IntEnum):
@@ -48,7 +48,7 @@ RECEIVING, REPLYING, SENDING_LAST, ENDED, CLOSED = State  # globals are read sev
 class InFlight:
     __slots__ = (
         *("_capture", "_head", "_origin", "_reading", "id", "is_deleted", "state"),
-        *("_added", "_annotations", "_checkpoint", "_reply", "_request", "_response"),
+        *("_added", "_annotations", "_checkpoint", "_credentials", "_query", "_reply", "_request", "_response"),
     )
 
     def begin(self, capture: "Capture[InFlight]", scope: Any, upstream: str | None = None) -> Self:
@@ -57,20 +57,27 @@ class InFlight:
         It is not `__init__`, since Python calls that by a slower way.
         """
         kept: Headers = {}
-        if type(headers := scope.get("headers")) is list or isinstance(headers, _SEQUENCES):
-            names = capture.request_headers
-            for name, value in headers:  # servers give the names in lower case
-                if name in names:
-                    kept[name] = value if len(value) < MAX_VALUE_BYTES else value[:MAX_VALUE_BYTES]
-        query = pick_query(query, capture.query_names) if (query := scope.get("query_string")) else None
+        path, uses = scope["path"], capture.request_headers
+        self._added = len(path)
+        self._credentials: tuple[bytes, ...] = ()
+        """The values of such headers. They and `_query` are held only until it ends."""
+        for given, value in scope.get("headers") or ():
+            if name := uses[given]:
+                if name is CREDENTIAL:
+                    self._credentials += (value,)
+                elif len(value) < MAX_VALUE_BYTES and name not in kept:
+                    kept[name] = value
+                else:
+                    kept[name] = uses.value_to_keep(name, kept.get(name), value)
+                    self._added += min(len(value), len(kept[name]))
+        self._query: bytes = scope.get("query_string") or b""
+        query = pick_query(self._query, capture.query_names) if self._query else None
         self.id = id = next(process.ids)
-        path = scope["path"]
         self._head = id, path, kept, scope["method"], scope.get("root_path"), query, upstream, time(), perf_counter()
         """The first fields of its `Captured`."""
         self._reply = _NO_REPLY
         self._request: list[Any] = []
         self._response: list[Any] = []
-        self._added = len(path)
         self._checkpoint = FIRST_ALLOWANCE if len(capture.exchanges) < capture.room_for else 0
         """When `_added` passes this, `drain` is due. Any thread may set it to 0, once there is a `Reading`."""
         self._annotations: Annotations | None = None
@@ -100,10 +107,9 @@ class InFlight:
     def response_start(self, status: int, headers: Any) -> None:
         try:
             kept = {}
-            if type(headers) is list or isinstance(headers, _SEQUENCES):
-                for name, value in headers:  # apps may give the names in any case
-                    if name in RESPONSE_HEADERS or (name := name.lower()) in RESPONSE_HEADERS:
-                        kept[name] = value if len(value) < MAX_VALUE_BYTES else value[:MAX_VALUE_BYTES]
+            for name, value in headers or ():
+                if name in RESPONSE_HEADERS or (name := name.lower()) in RESPONSE_HEADERS:
+                    kept[name] = value if len(value) < MAX_VALUE_BYTES else value[:MAX_VALUE_BYTES]
             self._reply = status if type(status) is int else int(status), kept
             if self.state is RECEIVING:
                 self.request_data(b"", True)
@@ -158,15 +164,16 @@ class InFlight:
                 return
         end_time, self.state = perf_counter(), ENDED
         try:
-            is_plain = not (self._reading or self._annotations or self.is_deleted or error)
-            if is_plain and self._capture.add_small(
-                self._head + self._reply + (self._request, self._response, end_time, is_complete)
-            ):
-                return self._close()
-            ending = end_time, is_complete, error and errors.from_exception(error)
+            if self._capture.is_lazy and not (self._reading or self._annotations or self.is_deleted or error):
+                fields = self._head + self._reply + (self._request, self._response, end_time, is_complete)
+                secrets = in_request(self._credentials, self._query)
+                if not (secrets and may_quote(secrets, fields)) and self._capture.add_small(fields):
+                    return self._close()
+            ending = end_time, is_complete, None if error is None else errors.from_exception(error, self._query)
             self._origin = self._origin and self._origin._replace(loop=current_loop())
-            if not self._hand_over(ending, False):
-                self._capture.worker.defer(self._hand_over, ending, True)
+            if not (self._hand_over(ending, False) or self._capture.worker.defer(self._hand_over, ending, True)):
+                self._capture.faults.count("backlog")
+                self._close()
         except BaseException as fault:
             self._fail(fault)
 
@@ -242,7 +249,9 @@ class InFlight:
                 return True
             if not (reading.readers or reading.follows):
                 captured = self._freeze(self._reply, [self._request, self._response], ending, self._added)
-            elif may_block or not is_heavy(reading.held, self._head[2], self._reply[1]):
+            elif may_block or not is_heavy(
+                self._added if reading.was_short else reading.held, self._head[2], self._reply[1]
+            ):
                 bodies = [reading.finish(start) for start in ((None, self._head[2]), self._reply)]
                 captured = self._freeze(self._reply, bodies, ending)
             else:
@@ -262,7 +271,8 @@ class InFlight:
         notes = self._annotations
         added = (notes.to_json(), notes.config, notes.truncated) if notes else (b"{}", None, False)
         size += OVERHEAD + (notes.size if notes else 0)
-        return Captured._make((*self._head, *reply, *bodies, *ending, *added, size))
+        secrets = in_request(self._credentials, self._query)
+        return Captured._make((*self._head, *reply, *bodies, *ending, *added, size, secrets))
 
     def _fail(self, error: BaseException) -> None:
         self._capture.faults.report("internal", error)
@@ -271,9 +281,13 @@ class InFlight:
         if not isinstance(error, Exception):
             raise error
 
-    def _close(self) -> None:
+    def forget(self) -> None:
+        """Drops all that it holds. The host's tasks and timers keep the request's context, and so this, alive."""
         self.state = CLOSED
-        # The host's tasks and timers keep the request's context, and so this object, alive.
         self._request = self._response = []
         self._reading = self._annotations = None
+        self._credentials, self._query = (), b""
+
+    def _close(self) -> None:
+        self.forget()
         self._capture.release(self.id)

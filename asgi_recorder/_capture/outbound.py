@@ -13,9 +13,6 @@ import httpx2
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.in_flight import InFlight
 
-_CREDENTIAL_WORDS = ("auth", "key", "token", "secret", "cookie")
-_SHORTEST_SECRET = 6
-
 
 def library_of(request: httpx2.Request) -> Any:
     """The two libraries have one design, but each accepts only its own classes."""
@@ -93,22 +90,18 @@ class Call:
     def end(self, error: BaseException | None = None, complete: bool = False) -> None:
         """A cancellation or an interrupt is the caller leaving, not a failure."""
         if self._finalizer.detach():
-            self.exchange.end(complete, self._without_secrets(error) if isinstance(error, Exception) else None)
+            self.exchange.end(complete, _for_record(error) if isinstance(error, Exception) else None)
 
-    def _without_secrets(self, error: Exception) -> Exception:
-        """An error may quote the request, as h11 does a key that ends in a line break."""
-        request, message = self._request, ""
-        with contextlib.suppress(Exception):
-            text = str(error)
-            if type(error).__name__ == "LocalProtocolError":
-                text = text.partition(" b'")[0].partition(' b"')[0]
-            headers = [value for name, value in request.headers.items() if any(w in name for w in _CREDENTIAL_WORDS)]
-            others = [request.url.query.decode(), request.url.userinfo.decode(), *request.url.params.values()]
-            for secret in [*" ".join(headers).split(), *others]:
-                text = text.replace(secret, "...") if len(secret) >= _SHORTEST_SECRET else text
-            message = text
-        stand_in: Exception = _error_class(type(error).__name__)(message or type(error).__name__)
-        return stand_in
+
+def _for_record(error: Exception) -> Exception:
+    """h11 quotes a header that it refuses, whatever its name. Many network errors have no message."""
+    message = ""
+    with contextlib.suppress(Exception):
+        message = str(error)
+    if type(error).__name__ == "LocalProtocolError":
+        message = message.partition(" b'")[0].partition(' b"')[0]
+    stand_in: Exception = _error_class(type(error).__name__)(message or type(error).__name__)
+    return stand_in
 
 
 def _end_abandoned(exchange: InFlight) -> None:

@@ -29,6 +29,8 @@ class Reading:
         self.follows: tuple[Follow, ...] = ()
         self.readers: dict[bool, BodyReader] = {}
         """By whether it is the response's."""
+        self.was_short = False
+        """Whether a body was cut for lack of memory, often because the worker is behind with a slow `redact`."""
         self._capture, self._id, self._path, self._chunks, self._allowance = capture, id, path, chunks, allowance
 
     @property
@@ -64,6 +66,7 @@ class Reading:
             return spare
         reader = self.read(start, deadline)
         if not self._reserve(held := self.held):
+            self.was_short = True
             reader.lower(max(self._allowance - (held - reader.size), 0))
             self._reserve(min(self.held, self._allowance))
         return 0

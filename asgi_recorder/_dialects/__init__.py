@@ -78,6 +78,16 @@ def facts(dialect: Dialect, reply: Any) -> Facts:
     return Facts(dialect.served_model(reply) or None, dialect.usage(reply), reason)
 
 
+def reported_error(dialect: Dialect, reply: Any) -> Json | None:
+    """The error in a folded or a whole reply. On a path of no known API, only a reply of a known shape has one."""
+    if type(reply) is list and len(reply) == 1:  # as Google sends an error
+        reply = reply[0]
+    if type(reply) is not dict or (dialect := dialect_for_reply(dialect, reply)) is OTHER:
+        return None
+    error = dialect.reported_error(reply)
+    return reply if error is reply else {"error": error} if error else None
+
+
 def _from(dialect: Dialect) -> Iterable[Dialect]:
     """All dialects, this one first."""
     return ({dialect.name: dialect} | DIALECTS).values()

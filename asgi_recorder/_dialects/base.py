@@ -12,12 +12,25 @@ from asgi_recorder._folding.sse import SseFolder
 from asgi_recorder._folding.stream import StreamFolder
 
 Json = dict[str, Any]
+Usage = dict[str, int | None]
 
 
 class Facts(NamedTuple):
     model: str | None
-    usage: dict[str, int | None] | None
+    usage: Usage | None
     finish_reason: str | None
+
+
+def counts_reasoning_apart(usage: Usage) -> bool:
+    """Most servers count reasoning inside the output. Where one does not, as xAI's chat, the total shows it."""
+    output, reasoning = usage.get("output_tokens") or 0, usage.get("reasoning_tokens") or 0
+    parts = (usage.get("input_tokens") or 0) + output + reasoning
+    return reasoning > output or (reasoning > 0 and usage.get("total_tokens") == parts)
+
+
+def tokens_besides_reasoning(usage: Usage) -> int | None:
+    output = usage.get("output_tokens")
+    return output and output - (0 if counts_reasoning_apart(usage) else usage.get("reasoning_tokens") or 0)
 
 
 class Dialect:
@@ -43,6 +56,10 @@ class Dialect:
     input_keys: ClassVar[tuple[str, ...]] = ()
     """The members of a request that `request_turns` reads. The others are its settings."""
     tool_keys: ClassVar[tuple[str, ...]] = ("tools", "functions")
+    output_keys: ClassVar[tuple[str, ...]] = ()
+    """The members of a reply that hold what was generated."""
+    credential_fields: ClassVar[tuple[str, ...]] = ()
+    """Where its bodies hold credentials, as keys joined by dots. A list on the way stands for each of its items."""
 
     # A record's fields.
 
@@ -56,7 +73,7 @@ class Dialect:
     def served_model(self, reply: Json) -> str:
         return fix_surrogates(as_label(reply.get("model")) or as_label(reply.get("modelVersion")))
 
-    def usage(self, reply: Json) -> dict[str, int | None] | None:
+    def usage(self, reply: Json) -> Usage | None:
         """A count that the server did not report is never made up."""
         return defaults.usage(reply)
 
@@ -65,9 +82,25 @@ class Dialect:
         keys = ("stop_reason", "finish_reason", "done_reason", "stop_type")
         return [reason for key in keys if (reason := as_label(reply.get(key)))][:1]
 
+    def reported_error(self, reply: Json) -> Any:
+        """What a reply says has gone wrong, whatever its status. Something false if nothing has."""
+        return reply.get("error") or ("error" in (reply.get("type"), reply.get("object")) and reply)
+
+    def is_finished(self, reply: Json) -> bool:
+        """Whether a folded reply is whole, though its stream had no closing event."""
+        return bool(self.finish_reasons(reply))
+
+    def timed_tokens(self, reply: Json, usage: Usage) -> int | None:
+        """How many tokens a stream generated from its first on, for one choice and with no pause for a tool.
+
+        `None` where that cannot be told.
+        """
+        return tokens_besides_reasoning(usage)
+
     def reported_speed(self, reply: Json) -> Any:
         """Tokens a second, where the server measures them, as llama.cpp does in every API."""
-        return member(reply.get("timings"), "predicted_per_second")
+        timings = reply.get("timings")
+        return None if member(timings, "predicted_n") in (0, 1) else member(timings, "predicted_per_second")
 
     # Turns.
 
@@ -93,6 +126,8 @@ class Dialect:
         spec = next((inner for key in ("function", "custom") if isinstance(inner := member(tool, key), dict)), tool)
         if not isinstance(spec, dict):
             return ToolDefinition(as_text(spec), "", "", json_text(spec))
+        if spec is not tool:
+            spec = spec | {key: value for key, value in tool.items() if key not in (*spec, "type", "function", "custom")}
         others = {key: value for key, value in spec.items() if key not in ("name", "description", "type")}
         schema = as_text(first(spec, "parameters", "input_schema") or others or None)
         return ToolDefinition(

@@ -113,10 +113,8 @@ class ChoicesFold(Fold, Generic[C]):
                 head.merge(key, value, force=key in ("timings", "object"))
                 if key == "x_groq" and type(value) is dict:
                     self.add_usage(value.get("usage"))
-                    if value.get("error"):
-                        self.signals.fail({"error": value["error"]})
-                elif key == "base_resp" and type(value) is dict and value.get("status_code"):
-                    self.signals.fail({"error": value})
+        if error := error_beside_choices(event):
+            self.signals.fail({"error": error})
         self._identified = bool(head.entries.get("id") and head.entries.get("created"))
 
     def _add_choice(self, chunk: dict[str, Any], position: int) -> None:
@@ -147,12 +145,12 @@ class ChoicesFold(Fold, Generic[C]):
 
     def _merge_choice(self, choice: C, chunk: dict[str, Any]) -> None:
         self._last_choice = chunk
+        if error := error_of_choice(chunk):
+            self.signals.fail({"error": error})
         for key, value in chunk.items():
             if key == "finish_reason":
                 if value and type(value) is str and value != "null":
                     choice.finish_reason = value[:64]
-                    if value == "error" and not chunk.get("error"):
-                        self.signals.fail({"error": {"message": 'A choice ended with finish_reason "error".'}})
             elif key in _PER_TOKEN and value:
                 add_per_token(choice.fields, key, value)
                 self.repeatable = self._last_choice = None
@@ -160,8 +158,6 @@ class ChoicesFold(Fold, Generic[C]):
                 self.add_usage(value)
             elif key != "index":
                 choice.fields.merge(key, value)
-                if key == "error" and value:
-                    self.signals.fail({"error": value})
 
     def _value(self, choice: C) -> dict[str, Any]:
         value = {"index": choice.index, **self.content(choice), "logprobs": None, "finish_reason": choice.finish_reason}
@@ -177,6 +173,19 @@ class ChoicesFold(Fold, Generic[C]):
             return False
         finished = [choice.index for choice in self.choices.values() if choice.finish_reason]
         return len(finished) == 1 and (self.signals.closed or (finished == [self._highest] and len(self.choices) > 3))
+
+
+def error_beside_choices(chunk: dict[str, Any]) -> Any:
+    """Groq's and MiniMax's, in a chunk or a whole reply."""
+    groq, minimax = chunk.get("x_groq"), chunk.get("base_resp")
+    return (type(groq) is dict and groq.get("error")) or (
+        type(minimax) is dict and minimax.get("status_code") and minimax
+    )
+
+
+def error_of_choice(choice: dict[str, Any]) -> Any:
+    has_failed = choice.get("finish_reason") == "error"
+    return choice.get("error") or (has_failed and {"message": 'A choice ended with finish_reason "error".'})
 
 
 def first_choice(event: dict[str, Any]) -> dict[str, Any] | None:

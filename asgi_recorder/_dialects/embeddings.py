@@ -16,6 +16,8 @@ _VALUE_BYTES = {"": 4, "float": 4, "float32": 4, "base64": 4, "float16": 2, "bfl
 
 
 class _Batch(Dialect):
+    output_keys = ("data", "results")
+
     def usage(self, reply: Json) -> dict[str, int | None] | None:
         """A lone total is the input."""
         usage = super().usage(reply)

@@ -5,7 +5,8 @@ from urllib.parse import quote, urlencode, urlsplit
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._exports.printable import one_line
-from asgi_recorder._records.record import Record
+from asgi_recorder._records.credentials.fields import were_removed
+from asgi_recorder._records.record import MAX_HEADER_CHARS, MAX_LABEL_CHARS, Record
 
 DEFAULT_ORIGIN = "http://127.0.0.1:8000"
 HEADER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
@@ -54,6 +55,11 @@ def headers_of(record: Record) -> dict[str, str]:
 def what_is_missing(record: Record) -> str | None:
     """Why the record's request is not the one that was sent, if it is not. A cut in the reply does not count."""
     body = record.request
+    for name, value in record.headers.items():
+        if str(value).endswith("...") and len(str(value)) in (MAX_LABEL_CHARS, MAX_HEADER_CHARS):
+            return f"its header {one_line(name)[:40]} was cut"
+    if were_removed(body):
+        return "the credentials in its body are missing, since they are never recorded"
     if not body:
         return "its body was not recorded" if method_of(record) in ("POST", "PUT", "PATCH") else None
     if body.startswith("[undecodable: "):

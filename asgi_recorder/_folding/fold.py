@@ -29,17 +29,22 @@ class Delta(NamedTuple):
 class Signals:
     """What a fold reports while it runs. None of it depends on the limit."""
 
-    __slots__ = ("_half", "closed", "error", "has_token", "on_delta")
+    __slots__ = ("_half", "closed", "error", "fragments", "has_gap", "has_token", "on_delta")
 
     def __init__(self) -> None:
         self.has_token = False
+        self.fragments = 0
+        """How many pieces of generated text have come."""
         self.closed = False
+        self.has_gap = False
+        """Whether events went unread, so that the closing one may have been among them."""
         self.error: bytes | None = None
         self.on_delta: Callable[[Delta], object] | None = None
         self._half = ""
 
     def token(self, kind: str, text: str, choice: int = 0, index: int = 0, name: str | None = None) -> None:
         self.has_token = True
+        self.fragments += text != ""
         if self.on_delta is None:
             return
         # Half of a surrogate pair waits for the other half.

@@ -45,7 +45,7 @@ class SseFolder(LineFolder):
             if self._fold is not None and (self.signals.on_delta is None or len(lines) > LONG_LINE):
                 self._fold.forget_events()
         if self._lines.skipping:
-            self._budget.truncated = True
+            self._budget.truncated = self.signals.has_gap = True
             self._oversize_tail = self._oversize_tail or data[-_TAIL_BYTES:]
 
     def feed_after_gap(self, data: bytes) -> None:
@@ -73,6 +73,7 @@ class SseFolder(LineFolder):
                 length, run = read_run(frames, position, key, fold)
                 text.add(run)
                 position += length
+                self.signals.fragments += length
                 # In a stream without runs, the search is tried less and less often.
                 pause = 1 if length > 2 else pause * 2
                 next_try = position + pause - 1

@@ -115,5 +115,6 @@ class StreamFolder(ABC):
 
     def fits(self, size: int) -> bool:
         """Whether this much of one event may be held. If not, the reply is marked as truncated."""
-        self._budget.truncated |= size > self.max_event_bytes
+        if size > self.max_event_bytes:
+            self._budget.truncated = self.signals.has_gap = True
         return size <= self.max_event_bytes

@@ -102,6 +102,10 @@ class History(Output):
                     yield descriptor, status.st_size if stat.S_ISREG(status.st_mode) else None
                     return
             finally:
+                if sys.platform != "win32":
+                    # Closing would not release it while a child that was forked meanwhile has the file open.
+                    with contextlib.suppress(OSError):
+                        fcntl.flock(descriptor, fcntl.LOCK_UN)
                 os.close(descriptor)
 
     def _is_current(self, status: os.stat_result) -> bool:

@@ -4,11 +4,14 @@ Each recorder counts in a registry of its own, which its route serves, and in th
 recorders of a process share. In the client's multi-process mode there is only the shared set, kept in files.
 """
 
+import contextlib
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
 from functools import cache
+from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from asgi_recorder._common.extras import needs_extra
@@ -17,6 +20,7 @@ from asgi_recorder._outputs import genai
 from asgi_recorder._outputs.base import Origin, Output
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.log import Faults, logger
+from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._store.base import RecordStore
 
 with needs_extra("prometheus", "metrics=True"):
@@ -37,8 +41,15 @@ _LEVELS = {
     "in_flight": "Exchanges under way.",
     "in_flight_bytes": "Memory reserved for the exchanges under way.",
 }
+_SWEEP_SECONDS = 5.0
 
 _instances: "weakref.WeakSet[Metrics]" = weakref.WeakSet()
+
+# The client does not renew its locks in a child, so a fork waits until no thread of ours is inside it.
+_counting, _scraping = threading.RLock(), threading.RLock()
+if hasattr(os, "register_at_fork"):
+    for _lock in (_counting, _scraping):
+        os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class _Instruments:
@@ -117,6 +128,16 @@ def _shared() -> _Instruments:
         return _Instruments(None)
 
 
+def _remove_gauges_of_dead_workers(folder: str) -> None:
+    """The client leaves this to the server's own hooks, which uvicorn does not have."""
+    for file in Path(folder).glob("gauge_livesum_*.db") if os.name == "posix" else ():
+        with contextlib.suppress(OSError, ValueError, OverflowError):
+            try:
+                os.kill(int(file.stem.rpartition("_")[2]), 0)
+            except ProcessLookupError:
+                file.unlink()
+
+
 class Metrics(Output):
     counts_every_exchange = True
 
@@ -124,11 +145,13 @@ class Metrics(Output):
         self.in_flight: Callable[[], tuple[int, int]] = lambda: (0, 0)
         """The exchanges under way, and their bytes."""
         self._store, self._faults = store, faults
-        self._lock = threading.Lock()
+        self._folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
+        self._next_sweep = 0.0
         self._reported: dict[Any, int] = {}
         self._registry = CollectorRegistry()
         self._instruments = [_shared()]
-        if os.environ.get("PROMETHEUS_MULTIPROC_DIR"):
+        if self._folder:
+            renew_after_fork(self._forget_levels)
             self._registry.register(_Selection(multiprocess.MultiProcessCollector(None), _OURS))  # type: ignore[no-untyped-call]
         else:
             self._instruments.append(_Instruments(self._registry))
@@ -137,11 +160,15 @@ class Metrics(Output):
 
     def send(self, stored: Stored, origin: Origin) -> None:
         fields = stored.fields()
-        for instruments in self._instruments:
-            instruments.observe(fields)
+        with _counting:
+            for instruments in self._instruments:
+                instruments.observe(fields)
 
     def refresh(self) -> None:
-        with self._lock:
+        with _counting:
+            if self._folder and monotonic() >= self._next_sweep:
+                self._next_sweep = monotonic() + _SWEEP_SECONDS
+                _remove_gauges_of_dead_workers(self._folder)
             held = self._store.held
             levels = (held.records, held.bytes, *self.in_flight())
             for instruments in self._instruments:
@@ -152,8 +179,14 @@ class Metrics(Output):
                     self._move(gauge, level)
 
     def text(self) -> bytes:
-        self.refresh()
-        return generate_latest(self._registry)
+        with _scraping:
+            self._next_sweep = 0.0
+            self.refresh()
+            return generate_latest(self._registry)
+
+    def _forget_levels(self) -> None:
+        """In multi-process mode, a child's values begin at 0."""
+        self._reported = {metric: value for metric, value in self._reported.items() if isinstance(metric, Counter)}
 
     def _move(self, metric: Counter | Gauge, value: int) -> None:
         """By the difference, so that the figures of several recorders add up."""

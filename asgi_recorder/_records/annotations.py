@@ -15,7 +15,18 @@ def take_config(values: dict[str, Any]) -> bytes | None:
     """Takes out the value that describes a model's group rather than the exchange."""
     if not isinstance(values.get("config"), dict):
         return None
-    return shorten(jsonlib.dumps(values.pop("config")), MAX_CONFIG_BYTES)
+    return shorten(_written(values.pop("config"), 2), MAX_CONFIG_BYTES)
+
+
+def _written(value: Any, depth: int) -> bytes:
+    """Writing runs the host's own `__str__`, which may raise. A note then stands for that value alone."""
+    try:
+        return jsonlib.dumps(value)
+    except Exception as error:
+        if depth and type(value) is dict and all(type(key) is str for key in value):
+            members = (b"%s:%s" % (jsonlib.dumps(key), _written(item, depth - 1)) for key, item in list(value.items()))
+            return b"{%s}" % b",".join(members)
+        return jsonlib.dumps(f"[unwritable {type(value).__name__}: {type(error).__name__}]")
 
 
 class Annotations:
@@ -33,7 +44,7 @@ class Annotations:
 
     def _add(self, key: str, value: Any, reserve: Callable[[int], bool]) -> None:
         key = key[:MAX_LABEL_CHARS]
-        data = cut_media(jsonlib.dumps({key: value}))
+        data = cut_media(_written({key: value}, 2))
         others = self.size - len(self._members.get(key, b""))
         if others + len(data) > self._limit:
             # Room is left for the small values that tend to follow a large one.

@@ -13,6 +13,7 @@ from asgi_recorder._dialects.base import Dialect
 from asgi_recorder._folding.fold import Delta
 from asgi_recorder._folding.stream import StreamFolder
 from asgi_recorder._records.captured import Decoded, Headers
+from asgi_recorder._records.credentials import fields
 from asgi_recorder._records.headers import header_text
 from asgi_recorder._wire.clip import Clip
 from asgi_recorder._wire.decompress import PIECE_BYTES, Decompressor, Undecodable
@@ -55,6 +56,7 @@ class BodyReader:
         self._undecodable = ""
         self._read_until = 0.0
         self._first_token_at: float | None = None
+        self._first_fragments = 0
 
     @property
     def size(self) -> int:
@@ -107,19 +109,24 @@ class BodyReader:
         """The body so far, within the limit."""
         if folder := self._folder:
             value = folder.reply()
-            data = b"" if value is None else value.encode(errors="replace") if isinstance(value, str) else None
-            data = cut_media(jsonlib.dumps(value) if data is None else data)
-            is_cut = folder.truncated
+            if isinstance(value, dict):
+                secrets = fields.remove(value)
+                data = jsonlib.dumps(value)
+            else:
+                data, secrets = fields.remove_from_text((value or "").encode(errors="replace"))
+            data, is_cut = cut_media(data), folder.truncated
         else:
-            data = self._clip.content() + self._start + self._cutter.peek()
-            value = jsonlib.loads_object(data)
+            data, value, secrets = fields.parse_and_remove(self._clip.content() + self._start + self._cutter.peek())
             is_cut = self._clip.skipped > 0
         if self._undecodable and not self._started:
             data = f"[undecodable: {self._received} bytes of {self._encoding}; {self._undecodable}]".encode()
-        body = shorten(data, self._limit), value, is_cut or self._has_hole or len(data) > self._limit, self._received
-        if folder:
-            return Decoded(*body, True, folder.signals.closed, folder.signals.error, self._first_token_at)
-        return Decoded(*body, not self._started and any(self._verdicts(b"")))
+        is_cut = is_cut or self._has_hole or len(data) > self._limit
+        body = shorten(data, self._limit), value, is_cut, self._received, secrets
+        if not folder:
+            return Decoded(*body, not self._started and any(self._verdicts(b"")), has_gap=self._stopped)
+        signals = folder.signals
+        timing = self._first_token_at, signals.fragments > max(1, self._first_fragments)
+        return Decoded(*body, True, signals.closed, signals.error, *timing, signals.has_gap or self._stopped)
 
     def _read_backlog(self, deadline: float) -> None:
         try:
@@ -159,7 +166,7 @@ class BodyReader:
                 self._folder.finish()
             signals.on_delta = None
             if signals.has_token and self._first_token_at is None:
-                self._first_token_at = self._read_until
+                self._first_token_at, self._first_fragments = self._read_until, signals.fragments
         else:
             data = self._transcoder.decode(data, last).encode() if self._transcoder else data
             self._clip.add(self._cutter.feed(data, last))
@@ -195,6 +202,7 @@ class BodyReader:
         if self._folder:
             self._fold_limit = 0  # text after a hole would be untrue
             self._folder.set_limit(0)
+            self._folder.signals.has_gap = True
             self._folder.feed_after_gap(end)
         else:
             self._clip.add(self._cutter.feed(b"", last=True))

@@ -6,7 +6,10 @@ from asgi_recorder._dialects.base import Dialect
 from asgi_recorder._records import errors
 from asgi_recorder._records.body_reader import BodyReader
 from asgi_recorder._records.captured import Captured, Decoded
+from asgi_recorder._records.credentials.find import long_enough
+from asgi_recorder._records.credentials.scrub import without_secrets
 from asgi_recorder._records.headers import header_fields
+from asgi_recorder._records.outcome import outcome_of, speed_of
 from asgi_recorder._records.record import MAX_LABEL_CHARS, Stored, label
 from asgi_recorder._runtime.process import process
 from asgi_recorder._wire.shorten import shorten
@@ -15,27 +18,14 @@ _NOT_YET_KNOWN = dict.fromkeys(("duration_ms", "ttft_ms", "usage", "tokens_per_s
 
 
 def build_record(captured: Captured, limit: int) -> Stored:
-    dialect, status = dialect_for_path(captured.path), captured.status
+    dialect = dialect_for_path(captured.path)
     request, response = _decode(captured, dialect, limit)
     found = facts(dialect, response.value)
     model = dialect.requested_model(captured.path, request.value if type(request.value) is dict else {})
 
-    # A client that has every promised byte may hang up before the app sends its last, empty message.
-    has_sent_its_length = captured.response_headers.get(b"content-length") == b"%d" % response.received
-    is_whole = captured.is_complete or has_sent_its_length or response.closed
-    error = response.error
-    if status >= 400:
-        is_plain = not response.data.lstrip().startswith(b"{")
-        error = (captured.exception if is_plain else None) or errors.from_body(response.data, status)
-    elif not is_whole:
-        error = error or captured.exception
-
+    state, status, error = outcome_of(captured, response, dialect)
     duration = captured.end_time and captured.end_time - captured.start_time
     ttft = response.first_token_at and response.first_token_at - captured.start_time
-    state = "in_flight" if duration is None else "failed" if error else "completed" if is_whole else "disconnected"
-    if duration is not None and not status:
-        status = 500 if error else 408
-    tokens = found.usage and found.usage.get("output_tokens")
     fields = {
         "id": captured.id,
         "model": label(model or found.model or "unknown"),
@@ -56,11 +46,13 @@ def build_record(captured: Captured, limit: int) -> Stored:
         "duration_ms": _milliseconds(duration),
         "ttft_ms": _milliseconds(ttft),
         "usage": found.usage,
-        "tokens_per_second": None if duration is None else _speed(dialect, response, tokens, ttft, duration),
+        "tokens_per_second": captured.end_time and speed_of(response, dialect, found.usage, captured.end_time),
         "finish_reason": found.finish_reason and label(found.finish_reason),
     }
     body = None if status >= 400 else response.data
-    return Stored(fields, request.data, body, error and shorten(error, limit), captured.annotations, captured.config)
+    stored = Stored(fields, request.data, body, error and shorten(error, limit), captured.annotations, captured.config)
+    secrets = long_enough((*captured.secrets, *request.secrets, *response.secrets))
+    return without_secrets(stored, secrets, limit) if secrets else stored
 
 
 def without_bodies(stored: Stored) -> Stored:
@@ -100,11 +92,3 @@ def _url(root: str | None, path: str) -> str:
 
 def _milliseconds(seconds: float | None) -> float | None:
     return None if seconds is None else round(seconds * 1000, 3)
-
-
-def _speed(dialect: Dialect, response: Decoded, tokens: object, ttft: float | None, duration: float) -> float | None:
-    """Tokens after the first over the time after the first, or else what the server measured."""
-    if isinstance(tokens, int) and 1 < tokens < 2**63 and ttft and duration > ttft:
-        return round((tokens - 1) / (duration - ttft), 2)
-    speed = dialect.reported_speed(response.value) if type(response.value) is dict else None
-    return round(float(speed), 2) if isinstance(speed, int | float) and 0 < speed < 2**63 else None

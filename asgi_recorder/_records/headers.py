@@ -1,4 +1,4 @@
-"""The few headers and query parameters that are kept. Everything else, credentials above all, is dropped at once."""
+"""The few headers and query parameters that are kept."""
 
 import re
 from collections.abc import Collection
@@ -6,22 +6,43 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from asgi_recorder._dialects import DIALECTS
-from asgi_recorder._records.record import MAX_LABEL_CHARS, label
+from asgi_recorder._records.credentials.find import MAX_QUERY_BYTES, is_credential
+from asgi_recorder._records.record import MAX_HEADER_CHARS, MAX_LABEL_CHARS, header_value, label
 
 MAX_VALUE_BYTES = MAX_LABEL_CHARS + 1
+CREDENTIAL = b"credential"
 
 _FOR_CORRELATION = (b"x-correlation-id", b"x-request-id")
 _FOR_FIELDS = (*_FOR_CORRELATION, b"user-agent", b"x-request-origin", b"traceparent", b"content-encoding")
-_MAX_QUERY_BYTES = 8192
+_MAX_REMEMBERED_NAMES = 512
+_MAX_NAME_BYTES = 128
 _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
 RESPONSE_HEADERS = frozenset((*_FOR_CORRELATION, b"content-type", b"content-encoding", b"content-length"))
 
 
-def request_headers() -> frozenset[bytes]:
-    """Those of every dialect are kept on every path, since gateways pass them from one API to another."""
-    for_replay = [name.encode() for dialect in DIALECTS.values() for name in dialect.headers]
-    return frozenset((*_FOR_FIELDS, b"content-type", *for_replay))
+class RequestHeaders(dict[bytes, bytes | None]):
+    """For a header's name in any case: the name to keep it under, or `CREDENTIAL`, or `None` to drop it."""
+
+    def __init__(self) -> None:
+        # Those of every dialect are kept on every path, since gateways pass them from one API to another.
+        self._lists = {name.encode() for dialect in DIALECTS.values() for name in dialect.headers}
+        self._kept = {*_FOR_FIELDS, b"content-type", *self._lists}
+
+    def __missing__(self, name: bytes) -> bytes | None:
+        lower = name[-_MAX_NAME_BYTES:].lower()
+        use = lower if lower in self._kept else CREDENTIAL if is_credential(lower.decode("latin-1")) else None
+        if len(self) >= _MAX_REMEMBERED_NAMES:
+            self.clear()
+        if len(name) <= _MAX_NAME_BYTES:
+            self[name] = use
+        return use
+
+    def value_to_keep(self, name: bytes, earlier: bytes | None, value: bytes) -> bytes:
+        """For one that is long or repeated. A replay needs all of a dialect's header."""
+        if name not in self._lists:
+            return value[:MAX_VALUE_BYTES]
+        return (value if earlier is None else b"%s, %s" % (earlier, value))[: MAX_HEADER_CHARS + 1]
 
 
 def query_names() -> tuple[str, ...]:
@@ -29,7 +50,7 @@ def query_names() -> tuple[str, ...]:
 
 
 def pick_query(query: bytes, names: Collection[str]) -> dict[str, str] | None:
-    text = query[:_MAX_QUERY_BYTES].decode("latin-1")
+    text = query[:MAX_QUERY_BYTES].decode("latin-1")
     if not any(map(text.__contains__, names)):
         return None
     return {name: label(value) for name, value in parse_qsl(text) if name in names}
@@ -42,7 +63,11 @@ def header_fields(request: dict[bytes, bytes], response: dict[bytes, bytes]) -> 
     return {
         "user_agent": header_text(request.get(b"user-agent", b"")),
         "origin": header_text(request.get(b"x-request-origin", b"")),
-        "headers": {name.decode(): header_text(value) for name, value in request.items() if name not in _FOR_FIELDS},
+        "headers": {
+            name.decode(): header_value(value.decode(errors="replace"))
+            for name, value in request.items()
+            if name not in _FOR_FIELDS
+        },
         "correlation_id": header_text(ids[0]) if ids else None,
         "trace_id": trace[1].decode() if trace else None,
     }

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from asgi_recorder._common import jsonlib
-from asgi_recorder._dialects import dialect_for_path, facts
+from asgi_recorder._dialects import dialect_for_path, dialect_named, facts, reported_error
 from asgi_recorder._records.record import JSONL_VERSION, Record
 
 _BODIES = ("request", "response", "error")
@@ -69,6 +69,10 @@ def read_record(fields: Any) -> Record:
         found = facts(dialect, jsonlib.loads_object(record.response or ""))
         record.usage, record.finish_reason = record.usage or found.usage, record.finish_reason or found.finish_reason
     if "state" not in known:
+        if not record.error and (
+            error := reported_error(dialect_named(record.api), jsonlib.loads_object(record.response or ""))
+        ):
+            record.error = jsonlib.dumps(error).decode()
         has_failed = record.error or record.status_code >= 400
         record.state = "failed" if has_failed else "completed" if record.status_code else "in_flight"
     return record

@@ -15,7 +15,8 @@ STATES = ("in_flight", "completed", "failed", "disconnected")
 DIRECTIONS = ("inbound", "outbound")
 
 MAX_LABEL_CHARS = 256
-"""Model names, user agents, header values and other short texts are cut to this."""
+"""Model names, user agents and other short texts are cut to this."""
+MAX_HEADER_CHARS = 4096
 JSONL_VERSION = 1
 MAX_CONFIG_BYTES = 8 * 1024
 HEAVY_BYTES = 256 * 1024
@@ -81,8 +82,13 @@ _FIELDS = tuple(item.name for item in dataclasses.fields(Record))
 _values = operator.attrgetter(*_FIELDS)
 
 
-def label(text: str) -> str:
-    return jsonlib.fix_surrogates(text if len(text) <= MAX_LABEL_CHARS else text[: MAX_LABEL_CHARS - 3] + "...")
+def label(text: str, limit: int = MAX_LABEL_CHARS) -> str:
+    return jsonlib.fix_surrogates(text if len(text) <= limit else text[: limit - 3] + "...")
+
+
+def header_value(text: str) -> str:
+    """Only plain text may be long, so that a record's fields fit a line of the feed once JSON has escaped them."""
+    return label(text, MAX_HEADER_CHARS if text.isascii() and text.isprintable() else MAX_LABEL_CHARS)
 
 
 def preview_of(api: str, request: bytes | str) -> str:
@@ -137,7 +143,7 @@ class Stored:
         if limit is not None:
             _check_types(record)
             if len(jsonlib.dumps(fields)) > _MAX_FIELD_BYTES // 2:
-                fields = {name: _bounded(value) for name, value in fields.items()}
+                fields = {name: _bounded(name, value) for name, value in fields.items()}
             fields["model"] = label(record.model)
             fields["truncated"] = record.truncated or any(len(body) > limit for body in bodies if body)
             bodies = [body and shorten(body, limit) for body in bodies]
@@ -191,10 +197,13 @@ def _to_bytes(body: Any) -> bytes | None:
         return jsonlib.fix_surrogates(body).encode()
 
 
-def _bounded(value: Any) -> Any:
+def _bounded(name: str, value: Any) -> Any:
     if isinstance(value, str):
         return label(value)
-    return jsonlib.loads(shorten(jsonlib.dumps(value), _MAX_FIELD_BYTES)) if isinstance(value, dict | list) else value
+    if name == "headers" and isinstance(value, dict):
+        value = {key: header_value(item) if isinstance(item, str) else item for key, item in value.items()}
+    limit = 5 * MAX_HEADER_CHARS if name == "headers" else _MAX_FIELD_BYTES
+    return jsonlib.loads(shorten(jsonlib.dumps(value), limit)) if isinstance(value, dict | list) else value
 
 
 _TYPES: tuple[tuple[tuple[str, ...], Any], ...] = (

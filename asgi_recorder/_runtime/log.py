@@ -12,7 +12,7 @@ class Faults:
     """Counts what was lost, by cause."""
 
     def __init__(self) -> None:
-        self.counts: dict[str, int] = {"redact": 0, "internal": 0}
+        self.counts: dict[str, int] = {"redact": 0, "internal": 0, "backlog": 0}
         self._logged: set[tuple[str, type]] = set()
 
     def count(self, cause: str, records: int = 1) -> None:

@@ -1,16 +1,37 @@
-"""This process's name and its records' ids. Both are new after a fork, as under gunicorn's `--preload`."""
+"""This process's name and its records' ids, and what is made anew after a fork, as under gunicorn's `--preload`."""
 
 import itertools
 import os
 import secrets
 import socket
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+_renewals: "weakref.WeakKeyDictionary[object, Callable[[Any], None]]" = weakref.WeakKeyDictionary()
+
+
+def renew_after_fork(method: Callable[[], None]) -> None:
+    """Has a forked child call this method, for as long as its object lives. One method for each object.
+
+    A child has none of its parent's threads, so their locks may stay held and their work half done.
+    """
+    assert isinstance(method, MethodType)
+    _renewals[method.__self__] = method.__func__
+
+
+def _renew_all() -> None:
+    for owner, renew in list(_renewals.items()):
+        renew(owner)
 
 
 class _Process:
     def __init__(self) -> None:
-        self.renew()
+        self._renew()
+        renew_after_fork(self._renew)
 
-    def renew(self) -> None:
+    def _renew(self) -> None:
         self.prefix = secrets.token_hex(6)
         self.name = f"{socket.gethostname()}:{os.getpid()}"
         self.ids = map(f"{self.prefix}-".__add__, map(repr, itertools.count(1)))
@@ -19,4 +40,4 @@ class _Process:
 process = _Process()
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=process.renew)
+    os.register_at_fork(after_in_child=_renew_all)

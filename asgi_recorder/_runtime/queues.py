@@ -1,43 +1,41 @@
 """A bounded queue with a thread of its own, which writes records in batches."""
 
-import atexit
+import multiprocessing
 import threading
-import time
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
-from asgi_recorder._runtime.log import Faults, logger
+from asgi_recorder._runtime.backlogs import Backlog, flush_at_exit_of_pool_worker
+from asgi_recorder._runtime.log import Faults
+from asgi_recorder._runtime.process import renew_after_fork
 
 T = TypeVar("T")
-
-FLUSH_SECONDS = 5.0
 
 _MAX_QUEUE_BYTES = 32 * 2**20
 _BATCH_BYTES = 1024 * 1024
 _LINGER_SECONDS = 0.05
 _IDLE_SECONDS = 5.0
 
-_queues: "weakref.WeakSet[WriteQueue[Any]]" = weakref.WeakSet()
 
-
-class WriteQueue(Generic[T]):
+class WriteQueue(Backlog, Generic[T]):
     """When it is full, new records are dropped, and counted under `name`."""
 
     def __init__(self, name: str, write: Callable[[list[T]], None], faults: Faults, max_bytes: int) -> None:
-        self.name, self._write, self._faults = name, write, faults
+        super().__init__(name)
+        self._write, self._faults = write, faults
         self._max_bytes = min(max_bytes, _MAX_QUEUE_BYTES)
+        faults.count(name, 0)
+        self._empty()
+        renew_after_fork(self._empty)
+
+    def _empty(self) -> None:
+        """What waits at a fork is the parent's to write."""
         self._queue: deque[tuple[T, int]] = deque()
         self._changed = threading.Condition()
         self._write_now = threading.Event()
         self._thread: threading.Thread | None = None
-        self._accepted = self._written = 0
-        self._bytes = 0
-        faults.count(self.name, 0)
-        atexit.unregister(_flush_at_exit)
-        atexit.register(_flush_at_exit)
-        _queues.add(self)
+        self._accepted = self._written = self._bytes = 0
 
     @property
     def queued(self) -> int:
@@ -56,7 +54,6 @@ class WriteQueue(Generic[T]):
             return True
 
     def flush(self, timeout: float) -> bool:
-        """Waits until all that is queued now has been written."""
         with self._changed:
             due = self._accepted
             if self._written < due:
@@ -64,6 +61,7 @@ class WriteQueue(Generic[T]):
             return self._changed.wait_for(lambda: self._written >= due, timeout)
 
     def _wake_thread(self) -> None:
+        flush_at_exit_of_pool_worker()
         if self._thread and self._thread.is_alive():
             self._changed.notify_all()
         else:
@@ -76,7 +74,8 @@ class WriteQueue(Generic[T]):
                 if not self._changed.wait_for(lambda: self._queue, _IDLE_SECONDS):
                     self._thread = None
                     return
-            self._write_now.wait(_LINGER_SECONDS)  # waking once for many records costs far less
+            # Waking once for many records costs far less. But a pool may kill its workers as soon as a task is done.
+            self._write_now.wait(0 if multiprocessing.current_process().daemon else _LINGER_SECONDS)
             self._write_now.clear()
             while self._write_batch() >= _BATCH_BYTES:
                 pass
@@ -97,16 +96,3 @@ class WriteQueue(Generic[T]):
             self._written += len(items)
             self._changed.notify_all()
         return size
-
-
-def flush_all(queues: Iterable[WriteQueue[Any]]) -> None:
-    """At shutdown: waits a few seconds at most, and says what is left."""
-    deadline = time.monotonic() + FLUSH_SECONDS
-    for queue in list(queues):
-        if not queue.flush(deadline - time.monotonic()):
-            logger.error("asgi-recorder: %d records were still waiting for %s at shutdown.", queue.queued, queue.name)
-            _queues.discard(queue)
-
-
-def _flush_at_exit() -> None:
-    flush_all(_queues)

@@ -16,7 +16,7 @@ from asgi_recorder._records.filters import Filter
 from asgi_recorder._records.record import HEAVY_BYTES, Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import SLICE_SECONDS, Pace
-from asgi_recorder._runtime.process import process
+from asgi_recorder._runtime.process import process, renew_after_fork
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.base import SMALL_BYTES, Cursor, Held, Key, RecordStore, Row
@@ -39,24 +39,36 @@ class MemoryStore(RecordStore):
         self._body_limit = settings.body_limit
         self._hub, self._worker, self._faults = hub, worker, faults
         self._serial = next(_serials)
+        self._evicted = self._deletions = 0
+        self._max_unnumbered = settings.max_records if settings.max_records <= _MAX_UNNUMBERED else 0
+        most_waiting = _BATCH + self._max_unnumbered
+        self._batch_below = -1 if settings.max_age else settings.max_bytes - most_waiting * SMALL_BYTES
+        self._empty()
+        renew_after_fork(self._after_fork)
+
+    def _empty(self) -> None:
         self._lock = threading.Lock()
         self._entries: OrderedDict[int, Entry] = OrderedDict()
         self._seqs: dict[str, int] = {}
         self._by_model: dict[str, OrderedDict[int, None]] = {}
         self._deadlines: dict[int, float] = {}
         self._timer: threading.Timer | None = None
-        self._bytes = self._evicted = self._last_seq = self._deletions = 0
+        self._bytes = self._last_seq = 0
         self._shrunk_until = 0
         """No entry up to this number would shrink if it were read."""
         # Small exchanges wait in two steps, so that one which nobody reads costs little. They are packed a batch at a
         # time, while the processor's caches are warm, and get numbers and index entries when somebody looks.
         self._batch: list[tuple[Any, ...]] = []
-        self._unnumbered: deque[bytes] = deque(maxlen=settings.max_records)
+        self._unnumbered: deque[bytes] = deque(maxlen=self._max_records)
         self._unnumbered_count = 0
         """It counts also those that `maxlen` has evicted."""
-        self._max_unnumbered = settings.max_records if settings.max_records <= _MAX_UNNUMBERED else 0
-        most_waiting = _BATCH + self._max_unnumbered
-        self._batch_below = -1 if settings.max_age else settings.max_bytes - most_waiting * SMALL_BYTES
+
+    def _after_fork(self) -> None:
+        """A child keeps its parent's records, unless another thread was changing them."""
+        if self._lock.acquire(blocking=False):
+            self._lock, self._timer = threading.Lock(), None
+        else:
+            self._empty()
 
     def add(self, entry: Entry, may_block: bool = False) -> bool:
         self._number_waiting()
@@ -255,6 +267,7 @@ class MemoryStore(RecordStore):
                 while self._entries and self._deadlines[oldest := next(iter(self._entries))] <= now:
                     self._remove(oldest)
                     self._evicted += 1
+                self._set_timer()
 
     @staticmethod
     def _on_timer(reference: "weakref.ref[MemoryStore]") -> None:

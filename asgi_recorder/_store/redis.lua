@@ -10,7 +10,9 @@ local records, index, models, meta, writer = KEYS[1], KEYS[2], KEYS[3], KEYS[4],
 local action, known_epoch, known_seq, new_epoch = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
 local max_records, max_bytes = tonumber(ARGV[5]), tonumber(ARGV[6])
 local max_per_model, max_age_ms = tonumber(ARGV[7]), tonumber(ARGV[8])
-local FIRST_ARGUMENT, WRITER_SECONDS = 9, 86400
+local FIRST_ARGUMENT, WRITER_SECONDS, RECORD_OVERHEAD = 9, 86400, 1500
+-- Shares of the server's maxmemory: how full we let it get, and how much of it we keep all the same.
+local HIGH_MARK, OUR_SHARE = 0.8, 0.1
 
 local time = redis.call("TIME")
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -20,21 +22,71 @@ local function number(position) return tonumber(saved[position]) or 0 end
 local seq, ms, bytes, evicted, dropped, deletes = number(2), number(3), number(4), number(5), number(6), number(7)
 local changed = false
 
--- The keys expire with max_age, and a server short of memory may evict any of them.
-if not epoch or redis.call("EXISTS", records, index, models) < 3 then
-  if redis.call("EXISTS", records, index, models) > 0 then redis.call("DEL", records, index, models) end
+local function whole(value) return string.format("%.0f", value) end
+local function model_member(model, number) return string.format("%s %016.0f", model, number) end
+local function parts_of(member) return string.match(member, "^(%d+%-(%d+)) (%d+) (%w+)$") end
+local function failed_with(reply, word) return type(reply) == "table" and string.find(reply.err or "", word) end
+
+local function set_expiry()
+  for _, key in ipairs({ records, index, models }) do
+    if max_age_ms > 0 then redis.call("PEXPIRE", key, whole(max_age_ms)) else redis.call("PERSIST", key) end
+  end
+end
+
+-- A full server refuses what takes memory only if the script has written nothing before. So that is asked first.
+local batch = action == "add" and tonumber(ARGV[FIRST_ARGUMENT])
+local is_new_batch = batch and batch > (tonumber(redis.call("GET", writer)) or 0)
+local is_full = is_new_batch and failed_with(redis.pcall("HINCRBY", meta, "seq", 0), "OOM")
+-- This write changes nothing. It lets the others through on a full server, and a replica refuses it.
+local is_primary = not failed_with(redis.pcall("HDEL", meta, "none"), "READONLY")
+
+local function rebuild_index()
+  local model_of, after = {}, "-"
+  for _, member in ipairs(redis.call("ZRANGE", models, 0, -1)) do
+    local model, number = string.match(member, "^(%w+) (%d+)$")
+    model_of[tonumber(number)] = model
+  end
+  repeat
+    local page = redis.call("XRANGE", records, after, "+", "COUNT", 8)
+    for _, entry in ipairs(page) do
+      local number, size = tonumber(string.match(entry[1], "%d+$")), RECORD_OVERHEAD
+      for position = 2, #entry[2], 2 do size = size + #entry[2][position] end
+      redis.call("ZADD", index, whole(number), entry[1] .. " " .. size .. " " .. (model_of[number] or "0"))
+      after = "(" .. entry[1]
+    end
+  until #page == 0
+end
+
+local function rebuild_from_index()
+  bytes = 0
+  for _, member in ipairs(redis.call("ZRANGE", index, 0, -1)) do
+    local id, number, size, model = parts_of(member)
+    redis.call("ZADD", models, 0, model_member(model, number))
+    seq, ms, bytes = math.max(seq, number), math.max(ms, string.match(id, "^%d+")), bytes + size
+  end
+end
+
+-- The keys expire with max_age, and a server short of memory may evict any of them. The stream gives the others.
+if redis.call("XLEN", records) == 0 then
+  if redis.call("EXISTS", index, models) > 0 then
+    evicted = evicted + redis.call("ZCARD", index)
+    redis.call("DEL", index, models)
+  end
   changed, bytes = bytes > 0, 0
+elseif not epoch or redis.call("EXISTS", index, models) < 2 then
+  if redis.call("EXISTS", index) == 0 then rebuild_index() end
+  rebuild_from_index()
+  set_expiry()
+  if not epoch and known_epoch ~= "" then epoch, deletes = known_epoch, now end
+  changed = true
 end
 -- A server that came back from an old snapshot would give out the same numbers again.
 if not epoch or (epoch == known_epoch and seq < known_seq) then
   epoch, changed = new_epoch, true
 end
 
-local function whole(value) return string.format("%.0f", value) end
-local function model_member(model, number) return string.format("%s %016.0f", model, number) end
-
 local function remove(member)
-  local id, number, size, model = string.match(member, "^(%d+%-(%d+)) (%d+) (%w+)$")
+  local id, number, size, model = parts_of(member)
   redis.call("XDEL", records, id)
   redis.call("ZREM", index, member)
   redis.call("ZREM", models, model_member(model, number))
@@ -71,21 +123,32 @@ local function add(size, model, fields)
   end
 end
 
-if action == "add" and tonumber(ARGV[FIRST_ARGUMENT]) > (tonumber(redis.call("GET", writer)) or 0) then
-  -- First, since a server that is out of memory refuses a script only at its first write.
-  redis.call("SET", writer, ARGV[FIRST_ARGUMENT], "EX", WRITER_SECONDS)
+-- The bytes that our records may take once a batch of `incoming` bytes is in, so that the host's own writes find room.
+local function room_with(incoming)
+  local room, info = is_full and bytes - incoming or max_bytes, redis.pcall("INFO", "memory")
+  local limit = type(info) == "string" and tonumber(string.match(info, "maxmemory:(%d+)")) or 0
+  if limit > 0 then
+    local spare = HIGH_MARK * limit - string.match(info, "used_memory:(%d+)")
+    room = math.min(room, math.max(OUR_SHARE * limit, bytes + spare))
+  end
+  return math.max(room, incoming)
+end
+
+if is_new_batch then
+  local entries, incoming, position = {}, 0, FIRST_ARGUMENT + 2
+  while position <= #ARGV do
+    local last = position + 2 + ARGV[position + 2]
+    table.insert(entries, { ARGV[position], ARGV[position + 1], { unpack(ARGV, position + 3, last) } })
+    incoming, position = incoming + ARGV[position], last + 1
+  end
+  if is_full and bytes < incoming then return redis.error_reply("OOM none of our records is left to make room") end
+  max_bytes = math.min(max_bytes, room_with(incoming))
+  redis.call("SET", writer, batch, "EX", WRITER_SECONDS)
   -- Records that overflowed a writer's queue leave a gap in the numbers, which is how subscribers learn of them.
   local lost = tonumber(ARGV[FIRST_ARGUMENT + 1])
   seq, dropped, changed = seq + lost, dropped + lost, true
-  local position = FIRST_ARGUMENT + 2
-  while position <= #ARGV do
-    local last = position + 2 + ARGV[position + 2]
-    add(ARGV[position], ARGV[position + 1], { unpack(ARGV, position + 3, last) })
-    position = last + 1
-  end
-  for _, key in ipairs({ records, index, models }) do
-    if max_age_ms > 0 then redis.call("PEXPIRE", key, whole(max_age_ms)) else redis.call("PERSIST", key) end
-  end
+  for _, entry in ipairs(entries) do add(unpack(entry)) end
+  set_expiry()
 elseif action == "delete" then
   for position = FIRST_ARGUMENT, #ARGV do remove_seq(ARGV[position]) end
   deletes, changed = deletes + 1, true
@@ -97,4 +160,4 @@ if changed then
     "evicted", whole(evicted), "dropped", whole(dropped), "deletes", whole(deletes))
 end
 local first_seq = oldest and tonumber(string.match(oldest, "^%d+%-(%d+)")) or seq + 1
-return { epoch, seq, ms, first_seq, redis.call("ZCARD", index), bytes, evicted, dropped, deletes, now }
+return { is_primary and 1 or 0, epoch, seq, ms, first_seq, redis.call("ZCARD", index), bytes, evicted, dropped, deletes, now }

@@ -20,6 +20,7 @@ from asgi_recorder._records.filters import Filter
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.log import Faults, logger
 from asgi_recorder._runtime.loops import Pace, result_of
+from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._runtime.queues import WriteQueue
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
@@ -78,15 +79,20 @@ class RedisStore(RecordStore):
     queue: WriteQueue[Stored]
 
     def __init__(self, settings: Settings, hub: Hub, worker: Worker, faults: Faults) -> None:
-        self._stream = RedisStream(settings.redis_url or "", settings)
-        self._copy = _Copy(settings, hub, worker, faults)
-        self._hub, self._worker, self._faults = hub, worker, faults
+        self._settings, self._hub, self._worker, self._faults = settings, hub, worker, faults
         self.queue = WriteQueue("redis", self._write, faults, settings.max_bytes)
+        self._start()
+        renew_after_fork(self._start)
+
+    def _start(self) -> None:
+        self._stream = RedisStream(self._settings.redis_url or "", self._settings)
+        self._copy = _Copy(self._settings, self._hub, self._worker, self._faults)
         self._waiting: dict[str, Stored] = {}
         """The records in the queue, which have no number yet."""
         self._batches = itertools.count(1)
-        self._reported_lost = 0
+        self._reported_lost = self._faults.counts["redis"]
         self._reading = threading.Lock()
+        self._writing = threading.Lock()
         self._starting = threading.Lock()
         self._follower: threading.Thread | None = None
         self._reader = ThreadPoolExecutor(1, "asgi-recorder redis reader")
@@ -129,7 +135,8 @@ class RedisStore(RecordStore):
         return list(rows.values())
 
     async def delete(self, ids: Collection[str]) -> bool:
-        return not self.degraded and await result_of(self._reader.submit(self._delete, ids))
+        """It is tried also while writes fail, since that is how a full server gets room."""
+        return "reading" not in self._failing and await result_of(self._reader.submit(self._delete, ids))
 
     @property
     def deletions(self) -> int:
@@ -151,8 +158,6 @@ class RedisStore(RecordStore):
 
     def _write(self, records: list[Stored]) -> None:
         self._add(records)
-        for stored in records:
-            self._waiting.pop(stored.id, None)
         if self._unreported():
             self._add([])
 
@@ -165,7 +170,11 @@ class RedisStore(RecordStore):
         lost = 0 if records else self._unreported()
         while True:
             try:
-                self._stream.add(batch, records, lost)
+                with self._writing:
+                    # One that is no longer waiting has been deleted.
+                    self._stream.add(batch, [stored for stored in records if stored.id in self._waiting], lost)
+                    for stored in records:
+                        self._waiting.pop(stored.id, None)
                 break
             except Exception as error:
                 self._set_health("writing", error)
@@ -182,12 +191,17 @@ class RedisStore(RecordStore):
         self._update_copy()
 
     def _delete(self, ids: Collection[str]) -> bool:
-        self._refresh(time.monotonic())  # a record must have its number before it can be deleted
-        try:
-            self._stream.delete(self._copy.seqs_of(ids))
-        except Exception as error:
-            self._set_health("reading", error)
-            return False
+        with self._writing:  # so that each record either has its number, or has yet to be sent
+            self._update_copy()
+            if "reading" in self._failing:
+                return False
+            try:
+                self._stream.delete(self._copy.seqs_of(ids))
+            except Exception as error:
+                self._set_health("reading", error)
+                return False
+            for id in ids:
+                self._waiting.pop(id, None)
         self._update_copy()
         return True
 

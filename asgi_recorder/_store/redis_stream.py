@@ -24,6 +24,7 @@ with needs_extra("redis", "redis_url"):
 
 FORMAT_VERSION = 1
 
+_SCRIPT = files(__package__).joinpath("redis.lua").read_bytes()
 _TIMEOUT_SECONDS = 2.0
 _WAIT_MILLISECONDS = 1000
 _PAGE_BYTES = 2 * 2**20
@@ -63,7 +64,7 @@ class RedisStream:
             # Neither the URL nor the client's words about it: both may hold the password.
             raise ValueError("asgi-recorder: redis_url must be a valid redis://, rediss:// or unix:// URL") from None
         pool.connection_kwargs["decode_responses"] = False
-        self._script = self._client.register_script(files(__package__).joinpath("redis.lua").read_bytes())
+        self._script = self._client.register_script(_SCRIPT)
         self._prefix = f"{settings.redis_prefix}:v{FORMAT_VERSION}"
         self._name = secrets.token_hex(4)
         age = math.ceil((settings.max_age or 0) * 1000)
@@ -86,7 +87,8 @@ class RedisStream:
         return self._run("add", *arguments)
 
     def delete(self, seqs: list[int]) -> None:
-        for start in range(0, len(seqs), 5 * _PAGE_RECORDS):
+        """With none, it still counts as a deletion, which may have been of records in flight."""
+        for start in range(0, len(seqs) or 1, 5 * _PAGE_RECORDS):
             self._run("delete", *seqs[start : start + 5 * _PAGE_RECORDS])
 
     def seqs(self) -> set[int]:
@@ -114,7 +116,14 @@ class RedisStream:
     def _run(self, action: str, *arguments: Any) -> State:
         names = ("records", "index", "models", "meta", f"writer:{process.prefix}.{self._name}")
         keys = [f"{self._prefix}:{name}" for name in names]
-        epoch, *numbers = self._script(keys, [action, *self._known, secrets.token_hex(6), *self._limits, *arguments])
+        is_primary = False
+        try:
+            given: list[Any] = [action, *self._known, secrets.token_hex(6), *self._limits, *arguments]
+            is_primary, epoch, *numbers = self._script(keys, given)
+        finally:
+            # After a failover, the address may lead to another server than the open connections do.
+            if not is_primary:
+                self._client.connection_pool.disconnect(inuse_connections=False)
         state = State(epoch.decode(), *numbers)
         self._known = (state.epoch, state.last_seq)
         return state

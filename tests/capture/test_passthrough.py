@@ -64,6 +64,8 @@ PARTS = [
     "_pipeline.Pipeline.accept",
     "_pipeline.build_record",
     "_records.captured.Packed",
+    "_capture.in_flight.in_request",
+    "_records.credentials.fields.remove",
     "_records.annotations.cut_media",
     "_records.errors.from_exception",
     "_records.captured.Captured.shrinks_when_read",
@@ -163,11 +165,21 @@ async def test_other_scopes_get_the_servers_own_callables(scope):
     assert seen == [(scope, print, repr)]
 
 
-async def test_headers_given_as_a_generator_are_not_used_up():
+@pytest.mark.parametrize("kind", [list, tuple, iter, lambda pairs: dict(pairs).items()])
+async def test_headers_in_any_case_and_any_iterable_are_read_and_not_used_up(kind):
     async def app(scope, receive, send):
-        await send({"type": "http.response.start", "status": 200, "headers": iter([(b"a", b"b")])})
+        seen.extend(scope["headers"])
+        await send({"type": "http.response.start", "status": 200, "headers": kind([(b"X-Request-ID", b"r")])})
+        await send({"type": "http.response.body"})
 
-    assert (await call(recorded(app)[1])).headers == {"a": "b"}
+    def with_headers(scope, receive, send):
+        return wrapped(scope | {"headers": kind(given)}, receive, send)
+
+    seen, given = [], [(b"User-Agent", b"u"), (b"Anthropic-Version", b"1")]
+    recorder, wrapped = recorded(app)
+    assert ((await call(with_headers)).headers, seen) == ({"X-Request-ID": "r"}, given)
+    (record,) = await recorder.records()
+    assert (record.user_agent, record.headers, record.correlation_id) == ("u", {"anthropic-version": "1"}, "r")
 
 
 async def test_a_message_that_an_outer_layer_edits_is_recorded_as_the_host_sent_it():

@@ -2,6 +2,7 @@ import asyncio
 import gc
 import gzip
 import json
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ import openai
 import pytest
 
 from asgi_recorder import Recorder
+from asgi_recorder._records.credentials.fields import REMOVED
 from asgi_recorder.transport import AsyncRecordingTransport, RecordingTransport
 from tests.support.asgi import CHAT, chat_reply, chat_stream, frame, host, question, read_request, text_of
 from tests.support.servers import eventually, free_port, serve
@@ -167,7 +169,7 @@ async def test_error_that_quotes_the_key_is_stored_without_it():
     http = httpx2.Client(transport=RecordingTransport(recorder, httpx2.MockTransport(fail)))
     with pytest.raises(httpx2.ConnectError, match=KEY):
         http.post(f"http://mock{CHAT}?key={KEY}", headers={"x-api-key": KEY})
-    assert error_of(await only(recorder))["message"] == f"no way to http://mock{CHAT}?key=... as ..."
+    assert error_of(await only(recorder))["message"] == f"no way to http://mock{CHAT}?key={REMOVED} as {REMOVED}"
 
 
 @pytest.mark.parametrize("library", [httpx2, httpx])
@@ -241,6 +243,17 @@ async def test_many_threads_share_one_transport():
     records = await recorder.records(state="completed")
     assert sorted(int(record.model) for record in records) == list(range(200))
     assert all(text_of(record) == record.model for record in records)
+
+
+def test_default_transport_has_tcp_keep_alive_and_the_sdks_client_follows_redirects():
+    async def app(scope, receive, send):
+        moved = host(b"{}", status=307, headers=[(b"location", CHAT.encode())])
+        await (host() if scope.get("path") == CHAT else moved)(scope, receive, send)
+
+    with serve(app) as url, openai.DefaultHttpxClient(transport=RecordingTransport(Recorder())) as http:
+        reply = http.post(f"{url}/old{CHAT}")
+        connection = reply.extensions["network_stream"].get_extra_info("socket")
+        assert reply.status_code == 200 and connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
 
 
 async def test_default_transport_still_obeys_the_proxy_variables(monkeypatch):

@@ -1,6 +1,8 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import os
+import signal
 
 import pytest
 from prometheus_client import REGISTRY
@@ -114,4 +116,9 @@ def test_in_multi_process_mode_any_worker_reports_for_all(tmp_path, workers):
 
         for _ in range(5):
             wait_until(lambda: figures() == (200, 200))
-    assert len(list(tmp_path.glob("counter_*"))) == 3
+        assert len(list(tmp_path.glob("counter_*"))) == 3
+
+        victim = wait_until(lambda: (one := server.client.get(FEED + "/stats").json()["recorder"])["records"] and one)
+        os.kill(int(victim["instance"].rpartition(":")[2]), signal.SIGKILL)
+        wait_until(lambda: server.output.count("Application startup complete") == 4, 120)
+        assert figures() == (200, 200 - victim["records"])

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.asgi import recorded
 from tests.support.servers import wait_until
 from tests.support.valkey import Valkey
 
@@ -19,3 +20,13 @@ def closing(valkey):
         assert store.queue.flush(30)
         wait_until(lambda store=store: store._follower is None)
         store._stream._client.close()
+
+
+@pytest.fixture
+def worker(valkey, closing):
+    def make(app=None, **options):
+        recorder, wrapped = recorded(app, **{"redis_url": valkey.url} | options)
+        closing(recorder._store)
+        return wrapped
+
+    return make

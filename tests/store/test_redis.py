@@ -27,16 +27,6 @@ from tests.support.valkey import PASSWORD
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
 
 
-@pytest.fixture
-def worker(valkey, closing):
-    def make(app=None, **options):
-        recorder, wrapped = recorded(app, redis_url=valkey.url, **options)
-        closing(recorder._store)
-        return wrapped
-
-    return make
-
-
 async def send(app, models, text="hi"):
     for model in models:
         assert (await call(app, body=question(text, model))).status == 200

@@ -2,14 +2,16 @@
 
 from typing import Any
 
-from asgi_recorder._dialects.base import Dialect, Json
+from asgi_recorder._dialects.base import Dialect, Json, Usage, counts_reasoning_apart
 from asgi_recorder._dialects.chat.fold import ChatFold
 from asgi_recorder._dialects.chat.message import history_turns, message_parts
+from asgi_recorder._dialects.choices import error_beside_choices, error_of_choice
 from asgi_recorder._dialects.content import Content, first, media, member
 from asgi_recorder._dialects.turns import Part, Refusal, Turn, as_text
-from asgi_recorder._folding.deltas import as_index, as_label, objects
+from asgi_recorder._folding.deltas import TEXT_KINDS, as_index, as_label, objects
 
 _MEDIA = {"image_url": "image", "input_audio": "audio", "audio_url": "audio", "video_url": "video", "file": "file"}
+_REASONING_KEYS = [key for key, kind in TEXT_KINDS.items() if kind == "reasoning"]
 
 
 class Chat(Dialect):
@@ -20,10 +22,39 @@ class Chat(Dialect):
     operation = "chat"
     folds = (ChatFold,)
     input_keys = ("system", "messages")
+    output_keys = ("choices", "message")
+    credential_fields = (
+        # LiteLLM's, for the provider behind it.
+        *("api_key", "extra_headers", "azure_ad_token", "vertex_credentials"),
+        *("aws_access_key_id", "aws_secret_access_key", "aws_session_token"),
+        # Azure's, for a search index.
+        *("data_sources.parameters.authentication", "data_sources.parameters.embedding_dependency.authentication"),
+    )
 
     def finish_reasons(self, reply: Json) -> list[str]:
         reasons = [as_label(choice.get("finish_reason")) for choice in objects(reply.get("choices"))]
         return list(filter(None, reasons)) or super().finish_reasons(reply)
+
+    def reported_error(self, reply: Json) -> Any:
+        errors = (error_beside_choices(reply), *map(error_of_choice, objects(reply.get("choices"))))
+        return super().reported_error(reply) or next(filter(None, errors), None)
+
+    def is_finished(self, reply: Json) -> bool:
+        return len(self.finish_reasons(reply)) >= max(1, len(objects(reply.get("choices"))))
+
+    def timed_tokens(self, reply: Json, usage: Usage) -> int | None:
+        choices = objects(reply.get("choices"))
+        if len(choices) != 1:
+            return None
+        message = next(iter(objects(choices[0].get("message"))), choices[0])
+        details = {as_label(detail.get("type")) for detail in objects(message.get("reasoning_details"))}
+        if "reasoning.summary" in details or message.get("executed_tools"):
+            return None
+        text = message.get("content")
+        is_inline = type(text) is list or as_label(text).lstrip().startswith("<think>")
+        if is_inline or any(map(message.get, _REASONING_KEYS)):
+            return None if counts_reasoning_apart(usage) else usage["output_tokens"]
+        return None if details and "reasoning_tokens" not in usage else super().timed_tokens(reply, usage)
 
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
         return history_turns(request, content)

@@ -85,6 +85,8 @@ class ChatFold(ChoicesFold[ChatChoice]):
                 changes += 1
                 if self.signals.on_delta is not None:
                     self._report(choice, delta, key)
+                elif key in TEXT_KINDS:
+                    self.signals.fragments += 1
             elif key in LABELS or key == "token_id":
                 if value != entry and not (entry and key == "role"):
                     message.merge(key, value)
@@ -122,6 +124,8 @@ class ChatFold(ChoicesFold[ChatChoice]):
             grow(choice.message, key, value)
             if self.signals.on_delta is not None or not self.signals.has_token:
                 self._report(choice, delta, key)
+            else:
+                self.signals.fragments += key in TEXT_KINDS
 
     def _add_calls(self, choice: ChatChoice, key: str, deltas: list[dict[str, Any]]) -> None:
         calls = choice.calls.get(key) or choice.calls.open(key, ToolCalls)

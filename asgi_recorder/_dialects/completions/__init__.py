@@ -15,6 +15,7 @@ class Completions(Dialect):
     operation = "text_completion"
     folds = (CompletionsFold, LlamaCppFold)
     input_keys = ("system", "prompt", "suffix")
+    output_keys = ("content", "prompt")
 
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
         return [

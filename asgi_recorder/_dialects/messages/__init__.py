@@ -1,11 +1,13 @@
 """Anthropic's Messages API."""
 
-from asgi_recorder._dialects.base import Dialect, Json
+from asgi_recorder._dialects.base import Dialect, Json, Usage
 from asgi_recorder._dialects.chat.message import history_turns
 from asgi_recorder._dialects.content import Content, as_list, citations, first, joined_text, media, member, rest
 from asgi_recorder._dialects.messages.fold import MessagesFold
 from asgi_recorder._dialects.turns import Media, Part, Reasoning, Text, ToolCall, ToolResult, Turn, as_text
-from asgi_recorder._folding.deltas import as_label
+from asgi_recorder._folding.deltas import as_label, objects
+
+_GENERATED = ("text", "tool_use", "thinking", "redacted_thinking")
 
 
 class Messages(Dialect):
@@ -18,6 +20,18 @@ class Messages(Dialect):
     provider = "anthropic"
     folds = (MessagesFold,)
     input_keys = ("system", "messages")
+    output_keys = ("content", "incomplete_content")
+    credential_fields = ("mcp_servers.authorization_token", "mcp_servers.url")
+
+    def timed_tokens(self, reply: Json, usage: Usage) -> int | None:
+        blocks = objects(reply.get("content"))
+        if any(block.get("type") not in _GENERATED for block in blocks):
+            return None
+        thoughts = [bool(block.get("thinking")) for block in blocks if block["type"].endswith("thinking")]
+        if thoughts and all(thoughts):
+            return usage["output_tokens"]
+        is_countable = len(thoughts) == 1 and blocks[0]["type"].endswith("thinking") and "reasoning_tokens" in usage
+        return super().timed_tokens(reply, usage) if is_countable or not thoughts else None
 
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
         return history_turns(request, content)

@@ -3,19 +3,25 @@
 import dataclasses
 import re
 from itertools import groupby
+from typing import Any
 
-from asgi_recorder._dialects.base import Dialect, Json
+from asgi_recorder._dialects.base import Dialect, Json, Usage
 from asgi_recorder._dialects.chat.message import message_turns
 from asgi_recorder._dialects.content import Content, as_list, first, first_key, joined_text, media, member, rest
 from asgi_recorder._dialects.responses.fold import ResponsesFold
 from asgi_recorder._dialects.turns import Media, Part, Reasoning, ToolCall, ToolResult, Turn, as_text
-from asgi_recorder._folding.deltas import as_label
+from asgi_recorder._folding.deltas import as_label, objects
 
 _MEDIA = re.compile(r"(?:input_|output_)?(image|audio|video|file|document)")
 _SPEAKERS = {ToolCall: "assistant", Reasoning: "assistant", ToolResult: "tool"}
 _INPUTS = ("arguments", "input", "action")
 _OUTCOMES = ("error", "output", "outputs", "results", "result")
 _IDS = ("type", "id", "call_id", "name")
+_GENERATED = ("message", "reasoning", "function_call", "custom_tool_call", "local_shell_call", "apply_patch_call")
+_TOOL_CREDENTIALS = (
+    *("authorization", "headers", "server_url"),
+    *(f"{place}.network_policy.domain_secrets" for place in ("container", "environment")),
+)
 
 
 class Responses(Dialect):
@@ -24,12 +30,32 @@ class Responses(Dialect):
     operation = "chat"
     folds = (ResponsesFold,)
     input_keys = ("instructions", "input")
+    output_keys = ("instructions", "output")
+    credential_fields = tuple(
+        f"{tools}.{field}" for tools in ("tools", "input.tools", "output.tools") for field in _TOOL_CREDENTIALS
+    )
 
     def finish_reasons(self, reply: Json) -> list[str]:
         if reply.get("object") != "response":
             return super().finish_reasons(reply)
         reason = as_label(member(reply.get("incomplete_details"), "reason")) or as_label(reply.get("status"))
         return [] if reason in ("", "queued", "in_progress") else [reason]
+
+    def reported_error(self, reply: Json) -> Any:
+        has_failed = reply.get("status") == "failed"
+        return super().reported_error(reply) or (has_failed and {"message": 'The response has the status "failed".'})
+
+    def timed_tokens(self, reply: Json, usage: Usage) -> int | None:
+        items = objects(reply.get("output"))
+        if any(item.get("type") not in _GENERATED for item in items):
+            return None
+        thoughts = [item for item in items if item["type"] == "reasoning"]
+        if thoughts and all(item.get("content") for item in thoughts):
+            return usage["output_tokens"]
+        # A summary begins to come partway through the reasoning.
+        is_seen = any(item.get("summary") or item.get("content") for item in thoughts)
+        is_countable = not is_seen and items[: len(thoughts)] == thoughts and "reasoning_tokens" in usage
+        return super().timed_tokens(reply, usage) if is_countable or not thoughts else None
 
     def settings(self, request: Json) -> Json:
         return super().settings(request) | {"previous_response.id": request.get("previous_response_id")}

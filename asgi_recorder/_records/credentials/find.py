@@ -1,0 +1,86 @@
+"""The secrets in headers, in a query and in a URL."""
+
+import base64
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from urllib.parse import unquote
+
+SHORTEST = 12
+"""A shorter value is taken for a dummy key, such as `ollama` or `not-needed`, and may well be an ordinary word."""
+MAX_QUERY_BYTES = 8192
+
+_MAX_SECRETS = 64
+_MAX_SEARCHED_BYTES = 2**22
+_NAME = re.compile(
+    r"(?:auth|authorization|key|token|secret|password|cookie|signature|\bsig|credentials?|jwt|assertion)$"
+)
+_HARMLESS_NAME = re.compile(r"(?:idempotency|cache|websocket|routing)[-_]?key$")
+_SCHEME = re.compile(r"[A-Za-z][\w-]{2,19} +")
+_SEPARATORS = re.compile(r"[\s,;]+")
+_PLAIN_RUN = re.compile(r"[\w-]{8,12}", re.ASCII)
+_USER = re.compile(r"(?<=://)[^/?#@\s]{1,1024}(?=@)")
+
+
+def is_credential(name: str) -> bool:
+    """By the name of a header or a query parameter."""
+    return bool(_NAME.search(name := name.lower())) and not _HARMLESS_NAME.search(name)
+
+
+def in_request(headers: Iterable[bytes], query: bytes) -> list[str]:
+    """Given the values of the headers that are credentials."""
+    found = list(in_query(query.decode("latin-1"))) if query else []
+    for value in headers:
+        found += in_header(value.decode("latin-1"))
+    return long_enough(found)
+
+
+def in_header(value: str) -> list[str]:
+    value = value.strip()
+    if scheme := _SCHEME.match(value):
+        value = value[scheme.end() :]
+    if scheme and scheme[0].lower().startswith("basic "):
+        with contextlib.suppress(ValueError):
+            pair = base64.b64decode(value).decode(errors="replace")
+            return [value, pair, pair.partition(":")[2]]
+    if "=" not in value and " " not in value and value.isprintable():
+        return [value]
+    # Cookies and AWS's signature are lists of name=value.
+    words = _SEPARATORS.split(value, _MAX_SECRETS)
+    return [value, *(word.partition("=")[2].strip('"') if "=" in word.rstrip("=") else word for word in words)]
+
+
+def in_query(query: str, is_wanted: Callable[[str], bool] = is_credential) -> Iterator[str]:
+    for pair in query[:MAX_QUERY_BYTES].split("&"):
+        name, _, value = pair.partition("=")
+        if len(value) >= SHORTEST and is_wanted(unquote(name)):
+            yield from (value, unquote(value), unquote(value.replace("+", " ")))
+
+
+def in_url(url: str) -> list[str]:
+    return [*users_in(url), *in_query(url.partition("?")[2])]
+
+
+def users_in(text: str) -> list[str]:
+    """The `user:password` of each URL."""
+    return _USER.findall(text)[:_MAX_SECRETS]
+
+
+def long_enough(values: Iterable[str]) -> list[str]:
+    return list({value: None for value in values if len(value) >= SHORTEST})[:_MAX_SECRETS]
+
+
+def may_occur(secrets: Sequence[str], data: bytes) -> bool:
+    """A quick test that also holds for a secret that JSON or a URL has escaped. True where it would take long."""
+    if len(secrets) > 1 and len(secrets) * len(data) > _MAX_SEARCHED_BYTES:
+        return True
+    for secret in secrets:
+        run = _PLAIN_RUN.search(secret)
+        if run is None or run[0].encode() in data:
+            return True
+    return False
+
+
+def longest_first(secrets: Iterable[str]) -> list[str]:
+    """The order in which to replace them, as one may hold another."""
+    return sorted(set(secrets), key=lambda secret: (-len(secret), secret))
