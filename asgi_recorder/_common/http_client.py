@@ -7,16 +7,17 @@ chunk in Python. Here llhttp parses, and whatever one read of the socket brought
 import asyncio
 import contextlib
 import math
+import os
+import select
 import socket
 import ssl
 from collections.abc import Callable
+from time import monotonic
 
-import httptools
+from asgi_recorder._common.http_reply import BadReply, Headers, ReplyParser
+from asgi_recorder._common.tls import Tls
 
 CONNECT_SECONDS = 10.0
-MAX_HEAD_BYTES = 256 * 1024
-
-Headers = list[tuple[bytes, bytes]]
 
 
 class Connection(asyncio.Protocol):
@@ -28,18 +29,38 @@ class Connection(asyncio.Protocol):
         self.on_end: Callable[[], None] | None = None
         """Called once, when the reply is whole or the connection has closed."""
         self._loop = asyncio.get_running_loop()
-        self._parser = httptools.HttpResponseParser(self)
+        self._reply = ReplyParser(is_head=False)
         self._transport: asyncio.Transport
+        self._tls: Tls | None = None
         self._reader: asyncio.Future[None] | None = None
         self._writable = asyncio.Event()
         self._writable.set()
-        self._chunks: list[bytes] = []
-        self._unread = self.received = self.status = 0
-        self._is_head = self._is_paused = self._keeps_alive = self.is_closed = False
-        self.is_done = True
-        self.headers: Headers = []
+        self._unread = self.received = 0
+        self._is_paused = self.is_closed = self.was_reset = False
+        self.closed_at = math.inf
         self.failure = ""
-        self.was_reset = False
+
+    @property
+    def status(self) -> int:
+        """0 until the reply's head has come."""
+        return self._reply.status
+
+    @property
+    def headers(self) -> Headers:
+        return self._reply.headers
+
+    @property
+    def is_done(self) -> bool:
+        return self._reply.is_done
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether the peer has sent something, or closed, and the event loop has yet to notice."""
+        if self.is_closed or self._transport.is_closing() or not hasattr(select, "poll"):
+            return self._transport.is_closing()
+        poll = select.poll()
+        poll.register(self._descriptor, select.POLLIN)
+        return bool(poll.poll(0))
 
     @property
     def went_unread(self) -> bool:
@@ -51,18 +72,24 @@ class Connection(asyncio.Protocol):
             self._loop.call_soon_threadsafe(self.close)
 
     def begin(self, is_head: bool = False) -> None:
-        self._is_head, self.is_done, self._keeps_alive = is_head, False, False
-        self.status = self.received = 0
-        self.headers = []
+        self._reply, self.received = ReplyParser(is_head), 0
 
     def write(self, data: bytes) -> None:
         if not self._transport.is_closing():
-            self._transport.write(data)
+            self._transport.write(self._tls.encrypt(data) if self._tls else data)
+
+    async def start_tls(self, context: ssl.SSLContext, host: str) -> None:
+        self._tls = Tls(context, host)
+        self.data_received(b"")
+        while not (self._tls.is_ready or self.is_closed):
+            await self.wait()
+        if self.is_closed:
+            raise OSError(self.failure)
 
     def write_eof(self) -> bool:
         """Closes our half. False where that cannot be done, as with TLS."""
         with contextlib.suppress(OSError, RuntimeError):
-            if not self.is_closed and self._transport.can_write_eof():
+            if not (self.is_closed or self._tls) and self._transport.can_write_eof():
                 self._transport.write_eof()
                 return True
         return False
@@ -89,15 +116,15 @@ class Connection(asyncio.Protocol):
 
     @property
     def has_data_or_ended(self) -> bool:
-        return bool(self._chunks or self.is_done or self.is_closed)
+        return bool(self._reply.chunks or self.is_done or self.is_closed)
 
     @property
     def is_reusable(self) -> bool:
-        return self.is_done and self._keeps_alive and not self.is_closed and not self._chunks
+        return self._reply.allows_reuse and not self.is_closed and not self._reply.chunks
 
     def take(self) -> bytes:
-        data = b"".join(self._chunks)
-        self._chunks.clear()
+        data = b"".join(self._reply.chunks)
+        self._reply.chunks.clear()
         self._unread = 0
         if self._is_paused and not self.is_closed:
             self._is_paused = False
@@ -106,7 +133,7 @@ class Connection(asyncio.Protocol):
 
     def close(self, failure: str = "") -> None:
         if not self.is_closed:
-            self.is_closed = True
+            self.is_closed, self.closed_at = True, monotonic()
             self.failure = "" if self.is_done else failure
             self._transport.abort()
             self._writable.set()
@@ -123,29 +150,48 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport  # type: ignore[assignment]
+        self._descriptor: int = transport.get_extra_info("socket").fileno()
 
     def data_received(self, data: bytes) -> None:
+        if not self._tls:
+            return self._take_plain(data)
+        try:
+            self._take_plain(self._tls.decrypt(data))
+            self.write(b"")
+        except ssl.SSLError as error:
+            self.close(str(error))
+        if self._tls.has_ended and not self.is_closed:
+            self.connection_lost(None)
+        return self._wake()
+
+    def _take_plain(self, data: bytes) -> None:
         self.received += len(data)
         self._unread += len(data)
         try:
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            return self.close("its reply is not valid HTTP/1.1")
+            self._reply.feed(data)
+        except BadReply as error:
+            return self.close(str(error))
         if not self.status:
-            if self.received > MAX_HEAD_BYTES:
-                self.close(f"its headers are longer than {MAX_HEAD_BYTES} bytes")
             return None
-        if self._unread > self.max_unread_bytes and self._chunks and not self._is_paused and not self.is_closed:
+        if self._unread > self.max_unread_bytes and self._reply.chunks and not self._is_paused and not self.is_closed:
             self._is_paused = True
             self._transport.pause_reading()
         return self._wake()
 
     def connection_lost(self, error: Exception | None) -> None:
         self.was_reset = isinstance(error, ConnectionError)
-        if self.status and not error and not self.is_closed and not self.is_done:
-            # A body with no framing of its own ends with the connection.
-            self.is_done = not any(name in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
+        if self.was_reset and not self.is_closed:
+            self._read_rest()
+        elif not error and not self.is_closed:
+            self._reply.feed_end()
         self.close("it closed the connection " + ("before its reply ended" if self.status else "without a reply"))
+
+    def _read_rest(self) -> None:
+        """When a write fails, the loop leaves unread what the peer sent before it closed, such as a 413."""
+        self.max_unread_bytes = math.inf
+        with contextlib.suppress(OSError):
+            while not (self.is_done or self.is_closed) and (data := os.read(self._descriptor, 2**16)):
+                self.data_received(data)
 
     def pause_writing(self) -> None:
         self._writable.clear()
@@ -153,38 +199,16 @@ class Connection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._writable.set()
 
-    # What the parser calls.
-
-    def on_message_begin(self) -> None:
-        if self.is_done:
-            raise ValueError("a reply that nothing asked for")
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.status:  # trailers are left out
-            self.headers.append((name.lower(), value.rstrip(b" \t")))
-
-    def on_headers_complete(self) -> None:
-        status = self._parser.get_status_code()
-        if not 100 <= status <= 599:
-            raise ValueError("no such status")
-        if status < 200:
-            self.headers = []
-            return
-        self.status = status
-        # The parser would wait for the body that a HEAD's headers describe, so its connection is not used again.
-        self.is_done = self._is_head
-
-    def on_body(self, data: bytes) -> None:
-        self._chunks.append(data)
-
-    def on_message_complete(self) -> None:
-        if self.status and not self._is_head:
-            self.is_done, self._keeps_alive = True, self._parser.should_keep_alive()
-
 
 async def connect(host: str, port: int, tls: ssl.SSLContext | bool | None = None) -> Connection:
     async with asyncio.timeout(CONNECT_SECONDS):
-        return (await asyncio.get_running_loop().create_connection(Connection, host, port, ssl=tls or None))[1]
+        _, connection = await asyncio.get_running_loop().create_connection(Connection, host, port)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(connection.close)
+            if tls:
+                await connection.start_tls(ssl.create_default_context() if tls is True else tls, host)
+            on_failure.pop_all()
+    return connection
 
 
 async def connect_unix(path: str) -> Connection:

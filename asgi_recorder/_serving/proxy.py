@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 from asgi_recorder._capture.selection import is_below
 from asgi_recorder._middleware import RecorderMiddleware
 from asgi_recorder._recorder import Recorder
-from asgi_recorder._serving.relay import Relay, UpstreamFailed
+from asgi_recorder._serving.relay import CLIENT_TRANSPORT, Relay, UpstreamFailed
 from asgi_recorder._serving.upstream import Upstream
 from asgi_recorder._web.replies import Refusal
 
@@ -28,6 +28,7 @@ class Proxy:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             path = scope["path"]
+            scope[CLIENT_TRANSPORT] = receive.__self__.transport  # type: ignore[attr-defined]  # uvicorn's
             if not path.startswith("/"):
                 return await Refusal(400, "This is a reverse proxy: ask it for a path.").response(scope, receive, send)
             is_feed = self._feed_path and is_below(path, self._feed_path)

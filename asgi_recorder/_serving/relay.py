@@ -1,11 +1,13 @@
 """Carries one request to the upstream, and its reply back, each piece as soon as it has come."""
 
 import asyncio
-from time import monotonic
+import contextlib
+import socket
 
 from starlette.types import Message, Receive, Scope, Send
 
-from asgi_recorder._common.http_client import Connection, Headers
+from asgi_recorder._common.http_client import Connection
+from asgi_recorder._common.http_reply import Headers
 from asgi_recorder._serving.failures import cause
 from asgi_recorder._serving.upstream import Upstream
 from asgi_recorder._web.replies import json_reply
@@ -15,7 +17,11 @@ _HOP_BY_HOP = frozenset(
     b"upgrade".split()
 )
 _OURS = _HOP_BY_HOP | {b"host", b"expect"}
-_STALE_SECONDS = 1.0
+_IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "PUT", "DELETE")
+_CHECK_SECONDS = 1.0
+
+CLIENT_TRANSPORT = "asgi_recorder.client_transport"
+"""The key in the scope of the server's connection to the client."""
 
 
 class UpstreamFailed(Exception):
@@ -35,14 +41,13 @@ class Relay:
             return
         self._is_uploading = bool(first.get("more_body"))
         data = self._head() + self._framed(first)
-        can_retry = not self._is_uploading
+        can_repeat = self._scope["method"] in _IDEMPOTENT and not self._is_uploading
 
-        if connection := self._upstream.reuse(can_retry):
-            started = monotonic()
+        if connection := self._upstream.reuse(can_repeat):
             if await self._carry(connection, data):
                 return
-            # A server may close an idle connection just as it is reused, and has then not seen the request.
-            if not can_retry or connection.received or monotonic() - started > _STALE_SECONDS:
+            # A server may close an idle connection just as it is reused. Nothing tells that from one that read first.
+            if not can_repeat or connection.received:
                 return await self._refuse(connection.failure)
         try:
             connection = await self._upstream.connect()
@@ -61,7 +66,9 @@ class Relay:
                 await connection.wait()
             if self._has_left or not connection.status:
                 return self._has_left
-            headers = _end_to_end(connection.headers, _HOP_BY_HOP)
+            # uvicorn would wait for a body of the length that these statuses may state and never have.
+            dropped = _HOP_BY_HOP | {b"content-length"} if connection.status in (204, 304) else _HOP_BY_HOP
+            headers = _end_to_end(connection.headers, dropped)
             await self._send({"type": "http.response.start", "status": connection.status, "headers": headers})
             while not self._has_left:
                 body, is_done = connection.take(), connection.is_done
@@ -88,9 +95,22 @@ class Relay:
             connection.write(self._framed(message))
             self._is_uploading = bool(message.get("more_body"))
             if self._is_uploading:
-                await connection.drain()
+                await self._drain(connection)
         self._has_left = True
         connection.close()
+
+    async def _drain(self, connection: Connection) -> None:
+        """While an upload is held back, the server does not read from its client, and would not see it reset."""
+        client: asyncio.Transport = self._scope[CLIENT_TRANSPORT]
+        while not client.is_closing():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CHECK_SECONDS):
+                    return await connection.drain()
+            if not client.is_closing() and client.get_extra_info("socket").getsockopt(
+                socket.SOL_SOCKET, socket.SO_ERROR
+            ):
+                client.abort()
+        return await asyncio.sleep(0)
 
     async def _refuse(self, reason: str) -> None:
         while self._is_uploading:  # so that the record has all of the request

@@ -11,7 +11,7 @@ from asgi_recorder._common.http_client import Connection, connect
 _MAX_UNREAD_BYTES = 256 * 1024
 _MAX_IDLE = 100
 _IDLE_SECONDS = 4.0  # uvicorn and llama-server close an idle connection after five
-_SETTLE_SECONDS = 0.1  # long enough to hear of a close that followed the last reply
+_MEMORY_SECONDS = 60.0
 
 
 class Upstream:
@@ -24,16 +24,22 @@ class Upstream:
         self.port = parts.port or (443 if parts.scheme == "https" else 80)
         self._tls: ssl.SSLContext | None = httpx2.create_ssl_context() if parts.scheme == "https" else None
         self._idle: list[tuple[Connection, float]] = []
+        """Each with the time when its last reply ended."""
+        self._safe_seconds, self._safe_until = _IDLE_SECONDS, 0.0
+        """How long a connection may have been idle, given that the upstream has lately closed one sooner."""
 
-    def reuse(self, can_retry: bool) -> Connection | None:
+    def reuse(self, can_repeat: bool) -> Connection | None:
         """An idle connection. A request that cannot be sent twice gets none that may be about to close."""
         now = monotonic()
         while self._idle:
-            connection, since = self._idle[-1]
-            if connection.is_closed or now - since > _IDLE_SECONDS:
-                self._idle.pop()[0].close()
-            else:
-                return self._idle.pop()[0] if can_retry or now - since > _SETTLE_SECONDS else None
+            connection, since = self._idle.pop()
+            if connection.is_readable:
+                idle = min(connection.closed_at, now) - since
+                if idle < _IDLE_SECONDS:
+                    self._safe_seconds, self._safe_until = idle / 2, now + _MEMORY_SECONDS
+            elif now - since < (_IDLE_SECONDS if can_repeat or now > self._safe_until else self._safe_seconds):
+                return connection
+            connection.close()
         return None
 
     async def connect(self) -> Connection:

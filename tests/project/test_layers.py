@@ -36,6 +36,7 @@ LAYERS = [
 ]
 NEED_EXTRAS = [
     "_common.http_client",
+    "_common.http_reply",
     "_common.server",
     "_store.redis_stream",
     "_outputs.otel",

@@ -5,8 +5,6 @@ import queue
 import signal
 import socket
 import socketserver
-import subprocess
-import sys
 import threading
 import time
 
@@ -14,36 +12,13 @@ import httpx2
 import openai
 import pytest
 
-from asgi_recorder.client import Client
+from tests.serving.support import STREAM, chunked, proxy_to, self_signed, whole
 from tests.support.asgi import CHAT, chat_reply, chat_stream, host, question, text_of
 from tests.support.models import demo_model
 from tests.support.parts import program
 from tests.support.servers import eventually, free_port, serve, spawn, wait_until
 
 KEY = "sk-made-up-marker"
-STREAM = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
-
-
-def whole(body=b"ok", *headers, status=b"200 OK"):
-    return b"\r\n".join([b"HTTP/1.1 " + status, b"content-length: %d" % len(body), *headers, b"", body])
-
-
-def chunked(data):
-    return b"%x\r\n%s\r\n" % (len(data), data)
-
-
-@contextlib.contextmanager
-def proxy_to(upstream, *flags, env=None):
-    command = (sys.executable, "-m", "asgi_recorder", "proxy", upstream, "--port", "{port}", *flags)
-    with (
-        spawn(*command, env=env) as proxy,
-        Client(proxy.url) as feed,
-        httpx2.Client(base_url=proxy.url, trust_env=False, timeout=60) as http,
-    ):
-        wait_until(lambda: "dashboard" in proxy.output, 60)
-        proxy.feed, proxy.http = feed, http
-        proxy.last = lambda: wait_until(lambda: [r for r in feed.records(limit=1) if r.state != "in_flight"])[0]
-        yield proxy
 
 
 class Scripted(socketserver.StreamRequestHandler):
@@ -279,10 +254,7 @@ def test_shutdown_in_mid_stream_is_quiet_and_saves_what_had_come(tmp_path):
 
 
 def test_hosted_api_is_reached_by_verified_tls_below_its_base_path(tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
-    make = [program("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate]
-    subprocess.run([*make, *names], check=True, capture_output=True)
+    key, certificate = self_signed(tmp_path)
     paths = []
 
     async def app(scope, receive, send):
