@@ -22,7 +22,7 @@ _FILTERS = {
     "q": ("TEXT", "Only with this text in either body, in any case."),
     "since": ("TIME", "Only since an age such as 15m, an ISO 8601 time or Unix seconds."),
     "annotation": ("KEY=VALUE", "Only with this annotation."),
-    "id": ("ID", "Only this record."),
+    "id": ("ID", "Only this record: its id, an end of that, or last."),
     "correlation_id": ("ID", "Only with this X-Correlation-ID or X-Request-ID."),
     "trace_id": ("ID", "Only from this trace."),
     "instance": ("HOST:PID", "Only from this process."),

@@ -17,6 +17,7 @@ from asgi_recorder._exports import FORMATS
 from asgi_recorder._exports.printable import printable
 from asgi_recorder._exports.resend import is_base_url
 
+_SHORTEST_ENTRY = 32
 _DEGRADED = "The service cannot reach its shared store, so records may be missing."
 
 
@@ -25,13 +26,14 @@ _DEGRADED = "The service cannot reach its shared store, so records may be missin
 @json_option
 def list_records(source: Source, as_json: bool | None) -> None:
     """List records, oldest first."""
+    source.complete_ids()
     if wants_json(as_json):
         for record in source.records():
             write_json(record.to_dict())
     elif rows := source.rows():
         views.print_rows(console(), rows)
     else:
-        say("No record matches." if source.parameters else "There are no records yet.")
+        _say_none(source)
 
 
 @click.command()
@@ -55,6 +57,7 @@ def show(source: Source, id: str, as_json: bool | None) -> None:
 @json_option
 def stats(source: Source, as_json: bool | None) -> None:
     """Count requests and tokens, and time them, per model."""
+    source.complete_ids()
     result = source.stats()
     if wants_json(as_json):
         write_json(result)
@@ -75,7 +78,8 @@ def export(source: Source, format: str | None, output: str | None, base_url: str
     if base_url and not is_base_url(base_url):
         raise click.UsageError("--base-url must be an http or https URL with no user, query or fragment.")
     by_extension = {f".{kind.extension}": name for name, kind in FORMATS.items() if not as_json}
-    pieces = source.export(format or by_extension.get(Path(output or "").suffix.lower(), "jsonl"), base_url)
+    source.complete_ids(must_exist=True)
+    pieces = _exported(source, format or by_extension.get(Path(output or "").suffix.lower(), "jsonl"), base_url)
     if output and output != "-":
         try:
             _save(pieces, Path(output))
@@ -87,6 +91,20 @@ def export(source: Source, format: str | None, output: str | None, base_url: str
             sys.stdout.buffer.write(printable(text).encode())
     else:
         sys.stdout.buffer.writelines(pieces)
+
+
+def _exported(source: Source, format: str, base_url: str | None) -> Iterator[bytes]:
+    size = 0
+    for piece in source.export(format, base_url):
+        size += len(piece)
+        yield piece
+    # A service of another version may write a head of another length.
+    if size < len(FORMATS[format].head) + len(FORMATS[format].tail) + _SHORTEST_ENTRY:
+        _say_none(source)
+
+
+def _say_none(source: Source) -> None:
+    say("No record matches." if source.parameters else "There are no records yet.")
 
 
 def _save(pieces: Iterator[bytes], path: Path) -> None:

@@ -50,6 +50,7 @@ def replay(
     replayer = Replayer(to, model, dict(map(_header, headers)), concurrency, timeout)
     if what == "-" or os.path.exists(what) or _LOOKS_LIKE_A_FILE.search(what):
         source.paths = (what,)
+        source.complete_ids()
         records = list(source.records())
     else:
         records = [source.record(what)]

@@ -1,5 +1,6 @@
 """The records that a command works on: those of a running service, or of files, that pass the filters."""
 
+import contextlib
 import heapq
 from collections.abc import Iterator
 from typing import Any
@@ -20,12 +21,18 @@ from asgi_recorder.client._service import Parameters
 _MAX_REPORTED_LINES = 20
 
 
+class NoSuchRecord(click.ClickException):
+    pass
+
+
 class Source:
     def __init__(self, url: str | None, token: str | None, paths: tuple[str, ...], parameters: Parameters) -> None:
         self.paths = paths
         self.parameters = parameters
         self._url, self._token = url, token
         self._client: Client | None = None
+        self._kept: list[Stored] | None = None
+        """What was read from the files, where that must serve twice. Standard input cannot be read again."""
 
     @property
     def client(self) -> Client:
@@ -66,8 +73,21 @@ class Source:
             rows = _best([row for row, _ in self.rows()], id)
             found = [record for row in rows for record in self._narrowed("id", row.id).records()]
         if not found:
-            raise click.ClickException("There is no record yet." if id == "last" else f"No record has the id {id}.")
+            raise NoSuchRecord("There is no record yet." if id == "last" else f"No record has the id {id}.")
         return found[0]
+
+    def complete_ids(self, must_exist: bool = False) -> None:
+        """Puts the whole id in place of each `--id` that is given as `record` takes it."""
+        if not (given := [value for name, value in self.parameters if name == "id"]):
+            return
+        others = self._with([pair for pair in self.parameters if pair[0] not in ("id", "limit")])
+        if self.paths:
+            self._kept = others._kept = _candidates(others._stored(), tuple(given))
+        self.parameters = [pair for pair in self.parameters if pair[0] != "id"]
+        for id in given:
+            with contextlib.nullcontext() if must_exist else contextlib.suppress(NoSuchRecord):
+                id = others.record(id).id
+            self.parameters.append(("id", id))
 
     def stats(self) -> dict[str, Any]:
         if not self.paths:
@@ -93,13 +113,18 @@ class Source:
             yield from response.iter_bytes()
 
     def _narrowed(self, name: str, value: str) -> "Source":
-        narrow = Source(self._url, self._token, self.paths, [*self.parameters, (name, value)])
-        narrow._client = None if self.paths else self.client
-        return narrow
+        return self._with([*self.parameters, (name, value)])
+
+    def _with(self, parameters: Parameters) -> "Source":
+        other = Source(self._url, self._token, self.paths, parameters)
+        other._client, other._kept = None if self.paths else self.client, self._kept
+        return other
 
     def _stored(self) -> Iterator[Stored]:
         filter = Filter.parse(self.parameters)
-        matching = (stored for stored in self._distinct() if filter.matches(stored))
+        matching = (
+            stored for stored in (self._distinct() if self._kept is None else self._kept) if filter.matches(stored)
+        )
         if filter.limit:
             newest = heapq.nlargest(filter.limit, enumerate(matching), lambda pair: (pair[1].started_at, pair[0]))
             return (stored for _, stored in reversed(newest))
@@ -117,6 +142,16 @@ class Source:
                     seen.add(stored.id)
                     yield stored
         yield from (stored for id, stored in in_flight.items() if id not in seen)
+
+
+def _candidates(records: Iterator[Stored], ends: tuple[str, ...]) -> list[Stored]:
+    """Those whose ids end in one of these, and the newest."""
+    found, newest = {}, None
+    for stored in records:
+        if stored.id.endswith(ends):
+            found[stored.id] = stored
+        newest = stored if newest is None or stored.started_at >= newest.started_at else newest
+    return list((found | ({newest.id: newest} if newest else {})).values())
 
 
 def _best(records: list[Record], id: str) -> list[Record]:

@@ -100,6 +100,29 @@ def test_export_takes_its_format_from_the_name_and_keeps_the_file_private(cli, s
     assert (tmp_path / "b.har").stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.parametrize("command", ["export", "list"])
+def test_ids_are_taken_as_show_takes_them(cli, service, command, tmp_path):
+    url, records = service
+    cli("export", "--url", url, "-o", tmp_path / "all.jsonl")
+    for source in (("--url", url), ("--file", tmp_path / "all.jsonl")):
+        end = records[3]["id"].rpartition("-")[2]
+        assert cli(command, *source, "--id", end, "--id", "last").ids == [records[3]["id"], records[-1]["id"]]
+        assert cli(command, *source, "--id", "last", "--model", "b").ids == [records[-2]["id"]]
+    piped = (tmp_path / "all.jsonl").read_bytes()
+    result = subprocess.run([*COMMAND, command, "--file", "-", "--id", end], input=piped, capture_output=True, cwd=ROOT)
+    assert json.loads(result.stdout)["id"] == records[3]["id"]
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "har", "md", "sh"])
+def test_export_says_when_nothing_matches(cli, service, tmp_path, extension):
+    export = ("export", "--url", service[0], "-o", file := tmp_path / f"kept.{extension}")
+    assert cli(*export, "--id", "last").err == ""
+    kept, unknown = file.read_text(), cli(*export, "--id", "zz")
+    assert (unknown.code, file.read_text()) == (1, kept) and "No record has the id zz." in unknown.err
+    empty = cli(*export, "--model", "absent")
+    assert empty.code == 0 and "No record matches." in empty.err
+
+
 def test_export_that_fails_leaves_the_old_file(cli, tmp_path):
     (tmp_path / "kept.jsonl").write_text("old")
     assert cli("export", "-o", tmp_path / "kept.jsonl").code == 1
