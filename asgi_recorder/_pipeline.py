@@ -39,6 +39,8 @@ class Pipeline:
         stored = stored if self._keeps_bodies else without_bodies(stored)
         is_sampled = origin is None or origin.is_sampled
         kept = None if not is_sampled else self._redacted(stored, self._redact) if self._redact else stored
+        if kept and not isinstance(captured.request, Decoded) and captured.request:
+            kept.share_request(captured.request[1])
         if origin:
             self._write_outputs(kept, stored, origin)
         return kept is None or is_deleted or self._store.add(kept, may_block)

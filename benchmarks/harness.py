@@ -60,7 +60,7 @@ def request(chunks=0, prompt_bytes=0, path=CHAT):
         "Host: localhost",
         "Accept: application/json",
         "Accept-Encoding: identity",
-        "Authorization: Bearer sk-benchmark",
+        "Authorization: Bearer sk-proj-Vq3xT9bN2mKd7RfLw0HcYe5ZaGu8JsPo1XiMn4Bt6DyC",
         "Content-Type: application/json",
         "User-Agent: OpenAI/Python 3.0.0",
         f"Content-Length: {len(body)}",

@@ -59,6 +59,11 @@ def keep(record):
     return record
 
 
+def keep_slowly(record):
+    time.sleep(0.1)
+    return record
+
+
 def create():
     streams = {}
 

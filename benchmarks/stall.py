@@ -10,10 +10,12 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import anyio
+from starlette.applications import Starlette
 
-from asgi_recorder import RecorderMiddleware
+from asgi_recorder import Recorder, RecorderMiddleware
 from benchmarks.hosts import REPLY, frames
 from tests.support.asgi import call, get, host, listed, question
+from tests.support.docs import blocks
 
 MIB = 2**20
 PROSE = "What is the capital of Frånce? "
@@ -71,6 +73,23 @@ async def record_large(name, _):
     return await longest_stall(record())
 
 
+async def redact_large(name, _):
+    """With the manual's own function, or with one so slow that the bodies that wait for it fill their budget."""
+    (example,) = [block.code for block in blocks("python") if block.heading == "Redacting"]
+    exec(example, names := {"app": Starlette()})
+    redact, count = (names["hide_addresses"], 3) if name == "manual" else (lambda one: time.sleep(0.1) or one, 45)
+    anyio.current_time()
+    recorder = Recorder(redact=redact)
+    app, body = RecorderMiddleware(host(REPLY), recorder=recorder), question((PROSE + "a@b.example ") * 39_000)
+
+    async def record():
+        for _ in range(count):
+            await call(app, body=[body[start : start + 2**16] for start in range(0, len(body), 2**16)])
+        await get(app, "/stats")
+
+    return await longest_stall(record())
+
+
 def run_quietly(case, *arguments):
     logging.getLogger("asgi_recorder").setLevel(logging.ERROR)
     return asyncio.run(case(*arguments))
@@ -90,3 +109,5 @@ async def main(arguments):
         show(f"{', '.join(READS)}, turns: {STORES[name][2] * scale:,} {name}", read_store, name, scale)
     for name in ("image", "prompt"):
         show(f"record and list a 20 MB {name}, in one message", record_large, name)
+    show("the manual's redact, on requests of 1.9 MB", redact_large, "manual")
+    show("a redact that sleeps 0.1 s, on 45 such requests", redact_large, "slow")

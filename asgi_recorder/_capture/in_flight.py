@@ -257,6 +257,9 @@ class InFlight:
             else:
                 return False
             if not self._capture.pipeline.accept(captured, self._origin, self.is_deleted, may_block):
+                if not reading.readers and len(self._request) > 2:
+                    # Its record can then keep these very bytes. A copy would be made in another thread's heap.
+                    self._request[:] = 0.0, b"".join(self._request[1::2])
                 return False
             self._close()
         except BaseException as error:

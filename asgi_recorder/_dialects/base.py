@@ -127,7 +127,9 @@ class Dialect:
         if not isinstance(spec, dict):
             return ToolDefinition(as_text(spec), "", "", json_text(spec))
         if spec is not tool:
-            spec = spec | {key: value for key, value in tool.items() if key not in (*spec, "type", "function", "custom")}
+            spec = spec | {
+                key: value for key, value in tool.items() if key not in (*spec, "type", "function", "custom")
+            }
         others = {key: value for key, value in spec.items() if key not in ("name", "description", "type")}
         schema = as_text(first(spec, "parameters", "input_schema") or others or None)
         return ToolDefinition(

@@ -154,6 +154,11 @@ class Stored:
     def is_heavy(self) -> bool:
         return self.size > HEAVY_BYTES
 
+    def share_request(self, data: bytes) -> None:
+        """Holds `data` in place of its own copy of the request, if the two are equal."""
+        if data == self.request:
+            self.request = data
+
     def fields(self) -> dict[str, Any]:
         """All but the bodies and annotations."""
         fields: dict[str, Any] = orjson.loads(self.head)

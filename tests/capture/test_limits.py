@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import itertools
 import json
+import threading
 import tracemalloc
 
 import brotli
@@ -212,3 +213,21 @@ async def test_a_subscriber_that_never_reads_pins_nothing():
             assert held_by_the_recorder() < MIB
         subscriber.reading.set()
         assert (await subscriber.until("dropped"))[-1].data["count"] > 4900
+
+
+async def test_a_slow_redact_never_moves_to_the_loop_and_its_backlog_is_bounded(monkeypatch):
+    def redact(record):
+        threads.add(threading.get_ident())
+        release.wait(30)
+        return record
+
+    monkeypatch.setattr("asgi_recorder._runtime.worker.MAX_DEFERRED", 20)
+    threads, release = set(), threading.Event()
+    recorder, app = recorded(redact=redact, max_bytes=2**22)
+    for _ in range(25):
+        await call(app, body=question("word " * 80_000))
+    assert recorder._capture.levels()[0] == 20
+    release.set()
+    figures = await memory(app)
+    assert (figures["dropped"]["backlog"], figures["in_flight"], figures["records"] + figures["evicted"]) == (5, 0, 20)
+    assert any(record.truncated for record in await recorder.records()) and threading.get_ident() not in threads

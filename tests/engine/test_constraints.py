@@ -203,6 +203,14 @@ def test_a_rewritten_pattern_matches_nothing_that_the_original_does_not():
     assert matched > 1000
 
 
+def test_a_response_repeats_its_schemas_as_they_were_sent(scripted):
+    schema = holding(TEXT | {"pattern": r"^\d$"})
+    tools = [{"type": "function", "name": "f", "parameters": schema, "strict": True}]
+    text = {"format": {"type": "json_schema", "name": "a", "schema": schema, "strict": True}}
+    response = scripted.answer("/v1/responses", input=HI, tools=tools, text=text, max_output_tokens=3)
+    assert response["tools"][0]["parameters"] == response["text"]["format"]["schema"] == schema
+
+
 @pytest.mark.parametrize("part", ["(?=", r"\1", r"\b", r"\p{L}", r"\n"])
 def test_a_pattern_that_cannot_hold_is_refused_only_where_it_is_strict(scripted, part):
     schema = holding(TEXT | {"pattern": f"^(a){part}{'a)a' * ('(' in part)}$"})

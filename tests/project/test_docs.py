@@ -121,10 +121,10 @@ def world(tmp_path_factory):
         yield localise, chat, env
 
 
-# The Django recipe needs a project around it, which tests/hosts gives it; so does Quart's.
+# These recipes need a project around them, which tests/hosts gives them.
 @pytest.mark.parametrize(
     "block",
-    [block for block in blocks("python") if block.heading not in ("Django", "Quart")],
+    [block for block in blocks("python") if block.heading not in ("Django", "Quart", "SGLang")],
     ids=lambda block: f"{block.page}: {block.heading}",
 )
 def test_python_examples_run(block, world, tmp_path):

@@ -35,6 +35,12 @@ def recording(tmp_path):
     return make
 
 
+def test_a_request_whose_body_held_a_credential_is_refused_for_that(replay, recording):
+    file = recording(question(mcp_servers=[{"authorization_token": "sk-made-up-marker"}]))
+    (line,) = replay(file, "--to", f"http://127.0.0.1:{free_port()}").lines
+    assert line["outcome"] == "refused" and "credentials in its body are missing" in line["note"]
+
+
 class Target:
     def __init__(self, app=None):
         self.app, self.seen, self.active, self.most = app or host(), [], 0, 0

@@ -1,5 +1,6 @@
 """The tools of a Responses request that run in the client, each as the function that the model is offered."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -74,7 +75,9 @@ class Tool(Part):
             description += "\nGive the tool's whole input, as plain text, in `input`."
             if self.format.definition:
                 description += f" It must follow this {self.format.syntax} grammar:\n{self.format.definition}"
-        return {"description": description.strip(), "parameters": self.parameters or parameters, "strict": self.strict}
+        # A copy, since the schema is adjusted for llama.cpp, and a response repeats its tools as they were sent.
+        parameters = copy.deepcopy(self.parameters or parameters)
+        return {"description": description.strip(), "parameters": parameters, "strict": self.strict}
 
 
 @dataclass(frozen=True)
