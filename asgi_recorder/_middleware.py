@@ -7,7 +7,7 @@ import anyio.to_thread
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asgi_recorder._capture.asgi import Tap, current, is_read_once
-from asgi_recorder._capture.in_flight import CLOSED, ENDED
+from asgi_recorder._capture.in_flight import CLOSED
 from asgi_recorder._capture.selection import is_below, route_path
 from asgi_recorder._recorder import Recorder
 from asgi_recorder._records.errors import IncompleteReply
@@ -59,12 +59,12 @@ class RecorderMiddleware:
         except Exception as error:
             tap.end(error=error)
             raise
-        else:
-            if tap.state < ENDED:
-                tap.end(error=IncompleteReply("The app returned without finishing its reply."))
+        except BaseException:
+            tap.end()
+            raise
         finally:
             if tap.state is not CLOSED:
-                tap.end()
+                tap.end(error=IncompleteReply("The app returned without finishing its reply."))
             current.reset(token)
 
     def _feed_route(self, scope: Scope, base: str) -> str | None:

@@ -24,14 +24,14 @@ class Pipeline:
         self.outputs = outputs
         self._store, self._hub, self._faults = store, hub, faults
         self._redact, self._keeps_bodies, self._limit = settings.redact, settings.record_bodies, settings.body_limit
-        self.is_lazy = store.takes_captured and settings.record_bodies and not settings.redact and not outputs
-        self.add_small = store.add_small if self.is_lazy and self._limit >= SMALL_BYTES else lambda fields: False
+        self._is_lazy = store.takes_captured and settings.record_bodies and not settings.redact and not outputs
+        self.add_small = store.add_small if self._is_lazy and self._limit >= SMALL_BYTES else lambda fields: False
         """A cheaper `accept`, for the fields of a small `Captured`. False asks for `accept` instead."""
         self._share = settings.max_bytes // settings.max_records
 
     def accept(self, captured: Captured, origin: Origin | None, is_deleted: bool, may_block: bool) -> bool:
         """False, with nothing done, asks for the call again from a thread that may block."""
-        if self.is_lazy and (unread := self._as_unread(captured)):
+        if self._is_lazy and (unread := self._as_unread(captured)):
             return is_deleted or self._store.add(unread, may_block)
         if captured.is_heavy and not may_block:
             return False
@@ -51,16 +51,11 @@ class Pipeline:
         return without_text(stored) if self._redact else stored if self._keeps_bodies else without_bodies(stored)
 
     def _as_unread(self, captured: Captured) -> Captured | Packed | None:
-        """What the store may hold until somebody asks. `None` if that is much more than the record would be,
-        or if the record could not be made without the request's secrets."""
+        """What the store may hold until somebody asks. `None` if that is much more than the record would be."""
         if isinstance(captured.response, Decoded):
             return None
         if captured.size > self._limit and max(held_by(captured.request), held_by(captured.response)) > self._limit:
             return None
-        if captured.secrets:
-            if captured.may_quote_secrets:
-                return None
-            captured = captured._replace(secrets=())
         if captured.size <= SMALL_BYTES:
             return captured.packed()
         if not captured.is_stream:

@@ -36,7 +36,7 @@ class Capture(Generic[E]):
         self.pipeline, self.hub, self.worker, self.faults = pipeline, hub, worker, faults
         self.body_limit = settings.body_limit
         self.request_headers, self.query_names = headers.RequestHeaders(), headers.query_names()
-        self.is_lazy, self.add_small, self.has_outputs = pipeline.is_lazy, pipeline.add_small, bool(pipeline.outputs)
+        self.add_small, self.has_outputs = pipeline.add_small, bool(pipeline.outputs)
         self.selects = selects = selector(settings.include, settings.exclude)
         self._sample_rate = rate = settings.sample_rate
         if rate < 1 and not any(output.counts_every_exchange for output in pipeline.outputs):

@@ -18,9 +18,9 @@ from asgi_recorder._capture.reading import Reading
 from asgi_recorder._live.hub import Follow
 from asgi_recorder._records import errors
 from asgi_recorder._records.annotations import Annotations
-from asgi_recorder._records.captured import CHUNK_OVERHEAD, OVERHEAD, Captured, Decoded, Headers, is_heavy, may_quote
-from asgi_recorder._records.credentials.find import in_request
-from asgi_recorder._records.headers import CREDENTIAL, MAX_VALUE_BYTES, RESPONSE_HEADERS, pick_query
+from asgi_recorder._records.captured import CHUNK_OVERHEAD, OVERHEAD, Captured, Decoded, Headers, is_heavy
+from asgi_recorder._records.credentials import fingerprints
+from asgi_recorder._records.headers import CREDENTIAL, MAX_VALUE_BYTES, RESPONSE_HEADERS, SHORT_VALUE_BYTES, pick_query
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.loops import SLICE_SECONDS, current_loop
 from asgi_recorder._runtime.process import process
@@ -48,7 +48,7 @@ RECEIVING, REPLYING, SENDING_LAST, ENDED, CLOSED = State  # globals are read sev
 class InFlight:
     __slots__ = (
         *("_capture", "_head", "_origin", "_reading", "id", "is_deleted", "state"),
-        *("_added", "_annotations", "_checkpoint", "_credentials", "_query", "_reply", "_request", "_response"),
+        *("_added", "_annotations", "_checkpoint", "_query", "_reply", "_request", "_response"),
     )
 
     def begin(self, capture: "Capture[InFlight]", scope: Any, upstream: str | None = None) -> Self:
@@ -59,21 +59,24 @@ class InFlight:
         kept: Headers = {}
         path, uses = scope["path"], capture.request_headers
         self._added = len(path)
-        self._credentials: tuple[bytes, ...] = ()
-        """The values of such headers. They and `_query` are held only until it ends."""
+        prints: fingerprints.Fingerprints = ()
         for given, value in scope.get("headers") or ():
             if name := uses[given]:
                 if name is CREDENTIAL:
-                    self._credentials += (value,)
-                elif len(value) < MAX_VALUE_BYTES and name not in kept:
+                    prints = fingerprints.with_header(prints, value)
+                elif len(value) < SHORT_VALUE_BYTES and name not in kept:
                     kept[name] = value
                 else:
                     kept[name] = uses.value_to_keep(name, kept.get(name), value)
-                    self._added += min(len(value), len(kept[name]))
-        self._query: bytes = scope.get("query_string") or b""
-        query = pick_query(self._query, capture.query_names) if self._query else None
+                    self._added += min(len(value), MAX_VALUE_BYTES)
+        self._query = query = scope.get("query_string")
+        """Held until it ends, since an exception may quote it."""
+        if query:
+            prints, query = fingerprints.of_query(query) + prints, pick_query(query, capture.query_names)
+            self._added += len(self._query) if query else 0
         self.id = id = next(process.ids)
-        self._head = id, path, kept, scope["method"], scope.get("root_path"), query, upstream, time(), perf_counter()
+        method, root = scope["method"], scope.get("root_path")
+        self._head = id, path, kept, method, root, query or None, prints, upstream, time(), perf_counter()
         """The first fields of its `Captured`."""
         self._reply = _NO_REPLY
         self._request: list[Any] = []
@@ -109,7 +112,9 @@ class InFlight:
             kept = {}
             for name, value in headers or ():
                 if name in RESPONSE_HEADERS or (name := name.lower()) in RESPONSE_HEADERS:
-                    kept[name] = value if len(value) < MAX_VALUE_BYTES else value[:MAX_VALUE_BYTES]
+                    if len(value) >= SHORT_VALUE_BYTES:
+                        self._added += len(value := value[:MAX_VALUE_BYTES])
+                    kept[name] = value
             self._reply = status if type(status) is int else int(status), kept
             if self.state is RECEIVING:
                 self.request_data(b"", True)
@@ -164,12 +169,12 @@ class InFlight:
                 return
         end_time, self.state = perf_counter(), ENDED
         try:
-            if self._capture.is_lazy and not (self._reading or self._annotations or self.is_deleted or error):
-                fields = self._head + self._reply + (self._request, self._response, end_time, is_complete)
-                secrets = in_request(self._credentials, self._query)
-                if not (secrets and may_quote(secrets, fields)) and self._capture.add_small(fields):
-                    return self._close()
-            ending = end_time, is_complete, None if error is None else errors.from_exception(error, self._query)
+            is_plain = not (self._reading or self._annotations or self.is_deleted or error)
+            if is_plain and self._capture.add_small(
+                self._head + self._reply + (self._request, self._response, end_time, is_complete)
+            ):
+                return self._close()
+            ending = end_time, is_complete, error and errors.from_exception(error, self._head[6], self._query or b"")
             self._origin = self._origin and self._origin._replace(loop=current_loop())
             if not (self._hand_over(ending, False) or self._capture.worker.defer(self._hand_over, ending, True)):
                 self._capture.faults.count("backlog")
@@ -274,8 +279,7 @@ class InFlight:
         notes = self._annotations
         added = (notes.to_json(), notes.config, notes.truncated) if notes else (b"{}", None, False)
         size += OVERHEAD + (notes.size if notes else 0)
-        secrets = in_request(self._credentials, self._query)
-        return Captured._make((*self._head, *reply, *bodies, *ending, *added, size, secrets))
+        return Captured._make((*self._head, *reply, *bodies, *ending, *added, size))
 
     def _fail(self, error: BaseException) -> None:
         self._capture.faults.report("internal", error)
@@ -285,12 +289,12 @@ class InFlight:
             raise error
 
     def forget(self) -> None:
-        """Drops all that it holds. The host's tasks and timers keep the request's context, and so this, alive."""
+        """After a fork, when it is the parent's."""
         self.state = CLOSED
-        self._request = self._response = []
-        self._reading = self._annotations = None
-        self._credentials, self._query = (), b""
 
     def _close(self) -> None:
-        self.forget()
+        self.state = CLOSED
+        # The host's tasks and timers keep the request's context, and so this object, alive.
+        self._request = self._response = []
+        self._reading = self._annotations = self._query = None
         self._capture.release(self.id)

@@ -6,7 +6,6 @@ from asgi_recorder._dialects.base import Dialect
 from asgi_recorder._records import errors
 from asgi_recorder._records.body_reader import BodyReader
 from asgi_recorder._records.captured import Captured, Decoded
-from asgi_recorder._records.credentials.find import long_enough
 from asgi_recorder._records.credentials.scrub import without_secrets
 from asgi_recorder._records.headers import header_fields
 from asgi_recorder._records.outcome import outcome_of, speed_of
@@ -39,7 +38,7 @@ def build_record(captured: Captured, limit: int) -> Stored:
         "instance": process.name,
         "upstream": captured.upstream and label(captured.upstream),
         **header_fields(captured.request_headers, captured.response_headers),
-        "query": captured.query or {},
+        "query": {name: label(value) for name, value in (captured.query or {}).items()},
         "streamed": response.streamed,
         "truncated": request.is_cut or response.is_cut or captured.is_cut or len(error or b"") > limit,
         "started_at": round(captured.started_at, 6),
@@ -51,8 +50,7 @@ def build_record(captured: Captured, limit: int) -> Stored:
     }
     body = None if status >= 400 else response.data
     stored = Stored(fields, request.data, body, error and shorten(error, limit), captured.annotations, captured.config)
-    secrets = long_enough((*captured.secrets, *request.secrets, *response.secrets))
-    return without_secrets(stored, secrets, limit) if secrets else stored
+    return without_secrets(stored, captured, request, response, limit)
 
 
 def without_bodies(stored: Stored) -> Stored:

@@ -1,4 +1,4 @@
-"""An exchange as its carrier left it. It never changes."""
+"""An exchange as its carrier left it. It never changes, and holds no key from a header or the query."""
 
 import marshal
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from asgi_recorder._dialects import dialect_for_path, framings_for
-from asgi_recorder._records.credentials.find import may_occur
+from asgi_recorder._records.credentials.fingerprints import Fingerprints
 from asgi_recorder._records.record import HEAVY_BYTES
 from asgi_recorder._wire.media import may_hold_large_media
 
@@ -49,6 +49,7 @@ class Captured(NamedTuple):
     method: str
     root_path: str | None
     query: dict[str, str] | None
+    fingerprints: Fingerprints
     upstream: str | None
     started_at: float
     start_time: float
@@ -68,8 +69,6 @@ class Captured(NamedTuple):
     is_cut: bool = False
     """Whether an annotation was cut, or something was sent that could not be seen, such as a file by its path."""
     size: int = 0
-    secrets: Sequence[str] = ()
-    """Those of its headers and query, to scrub from its record. A store is never given any."""
 
     @property
     def is_stream(self) -> bool:
@@ -82,12 +81,6 @@ class Captured(NamedTuple):
     def shrinks_when_read(self) -> bool:
         bodies: tuple[Chunks, Chunks] = self.request, self.response
         return self.is_stream or any(may_hold_large_media(body[1::2]) for body in bodies)
-
-    @property
-    def may_quote_secrets(self) -> bool:
-        """Of one whose bodies are not decoded."""
-        added = self.annotations, self.config or b"", self.exception or b""
-        return may_quote(self.secrets, self[:], added)
 
     def packed(self) -> "Packed":
         return Packed(pack(self[:])[0], self.id)
@@ -116,17 +109,6 @@ def pack(*exchanges: tuple[Any, ...]) -> list[bytes]:
     except ValueError:  # it refuses a subclass of `str`, such as `http.HTTPMethod`
         plain = (["".join(field) if isinstance(field, str) else field for field in fields] for fields in exchanges)
         return list(map(marshal.dumps, plain, repeat(2)))
-
-
-def may_quote(secrets: Sequence[str], fields: tuple[Any, ...], added: Sequence[bytes] = ()) -> bool:
-    """Whether the record of a `Captured` with these fields might have to be scrubbed."""
-    _, path, asked, _, root, query, _, _, _, _, answered, request, response = fields[:13]
-    if b"content-encoding" in asked or b"content-encoding" in answered:
-        return True
-    url = f"{root}{path}{query}".encode(errors="replace")
-    return may_occur(
-        secrets, b"".join((url, *asked.values(), *answered.values(), *request[1::2], *response[1::2], *added))
-    )
 
 
 def held_by(chunks: Chunks) -> int:

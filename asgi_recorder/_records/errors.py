@@ -5,6 +5,7 @@ from typing import Any
 from asgi_recorder._common import jsonlib
 from asgi_recorder._records.credentials import find
 from asgi_recorder._records.credentials.fields import REMOVED
+from asgi_recorder._records.credentials.fingerprints import Fingerprints, recover
 from asgi_recorder._records.credentials.scrub import Scrubber
 from asgi_recorder._records.headers import query_names
 
@@ -20,20 +21,19 @@ class IncompleteReply(Exception):
     """Stands for an app that returned without finishing its reply, to a client that was still there."""
 
 
-def from_exception(error: BaseException, query: bytes = b"") -> bytes:
+def from_exception(error: BaseException, fingerprints: Fingerprints = (), query: bytes = b"") -> bytes:
     """Its message may quote URLs. A record keeps no user of one, and none of this query, whatever its names."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     try:
-        message = str(error)[:_MAX_MESSAGE_CHARS]
+        message = str(error)[: 4 * _MAX_MESSAGE_CHARS]
     except Exception:
         message = ""
     for user in find.longest_first(find.users_in(message)):
         message = message.replace(f"//{user}@", f"//{REMOVED}@")
-    if query:
-        values = find.in_query(query.decode("latin-1"), lambda name: name not in query_names())
-        message = Scrubber(find.long_enough(values)).text(message)
-    return jsonlib.dumps({"error": {"type": type(error).__name__, "message": message}})
+    values = find.long_enough(find.in_query(query.decode("latin-1"), lambda name: name not in query_names()))
+    message = Scrubber([*recover(fingerprints, message.encode(errors="replace")), *values]).text(message)
+    return jsonlib.dumps({"error": {"type": type(error).__name__, "message": message[:_MAX_MESSAGE_CHARS]}})
 
 
 def from_body(body: bytes, status: int) -> bytes:

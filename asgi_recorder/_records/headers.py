@@ -9,7 +9,9 @@ from asgi_recorder._dialects import DIALECTS
 from asgi_recorder._records.credentials.find import MAX_QUERY_BYTES, is_credential
 from asgi_recorder._records.record import MAX_HEADER_CHARS, MAX_LABEL_CHARS, header_value, label
 
-MAX_VALUE_BYTES = MAX_LABEL_CHARS + 1
+SHORT_VALUE_BYTES = MAX_LABEL_CHARS
+MAX_VALUE_BYTES = MAX_HEADER_CHARS + 1
+"""Most values are cut shorter in the record. Until then, a secret that is quoted in one must be whole to be known."""
 CREDENTIAL = b"credential"
 
 _FOR_CORRELATION = (b"x-correlation-id", b"x-request-id")
@@ -39,10 +41,8 @@ class RequestHeaders(dict[bytes, bytes | None]):
         return use
 
     def value_to_keep(self, name: bytes, earlier: bytes | None, value: bytes) -> bytes:
-        """For one that is long or repeated. A replay needs all of a dialect's header."""
-        if name not in self._lists:
-            return value[:MAX_VALUE_BYTES]
-        return (value if earlier is None else b"%s, %s" % (earlier, value))[: MAX_HEADER_CHARS + 1]
+        """For one that is long or repeated. A replay needs every line of a dialect's header."""
+        return (b"%s, %s" % (earlier, value) if earlier and name in self._lists else value)[:MAX_VALUE_BYTES]
 
 
 def query_names() -> tuple[str, ...]:
@@ -53,7 +53,7 @@ def pick_query(query: bytes, names: Collection[str]) -> dict[str, str] | None:
     text = query[:MAX_QUERY_BYTES].decode("latin-1")
     if not any(map(text.__contains__, names)):
         return None
-    return {name: label(value) for name, value in parse_qsl(text) if name in names}
+    return {name: value for name, value in parse_qsl(text) if name in names}
 
 
 def header_fields(request: dict[bytes, bytes], response: dict[bytes, bytes]) -> dict[str, Any]:
@@ -64,9 +64,7 @@ def header_fields(request: dict[bytes, bytes], response: dict[bytes, bytes]) -> 
         "user_agent": header_text(request.get(b"user-agent", b"")),
         "origin": header_text(request.get(b"x-request-origin", b"")),
         "headers": {
-            name.decode(): header_value(value.decode(errors="replace"))
-            for name, value in request.items()
-            if name not in _FOR_FIELDS
+            name.decode(): _kept_text(name, value) for name, value in request.items() if name not in _FOR_FIELDS
         },
         "correlation_id": header_text(ids[0]) if ids else None,
         "trace_id": trace[1].decode() if trace else None,
@@ -75,3 +73,7 @@ def header_fields(request: dict[bytes, bytes], response: dict[bytes, bytes]) -> 
 
 def header_text(value: bytes) -> str:
     return label(value.decode(errors="replace"))
+
+
+def _kept_text(name: bytes, value: bytes) -> str:
+    return header_text(value) if name == b"content-type" else header_value(value.decode(errors="replace"))

@@ -64,7 +64,7 @@ PARTS = [
     "_pipeline.Pipeline.accept",
     "_pipeline.build_record",
     "_records.captured.Packed",
-    "_capture.in_flight.in_request",
+    "_records.credentials.fingerprints.with_header",
     "_records.credentials.fields.remove",
     "_records.annotations.cut_media",
     "_records.errors.from_exception",

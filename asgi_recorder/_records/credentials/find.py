@@ -3,36 +3,29 @@
 import base64
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from urllib.parse import unquote
+from collections.abc import Callable, Iterable, Iterator
+from urllib.parse import quote, unquote
+
+from asgi_recorder._common import jsonlib
 
 SHORTEST = 12
 """A shorter value is taken for a dummy key, such as `ollama` or `not-needed`, and may well be an ordinary word."""
 MAX_QUERY_BYTES = 8192
+MAX_SECRETS = 64
 
-_MAX_SECRETS = 64
-_MAX_SEARCHED_BYTES = 2**22
 _NAME = re.compile(
     r"(?:auth|authorization|key|token|secret|password|cookie|signature|\bsig|credentials?|jwt|assertion)$"
 )
 _HARMLESS_NAME = re.compile(r"(?:idempotency|cache|websocket|routing)[-_]?key$")
 _SCHEME = re.compile(r"[A-Za-z][\w-]{2,19} +")
 _SEPARATORS = re.compile(r"[\s,;]+")
-_PLAIN_RUN = re.compile(r"[\w-]{8,12}", re.ASCII)
+_PLAIN = re.compile(r"[\w.-]*", re.ASCII)
 _USER = re.compile(r"(?<=://)[^/?#@\s]{1,1024}(?=@)")
 
 
 def is_credential(name: str) -> bool:
     """By the name of a header or a query parameter."""
     return bool(_NAME.search(name := name.lower())) and not _HARMLESS_NAME.search(name)
-
-
-def in_request(headers: Iterable[bytes], query: bytes) -> list[str]:
-    """Given the values of the headers that are credentials."""
-    found = list(in_query(query.decode("latin-1"))) if query else []
-    for value in headers:
-        found += in_header(value.decode("latin-1"))
-    return long_enough(found)
 
 
 def in_header(value: str) -> list[str]:
@@ -46,7 +39,7 @@ def in_header(value: str) -> list[str]:
     if "=" not in value and " " not in value and value.isprintable():
         return [value]
     # Cookies and AWS's signature are lists of name=value.
-    words = _SEPARATORS.split(value, _MAX_SECRETS)
+    words = _SEPARATORS.split(value, MAX_SECRETS)
     return [value, *(word.partition("=")[2].strip('"') if "=" in word.rstrip("=") else word for word in words)]
 
 
@@ -63,22 +56,20 @@ def in_url(url: str) -> list[str]:
 
 def users_in(text: str) -> list[str]:
     """The `user:password` of each URL."""
-    return _USER.findall(text)[:_MAX_SECRETS]
+    return _USER.findall(text)[:MAX_SECRETS]
 
 
 def long_enough(values: Iterable[str]) -> list[str]:
-    return list({value: None for value in values if len(value) >= SHORTEST})[:_MAX_SECRETS]
+    return list({value: None for value in values if len(value) >= SHORTEST})[:MAX_SECRETS]
 
 
-def may_occur(secrets: Sequence[str], data: bytes) -> bool:
-    """A quick test that also holds for a secret that JSON or a URL has escaped. True where it would take long."""
-    if len(secrets) > 1 and len(secrets) * len(data) > _MAX_SEARCHED_BYTES:
-        return True
-    for secret in secrets:
-        run = _PLAIN_RUN.search(secret)
-        if run is None or run[0].encode() in data:
-            return True
-    return False
+def escaped_forms(secret: str) -> list[str]:
+    """In a URL, in JSON that an error quotes, and in Python's `repr` of bytes."""
+    if _PLAIN.fullmatch(secret):
+        return []
+    data, in_json = secret.encode("latin-1", "replace"), jsonlib.dumps(secret)[1:-1].decode()
+    in_url = quote(data, safe=""), quote(data)
+    return [*in_url, in_json, in_json.replace("/", "\\/"), repr(data)[2:-1], data.decode(errors="replace")]
 
 
 def longest_first(secrets: Iterable[str]) -> list[str]:

@@ -1,13 +1,16 @@
 """Takes the values of secrets out of a record, but for the conversation's own text."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
-from urllib.parse import quote
 
 from asgi_recorder._common import jsonlib
-from asgi_recorder._dialects import DIALECTS, OTHER, dialect_for_reply, dialect_named
+from asgi_recorder._dialects import DIALECTS, OTHER, dialect_for_reply
+from asgi_recorder._folding.deltas import objects
+from asgi_recorder._records.captured import Captured, Decoded
 from asgi_recorder._records.credentials import find
 from asgi_recorder._records.credentials.fields import REMOVED
+from asgi_recorder._records.credentials.fingerprints import recover
 from asgi_recorder._records.record import MAX_CONFIG_BYTES, Stored
 from asgi_recorder._wire.shorten import shorten
 
@@ -16,7 +19,7 @@ _OUR_OWN = ("id", "api", "state", "direction", "instance", "usage")
 
 class Scrubber:
     def __init__(self, secrets: Iterable[str]) -> None:
-        self._forms = find.longest_first(form for secret in secrets for form in _forms(secret))
+        self._forms = find.longest_first(form for secret in secrets for form in (secret, *find.escaped_forms(secret)))
 
     def text(self, text: str) -> str:
         for form in self._forms if len(text) >= find.SHORTEST else ():
@@ -37,17 +40,18 @@ class Scrubber:
             return [self.value(item, depth - 1) for item in value]
         return self.text(value) if isinstance(value, str) else value
 
-    def json(self, data: bytes, spared: Iterable[str] = ()) -> bytes:
+    def json(self, data: bytes, limit: int, spared: Collection[str] = ()) -> bytes:
         """Leaves the members named in `spared`, but for their items' errors. The same bytes if it finds nothing."""
         try:
             value = jsonlib.loads(data)
-            if self._members(value, set(spared)) == value:
+            if self._members(value, spared) == value:
                 return data
-            return jsonlib.dumps(self._members(jsonlib.loads_exact(data.decode(errors="replace")), set(spared)))
+            data = jsonlib.dumps(self._members(jsonlib.loads_exact(data.decode(errors="replace")), spared))
         except (ValueError, RecursionError):
-            return data if spared else self.text(data.decode(errors="replace")).encode()
+            data = data if spared else self.text(data.decode(errors="replace")).encode()
+        return shorten(data, limit)
 
-    def _members(self, value: Any, spared: set[str]) -> Any:
+    def _members(self, value: Any, spared: Collection[str]) -> Any:
         if not spared or not isinstance(value, dict):
             return value if spared else self.value(value)
         return {key: self._errors(item) if key in spared else self.value(item) for key, item in value.items()}
@@ -61,38 +65,53 @@ class Scrubber:
         ]
 
 
-def without_secrets(stored: Stored, secrets: list[str], limit: int) -> Stored:
+def without_secrets(stored: Stored, captured: Captured, request: Decoded, response: Decoded, limit: int) -> Stored:
+    secrets = [*request.secrets, *response.secrets]
+    if captured.fingerprints:
+        secrets += recover(
+            captured.fingerprints, _all_but_conversation(stored, captured, request.value, response.value)
+        )
+    return _scrubbed(stored, Scrubber(secrets), limit) if (secrets := find.long_enough(secrets)) else stored
+
+
+def _all_but_conversation(stored: Stored, captured: Captured, request: Any, reply: Any) -> bytes:
+    """As it was before any label was cut, and without JSON's escapes."""
+    asked, generated = _conversation_keys(tuple(DIALECTS.values()))
+    values = [stored.error and jsonlib.loads(stored.error), captured.root_path, captured.path, captured.query]
+    if type(request) is dict:
+        values.append({key: value for key, value in request.items() if key not in asked})
+    if type(reply) is dict:
+        values.append({key: value for key, value in reply.items() if key not in generated})
+        values += [item.get("error") for key in generated.intersection(reply) for item in objects(reply[key])]
+    written = b"".join((jsonlib.dumps(values), stored.config or b"", stored.annotations))
+    headers = (*captured.request_headers.values(), *captured.response_headers.values())
+    return b"".join((*headers, written.replace(b"\\\\", b"\\").replace(b'\\"', b'"')))
+
+
+def _scrubbed(stored: Stored, scrubber: Scrubber, limit: int) -> Stored:
     """A body of no known API is left whole, since nothing tells which part of it is a conversation."""
-
-    def scrubbed(data: bytes, limit: int, spared: Iterable[str] = ()) -> bytes:
-        return shorten(scrubber.json(data, spared), limit) if find.may_occur(secrets, data) else data
-
-    parts = (stored.head, stored.request, stored.response, stored.error, stored.annotations, stored.config)
-    if not any(find.may_occur(secrets, part) for part in parts if part):
-        return stored
-    scrubber = Scrubber(secrets)
+    asked, generated = _conversation_keys(tuple(DIALECTS.values()))
     fields = {name: value if name in _OUR_OWN else scrubber.value(value) for name, value in stored.fields().items()}
-    request, response = stored.request, stored.response
-    if dialect_named(fields["api"]) is not OTHER:
-        asked = [key for dialect in DIALECTS.values() for key in (*dialect.input_keys, *dialect.tool_keys)]
-        request = scrubbed(request, limit, asked)
-    if response and (fields["api"] != OTHER.name or stored.error):
-        generated = [key for dialect in DIALECTS.values() for key in (*dialect.output_keys, *dialect.tool_keys)]
-        is_all_error = stored.error and _is_bare_error(response)
-        response = scrubbed(response, limit, () if is_all_error else generated)
-    error, config = stored.error and scrubbed(stored.error, limit), stored.config
-    annotations = scrubbed(stored.annotations, limit)
-    return Stored(fields, request, response, error, annotations, config and scrubbed(config, MAX_CONFIG_BYTES))
-
-
-def _is_bare_error(response: bytes) -> bool:
-    return (
-        response.lstrip().startswith((b"{", b"[")) and dialect_for_reply(OTHER, jsonlib.loads_object(response)) is OTHER
+    is_known, response = fields["api"] != OTHER.name, stored.response
+    if response and (is_known or stored.error):
+        response = scrubber.json(response, limit, () if stored.error and _is_bare_error(response) else generated)
+    return Stored(
+        fields,
+        scrubber.json(stored.request, limit, asked) if is_known else stored.request,
+        response,
+        stored.error and scrubber.json(stored.error, limit),
+        scrubber.json(stored.annotations, limit),
+        stored.config and scrubber.json(stored.config, MAX_CONFIG_BYTES),
     )
 
 
-def _forms(secret: str) -> set[str]:
-    """As it is, in a URL, inside Python's `repr` of bytes, and inside JSON that an error quotes."""
-    data = secret.encode("latin-1", "replace")
-    forms = {secret, quote(data, safe=""), repr(data)[2:-1], data.decode(errors="replace")}
-    return forms | {jsonlib.dumps(secret)[1:-1].decode().replace("/", slash) for slash in ("/", "\\/")}
+def _is_bare_error(response: bytes) -> bool:
+    is_json = response.lstrip().startswith((b"{", b"["))
+    return is_json and dialect_for_reply(OTHER, jsonlib.loads_object(response)) is OTHER
+
+
+@functools.cache
+def _conversation_keys(dialects: Sequence[Any]) -> tuple[frozenset[str], frozenset[str]]:
+    """Of a request and of a reply, in any API, since gateways mix them."""
+    tools = frozenset(key for dialect in dialects for key in dialect.tool_keys)
+    return tools.union(*(one.input_keys for one in dialects)), tools.union(*(one.output_keys for one in dialects))
