@@ -20,6 +20,7 @@ from asgi_recorder._records import errors
 from asgi_recorder._records.annotations import Annotations
 from asgi_recorder._records.captured import CHUNK_OVERHEAD, OVERHEAD, Captured, Decoded, Headers, is_heavy
 from asgi_recorder._records.credentials import fingerprints
+from asgi_recorder._records.credentials.fingerprints import of_known_header
 from asgi_recorder._records.headers import CREDENTIAL, MAX_VALUE_BYTES, RESPONSE_HEADERS, SHORT_VALUE_BYTES, pick_query
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.loops import SLICE_SECONDS, current_loop
@@ -59,11 +60,13 @@ class InFlight:
         kept: Headers = {}
         path, uses = scope["path"], capture.request_headers
         self._added = len(path)
-        prints: fingerprints.Fingerprints = ()
+        prints = b""
         for given, value in scope.get("headers") or ():
             if name := uses[given]:
                 if name is CREDENTIAL:
-                    prints = fingerprints.with_header(prints, value)
+                    if (found := of_known_header.get(hash(value))) is None:
+                        found = fingerprints.of_header(value)
+                    prints = fingerprints.join(prints, found) if prints else found
                 elif len(value) < SHORT_VALUE_BYTES and name not in kept:
                     kept[name] = value
                 else:
@@ -72,7 +75,8 @@ class InFlight:
         self._query = query = scope.get("query_string")
         """Held until it ends, since an exception may quote it."""
         if query:
-            prints, query = fingerprints.of_query(query) + prints, pick_query(query, capture.query_names)
+            prints = fingerprints.join(prints, fingerprints.of_query(query))
+            query = pick_query(query, capture.query_names)
             self._added += len(self._query) if query else 0
         self.id = id = next(process.ids)
         method, root = scope["method"], scope.get("root_path")

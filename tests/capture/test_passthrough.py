@@ -64,7 +64,7 @@ PARTS = [
     "_pipeline.Pipeline.accept",
     "_pipeline.build_record",
     "_records.captured.Packed",
-    "_records.credentials.fingerprints.with_header",
+    "_records.build.without_secrets",
     "_records.credentials.fields.remove",
     "_records.annotations.cut_media",
     "_records.errors.from_exception",

@@ -3,39 +3,43 @@
 So an exchange can wait unread with no key in memory, and nothing is searched on the request's path.
 """
 
+import struct
 from collections.abc import Iterable
-from typing import Any
 
 from asgi_recorder._records.credentials import find
-from asgi_recorder._records.credentials.find import SHORTEST
 
-Fingerprints = tuple[Any, ...]
+Fingerprints = bytes
 """For each form of each secret: its first few bytes, its length, and its `hash`, which is keyed for this process."""
 
-_AS_LETTERS = bytes.maketrans(b"_.-", b"aaa")  # nothing escapes these either
+_ONE = struct.Struct("<9pIq")
+_MAX_BYTES = _ONE.size * find.MAX_SECRETS
 _MAX_CANDIDATES = 256
+_MAX_REMEMBERED = 512
+
+of_known_header: dict[int, Fingerprints] = {}
+"""By the `hash` of a header's value. Most requests carry a key that an earlier one did."""
 
 
-def with_header(known: Fingerprints, value: bytes) -> Fingerprints:
-    """Cookies may be many, so a header with fewer secrets than are known goes first."""
-    key = value.removeprefix(b"Bearer ")
-    if len(key) < SHORTEST:
-        return known
-    if key.translate(_AS_LETTERS).isalnum():
-        return _of_form(key) + known if known else _of_form(key)
-    new = _of_secrets(find.in_header(value.decode("latin-1")))
-    return (new + known if len(new) < len(known) else known + new)[: 3 * find.MAX_SECRETS]
+def of_header(value: bytes) -> Fingerprints:
+    if len(of_known_header) >= _MAX_REMEMBERED:
+        of_known_header.clear()
+    found = of_known_header[hash(value)] = _of_secrets(find.in_header(value.decode("latin-1")))
+    return found
 
 
 def of_query(query: bytes) -> Fingerprints:
-    return _of_secrets(find.in_query(query.decode("latin-1"))) if len(query) > SHORTEST else ()
+    return _of_secrets(find.in_query(query.decode("latin-1"))) if len(query) > find.SHORTEST else b""
+
+
+def join(first: Fingerprints, second: Fingerprints) -> Fingerprints:
+    """Cookies may be too many, so the shorter goes first."""
+    return (first + second if len(first) <= len(second) else second + first)[:_MAX_BYTES]
 
 
 def recover(fingerprints: Fingerprints, data: bytes) -> list[str]:
     """The secrets that `data` quotes."""
     found = []
-    for index in range(0, min(len(fingerprints), 3 * find.MAX_SECRETS), 3):
-        start, length, digest = fingerprints[index : index + 3]
+    for start, length, digest in _ONE.iter_unpack(fingerprints):
         position = -1
         for _ in range(_MAX_CANDIDATES):
             if (position := data.find(start, position + 1)) < 0:
@@ -50,8 +54,5 @@ def _of_secrets(secrets: Iterable[str]) -> Fingerprints:
     """Each as it was sent comes before any that is escaped, in case there are too many."""
     secrets = find.long_enough(secrets)
     escaped = [form for secret in secrets for form in find.escaped_forms(secret)]
-    return tuple(part for form in find.long_enough((*secrets, *escaped)) for part in _of_form(form.encode()))
-
-
-def _of_form(secret: bytes) -> Fingerprints:
-    return secret[: 8 if len(secret) > 32 else len(secret) // 4], len(secret), hash(secret)
+    forms = [form.encode() for form in find.long_enough((*secrets, *escaped))]
+    return b"".join(_ONE.pack(form[: len(form) // 4], len(form), hash(form)) for form in forms)
