@@ -58,11 +58,15 @@ class InFlight:
         It is not `__init__`, since Python calls that by a slower way.
         """
         kept: Headers = {}
-        path, uses = scope["path"], capture.request_headers
+        path, uses = scope["path"], capture.request_headers.known
         self._added = len(path)
         prints = b""
         for given, value in scope.get("headers") or ():
-            if name := uses[given]:
+            try:
+                name = uses[given]
+            except KeyError:
+                name = capture.request_headers.use_of(given)
+            if name:
                 if name is CREDENTIAL:
                     if (found := of_known_header.get(hash(value))) is None:
                         found = fingerprints.of_header(value)
@@ -70,7 +74,7 @@ class InFlight:
                 elif len(value) < SHORT_VALUE_BYTES and name not in kept:
                     kept[name] = value
                 else:
-                    kept[name] = uses.value_to_keep(name, kept.get(name), value)
+                    kept[name] = capture.request_headers.value_to_keep(name, kept.get(name), value)
                     self._added += min(len(value), MAX_VALUE_BYTES)
         self._query = query = scope.get("query_string")
         """Held until it ends, since an exception may quote it."""

@@ -23,21 +23,22 @@ _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})
 RESPONSE_HEADERS = frozenset((*_FOR_CORRELATION, b"content-type", b"content-encoding", b"content-length"))
 
 
-class RequestHeaders(dict[bytes, bytes | None]):
-    """For a header's name in any case: the name to keep it under, or `CREDENTIAL`, or `None` to drop it."""
-
+class RequestHeaders:
     def __init__(self) -> None:
+        self.known: dict[bytes, bytes | None] = {}
+        """What `use_of` has lately said."""
         # Those of every dialect are kept on every path, since gateways pass them from one API to another.
         self._lists = {name.encode() for dialect in DIALECTS.values() for name in dialect.headers}
         self._kept = {*_FOR_FIELDS, b"content-type", *self._lists}
 
-    def __missing__(self, name: bytes) -> bytes | None:
+    def use_of(self, name: bytes) -> bytes | None:
+        """For a name in any case: the name to keep it under, or `CREDENTIAL`, or `None` to drop it."""
         lower = name[-_MAX_NAME_BYTES:].lower()
         use = lower if lower in self._kept else CREDENTIAL if is_credential(lower.decode("latin-1")) else None
-        if len(self) >= _MAX_REMEMBERED_NAMES:
-            self.clear()
+        if len(self.known) >= _MAX_REMEMBERED_NAMES:
+            self.known.clear()
         if len(name) <= _MAX_NAME_BYTES:
-            self[name] = use
+            self.known[name] = use
         return use
 
     def value_to_keep(self, name: bytes, earlier: bytes | None, value: bytes) -> bytes:
