@@ -103,7 +103,7 @@ class RedisStore(RecordStore):
         assert isinstance(entry, Stored)
         self._waiting[entry.id] = entry
         if not self.queue.put(entry, entry.size):
-            del self._waiting[entry.id]
+            self._waiting.pop(entry.id, None)
         return True
 
     async def refresh(self) -> None:
