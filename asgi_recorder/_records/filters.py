@@ -11,6 +11,7 @@ from typing import Any
 from asgi_recorder._common import jsonlib
 from asgi_recorder._dialects import api_names
 from asgi_recorder._records.record import DIRECTIONS, STATES, Stored, label
+from asgi_recorder._records.search import Phrase
 
 _EXACT = ("id", "model", "api", "state", "direction", "instance", "correlation_id", "trace_id")
 NAMES = (*_EXACT, "status", "q", "since", "limit")
@@ -37,7 +38,7 @@ class Filter:
     exact: dict[str, set[str]] = field(default_factory=dict)
     annotations: dict[str, set[str]] = field(default_factory=dict)
     statuses: set[int] = field(default_factory=set)
-    texts: list["_Text"] = field(default_factory=list)
+    texts: list[Phrase] = field(default_factory=list)
     since: float = -math.inf
     limit: int | None = None
 
@@ -59,7 +60,7 @@ class Filter:
             elif name == "status":
                 self.statuses.update(_statuses(value))
             elif name == "q":
-                self.texts.append(_Text(value))
+                self.texts.append(Phrase(value))
             elif name == "since":
                 self.since = _moment(value)
             elif name == "limit":
@@ -104,34 +105,6 @@ def as_parameters(keywords: dict[str, Any]) -> list[tuple[str, str]]:
                 (name, _as_text(item.timestamp() if isinstance(item, datetime) else item)) for item in values
             ]
     return parameters
-
-
-class _Text:
-    """Text to look for, in any case, and however the body's JSON happens to spell it."""
-
-    def __init__(self, text: str) -> None:
-        folded = jsonlib.fix_surrogates(text).casefold()
-        self._spellings = {folded, jsonlib.dumps(folded)[1:-1].decode()}
-        self._ascii = [spelling.encode() for spelling in self._spellings] if folded.isascii() else None
-        # Encoders differ on whether they escape these. Letters, digits and spaces they all leave alone.
-        self._may_be_escaped = not re.fullmatch(r"[a-z0-9 ]*", folded)
-
-    def is_in(self, body: bytes) -> bool:
-        if self._is_plainly_in(body):
-            return True
-        if not self._may_be_escaped or not (b"\\u" in body or b"\\/" in body):
-            return False
-        try:
-            return self._is_plainly_in(jsonlib.dumps(jsonlib.loads(body)))
-        except ValueError:
-            return False
-
-    def _is_plainly_in(self, body: bytes) -> bool:
-        if self._ascii is not None:
-            lowered = body.lower()
-            return any(spelling in lowered for spelling in self._ascii)
-        folded = "" if body.isascii() else body.decode(errors="replace").casefold()
-        return any(spelling in folded for spelling in self._spellings)
 
 
 def _as_text(value: Any) -> str:
