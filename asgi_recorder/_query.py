@@ -26,23 +26,35 @@ class Query:
         await self._worker.catch_up()
         await self.store.refresh()
 
-    async def view(self, key: Key, render: Callable[[Stored], T], follow: Follow | None = None) -> T | None:
-        """`render` of the record with this key, or `None` if it has gone."""
+    async def view(
+        self, key: Key, render: Callable[[Stored], T], follow: Follow | None = None, is_slow: bool = False
+    ) -> T | None:
+        """`render` of the record with this key, or `None` if it has gone. A slow one never runs on the event loop."""
         await self.pace.yield_if_due()
-        stored = None
         # An exchange is in the store before it leaves the table, so in this order none is missed.
         if isinstance(key, str) and (exchange := self.in_flight.get(key)) and exchange.is_listed:
-            stored = await self._worker.run(exchange.record_so_far, follow, is_heavy=exchange.may_block)
+
+            def render_so_far() -> list[T]:
+                """In one step, so that no copy of the record waits for its turn in the worker."""
+                return [render(stored)] if (stored := exchange.record_so_far(follow)) else []
+
+            rendered = await self._worker.run(render_so_far, is_heavy=is_slow or exchange.may_block)
             await self._wait_if_ended(exchange)
-        stored = stored or await self.store.get(key)
-        return await self._worker.run(render, stored, is_heavy=stored.is_heavy) if stored else None
+            if rendered:
+                return rendered[0]
+        stored = await self.store.get(key)
+        return await self._worker.run(render, stored, is_heavy=is_slow or stored.is_heavy) if stored else None
+
+    def listed_in_flight(self) -> dict[str, InFlight]:
+        return {id: exchange for id, exchange in list(self.in_flight.items()) if exchange.is_listed}
 
     async def rows(self) -> list[Row]:
         """The records that match, oldest first, those in flight included."""
         await self.catch_up()
-        found = [row for id in list(self.in_flight) if (row := await self.view(id, self._row))]
+        named = self.filter.exact.get("id")
+        found = [row for id in sorted(named or ()) or list(self.in_flight) if (row := await self.view(id, self._row))]
         # One that ended meanwhile is in both lists.
-        rows = {row.id: row for row in found + await self.store.query(self.filter)}
+        rows = {row.id: row for row in found + ([] if named else await self.store.query(self.filter))}
         return sorted(rows.values(), key=lambda row: row.started_at)[-(self.filter.limit or 0) :]
 
     async def each(self, render: Callable[[Stored], T]) -> AsyncIterator[T]:
@@ -50,8 +62,8 @@ class Query:
             if (item := await self.view(row.key, render)) is not None:
                 yield item
 
-    async def delete(self) -> bool:
-        """False, with nothing removed, if the store cannot be reached. One in flight is not stored when it ends."""
+    async def delete(self) -> int | None:
+        """How many went; `None` if the store cannot be reached. One in flight is not stored when it ends."""
         ids = [row.id for row in await self.rows()]
         exchanges = list(filter(None, map(self.in_flight.get, ids)))
         for exchange in exchanges:
@@ -60,7 +72,7 @@ class Query:
         is_deleted = await self.store.delete(ids)
         for exchange in exchanges:
             exchange.is_deleted = is_deleted
-        return is_deleted
+        return len(ids) if is_deleted else None
 
     async def _wait_if_ended(self, exchange: InFlight) -> None:
         """Another thread is then storing it."""

@@ -4,6 +4,10 @@ import errno
 import ipaddress
 import os
 import socket
+import weakref
+
+listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+"""What `bind` has returned."""
 
 
 class CannotListen(Exception):
@@ -27,6 +31,7 @@ def bind(host: str, port: int) -> socket.socket:
         if os.name == "posix":
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((host, port))
+        listeners.add(listener)
         return listener
     except (OSError, TypeError, UnicodeError) as error:
         if listener:
@@ -37,8 +42,12 @@ def bind(host: str, port: int) -> socket.socket:
         raise CannotListen(f"Cannot listen on {host} port {port}: {reason}.{advice}") from None
 
 
-def origin_of(listener: socket.socket) -> str:
+def origin_of(listener: socket.socket, scheme: str = "http") -> str:
     """The URL at which this machine reaches a bound socket."""
     host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return origin_at(host, port, scheme)
+
+
+def origin_at(host: str, port: int, scheme: str) -> str:
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

@@ -3,10 +3,12 @@
 from functools import cache
 from html import escape
 from importlib.resources import files
+from urllib.parse import quote
 
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
+from asgi_recorder._capture.selection import route_path
 from asgi_recorder._dialects import api_names
 from asgi_recorder._web.replies import HEADERS, Refusal
 
@@ -25,7 +27,7 @@ def to_dashboard(request: Request) -> Response:
     return RedirectResponse(f"./{last}/ui{query}" if last else f"ui{query}", headers=HEADERS)
 
 
-def dashboard_reply(route: str) -> Response:
+def dashboard_reply(route: str, request: Request) -> Response:
     """`route` is `/ui` or below it."""
     if route in ("/ui/", "/ui/index.html"):
         # The page finds its files and the feed relative to its own address, so it has only one.
@@ -36,9 +38,10 @@ def dashboard_reply(route: str) -> Response:
     headers = HEADERS | {"content-security-policy": _POLICY, "referrer-policy": "no-referrer"}
     data = _files()[name]
     if name == "index.html":
-        data = data.replace(
-            b"<!-- APIs -->", "".join(f"<option>{escape(api)}</option>" for api in api_names()).encode()
-        )
+        apis = "".join(f"<option>{escape(api)}</option>" for api in api_names())
+        # As a record's path would be. What the browser's address has before it is a prefix that a proxy took off.
+        path = request.scope.get("root_path", "").rstrip("/") + route_path(request.scope)
+        data = data.replace(b"<!-- APIs -->", apis.encode()).replace(b"{served path}", quote(path).encode())
     return Response(data, headers=headers, media_type=_TYPES[name.rpartition(".")[2]])
 
 

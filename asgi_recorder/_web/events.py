@@ -4,10 +4,12 @@ Its whole state is a position: the sequence number of the last record that it ha
 new ones and a resumed feed are all the same walk from a position, so none is missed or repeated between them.
 """
 
+import math
 import re
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -18,14 +20,35 @@ from asgi_recorder._query import Query
 from asgi_recorder._records.build import as_started
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.log import Faults
+from asgi_recorder._runtime.process import process
+from asgi_recorder._store.base import Key
 from asgi_recorder._web.frames import FrameCache, event_data
+from asgi_recorder._web.readers import SMALL_BYTES, Render
 from asgi_recorder._web.streaming import Writer
+from asgi_recorder._web.updates import Updates
 
 # No blank line after it: some decoders take one for an empty event, once they have seen an id.
 _KEEPALIVE = b": keep-alive\n"
-_MAX_DELTA_CHARS = 8000  # at six bytes each, the longest escape, still a short enough line
+# A send costs far more than a delta, so the more watchers there are, the longer deltas merge between sends.
+_PAUSE_PER_WATCHER, _LONGEST_PAUSE = 0.002, 0.1
 _SKIPPED = b""
 _EVENT_ID = re.compile(r"([0-9a-f.]{1,40})-([0-9]{1,18})")
+
+
+class Asked(NamedTuple):
+    query_string: bytes
+    view: str
+    last_event_id: str | None
+    include_existing: bool
+    live: bool
+    updates: bool
+
+
+class _Found(NamedTuple):
+    data: bytes
+    """Empty for a record that the filters leave out."""
+    id: str = ""
+    is_in_flight: bool = False
 
 
 @dataclass
@@ -35,23 +58,21 @@ class Subscription:
     faults: Faults
     frames: FrameCache
     keepalive: float
-    view: str
-    include_existing: bool
-    live: bool
-    last_event_id: str | None
+    asked: Asked
 
     async def run(self, out: Writer) -> None:
         self._out, self._store, self._is_degraded = out, self.query.store, False
+        self._updates = updates = Updates(self.query) if self.asked.updates else None
         with ExitStack() as stack:
             waker = stack.enter_context(self.hub.subscribe())
             await self.query.catch_up()
             self._epoch, self._position = self._store.cursor
-            watcher = stack.enter_context(self.hub.watch(waker)) if self.live else None
-            under_way = [id for id, exchange in list(self.query.in_flight.items()) if exchange.state >= REPLYING]
+            watcher = stack.enter_context(self.hub.watch(waker)) if self.asked.live else None
+            under_way = [id for id, exchange in self.query.listed_in_flight().items() if exchange.state >= REPLYING]
             await self._open()
             if watcher:
                 for id in under_way:
-                    await self._send_start(Follow(watcher, id), is_late=True)
+                    await self._send_under_way(watcher, id)
 
             while True:
                 if self._is_degraded != self._store.degraded:
@@ -61,14 +82,17 @@ class Subscription:
                     await self._send("dropped", {"count": None}, self._position)
                 # Read before the deltas are, so that no record overtakes its own text.
                 newest = self._store.cursor.seq
-                if watcher:
-                    await self._send_live(watcher)
-                if self._is_position_valid:
+                has_sent_text = watcher is not None and await self._send_live(watcher)
+                if newest > self._position and self._is_position_valid:
                     await self._send_new(newest)
-                if anyio.current_time() - out.sent_at >= self.keepalive:
-                    await out.write(_KEEPALIVE)
+                if updates:
+                    await self._send_updates(updates)
+                await self._keep_alive()
                 await out.flush()
-                with anyio.CancelScope(deadline=out.sent_at + self.keepalive):
+                if has_sent_text and (others := len(self.hub.watchers) - 1):
+                    await anyio.sleep(min(others * _PAUSE_PER_WATCHER, _LONGEST_PAUSE))
+                deadline = min(out.sent_at + self.keepalive, updates.sweep_at if updates else math.inf)
+                with anyio.CancelScope(deadline=deadline):
                     await waker.wait()
 
     @property
@@ -86,18 +110,20 @@ class Subscription:
 
     async def _open(self) -> None:
         missed: int | None = 0
-        if self.last_event_id:
-            given = _EVENT_ID.fullmatch(self.last_event_id)
+        if self.asked.last_event_id:
+            given = _EVENT_ID.fullmatch(self.asked.last_event_id)
             self._epoch, self._position = (given[1], int(given[2])) if given else ("unknown", 0)
             missed = None if await self._start_over() else 0
-        elif self.include_existing:
+        elif self.asked.include_existing:
             limit = self.query.filter.limit or 0
             rows = await self._store.query(self.query.filter) if limit else None
             keys = await self._store.numbers() if rows is None else [row.key for row in rows]
             seqs = [key for key in keys if isinstance(key, int) and key <= self._position][-limit:]
             missed = sum([not await self._send_record("existing_request", seq) for seq in seqs])
         self._is_degraded = self._store.degraded
-        state = {"degraded": True} if self._is_degraded else {}
+        state: dict[str, Any] = {"degraded": True} if self._is_degraded else {}
+        if self._updates:
+            state |= {"instance": process.name, "scope": self._store.figures()["scope"], "keepalive": self.keepalive}
         await self._send("connected", {"status": "connected", **state}, self._position)
         if missed != 0:
             await self._send("dropped", {"count": missed}, self._position)
@@ -117,46 +143,114 @@ class Subscription:
 
     async def _send_record(self, name: str, seq: int) -> bool:
         """False means that the record has gone."""
+        view = self.asked.view
         try:
-            data = await self.query.view(seq, self._render)
+            found = await self._fetch(seq, lambda stored: self.frames.data((stored.id, view), stored, view), view)
         except Exception as error:
             self.faults.report("internal", error)
-            name, data = "error", b'{"error":"A record could not be sent."}'
-        if data is not None:
+            name, found = "error", _Found(b'{"error":"A record could not be sent."}')
+        if found:
             await self._send_gap(until=seq - 1)
-        if data:
-            await self._out.write(sse.encode(name, data, f"{self._epoch}-{seq}"))
-        return data is not None
+        if found and found.data:
+            await self._write(name, found.data, seq)
+            if self._updates:
+                self._updates.note_numbered(found.id)
+        await self._keep_alive()  # a search may pass over records for longer than that
+        return found is not None
 
-    def _render(self, stored: Stored) -> bytes:
-        return self.frames.data(stored, self.view) if self.query.filter.matches(stored) else _SKIPPED
-
-    async def _send_live(self, watcher: Watcher) -> None:
-        for id in watcher.take_unread():
-            await self.query.pace.yield_if_due()
+    async def _send_live(self, watcher: Watcher) -> bool:
+        """True if there was text."""
+        for id in self.hub.unread():
             if exchange := self.query.in_flight.get(id):
                 exchange.send_deltas()
-        for follow, event in watcher.take():
-            if event is None:
-                await self._send_start(follow, is_late=False)
-            elif follow.matches:
-                text = event["text"]
-                for start in range(0, len(text) or 1, _MAX_DELTA_CHARS):
-                    await self._send("delta", event | {"text": text[start : start + _MAX_DELTA_CHARS]})
+            await self.query.pace.yield_if_due()
+        for follow, deltas in (backlog := self.hub.take(watcher)):
+            if deltas is None and not await self._send_started(follow.id):
+                follow.watchers.discard(watcher)
+            elif deltas and watcher in follow.watchers:
+                await self._out.write(deltas)
+        return any(deltas for _, deltas in backlog)
 
-    async def _send_start(self, follow: Follow, is_late: bool) -> None:
-        """One that was under way comes with its text so far, and the deltas go on from there."""
+    async def _send_started(self, id: str) -> bool:
+        """Watchers that asked alike share the event."""
+        key, view = (id, self.asked.query_string), self.asked.view
+        if (data := self.frames.get(key)) and len(data) <= SMALL_BYTES:
+            found: _Found | None = _Found(data, id, is_in_flight=True)
+        else:
+            found = await self._fetch(id, lambda stored: self.frames.data(key, stored, view), prepare=as_started)
+        return await self._send_unnumbered("request_started", found)
 
-        def render(stored: Stored) -> bytes:
-            if not is_late or stored.fields()["state"] != "in_flight":
-                stored = as_started(stored)
-            return event_data(stored, self.view) if self.query.filter.matches(stored) else _SKIPPED
+    async def _send_under_way(self, watcher: Watcher, id: str) -> None:
+        """It comes with its text so far, and the deltas go on from there."""
+        follows: list[Follow] = []
 
-        joins = follow if is_late and self.hub.has_deltas else None
-        data = await self.query.view(follow.id, render, joins)
-        follow.matches = bool(data)
-        if data:
-            await self._out.write(sse.encode("request_started", data))
+        def follow_from_here() -> Follow:
+            for earlier in follows:  # of a try that found no room
+                earlier.watchers.clear()
+            follows.append(Follow(self.hub, id, [watcher]))
+            return follows[-1]
+
+        def prepare(stored: Stored) -> Stored:
+            return stored if stored.fields()["state"] == "in_flight" else as_started(stored)
+
+        follow = follow_from_here if self.hub.has_deltas else lambda: None
+        if not await self._send_unnumbered(
+            "request_started", await self._fetch(id, self._render, None, prepare, follow)
+        ):
+            for unwanted in follows:
+                unwanted.watchers.clear()
+
+    async def _send_updates(self, updates: Updates) -> None:
+        for id in await updates.stale_ids():
+            if not await self._send_unnumbered("updated", await self._fetch(id, self._render)):
+                updates.note_gone(id)
+        if held := await updates.held(self._position, self._is_position_valid):
+            await self._send("held", held)
+
+    async def _send_unnumbered(self, name: str, found: _Found | None) -> bool:
+        if not (found and found.data):
+            return False
+        await self._write(name, found.data)
+        if self._updates:
+            self._updates.note_sent(found.id, found.is_in_flight)
+        return True
+
+    async def _fetch(
+        self,
+        key: Key,
+        render: Render,
+        form: str | None = None,
+        prepare: Callable[[Stored], Stored] = lambda stored: stored,
+        follow: Callable[[], Follow | None] = lambda: None,
+    ) -> _Found | None:
+        """`None` if the record has gone."""
+        facts = "", False
+
+        def view(render_within_budget: Render) -> Awaitable[bytes | None]:
+            def if_it_matches(stored: Stored) -> bytes:
+                nonlocal facts
+                stored = prepare(stored)
+                facts = stored.id, bool(self._updates) and stored.fields()["state"] == "in_flight"
+                return render_within_budget(stored) if self.query.filter.matches(stored) else _SKIPPED
+
+            return self.query.view(key, if_it_matches, follow())
+
+        data = await self._out.reader.fetch(view, render, form or object())
+        return None if data is None else _Found(data, *facts)
+
+    def _render(self, stored: Stored) -> bytes:
+        return event_data(stored, self.asked.view)
+
+    async def _keep_alive(self) -> None:
+        if anyio.current_time() - self._out.sent_at >= self.keepalive:
+            await self._out.write(_KEEPALIVE)
+            await self._out.flush()
 
     async def _send(self, name: str, data: Any, seq: int | None = None) -> None:
-        await self._out.write(sse.encode(name, jsonlib.dumps(data), None if seq is None else f"{self._epoch}-{seq}"))
+        await self._write(name, sse.escape(jsonlib.dumps(data)), seq)
+
+    async def _write(self, name: str, data: bytes, seq: int | None = None) -> None:
+        """In parts, since `data` may be large and shared."""
+        event = sse.encode(name, b"", None if seq is None else f"{self._epoch}-{seq}")
+        for part in (event[:-2], data, event[-2:]):
+            await self._out.write(part)

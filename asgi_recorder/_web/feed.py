@@ -1,8 +1,8 @@
 """The feed's routes."""
 
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
-from urllib.parse import quote
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import ExitStack
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -18,21 +18,21 @@ from asgi_recorder._records.filters import BadParameter, Filter, is_filter
 from asgi_recorder._records.record import Stored
 from asgi_recorder._records.stats import Stats
 from asgi_recorder._records.turns import turns_of
-from asgi_recorder._runtime.log import Faults, logger
+from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import process
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
 from asgi_recorder._web.access import Access, has_token
 from asgi_recorder._web.dashboard import dashboard_reply, to_dashboard
-from asgi_recorder._web.events import Subscription
+from asgi_recorder._web.events import Asked, Subscription
 from asgi_recorder._web.export import export_reply
 from asgi_recorder._web.frames import FrameCache
+from asgi_recorder._web.link import Link
 from asgi_recorder._web.listing import list_reply
-from asgi_recorder._web.replies import HEADERS, Refusal, json_reply
+from asgi_recorder._web.readers import Reader, Readers, Render
+from asgi_recorder._web.replies import HEADERS, Refusal, count_headers
 from asgi_recorder._web.shutdown import is_stopping
-from asgi_recorder._web.streaming import Streamed
-
-T = TypeVar("T")
+from asgi_recorder._web.streaming import Streamed, streamed_json
 
 _STREAM_HEADERS = {"cache-control": "no-store, no-cache, no-transform", "x-accel-buffering": "no"}
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
@@ -54,23 +54,17 @@ class Feed:
         self._in_flight_levels, self._metrics_text = in_flight_levels, metrics_text
         self._access = Access(settings, faults)
         self._frames = FrameCache(settings.max_bytes // 16)
-        self._subscribers = 0
-        self._routes: dict[str, Callable[[Query, Request], Awaitable[ASGIApp]]] = {
+        self._readers = Readers(settings)
+        self._routes: dict[str, Callable[[Query, Request, Reader], Awaitable[ASGIApp]]] = {
             "": self._list,
             "stream": self._stream,
             "stats": self._stats,
             "export": export_reply,
-            "metrics": self._metrics,
             "{id}": self._record,
             "{id}/turns": self._turns,
         }
-        token = self._access.generated_token
-        # A warning, since that is the lowest level that shows where logging was never set up.
-        logger.warning(
-            "asgi-recorder: the dashboard is at %s/ui%s",
-            settings.path or "<where recorder.app is mounted>",
-            f"#token={quote(token)}" if token else "",
-        )
+        self.link = Link(settings.path, self._access.generated_token)
+        self.link.log()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
@@ -86,21 +80,22 @@ class Feed:
         # Mounted in a host that records every path, the feed would otherwise fill with its own replies.
         if exchange := current.get():
             exchange.discard()
-        try:
-            reply = await self._reply(route, Request(dict(scope), receive))
-        except BadParameter as error:
-            reply = Refusal(400, f"{error}.", error.name).response
-        except Refusal as refusal:
-            reply = refusal.response
-        await reply(scope, receive, send)
+        with ExitStack() as until_sent:
+            try:
+                reply = await self._reply(route, Request(dict(scope), receive), until_sent)
+            except BadParameter as error:
+                reply = Refusal(400, f"{error}.", error.name).response
+            except Refusal as refusal:
+                reply = refusal.response
+            await reply(scope, receive, send)
 
-    async def _reply(self, route: str, request: Request) -> ASGIApp:
+    async def _reply(self, route: str, request: Request, until_sent: ExitStack) -> ASGIApp:
         name = route.strip("/")
         first, slash, rest = name.partition("/")
         accept = request.headers.get("accept", "").lower()
         is_read = request.method in ("GET", "HEAD")
         if is_read and first == "ui":
-            return dashboard_reply(route)
+            return dashboard_reply(route, request)
         if is_read and not name and "text/html" in accept and "text/event-stream" not in accept:
             return to_dashboard(request)
         if not (name == "metrics" and has_token(request, self._settings.metrics_token)):
@@ -113,62 +108,58 @@ class Feed:
         if request.method == "DELETE":
             return await self._delete(parameters)
         filter = Filter.parse((key, value) for key, value in parameters if value and is_filter(key))
+        if name == "metrics":  # no reader of records, so that stalled ones never cost a scrape
+            return await self._metrics()
         if not name and "text/event-stream" in accept:
             name = "stream"
         if (handler := self._routes.get(name) or self._routes.get("{id}" + slash + rest)) is None:
             raise Refusal(404, _NO_RECORD)
         request.scope["path_params"] = {"id": first}
-        return await handler(self._query(filter), request)
+        until_sent.callback(self._clear_unwanted_frames)
+        reader = until_sent.enter_context(self._readers.admit(is_stream=name == "stream"))
+        return await handler(self._query(filter), request, reader)
 
-    async def _list(self, query: Query, request: Request) -> ASGIApp:
-        return await list_reply(query, _renderer(request))
+    def _clear_unwanted_frames(self) -> None:
+        if not self._readers.count(is_stream=True):
+            self._frames.clear()
 
-    async def _record(self, query: Query, request: Request) -> ASGIApp:
-        return json_reply(await _one(query, request, _renderer(request)))
+    async def _list(self, query: Query, request: Request, reader: Reader) -> ASGIApp:
+        return await list_reply(query, _renderer(request), reader)
 
-    async def _turns(self, query: Query, request: Request) -> ASGIApp:
+    async def _record(self, query: Query, request: Request, reader: Reader) -> ASGIApp:
+        render = _renderer(request)
+        return await _one(query, request, reader, render, render)
+
+    async def _turns(self, query: Query, request: Request, reader: Reader) -> ASGIApp:
         with_settings = _flag(request, "settings")
 
         def render(stored: Stored) -> bytes:
             return jsonlib.dumps(to_plain(turns_of(stored.to_record(), with_settings)))
 
         # Turns cost far more for each byte than a record's JSON does.
-        return json_reply(await self._worker.run(render, await _one(query, request, lambda stored: stored)))
+        return await _one(query, request, reader, render, ("turns", with_settings), is_slow=True)
 
     async def _delete(self, parameters: list[tuple[str, str]]) -> Response:
         """Strict, where reading is lenient: a misspelt or empty filter must not remove everything."""
         for name, value in parameters:
             if not value:
                 raise BadParameter(name, "is empty")
-        if not await self._query(Filter.parse(parameters)).delete():
+        if (count := await self._query(Filter.parse(parameters)).delete()) is None:
             raise Refusal(503, "Redis is away, so its records cannot be removed now.", headers={"retry-after": "5"})
         self._frames.clear()
-        return Response(status_code=204, headers=HEADERS)
+        return Response(status_code=204, headers=HEADERS | count_headers(count))
 
-    async def _stream(self, query: Query, request: Request) -> ASGIApp:
-        settings = self._settings
+    async def _stream(self, query: Query, request: Request, reader: Reader) -> ASGIApp:
         view = "summary" if _flag(request, "summary") else "full" if _flag(request, "full") else "abridged"
-        asked = view, _flag(request, "include_existing"), _flag(request, "live"), request.headers.get("last-event-id")
-        subscription = Subscription(query, self._hub, self._faults, self._frames, settings.keepalive, *asked)
+        flags = {name: _flag(request, name) for name in ("include_existing", "live", "updates")}
+        asked = Asked(request.scope["query_string"], view, request.headers.get("last-event-id"), **flags)
+        subscription = Subscription(query, self._hub, self._faults, self._frames, self._settings.keepalive, asked)
         if is_stopping():
             raise Refusal(503, "The server is shutting down.", headers={"retry-after": "1"})
-        if self._subscribers >= settings.max_subscribers:
-            message = f"The feed has its {settings.max_subscribers} subscribers already (max_subscribers)."
-            raise Refusal(503, message, headers={"retry-after": "5"})
-        streamed = Streamed(subscription.run, "text/event-stream", _STREAM_HEADERS, True, settings.max_stream_seconds)
+        seconds = self._settings.max_stream_seconds
+        return Streamed(reader, subscription.run, "text/event-stream", _STREAM_HEADERS, seconds)
 
-        async def counted(scope: Scope, receive: Receive, send: Send) -> None:
-            self._subscribers += 1
-            try:
-                await streamed(scope, receive, send)
-            finally:
-                self._subscribers -= 1
-                if not self._subscribers:
-                    self._frames.clear()
-
-        return counted
-
-    async def _stats(self, query: Query, request: Request) -> ASGIApp:
+    async def _stats(self, query: Query, request: Request, reader: Reader) -> ASGIApp:
         stats = Stats()
         async for fields in query.each(Stored.fields):
             stats.add(fields)
@@ -177,27 +168,30 @@ class Feed:
             "max_records": self._settings.max_records,
             "max_bytes": self._settings.max_bytes,
             **dict(zip(("in_flight", "in_flight_bytes"), self._in_flight_levels(), strict=True)),
-            "subscribers": self._subscribers,
+            "subscribers": self._readers.count(is_stream=True),
             "dropped": self._faults.counts,
             **query.store.figures(),
         }
-        return json_reply({**await self._worker.run(stats.result), "recorder": recorder})
+        return streamed_json(reader, jsonlib.dumps({**await self._worker.run(stats.result), "recorder": recorder}))
 
-    async def _metrics(self, query: Query, request: Request) -> ASGIApp:
+    async def _metrics(self) -> ASGIApp:
         if not self._metrics_text:
             raise Refusal(404, "Metrics are off. Turn them on with metrics=True.")
         text = await self._worker.run(self._metrics_text)
         return Response(text, headers=HEADERS, media_type="text/plain; version=0.0.4")
 
 
-async def _one(query: Query, request: Request, render: Callable[[Stored], T]) -> T:
+async def _one(
+    query: Query, request: Request, reader: Reader, render: Render, form: Hashable, is_slow: bool = False
+) -> ASGIApp:
     await query.catch_up()
-    if (found := await query.view(request.path_params["id"], render)) is None:
+    view = partial(query.view, request.path_params["id"], is_slow=is_slow)
+    if (data := await reader.fetch(view, render, form)) is None:
         raise Refusal(404, _NO_RECORD)
-    return found
+    return streamed_json(reader, data)
 
 
-def _renderer(request: Request) -> Callable[[Stored], bytes]:
+def _renderer(request: Request) -> Render:
     return Stored.to_summary if _flag(request, "summary") else Stored.to_json
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Hashable
 
 from asgi_recorder._common import jsonlib, sse
 from asgi_recorder._records.record import Stored
@@ -50,14 +51,16 @@ def event_data(stored: Stored, view: str) -> bytes:
 class FrameCache:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = min(_CACHE_BYTES, max_bytes)
-        self._frames: OrderedDict[tuple[str, str], bytes] = OrderedDict()
+        self._frames: OrderedDict[Hashable, bytes] = OrderedDict()
         self._lock = threading.Lock()
         self._size = 0
 
-    def data(self, stored: Stored, view: str) -> bytes:
-        """`event_data` of a finished record."""
-        key = (stored.id, view)
-        if data := self._frames.get(key):
+    def get(self, key: Hashable) -> bytes | None:
+        return self._frames.get(key)
+
+    def data(self, key: Hashable, stored: Stored, view: str) -> bytes:
+        """`event_data` of a record that is the same whenever the key is."""
+        if data := self.get(key):
             return data
         data = event_data(stored, view)
         with self._lock:

@@ -1,17 +1,17 @@
 """`GET {path}`: the list."""
 
-from collections.abc import Callable
+from functools import partial
 
 from starlette.types import ASGIApp
 
 from asgi_recorder._query import Query
-from asgi_recorder._records.record import Stored
 from asgi_recorder._store.base import Row
 from asgi_recorder._web.frames import group_head
+from asgi_recorder._web.readers import Reader, Render
 from asgi_recorder._web.streaming import Streamed, Writer
 
 
-async def list_reply(query: Query, render: Callable[[Stored], bytes]) -> ASGIApp:
+async def list_reply(query: Query, render: Render, reader: Reader) -> ASGIApp:
     groups: dict[str, list[Row]] = {}
     for row in await query.rows():
         groups.setdefault(row.model, []).append(row)
@@ -23,12 +23,12 @@ async def list_reply(query: Query, render: Callable[[Stored], bytes]) -> ASGIApp
             config = next((row.config for row in reversed(rows) if row.config), None)
             count = 0
             for row in rows:
-                if record := await query.view(row.key, render):
-                    await out.write(b"," if count else opener + group_head(model, config))
-                    await out.write(record)
+                before = b"," if count else opener + group_head(model, config)
+                if await out.write_record(before, partial(query.view, row.key), render, render):
                     count, opener = count + 1, b","
             if count:
                 await out.write(b'],"count":%d}' % count)
         await out.write(b"[]" if opener == b"[" else b"]")
 
-    return Streamed(produce, "application/json", {"x-recorder-degraded": "true"} if query.store.degraded else {})
+    headers = {"x-recorder-degraded": "true"} if query.store.degraded else {}
+    return Streamed(reader, produce, "application/json", headers)

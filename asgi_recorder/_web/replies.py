@@ -1,10 +1,12 @@
 """What every reply of the feed has in common."""
 
 from typing import Any
+from urllib.parse import quote
 
 from starlette.responses import Response
 
 from asgi_recorder._common import jsonlib
+from asgi_recorder._runtime.process import process
 
 HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
@@ -25,6 +27,10 @@ class Refusal(Exception):
         self.response = json_reply({"error": error}, status, headers)
 
 
+def count_headers(count: int) -> dict[str, str]:
+    """How many records a request acted on, and whose they were."""
+    return {"x-recorder-count": str(count), "x-recorder-instance": quote(process.name, safe=":")}
+
+
 def json_reply(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    body = value if isinstance(value, bytes) else jsonlib.dumps(value)
-    return Response(body, status, HEADERS | (headers or {}), "application/json")
+    return Response(jsonlib.dumps(value), status, HEADERS | (headers or {}), "application/json")

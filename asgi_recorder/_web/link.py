@@ -1,0 +1,71 @@
+"""The dashboard's link in the start-up log.
+
+ASGI tells an app its address only with a request. Before that, it is known for our own commands and for uvicorn.
+The link holds the token, so where the address is in doubt it is a path alone.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import socket
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+from urllib.parse import quote
+
+from asgi_recorder._common.addresses import listeners, origin_at, origin_of
+from asgi_recorder._runtime.log import logger
+
+
+class Link:
+    def __init__(self, path: str | None, token: str | None) -> None:
+        self._path = path
+        self._fragment = f"#token={quote(token)}" if token else ""
+        self._logged_origin: str | None = None
+
+    def log(self) -> None:
+        """A later call logs it again only if the address has become known."""
+        if self._logged_origin or (origin := _origin() if self._path else "") == self._logged_origin:
+            return
+        self._logged_origin = origin
+        place = origin + self._path if self._path else "<where recorder.app is mounted>"
+        # A warning, since that is the lowest level that shows where logging was never set up.
+        logger.warning("asgi-recorder: the dashboard is at %s/ui%s", place, self._fragment)
+
+
+def _origin() -> str:
+    with contextlib.suppress(Exception):  # uvicorn's variables are no promise
+        origins = {_origin_in(frame.f_locals) for frame in _frames() if _is_uvicorns_start(frame)}
+        origins = origins or {origin_of(one) for one in listeners if one.fileno() >= 0}
+        if len(origins) == 1:
+            return origins.pop()
+    return ""
+
+
+def _is_uvicorns_start(frame: FrameType) -> bool:
+    function = frame.f_globals.get("__name__"), frame.f_code.co_name
+    return function in (("uvicorn.main", "run"), ("uvicorn.server", "serve"))
+
+
+def _origin_in(variables: dict[str, Any]) -> str:
+    config = variables.get("config") or variables["self"].config
+    scheme = "https" if config.is_ssl else "http"
+    # Workers are handed their sockets, and under gunicorn the config does not describe those.
+    if sockets := variables.get("sockets"):
+        return origin_of(sockets[0], scheme) if sockets[0].family in (socket.AF_INET, socket.AF_INET6) else ""
+    return origin_at(config.host, config.port, scheme) if config.port and not config.uds and config.fd is None else ""
+
+
+def _frames() -> Iterator[FrameType]:
+    """Of this call and, since the lifespan has a task of its own, of what the loop's other tasks wait in."""
+    stack = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    tasks: set[asyncio.Task[Any]] = set()
+    with contextlib.suppress(RuntimeError):
+        tasks = asyncio.all_tasks()
+    yield from stack
+    for task in tasks:
+        waiting: Any = task.get_coro()
+        while frame := getattr(waiting, "cr_frame", None):
+            yield frame
+            waiting = waiting.cr_await

@@ -1,0 +1,129 @@
+"""Bounds what the feed's readers hold, however many there are and however slowly they read.
+
+A reader holds one rendered record at a time, and readers of the same one hold the same bytes. Large ones count
+against a budget, and a reader that finds it used up waits. One that has stopped reading is cut off, but only when
+another needs its place or its memory.
+"""
+
+import math
+import threading
+from collections.abc import Awaitable, Callable, Hashable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+import anyio
+
+from asgi_recorder._records.record import Stored
+from asgi_recorder._runtime.loops import Waker
+from asgi_recorder._settings import Settings
+from asgi_recorder._web.replies import Refusal
+
+MAX_REPLIES = 128
+"""Lists, single records, turns, exports and stats that are being sent. Streams have `max_subscribers`."""
+STALLED_SECONDS = 10.0
+SMALL_BYTES = 64 * 1024
+"""What any reader may hold, outside the budget."""
+
+_LEAST_BUDGET = 32 * 2**20
+_RETRY_SECONDS = 0.05
+
+Render = Callable[[Stored], bytes]
+View = Callable[[Render], Awaitable[bytes | None]]
+"""Renders one record, or gives `None` if it has gone."""
+
+
+class _NoRoom(Exception):
+    pass
+
+
+class Reader:
+    def __init__(self, readers: "Readers", is_stream: bool) -> None:
+        self._readers = readers
+        self.is_stream = is_stream
+        self.holding: tuple[Hashable, bytes] | None = None
+        self.blocked_since = math.inf
+        """When the send that it waits in began."""
+        self.cut_off = Waker()
+
+    async def fetch(self, view: View, render: Render, form: Hashable) -> bytes | None:
+        """`view(render)`, within the budget. `form` names `render`. The bytes count until `release`."""
+        self.release()
+        while True:
+            try:
+                return await view(lambda stored: self._readers.render(self, stored, render, form))
+            except _NoRoom:
+                pass
+            await self._readers.wait_for_room()  # not in the handler, where the traceback keeps the record alive
+
+    def release(self) -> None:
+        self.holding = None
+
+
+class Readers:
+    def __init__(self, settings: Settings) -> None:
+        self._max_streams = settings.max_subscribers
+        self._budget = max(_LEAST_BUDGET, settings.max_bytes // 2)
+        self._lock = threading.Lock()
+        self._open: tuple[Reader, ...] = ()
+
+    def count(self, is_stream: bool) -> int:
+        return sum(reader.is_stream == is_stream for reader in self._open)
+
+    @contextmanager
+    def admit(self, is_stream: bool) -> Iterator[Reader]:
+        reader = Reader(self, is_stream)
+        with self._lock:
+            if is_stream and self.count(True) >= self._max_streams:
+                raise _busy(f"The feed has its {self._max_streams} subscribers already (max_subscribers).")
+            if not is_stream and self.count(False) >= MAX_REPLIES and not self._cut_off(lambda one: not one.is_stream):
+                raise _busy(f"The feed is sending {MAX_REPLIES} replies already.")
+            self._open += (reader,)
+        try:
+            yield reader
+        finally:
+            with self._lock:
+                self._remove(reader)
+
+    def render(self, reader: Reader, stored: Stored, render: Render, form: Hashable) -> bytes:
+        """Heavy records are rendered in the one worker thread, so the second reader of one finds the first's bytes."""
+        key: Hashable = (stored.id, form)
+        data = (self._held().get(key) if stored.is_heavy else None) or render(stored)
+        if len(data) > SMALL_BYTES:
+            key = object() if stored.fields()["state"] == "in_flight" else key
+            with self._lock:
+                held = self._held()
+                data = held.get(key, data)
+                if self._is_full() and not any(data is other for other in held.values()):
+                    raise _NoRoom
+                reader.holding = key, data
+        return data
+
+    async def wait_for_room(self) -> None:
+        while self._is_full():
+            with self._lock:
+                self._cut_off(lambda reader: reader.holding is not None)
+            await anyio.sleep(_RETRY_SECONDS)
+
+    def _held(self) -> dict[Hashable, bytes]:
+        return dict(filter(None, [reader.holding for reader in self._open]))
+
+    def _is_full(self) -> bool:
+        return sum({id(data): len(data) for data in self._held().values()}.values()) >= self._budget
+
+    # These need the lock.
+
+    def _cut_off(self, is_in_the_way: Callable[[Reader], bool]) -> bool:
+        """Ends the reply of the one that has been stalled longest, if any is."""
+        reader = min(filter(is_in_the_way, self._open), key=lambda reader: reader.blocked_since, default=None)
+        if reader is None or monotonic() - reader.blocked_since < STALLED_SECONDS:
+            return False
+        self._remove(reader)
+        reader.cut_off.wake()
+        return True
+
+    def _remove(self, reader: Reader) -> None:
+        self._open = tuple(other for other in self._open if other is not reader)
+
+
+def _busy(message: str) -> Refusal:
+    return Refusal(503, message, headers={"retry-after": "5"})
