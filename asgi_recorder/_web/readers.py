@@ -32,10 +32,6 @@ View = Callable[[Render], Awaitable[bytes | None]]
 """Renders one record, or gives `None` if it has gone."""
 
 
-class _NoRoom(Exception):
-    pass
-
-
 class Reader:
     def __init__(self, readers: "Readers", is_stream: bool) -> None:
         self._readers = readers
@@ -48,12 +44,18 @@ class Reader:
     async def fetch(self, view: View, render: Render, form: Hashable) -> bytes | None:
         """`view(render)`, within the budget. `form` names `render`. The bytes count until `release`."""
         self.release()
-        while True:
-            try:
-                return await view(lambda stored: self._readers.render(self, stored, render, form))
-            except _NoRoom:
-                pass
-            await self._readers.wait_for_room()  # not in the handler, where the traceback keeps the record alive
+        has_room = True
+
+        def render_if_room(stored: Stored) -> bytes:
+            nonlocal has_room
+            data = self._readers.render(self, stored, render, form)
+            has_room = data is not None
+            return data or b""
+
+        while (data := await view(render_if_room)) is not None and not has_room:
+            await self._readers.wait_for_room()
+            has_room = True
+        return data
 
     def release(self) -> None:
         self.holding = None
@@ -84,8 +86,8 @@ class Readers:
             with self._lock:
                 self._remove(reader)
 
-    def render(self, reader: Reader, stored: Stored, render: Render, form: Hashable) -> bytes:
-        """Heavy records are rendered in the one worker thread, so the second reader of one finds the first's bytes."""
+    def render(self, reader: Reader, stored: Stored, render: Render, form: Hashable) -> bytes | None:
+        """`None` if there is no room. Heavy records are rendered in one thread, so each is rendered once."""
         key: Hashable = (stored.id, form)
         data = (self._held().get(key) if stored.is_heavy else None) or render(stored)
         if len(data) > SMALL_BYTES:
@@ -94,7 +96,7 @@ class Readers:
                 held = self._held()
                 data = held.get(key, data)
                 if self._is_full() and not any(data is other for other in held.values()):
-                    raise _NoRoom
+                    return None
                 reader.holding = key, data
         return data
 
