@@ -14,12 +14,24 @@ REPORT_VIOLATIONS = "addEventListener('securitypolicyviolation', e => console.er
 
 
 @pytest_asyncio.fixture(scope="package", loop_scope="session")
-async def browser():
+async def browsers():
+    """Gives a browser by its name, and starts it when it is first wanted."""
     expect.set_options(timeout=PATIENCE_MS)
+    started = {}
     async with async_playwright() as playwright:
-        browser = await launch(playwright)
-        yield browser
-        await browser.close()
+
+        async def named(name):
+            started[name] = started.get(name) or await launch(playwright, name)
+            return started[name]
+
+        yield named
+        for browser in started.values():
+            await browser.close()
+
+
+@pytest.fixture
+def browser_name():
+    return "chromium"
 
 
 @pytest.fixture
@@ -47,11 +59,11 @@ def tolerated():
 
 
 @pytest_asyncio.fixture(loop_scope="session")
-async def page(browser, start, tolerated):
+async def page(browsers, browser_name, start, tolerated):
     """Any test fails if its pages throw, break their policy or log an error. They close before the servers stop."""
-    context = await browser.new_context(
-        viewport={"width": 1400, "height": 900}, permissions=["clipboard-read", "clipboard-write"]
-    )
+    permissions = ["clipboard-read", "clipboard-write"] if browser_name == "chromium" else []
+    browser = await browsers(browser_name)
+    context = await browser.new_context(viewport={"width": 1400, "height": 900}, permissions=permissions)
     context.set_default_timeout(PATIENCE_MS)
     await context.add_init_script(REPORT_VIOLATIONS)
     problems = []

@@ -14,11 +14,18 @@ from tests.support.parts import program
 
 in_browser = pytest.mark.asyncio(loop_scope="session")
 """One browser serves every test, so they all run on its event loop."""
+in_firefox_too = pytest.mark.parametrize("browser_name", ["chromium", "firefox"])
 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
-def launch(playwright):
+def launch(playwright, name="chromium"):
+    if name == "firefox":
+        # This channel drives a stock Firefox, over WebDriver BiDi. A page may read the clipboard only with this flag.
+        preferences = {"dom.events.testing.asyncClipboard": True, "network.dns.disabled": True}
+        return playwright.firefox.launch(
+            channel="moz-firefox", executable_path=program("firefox-esr"), firefox_user_prefs=preferences
+        )
     return playwright.chromium.launch(executable_path=program("chromium"), args=[*_QUIET, "--disable-gpu"])
 
 
@@ -108,6 +115,22 @@ async def expect_listed(page, *prompts):
 async def copied(page, what):
     await expect(page.locator("#toast")).to_have_text(f"{what} copied")
     return await page.evaluate("navigator.clipboard.readText()")
+
+
+async def delete_listed(page):
+    await page.get_by_role("button", name="Delete records").click()
+    await page.get_by_role("button", name="Delete", exact=True).click()
+
+
+async def export_listed(page, format="JSONL"):
+    await page.get_by_role("button", name="Export").click()
+    await page.get_by_role("dialog").get_by_role("button", name=format).click()
+
+
+async def exported(page, format="JSONL"):
+    async with page.expect_download() as saving:
+        await export_listed(page, format)
+    return (await (await saving.value).path()).read_text()
 
 
 def watch_requests(page):

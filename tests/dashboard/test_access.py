@@ -1,5 +1,6 @@
 """The token, and the places where the dashboard can be served."""
 
+import json
 from urllib.parse import quote
 
 import pytest
@@ -7,8 +8,20 @@ from playwright.async_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from tests.dashboard.driver import copied, expect_listed, in_browser, rows, visit, watch_requests
-from tests.support.asgi import FEED
+from tests.dashboard.driver import (
+    copied,
+    delete_listed,
+    expect_listed,
+    exported,
+    in_browser,
+    in_firefox_too,
+    rows,
+    visit,
+    watch_requests,
+)
+from tests.hosts.test_stacks import nginx
+from tests.support.asgi import CHAT, FEED, question
+from tests.support.docs import recipe
 
 pytestmark = in_browser
 
@@ -40,6 +53,7 @@ async def test_a_shared_link_asks_for_the_token_and_then_opens_its_exchange(page
     assert await page.evaluate("localStorage.length") == 0
 
 
+@in_firefox_too
 async def test_the_token_in_the_logs_link_leaves_the_address_and_enters_no_link(page, closed):
     id = await closed.chat("private")
     asked = watch_requests(page)
@@ -52,7 +66,7 @@ async def test_the_token_in_the_logs_link_leaves_the_address_and_enters_no_link(
     await page.get_by_role("button", name="Copy as curl").click()
     assert "s3cret" not in await copied(page, "curl command")
 
-    await page.go_back()
+    await page.evaluate("history.back()")
     await expect(page.locator("#detail")).to_be_hidden()
     assert page.url == closed.ui
     await page.reload()
@@ -82,6 +96,20 @@ async def test_a_remembered_token_serves_a_new_tab_until_it_is_forgotten(page, c
     await tab.get_by_role("button", name="Forget the token").click()
     await expect(tab.locator("#token-dialog")).to_be_visible()
     assert await tab.evaluate("localStorage.length + sessionStorage.length") == 0
+
+
+@pytest.mark.parametrize(("remembered", "linked"), [(TOKEN, "stale"), ("stale", TOKEN)])
+async def test_of_a_remembered_token_and_a_links_the_good_one_is_kept(page, closed, remembered, linked):
+    await page.goto(closed.ui)
+    await page.get_by_label("Token", exact=True).fill(remembered)
+    await page.get_by_label("Remember in this browser").check()
+    await page.get_by_role("button", name="Open").click()
+
+    for url in (f"{closed.ui}#token={quote(linked)}", closed.ui):
+        tab = await page.context.new_page()
+        await visit(tab, url)
+        await expect(tab.get_by_role("dialog")).to_have_count(0)
+        assert await tab.evaluate("Object.values(localStorage)") == [TOKEN]
 
 
 async def test_a_refusal_by_the_hosts_own_rule_is_shown(page, start, tolerated):
@@ -127,9 +155,25 @@ async def test_it_works_wherever_the_feed_is(page, start, place):
     await expect(page.locator(".reply .text")).to_have_text("hello")
     await page.get_by_role("button", name="Copy link").click()
     assert await copied(page, "Link") == f"{feed}/ui#id={id}"
-    await page.get_by_role("button", name="Delete records").click()
-    await page.get_by_role("button", name="Delete", exact=True).click()
+    await delete_listed(page)
     await expect_listed(page)
+
+
+@pytest.mark.parametrize("root_path", ["", "/llm"])
+async def test_behind_an_nginx_that_strips_a_prefix_addresses_have_it_once(page, start, tmp_path, root_path):
+    service = start(token=TOKEN, config={"root_path": root_path})
+    with nginx(tmp_path, recipe("Behind a proxy", "nginx").replace("http://127.0.0.1:8000", service.url)) as url:
+        await visit(page, f"{url}/llm{FEED}/ui#token={quote(TOKEN)}")
+        await expect(page.locator("#first-request")).to_contain_text(f"'{url}/llm{CHAT}'")
+        await page.request.post(f"{url}/llm{CHAT}", data=question("through nginx"))
+        await rows(page).click()
+        await page.get_by_role("button", name="Copy as curl").click()
+        assert (await copied(page, "curl command")).startswith(f"curl {url}/llm{CHAT} ")
+        (entry,) = json.loads(await exported(page, "HAR"))["log"]["entries"]
+        assert entry["request"]["url"] == f"{url}/llm{CHAT}"
+        await delete_listed(page)
+        await expect(page.locator("#toast")).to_have_text("1 record deleted")
+        await page.close()
 
 
 async def test_other_spellings_of_the_address_lead_to_the_page(page, service):

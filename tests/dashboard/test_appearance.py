@@ -5,8 +5,10 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from tests.dashboard.driver import copied, expect_listed, in_browser, rows, show, visit
+from tests.dashboard.driver import copied, expect_listed, in_browser, in_firefox_too, rows, show, visit
 from tests.dashboard.test_conversation import CONVERSATIONS
+from tests.support.asgi import chat_stream, question
+from tests.support.servers import eventually
 
 pytestmark = in_browser
 
@@ -37,6 +39,7 @@ async def is_dark(page):
     return int(re.findall(r"\d+", colour)[0]) < 128
 
 
+@in_firefox_too
 async def test_everything_can_be_done_from_the_keyboard(page, service):
     ids = [await service.chat(text) for text in ("apple", "pear", "plum")]
     await visit(page, service.ui)
@@ -74,6 +77,40 @@ async def test_everything_can_be_done_from_the_keyboard(page, service):
     await press("Escape")
     await expect(page.get_by_role("dialog")).to_have_count(0)
     await expect(question).to_be_visible()
+
+
+@in_firefox_too
+async def test_the_keys_scroll_an_exchange_that_was_opened_by_its_link(page, service):
+    id = await service.chat("long", "a line\n" * 60 + "the end")
+    await service.chat("another")
+    await page.set_viewport_size({"width": 1400, "height": 600})
+    panel = await show(page, service, id)
+    await expect(rows(page)).to_have_count(2)
+    await page.keyboard.press("ArrowDown")
+    await eventually(lambda: panel.evaluate("panel => panel.scrollTop > 0"))
+    await page.locator("#title h2").click()
+    await page.keyboard.press("End")
+    await eventually(lambda: panel.evaluate("panel => panel.scrollHeight - panel.scrollTop - panel.clientHeight < 2"))
+    assert page.url.endswith(id)
+
+
+@in_firefox_too
+async def test_on_a_phone_search_is_there_beside_an_open_exchange(page, service):
+    await page.set_viewport_size({"width": 390, "height": 700})
+    panel = await show(page, service, await service.chat("a plot"))
+    await page.keyboard.press("/")
+    await page.keyboard.type("plot")
+    await expect(page.locator("#search")).to_have_value("plot")
+    await expect(page.locator("#connection")).to_have_text("Live")
+    await page.keyboard.press("Enter")
+    await expect(panel).to_be_focused()
+
+
+@pytest.mark.parametrize(("width", "height"), [(667, 375), (844, 390), (932, 430)])
+async def test_a_phone_on_its_side_gives_most_of_its_height_to_the_text(page, service, width, height):
+    await page.set_viewport_size({"width": width, "height": height})
+    box = await (await show(page, service, await service.send(question(), *chat_stream("a", "b")))).bounding_box()
+    assert box["height"] > 0.65 * height and box["width"] == width
 
 
 @pytest.mark.parametrize("system", ["light", "dark"])

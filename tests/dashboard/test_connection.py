@@ -1,10 +1,14 @@
 """Reconnecting, and what the page says about whose records it shows."""
 
+import asyncio
+import contextlib
+import re
+import signal
 import sys
 
 from playwright.async_api import expect
 
-from tests.dashboard.driver import expect_listed, in_browser, visit
+from tests.dashboard.driver import delete_listed, expect_listed, export_listed, in_browser, in_firefox_too, rows, visit
 from tests.support.asgi import CHAT, FEED, question
 from tests.support.servers import free_port, spawn
 from tests.support.valkey import Valkey
@@ -18,6 +22,7 @@ def run_host(port=None, **settings):
     return spawn(*command, port=port, env=env)
 
 
+@in_firefox_too
 async def test_after_a_restart_it_reconnects_and_shows_the_new_store(page, tolerated):
     tolerated += ["net::ERR_", "status of 503"]
     port = free_port()
@@ -37,8 +42,88 @@ async def test_after_a_restart_it_reconnects_and_shows_the_new_store(page, toler
         await expect(page.locator("#scope")).to_contain_text(f":{second.process.pid}")
         await expect(page.locator("#connection")).to_have_text("Live")
         await expect(page.locator("#notices")).to_be_empty()
+        await expect(page.get_by_role("alert")).to_contain_text("restarted, or another worker answered. Lost: 1 listed")
+        await page.get_by_role("button", name="Dismiss").click()
+        await expect(page.get_by_role("alert")).to_have_count(0)
 
 
+async def test_a_restart_leaves_a_paused_list_in_place_and_says_what_was_lost(page, tolerated):
+    tolerated += ["net::ERR_", "status of 503"]
+    with run_host() as first:
+        await page.request.post(first.url + CHAT, data=question("listed"))
+        await visit(page, f"{first.url}{FEED}/ui")
+        place = await rows(page).bounding_box()
+        await page.get_by_role("button", name="Pause").click()
+        await page.request.post(first.url + CHAT, data=question("unseen"))
+        await expect(page.locator("#connection")).to_have_text("Paused · 1 new")
+    with run_host(first.port):
+        await expect(page.get_by_role("alert")).to_contain_text("Lost: 1 listed record and 1 record not yet listed.")
+        await expect(rows(page)).to_contain_text("No longer stored")
+        assert await rows(page).bounding_box() == place
+        await page.get_by_role("button", name="Resume").click()
+        await expect_listed(page)
+        await expect(page.get_by_role("alert")).to_be_visible()
+
+
+@in_firefox_too
+async def test_a_server_that_hangs_is_noticed_and_so_is_its_return(page):
+    with run_host(keepalive="0.5") as server:
+        await visit(page, f"{server.url}{FEED}/ui")
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            await expect(page.locator("#connection")).to_have_text("Reconnecting")
+            await expect(page.locator("#notices")).to_contain_text("does not answer")
+            await expect(page.locator("#empty")).to_be_hidden()
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        await expect(page.locator("#connection")).to_have_text("Live")
+        await page.close()
+
+
+@contextlib.asynccontextmanager
+async def relay(url):
+    """Yields its own URL, and a function after which the open feeds stay open but carry nothing."""
+    writers, feeds, silenced = [], set(), set()
+
+    async def carry(reader, writer, client):
+        with contextlib.suppress(OSError):
+            while data := await reader.read(2**16):
+                if b"/stream?" in data.partition(b"\r\n")[0]:
+                    feeds.add(client)
+                if client not in silenced:
+                    writer.write(data)
+        writer.close()
+
+    async def connect(reader, client):
+        answers, server = await asyncio.open_connection("127.0.0.1", int(url.rpartition(":")[2]))
+        writers.extend((client, server))
+        await asyncio.gather(carry(reader, server, client), carry(answers, client, client))
+
+    async with await asyncio.start_server(connect, "127.0.0.1", 0) as listener:
+        try:
+            yield f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}", lambda: silenced.update(feeds)
+        finally:
+            for writer in writers:
+                writer.close()
+
+
+async def test_a_connection_that_goes_silent_is_given_up_within_two_keep_alives_and_nothing_is_missed(page, start):
+    service = start()
+    async with relay(service.url) as (url, go_silent):
+        await page.clock.install()
+        await visit(page, f"{url}{FEED}/ui")
+        await expect(page.locator("#memory")).to_contain_text("stored")
+        go_silent()
+        await service.chat("said into the silence")
+        await page.clock.pause_at(await page.evaluate("Date.now() / 1000") + 29)
+        async with page.expect_request(lambda request: "last-event-id" in request.headers):
+            await page.clock.run_for(900)
+        await page.clock.resume()
+        await expect_listed(page, "said into the silence")
+        await page.close()
+
+
+@in_firefox_too
 async def test_a_feed_that_the_server_ends_is_resumed_with_nothing_missed(page, start):
     service = start(max_stream_seconds=0.3)
     await visit(page, service.ui)
@@ -79,6 +164,39 @@ async def test_workers_that_do_not_share_are_pointed_out_and_lose_no_rows(page, 
         await page.wait_for_event("response", lambda response: response.url.endswith("/stats"))
         await expect_listed(page, "from this worker")
         await page.unroute_all(behavior="ignoreErrors")
+
+
+async def test_an_export_or_a_delete_that_reaches_another_worker_says_so_and_deletes_nothing(page, service):
+    await service.chat("listed")
+    with run_host() as other:
+
+        async def to_the_other_worker(route):
+            url = route.request.url.replace(service.url, other.url)
+            await route.fulfill(response=await route.fetch(url=url, headers={"origin": other.url}))
+
+        await page.request.post(other.url + CHAT, data=question("never listed"))
+        await visit(page, service.ui)
+        await expect_listed(page, "listed")
+        await page.route(lambda url: "?id=" in url, to_the_other_worker)
+        await export_listed(page)
+        await expect(page.locator("#toast")).to_have_text(re.compile("Another worker answered.* Nothing was exported"))
+        await delete_listed(page)
+        await expect(page.locator("#toast")).to_have_text(re.compile("Another worker answered.* Nothing was deleted"))
+        await expect(page.locator("#notices")).to_contain_text("Several workers answer")
+        await expect_listed(page, "listed")
+        assert "never listed" in await (await page.request.get(other.url + FEED)).text()
+
+
+async def test_a_store_that_is_away_when_the_page_opens_is_not_called_empty(page, tmp_path):
+    with Valkey(tmp_path) as valkey, run_host(redis_url=valkey.url) as server:
+        valkey.kill()
+        await visit(page, f"{server.url}{FEED}/ui")
+        await expect(page.get_by_role("heading", name="The store cannot be reached")).to_be_visible()
+        await expect(page.locator("#empty")).to_be_hidden()
+        valkey.start()
+        await expect(page.get_by_role("heading", name="No requests yet")).to_be_visible()
+        await expect(page.get_by_role("alert")).to_have_count(0)
+        await page.close()
 
 
 async def test_a_shared_store_shows_other_workers_records_and_says_when_redis_is_away(page, tmp_path):

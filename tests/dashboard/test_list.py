@@ -2,16 +2,20 @@
 
 import json
 import re
+import time
+from email.utils import formatdate
 
+import pytest
 from playwright.async_api import expect
 
 from asgi_recorder import RecorderMiddleware
-from tests.dashboard.driver import copied, expect_listed, in_browser, rows, visit, watch_requests
+from tests.dashboard.driver import copied, expect_listed, in_browser, in_firefox_too, rows, visit, watch_requests
 from tests.support.asgi import CHAT, FEED, call, chat_stream, chunk, frame, host, question
 
 pytestmark = in_browser
 
 
+@in_firefox_too
 async def test_the_empty_state_gives_a_command_and_yields_to_the_first_request(page, service):
     await visit(page, service.ui)
     await expect(page.get_by_role("heading", name="No requests yet")).to_be_visible()
@@ -39,6 +43,7 @@ async def test_rows_are_newest_first_and_tell_each_outcome(page, service):
     await expect(rows(page).last.locator("> .model")).to_have_text("small")
 
 
+@in_firefox_too
 async def test_search_and_menus_filter_old_and_new_rows_and_survive_a_reload(page, service):
     await service.chat("capital of Peru", "It is Lima", model="a")
     await service.chat("capital of Chad", "N'Djamena", model="b")
@@ -74,7 +79,6 @@ async def test_terms_in_the_search_box_are_filters_and_a_bad_one_is_named(page, 
     await expect_listed(page, "mine")
     await search.fill("status:ok")
     await expect(page.get_by_role("alert")).to_contain_text("status must be a code")
-    await expect_listed(page)
     await search.fill("q:status:ok")
     await expect_listed(page, 'say "status:ok"')
     await expect(page.locator("#bad-filter")).to_be_hidden()
@@ -169,32 +173,110 @@ async def test_evicted_rows_leave_without_listing_the_store_again(page, start):
     assert [url for url in asked if "summary" in url and "in_flight" not in url] == []
 
 
-async def test_rows_that_someone_else_deletes_leave(page, service):
-    await service.chat("kept", model="a")
-    await service.chat("deleted", model="b")
+async def test_rows_that_go_above_do_not_move_a_list_that_is_scrolled(page, service):
+    for number in range(60):
+        await service.chat(f"old {number}", model="kept" if number < 38 else "deleted")
     await visit(page, service.ui)
-    await expect_listed(page, "deleted", "kept")
-    await page.request.delete(f"{service.url}{FEED}?model=b")
-    await expect_listed(page, "kept")
+    await expect(page.locator("#totals")).to_contain_text("60 requests")
+    await page.locator("#list").evaluate("list => list.scrollTop = 48 * 21")
+    row = rows(page).filter(has_text="old 30")
+    before = await row.bounding_box()
+    await page.request.delete(f"{service.url}{FEED}?model=deleted&q=old 3")
+    await expect(page.locator("#totals")).to_contain_text("58 requests")
+    assert await row.bounding_box() == before
 
 
-async def test_export_and_delete_act_on_the_listed_records_only(page, service):
-    await service.chat("kept", model="a")
-    await service.chat("chosen", model="b")
+@in_firefox_too
+async def test_rows_that_another_tab_deletes_leave_a_filtered_list_while_the_store_evicts(page, start):
+    service = start(max_records=20)
+    for number in range(20):
+        await service.chat(f"old {number}", model="b" if number >= 18 else "a")
     await visit(page, f"{service.ui}?model=b")
+    await expect_listed(page, "old 19", "old 18")
+    asked = watch_requests(page)
+    await page.request.delete(f"{service.url}{FEED}?q=old 19")
+    for _ in range(3):
+        await service.chat(model="a")
+    await expect_listed(page, "old 18")
+    assert [url for url in asked if not url.endswith("/stats")] == []
 
-    await page.get_by_role("button", name="Export").click()
-    async with page.expect_download() as saving:
-        await page.get_by_role("button", name="JSONL").click()
-    download = await saving.value
-    assert download.suggested_filename == "records.jsonl"
-    assert [json.loads(line)["model"] for line in (await download.path()).read_text().splitlines()] == ["b"]
 
-    await page.get_by_role("button", name="Delete records").click()
-    await page.keyboard.press("Enter")
-    await expect(page.get_by_role("dialog")).to_have_count(0)
-    assert len(await service.recorder.records()) == 2
-    await page.get_by_role("button", name="Delete records").click()
-    await page.get_by_role("button", name="Delete", exact=True).click()
-    await expect(page.locator("#no-match")).to_be_visible()
-    assert [record.model for record in await service.recorder.records()] == ["a"]
+async def test_a_row_leaves_when_it_is_deleted_in_flight(page, service):
+    await visit(page, service.ui)
+    async with service.streaming("busy"):
+        await expect_listed(page, "busy")
+        await page.request.delete(service.url + FEED)
+        await expect_listed(page)
+
+
+async def test_a_row_leaves_when_it_is_older_than_since_allows(page, start):
+    def an_hour_ago(record):
+        record.started_at -= 3600
+        return record
+
+    service = start(redact=an_hour_ago)
+    await service.chat("ageing")
+    await page.route("**/stats", lambda route: route.fulfill(status=200, json={}, headers={"date": dates[-1]}))
+    dates = [formatdate()]
+    await visit(page, f"{service.ui}?since=2h")
+    await expect_listed(page, "ageing")
+    dates.append(formatdate(time.time() + 3700))
+    await expect_listed(page)
+
+
+@in_firefox_too
+async def test_a_filter_is_in_any_case_and_half_of_one_gets_a_hint(page, service, tolerated):
+    tolerated.append("status of 400")
+    await service.send(question("down\nagain", "a"), b"down", status=503)
+    await service.chat("fine", model="a")
+    await service.chat("other", model="b")
+    await visit(page, service.ui)
+    search, hint = page.locator("#search"), page.get_by_role("search").get_by_role("alert")
+
+    await search.fill("Model:a Status:")
+    await expect(hint).to_have_text("Add a value to filter by Status.")
+    await search.fill("Model:a Status:5")
+    await expect(hint).to_contain_text("status must be a code such as 404")
+    await expect(page.locator("#connection")).to_have_text("Live")
+    await expect_listed(page, "fine", "down again")
+    await search.fill("Model:a Status:503 STATE:Failed DOWN again")
+    await expect_listed(page, "down again")
+    await expect(hint).to_have_count(0)
+
+
+@in_firefox_too
+async def test_back_undoes_one_step(page, service):
+    for text, model in (("apple", "a"), ("pear", "a"), ("plum", "b")):
+        await service.chat(text, model=model)
+    await visit(page, service.ui)
+    await page.get_by_label("Model", exact=True).select_option("a")
+    await expect_listed(page, "pear", "apple")
+    await rows(page).first.click()
+    await expect(page.locator(".request .text")).to_have_text("pear")
+    await page.keyboard.press("/")
+    for letters, listed in (("e", ("pear", "apple")), ("ar", ("pear",))):
+        await page.keyboard.type(letters)
+        await expect(page).to_have_url(re.compile(f"{letters}#"))
+        await expect_listed(page, *listed)
+
+    await page.evaluate("history.back()")
+    await expect_listed(page, "pear", "apple")
+    await expect(page.locator("#search")).to_have_value("")
+    await expect(page.locator("#detail")).to_be_visible()
+    await page.evaluate("history.back()")
+    await expect(page.locator("#detail")).to_be_hidden()
+    await expect(page.get_by_label("Model", exact=True)).to_have_value("a")
+    await page.evaluate("history.back()")
+    await expect_listed(page, "plum", "pear", "apple")
+
+
+@pytest.mark.parametrize("width", [390, 1400])
+async def test_the_end_of_a_long_model_name_shows(page, service, width):
+    await page.set_viewport_size({"width": width, "height": 700})
+    await service.chat(model="hf.co/some-organisation/A-Very-Long-Model-Name-30B-A3B-Instruct-2507-GGUF:Q4_K_M")
+    await visit(page, service.ui)
+    hidden_at_each_end = """cell => {
+        const [box, text] = [cell, cell.firstChild].map(element => element.getBoundingClientRect());
+        return [text.left < box.left, text.right > box.right + 0.5];
+    }"""
+    assert await page.locator(".row .model:visible").evaluate(hidden_at_each_end) == [True, False]

@@ -6,15 +6,15 @@ export const addressedId = () => new URLSearchParams(location.hash.slice(1)).get
 /** A link to one exchange, for other people: no token and no filters. */
 export const linkTo = (id) => `${location.origin}${location.pathname}#${new URLSearchParams({ id })}`;
 
-export function writeAddress(filters, id) {
+/** Each change is a step that Back undoes. Changes of the same `run`, such as the letters of a search, are one step. */
+export function writeAddress(filters, id, run = null) {
   const address = new URL(location);
   address.search = new URLSearchParams(filters);
   address.hash = id ? new URLSearchParams({ id }) : "";
   if (address.href === location.href) return;
   try {
-    // Opening is a step that Back undoes. Walking the list is not.
-    if (id && !addressedId()) history.pushState(null, "", address);
-    else history.replaceState(null, "", address);
+    if (run !== null && run === history.state) history.replaceState(run, "", address);
+    else history.pushState(run, "", address);
   } catch {
     // Safari limits how often the address may change, and a held key passes that limit.
   }

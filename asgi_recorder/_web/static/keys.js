@@ -3,6 +3,7 @@
 import { byId } from "./common/dom.js";
 
 const BUTTONS = { p: "pause", t: "theme", "?": "help" };
+const SCROLLS = ["ArrowDown", "ArrowUp", "PageDown", "PageUp", "End", "Home"];
 const DETAIL_BUTTONS = { Escape: "close", l: "copy-link", c: "copy-curl", m: "copy-markdown" };
 
 export function listenToKeys(list, detail) {
@@ -10,6 +11,8 @@ export function listenToKeys(list, detail) {
     // AltGr, which some layouts need for [ and ], is reported as Ctrl and Alt.
     const isChord = (event.ctrlKey || event.metaKey || event.altKey) && !event.getModifierState("AltGraph");
     if (isChord || event.isComposing || document.querySelector("dialog[open]")) return;
+    // The browser then scrolls what has the focus.
+    if (SCROLLS.includes(event.key) && isBesideExchange(event.target, detail)) return detail.focus();
     const action = actionFor(event, list, detail);
     if (!action) return;
     event.preventDefault();
@@ -17,10 +20,15 @@ export function listenToKeys(list, detail) {
   });
 }
 
+function isBesideExchange(target, detail) {
+  const isOutsidePanel = target.closest("#detail") && !target.closest("#panel, input");
+  return detail.id !== null && (target === document.body || isOutsidePanel);
+}
+
 function actionFor({ key, target }, list, detail) {
   if (target.id === "search") {
     const leaves = key === "Enter" || key === "ArrowDown" || (key === "Escape" && !target.value);
-    return leaves && (() => list.focus());
+    return leaves && (() => (list.isCovered ? detail : list).focus());
   }
   if (target.matches("input, select, textarea")) return null;
 

@@ -1,9 +1,13 @@
 // The feed's routes. They are found from the page's own address, so any mount, root path or proxy prefix holds.
 
-import { authorization } from "./token.js";
+import { acceptToken, authorization, currentToken, tryNextToken } from "./token.js";
 import { asText, parse } from "./values.js";
 
-export const FEED = new URL(".", location);
+const FEED = new URL(".", location);
+const SERVED_PATH = document.querySelector("meta[name=served-path]").content;
+
+/** What stands before a record's path: the origin, and any prefix that a proxy takes off. */
+export const SERVICE = location.origin + strippedPrefix();
 
 const ROUTES = ["stream", "stats", "export", "metrics", "ui"];
 // The Date header counts whole seconds and servers cache it, so a smaller difference is not a wrong clock.
@@ -14,9 +18,10 @@ let skewMs = 0;
 export const now = () => (Date.now() + skewMs) / 1000;
 
 export class Refusal extends Error {
-  constructor(status, message) {
+  constructor(status, message, param = null) {
     super(message);
     this.status = status;
+    this.param = param;
   }
 }
 
@@ -24,12 +29,17 @@ export class Refusal extends Error {
 export async function request(route, parameters = [], { headers, ...options } = {}) {
   const url = new URL(`./${route}`, FEED);
   url.search = new URLSearchParams(parameters);
-  const response = await fetch(url, { ...options, headers: { ...headers, ...authorization() }, cache: "no-store" });
+  let token, response;
+  do {
+    token = currentToken();
+    response = await fetch(url, { ...options, headers: { ...headers, ...authorization(token) }, cache: "no-store" });
+  } while ([401, 403].includes(response.status) && tryNextToken(token));
+  if (response.ok) acceptToken(token);
   const skew = Date.parse(response.headers.get("date")) - Date.now();
   skewMs = Math.abs(skew) > MIN_SKEW_MS ? skew : 0;
   if (response.ok) return response;
-  const message = asText(parse(await response.text())?.error?.message);
-  throw new Refusal(response.status, message || `The service answered ${response.status}.`);
+  const error = parse(await response.text())?.error;
+  throw new Refusal(response.status, asText(error?.message) || `The service answered ${response.status}.`, error?.param);
 }
 
 export async function getStats(signal) {
@@ -45,18 +55,19 @@ export async function getExchange(id, signal) {
   return { record, turns };
 }
 
-export async function getSummaries(filters, signal) {
-  const groups = await (await request("", [...filters, ["summary", "true"]], { signal })).json();
-  return groups.flatMap((group) => group.records);
-}
-
 export function getExport(format, filters) {
-  const base = format === "curl" ? [["base_url", location.origin]] : [];
-  return request("export", [...filters, ["format", format], ...base]);
+  return request("export", [...filters, ["format", format], ["base_url", SERVICE]]);
 }
 
 export function explain(error) {
   return error instanceof Refusal ? error.message : "The service cannot be reached.";
+}
+
+function strippedPrefix() {
+  const [reached, served] = [location.pathname, SERVED_PATH].map((path) => path.split("/").slice(1));
+  const extra = reached.length - served.length;
+  const isSame = (part, index) => decodeURIComponent(part) === decodeURIComponent(reached[extra + index]);
+  return extra > 0 && served.every(isSame) ? `/${reached.slice(0, extra).join("/")}` : "";
 }
 
 /** Resolves after the time, or as soon as the signal aborts. */

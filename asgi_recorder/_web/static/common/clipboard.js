@@ -3,12 +3,13 @@
 import { ask, byId, h } from "./dom.js";
 
 const TOAST_MS = 2500;
+const MS_PER_CHAR = 90;
 let toastTimer;
 
 export function toast(message) {
   byId("toast").textContent = message;
   clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => (byId("toast").textContent = ""), TOAST_MS);
+  toastTimer = setTimeout(() => (byId("toast").textContent = ""), Math.max(TOAST_MS, MS_PER_CHAR * message.length));
 }
 
 export async function copy(text, what) {

@@ -1,27 +1,33 @@
-// The summaries of the records that match the filters, kept current from the feed's event stream.
+// The summaries of the records that match the filters. All come from one event stream, and so from one worker.
 
-import { Refusal, request, sleep } from "../common/api.js";
+import { getStats, now, sleep } from "../common/api.js";
+import { readFeed } from "./connection.js";
 import { LiveText } from "./live.js";
-import { Reconciler } from "./reconcile.js";
-import { readEvents } from "./sse.js";
 
 const RETRY_MS = 200;
 const MAX_RETRY_MS = 4000;
-// Renewing finds a connection that died in silence, and lets go of a worker that is waiting to be recycled.
-const RENEW_MS = 60_000;
-const QUIET_MS = 2000;
-const REANNOUNCE_MS = 2000;
+const POLL_MS = 2000;
+const SLOW_ANSWER_MS = 10_000;
 const FINAL_STATUSES = [400, 401, 403];
+const AGE = /^(\d+(?:\.\d+)?)([smhd])$/;
+const SECONDS = { s: 1, m: 60, h: 3600, d: 86_400 };
 
 export class Traffic {
-  /** Summaries by id, finished ones in the order in which they ended. One in flight has a `live` text. */
+  /** Summaries by id. One in flight has a `live` text, and a stored one its `number`. */
   rows = new Map();
   /** Goes up whenever a row comes, goes or is replaced. */
   version = 0;
+  /** Goes up when the rows have become those of another `load`. */
+  generation = 0;
+  /** What was asked for; what of it is in force; and why the rest is not. */
+  asked = [];
   filters = [];
+  rejections = [];
   /** "connecting", "live", "reconnecting" or "refused"; `problem` is the error behind the last two. */
   state = "connecting";
   problem = null;
+  /** The `instance`, `scope` and `keepalive` of the worker that the rows came from. */
+  source = null;
   stats = null;
   isLoaded = false;
   isDegraded = false;
@@ -30,24 +36,25 @@ export class Traffic {
   missed = 0;
 
   #onChange;
+  #onLoss;
   #running = null;
-  #reconciler = null;
-  #loading = new Map();
+  #loading = null;
   #lastEventId = null;
-  #lastDeltaAt = -Infinity;
+  #workers = new Set();
 
-  constructor(onChange) {
+  /** `onLoss({rows, unread, isRestart})` is told of records that have left the store. */
+  constructor(onChange, onLoss) {
     this.#onChange = onChange;
+    this.#onLoss = onLoss;
   }
 
   /** Starts afresh. The old rows stay until the new ones are all here. */
-  load(filters) {
-    Object.assign(this, { filters, isLoaded: false, missed: 0, problem: null, hasOtherWorkers: false });
-    if (this.state === "refused") this.state = "connecting";
-    this.#loading = new Map();
+  load(filters, isRestart = false) {
+    if (this.state === "refused") this.#update({ state: "connecting", problem: null });
+    this.#loading = { rows: new Map(), rejections: [], isRestart };
     this.#lastEventId = null;
+    this.#update({ asked: filters, filters, isLoaded: false, missed: 0 });
     this.resume();
-    this.#onChange();
   }
 
   /** Goes on from the last event that was read. */
@@ -55,7 +62,6 @@ export class Traffic {
     this.suspend();
     if (this.state === "refused") return;
     this.#running = new AbortController();
-    this.#reconciler = new Reconciler(this, this.#running.signal);
     this.#follow(this.#running.signal);
   }
 
@@ -63,109 +69,137 @@ export class Traffic {
     this.#running?.abort();
   }
 
-  update(facts) {
+  remove(ids) {
+    if (ids.filter((id) => this.rows.delete(id)).length) this.#update({ version: this.version + 1 });
+  }
+
+  /** Takes note of which worker answered a request. True if its records are not these rows. */
+  isElsewhere(instance) {
+    if (this.source?.scope !== "process" || instance === this.source.instance) return false;
+    this.#workers.add(instance).add(this.source.instance);
+    this.#update({ hasOtherWorkers: true });
+    return true;
+  }
+
+  #update(facts) {
     Object.assign(this, facts);
     this.#onChange();
   }
 
-  put(row) {
-    this.rows.delete(row.id);
+  #put(row) {
     this.rows.set(row.id, row);
-    this.update({ version: this.version + 1 });
-  }
-
-  remove(rows) {
-    for (const row of rows) this.rows.delete(row.id);
-    if (rows.length) this.update({ version: this.version + 1 });
-  }
-
-  inFlight() {
-    return [...this.rows.values()].filter((row) => row.state === "in_flight");
-  }
-
-  /** Removes these rows after a while, unless news of them has come by then. */
-  expire(rows, ms) {
-    const since = performance.now();
-    const isSilent = (row) => this.rows.get(row.id) === row && row.live.heardAt < since;
-    if (rows.length) setTimeout(() => this.remove(rows.filter(isSilent)), ms);
+    this.#update({ version: this.version + 1 });
   }
 
   async #follow(signal) {
-    let failures = 0;
+    let [failures, polling] = [0, null];
+    const onEvent = (event) => {
+      this.#lastEventId = event.id ?? this.#lastEventId;
+      this.#take(event);
+      failures = 0;
+      if (event.name === "connected") polling ??= this.#poll(signal);
+    };
+    // A keep-alive that is late by half is missed. A server that is only slow gets longer on the next try.
+    const patienceMs = () => {
+      const keepaliveMs = this.source ? this.source.keepalive * 1000 : SLOW_ANSWER_MS;
+      return Math.max(keepaliveMs * 1.5, keepaliveMs + 500, failures ? SLOW_ANSWER_MS : 0);
+    };
     while (!signal.aborted) {
       try {
-        await this.#read(signal, () => (failures = 0));
+        await readFeed({ filters: this.filters, lastEventId: this.#lastEventId, signal, patienceMs, onEvent });
       } catch (problem) {
         if (signal.aborted) return;
+        if (this.#dropFilter(problem)) continue;
         if (FINAL_STATUSES.includes(problem.status)) {
           this.suspend();
-          return this.update({ state: "refused", problem, rows: new Map(), version: this.version + 1 });
+          return this.#update({ state: "refused", problem, rows: new Map(), generation: this.generation + 1 });
         }
         failures += 1;
-        this.update({ state: "reconnecting", problem });
+        this.#update({ state: "reconnecting", problem, version: this.version + 1 });
       }
       await sleep(Math.min(RETRY_MS * 2 ** failures, MAX_RETRY_MS), signal);
     }
   }
 
-  async #read(signal, onEvent) {
-    const connection = new AbortController();
-    const hangUp = () => connection.abort();
-    const renew = () => {
-      if (performance.now() - this.#lastDeltaAt > QUIET_MS) hangUp();
-      else timer = setTimeout(renew, QUIET_MS);
-    };
-    let timer = setTimeout(renew, RENEW_MS);
-    signal.addEventListener("abort", hangUp);
-    try {
-      const flags = ["summary", "live", "include_existing"].map((name) => [name, "true"]);
-      const headers = this.#lastEventId ? { "last-event-id": this.#lastEventId } : {};
-      const response = await request("stream", [...this.filters, ...flags], { headers, signal: connection.signal });
-      if (!response.headers.get("content-type")?.startsWith("text/event-stream")) {
-        throw new Refusal(response.status, "Something other than the recorder answered. Reload the page.");
+  /** A filter that the feed refuses, such as one that is half typed, is left out so that the others still hold. */
+  #dropFilter({ param, message }) {
+    if (this.isLoaded || !this.filters.some(([name]) => name === param)) return false;
+    this.filters = this.filters.filter(([name]) => name !== param);
+    this.#loading.rejections.push(message);
+    return true;
+  }
+
+  async #poll(signal) {
+    while (!signal.aborted) {
+      if (this.state === "live") {
+        this.#removeAged();
+        // A failure here is the stream's too, and the stream reports it.
+        const stats = await getStats(AbortSignal.any([signal, AbortSignal.timeout(SLOW_ANSWER_MS)])).catch(() => null);
+        if (stats?.recorder && !this.isElsewhere(stats.recorder.instance)) this.#update({ stats });
       }
-      await readEvents(response, (event) => {
-        if (signal.aborted) return;
-        this.#lastEventId = event.id ?? this.#lastEventId;
-        this.#take(event);
-        onEvent();
-      });
-    } catch (error) {
-      if (!connection.signal.aborted) throw error;
-    } finally {
-      clearTimeout(timer);
-      signal.removeEventListener("abort", hangUp);
-      hangUp();
+      await sleep(POLL_MS, signal);
     }
   }
 
-  #take({ name, data }) {
+  /** The feed works out an age once, when it is asked. */
+  #removeAged() {
+    const age = AGE.exec(this.filters.findLast(([name]) => name === "since")?.[1] ?? "");
+    if (!age) return;
+    const aged = [...this.rows.values()].filter((row) => row.started_at < now() - age[1] * SECONDS[age[2]]);
+    this.remove(aged.map((row) => row.id));
+  }
+
+  #take({ name, data, id }) {
     const row = data[0]?.records?.[0];
+    const ours = this.rows.get(row?.id);
+    const number = Number(id?.split("-").at(-1));
     if (name === "existing_request") {
-      this.#loading.set(row.id, row);
+      this.#loading.rows.set(row.id, { ...row, number });
     } else if (name === "connected") {
       this.#connect(data);
     } else if (name === "new_request") {
-      this.put(row);
-    } else if (name === "request_started" && (this.rows.get(row.id)?.state ?? "in_flight") === "in_flight") {
-      this.put({ ...row, live: new LiveText(row.ttft_ms == null) });
+      this.#put({ ...row, number });
+    } else if (name === "request_started" && (!ours || ours.live)) {
+      this.#put({ ...row, live: new LiveText(row.ttft_ms == null) });
+    } else if (name === "updated" && (!ours || ours.live)) {
+      this.#put(row.state === "in_flight" ? { ...row, live: ours?.live ?? new LiveText(false) } : row);
     } else if (name === "delta") {
-      this.#lastDeltaAt = performance.now();
       this.rows.get(data.id)?.live?.add(data);
       this.#onChange();
+    } else if (name === "held") {
+      this.#keepOnly(data);
     } else if (name === "dropped" && data.count === null) {
-      this.load(this.filters); // The server has restarted, so none of our rows can be trusted.
+      this.load(this.asked, true); // The numbers have started again, so none of our rows can be trusted.
     } else if (name === "dropped") {
-      this.update({ missed: this.missed + data.count });
+      this.#onLoss({ unread: data.count });
+      this.#update({ missed: this.missed + data.count });
     } else if (name === "degraded") {
-      this.update({ isDegraded: data.degraded });
+      this.#update({ isDegraded: data.degraded });
     }
   }
 
-  #connect({ degraded }) {
-    if (!this.isLoaded) this.update({ rows: this.#loading, version: this.version + 1, isLoaded: true });
-    this.expire(this.inFlight(), REANNOUNCE_MS);
-    this.update({ state: "live", problem: null, isDegraded: degraded === true });
-    this.#reconciler.start();
+  #connect({ degraded, ...source }) {
+    if (source.instance !== this.source?.instance) {
+      // A worker that was never seen beside the last one may have replaced them all.
+      this.hasOtherWorkers &&= this.#workers.has(source.instance);
+      if (source.scope === "process") this.stats = null;
+    }
+    if (!this.isLoaded) {
+      const { rows, rejections, isRestart } = this.#loading;
+      const lost = [...this.rows.values()].filter((row) => row.number && !rows.has(row.id));
+      if (isRestart) this.#onLoss({ rows: lost, isRestart });
+      Object.assign(this, { rows, rejections, isLoaded: true, generation: this.generation + (isRestart ? 0 : 1) });
+    }
+    this.#update({ source, state: "live", problem: null, isDegraded: degraded === true, version: this.version + 1 });
+  }
+
+  #keepOnly({ numbers, ids }) {
+    const unnumbered = new Set(ids);
+    const isHeld = ({ id, number }) =>
+      number ? numbers.some(([first, last]) => first <= number && number <= last) : unnumbered.has(id);
+    const gone = [...this.rows.values()].filter((row) => !isHeld(row));
+    // One with no number may only have ended outside the filters.
+    this.#onLoss({ rows: gone.filter((row) => row.number) });
+    this.remove(gone.map((row) => row.id));
   }
 }

@@ -1,10 +1,12 @@
 // The search box and the menus, as the feed's filters: a list of [name, value] pairs.
 
-import { byId, h } from "../common/dom.js";
+import { byId, h, setText } from "../common/dom.js";
 
 const TYPING_MS = 250;
 const NAME = String.raw`model|api|state|direction|status|since|id|instance|correlation_id|trace_id|q|annotation\.[^\s:]+`;
-const TERM = new RegExp(String.raw`(?:^|\s)(${NAME}):("(?:[^"\\]|\\.)*"|\S+)`, "g");
+const TERM = new RegExp(String.raw`(?:^|\s)(${NAME}):("(?:[^"\\]|\\.)*"|\S+)`, "gi");
+const UNFINISHED = new RegExp(String.raw`(?:^|\s)(${NAME}):("(?:[^"\\]|\\.)*)?$`, "i");
+const LOWER_CASE_VALUES = ["api", "state", "direction"];
 const IS_FILTER = new RegExp(`^(?:${NAME})$`);
 
 export class FilterBar {
@@ -12,18 +14,34 @@ export class FilterBar {
   #menus = [...byId("filters").querySelectorAll("select")];
   #models = "[]";
 
+  /** `onChange(run)` gets the same `run` for all that is typed until the user presses Enter or leaves the box. */
   constructor(onChange) {
     let timer;
+    let run = Math.random();
     const changed = () => {
       clearTimeout(timer);
-      onChange();
+      onChange(run);
     };
     this.#search.addEventListener("input", () => {
       clearTimeout(timer);
       timer = setTimeout(changed, TYPING_MS);
     });
-    this.#search.addEventListener("change", changed);
-    for (const menu of this.#menus) menu.addEventListener("change", changed);
+    this.#search.addEventListener("change", () => {
+      changed();
+      run = Math.random();
+    });
+    for (const menu of this.#menus) menu.addEventListener("change", () => onChange());
+  }
+
+  /** `rejections` are the feed's reasons for refusing filters. */
+  showHint(rejections) {
+    const [, name, quoted] = UNFINISHED.exec(this.#search.value) ?? [];
+    const unfinished = quoted ? `Close the quotes to filter by ${name}.` : `Add a value to filter by ${name}.`;
+    const hints = [...rejections.map((reason) => `${reason} The filter is left out until then.`), name && unfinished];
+    const hint = hints.find(Boolean) ?? "";
+    byId("bad-filter").hidden = !hint;
+    setText(byId("bad-filter"), hint);
+    this.#search.setAttribute("aria-invalid", rejections.length > 0);
   }
 
   get filters() {
@@ -62,8 +80,14 @@ export class FilterBar {
 
 /** `name:value` terms are filters, and what is left is one phrase to look for. */
 function readSearch(text) {
-  const terms = [...text.matchAll(TERM)].map(([, name, value]) => [name, unquote(value)]);
+  const terms = [...text.matchAll(TERM)].map(([, name, value]) => readTerm(name, unquote(value)));
   return [...terms, ["q", text.replace(TERM, "").trim()]];
+}
+
+/** A name is in any case, but an annotation's key is the service's own. */
+function readTerm(typed, value) {
+  const name = typed.replace(/^[^.]+/, (word) => word.toLowerCase());
+  return [name, LOWER_CASE_VALUES.includes(name) ? value.toLowerCase() : value];
 }
 
 function writeSearch(filters) {

@@ -28,15 +28,16 @@ export class List {
     this.#markSort();
   }
 
-  /** New rows above push nothing out of view, unless the list is at its top. */
+  /** Rows that come or go above move nothing that is in view, unless the list is at its top. */
   set rows(rows) {
     const top = this.#box.scrollTop;
     const first = Math.floor(top / ROW_HEIGHT);
-    const anchor = top > 0 ? this.#rows[first]?.id : undefined;
+    const inView = top > 0 ? this.#rows.slice(first, first + this.pageSize + 1) : [];
     this.#rows = rows.toSorted((a, b) => this.#compare(a, b));
     this.#canvas.style.height = `${rows.length * ROW_HEIGHT}px`;
-    const moved = this.#indexOf(anchor);
-    if (moved >= 0 && moved !== first) this.#box.scrollTop = top + (moved - first) * ROW_HEIGHT;
+    const offset = inView.findIndex((row) => this.#indexOf(row.id) >= 0);
+    const moved = offset < 0 ? 0 : this.#indexOf(inView[offset].id) - first - offset;
+    if (moved) this.#box.scrollTop = top + moved * ROW_HEIGHT;
 
     // One very slow request should not flatten every other bar.
     const durations = Float64Array.from(rows, (row) => row.duration_ms ?? 0).sort();
@@ -56,7 +57,13 @@ export class List {
     const index = this.#indexOf(this.#selected);
     const target = index < 0 && Number.isFinite(steps) ? 0 : index + steps;
     const row = this.#rows[Math.max(0, Math.min(this.#rows.length - 1, target))];
-    if (row) this.#onSelect(row.id);
+    if (!row) return;
+    if (document.activeElement === document.body) this.focus();
+    this.#onSelect(row.id, "walking");
+  }
+
+  get isCovered() {
+    return getComputedStyle(this.#box).visibility === "hidden";
   }
 
   get pageSize() {

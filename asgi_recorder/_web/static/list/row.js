@@ -50,13 +50,13 @@ export function rowCells(row) {
       h(
         "span.under",
         flag(row),
-        h("span.model", row.model),
+        modelName(row),
         h("span.endpoint", endpoint(row)),
         h("span.api", row.direction === "outbound" ? `↗ ${row.upstream ?? ""}` : row.api),
         h("span.tail", h("bdi")),
       ),
     ),
-    h("span.model", { title: row.model }, row.model),
+    modelName(row),
     h("span.tokens", counts.map(format.shortCount).join(" → ")),
     h("span.ttft", format.duration(row.ttft_ms)),
     h("span.speed", format.speed(row.tokens_per_second)),
@@ -78,8 +78,11 @@ export function paintRow(element, row, longestMs) {
   element.querySelector(".working").style.width = share(ms - waited);
 }
 
+const modelName = ({ model }) => h("span.model", { title: model }, h("bdi", model));
+
 /** What the status code does not say: a stream can fail, be left or be cut short after its 200. */
 function flag(row) {
+  if (row.isGone) return h("span.flag.gone", "No longer stored");
   if (row.state === "disconnected" || (row.state === "failed" && row.status_code < 400)) {
     return h("span.flag", { "data-state": row.state }, stateName(row));
   }

@@ -7,17 +7,16 @@ import { asNumber } from "../common/values.js";
 
 const CONNECTION = { connecting: "Connecting", live: "Live", reconnecting: "Reconnecting", refused: "Not connected" };
 
-/** `held` is the number of new rows that a pause holds back, or null. */
-export function showStatus(traffic, held) {
-  const isPaused = held !== null && traffic.state === "live";
-  const label = isPaused ? `Paused${held ? ` · ${format.count(held)} new` : ""}` : CONNECTION[traffic.state];
+export function showStatus(traffic, listed) {
+  const { heldBack, loss } = listed;
+  const isPaused = listed.isPaused && traffic.state === "live";
+  const label = isPaused ? `Paused${heldBack ? ` · ${format.count(heldBack)} new` : ""}` : CONNECTION[traffic.state];
   setText(byId("connection"), label);
   byId("connection").dataset.state = isPaused ? "paused" : traffic.state;
-
-  const isBadFilter = traffic.problem?.status === 400;
-  byId("bad-filter").hidden = !isBadFilter;
-  setText(byId("bad-filter"), isBadFilter ? traffic.problem.message : "");
-  byId("search").setAttribute("aria-invalid", isBadFilter);
+  byId("list").setAttribute("aria-busy", !traffic.isLoaded);
+  showEmpty(traffic, !listed.rows.length && !heldBack);
+  byId("lost").hidden = !loss;
+  setText(byId("lost-what"), loss);
 
   const texts = notices(traffic).filter(Boolean);
   if (byId("notices").textContent !== texts.join(""))
@@ -25,11 +24,12 @@ export function showStatus(traffic, held) {
       byId("notices"),
       texts.map((text) => h("p.notice", text)),
     );
-  if (traffic.stats) showRecorder(traffic.stats.recorder, traffic.missed);
+  showRecorder(traffic);
 }
 
-export function showTotals(rows, isFiltered) {
-  const parts = [format.plural(rows.length, isFiltered ? "matching request" : "request")];
+export function showTotals({ filters, isLoaded }, rows) {
+  if (!isLoaded && !rows.length) return setText(byId("totals"), "");
+  const parts = [format.plural(rows.length, filters.length ? "matching request" : "request")];
   for (const [field, word] of [
     ["input_tokens", "in"],
     ["output_tokens", "out"],
@@ -40,33 +40,37 @@ export function showTotals(rows, isFiltered) {
   setText(byId("totals"), parts.join(" · "));
 }
 
-function notices({ state, problem, isDegraded, hasOtherWorkers, stats }) {
+/** An empty list means that there is nothing only while the feed and the store both answer. */
+function showEmpty({ state, isLoaded, isDegraded, filters }, isEmpty) {
+  if (state === "live" && !isLoaded) return;
+  const reason = isDegraded ? "unreachable" : filters.length ? "no-match" : "empty";
+  for (const id of ["unreachable", "no-match", "empty"]) byId(id).hidden = !(isEmpty && state === "live" && id === reason);
+}
+
+function notices({ state, problem, isDegraded, hasOtherWorkers }) {
   return [
     state === "reconnecting" && `${explain(problem)} Trying again.`,
-    problem?.status === 401 && "The feed needs its token. Reload the page to be asked again.",
-    problem?.status === 403 && problem.message,
-    isDegraded && "Redis is unreachable. Records of other workers may be missing until it is back.",
-    hasOtherWorkers &&
-      stats.recorder.scope === "process" &&
-      "Several workers answer at this address, each with its own records. Set redis_url to see them all.",
+    state === "refused" &&
+      (problem.status === 401 ? "The feed needs its token. Reload the page to be asked again." : problem.message),
+    isDegraded && "Redis is unreachable. Records may be missing from the list until it is back.",
+    hasOtherWorkers && "Several workers answer at this address, each with its own records. Set redis_url to see them all.",
   ];
 }
 
-function showRecorder(recorder, missed) {
+function showRecorder({ source, stats, missed, isDegraded }) {
+  const whose = source?.scope === "shared" ? "Finished records of all workers; in-flight rows of one" : "One process’s view";
+  setText(byId("scope"), source ? `${whose}: ${source.instance}` : "");
+  if (!stats) return setText(byId("memory"), "");
+
+  const { recorder } = stats;
   const lost = Object.entries(recorder.dropped ?? {}).filter(([, count]) => count);
   const causes = lost.map(([cause, count]) => `${cause} ${format.count(count)}`).join(", ");
   const memory = [
-    `${format.count(recorder.records)} of ${format.count(recorder.max_records)} stored`,
-    `${format.bytes(recorder.bytes)} of ${format.bytes(recorder.max_bytes)}`,
+    !isDegraded && `${format.count(recorder.records)} of ${format.count(recorder.max_records)} stored`,
+    !isDegraded && `${format.bytes(recorder.bytes)} of ${format.bytes(recorder.max_bytes)}`,
     recorder.evicted && `${format.count(recorder.evicted)} evicted`,
     missed && `${format.count(missed)} gone before this page read them`,
     lost.length && `${format.count(lost.reduce((sum, [, count]) => sum + count, 0))} dropped (${causes})`,
   ];
   setText(byId("memory"), memory.filter(Boolean).join(" · "));
-  setText(
-    byId("scope"),
-    recorder.scope === "shared"
-      ? `Finished records of all workers; in-flight rows of one: ${recorder.instance}`
-      : `One process’s view: ${recorder.instance}`,
-  );
 }
