@@ -42,8 +42,9 @@ class Query:
             await self._wait_if_ended(exchange)
             if rendered:
                 return rendered[0]
-        stored = await self.store.get(key)
-        return await self._worker.run(render, stored, is_heavy=is_slow or stored.is_heavy) if stored else None
+        if (stored := await self.store.get(key)) is None:
+            return None
+        return await self._worker.run(render, stored, is_heavy=is_slow or self.filter.is_heavy_for(stored))
 
     def listed_in_flight(self) -> dict[str, InFlight]:
         return {id: exchange for id, exchange in list(self.in_flight.items()) if exchange.is_listed}

@@ -19,6 +19,7 @@ _ANNOTATION = "annotation."
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _MAX_VALUE_CHARS = 4096
 _MAX_FILTERS = 64
+_QUICK_SEARCH_BYTES = 32 * 1024
 
 
 class BadParameter(ValueError):
@@ -74,6 +75,10 @@ class Filter:
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> "Filter":
         return cls.parse(as_parameters(keywords))
+
+    def is_heavy_for(self, stored: Stored) -> bool:
+        """Whether reading the record with this filter should be kept off the event loop."""
+        return stored.size > _QUICK_SEARCH_BYTES if self.texts else stored.is_heavy
 
     def matches(self, stored: Stored) -> bool:
         """Every filter but `limit`, which is about a list."""

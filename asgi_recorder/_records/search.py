@@ -26,10 +26,10 @@ _SAFE_CUT = re.compile(rb"[ ,\xc2-\xf4]|(?<!\\)\\++(?!u[dD][c-fC-F])")
 
 
 class Phrase:
-    """Case does not count, and any run of white space is one space."""
+    """Case and Unicode's composition do not count, and any run of white space is one space."""
 
     def __init__(self, text: str) -> None:
-        folded = _collapsed(jsonlib.fix_surrogates(text).casefold())
+        folded = _collapsed(unicodedata.normalize("NFC", jsonlib.fix_surrogates(text).casefold()))
         # JSON is shown indented, however it was spaced on the wire.
         self._ignores_spaces = bool(_SPACED_JSON.search(folded))
         self._has_spaces = " " in folded
@@ -37,7 +37,7 @@ class Phrase:
         self._bytes = folded.encode()
         # No encoder escapes an ASCII letter or digit, but "ss" may stand for an escaped "ß".
         words = set(re.findall(rb"[a-z0-9]+", re.sub(rb"ss+", b" ", self._bytes)))
-        caseless = {char for char in folded if unicodedata.category(char) == "Lo"}
+        caseless = {char for char in folded if _has_one_form(char)}
         self._clues: list[tuple[bytes, ...]] = [(word,) for word in sorted(words, key=len, reverse=True)]
         """A body that has the phrase has one spelling of each of these."""
         self._clues += [(char.encode(), json.dumps(char)[-6:-1].encode()) for char in caseless]
@@ -64,8 +64,13 @@ class Phrase:
         return False
 
     def _normalized(self, text: str) -> str:
-        text = _collapsed(text) if self._has_spaces else text
+        text = unicodedata.normalize("NFC", _collapsed(text) if self._has_spaces else text)
         return text.replace(" ", "") if self._ignores_spaces else text
+
+
+def _has_one_form(char: str) -> bool:
+    """A letter with no case and no parts, as most in Chinese are."""
+    return unicodedata.category(char) == "Lo" and unicodedata.is_normalized("NFD", char)
 
 
 def _pieces(body: bytes) -> Iterator[str]:

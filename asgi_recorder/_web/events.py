@@ -204,7 +204,7 @@ class Subscription:
         for id in await updates.stale_ids():
             if not await self._send_unnumbered("updated", await self._fetch(id, self._render)):
                 updates.note_gone(id)
-        if held := await updates.held(self._position, self._is_position_valid):
+        if held := await updates.held(self._is_position_valid):
             await self._send("held", held)
 
     async def _send_unnumbered(self, name: str, found: _Found | None) -> bool:

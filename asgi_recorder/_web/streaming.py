@@ -49,9 +49,12 @@ class Writer:
         if data:
             await self._send_body(data)
 
-    async def _send_body(self, data: bytes) -> None:
+    async def close(self) -> None:
+        await self._send_body(b"", more_body=False)
+
+    async def _send_body(self, data: bytes, more_body: bool = True) -> None:
         self.reader.blocked_since = monotonic()
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        await self._send({"type": "http.response.body", "body": data, "more_body": more_body})
         self.reader.blocked_since, self.sent_at = math.inf, anyio.current_time()
 
 
@@ -71,7 +74,7 @@ class Streamed:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = [(name.encode(), value.encode()) for name, value in self._headers.items()]
-        is_whole, has_left = scope["method"] == "HEAD", False
+        is_whole = has_left = False
 
         async def wait_for_disconnect() -> None:
             nonlocal has_left
@@ -94,19 +97,22 @@ class Streamed:
         try:
             with on_shutdown() as shutdown:
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
+                writer = Writer(send, self._reader)
                 async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(wait_for_disconnect)
                     tasks.start_soon(wait_for_shutdown)
                     tasks.start_soon(wait_for_cut_off)
-                    if not is_whole:
-                        writer = Writer(send, self._reader)
-                        await self._produce(writer)
-                        await writer.flush()
+                    # Servers tell of a disconnect during the last send too, which must not cancel it.
+                    async with anyio.create_task_group() as listening:
+                        listening.start_soon(wait_for_disconnect)
+                        if scope["method"] != "HEAD":
+                            await self._produce(writer)
+                            await writer.flush()
+                        listening.cancel_scope.cancel()
+                    if not has_left:
+                        await writer.close()
                         is_whole = True
                     tasks.cancel_scope.cancel()
-                if is_whole:
-                    await send({"type": "http.response.body", "body": b""})
-                elif not has_left:
+                if not (is_whole or has_left):
                     await self._hang_up(receive, send)
         except* OSError:
             pass  # the client has gone

@@ -47,12 +47,12 @@ class Updates:
             self.sweep_at = anyio.current_time() + _SWEEP_SECONDS
         return [*stale, *listed] if is_sweep else stale
 
-    async def held(self, position: int, is_position_valid: bool) -> dict[str, Any] | None:
+    async def held(self, knows_numbers: bool) -> dict[str, Any] | None:
         """The data of a `held` event: at first, and then whenever something has gone."""
         if self._missing is not None and not self._has_lost:
             return None
         self._missing, self._has_lost = self._count_missing(), False
-        numbers = _ranges(await self._store.numbers()) if is_position_valid else [(0, position)]
+        numbers = _ranges(await self._store.numbers()) if knows_numbers else None
         return {"numbers": numbers, "ids": list(self._unnumbered)}
 
     def _count_missing(self) -> int:

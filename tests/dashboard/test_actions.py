@@ -45,9 +45,7 @@ async def test_during_a_pause_they_leave_out_what_came_since(page, service):
     assert models_in(await exported(page)) == ["listed"]
 
     await page.get_by_role("button", name="Delete records").click()
-    await expect(page.get_by_role("dialog")).to_contain_text(
-        "The 1 new since the pause will be left out."
-    )
+    await expect(page.get_by_role("dialog")).to_contain_text("The 1 new since the pause will be left out.")
     await page.get_by_role("button", name="Delete", exact=True).click()
     await expect_listed(page)
     await expect(page.get_by_role("alert")).to_have_count(0)
@@ -96,9 +94,7 @@ async def test_a_pause_that_outlasts_the_store_keeps_its_rows_and_says_what_was_
     await visit(page, service.ui)
     await page.get_by_role("button", name="Pause").click()
     await service.chat("three")
-    await expect(page.get_by_role("alert")).to_contain_text(
-        "by eviction or deletion: 1 listed record."
-    )
+    await expect(page.get_by_role("alert")).to_contain_text("by eviction or deletion: 1 listed record.")
     await expect(page.locator(".row .flag")).to_have_text(["No longer stored"])
     assert len(models_in(await exported(page))) == 1
     await expect(page.locator("#toast")).to_have_text("1 of 2 records exported. The others had left the store.")

@@ -121,6 +121,23 @@ async def test_one_reply_too_many_gets_503_until_another_has_stalled_for_long(mo
         await eventually(lambda: sum(task.done() for task in tasks) == 1)
 
 
+async def test_a_reader_that_stalls_at_the_last_message_gives_up_its_place_too(monkeypatch):
+    monkeypatch.setattr(readers, "MAX_REPLIES", 1)
+    monkeypatch.setattr(readers, "STALLED_SECONDS", 0)
+    _, app = recorded()
+    at_the_end = asyncio.Event()
+
+    async def block(message):
+        if message.get("body") == b"":
+            at_the_end.set()
+            await asyncio.Event().wait()
+
+    task = asyncio.create_task(get(app, on_send=block))
+    await at_the_end.wait()
+    assert (await get(app)).status == 200
+    await task
+
+
 async def test_a_shared_record_reaches_only_those_whose_filters_it_passes():
     app, _ = await with_large_records(1)
     route = "?full=true&include_existing=true"

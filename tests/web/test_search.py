@@ -30,6 +30,7 @@ FOUND = [
     ("CAFÉ 😀", arguments({"text": "café\n😀"})),
     ("CAFÉ 😀", arguments({"text": "café\n😀"}, ensure_ascii=False)),
     ("ΟΔΟΣ", question("οδος")),
+    ("café が", question("cafe\u0301 か\u3099")),
     ("strasse", question("Straße")),
     ("<b>x</b>", like_go(question("<b>x</b>"))),
     ('"city": "Oslo", "days": [ 1,', arguments({"city": "Oslo", "days": [1, 2]}, separators=(",", ":"))),

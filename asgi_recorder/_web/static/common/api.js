@@ -9,7 +9,6 @@ const SERVED_PATH = document.querySelector("meta[name=served-path]").content;
 /** What stands before a record's path: the origin, and any prefix that a proxy takes off. */
 export const SERVICE = location.origin + strippedPrefix();
 
-const ROUTES = ["stream", "stats", "export", "metrics", "ui"];
 // The Date header counts whole seconds and servers cache it, so a smaller difference is not a wrong clock.
 const MIN_SKEW_MS = 3000;
 let skewMs = 0;
@@ -44,15 +43,6 @@ export async function request(route, parameters = [], { headers, ...options } = 
 
 export async function getStats(signal) {
   return (await request("stats", [], { signal })).json();
-}
-
-/** The record, then its turns, which are therefore no older than it is. */
-export async function getExchange(id, signal) {
-  // An id comes from a link that anyone can write. It must not name another route, or a path outside the feed.
-  if (!/^\w[\w.~-]*$/.test(id) || ROUTES.includes(id)) throw new Refusal(404, "No record has this id.");
-  const record = await (await request(id, [], { signal })).json();
-  const turns = await (await request(`${id}/turns`, [["settings", "true"]], { signal })).json();
-  return { record, turns };
 }
 
 export function getExport(format, filters) {

@@ -194,9 +194,9 @@ export class Traffic {
   }
 
   #keepOnly({ numbers, ids }) {
-    const unnumbered = new Set(ids);
-    const isHeld = ({ id, number }) =>
-      number ? numbers.some(([first, last]) => first <= number && number <= last) : unnumbered.has(id);
+    const held = new Set(ids);
+    for (const [first, last] of numbers ?? []) for (let number = first; number <= last; number += 1) held.add(number);
+    const isHeld = ({ id, number }) => (number ? numbers === null || held.has(number) : held.has(id));
     const gone = [...this.rows.values()].filter((row) => !isHeld(row));
     // One with no number may only have ended outside the filters.
     this.#onLoss({ rows: gone.filter((row) => row.number) });

@@ -37,7 +37,7 @@ export class FilterBar {
   showHint(rejections) {
     const [, name, quoted] = UNFINISHED.exec(this.#search.value) ?? [];
     const unfinished = quoted ? `Close the quotes to filter by ${name}.` : `Add a value to filter by ${name}.`;
-    const hints = [...rejections.map((reason) => `${reason} The filter is left out until then.`), name && unfinished];
+    const hints = [...rejections.map((reason) => `${reason} For now it is left out.`), name && unfinished];
     const hint = hints.find(Boolean) ?? "";
     byId("bad-filter").hidden = !hint;
     setText(byId("bad-filter"), hint);
