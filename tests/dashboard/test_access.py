@@ -68,7 +68,7 @@ async def test_the_token_in_the_logs_link_leaves_the_address_and_enters_no_link(
 
     await page.evaluate("history.back()")
     await expect(page.locator("#detail")).to_be_hidden()
-    assert page.url == closed.ui
+    assert await page.evaluate("location.href") == closed.ui
     await page.reload()
     await expect_listed(page, "private")
     assert [url for url in asked if "s3cret" in url.partition("#")[0]] == []

@@ -102,7 +102,7 @@ async def test_on_a_phone_search_is_there_beside_an_open_exchange(page, service)
     await page.keyboard.type("plot")
     await expect(page.locator("#search")).to_have_value("plot")
     await expect(page.locator("#connection")).to_have_text("Live")
-    await page.keyboard.press("Enter")
+    await page.keyboard.press("ArrowDown")
     await expect(panel).to_be_focused()
 
 

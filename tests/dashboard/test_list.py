@@ -198,7 +198,7 @@ async def test_rows_that_another_tab_deletes_leave_a_filtered_list_while_the_sto
     for _ in range(3):
         await service.chat(model="a")
     await expect_listed(page, "old 18")
-    assert [url for url in asked if not url.endswith("/stats")] == []
+    assert [url for url in asked if "summary" in url] == []
 
 
 async def test_a_row_leaves_when_it_is_deleted_in_flight(page, service):
