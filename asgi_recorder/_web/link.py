@@ -6,7 +6,6 @@ The link holds the token, so where the address is in doubt it is a path alone.
 
 import asyncio
 import contextlib
-import inspect
 import socket
 import traceback
 from collections.abc import Iterator
@@ -51,21 +50,15 @@ def _is_uvicorns_start(frame: FrameType) -> bool:
 def _origin_in(variables: dict[str, Any]) -> str:
     config = variables.get("config") or variables["self"].config
     scheme = "https" if config.is_ssl else "http"
-    # Workers are handed their sockets, and under gunicorn the config does not describe those.
+    # A server that is handed its sockets pays no heed to its config's address.
     if sockets := variables.get("sockets"):
         return origin_of(sockets[0], scheme) if sockets[0].family in (socket.AF_INET, socket.AF_INET6) else ""
     return origin_at(config.host, config.port, scheme) if config.port and not config.uds and config.fd is None else ""
 
 
 def _frames() -> Iterator[FrameType]:
-    """Of this call and, since the lifespan has a task of its own, of what the loop's other tasks wait in."""
-    stack = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    tasks: set[asyncio.Task[Any]] = set()
-    with contextlib.suppress(RuntimeError):
-        tasks = asyncio.all_tasks()
-    yield from stack
-    for task in tasks:
-        waiting: Any = task.get_coro()
-        while frame := getattr(waiting, "cr_frame", None):
-            yield frame
-            waiting = waiting.cr_await
+    """Of this call's callers and, since the lifespan has a task of its own, the outermost of each other task."""
+    yield from (frame for frame, _ in traceback.walk_stack(None))
+    with contextlib.suppress(RuntimeError):  # no loop runs
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            yield from task.get_stack(limit=1)
