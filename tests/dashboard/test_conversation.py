@@ -105,7 +105,7 @@ async def test_completions_embeddings_and_rerank_have_their_own_forms(page, serv
     vectors = [{"index": 0, "embedding": [0.5, -1]}, {"index": 1, "embedding": "AAAAAA=="}]
     await show(page, service, await service.send({"input": ["a", [7, 8]]}, {"data": vectors}, path="/v1/embeddings"))
     await expect(panel.locator(".request .blocks")).to_have_text(["a", "2 token ids[7, 8]"])
-    await expect(panel.get_by_role("cell")).to_have_text(["0", "2", "0.5000, -1.0000", "1", "1", "AAAAAA=="])
+    await expect(panel.get_by_role("cell")).to_have_text(["0", "2", "0.5, -1", "1", "1", "AAAAAA=="])
 
     ranking = {"results": [{"index": 1, "relevance_score": 0.9}]}
     id = await service.send({"query": "pets", "documents": ["tax", "cats"]}, ranking, path="/v1/rerank")
@@ -338,7 +338,6 @@ async def test_exchanges_of_real_providers_are_understood_and_markdown_and_show_
         unknown, replies, texts = await page.evaluate(DRAWN, [record.to_dict(), turns])
         if unknown or not replies:
             unread.append(name)
-        texts = [text for text in texts if not (record.api == "embeddings" and text.endswith(", …"))]  # rounded
         print_record(Console(file=(screen := io.StringIO())), record)
         for written in (screen.getvalue(), (await get(app, f"/export?format=markdown&id={record.id}")).body.decode()):
             found = letters(written)

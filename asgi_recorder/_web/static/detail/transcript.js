@@ -182,16 +182,12 @@ function resultView({ id, name, parts, is_error, details }, limits) {
   return partsView(host, [...parts.map(asCode), ...(details ? [{ type: "data", text: details }] : [])], limits);
 }
 
-const rounded = (text) => (text && Number.isFinite(Number(text)) ? Number(text).toFixed(4) : text);
-
 function cells(part) {
   const index = `${part.index ?? ""}`;
   if (part.type === "ranking") return [index, part.score, part.text];
   if (part.type !== "embedding") return ["", "", part.type === "omitted" ? omission(part) : (part.text ?? "")];
   const isCut = part.length > part.start.length;
-  const start = isText(part.start)
-    ? part.start + (isCut ? "…" : "")
-    : part.start.map(rounded).join(", ") + (isCut ? ", …" : "");
+  const start = isText(part.start) ? part.start + (isCut ? "…" : "") : part.start.join(", ") + (isCut ? ", …" : "");
   return [index, count(part.dimensions), start];
 }
 
