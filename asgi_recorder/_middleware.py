@@ -85,6 +85,8 @@ class RecorderMiddleware:
             # anyio imports its back end on first use, which would stall the loop at the feed's first request.
             with contextlib.suppress(Exception):
                 anyio.current_time()
+            if self._feed:
+                self._feed.link.log()
         if not is_lifespan or not self._recorder._queues:
             return await self.app(scope, receive, send)
 

@@ -1,12 +1,12 @@
-"""`scripts/bench [cost] [stall] [memory] [redis]`: the recorder's benchmarks, all of them unless some are named."""
+"""`scripts/bench [cost] [stall] [memory] [readers] [redis]`: the recorder's benchmarks, all of them unless some are named."""
 
 import argparse
 import asyncio
 import logging
 
-from benchmarks import cost, harness, memory, shared, stall
+from benchmarks import cost, harness, memory, readers, shared, stall
 
-PARTS = {"cost": cost.main, "stall": stall.main, "memory": memory.main, "redis": shared.main}
+PARTS = {"cost": cost.main, "stall": stall.main, "memory": memory.main, "readers": readers.main, "redis": shared.main}
 
 parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
 parser.add_argument("parts", nargs="*", help=", ".join(PARTS))

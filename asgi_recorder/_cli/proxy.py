@@ -12,7 +12,6 @@ from asgi_recorder._cli.output import say
 from asgi_recorder._common.addresses import CannotListen, bind, is_loopback, origin_of
 from asgi_recorder._exports.resend import is_base_url
 from asgi_recorder._recorder import Recorder
-from asgi_recorder._runtime.log import logger
 
 
 @click.command()
@@ -51,7 +50,7 @@ def proxy(upstream: str, host: str, port: int, save: str | None, token: str | No
         say(f"recording {upstream} at {origin}{target.prefix}")
         if not is_loopback(address):
             say(f"listening on {address}, so whoever can reach this port can use the upstream")
-        _set_up_logging(origin)
+        _set_up_logging()
         server = Server(
             Proxy(target, recorder, is_loopback(address)),
             log_config=None,
@@ -76,11 +75,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _set_up_logging(origin: str) -> None:
-    def with_origin(record: logging.LogRecord) -> bool:
-        record.msg, record.args = record.getMessage().replace("dashboard is at /", f"dashboard is at {origin}/"), ()
-        return True
-
+def _set_up_logging() -> None:
     def is_worth_logging(record: logging.LogRecord) -> bool:
         """A reply that the upstream or Ctrl-C cut short is in the records, and is no fault of the proxy."""
         is_cancelled = record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError)
@@ -89,5 +84,4 @@ def _set_up_logging(origin: str) -> None:
         )
 
     logging.basicConfig(level=logging.WARNING, format="%(message)s", stream=sys.stderr)
-    logger.addFilter(with_origin)
     logging.getLogger("uvicorn.error").addFilter(is_worth_logging)

@@ -14,6 +14,7 @@ from typing import Any
 from asgi_recorder._common import jsonlib, sse
 from asgi_recorder._folding.fold import Delta
 from asgi_recorder._runtime.loops import Waker
+from asgi_recorder._runtime.process import renew_after_fork
 
 BACKLOG_BYTES = 256 * 1024
 
@@ -69,6 +70,10 @@ class Watcher:
 class Hub:
     def __init__(self, has_deltas: bool) -> None:
         self.has_deltas = has_deltas
+        self._empty()
+        renew_after_fork(self._empty)
+
+    def _empty(self) -> None:
         self._lock = threading.Lock()
         # Tuples, replaced whole, so that publishers in any thread read them with no lock.
         self.wakers: tuple[Waker, ...] = ()

@@ -120,7 +120,7 @@ class MemoryStore(RecordStore):
             await pace.yield_if_due()
             if (stored := await self.get(seq)) is None:
                 continue
-            if await self._worker.run(filter.matches, stored, is_heavy=stored.is_heavy):
+            if await self._worker.run(filter.matches, stored, is_heavy=filter.is_heavy_for(stored)):
                 rows.append(Row.of(seq, stored))
         return rows
 

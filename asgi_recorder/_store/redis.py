@@ -130,7 +130,9 @@ class RedisStore(RecordStore):
         rows = {row.id: row for row in await self._copy.query(filter)}
         for stored in waiting:
             await pace.yield_if_due()
-            if stored.id not in rows and await self._worker.run(filter.matches, stored, is_heavy=stored.is_heavy):
+            if stored.id not in rows and await self._worker.run(
+                filter.matches, stored, is_heavy=filter.is_heavy_for(stored)
+            ):
                 rows[stored.id] = Row.of(stored.id, stored)
         return list(rows.values())
 

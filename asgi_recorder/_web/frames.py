@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 from asgi_recorder._common import jsonlib, sse
 from asgi_recorder._records.record import Stored
+from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._wire.shorten import fair_share, shorten
 
 MAX_LINE_BYTES = 60_000
@@ -51,6 +52,10 @@ def event_data(stored: Stored, view: str) -> bytes:
 class FrameCache:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = min(_CACHE_BYTES, max_bytes)
+        self._empty()
+        renew_after_fork(self._empty)
+
+    def _empty(self) -> None:
         self._frames: OrderedDict[Hashable, bytes] = OrderedDict()
         self._lock = threading.Lock()
         self._size = 0

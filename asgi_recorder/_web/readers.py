@@ -15,6 +15,7 @@ import anyio
 
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.loops import Waker
+from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._settings import Settings
 from asgi_recorder._web.replies import Refusal
 
@@ -65,6 +66,10 @@ class Readers:
     def __init__(self, settings: Settings) -> None:
         self._max_streams = settings.max_subscribers
         self._budget = max(_LEAST_BUDGET, settings.max_bytes // 2)
+        self._empty()
+        renew_after_fork(self._empty)
+
+    def _empty(self) -> None:
         self._lock = threading.Lock()
         self._open: tuple[Reader, ...] = ()
 

@@ -6,6 +6,7 @@ thread can set one; a server in another thread needs `max_stream_seconds`.
 """
 
 import math
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -21,6 +22,9 @@ _REFUSE_SECONDS = 2.0
 
 _wakers: set[Waker] = set()
 _signalled_at = -math.inf
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_wakers.clear)
 
 
 class _Handler:

@@ -145,7 +145,7 @@ async def test_a_full_store_of_large_records_loads_summaries_only(page, start):
 
     await page.keyboard.press("End")
     await expect(page.get_by_role("option", selected=True).locator(".preview")).to_have_text("text 0")
-    await expect(page.locator("#panel").get_by_role("cell")).to_contain_text(["0", "7,000", "0.1235, 0.1235"])
+    await expect(page.locator("#panel").get_by_role("cell")).to_contain_text(["0", "7,000", "0.123456789, 0.123456789"])
 
 
 async def test_new_rows_do_not_move_a_list_that_is_scrolled(page, service):
