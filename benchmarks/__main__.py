@@ -1,4 +1,4 @@
-"""`scripts/bench [cost] [stall] [memory] [readers] [redis]`: the recorder's benchmarks, all of them unless some are named."""
+"""`scripts/bench [cost] [stall] [memory] [readers] [redis]`: the recorder's benchmarks, or those that are named."""
 
 import argparse
 import asyncio

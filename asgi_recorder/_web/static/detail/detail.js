@@ -167,7 +167,7 @@ export class Detail {
     const state = summary.state !== "completed" && !isUnknown && stateName(summary);
     const facts = [doubt, state, `${summary.method} ${endpoint(summary)}`, clock(summary.started_at)];
     const badge = isUnknown ? h("span.badge", "?") : statusBadge(summary);
-    patch(byId("title"), badge, h("h2", summary.model), h("p", facts.filter(Boolean).join(" · ")));
+    patch(byId("title"), badge, h("h2", h("bdi", summary.model)), h("p", facts.filter(Boolean).join(" · ")));
     showTiming(byId("timing"), isUnknown ? { ...summary, pausedAt: this.#seenInFlightAt } : summary);
 
     if (record) byId("tab-prompt").hidden = record.annotations?.prompt == null;
