@@ -47,6 +47,9 @@ def is_stopping() -> bool:
 def on_shutdown() -> Iterator[Waker]:
     """Gives a waker that is woken by the signal."""
     waker = Waker()
+    if threading.current_thread() is not threading.main_thread():
+        yield waker
+        return
     _wakers.add(waker)
     _chain(True)
     try:
@@ -58,8 +61,6 @@ def on_shutdown() -> Iterator[Waker]:
 
 
 def _chain(wanted: bool) -> None:
-    if threading.current_thread() is not threading.main_thread():
-        return
     for number in (signal.SIGTERM, signal.SIGINT):
         handler = signal.getsignal(number)
         if isinstance(handler, _Handler):

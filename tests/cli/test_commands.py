@@ -144,7 +144,7 @@ def test_export_that_fails_leaves_the_old_file(cli, tmp_path):
         ("list --file absent.jsonl", "absent.jsonl: No such file"),
         ("list --file LICENSE", "holds no records; line 1"),
         ("list --file LICENSE --url URL", "not both"),
-        ("show 99 --url URL", "No record has the id 99"),
+        ("show zz --url URL", "No record has the id zz"),
         ("show", "ID"),
         ("export --format xml", "jsonl"),
         ("export --url URL -o absent/f", "absent/f: No such file"),

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.asgi import CHAT, FEED, question, recorded, subscribe
 from tests.support.parts import ROOT
-from tests.support.servers import spawn, wait_until
+from tests.support.servers import serve, spawn, wait_until
 
 APP = """
 import asyncio
@@ -79,3 +79,12 @@ async def test_signal_handlers_are_ours_only_while_a_feed_is_open():
     async with subscribe(recorded()[1]):
         assert signal.getsignal(signal.SIGINT) is not before[0]
     assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == before
+
+
+async def test_a_feed_in_another_thread_does_not_keep_our_handlers_in_place():
+    before = signal.getsignal(signal.SIGINT)
+    with serve(recorded()[1]) as url, httpx2.stream("GET", f"{url}{FEED}/stream", timeout=30) as feed:
+        next(lines := feed.iter_lines())
+        async with subscribe(recorded()[1]):
+            pass
+        assert signal.getsignal(signal.SIGINT) is before and next(lines)
