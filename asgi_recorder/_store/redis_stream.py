@@ -20,6 +20,7 @@ from asgi_recorder._settings import Settings
 with needs_extra("redis", "redis_url"):
     import redis
     from redis.backoff import NoBackoff
+    from redis.connection import Encoder, PythonRespSerializer  # type: ignore[attr-defined]
     from redis.retry import Retry
 
 FORMAT_VERSION = 1
@@ -49,6 +50,13 @@ class State(NamedTuple):
         return f"{self.last_ms}-{self.last_seq}"
 
 
+class _OnePiece(PythonRespSerializer):
+    """The client would send each long argument by itself, and wait up to 5 ms for the GIL after each."""
+
+    def pack(self, *arguments: Any) -> list[bytes]:
+        return [b"".join(super().pack(*arguments))]  # type: ignore[no-untyped-call]
+
+
 class RedisStream:
     def __init__(self, url: str, settings: Settings) -> None:
         try:
@@ -57,6 +65,7 @@ class RedisStream:
                 socket_timeout=_TIMEOUT_SECONDS,
                 socket_connect_timeout=_TIMEOUT_SECONDS,
                 retry=Retry(NoBackoff(), 0),
+                command_packer=_OnePiece(1024, Encoder("utf-8", "strict", False).encode),  # type: ignore[no-untyped-call]
             )
             pool = self._client.connection_pool
             pool.connection_class(**pool.connection_kwargs)  # does not connect, but refuses an unknown option

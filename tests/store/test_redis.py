@@ -265,3 +265,10 @@ def test_uvicorn_workers_lose_and_repeat_nothing_while_the_server_is_killed_and_
         valkey.resume()
         server.process.wait(30)
         assert valkey.client.xlen("asgi-recorder:v1:records") == 301 and PASSWORD not in server.output
+
+
+def test_a_batch_is_one_send(valkey):
+    """Each send costs a wait for the GIL, and with one a record a busy worker's queue overflows."""
+    connection = RedisStream(valkey.url, Recorder()._settings)._client.connection_pool.make_connection()
+    (piece,) = connection.pack_command("EVALSHA", *[b"x" * 20_000] * 50)
+    assert piece.startswith(b"*51\r\n") and piece.count(b"x") == 1_000_000
