@@ -77,7 +77,8 @@ class Rows:
         line, room = [], self._out.width
         for column in _COLUMNS:
             if (width := self._widths.get(name := column.title)) is not None:
-                text = _clipped(cells[name], width) if name == "MODEL" else cells[name]
+                # Names of models differ at the end, so it is the start that is cut.
+                text = _clipped(cells[name][::-1], width)[::-1] if name == "MODEL" else cells[name]
                 width = self._widths[name] = max(width, length := cell_len(text))
                 padding = " " * (width - length)
                 line.append((name, (padding + text if column.is_number else text + padding) + _GAP))

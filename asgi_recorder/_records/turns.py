@@ -53,7 +53,7 @@ def _reply_turns(record: Record, request: dict[str, Any]) -> list[Turn]:
         return _unknown("response", reply)
     dialect = dialect_for_reply(dialect_named(record.api), reply)
     if not dialect.claims_reply(reply):
-        return _unknown("response", reply)
+        return [] if reply == _parse(record.error) else _unknown("response", reply)
     turns = dialect.reply_turns(reply, request, content_reader(dialect))
     if unknown := reply.get(UNKNOWN_KEY):
         turns.append(Turn("other", [Data(as_text(unknown))], label="unrecognized events"))

@@ -92,6 +92,11 @@ def test_stats_of_a_file_are_those_of_its_service(cli, service, tmp_path):
     assert re.search(r"^all +11 +0 +0 +0 +33 +11$", out, re.MULTILINE) and "One process's view" in out
 
 
+def test_a_long_model_name_keeps_its_end(cli, tmp_path):
+    (tmp_path / "one.jsonl").write_text(json.dumps({"id": "a", "url": "/", "model": "x" * 200 + "-Q4_K_M"}))
+    assert re.search(r" …x+-Q4_K_M ", cli("list", "--file", tmp_path / "one.jsonl", "--text").out)
+
+
 def test_export_takes_its_format_from_the_name_and_keeps_the_file_private(cli, service, tmp_path):
     url, _ = service
     assert cli("export", "--url", url, "--model", "b", "-o", tmp_path / "b.har").code == 0

@@ -8,6 +8,7 @@ import pytest
 
 from asgi_recorder import annotate
 from asgi_recorder._records.importers import read_record
+from asgi_recorder._records.turns import turns_of
 from tests.dialects.test_traffic import NAMES
 from tests.support.asgi import CHAT, DONE, call, chunk, frame, get, host, read_request, recorded
 from tests.support.parts import shared
@@ -71,6 +72,8 @@ async def test_such_an_error_is_counted_and_is_derived_for_dockers_records():
     _, app = recorded(host(reply := json.dumps({"error": BUSY}).encode()), record_bodies=False)
     await call(app)
     assert (await get(app, "/stats")).json()["total"]["errors"] == 1
+    turns = turns_of(await record_of(CHAT, reply, streamed=False))
+    assert [turn.role for turn in turns] == ["user", "error"]
     assert read_record({"id": "d", "url": CHAT, "status_code": 200, "response": reply.decode()}).state == "failed"
 
 
