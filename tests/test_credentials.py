@@ -257,6 +257,16 @@ async def test_a_body_that_is_cut_malformed_or_shortened_gives_no_field_away(lim
     assert marker[:8] not in repr(await recorder.records())
 
 
+async def test_secrets_that_are_parts_of_the_note_make_nothing_grow():
+    parts = [REMOVED[start : start + 12] for start in range(9)]
+    url = " ".join(f"https://{letter}@sky" for letter in "credntialmov") + "?key=k&a=b"
+    recorder, app = recorded()
+    await call(app, body=question(tools=mcp(server_url=url), user=REMOVED, api_key=parts))
+    request = json.loads((await recorder.records())[0].request)
+    assert request["tools"][0]["server_url"] == " ".join([f"https://{REMOVED}@sky"] * 12) + f"?key={REMOVED}&a=b"
+    assert request["user"].count("removed") == 1 and len(request["user"]) < 2 * len(REMOVED)
+
+
 async def test_an_exception_keeps_no_user_of_a_url_and_none_of_the_query():
     def refuse(request):
         raise httpx2.ConnectError(f"no way to {request.url}")

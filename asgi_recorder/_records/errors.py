@@ -4,7 +4,7 @@ from typing import Any
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._records.credentials import find
-from asgi_recorder._records.credentials.fields import REMOVED
+from asgi_recorder._records.credentials.fields import without_users
 from asgi_recorder._records.credentials.fingerprints import Fingerprints, recover
 from asgi_recorder._records.credentials.scrub import Scrubber
 from asgi_recorder._records.headers import query_names
@@ -29,8 +29,7 @@ def from_exception(error: BaseException, fingerprints: Fingerprints = b"", query
         message = str(error)[: 4 * _MAX_MESSAGE_CHARS]
     except Exception:
         message = ""
-    for user in find.longest_first(find.users_in(message)):
-        message = message.replace(f"//{user}@", f"//{REMOVED}@")
+    message = without_users(message)
     values = find.long_enough(find.in_query(query.decode("latin-1"), lambda name: name not in query_names()))
     message = Scrubber([*recover(fingerprints, message.encode(errors="replace")), *values]).text(message)
     return jsonlib.dumps({"error": {"type": type(error).__name__, "message": message[:_MAX_MESSAGE_CHARS]}})

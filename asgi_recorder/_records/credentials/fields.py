@@ -14,6 +14,8 @@ Tree = dict[str, "Tree"]
 
 _MAX_DEPTH = 8
 _HARMLESS_KEYS = ("type", "name", "domain", "accept", "content-type", "user-agent")
+_USER = re.compile(r"(?<=://)[^/?#@\s]{1,1024}+(?=@)")
+_PARAMETER = re.compile(r"(?<=[?&])([^=&#?]{1,64}+)=[^&#]++")
 _TEXT_VALUE = rb'(?:"(?:[^"\\]++|\\.)*+"?|\{[^}]*+\}?|\[[^\]]*+\]?)'
 _STRING = re.compile(rb'"((?:[^"\\]++|\\.)*+)(?:"(?!\s*:)|$)|"(?:[^"\\]++|\\.)*+"')
 
@@ -49,6 +51,11 @@ def remove_from_text(data: bytes) -> tuple[bytes, list[str]]:
     return _pattern(tuple(DIALECTS.values())).sub(replace, data), found
 
 
+def without_users(text: str) -> str:
+    """Removes the `user:password` of each URL."""
+    return _USER.sub(REMOVED, text)
+
+
 def were_removed(request: str) -> bool:
     return REMOVED in request and any(REMOVED in value for value in remove(jsonlib.loads_object(request)))
 
@@ -71,10 +78,19 @@ def _removed(key: str, value: Any, found: list[str], depth: int) -> Any:
     if not value or key.lower() in _HARMLESS_KEYS or any(key.lower() in one.headers for one in DIALECTS.values()):
         return value
     if type(value) is str and key.endswith("url") and depth == _MAX_DEPTH:
-        found += (secrets := find.in_url(value) + [REMOVED] * (REMOVED in value))
-        return functools.reduce(lambda url, secret: url.replace(secret, REMOVED), find.longest_first(secrets), value)
+        return _url_without_keys(value, found)
     found += find.in_header(value) if type(value) is str else [""]
     return REMOVED
+
+
+def _url_without_keys(url: str, found: list[str]) -> str:
+    def parameter(pair: re.Match[str]) -> str:
+        return f"{pair[1]}={REMOVED}" if find.is_credential(pair[1]) else pair[0]
+
+    if REMOVED in (kept := _PARAMETER.sub(parameter, without_users(url))):
+        passwords = [user.partition(":")[2] or user for user in _USER.findall(url)]
+        found += (REMOVED, *passwords, *find.in_query(url.partition("?")[2]))
+    return kept
 
 
 @functools.cache

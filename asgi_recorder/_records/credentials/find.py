@@ -1,4 +1,4 @@
-"""The secrets in headers, in a query and in a URL."""
+"""The secrets in headers and in a query."""
 
 import base64
 import contextlib
@@ -20,7 +20,6 @@ _HARMLESS_NAME = re.compile(r"(?:idempotency|cache|websocket|routing)[-_]?key$")
 _SCHEME = re.compile(r"[A-Za-z][\w-]{2,19} +")
 _SEPARATORS = re.compile(r"[\s,;]+")
 _PLAIN = re.compile(r"[\w.-]*", re.ASCII)
-_USER = re.compile(r"(?<=://)[^/?#@\s]{1,1024}(?=@)")
 
 
 def is_credential(name: str) -> bool:
@@ -48,15 +47,6 @@ def in_query(query: str, is_wanted: Callable[[str], bool] = is_credential) -> It
         name, _, value = pair.partition("=")
         if len(value) >= SHORTEST and is_wanted(unquote(name)):
             yield from (value, unquote(value), unquote(value.replace("+", " ")))
-
-
-def in_url(url: str) -> list[str]:
-    return [*users_in(url), *in_query(url.partition("?")[2])]
-
-
-def users_in(text: str) -> list[str]:
-    """The `user:password` of each URL."""
-    return _USER.findall(text)[:MAX_SECRETS]
 
 
 def long_enough(values: Iterable[str]) -> list[str]:

@@ -15,6 +15,8 @@ from asgi_recorder._records.record import MAX_CONFIG_BYTES, Stored
 from asgi_recorder._wire.shorten import shorten
 
 _OUR_OWN = ("id", "api", "state", "direction", "instance", "usage")
+_GAP = "\udfff"
+"""Stands for `REMOVED` until the end, so that a secret that is a part of those words cannot make a text grow."""
 
 
 class Scrubber:
@@ -22,14 +24,15 @@ class Scrubber:
         self._forms = find.longest_first(form for secret in secrets for form in (secret, *find.escaped_forms(secret)))
 
     def text(self, text: str) -> str:
+        given = text
         for form in self._forms if len(text) >= find.SHORTEST else ():
             if (start := form[: find.SHORTEST]) in text:
-                text = text.replace(form, REMOVED)
+                text = text.replace(form, _GAP)
                 # A limit may have cut the text inside a secret.
                 before, found, rest = text.rpartition(start)
                 if found and form.startswith(found + rest.removesuffix("...")):
-                    text = before + REMOVED
-        return text
+                    text = before + _GAP
+        return text if text == given else text.replace(_GAP, REMOVED)
 
     def value(self, value: Any, depth: int = jsonlib.MAX_DEPTH) -> Any:
         if isinstance(value, dict | list) and not depth:
