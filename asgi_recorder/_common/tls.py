@@ -15,14 +15,14 @@ class Tls:
         self._session = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
         self.is_ready = self.has_ended = False
 
-    def encrypt(self, data: bytes = b"") -> bytes:
+    def encrypt(self, data: bytes) -> bytes:
         """All that is now to be sent, the handshake's own messages included."""
         rest = memoryview(data)
         while rest:
             rest = rest[self._session.write(rest) :]
         return self._outgoing.read()
 
-    def decrypt(self, data: bytes = b"") -> bytes:
+    def decrypt(self, data: bytes) -> bytes:
         """Also takes the handshake a step further."""
         self._incoming.write(data)
         pieces = []

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import repeat
 from typing import Any, ClassVar, NamedTuple
 
-from asgi_recorder._common.jsonlib import dumps, fix_surrogates, loads
+from asgi_recorder._common.jsonlib import dumps, fix_surrogates, loads, trimmed
 from asgi_recorder._folding.budget import Budget
 from asgi_recorder._folding.values import Fields, Text, is_empty
 
@@ -58,7 +58,7 @@ class Signals:
         """Keeps the first error, since later ones follow from it."""
         if self.error is None:
             data = dumps(frame)
-            self.error = bytes(memoryview(data if len(data) <= _MAX_ERROR_BYTES else dumps(_brief(frame))))
+            self.error = trimmed(data if len(data) <= _MAX_ERROR_BYTES else dumps(_brief(frame)))
 
 
 class Fold(ABC):
@@ -119,7 +119,7 @@ class Fold(ABC):
             self.budget.truncated = True
             data = dumps({key: usage[key] for key in _COUNTS if type(usage.get(key)) is int})
         self.budget.take(0, len(data) - len(self._usage), force=True)
-        self._usage = bytes(memoryview(data))
+        self._usage = trimmed(data)
 
     def with_usage(self, reply: dict[str, Any]) -> dict[str, Any]:
         if self._usage:

@@ -52,7 +52,7 @@ class Annotations:
         size = others + len(data)
         has_place = key in self._members or len(self._members) < _MAX_KEYS
         if has_place and size <= self._limit and reserve(size - self.size):
-            self._members[key], self.size = bytes(memoryview(data)), size
+            self._members[key], self.size = jsonlib.trimmed(data), size
         else:
             self.truncated = True
 
