@@ -11,6 +11,7 @@ from asgi_recorder._common.http_client import Connection, connect
 _MAX_UNREAD_BYTES = 256 * 1024
 _MAX_IDLE = 100
 _IDLE_SECONDS = 4.0  # uvicorn and llama-server close an idle connection after five
+_SHORTEST_TIMEOUT_SECONDS = 0.25  # an earlier close is one after each reply, and the next may come sooner
 _MEMORY_SECONDS = 60.0
 
 
@@ -36,7 +37,8 @@ class Upstream:
             if connection.is_readable:
                 idle = min(connection.closed_at, now) - since
                 if idle < _IDLE_SECONDS:
-                    self._safe_seconds, self._safe_until = idle / 2, now + _MEMORY_SECONDS
+                    self._safe_seconds = idle / 2 if idle >= _SHORTEST_TIMEOUT_SECONDS else 0.0
+                    self._safe_until = now + _MEMORY_SECONDS
             elif now - since < (_IDLE_SECONDS if can_repeat or now > self._safe_until else self._safe_seconds):
                 return connection
             connection.close()

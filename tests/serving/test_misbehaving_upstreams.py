@@ -150,6 +150,18 @@ def test_an_upstream_that_closes_after_each_reply_without_saying_so_loses_no_pos
     assert {proxy.http.post(CHAT, content=b"{}").status_code for _ in range(100)} == {200}
 
 
+def test_a_close_that_came_late_is_not_taken_for_an_idle_timeout():
+    def closing_after(seconds):
+        return lambda handler: (answering(whole())(handler), time.sleep(seconds))[1]
+
+    with running() as (proxy, upstream):
+        upstream.act = closing_after(0.08)
+        assert result(proxy.url)[0] == 200
+        time.sleep(0.4)
+        upstream.act = closing_after(0.02)
+        assert {proxy.http.post(CHAT, content=b"{}").status_code for _ in range(20)} == {200}
+
+
 @pytest.mark.parametrize("is_tls", [False, True])
 def test_a_refusal_that_comes_before_the_upload_is_read_reaches_the_client(is_tls, tmp_path):
     key, certificate = self_signed(tmp_path)
