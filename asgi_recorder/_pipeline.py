@@ -27,6 +27,7 @@ class Pipeline:
         self._is_lazy = store.takes_captured and settings.record_bodies and not settings.redact and not outputs
         self.add_small = store.add_small if self._is_lazy and self._limit >= SMALL_BYTES else lambda fields: False
         """A cheaper `accept`, for the fields of a small `Captured`. False asks for `accept` instead."""
+        self._pricing = settings.pricing
         self._share = settings.max_bytes // settings.max_records
 
     def accept(self, captured: Captured, origin: Origin | None, is_deleted: bool, may_block: bool) -> bool:
@@ -35,7 +36,7 @@ class Pipeline:
             return is_deleted or self._store.add(unread, may_block)
         if captured.is_heavy and not may_block:
             return False
-        stored = build_record(captured, self._limit)
+        stored = build_record(captured, self._limit, self._pricing)
         stored = stored if self._keeps_bodies else without_bodies(stored)
         is_sampled = origin is None or origin.is_sampled
         kept = None if not is_sampled else self._redacted(stored, self._redact) if self._redact else stored
@@ -47,7 +48,7 @@ class Pipeline:
 
     def record_so_far(self, captured: Captured) -> Stored:
         """Of an exchange in flight, as far as it may be shown."""
-        stored = build_record(captured, self._limit)
+        stored = build_record(captured, self._limit, self._pricing)
         return without_text(stored) if self._redact else stored if self._keeps_bodies else without_bodies(stored)
 
     def _as_unread(self, captured: Captured) -> Captured | Packed | None:

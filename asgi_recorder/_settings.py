@@ -15,6 +15,7 @@ from starlette.requests import Request
 from starlette.types import Scope
 
 from asgi_recorder._dialects import default_include
+from asgi_recorder._records.pricing import Pricing
 from asgi_recorder._records.record import Record
 from asgi_recorder._runtime.log import logger
 
@@ -60,6 +61,8 @@ class Options(TypedDict, total=False):
     otel_content: bool
     redis_url: str | None
     redis_prefix: str
+    cost: bool
+    prices: Mapping[str, Mapping[str, float]] | None
 
 
 # Each kind takes a keyword's value or a variable's text, and raises ValueError with what it must be.
@@ -186,6 +189,12 @@ class Settings:
     otel_content: bool = _setting(False, _flag)
     redis_url: str | None = _setting(None, _text)
     redis_prefix: str = _setting("asgi-recorder", _text)
+    cost: bool = _setting(False, _flag)
+    prices: Mapping[str, Mapping[str, float]] | None = _setting(None, dict)
+
+    @property
+    def pricing(self) -> Pricing:
+        return Pricing(self.prices, self.cost)
 
     @property
     def body_limit(self) -> int:

@@ -72,10 +72,11 @@ def dialect_for_reply(dialect: Dialect, reply: Json) -> Dialect:
 def facts(dialect: Dialect, reply: Any) -> Facts:
     """Of a folded or a whole reply."""
     if type(reply) is not dict:
-        return Facts(None, None, None)
+        return Facts()
     reasons = dialect_for_reply(dialect, reply).finish_reasons(reply)
     reason = fix_surrogates(reasons[0][:64]) if reasons else None
-    return Facts(dialect.served_model(reply) or None, dialect.usage(reply), reason)
+    usage = dialect.usage(reply)
+    return Facts(dialect.served_model(reply) or None, usage, dialect.tokens(reply, usage or {}), reason)
 
 
 def reported_error(dialect: Dialect, reply: Any) -> Json | None:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 from asgi_recorder._common.jsonlib import fix_surrogates
 from asgi_recorder._dialects import defaults
 from asgi_recorder._dialects.content import Content, as_list, first, member
+from asgi_recorder._dialects.tokens import Tokens, Usage, tokens_besides_reasoning
 from asgi_recorder._dialects.turns import Part, ToolDefinition, Turn, as_text, json_text
 from asgi_recorder._folding.deltas import as_label
 from asgi_recorder._folding.fold import Fold
@@ -12,25 +13,13 @@ from asgi_recorder._folding.sse import SseFolder
 from asgi_recorder._folding.stream import StreamFolder
 
 Json = dict[str, Any]
-Usage = dict[str, int | None]
 
 
 class Facts(NamedTuple):
-    model: str | None
-    usage: Usage | None
-    finish_reason: str | None
-
-
-def counts_reasoning_apart(usage: Usage) -> bool:
-    """Most servers count reasoning inside the output. Where one does not, as xAI's chat, the total shows it."""
-    output, reasoning = usage.get("output_tokens") or 0, usage.get("reasoning_tokens") or 0
-    parts = (usage.get("input_tokens") or 0) + output + reasoning
-    return reasoning > output or (reasoning > 0 and usage.get("total_tokens") == parts)
-
-
-def tokens_besides_reasoning(usage: Usage) -> int | None:
-    output = usage.get("output_tokens")
-    return output and output - (0 if counts_reasoning_apart(usage) else usage.get("reasoning_tokens") or 0)
+    model: str | None = None
+    usage: Usage | None = None
+    tokens: Tokens | None = None
+    finish_reason: str | None = None
 
 
 class Dialect:
@@ -56,6 +45,10 @@ class Dialect:
     input_keys: ClassVar[tuple[str, ...]] = ()
     """The members of a request that `request_turns` reads. The others are its settings."""
     tool_keys: ClassVar[tuple[str, ...]] = ("tools", "functions")
+    system_keys: ClassVar[tuple[str, ...]] = ("system",)
+    """Those of `input_keys` that hold the system prompt, where that is not one of the messages."""
+    envelope_key: ClassVar[str] = ""
+    """The member in which some clients wrap the whole request. `opened` takes it out."""
     output_keys: ClassVar[tuple[str, ...]] = ()
     """The members of a reply that hold what was generated."""
     credential_fields: ClassVar[tuple[str, ...]] = ()
@@ -76,6 +69,16 @@ class Dialect:
     def usage(self, reply: Json) -> Usage | None:
         """A count that the server did not report is never made up."""
         return defaults.usage(reply)
+
+    def tokens(self, reply: Json, usage: Usage) -> Tokens | None:
+        return defaults.tokens(reply, usage)
+
+    def reply_id(self, reply: Json) -> str:
+        return as_label(reply.get("id"))
+
+    def previous_reply_id(self, request: Json) -> str:
+        """The `reply_id` of the exchange that a request continues, where the server keeps the history."""
+        return ""
 
     def finish_reasons(self, reply: Json) -> list[str]:
         """One for each choice that has ended."""
@@ -103,6 +106,11 @@ class Dialect:
         return None if member(timings, "predicted_n") in (0, 1) else member(timings, "predicted_per_second")
 
     # Turns.
+
+    def opened(self, request: Json) -> Json:
+        """The request that `input_keys`, `tool_keys` and the methods below are about."""
+        inner = request.get(self.envelope_key) if self.envelope_key else None
+        return inner if isinstance(inner, dict) else request
 
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
         return []

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from asgi_recorder._common.jsonlib import fix_surrogates
+from asgi_recorder._dialects.tokens import Tokens, Usage, from_usage
 
 PREVIEW_CHARS = 200
 
@@ -81,6 +82,12 @@ def usage(reply: dict[str, Any]) -> dict[str, int | None] | None:
                 name: counts[name][1] for name in _COUNTS if name in counts
             }
     return None
+
+
+def tokens(reply: dict[str, Any], usage: Usage) -> Tokens | None:
+    own = reply["usage"] if type(reply.get("usage")) is dict else {}
+    is_apart = "input_tokens" in own and "prompt_tokens" not in own and "input_tokens_details" not in own
+    return from_usage(usage, is_apart)
 
 
 def _counts(usage: dict[str, Any]) -> dict[str, tuple[int, int]]:

@@ -9,14 +9,15 @@ from asgi_recorder._records.captured import Captured, Decoded
 from asgi_recorder._records.credentials.scrub import without_secrets
 from asgi_recorder._records.headers import header_fields
 from asgi_recorder._records.outcome import outcome_of, speed_of
+from asgi_recorder._records.pricing import Pricing
 from asgi_recorder._records.record import MAX_LABEL_CHARS, Stored, label
 from asgi_recorder._runtime.process import process
 from asgi_recorder._wire.shorten import shorten
 
-_NOT_YET_KNOWN = dict.fromkeys(("duration_ms", "ttft_ms", "usage", "tokens_per_second", "finish_reason"))
+_NOT_YET_KNOWN = ("duration_ms", "ttft_ms", "usage", "tokens", "cost", "tokens_per_second", "finish_reason")
 
 
-def build_record(captured: Captured, limit: int) -> Stored:
+def build_record(captured: Captured, limit: int, pricing: Pricing) -> Stored:
     dialect = dialect_for_path(captured.path)
     request, response = _decode(captured, dialect, limit)
     found = facts(dialect, response.value)
@@ -45,6 +46,10 @@ def build_record(captured: Captured, limit: int) -> Stored:
         "duration_ms": _milliseconds(duration),
         "ttft_ms": _milliseconds(ttft),
         "usage": found.usage,
+        "tokens": found.tokens,
+        "cost": None,
+        "reply_headers": {},
+        "run_id": jsonlib.loads_object(captured.annotations).get("run_id"),
         "tokens_per_second": captured.end_time and speed_of(response, dialect, found.usage, captured.end_time),
         "finish_reason": found.finish_reason and label(found.finish_reason),
     }
@@ -67,7 +72,7 @@ def without_text(stored: Stored) -> Stored:
 
 def as_started(stored: Stored) -> Stored:
     """A record as it was when its request had been read."""
-    fields = stored.fields() | _NOT_YET_KNOWN | {"state": "in_flight", "status_code": 0}
+    fields = stored.fields() | dict.fromkeys(_NOT_YET_KNOWN) | {"state": "in_flight", "status_code": 0}
     return Stored(fields, stored.request, annotations=stored.annotations, config=stored.config)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._dialects import dialect_for_path, dialect_named, facts, reported_error
-from asgi_recorder._records.record import JSONL_VERSION, Record
+from asgi_recorder._records.record import JSONL_VERSION, Record, Stored
 
 _BODIES = ("request", "response", "error")
 _LARGEST = 2**53
@@ -68,6 +68,8 @@ def read_record(fields: Any) -> Record:
         record.streamed = record.streamed or jsonlib.loads_object(record.request).get("stream") is True
         found = facts(dialect, jsonlib.loads_object(record.response or ""))
         record.usage, record.finish_reason = record.usage or found.usage, record.finish_reason or found.finish_reason
+    if "tokens" not in fields:
+        record.tokens = derived_fields(record.api, record.response or "", record.usage)["tokens"]
     if "state" not in known:
         if not record.error and (
             error := reported_error(dialect_named(record.api), jsonlib.loads_object(record.response or ""))
@@ -76,6 +78,18 @@ def read_record(fields: Any) -> Record:
         has_failed = record.error or record.status_code >= 400
         record.state = "failed" if has_failed else "completed" if record.status_code else "in_flight"
     return record
+
+
+def upgraded(stored: Stored) -> Stored:
+    """A record that an earlier release stored, with the fields that can be derived from its bodies."""
+    if "tokens" in (fields := stored.fields()):
+        return stored
+    fields |= derived_fields(fields.get("api", ""), stored.response or b"", fields.get("usage"))
+    return Stored(fields, stored.request, stored.response, stored.error, stored.annotations, stored.config)
+
+
+def derived_fields(api: str, response: bytes | str, usage: Any) -> dict[str, Any]:
+    return {"tokens": facts(dialect_named(api), jsonlib.loads_object(response)).tokens}
 
 
 def _checked(name: str, value: Any) -> Any:

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._dialects import dialect_for_reply, reported_error
-from asgi_recorder._dialects.base import Dialect, Usage
+from asgi_recorder._dialects.base import Dialect
+from asgi_recorder._dialects.tokens import Usage
 from asgi_recorder._records import errors
 from asgi_recorder._records.captured import Captured, Decoded
 

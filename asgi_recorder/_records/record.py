@@ -61,6 +61,10 @@ class Record:
     correlation_id: str | None = None
     trace_id: str | None = None
     abridged: bool = False
+    tokens: dict[str, int | None] | None = None
+    cost: float | None = None
+    reply_headers: dict[str, str] = field(default_factory=dict)
+    run_id: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The record as the feed sends it."""
@@ -207,7 +211,7 @@ def _bounded(name: str, value: Any) -> Any:
         return label(value)
     if name == "headers" and isinstance(value, dict):
         value = {key: header_value(item) if isinstance(item, str) else item for key, item in value.items()}
-    limit = 5 * MAX_HEADER_CHARS if name == "headers" else _MAX_FIELD_BYTES
+    limit = 5 * MAX_HEADER_CHARS if name in ("headers", "reply_headers") else _MAX_FIELD_BYTES
     return jsonlib.loads(shorten(jsonlib.dumps(value), limit)) if isinstance(value, dict | list) else value
 
 
@@ -215,9 +219,10 @@ _TYPES: tuple[tuple[tuple[str, ...], Any], ...] = (
     (("id", "model", "method", "url", "api", "state", "direction"), str),
     (("status_code", "timestamp"), int),
     (("started_at",), int | float),
-    (("duration_ms", "ttft_ms", "tokens_per_second"), int | float | None),
+    (("duration_ms", "ttft_ms", "tokens_per_second", "cost"), int | float | None),
     (("annotations",), dict),
-    (("usage",), dict | None),
+    (("usage", "tokens"), dict | None),
+    (("run_id",), str | None),
 )
 
 

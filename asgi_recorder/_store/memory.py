@@ -36,7 +36,7 @@ class MemoryStore(RecordStore):
         self._max_per_model = settings.max_records_per_model
         self._max_bytes = settings.max_bytes
         self._max_age = settings.max_age
-        self._body_limit = settings.body_limit
+        self._body_limit, self._pricing = settings.body_limit, settings.pricing
         self._hub, self._worker, self._faults = hub, worker, faults
         self._serial = next(_serials)
         self._evicted = self._deletions = 0
@@ -153,7 +153,7 @@ class MemoryStore(RecordStore):
         if captured := _if_it_shrinks(entry):
             if captured.is_heavy and not may_block:
                 return False
-            entry = build_record(captured, self._body_limit)
+            entry = build_record(captured, self._body_limit, self._pricing)
         while True:
             with self._lock:
                 seq = max(self._shrunk_until + 1, next(iter(self._entries), self._last_seq + 1))
@@ -176,7 +176,7 @@ class MemoryStore(RecordStore):
         if isinstance(entry := self._entries.get(seq), Stored | None):
             return entry
         try:
-            stored = build_record(entry.unpack(), self._body_limit)
+            stored = build_record(entry.unpack(), self._body_limit, self._pricing)
         except Exception as error:
             self._faults.report("internal", error)
             stored = None

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.extras import needs_extra
+from asgi_recorder._records.importers import upgraded
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.process import process
 from asgi_recorder._settings import Settings
@@ -143,6 +144,6 @@ def _record(fields: dict[bytes, bytes]) -> Stored | None:
     try:
         bodies = {name: fields.get(name.encode()) for name in ("response", "error", "config")}
         head = jsonlib.loads_object(fields[b"fields"])
-        return Stored(head, fields[b"request"], annotations=fields[b"annotations"], **bodies)
+        return upgraded(Stored(head, fields[b"request"], annotations=fields[b"annotations"], **bodies))
     except (KeyError, TypeError):
         return None

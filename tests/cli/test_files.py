@@ -6,12 +6,15 @@ import subprocess
 import pytest
 
 from asgi_recorder._cli import files
+from asgi_recorder._records.importers import read_record
 from tests.cli.support import COMMAND, SAMPLE
 
 TEXT = SAMPLE.read_text("utf-8")
 LINES = TEXT.splitlines()
 VALUES = [json.loads(line) for line in LINES]
 RECORDS = [{key: item for key, item in value.items() if key not in ("config", "format_version")} for value in VALUES]
+ADDED = {"cost": None, "reply_headers": {}, "run_id": None}
+UPGRADED = [record | ADDED | {"tokens": read_record(record).tokens} for record in RECORDS]
 IDS = [record["id"] for record in RECORDS]
 GROUPS = [[{"count": 1, "model": record["model"], "config": {}, "records": [record]}] for record in RECORDS]
 
@@ -44,7 +47,7 @@ def listing(cli, tmp_path):
 
 
 def test_sample_of_format_1_is_read_and_written_back_byte_for_byte(cli):
-    assert cli("list", "--file", SAMPLE).lines == RECORDS
+    assert cli("list", "--file", SAMPLE).lines == UPGRADED
     written = cli("export", "--file", SAMPLE).lines
     assert [{key: line[key] for key in value} for line, value in zip(written, VALUES, strict=True)] == VALUES
 
@@ -52,7 +55,7 @@ def test_sample_of_format_1_is_read_and_written_back_byte_for_byte(cli):
 @pytest.mark.parametrize("form", KEPT_AS)
 def test_file_is_read_however_it_was_kept(listing, form):
     result = listing(KEPT_AS[form])
-    assert (result.code, result.err, result.lines) == (0, "", RECORDS)
+    assert (result.code, result.err, result.lines) == (0, "", UPGRADED)
 
 
 def test_numbers_are_read_as_other_tools_rewrite_them(listing):
@@ -63,7 +66,7 @@ def test_numbers_are_read_as_other_tools_rewrite_them(listing):
 
 
 def test_own_har_is_read_back(cli, listing):
-    assert listing(cli("export", "--file", SAMPLE, "--format", "har").out).lines == RECORDS
+    assert listing(cli("export", "--file", SAMPLE, "--format", "har").out).lines == UPGRADED
 
 
 def test_docker_model_runners_records_gain_what_can_be_derived(listing):

@@ -58,7 +58,7 @@ def test_usage_is_what_the_server_reported(api, reply, usage):
     ],
 )
 def test_the_finish_reason_is_the_apis_own(reply, reason):
-    assert facts(dialect_named("other"), reply) == (None, None, reason)
+    assert facts(dialect_named("other"), reply) == (None, None, None, reason)
 
 
 def user(content):

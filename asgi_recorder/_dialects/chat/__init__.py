@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from asgi_recorder._dialects.base import Dialect, Json, Usage, counts_reasoning_apart
+from asgi_recorder._dialects.base import Dialect, Json
 from asgi_recorder._dialects.chat.fold import ChatFold
 from asgi_recorder._dialects.chat.message import history_turns, message_parts
 from asgi_recorder._dialects.choices import error_beside_choices, error_of_choice
 from asgi_recorder._dialects.content import Content, first, media, member
+from asgi_recorder._dialects.tokens import Usage, counts_reasoning_apart
 from asgi_recorder._dialects.turns import Part, Refusal, Turn, as_text
 from asgi_recorder._folding.deltas import TEXT_KINDS, as_index, as_label, objects
 

@@ -1,9 +1,10 @@
 """Anthropic's Messages API."""
 
-from asgi_recorder._dialects.base import Dialect, Json, Usage
+from asgi_recorder._dialects.base import Dialect, Json
 from asgi_recorder._dialects.chat.message import history_turns
 from asgi_recorder._dialects.content import Content, as_list, citations, first, joined_text, media, member, rest
 from asgi_recorder._dialects.messages.fold import MessagesFold
+from asgi_recorder._dialects.tokens import Usage
 from asgi_recorder._dialects.turns import Media, Part, Reasoning, Text, ToolCall, ToolResult, Turn, as_text
 from asgi_recorder._folding.deltas import as_label, objects
 

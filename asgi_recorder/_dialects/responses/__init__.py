@@ -5,10 +5,11 @@ import re
 from itertools import groupby
 from typing import Any
 
-from asgi_recorder._dialects.base import Dialect, Json, Usage
+from asgi_recorder._dialects.base import Dialect, Json
 from asgi_recorder._dialects.chat.message import message_turns
 from asgi_recorder._dialects.content import Content, as_list, first, first_key, joined_text, media, member, rest
 from asgi_recorder._dialects.responses.fold import ResponsesFold
+from asgi_recorder._dialects.tokens import Usage
 from asgi_recorder._dialects.turns import Media, Part, Reasoning, ToolCall, ToolResult, Turn, as_text
 from asgi_recorder._folding.deltas import as_label, objects
 
@@ -30,10 +31,14 @@ class Responses(Dialect):
     operation = "chat"
     folds = (ResponsesFold,)
     input_keys = ("instructions", "input")
+    system_keys = ("instructions",)
     output_keys = ("instructions", "output")
     credential_fields = tuple(
         f"{tools}.{field}" for tools in ("tools", "input.tools", "output.tools") for field in _TOOL_CREDENTIALS
     )
+
+    def previous_reply_id(self, request: Json) -> str:
+        return as_label(request.get("previous_response_id"))
 
     def finish_reasons(self, reply: Json) -> list[str]:
         if reply.get("object") != "response":

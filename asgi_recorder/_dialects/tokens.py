@@ -1,0 +1,47 @@
+"""Token counts with one meaning for every provider, from a server's own."""
+
+from typing import Any
+
+Usage = dict[str, int | None]
+"""The server's counts, under our names but with its own meaning."""
+Tokens = dict[str, int | None]
+"""`input` includes `cached` and `cache_write`, and `output` includes `reasoning`."""
+
+NAMES = ("input", "output", "cached", "cache_write", "reasoning")
+
+
+def as_count(value: Any) -> int | None:
+    if type(value) is float and value.is_integer():
+        value = int(value)
+    return value if type(value) is int and 0 <= value < 2**53 else None
+
+
+def total(*counts: int | None) -> int | None:
+    """`None` where none of them was reported."""
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None
+
+
+def counts_reasoning_apart(usage: Usage) -> bool:
+    """Most servers count reasoning inside the output. Where one does not, as xAI's chat, the total shows it."""
+    output, reasoning = usage.get("output_tokens") or 0, usage.get("reasoning_tokens") or 0
+    parts = (usage.get("input_tokens") or 0) + output + reasoning
+    return reasoning > output or (reasoning > 0 and usage.get("total_tokens") == parts)
+
+
+def tokens_besides_reasoning(usage: Usage) -> int | None:
+    output = usage.get("output_tokens")
+    return output and output - (0 if counts_reasoning_apart(usage) else usage.get("reasoning_tokens") or 0)
+
+
+def from_usage(usage: Usage, is_cache_apart: bool = False, is_reasoning_apart: bool = False) -> Tokens | None:
+    """The two flags say what the API's own counts leave out. So do counts that would not add up otherwise."""
+    counts = {name: as_count(usage.get(f"{name}_tokens")) for name in (*NAMES, "total")}
+    input, output, cached, written, reasoning, stated = counts.values()
+    in_cache = (cached or 0) + (written or 0)
+    if input is not None and (is_cache_apart or in_cache > input or stated == input + in_cache + (output or 0)):
+        input += in_cache
+    if is_reasoning_apart or counts_reasoning_apart({f"{name}_tokens": count for name, count in counts.items()}):
+        output = total(output, reasoning)
+    tokens = dict(zip(NAMES, (input, output, cached, written, reasoning), strict=True))
+    return None if total(*tokens.values()) is None else tokens
