@@ -1,27 +1,59 @@
-"""Counts and percentiles per model, over any records."""
+"""Counts, tokens, cost and percentiles per model, over any records."""
 
 import math
 from collections import defaultdict
 from typing import Any
 
+from asgi_recorder._dialects.tokens import NAMES, Tokens, as_count
 from asgi_recorder._records.record import STATES
 
 _MEASURES = ("duration_ms", "ttft_ms", "tokens_per_second")
-_TOKENS = ("input_tokens", "output_tokens")
+_TOKENS = ("input", "output", "cached", "cache_write")
 _PERCENTILES = (50, 90, 95, 99)
+
+
+def counts_of(tokens: Any) -> Tokens:
+    """A record's `tokens` with every name, whatever `redact` or a file put there."""
+    return {name: as_count(tokens.get(name)) for name in NAMES} if isinstance(tokens, dict) else dict.fromkeys(NAMES)
+
+
+def as_cost(value: Any) -> float | None:
+    return value if type(value) in (int, float) and 0 <= value < 2**53 else None
+
+
+def is_unpriced(fields: dict[str, Any]) -> bool:
+    """Whether a total of costs leaves this record out. Nothing is billed for one that failed with no tokens."""
+    if fields["state"] == "in_flight" or as_cost(fields.get("cost")) is not None:
+        return False
+    return fields["state"] != "failed" or any(counts_of(fields.get("tokens")).values())
+
+
+class Sums:
+    """Tokens and cost. A sum is `None` until a record has a value for it."""
+
+    def __init__(self) -> None:
+        self.tokens: Tokens = dict.fromkeys(NAMES)
+        self.cost: float | None = None
+        self.unpriced = 0
+
+    def add(self, fields: dict[str, Any]) -> None:
+        for name, count in counts_of(fields.get("tokens")).items():
+            if count is not None:
+                self.tokens[name] = (self.tokens[name] or 0) + count
+        if (cost := as_cost(fields.get("cost"))) is not None:
+            self.cost = round((self.cost or 0) + cost, 12)
+        self.unpriced += is_unpriced(fields)
 
 
 class _Tally:
     def __init__(self) -> None:
         self.states = dict.fromkeys(STATES, 0)
-        self.tokens: dict[str, int | None] = dict.fromkeys(_TOKENS)
+        self.sums = Sums()
         self.measures: dict[str, list[float]] = {name: [] for name in _MEASURES}
 
     def add(self, fields: dict[str, Any]) -> None:
         self.states[fields["state"]] = self.states.get(fields["state"], 0) + 1
-        for name in _TOKENS:
-            if isinstance(count := (fields.get("usage") or {}).get(name), int):
-                self.tokens[name] = (self.tokens[name] or 0) + count
+        self.sums.add(fields)
         # A refusal that took a millisecond says nothing about how fast the model is.
         if fields["state"] == "completed":
             for name, values in self.measures.items():
@@ -33,7 +65,9 @@ class _Tally:
             "count": sum(self.states.values()),
             "errors": self.states["failed"],
             **self.states,
-            **self.tokens,
+            **{f"{name}_tokens": self.sums.tokens[name] for name in _TOKENS},
+            "cost": self.sums.cost,
+            "unpriced": self.sums.unpriced,
             **{name: _percentiles(values) for name, values in self.measures.items()},
         }
 
