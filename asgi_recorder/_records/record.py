@@ -65,6 +65,7 @@ class Record:
     cost: float | None = None
     reply_headers: dict[str, str] = field(default_factory=dict)
     run_id: str | None = None
+    signed: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """The record as the feed sends it."""
@@ -72,8 +73,9 @@ class Record:
         for name in ("response", "error"):
             if fields[name] is None:
                 del fields[name]
-        if not self.abridged:
-            del fields["abridged"]
+        for name in ("abridged", "signed"):
+            if not fields[name]:
+                del fields[name]
         return fields
 
     @classmethod
