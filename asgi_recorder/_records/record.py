@@ -9,6 +9,7 @@ import orjson
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._dialects import dialect_named
+from asgi_recorder._records.search import Phrase
 from asgi_recorder._wire.shorten import shorten
 
 STATES = ("in_flight", "completed", "failed", "disconnected")
@@ -159,6 +160,13 @@ class Stored:
     @property
     def is_heavy(self) -> bool:
         return self.size > HEAVY_BYTES
+
+    @property
+    def request_size(self) -> int:
+        return len(self.request)
+
+    def contains(self, phrase: Phrase) -> bool:
+        return any(body and phrase.is_in(body) for body in (self.request, self.response, self.error))
 
     def share_request(self, data: bytes) -> None:
         """Holds `data` in place of its own copy of the request, if the two are equal."""
