@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from asgi_recorder._cli.views import speed
-from asgi_recorder._exports.figures import count, duration
+from asgi_recorder._exports.figures import cached_share, count, dollars, duration
 from asgi_recorder._exports.printable import one_line, printable
 from asgi_recorder._records.record import Record, preview_of
 from asgi_recorder._serving.replay import Replayed, reply_text
@@ -47,7 +47,8 @@ def _common(old: list[str], new: list[str]) -> int:
 
 def as_json(result: Replayed) -> dict[str, Any]:
     def side(record: Record) -> dict[str, Any]:
-        names = ("model", "status_code", "state", "finish_reason", "usage", *(name for _, name, _ in _MEASURES))
+        names: tuple[str, ...] = ("model", "status_code", "state", "finish_reason", "usage", "tokens", "cost")
+        names += tuple(name for _, name, _ in _MEASURES)
         return {"text": reply_text(record), **{name: getattr(record, name) for name in names}}
 
     return {
@@ -72,7 +73,10 @@ def as_text(result: Replayed, out: Console) -> Group:
             _add(table, "status", str(recorded.status_code), str(replayed.status_code))
         for title, name, show in _MEASURES:
             _add_measure(table, title, getattr(recorded, name), getattr(replayed, name), show)
-        _add(table, "tokens out", count(recorded, "output_tokens"), count(replayed, "output_tokens"))
+        _add(table, "tokens in", count(recorded.tokens, "input"), count(replayed.tokens, "input"))
+        _add(table, "cached", cached_share(recorded.tokens), cached_share(replayed.tokens))
+        _add(table, "tokens out", count(recorded.tokens, "output"), count(replayed.tokens, "output"))
+        _add(table, "cost", dollars(recorded.cost), dollars(replayed.cost))
         _add(table, "finish", one_line(recorded.finish_reason or ""), one_line(replayed.finish_reason or ""))
         table.add_row("reply", *_marked(reply_text(recorded), reply_text(replayed), bool(out.color_system)))
         blocks.append(table)

@@ -15,7 +15,7 @@ from rich.text import Text
 from asgi_recorder._cli.options import json_option, with_source
 from asgi_recorder._cli.output import console, say, wants_json, write_json
 from asgi_recorder._cli.source import Source
-from asgi_recorder._cli.views import Rows
+from asgi_recorder._cli.views import record_row, tail_layout
 from asgi_recorder._dialects import turns
 from asgi_recorder._exports.printable import one_line, printable
 from asgi_recorder._records.record import Record, preview_of
@@ -93,7 +93,7 @@ class _Screen:
 
     def __init__(self, out: Console) -> None:
         self._out = out
-        self._rows = Rows(out)
+        self._rows = tail_layout(out)
         self._has_begun = False
         self._speaker: tuple[Any, ...] | None = None
         self._shown: dict[str, int] = {}
@@ -128,7 +128,7 @@ class _Screen:
 
     def _row(self, record: Record) -> None:
         self.pause()
-        self._rows.print_row(record, preview_of(record.api, record.request), shows_error=True)
+        self._rows.print_row(record_row(record, preview_of(record.api, record.request), shows_error=True))
 
     def _catch_up(self, record: Record) -> None:
         """Prints what came with no deltas: before this connection, or in a reply that was not streamed."""

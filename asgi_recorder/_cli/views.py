@@ -1,16 +1,15 @@
 """Records as a terminal shows them. Every recorded text passes `printable` or `one_line` on its way here."""
 
-import time
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
-from rich.cells import cell_len, set_cell_size
 from rich.console import Console
-from rich.segment import Segment, Segments
-from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
-from asgi_recorder._exports.figures import count, duration, moment, overview
+from asgi_recorder._cli.rows import GAP, Column, Layout, Row, local_time, print_table
+from asgi_recorder._exports import figures
+from asgi_recorder._exports.figures import duration
 from asgi_recorder._exports.printable import one_line, printable
 from asgi_recorder._exports.transcript import Section, transcript
 from asgi_recorder._records.errors import error_message
@@ -18,105 +17,63 @@ from asgi_recorder._records.record import Record
 
 _STATE_STYLES = {"completed": "green", "failed": "red", "disconnected": "yellow", "in_flight": "cyan"}
 _ROLE_STYLES = {"user": "blue", "assistant": "green", "system": "magenta", "tool": "yellow", "error": "red"}
-_LEAST_PROMPT = 16
-_ROWS_A_WRITE = 200
-_GAP = "  "
-
-
-class _Column(NamedTuple):
-    title: str
-    width: int
-    """For `tail`, which cannot measure rows that have not come."""
-    is_number: bool = False
-
 
 _COLUMNS = (
-    _Column("ID", 16),
-    _Column("TIME", 8),
-    _Column("WAY", 3),
-    _Column("MODEL", 14),
-    _Column("API", 11),
-    _Column("STATUS", 8),
-    _Column("IN", 5, True),
-    _Column("OUT", 4, True),
-    _Column("FIRST", 7, True),
-    _Column("TOTAL", 7, True),
-    _Column("TOK/S", 5, True),
+    Column("ID", 16),
+    Column("TIME", 8),
+    Column("WAY", 3, is_optional=True),
+    Column("MODEL", 14),
+    Column("API", 11),
+    Column("STATUS", 8),
+    Column("IN", 7, True),
+    Column("CACHED", 6, True, is_optional=True),
+    Column("OUT", 5, True),
+    Column("COST", 8, True, is_optional=True),
+    Column("FIRST", 7, True),
+    Column("TOTAL", 7, True),
+    Column("TOK/S", 5, True),
+    Column("PROMPT"),
 )
-_FIRST_TO_GO = ("API", "TOK/S", "IN", "FIRST", "WAY", "OUT", "TIME", "TOTAL")
-_MAX_MODEL = 28
+_FIRST_TO_GO = ("API", "TOK/S", "FIRST", "WAY", "OUT", "TIME", "TOTAL", "IN", "CACHED", "COST")
+# `tail` cannot know whether any record will have a cost or a cached share, so these give way sooner.
+_FIRST_TO_GO_IN_TAIL = ("API", "TOK/S", "WAY", "FIRST", "CACHED", "OUT", "COST", "IN", "TIME", "TOTAL")
 
 
-class Rows:
-    """One line a record. A narrow terminal loses the least useful columns, never a part of an id."""
-
-    def __init__(self, out: Console, records: list[Record] | None = None) -> None:
-        self._out = out
-        self._widths = {column.title: column.width for column in _COLUMNS}
-        if records:
-            rows = [_cells(record) for record in records]
-            self._widths = {name: max(len(name), *(cell_len(row[name]) for row in rows)) for name in self._widths}
-            self._widths["MODEL"] = min(self._widths["MODEL"], _MAX_MODEL, max(out.width // 5, 5))
-            if all(record.direction == "inbound" for record in records):
-                del self._widths["WAY"]
-        for name in _FIRST_TO_GO:
-            if sum(width + len(_GAP) for width in self._widths.values()) + _LEAST_PROMPT > out.width:
-                self._widths.pop(name, None)
-
-    def print_head(self) -> None:
-        self._print({name: name for name in self._widths}, dict.fromkeys([*self._widths, "PROMPT"], "bold"), "PROMPT")
-
-    def print_row(self, record: Record, prompt: str, shows_error: bool = False) -> None:
-        styles = {"ID": "dim", "STATUS": _STATE_STYLES.get(record.state, "")}
-        if shows_error and record.error:
-            prompt, styles["PROMPT"] = " ".join(error_message(record.error)[:400].split()), "red"
-        self._print(_cells(record), styles, one_line(prompt))
-
-    def _print(self, cells: dict[str, str], styles: dict[str, str], last: str) -> None:
-        """As bare segments, since rich's layout of a `Text` takes several times as long."""
-        line, room = [], self._out.width
-        for column in _COLUMNS:
-            if (width := self._widths.get(name := column.title)) is not None:
-                # Names of models differ at the end, so it is the start that is cut.
-                text = _clipped(cells[name][::-1], width)[::-1] if name == "MODEL" else cells[name]
-                width = self._widths[name] = max(width, length := cell_len(text))
-                padding = " " * (width - length)
-                line.append((name, (padding + text if column.is_number else text + padding) + _GAP))
-                room -= width + len(_GAP)
-        line.append(("PROMPT", _clipped(last, max(room, 1)) + "\n"))
-        segments = [Segment(text, Style.parse(styles[name]) if name in styles else None) for name, text in line]
-        self._out.print(Segments(segments), crop=False)
+def tail_layout(out: Console) -> Layout:
+    return Layout(out, _COLUMNS, _FIRST_TO_GO_IN_TAIL)
 
 
-def print_rows(out: Console, rows: list[tuple[Record, str]]) -> None:
-    layout = Rows(out, [record for record, _ in rows])
-    layout.print_head()
-    for start in range(0, len(rows), _ROWS_A_WRITE):
-        with out:
-            for row in rows[start : start + _ROWS_A_WRITE]:
-                layout.print_row(*row)
+def print_rows(out: Console, records: list[tuple[Record, str]]) -> None:
+    rows = [record_row(record, prompt) for record, prompt in records]
+    for name, usual in (("WAY", "in"), ("COST", "?")):
+        if all(row.cells[name] in (usual, "") for row in rows):
+            for row in rows:
+                row.cells[name] = ""
+    print_table(out, _COLUMNS, _FIRST_TO_GO, rows)
 
 
-def _clipped(text: str, width: int) -> str:
-    return text if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
-
-
-def _cells(record: Record) -> dict[str, str]:
-    started = time.localtime(moment(record).timestamp())
+def record_row(record: Record, prompt: str, shows_error: bool = False) -> Row:
+    styles = {"ID": "dim", "STATUS": _STATE_STYLES.get(record.state, "")}
+    if shows_error and record.error:
+        prompt, styles["PROMPT"] = " ".join(error_message(record.error)[:400].split()), "red"
     status = {"in_flight": "running", "disconnected": "hung up"}.get(record.state, str(record.status_code))
-    return {
-        "ID": one_line(record.id),
-        "TIME": time.strftime("%H:%M:%S" if started[:3] == time.localtime()[:3] else "%Y-%m-%d %H:%M", started),
+    cells = {
+        "ID": record.id,
+        "TIME": local_time(figures.start_of(record)),
         "WAY": "out" if record.direction == "outbound" else "in",
-        "MODEL": one_line(record.model),
-        "API": one_line(record.api),
+        "MODEL": record.model,
+        "API": record.api,
         "STATUS": "failed" if record.state == "failed" and record.status_code < 400 else status,
-        "IN": count(record, "input_tokens"),
-        "OUT": count(record, "output_tokens"),
+        "IN": figures.count(record.tokens, "input"),
+        "CACHED": figures.cached_share(record.tokens),
+        "OUT": figures.count(record.tokens, "output"),
+        "COST": figures.cost_of(record, unknown="?"),
         "FIRST": duration(record.ttft_ms),
         "TOTAL": duration(record.duration_ms),
         "TOK/S": speed(record.tokens_per_second),
+        "PROMPT": prompt,
     }
+    return Row(cells, styles)
 
 
 def speed(value: float | None) -> str:
@@ -124,25 +81,32 @@ def speed(value: float | None) -> str:
 
 
 def print_record(out: Console, record: Record) -> None:
-    facts = [("Id", record.id), *overview(record)]
-    width = max(len(name) for name, _ in facts)
-    for name, value in facts:
-        style = _STATE_STYLES.get(record.state, "") if name == "Outcome" else ""
-        out.print(Text.assemble((name.ljust(width), "dim"), _GAP, (one_line(value), style)), soft_wrap=True)
+    print_facts(out, [("Id", record.id), *figures.overview(record)], {"Outcome": _STATE_STYLES.get(record.state, "")})
     for heading, parts in zip(("Request", "Reply"), transcript(record), strict=True):
         if parts:
             out.print()
             out.rule(Text(heading, "bold"), style="dim", align="left")
-            for number, part in enumerate(parts):
-                out.print("\n" * bool(number), end="")
-                _print_part(out, part)
+            print_sections(out, parts)
+
+
+def print_facts(out: Console, facts: list[tuple[str, str]], styles: dict[str, str]) -> None:
+    width = max(len(name) for name, _ in facts)
+    for name, value in facts:
+        line = Text.assemble((name.ljust(width), "dim"), GAP, (one_line(value), styles.get(name, "")))
+        out.print(line, soft_wrap=True)
+
+
+def print_sections(out: Console, parts: Iterable[Section]) -> None:
+    for number, part in enumerate(parts):
+        out.print("\n" * bool(number), end="")
+        _print_part(out, part)
 
 
 def _print_part(out: Console, part: Section) -> None:
     colour = _ROLE_STYLES.get(part.role.partition(" ")[0] if part.role != "tool definition" else "", "")
     out.print(Text.assemble((one_line(part.role), f"bold {colour}"), one_line(part.title[len(part.role) :])))
     # Indented, so that no line of a prompt can pass for a heading. The terminal wraps, so that it copies as it was.
-    text = _GAP + printable(part.text).replace("\n", "\n" + _GAP)
+    text = GAP + printable(part.text).replace("\n", "\n" + GAP)
     out.out(text, style="dim italic" if part.detail == "reasoning" else None, highlight=False)
 
 
@@ -150,23 +114,39 @@ def print_stats(out: Console, stats: dict[str, Any]) -> None:
     models = stats["models"]
     rows = [*models, {**stats["total"], "model": "all"}] if len(models) > 1 else models
     counts = _table("REQUESTS", "FAILED", "HUNG UP", "RUNNING", "TOKENS IN", "TOKENS OUT")
+    costs = _table("CACHE READ", "OF INPUT", "CACHE WRITE", "COST", "UNPRICED")
     timings = _table("", "P50", "P90", "P95", "P99")
     timings.columns[1].justify = "left"
     for row in rows:
         name = Text(one_line(row["model"]), "bold" if row is rows[-1] and len(rows) > 1 else "")
         keys = ("count", "failed", "disconnected", "in_flight", "input_tokens", "output_tokens")
         counts.add_row(name, *("" if row[key] is None else f"{row[key]:,}" for key in keys))
+        costs.add_row(name, *_cost_cells(row))
         for key, title in (("duration_ms", "total"), ("ttft_ms", "first token"), ("tokens_per_second", "tokens/s")):
             if row[key]:
                 timings.add_row(name, title, *map(duration if key.endswith("_ms") else speed, row[key].values()))
                 name = Text()
     out.print(counts if rows else "There are no records.")
+    if any(row.get(key) is not None for row in rows for key in ("cached_tokens", "cost")):
+        out.print()
+        out.print(costs)
+    if rows and (unpriced := rows[-1].get("unpriced")):
+        out.print()
+        out.print(f"Total cost: {figures.total_cost(rows[-1]['cost'], unpriced, 'record')}.")
     if timings.rows:
         out.print()
         out.print(timings)
     if recorder := stats.get("recorder"):
         out.print()
         out.print(Text(one_line(_about(recorder)), "dim"))
+
+
+def _cost_cells(row: dict[str, Any]) -> tuple[str, ...]:
+    """A service of an earlier release sends none of these."""
+    tokens = {name: row.get(f"{name}_tokens") for name in ("input", "cached", "cache_write")}
+    unpriced = row.get("unpriced") or 0
+    cache = figures.count(tokens, "cached"), figures.cached_share(tokens), figures.count(tokens, "cache_write")
+    return *cache, figures.dollars(row.get("cost")) or "?" * bool(unpriced), f"{unpriced:,}"
 
 
 def _about(recorder: dict[str, Any]) -> str:

@@ -1,16 +1,26 @@
 """A record's numbers, as people read them."""
 
+import math
 from datetime import UTC, datetime
+from typing import Any
 
 from asgi_recorder._records.record import Record
+from asgi_recorder._records.stats import as_cost, counts_of, is_unpriced
 
 _LAST_MOMENT = 253_402_000_000  # the year 9999
-_COUNTS = ("input", "cached", "cache_write", "output", "reasoning", "total")
+_MAX_DECIMALS = 12
 
 
-def moment(record: Record) -> datetime:
-    seconds = record.started_at or record.timestamp
+def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds if 0 <= seconds < _LAST_MOMENT else 0, UTC)
+
+
+def utc_time(seconds: float) -> str:
+    return f"{moment(seconds):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def start_of(record: Record) -> float:
+    return record.started_at or record.timestamp
 
 
 def duration(milliseconds: float | None) -> str:
@@ -21,43 +31,102 @@ def duration(milliseconds: float | None) -> str:
     return f"{milliseconds:.{1 if milliseconds < 10 else 0}f} ms"
 
 
-def count(record: Record, name: str) -> str:
-    value = (record.usage or {}).get(name)
-    return str(value) if isinstance(value, int) else ""
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def overview(record: Record) -> list[tuple[str, str]]:
-    """What is known of an exchange apart from its bodies, as labels and values."""
-    tokens = [(count(record, f"{name}_tokens"), name.replace("_", " ")) for name in _COUNTS]
-    timing = [
-        record.duration_ms is not None and f"{duration(record.duration_ms)} in all",
-        record.ttft_ms is not None and f"first token after {duration(record.ttft_ms)}",
-        record.tokens_per_second is not None and f"{record.tokens_per_second:.1f} tokens/s",
-    ]
-    outcome = [
+def count(tokens: Any, name: str) -> str:
+    return "" if (value := counts_of(tokens)[name]) is None else f"{value:,}"
+
+
+def cached_share(tokens: Any) -> str:
+    """Of the input. It is 0% or 100% only where that is exact."""
+    cached, whole = map(counts_of(tokens).get, ("cached", "input"))
+    if cached is None or not whole:
+        return ""
+    percent = min(round(100 * cached / whole), 100 if cached >= whole else 99)
+    return "<1%" if cached and not percent else f"{percent}%"
+
+
+def dollars(cost: Any) -> str:
+    """To the cent, or to three digits under a dollar. Empty where it is unknown."""
+    if (cost := as_cost(cost)) is None:
+        return ""
+    decimals = min(2 - math.floor(math.log10(cost)), _MAX_DECIMALS) if 0 < cost < 1 else 2
+    whole, _, fraction = f"{cost:,.{decimals}f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0'):0<2}"
+
+
+def cost_of(record: Record, unknown: str = "unknown") -> str:
+    """Empty where there is nothing to pay, or not yet."""
+    fields = {"state": record.state, "cost": record.cost, "tokens": record.tokens}
+    return unknown if is_unpriced(fields) else dollars(record.cost)
+
+
+def total_cost(cost: Any, unpriced: int, noun: str) -> str:
+    if not unpriced:
+        return dollars(cost)
+    left_out = f"{counted(unpriced, noun)} with no price"
+    return f"{dollars(cost)}, leaving out {left_out}" if dollars(cost) else f"unknown: {left_out}"
+
+
+def tokens_in_words(tokens: Any) -> str:
+    """Each part stands in brackets after the count that includes it."""
+    share, reasoning = cached_share(tokens), counts_of(tokens)["reasoning"]
+    input, output = count(tokens, "input"), count(tokens, "output")
+    return listed(
+        input and f"{input} input" + f" ({share} cached)" * bool(share),
+        output and f"{output} output" + (f" ({reasoning:,} reasoning)" if reasoning else ""),
+    )
+
+
+def cache_in_words(tokens: Any) -> str:
+    read, written = count(tokens, "cached"), count(tokens, "cache_write")
+    return listed(read and f"{read} read", written and f"{written} written")
+
+
+def outcome_in_words(record: Record) -> str:
+    return listed(
         f"{record.status_code or ''} {record.state.replace('_', ' ')}".strip(),
         record.streamed and "streamed",
         record.finish_reason and f"finish reason {record.finish_reason}",
         (record.truncated or record.abridged) and "cut to fit a limit",
-    ]
+    )
+
+
+def overview(record: Record) -> list[tuple[str, str]]:
+    """What is known of an exchange apart from its bodies, as labels and values."""
+    timing = listed(
+        record.duration_ms is not None and f"{duration(record.duration_ms)} in all",
+        record.ttft_ms is not None and f"first token after {duration(record.ttft_ms)}",
+        record.tokens_per_second is not None and f"{record.tokens_per_second:.1f} tokens/s",
+    )
     rows = [
         ("Model", record.model),
         ("Request", f"{record.method} {record.url}" + (f" to {record.upstream}" if record.upstream else "")),
         ("API", record.api),
-        ("Outcome", ", ".join(item for item in outcome if item)),
-        ("Started", f"{moment(record):%Y-%m-%d %H:%M:%S} UTC"),
-        ("Timing", ", ".join(item for item in timing if item)),
-        ("Tokens", ", ".join(f"{number} {name}" for number, name in tokens if number)),
+        ("Outcome", outcome_in_words(record)),
+        ("Started", utc_time(start_of(record))),
+        ("Timing", timing),
+        ("Tokens", tokens_in_words(record.tokens)),
+        ("Cache", cache_in_words(record.tokens)),
+        ("Cost", cost_of(record)),
+        ("Run", record.run_id or ""),
         ("Client", record.user_agent),
         ("Origin", record.origin),
         ("Instance", record.instance),
-        ("Headers", _pairs(record.headers)),
-        ("Query", _pairs(record.query)),
+        ("Headers", "; ".join(_pairs(record.headers))),
+        ("Query", "; ".join(_pairs(record.query))),
         ("Correlation", record.correlation_id or ""),
         ("Trace", record.trace_id or ""),
+        *(("Reply header", pair) for pair in _pairs(record.reply_headers)),
     ]
     return [(name, value) for name, value in rows if value]
 
 
-def _pairs(values: object) -> str:
-    return "; ".join(f"{name}: {value}" for name, value in values.items()) if isinstance(values, dict) else ""
+def listed(*items: Any) -> str:
+    return ", ".join(item for item in items if item)
+
+
+def _pairs(values: object) -> list[str]:
+    return [f"{name}: {value}" for name, value in values.items()] if isinstance(values, dict) else []

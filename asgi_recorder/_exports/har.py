@@ -6,7 +6,7 @@ from typing import Any
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._exports import resend
-from asgi_recorder._exports.figures import moment
+from asgi_recorder._exports.figures import moment, start_of
 from asgi_recorder._exports.printable import printable_json
 from asgi_recorder._records.record import Stored
 
@@ -39,10 +39,11 @@ def entry(stored: Stored, base_url: str) -> bytes:
     content = {"size": len(text.encode()), "mimeType": kind, "text": text}
     if record.streamed:
         content["comment"] = "An event stream, folded into the reply that the same call gives without one."
+    kept = record.reply_headers if isinstance(record.reply_headers, dict) else {}
     response = {
         "status": record.status_code,
         "statusText": http.client.responses.get(record.status_code, ""),
-        **_message({"content-type": kind} if text else {}),
+        **_message(({"content-type": kind} if text else {}) | kept),
         "content": content,
         "redirectURL": "",
     }
@@ -55,7 +56,7 @@ def entry(stored: Stored, base_url: str) -> bytes:
     if stored.config:
         rest["config"] = jsonlib.loads(stored.config)
     value = {
-        "startedDateTime": moment(record).isoformat(timespec="milliseconds"),
+        "startedDateTime": moment(start_of(record)).isoformat(timespec="milliseconds"),
         "time": total,
         "request": request,
         "response": response,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from asgi_recorder._common import jsonlib
 from asgi_recorder._dialects import turns as parts
 from asgi_recorder._dialects.turns import JsonText, Part, Turn
+from asgi_recorder._exports.figures import counted
 from asgi_recorder._records.record import Record
 from asgi_recorder._records.turns import turns_of
 
@@ -110,7 +111,7 @@ def _sections(role: str, part: Part) -> Iterator[Section]:
         case parts.Ranking(index, score, text):
             yield Section(role, text, f"document {index}, score {score}")
         case parts.Omitted(count):
-            yield Section(role, f"{count:,} item{'s' * (count != 1)} left out by the recorder")
+            yield Section(role, f"{counted(count, 'item')} left out by the recorder")
         case parts.Data(text, name):
             yield Section(role, text, name, True) if name.endswith("token ids") else _code(role, text, name)
         case parts.Raw(text):

@@ -17,12 +17,13 @@ REQUEST_WORDS = ("reasoning.level", "previous_response.id")
 REQUEST_LISTS = ("stop_sequences", "encoding_formats")
 """A request's other settings are numbers."""
 USAGE = {
-    "input_tokens": "gen_ai.usage.input_tokens",
-    "output_tokens": "gen_ai.usage.output_tokens",
-    "reasoning_tokens": "gen_ai.usage.reasoning.output_tokens",
-    "cached_tokens": "gen_ai.usage.cache_read.input_tokens",
-    "cache_write_tokens": "gen_ai.usage.cache_write.input_tokens",
+    "input": "gen_ai.usage.input_tokens",
+    "output": "gen_ai.usage.output_tokens",
+    "reasoning": "gen_ai.usage.reasoning.output_tokens",
+    "cached": "gen_ai.usage.cache_read.input_tokens",
+    "cache_write": "gen_ai.usage.cache_write.input_tokens",
 }
+"""By the names of a record's `tokens`, which have the conventions' meanings."""
 
 
 def error_class(fields: dict[str, Any]) -> str:

@@ -8,13 +8,12 @@ from typing import Any
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.extras import needs_extra
 from asgi_recorder._dialects import dialect_for_reply, dialect_named
-from asgi_recorder._dialects.turns import Embedding, Error, Part, Reasoning, ToolCall, ToolResult, Turn
-from asgi_recorder._exports.transcript import text_of
 from asgi_recorder._outputs import genai
 from asgi_recorder._outputs.base import Origin, Output
+from asgi_recorder._outputs.genai_content import content_attributes
 from asgi_recorder._records.captured import Headers
 from asgi_recorder._records.record import Stored, label
-from asgi_recorder._records.turns import turns_of
+from asgi_recorder._records.stats import as_cost, counts_of
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.queues import WriteQueue
 from asgi_recorder._settings import Settings
@@ -63,7 +62,7 @@ class Spans(Output):
         fields = stored.fields()
         kind = trace.SpanKind.INTERNAL if parent and not parent.is_remote else trace.SpanKind.SERVER
         started = int(stored.started_at * 1e9)
-        attributes = _attributes(stored, fields) | (_content(stored) if self._has_content else {})
+        attributes = _attributes(stored, fields) | (content_attributes(stored.to_record()) if self._has_content else {})
         span = self._tracer.start_span(
             f"{attributes['gen_ai.operation.name']} {stored.model}",
             trace.set_span_in_context(trace.NonRecordingSpan(parent), Context()) if parent else Context(),
@@ -79,26 +78,30 @@ class Spans(Output):
 def _attributes(stored: Stored, fields: dict[str, Any]) -> dict[str, Any]:
     request, reply = jsonlib.loads_object(stored.request), jsonlib.loads_object(stored.response or b"")
     dialect = dialect_named(fields["api"])
-    reasons = dialect_for_reply(dialect, reply).finish_reasons(reply)
+    # Only an API that can stream generates text, and so owes a finish reason.
+    missing = "error" if dialect.folds and fields["state"] != "completed" else None
+    reasons = dialect_for_reply(dialect, reply).finish_reasons(reply) or fields["finish_reason"] or missing
     address, colon, port = (fields["upstream"] or "").rpartition(":")
+    cost = as_cost(fields.get("cost"))
     has_port = colon and port.isdecimal()
-    usage = fields["usage"] or {}
     return {
         "gen_ai.operation.name": dialect.operation,
         "gen_ai.provider.name": dialect.provider,
+        "gen_ai.conversation.id": _word(fields.get("run_id")),
         "gen_ai.request.model": stored.model,
-        "gen_ai.request.stream": fields["streamed"],
-        **dict(_setting(name, value) for name, value in dialect.settings(request).items()),
-        "gen_ai.response.id": _word(reply.get("id")),
+        "gen_ai.request.stream": fields["streamed"] or None,
+        **dict(_setting(name, value) for name, value in dialect.settings(dialect.opened(request)).items()),
+        "gen_ai.response.id": _word(dialect.reply_id(reply)),
         "gen_ai.response.model": _word(dialect.served_model(reply)),
-        "gen_ai.response.finish_reasons": _words(reasons or fields["finish_reason"]),
+        "gen_ai.response.finish_reasons": _words(reasons),
         "gen_ai.response.time_to_first_chunk": fields["ttft_ms"] and fields["ttft_ms"] / 1000,
-        **{name: usage[key] for key, name in genai.USAGE.items() if _is_number(usage.get(key))},
+        **{genai.USAGE[name]: count for name, count in counts_of(fields.get("tokens")).items()},
         "error.type": genai.error_type(stored, fields),
         "server.address": (address if has_port else fields["upstream"] or "").strip("[]"),
         "server.port": int(port) if has_port else None,
         "http.response.status_code": fields["status_code"],
         "asgi_recorder.record.id": stored.id,
+        "asgi_recorder.cost": None if cost is None else float(cost),
     }
 
 
@@ -107,35 +110,6 @@ def _setting(name: str, value: Any) -> tuple[str, Any]:
     if name in genai.REQUEST_LISTS:
         return attribute, _words(value)
     return attribute, _word(value) if name in genai.REQUEST_WORDS else value if _is_number(value) else None
-
-
-def _content(stored: Stored) -> dict[str, str]:
-    record = stored.to_record()
-    turns = [turn for turn in turns_of(record) if _is_message(turn)]
-    ending = {"finish_reason": record.finish_reason or record.state}
-    content = {
-        "gen_ai.input.messages": [_message(turn) for turn in turns if turn.source == "request"],
-        "gen_ai.output.messages": [_message(turn) | ending for turn in turns if turn.source == "response"],
-        "gen_ai.tool.definitions": dialect_named(record.api).tools(jsonlib.loads_object(stored.request)),
-    }
-    return {name: jsonlib.dumps(value).decode() for name, value in content.items() if value}
-
-
-def _is_message(turn: Turn) -> bool:
-    return not any(isinstance(part, Embedding | Error) for part in turn.parts)
-
-
-def _message(turn: Turn) -> dict[str, Any]:
-    name = {"name": turn.name} if turn.name else {}
-    return {"role": turn.role, "parts": [_part(part) for part in turn.parts], **name}
-
-
-def _part(part: Part) -> dict[str, Any]:
-    if isinstance(part, ToolResult):
-        return {"type": "tool_call_response", "id": part.id or None, "response": text_of(part)}
-    if isinstance(part, ToolCall):
-        return {"type": "tool_call", "id": part.id or None, "name": part.name, "arguments": text_of(part)}
-    return {"type": "reasoning" if isinstance(part, Reasoning) else "text", "content": text_of(part)}
 
 
 def _is_number(value: Any) -> bool:

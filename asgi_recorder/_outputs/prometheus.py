@@ -19,6 +19,7 @@ from asgi_recorder._dialects import dialect_named
 from asgi_recorder._outputs import genai
 from asgi_recorder._outputs.base import Origin, Output
 from asgi_recorder._records.record import Stored
+from asgi_recorder._records.stats import as_cost, counts_of, is_unpriced
 from asgi_recorder._runtime.log import Faults, logger
 from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._store.base import RecordStore
@@ -34,6 +35,7 @@ MAX_FAILING_MODELS = 20
 
 _ENGINE = "gguf_engine_"
 _OURS = ("asgi_recorder_", "gen_ai_server_", _ENGINE)
+_TRAFFIC_LABELS = ("api", "model", "direction")
 _GENAI_LABELS = ("gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model", "direction")
 _LEVELS = {
     "records": "Finished records held.",
@@ -61,8 +63,15 @@ class _Instruments:
             labels = (*_GENAI_LABELS, *labels)
             return Histogram(f"gen_ai_server_{name}_seconds", text, labels, registry=registry, buckets=buckets)
 
-        self.requests = counter("requests", "Exchanges that ended.", "api", "model", "direction", "state", "status")
-        self.tokens = counter("tokens", "Tokens, as servers reported them.", "api", "model", "direction", "type")
+        self.requests = counter("requests", "Exchanges that ended.", *_TRAFFIC_LABELS, "state", "status")
+        self.tokens = counter("tokens", "Input, cached or not, and output, with reasoning.", *_TRAFFIC_LABELS, "type")
+        # Not more values of `type`, which would count twice in a sum over it.
+        self.parts_of_input = {
+            "cached": counter("cached_tokens", "Input tokens that were read from a cache.", *_TRAFFIC_LABELS),
+            "cache_write": counter("cache_write_tokens", "Input tokens written to a cache.", *_TRAFFIC_LABELS),
+        }
+        self.cost = counter("cost_dollars", "US dollars, of the exchanges that have a price.", *_TRAFFIC_LABELS)
+        self.unpriced = counter("unpriced", "Exchanges that the cost leaves out.", *_TRAFFIC_LABELS)
         self.evicted = counter("evicted", "Records evicted for count, size or age.")
         self.dropped = counter("dropped", "Records lost, by cause.", "cause")
         self.duration = histogram("request_duration", "Until the last byte.", genai.DURATION_BUCKETS, "error_type")
@@ -79,10 +88,7 @@ class _Instruments:
         api, direction, state, status = fields["api"], fields["direction"], fields["state"], fields["status_code"]
         model = self._label(fields["model"], state)
         self.requests.labels(api, model, direction, state, str(status if status < 600 else 0)).inc()
-        usage = fields["usage"] or {}
-        for kind in ("input", "output"):
-            if isinstance(count := usage.get(f"{kind}_tokens"), int) and 0 <= count < 2**53:
-                self.tokens.labels(api, model, direction, kind).inc(count)
+        self._count_use(fields, (api, model, direction))
         dialect = dialect_named(api)
         labels = (dialect.operation, dialect.provider, model, direction)
         self.duration.labels(*labels, genai.error_class(fields)).observe((fields["duration_ms"] or 0) / 1000)
@@ -90,6 +96,17 @@ class _Instruments:
             self.first_token.labels(*labels).observe(fields["ttft_ms"] / 1000)
         if state == "completed" and fields["tokens_per_second"]:
             self.per_token.labels(*labels).observe(1 / fields["tokens_per_second"])
+
+    def _count_use(self, fields: dict[str, Any], labels: tuple[str, ...]) -> None:
+        """What is unknown makes no series, so that it cannot be read as 0."""
+        for name, count in counts_of(fields.get("tokens")).items():
+            if count is not None and name in ("input", "output"):
+                self.tokens.labels(*labels, name).inc(count)
+            elif count is not None and name in self.parts_of_input:
+                self.parts_of_input[name].labels(*labels).inc(count)
+        if (cost := as_cost(fields.get("cost"))) is not None:
+            self.cost.labels(*labels).inc(cost)
+        self.unpriced.labels(*labels).inc(is_unpriced(fields))
 
     def _label(self, model: str, state: str) -> str:
         if model not in self._models:

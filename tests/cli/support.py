@@ -36,6 +36,11 @@ class Result:
         return [line["id"] for line in self.lines]
 
 
+def write_records(path, *records):
+    path.write_text("".join(json.dumps(record.to_dict()) + "\n" for record in records))
+    return path
+
+
 class Terminal:
     def __init__(self, process, descriptor):
         self.process, self.raw = process, b""

@@ -148,10 +148,10 @@ def test_a_file_in_a_call_is_also_given_as_text_even_if_it_was_cut_off(end):
 
 
 def test_the_overview_has_every_count_and_fact():
-    names = ("input", "cached", "cache_write", "output", "reasoning", "total")
-    usage = {f"{name}_tokens": number for number, name in enumerate(names)}
-    facts = dict(overview(Record(id="r", usage=usage, origin="cli", headers={"anthropic-beta": "x", "a": "b"})))
-    assert facts["Tokens"] == "0 input, 1 cached, 2 cache write, 3 output, 4 reasoning, 5 total"
+    tokens = {"input": 12_000, "cached": 9_000, "cache_write": 2, "output": 30, "reasoning": 4}
+    facts = dict(overview(Record(id="r", tokens=tokens, origin="cli", headers={"anthropic-beta": "x", "a": "b"})))
+    assert facts["Tokens"] == "12,000 input (75% cached), 30 output (4 reasoning)"
+    assert (facts["Cache"], facts["Cost"]) == ("9,000 read, 2 written", "unknown")
     assert (facts["Origin"], facts["Headers"]) == ("cli", "anthropic-beta: x; a: b")
 
 

@@ -107,6 +107,7 @@ async def test_an_outbound_failure_is_a_client_span_with_the_errors_type_alone(s
         url,
     )
     assert "private" not in str(span)
+    assert found["gen_ai.response.finish_reasons"] == ["error"] and "gen_ai.request.stream" not in found
 
 
 async def test_content_comes_only_on_request_and_after_redact(spans):
@@ -125,9 +126,10 @@ async def test_content_comes_only_on_request_and_after_redact(spans):
     ]
     parts = [
         {"type": "text", "content": "One moment"},
-        {"type": "tool_call", "id": "t1", "name": "look_up", "arguments": "{}"},
+        {"type": "tool_call", "id": "t1", "name": "look_up", "arguments": {}},
     ]
     assert json.loads(kept["gen_ai.output.messages"]) == [
-        {"role": "assistant", "parts": parts, "finish_reason": "tool_calls"}
+        {"role": "assistant", "parts": parts, "finish_reason": "tool_call"}
     ]
+    assert kept["gen_ai.response.finish_reasons"] == ["tool_calls"]
     assert dropped["gen_ai.request.model"] == "dropped" and "private" not in str(dropped)

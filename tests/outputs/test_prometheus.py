@@ -117,6 +117,9 @@ def test_in_multi_process_mode_any_worker_reports_for_all(tmp_path, workers):
         for _ in range(5):
             wait_until(lambda: figures() == (200, 200))
         assert len(list(tmp_path.glob("counter_*"))) == 3
+        found = samples(server.client.get(FEED + "/metrics").text)
+        assert total(found, "asgi_recorder_unpriced_total") == 200
+        assert not any(sample.name == "asgi_recorder_cost_dollars_total" for sample in found)
 
         victim = wait_until(lambda: (one := server.client.get(FEED + "/stats").json()["recorder"])["records"] and one)
         os.kill(int(victim["instance"].rpartition(":")[2]), signal.SIGKILL)

@@ -1,0 +1,104 @@
+"""An exchange's messages and tools, in the JSON schemas of OpenTelemetry's GenAI conventions."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from asgi_recorder._common import jsonlib
+from asgi_recorder._dialects import dialect_for_request, dialect_named
+from asgi_recorder._dialects import turns as parts
+from asgi_recorder._dialects.content import member
+from asgi_recorder._dialects.turns import Part, ToolDefinition, Turn
+from asgi_recorder._exports.transcript import text_of
+from asgi_recorder._records.record import Record
+from asgi_recorder._records.turns import turns_of
+
+_ROLES = {"developer": "system", "other": "user"}
+_ENDINGS = {
+    "stop": "end_turn stop_sequence completed eos word",
+    "length": "max_tokens max_output_tokens model_context_window_exceeded limit",
+    "tool_call": "tool_calls tool_use function_call",
+    "content_filter": "content_filtered refusal guardrail_intervened safety recitation blocklist prohibited_content",
+    "error": "failed malformed_function_call",
+}
+_ENDING_OF = {word: ending for ending, words in _ENDINGS.items() for word in (ending, *words.split())}
+_ADDRESS = re.compile(r"(?:^| · )([a-z][a-z0-9]*://\S+)$")
+_SCHEMA_KEYS = {"type", "properties", "$ref", "anyOf", "oneOf", "allOf"}
+
+
+def content_attributes(record: Record) -> dict[str, str]:
+    request = jsonlib.loads_object(record.request)
+    dialect = dialect_for_request(dialect_named(record.api), request)
+    request = dialect.opened(request)
+    turns = [turn for turn in turns_of(record) if _is_message(turn)]
+    history = [turn for turn in turns if turn.source == "request"]
+    # A system prompt that is one of the messages stays among them.
+    is_apart = history and history[0].role == "system" and any(request.get(key) for key in dialect.system_keys)
+    instructions = history.pop(0).parts if is_apart else []
+    content = {
+        "gen_ai.system_instructions": [_part(part) for part in instructions],
+        "gen_ai.input.messages": [_message(turn) for turn in history],
+        "gen_ai.output.messages": _choices(record, [turn for turn in turns if turn.source == "response"]),
+        "gen_ai.tool.definitions": [_tool(tool, dialect.tool_definition(tool)) for tool in dialect.tools(request)],
+    }
+    return {name: jsonlib.dumps(value).decode() for name, value in content.items() if value}
+
+
+def _is_message(turn: Turn) -> bool:
+    return not any(isinstance(part, parts.Embedding | parts.Error) for part in turn.parts)
+
+
+def _message(turn: Turn) -> dict[str, Any]:
+    name = {"name": turn.name} if turn.name else {}
+    return {"role": _ROLES.get(turn.role, turn.role), "parts": [_part(part) for part in turn.parts], **name}
+
+
+def _choices(record: Record, turns: list[Turn]) -> list[dict[str, Any]]:
+    """Exactly one message for each choice, where a reply may have several turns."""
+    by_choice: defaultdict[int, list[Turn]] = defaultdict(list)
+    for turn in turns:
+        if turn.parts or record.state == "completed":
+            by_choice[turn.choice or 0].append(turn)
+    messages = []
+    for group in by_choice.values():
+        said = [part for turn in group for part in turn.parts]
+        reason = group[0].finish_reason or record.finish_reason or ("stop" if record.state == "completed" else "error")
+        ending = _ENDING_OF.get(str(reason).lower(), reason)
+        # Some APIs have no reason of their own for a reply that waits for a tool.
+        if ending == "stop" and said and isinstance(said[-1], parts.ToolCall):
+            ending = "tool_call"
+        messages.append(_message(Turn("assistant", said)) | {"finish_reason": ending})
+    return messages
+
+
+def _part(part: Part) -> dict[str, Any]:
+    match part:
+        case parts.Text(text) | parts.Reasoning(text) | parts.Refusal(text):
+            return {"type": part.type, "content": text}
+        case parts.ToolCall(id, name, arguments):
+            return {"type": "tool_call", "id": id or None, "name": name, "arguments": _value(arguments)}
+        case parts.ToolResult(id):
+            return {"type": "tool_call_response", "id": id or None, "response": text_of(part)}
+        case parts.Media(kind, description):
+            modality = "document" if kind == "file" else kind
+            if address := _ADDRESS.search(description):
+                return {"type": "uri", "modality": modality, "uri": address[1]}
+            # A `blob` would need the data, which is not kept.
+            return {"type": "media", "modality": modality, "description": description}
+    return {"type": "text", "content": text_of(part)}
+
+
+def _value(text: str) -> Any:
+    try:
+        return jsonlib.loads_exact(text)
+    except ValueError:
+        return text
+
+
+def _tool(sent: Any, tool: ToolDefinition) -> dict[str, Any]:
+    schema = jsonlib.loads_object(tool.schema)
+    has_schema = not _SCHEMA_KEYS.isdisjoint(schema)
+    kind = member(sent, "type")
+    kind = kind if isinstance(kind, str) and not has_schema else "function"
+    found = {"type": kind, "name": tool.name, "description": tool.description, "parameters": has_schema and schema}
+    return {key: value for key, value in found.items() if value}
