@@ -42,11 +42,12 @@ async def expect_only_text(page, place):
 @in_browser
 async def test_markup_in_every_field_stays_text(page, start):
     def in_every_label(record):
-        labels = "model method url user_agent origin instance upstream finish_reason correlation_id trace_id"
+        labels = "model method url user_agent origin instance upstream finish_reason correlation_id trace_id run_id"
         for name in labels.split():
             setattr(record, name, MARKUP)
         record.direction = "outbound"
-        record.headers = record.query = record.usage = {MARKUP: MARKUP, "input_tokens": MARKUP}
+        record.headers = record.query = record.usage = record.tokens = {MARKUP: MARKUP, "input": MARKUP}
+        record.reply_headers = {MARKUP: MARKUP, "retry-after": MARKUP, "request-id": MARKUP}
         return record
 
     service = start(redact=in_every_label)

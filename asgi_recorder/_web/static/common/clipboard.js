@@ -1,6 +1,6 @@
 // Copying, and the short message that confirms an action.
 
-import { ask, byId, h } from "./dom.js";
+import { ask, button, byId, h, icon } from "./dom.js";
 
 const TOAST_MS = 2500;
 const MS_PER_CHAR = 90;
@@ -19,6 +19,11 @@ export async function copy(text, what) {
     if (!copyBySelecting(text)) return showForCopying(text);
   }
   toast(`${what} copied`);
+}
+
+export function copyButton(text, what, label) {
+  const element = button(".plain", icon("copy"), () => copy(text, what));
+  return Object.assign(element, { ariaLabel: label, title: label });
 }
 
 /** A service reached over plain HTTP, by any name but localhost, gets no `navigator.clipboard`. */

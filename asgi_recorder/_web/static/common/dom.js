@@ -14,6 +14,8 @@ export function svg(tag, ...rest) {
   return build(document.createElementNS("http://www.w3.org/2000/svg", tag), rest);
 }
 
+export const icon = (name) => svg("svg", { class: "icon", "aria-hidden": "true" }, svg("use", { href: `#icon-${name}` }));
+
 export function button(selector, label, onClick) {
   const element = h(`button${selector}`, label);
   element.onclick = onClick;

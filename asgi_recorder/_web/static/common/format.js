@@ -3,6 +3,10 @@
 const NONE = "–";
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const SHORT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const DOLLARS = { style: "currency", currency: "USD" };
+const CENTS = new Intl.NumberFormat("en", DOLLARS);
+const [SMALL, TINY] = [3, 2].map((digits) => new Intl.NumberFormat("en", { ...DOLLARS, maximumSignificantDigits: digits }));
+const LEAST_COST = 1e-7;
 const CLOCK = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
 const DAY = new Intl.DateTimeFormat("en", { month: "short", day: "numeric" });
 const MOMENT = new Intl.DateTimeFormat("en", { dateStyle: "medium", timeStyle: "long", hourCycle: "h23" });
@@ -11,6 +15,20 @@ export const count = (value) => (Number.isFinite(value) ? WHOLE.format(value) : 
 export const shortCount = (value) => (value >= 10_000 ? SHORT.format(value) : count(value));
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const speed = (value) => (Number.isFinite(value) && value < 99.95 ? value.toFixed(1) : shortCount(value));
+
+/** Only what was free is $0. */
+export function money(dollars) {
+  if (!Number.isFinite(dollars)) return NONE;
+  if (dollars > 0 && dollars < LEAST_COST) return `<${TINY.format(LEAST_COST)}`;
+  return (dollars >= 0.0995 ? CENTS : dollars >= 0.01 ? SMALL : TINY).format(dollars);
+}
+
+/** Only none is 0%, and only all is 100%. */
+export function percent(share) {
+  if (!Number.isFinite(share)) return NONE;
+  if (share > 0 && share < 0.01) return "<1%";
+  return `${Math.min(Math.round(share * 100), share < 1 ? 99 : Infinity)}%`;
+}
 
 export function duration(ms) {
   if (!Number.isFinite(ms)) return NONE;

@@ -4,8 +4,10 @@ import { copy } from "../common/clipboard.js";
 import { button, h } from "../common/dom.js";
 import { foldedText } from "./folding.js";
 import * as format from "../common/format.js";
+import { replyHeaders } from "./headers.js";
 import { codeBlock, indented, members, valueText } from "./json.js";
 import { stateName } from "../list/row.js";
+import { costText } from "../common/tokens.js";
 import { replyView, requestView } from "./transcript.js";
 import { asText, isObject, isText } from "../common/values.js";
 
@@ -104,14 +106,17 @@ function detailsTab({ record, json, status }, onFilter) {
       ["Direction", record.direction],
       ["Upstream", record.upstream],
       ["Instance", filter("instance", record.instance)],
+      ["Run id", filter("run_id", record.run_id)],
       ["Correlation id", filter("correlation_id", record.correlation_id)],
       ["Trace id", filter("trace_id", record.trace_id)],
       ["User agent", record.user_agent],
       ["Origin", record.origin],
     ]),
     section("Annotations", annotations.map(annotation)),
-    section("Usage", pairs(record.usage)),
-    section("Headers", pairs(record.headers)),
+    section("Tokens and cost", [...pairs(record.tokens), ["cost", costText(record)]]),
+    section("Usage, as the server counts it", pairs(record.usage)),
+    section("Request headers", pairs(record.headers)),
+    section("Reply headers", replyHeaders(record)),
     section("Query", pairs(record.query)),
     h(
       "p",

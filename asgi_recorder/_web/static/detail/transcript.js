@@ -1,9 +1,10 @@
 // Draws the turns that the server made of an exchange.
 
-import { copy } from "../common/clipboard.js";
-import { button, h, svg } from "../common/dom.js";
+import { copyButton } from "../common/clipboard.js";
+import { h } from "../common/dom.js";
 import { foldedList, foldedText } from "./folding.js";
 import { count, plural } from "../common/format.js";
+import { errorHeaders, retryAfter } from "./headers.js";
 import { codeBlock, members, valueText } from "./json.js";
 import { isText } from "../common/values.js";
 
@@ -37,6 +38,7 @@ export function replyView(turns, record, isLive = false) {
   return [
     foldedList(h("div.turns"), shown, { head: 12, tail: 1, noun: "choices" }, draw),
     errors.map(({ parts: [error] }) => errorView(error, record)),
+    !errors.length && record.status_code >= 400 && errorView({ codes: [] }, record),
   ];
 }
 
@@ -77,7 +79,8 @@ function definitionView({ name, description, schema, json }) {
   );
 }
 
-function errorView({ message, codes, details }, { status_code: status, streamed }) {
+function errorView({ message, codes, details }, record) {
+  const { status_code: status, streamed } = record;
   const title = status >= 400 ? `Error ${status}` : streamed ? "Error after the reply began" : "Error in the reply";
   const others = codes.filter((code) => status < 400 || code !== `${status}`);
   return h(
@@ -86,9 +89,11 @@ function errorView({ message, codes, details }, { status_code: status, streamed 
       "h3",
       title,
       others.map((code) => h("code", code)),
+      retryAfter(record) && h("span.retry", retryAfter(record)),
     ),
     message && foldedText(h("div.text"), message, REQUEST.text),
     details && readable(details, REQUEST),
+    errorHeaders(record),
   );
 }
 
@@ -158,21 +163,13 @@ function withFences(text) {
 const callHead = (verb, name, id, ...more) => h("header", h("span", verb), h("b", name), id && h("code", id), more);
 
 function callView({ id, name, arguments: given, details }, limits) {
+  // Arguments that are shown without their escapes are no longer JSON.
+  const asSent = given.includes("\\") && copyButton(given, "Arguments", "Copy the arguments as they were sent");
   return h(
     "div.call",
-    callHead("Call", name, id, given.includes("\\") && copyButton(given)),
+    callHead("Call", name, id, asSent),
     given && codeBlock(given, { decodes: true, mayBeCut: true, limit: limits.code }),
     details && readable(details, limits),
-  );
-}
-
-/** Arguments that are shown without their escapes are no longer JSON. */
-function copyButton(text) {
-  const icon = svg("svg", { class: "icon", "aria-hidden": "true" }, svg("use", { href: "#icon-copy" }));
-  const label = "Copy the arguments as they were sent";
-  return Object.assign(
-    button(".plain", icon, () => copy(text, "Arguments")),
-    { ariaLabel: label, title: label },
   );
 }
 

@@ -3,7 +3,7 @@
 import { byId, h, setText } from "../common/dom.js";
 
 const TYPING_MS = 250;
-const NAME = String.raw`model|api|state|direction|status|since|id|instance|correlation_id|trace_id|q|annotation\.[^\s:]+`;
+const NAME = String.raw`model|api|state|direction|status|since|id|instance|correlation_id|trace_id|run_id|conversation|q|annotation\.[^\s:]+`;
 const TERM = new RegExp(String.raw`(?:^|\s)(${NAME}):("(?:[^"\\]|\\.)*"|\S+)`, "gi");
 const UNFINISHED = new RegExp(String.raw`(?:^|\s)(${NAME}):("(?:[^"\\]|\\.)*)?$`, "i");
 const LOWER_CASE_VALUES = ["api", "state", "direction"];

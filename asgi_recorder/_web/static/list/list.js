@@ -2,10 +2,12 @@
 
 import { byId, fill, h } from "../common/dom.js";
 import { paintRow, rowCells } from "./row.js";
+import { allTokens, cachedShare } from "../common/tokens.js";
 import { asNumber } from "../common/values.js";
 
 const ROW_HEIGHT = 48;
 const SPARE_ROWS = 6;
+const DERIVED = { tokens: allTokens, cached: cachedShare };
 
 export class List {
   #box = byId("list");
@@ -38,6 +40,10 @@ export class List {
     const offset = inView.findIndex((row) => this.#indexOf(row.id) >= 0);
     const moved = offset < 0 ? 0 : this.#indexOf(inView[offset].id) - first - offset;
     if (moved) this.#box.scrollTop = top + moved * ROW_HEIGHT;
+
+    // A column of dashes says nothing, and most services have no prices.
+    const hasCosts = rows.some((row) => asNumber(row.cost) !== null);
+    byId("traffic").classList.toggle("has-costs", hasCosts);
 
     // One very slow request should not flatten every other bar.
     const durations = Float64Array.from(rows, (row) => row.duration_ms ?? 0).sort();
@@ -114,7 +120,7 @@ export class List {
 
   /** Unknown values go last either way. */
   #compare(a, b) {
-    const [x, y] = [a, b].map((row) => (this.#sort.key === "tokens" ? tokens(row) : asNumber(row[this.#sort.key])));
+    const [x, y] = [a, b].map((row) => asNumber(DERIVED[this.#sort.key]?.(row) ?? row[this.#sort.key]));
     return (x === null) - (y === null) || this.#sort.sign * (x - y) || b.started_at - a.started_at;
   }
 
@@ -133,8 +139,4 @@ export class List {
       heading.setAttribute("aria-label", `Sort by ${heading.textContent} ${heading.dataset.order}`.trim());
     }
   }
-}
-
-function tokens({ usage }) {
-  return usage ? (asNumber(usage.input_tokens) ?? 0) + (asNumber(usage.output_tokens) ?? 0) : null;
 }

@@ -3,6 +3,8 @@
 import { now } from "../common/api.js";
 import { h, setText } from "../common/dom.js";
 import * as format from "../common/format.js";
+import { cachedShare, cachedText, costText, inAndOut, unpricedText } from "../common/tokens.js";
+import { retryAfter } from "../detail/headers.js";
 
 const STATES = new Map([
   ["in_flight", "In flight"],
@@ -10,10 +12,11 @@ const STATES = new Map([
   ["failed", "Failed"],
   ["disconnected", "Disconnected"],
 ]);
-const CUT_SHORT = ["length", "max_tokens", "max_output_tokens", "content_filter"];
+const CUT_SHORT =
+  /^(?:length|max_(?:output_)?tokens|model_context_window_exceeded|content_filter(?:ed)?|guardrail_intervened|safety|recitation|blocklist|prohibited_content|spii)$/i;
 
 export const stateName = (record) => STATES.get(record.state) ?? record.state;
-export const isCutShort = (record) => CUT_SHORT.includes(record.finish_reason);
+export const isCutShort = (record) => CUT_SHORT.test(record.finish_reason);
 
 /** Milliseconds that it took, or has taken so far. */
 export function elapsed(record) {
@@ -32,16 +35,9 @@ export function statusBadge(record) {
 }
 
 export function rowCells(row) {
-  const { input_tokens: input, output_tokens: output } = row.usage ?? {};
-  const counts = output == null ? [input] : [input, output];
   return [
     h("span.status", statusBadge(row)),
-    h(
-      "span.time",
-      { title: format.moment(row.started_at) },
-      format.clock(row.started_at),
-      h("small", format.otherDay(row.started_at)),
-    ),
+    timeCell(row.started_at),
     h(
       "span.prompt",
       row.preview
@@ -52,17 +48,33 @@ export function rowCells(row) {
         flag(row),
         modelName(row),
         h("span.endpoint", endpoint(row)),
-        h("span.api", row.direction === "outbound" ? `↗ ${row.upstream ?? ""}` : row.api),
+        h("span.api", spending(row) || (row.direction === "outbound" ? `↗ ${row.upstream ?? ""}` : row.api)),
         h("span.tail", h("bdi")),
       ),
     ),
     modelName(row),
-    h("span.tokens", counts.map(format.shortCount).join(" → ")),
+    tokenCells(row),
     h("span.ttft", format.duration(row.ttft_ms)),
     h("span.speed", format.speed(row.tokens_per_second)),
     h("span.duration", h("span.elapsed"), h("span.meter", h("span.waiting"), h("span.working"))),
   ];
 }
+
+export function timeCell(time) {
+  return h("span.time", { title: format.moment(time) }, format.clock(time), h("small", format.otherDay(time)));
+}
+
+export function tokenCells(row) {
+  const leftOut = unpricedText(row);
+  return [
+    h("span.tokens", inAndOut(row)),
+    h("span.cached", format.percent(cachedShare(row))),
+    h("span.cost", { title: leftOut || null }, format.money(row.cost), leftOut && h("small", `${row.unpriced} unpriced`)),
+  ];
+}
+
+/** For a list that is too narrow for those cells. */
+export const spending = (row) => [cachedText(row), costText(row)].filter(Boolean).join(" · ");
 
 /** The parts that change while the row itself does not. `longestMs` is the duration that fills the bar. */
 export function paintRow(element, row, longestMs) {
@@ -86,5 +98,6 @@ function flag(row) {
   if (row.state === "disconnected" || (row.state === "failed" && row.status_code < 400)) {
     return h("span.flag", { "data-state": row.state }, stateName(row));
   }
+  if (row.status_code >= 400 && retryAfter(row)) return h("span.flag", retryAfter(row));
   return isCutShort(row) && h("span.flag", row.finish_reason);
 }

@@ -3,7 +3,7 @@
 import { explain } from "../common/api.js";
 import { byId, fill, h, setText } from "../common/dom.js";
 import * as format from "../common/format.js";
-import { asNumber } from "../common/values.js";
+import { cachedText, costText, totalOf, unpricedText } from "../common/tokens.js";
 
 const CONNECTION = { connecting: "Connecting", live: "Live", reconnecting: "Reconnecting", refused: "Not connected" };
 
@@ -29,15 +29,16 @@ export function showStatus(traffic, listed) {
 
 export function showTotals({ filters, isLoaded }, rows) {
   if (!isLoaded && !rows.length) return setText(byId("totals"), "");
-  const parts = [format.plural(rows.length, filters.length ? "matching request" : "request")];
-  for (const [field, word] of [
-    ["input_tokens", "in"],
-    ["output_tokens", "out"],
-  ]) {
-    const sum = rows.reduce((tokens, row) => tokens + (asNumber(row.usage?.[field]) ?? 0), 0);
-    if (sum) parts.push(`${format.shortCount(sum)} tokens ${word}`);
-  }
-  setText(byId("totals"), parts.join(" · "));
+  const total = totalOf(rows);
+  const { input, output } = total.tokens;
+  const parts = [
+    format.plural(rows.length, filters.length ? "matching request" : "request"),
+    input && `${format.shortCount(input)} tokens in`,
+    cachedText(total),
+    output && `${format.shortCount(output)} tokens out`,
+    [costText(total), unpricedText(total)].filter(Boolean).join(", which "),
+  ];
+  setText(byId("totals"), parts.filter(Boolean).join(" · "));
 }
 
 /** An empty list means that there is nothing only while the feed and the store both answer. */

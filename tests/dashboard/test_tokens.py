@@ -1,0 +1,74 @@
+"""Tokens, cost and the reply's headers."""
+
+from playwright.async_api import expect
+
+from tests.dashboard.driver import copied, expect_listed, in_browser, rows, show, visit
+from tests.support.asgi import question
+from tests.support.runs import MESSAGES
+
+pytestmark = in_browser
+
+
+def setting(**fields):
+    """A `redact` that gives each record the next value of each field."""
+    values = {name: iter(each) for name, each in fields.items()}
+
+    def redact(record):
+        for name, each in values.items():
+            setattr(record, name, next(each))
+        return record
+
+    return redact
+
+
+async def test_cached_input_is_counted_in_the_list_the_totals_and_the_exchange(page, start):
+    service = start(redact=setting(cost=[0.0123]))
+    usage = {"input_tokens": 10, "cache_read_input_tokens": 900, "cache_creation_input_tokens": 90, "output_tokens": 7}
+    reply = {"type": "message", "role": "assistant", "content": [], "stop_reason": "end_turn", "usage": usage}
+    await service.send(question(), reply, path=MESSAGES)
+    await visit(page, service.ui)
+
+    await expect(page.locator(".row > :is(.tokens, .cached, .cost)")).to_have_text(["1,000 → 7", "90%", "$0.0123"])
+    await expect(page.locator("#totals")).to_have_text(
+        "1 request · 1,000 tokens in · 90% cached · 7 tokens out · $0.0123"
+    )
+    await rows(page).click()
+    await expect(page.locator("#timing dl > div")).to_contain_text(
+        ["Input1,000 (90 written to the cache)", "Cached90% (900)", "Output7", "Cost$0.0123"]
+    )
+    await expect(page.locator(".row .api")).to_have_text("90% cached · $0.0123")
+
+
+async def test_an_unknown_cost_is_never_zero_and_a_tiny_one_is_legible(page, start):
+    costs = {"none": None, "free": 0.0, "dust": 2e-9, "tiny": 0.0000042, "half": 0.5, "large": 1234.567}
+    shares = [None, 0, 1, 5000, 9999, 10_000]
+    tokens = [{"input": 10_000, "cached": cached} for cached in shares]
+    service = start(redact=setting(cost=[*costs.values(), None], tokens=[*tokens, None]))
+    await service.chat("none")
+    await visit(page, service.ui)
+    await expect(page.locator("#totals")).to_have_text("1 request · 10K tokens in")
+    await expect(page.get_by_role("button", name="Sort by Cost")).to_be_hidden()
+
+    for text in list(costs)[1:]:
+        await service.chat(text)
+    await service.send(question("refused"), b"no", status=400)
+    await expect(rows(page)).to_have_count(7)
+    await page.get_by_role("button", name="Sort by Cost").click()
+    await expect_listed(page, "large", "half", "tiny", "dust", "free", "refused", "none")
+    shown = ["$1,234.57", "$0.50", "$0.0000042", "<$0.0000001", "$0", "–", "–"]
+    await expect(page.locator(".row > .cost")).to_have_text(shown)
+    await expect(page.locator(".row > .cached")).to_have_text(["100%", "99%", "50%", "<1%", "0%", "–", "–"])
+    await expect(page.locator("#totals")).to_contain_text("$1,235.07, which leaves out 1 with no price")
+
+
+async def test_a_429_says_when_to_try_again_and_its_request_id_can_be_copied(page, start):
+    headers = {"retry-after": "20", "x-ratelimit-remaining-tokens": "0", "x-request-id": "req_123"}
+    service = start(redact=setting(reply_headers=[headers, headers]))
+    for body in ({"error": {"message": "Slow down"}}, b""):
+        await show(page, service, await service.send(question(), body, status=429))
+        await expect(page.locator(".error h3")).to_have_text("Error 429Retry after 20 s")
+        await expect(page.locator(".error dd")).to_have_text(list(headers.values()))
+    await expect(page.locator(".row .flag")).to_have_text(["Retry after 20 s"] * 2)
+    await page.get_by_role("tab", name="Details").click()
+    await page.get_by_role("button", name="Copy x-request-id").click()
+    assert await copied(page, "Request id") == "req_123"
