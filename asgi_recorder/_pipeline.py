@@ -9,7 +9,7 @@ from asgi_recorder._common import jsonlib
 from asgi_recorder._live.hub import Hub
 from asgi_recorder._outputs.base import Origin, Output
 from asgi_recorder._records.annotations import take_config
-from asgi_recorder._records.build import build_record, without_bodies, without_text
+from asgi_recorder._records.build import build_record, run_id_after_redact, without_bodies, without_text
 from asgi_recorder._records.captured import Captured, Decoded, Packed, held_by
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.log import Faults
@@ -27,19 +27,19 @@ class Pipeline:
         self._is_lazy = store.takes_captured and settings.record_bodies and not settings.redact and not outputs
         self.add_small = store.add_small if self._is_lazy and self._limit >= SMALL_BYTES else lambda fields: False
         """A cheaper `accept`, for the fields of a small `Captured`. False asks for `accept` instead."""
-        self._pricing = settings.pricing
+        self._context, self._uses_list_prices = settings.build_context, settings.cost
         self._share = settings.max_bytes // settings.max_records
 
     def accept(self, captured: Captured, origin: Origin | None, is_deleted: bool, may_block: bool) -> bool:
         """False, with nothing done, asks for the call again from a thread that may block."""
         if self._is_lazy and (unread := self._as_unread(captured)):
             return is_deleted or self._store.add(unread, may_block)
-        if captured.is_heavy and not may_block:
+        if (captured.is_heavy or self._uses_list_prices) and not may_block:
             return False
-        stored = build_record(captured, self._limit, self._pricing)
+        stored = build_record(captured, self._limit, self._context)
         stored = stored if self._keeps_bodies else without_bodies(stored)
         is_sampled = origin is None or origin.is_sampled
-        kept = None if not is_sampled else self._redacted(stored, self._redact) if self._redact else stored
+        kept = None if not is_sampled else self._redacted(stored, captured, self._redact) if self._redact else stored
         if kept and not isinstance(captured.request, Decoded) and captured.request:
             kept.share_request(captured.request[1])
         if origin:
@@ -48,7 +48,7 @@ class Pipeline:
 
     def record_so_far(self, captured: Captured) -> Stored:
         """Of an exchange in flight, as far as it may be shown."""
-        stored = build_record(captured, self._limit, self._pricing)
+        stored = build_record(captured, self._limit, self._context)
         return without_text(stored) if self._redact else stored if self._keeps_bodies else without_bodies(stored)
 
     def _as_unread(self, captured: Captured) -> Captured | Packed | None:
@@ -65,15 +65,18 @@ class Pipeline:
         # A stream over its share would soon be folded for room, and that fragments the heap.
         return unread if unread.size <= self._share else None
 
-    def _redacted(self, stored: Stored, redact: Redact) -> Stored | None:
+    def _redacted(self, stored: Stored, captured: Captured, redact: Redact) -> Stored | None:
         try:
             original = stored.to_record()
             if stored.config:
                 original.annotations["config"] = jsonlib.loads(stored.config)
+            run_id, had = original.run_id, (original.annotations.get("run_id"), original.request)
             if (record := redact(original)) is None:
                 self._faults.count("redact")
                 return None
             record.id, record.annotations = stored.id, dict(record.annotations or {})
+            if run_id and record.run_id == run_id and had != (record.annotations.get("run_id"), record.request):
+                record.run_id = run_id_after_redact(record, captured, self._context.run_ids)
             config = take_config(record.annotations)
             return Stored.from_record(record, self._limit, config)
         except Exception as error:

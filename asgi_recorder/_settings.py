@@ -9,19 +9,25 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, TypedDict
 
 from starlette.requests import Request
 from starlette.types import Scope
 
+from asgi_recorder._common import jsonlib
 from asgi_recorder._dialects import default_include
-from asgi_recorder._records.pricing import Pricing
+from asgi_recorder._records.billing import Billing
+from asgi_recorder._records.build import BuildContext
+from asgi_recorder._records.prices import Prices
 from asgi_recorder._records.record import Record
+from asgi_recorder._records.run_ids import RunIds
 from asgi_recorder._runtime.log import logger
 
 _PREFIX = "ASGI_RECORDER_"
 _COMMAND_LINE_ONLY = ("url",)
-_SECRETS = ("token", "metrics_token", "redis_url")
+_NOT_QUOTED = ("token", "metrics_token", "redis_url", "prices")
+"""In an error: secrets, and a table whose error names its own part."""
 _DOTTED_NAME = re.compile(r"[\w.]+:[\w.]+")
 _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
@@ -150,6 +156,14 @@ def _rule(value: Any) -> Rule:
     return globs
 
 
+def _prices(value: Any) -> Prices:
+    try:
+        table = jsonlib.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        table = None
+    return Prices(table)
+
+
 def _items(value: Any) -> tuple[Any, ...]:
     if isinstance(value, str):
         return tuple(item.strip() for item in value.split(",") if item.strip())
@@ -160,7 +174,7 @@ def _setting(default: Any, kind: Callable[[Any], Any], optional: bool = False) -
     return field(default=default, metadata={"kind": kind, "optional": optional or default is None})
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(frozen=True, repr=False)
 class Settings:
     path: str | None = _setting("/engines/requests", _url_path, optional=True)
     include: Rule = field(default_factory=default_include, metadata={"kind": _rule, "optional": False})
@@ -190,11 +204,16 @@ class Settings:
     redis_url: str | None = _setting(None, _text)
     redis_prefix: str = _setting("asgi-recorder", _text)
     cost: bool = _setting(False, _flag)
-    prices: Mapping[str, Mapping[str, float]] | None = _setting(None, dict)
+    prices: Prices | None = _setting(None, _prices)
+
+    @cached_property
+    def build_context(self) -> BuildContext:
+        """One for all parts of a recorder, since it remembers which replies have been counted."""
+        return BuildContext(Billing(self.prices, self.cost), RunIds(self.token))
 
     @property
-    def pricing(self) -> Pricing:
-        return Pricing(self.prices, self.cost)
+    def pricing(self) -> BuildContext:
+        return self.build_context
 
     @property
     def body_limit(self) -> int:
@@ -223,7 +242,7 @@ def read_settings(keywords: Mapping[str, Any], environ: Mapping[str, str] = os.e
         try:
             values[name] = None if value is None and table[name]["optional"] else table[name]["kind"](value)
         except ValueError as error:
-            given = "" if name in _SECRETS else f", not {value!r}"
+            given = "" if name in _NOT_QUOTED else f", not {value!r}"
             raise ValueError(f"asgi-recorder: {source} must be {error}{given}") from error.__cause__
     return Settings(**values)
 

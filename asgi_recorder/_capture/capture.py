@@ -31,16 +31,22 @@ _FIRST_RESERVATION = OVERHEAD + FIRST_ALLOWANCE
 _chance = random.SystemRandom().random
 
 
+def _sampled(selects: Callable[[Any], object], share: float) -> Callable[[Any], object]:
+    return selects if share == 1 else lambda scope: selects(scope) and _chance() < share
+
+
 class Capture(Generic[E]):
     def __init__(self, settings: Settings, pipeline: Pipeline, hub: Hub, worker: Worker, faults: Faults) -> None:
         self.pipeline, self.hub, self.worker, self.faults = pipeline, hub, worker, faults
         self.body_limit = settings.body_limit
         self.request_headers, self.query_names = headers.RequestHeaders(), headers.query_names()
         self.add_small, self.has_outputs = pipeline.add_small, bool(pipeline.outputs)
-        self.selects = selects = selector(settings.include, settings.exclude)
-        self._sample_rate = rate = settings.sample_rate
-        if rate < 1 and not any(output.counts_every_exchange for output in pipeline.outputs):
-            self.selects, self._sample_rate = lambda scope: selects(scope) and _chance() < rate, 1.0
+        self.run_ids = settings.build_context.run_ids
+        counts_all = any(output.counts_every_exchange for output in pipeline.outputs)
+        share, self._sample_rate = (1.0, settings.sample_rate) if counts_all else (settings.sample_rate, 1.0)
+        self.selects, self.selects_outbound = (
+            _sampled(selector(settings.include, settings.exclude, is_outbound), share) for is_outbound in (False, True)
+        )
         self.find_parent: Callable[[Any, Headers], Any] | None = None
         """For spans: given the parent found so far and the request's headers, in the request's own context."""
         self.on_release: Callable[[], None] | None = None

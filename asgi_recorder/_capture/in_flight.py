@@ -20,8 +20,18 @@ from asgi_recorder._records import errors
 from asgi_recorder._records.annotations import Annotations
 from asgi_recorder._records.captured import CHUNK_OVERHEAD, OVERHEAD, Captured, Decoded, Headers, is_heavy
 from asgi_recorder._records.credentials import fingerprints
+from asgi_recorder._records.credentials.find import is_signature, is_signed_query
 from asgi_recorder._records.credentials.fingerprints import of_known_header
-from asgi_recorder._records.headers import CREDENTIAL, MAX_VALUE_BYTES, RESPONSE_HEADERS, SHORT_VALUE_BYTES, pick_query
+from asgi_recorder._records.headers import (
+    CREDENTIAL,
+    MAX_VALUE_BYTES,
+    RESPONSE_HEADERS,
+    SESSION_HEADERS,
+    SHORT_VALUE_BYTES,
+    SIGNED,
+    is_rate_limit,
+    pick_query,
+)
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.loops import SLICE_SECONDS, current_loop
 from asgi_recorder._runtime.process import process
@@ -70,7 +80,11 @@ class InFlight:
                 if name is CREDENTIAL:
                     if (found := of_known_header.get(hash(value))) is None:
                         found = fingerprints.of_header(value)
+                        if is_signature(value):
+                            kept[SIGNED] = b""
                     prints = fingerprints.join(prints, found) if prints else found
+                elif name in SESSION_HEADERS:
+                    kept[name] = value and capture.run_ids.digest(value)
                 elif len(value) < SHORT_VALUE_BYTES and name not in kept:
                     kept[name] = value
                 else:
@@ -80,6 +94,8 @@ class InFlight:
         """Held until it ends, since an exception may quote it."""
         if query:
             prints = fingerprints.join(prints, fingerprints.of_query(query))
+            if is_signed_query(query):
+                kept[SIGNED] = b""
             query = pick_query(query, capture.query_names)
             self._added += len(self._query) if query else 0
         self.id = id = next(process.ids)
@@ -123,6 +139,9 @@ class InFlight:
                     if len(value) >= SHORT_VALUE_BYTES:
                         self._added += len(value := value[:MAX_VALUE_BYTES])
                     kept[name] = value
+                elif b"ratelimit" in name and is_rate_limit(name, len(kept)):
+                    kept[name] = value = value[:SHORT_VALUE_BYTES]
+                    self._added += len(name) + len(value) + CHUNK_OVERHEAD
             self._reply = status if type(status) is int else int(status), kept
             if self.state is RECEIVING:
                 self.request_data(b"", True)

@@ -34,7 +34,7 @@ def begin(capture: Capture[InFlight], request: httpx2.Request) -> "Call | None":
             "headers": [(name.lower(), value) for name, value in request.headers.raw],
         }
         upstream = f"[{url.host}]:{port}" if ":" in url.host else f"{url.host}:{port}"
-        exchange = InFlight().begin(capture, scope, upstream) if capture.selects(scope) else None
+        exchange = InFlight().begin(capture, scope, upstream) if capture.selects_outbound(scope) else None
     except Exception as error:
         capture.faults.report("internal", error)
         return None

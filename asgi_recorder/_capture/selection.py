@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable
 
 from starlette.types import Scope
 
-from asgi_recorder._dialects import default_include
+from asgi_recorder._dialects import default_include, known_paths
+from asgi_recorder._dialects.paths import matcher
 from asgi_recorder._settings import Rule
 
 
-def selector(include: Rule, exclude: Rule) -> Callable[[Scope], object]:
+def selector(include: Rule, exclude: Rule, is_outbound: bool) -> Callable[[Scope], object]:
     """The cheapest test of a scope that the two rules allow. It runs on every request of the host."""
-    included = include if callable(include) else _including(include)
+    included = include if callable(include) else _including(include, is_outbound)
     if not exclude:
         return included
     excluded = exclude if callable(exclude) else _matching(exclude)
@@ -30,15 +31,20 @@ def route_path(scope: Scope) -> str:
     return path[len(root) :] if root and is_below(path, root) else path
 
 
-def _including(globs: tuple[str, ...]) -> Callable[[Scope], object]:
-    """The default globs select POST alone, and any other glob every method."""
+def _including(globs: tuple[str, ...], is_outbound: bool) -> Callable[[Scope], object]:
+    """A default glob selects its API's method alone, and any other glob every method.
+
+    All the defaults together also select, of outbound calls, the paths that a host may use for itself.
+    """
     defaults = default_include()
-    suffixes = tuple(glob[1:] for glob in globs if glob in defaults)
+    has_common = is_outbound and set(globs).issuperset(defaults)
+    paths = [path for path in known_paths() if (has_common if path.is_common else f"*{path.end}" in globs)]
+    by_method = {method: matcher(path for path in paths if path.method == method) for method in ("POST", "GET")}
 
     def is_inference(scope: Scope) -> object:
-        return scope["method"] == "POST" and scope["path"].endswith(suffixes)
+        return (matches := by_method.get(scope["method"])) and matches(scope["path"])
 
-    if len(suffixes) == len(globs):
+    if set(globs).issubset(defaults):
         return is_inference
     is_other = _matching(glob for glob in globs if glob not in defaults)
     return lambda scope: is_inference(scope) or is_other(scope)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 import sys
 from typing import Any
@@ -10,6 +11,7 @@ import click
 
 from asgi_recorder._cli.output import say
 from asgi_recorder._common.addresses import CannotListen, bind, is_loopback, origin_of
+from asgi_recorder._common.extras import MissingExtra
 from asgi_recorder._exports.resend import is_base_url
 from asgi_recorder._recorder import Recorder
 
@@ -36,13 +38,15 @@ def proxy(upstream: str, host: str, port: int, save: str | None, token: str | No
         )
     target = Upstream(upstream)
     options: Any = {name: value for name, value in (("save_to", save), ("token", token)) if value is not None}
+    if "ASGI_RECORDER_COST" not in os.environ:
+        options["cost"] = True
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if target.port == port and (is_loopback(target.host) or target.host in (host, "0.0.0.0")):
             raise click.UsageError(f"UPSTREAM is the proxy's own address: choose another --port than {port}.")
         try:
             recorder = Recorder(**options)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, MissingExtra) as error:
             message = str(error).removeprefix("asgi-recorder: ")
             raise click.UsageError(message.replace("save_to", "--save", bool(save)).rstrip(".") + ".") from None
 

@@ -3,16 +3,22 @@
 The path chooses the dialect. A body that has another API's shape, as gateways send, is read by that API's dialect.
 """
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from asgi_recorder._common.jsonlib import fix_surrogates
 from asgi_recorder._dialects.base import Dialect, Facts, Json
+from asgi_recorder._dialects.bedrock import Bedrock
 from asgi_recorder._dialects.chat import Chat
 from asgi_recorder._dialects.completions import Completions
 from asgi_recorder._dialects.content import Content
 from asgi_recorder._dialects.embeddings import Embeddings, Rerank
+from asgi_recorder._dialects.gemini import Gemini
 from asgi_recorder._dialects.messages import Messages
+from asgi_recorder._dialects.ollama import Ollama
+from asgi_recorder._dialects.paths import Path, matcher
+from asgi_recorder._dialects.providers import KEY_HEADERS, provider_at
 from asgi_recorder._dialects.responses import Responses
 from asgi_recorder._folding.stream import StreamFolder
 
@@ -26,7 +32,7 @@ def register(*dialects: Dialect) -> None:
     DIALECTS.update({dialect.name: dialect for dialect in dialects})
 
 
-register(Chat(), Completions(), Responses(), Messages(), Embeddings(), Rerank())
+register(Chat(), Completions(), Responses(), Messages(), Embeddings(), Rerank(), Gemini(), Ollama(), Bedrock())
 
 
 def api_names() -> list[str]:
@@ -38,13 +44,37 @@ def dialect_named(api: str) -> Dialect:
 
 
 def dialect_for_path(path: str) -> Dialect:
+    """The one that reads the bodies. On a path of several APIs, `dialect_for_exchange` may then name another."""
     path = path.rstrip("/")
-    return next((dialect for dialect in DIALECTS.values() if path.endswith(dialect.paths)), OTHER)
+    return next((dialect for dialect in DIALECTS.values() if _matchers(dialect)[0](path)), OTHER)
+
+
+def dialect_for_exchange(path: str, request: Json, reply: Any) -> Dialect:
+    """`reply` is the JSON of a reply or an error; any text if it is not JSON; and `None` where there is none."""
+    path = path.rstrip("/")
+    for dialect in DIALECTS.values():
+        is_listed, is_its_own = _matchers(dialect)
+        if is_its_own(path) or (is_listed(path) and dialect.has_shape(path, request, reply)):
+            return dialect
+    return OTHER
+
+
+def known_paths() -> list[Path]:
+    return [path for dialect in DIALECTS.values() for path in dialect.paths]
 
 
 def default_include() -> tuple[str, ...]:
-    globs = [f"*{path}" for dialect in DIALECTS.values() for path in dialect.paths]
-    return tuple(sorted(globs, key=lambda glob: glob.startswith("*/v1/")))  # the order of `DEFAULT_INCLUDE`
+    return tuple(dict.fromkeys(f"*{path.end}" for path in known_paths() if not path.is_common))
+
+
+def provider_of(api: str, url: str, upstream: str | None) -> str:
+    """Its name in OpenTelemetry's conventions."""
+    return provider_at(url, upstream) or dialect_named(api).provider
+
+
+def key_header_of(api: str, url: str) -> tuple[str, str]:
+    """The header that carries a key, and what stands before the key. A cloud has its own, whatever the API."""
+    return KEY_HEADERS.get(provider_at(url, None), dialect_named(api).key_header)
 
 
 def framings_for(dialect: Dialect, status: int) -> tuple[type[StreamFolder], ...]:
@@ -62,21 +92,24 @@ def content_reader(dialect: Dialect) -> Content:
 
 def dialect_for_request(dialect: Dialect, request: Json) -> Dialect:
     """The one that reads the most of its members."""
-    return max(_from(dialect), key=lambda other: sum(request.get(key) is not None for key in other.input_keys))
+    return max(_from(dialect), key=lambda one: sum(one.opened(request).get(key) is not None for key in one.input_keys))
 
 
 def dialect_for_reply(dialect: Dialect, reply: Json) -> Dialect:
-    return next((other for other in _from(dialect) if other.claims_reply(reply)), dialect)
+    if dialect.claims_reply(reply):
+        return dialect
+    return next((other for other in DIALECTS.values() if other.claims_reply(reply)), dialect)
 
 
 def facts(dialect: Dialect, reply: Any) -> Facts:
     """Of a folded or a whole reply."""
     if type(reply) is not dict:
         return Facts()
-    reasons = dialect_for_reply(dialect, reply).finish_reasons(reply)
+    reader = dialect_for_reply(dialect, reply)
+    reasons = reader.finish_reasons(reply)
     reason = fix_surrogates(reasons[0][:64]) if reasons else None
     usage = dialect.usage(reply)
-    return Facts(dialect.served_model(reply) or None, usage, dialect.tokens(reply, usage or {}), reason)
+    return Facts(dialect.served_model(reply) or None, usage, reader.tokens(reply, usage or {}), reason)
 
 
 def reported_error(dialect: Dialect, reply: Any) -> Json | None:
@@ -87,6 +120,12 @@ def reported_error(dialect: Dialect, reply: Any) -> Json | None:
         return None
     error = dialect.reported_error(reply)
     return reply if error is reply else {"error": error} if error else None
+
+
+@functools.cache
+def _matchers(dialect: Dialect) -> tuple[Callable[[str], object], Callable[[str], object]]:
+    """For all its paths, and for those that no other API has."""
+    return matcher(dialect.paths), matcher(path for path in dialect.paths if not (path.is_mixed or path.is_common))
 
 
 def _from(dialect: Dialect) -> Iterable[Dialect]:

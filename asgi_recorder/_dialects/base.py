@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 from asgi_recorder._common.jsonlib import fix_surrogates
 from asgi_recorder._dialects import defaults
 from asgi_recorder._dialects.content import Content, as_list, first, member
+from asgi_recorder._dialects.paths import Path, model_in
 from asgi_recorder._dialects.tokens import Tokens, Usage, tokens_besides_reasoning
 from asgi_recorder._dialects.turns import Part, ToolDefinition, Turn, as_text, json_text
 from asgi_recorder._folding.deltas import as_label
@@ -30,10 +31,10 @@ class Dialect:
 
     name: ClassVar[str] = "other"
     """A record's `api`."""
-    paths: ClassVar[tuple[str, ...]] = ()
-    """The ends of its paths. A POST to one is recorded by default."""
+    paths: ClassVar[tuple[Path, ...]] = ()
+    """These are recorded by default."""
     headers: ClassVar[tuple[str, ...]] = ()
-    query: ClassVar[tuple[str, ...]] = ()
+    query: ClassVar[tuple[str, ...]] = ("api-version", "beta")
     """The request headers and query parameters that a replay needs. Never list one that may hold a credential."""
     key_header: ClassVar[tuple[str, str]] = ("authorization", "Bearer ")
     """The header that carries an API key, and what stands before the key."""
@@ -54,10 +55,30 @@ class Dialect:
     credential_fields: ClassVar[tuple[str, ...]] = ()
     """Where its bodies hold credentials, as keys joined by dots. A list on the way stands for each of its items."""
 
+    is_cache_apart: ClassVar[bool] = False
+    """Whether its count of input tokens leaves out those that were read from the cache or written to it."""
+    can_be_fetched: ClassVar[bool] = False
+    """Whether a GET gives a reply again, with its usage."""
+
     # A record's fields.
 
+    def has_shape(self, path: str, request: Json, reply: Any) -> bool:
+        """Whether an exchange on one of its mixed or common paths is of this API. See `dialect_for_exchange`."""
+        return type(reply) is dict and self.claims_reply(reply)
+
+    def operation_of(self, url: str) -> str:
+        return self.operation
+
+    def run_id(self, request: Json) -> str:
+        """An id of the run that the client sends in the body."""
+        return ""
+
+    def session_id(self, request: Json) -> Any:
+        """The same, where the name may as well be that of a login's credential."""
+        return first(request, "session_id", "litellm_session_id")
+
     def requested_model(self, path: str, request: Json) -> str:
-        return as_label(request.get("model"))
+        return as_label(request.get("model")) or model_in(path)
 
     def preview(self, request: Json) -> str:
         """The beginning of the last thing that the user asked, on one line."""
@@ -72,6 +93,20 @@ class Dialect:
 
     def tokens(self, reply: Json, usage: Usage) -> Tokens | None:
         return defaults.tokens(reply, usage)
+
+    def billed_apart(self, reply: Json) -> dict[str, int | None]:
+        """Counts that have a price of their own, by their names in `genai-prices`."""
+        return defaults.billed_apart(reply)
+
+    def price_tier(self, reply: Json) -> dict[str, str]:
+        """What else decides the price, likewise."""
+        usage = reply.get("usage")
+        tier = reply.get("service_tier") or member(usage, "service_tier")
+        return {"service_tier": as_label(tier), "speed": as_label(member(usage, "speed"))}
+
+    def is_background(self, reply: Json) -> bool | None:
+        """Whether a reply that can be fetched was made after its call had returned. `None` if it does not say."""
+        return None
 
     def reply_id(self, reply: Json) -> str:
         return as_label(reply.get("id"))

@@ -1,13 +1,25 @@
-"""Usage and the preview, in the spellings that servers and gateways use on any path. A dialect may read its own."""
+"""Usage, cost and the preview, as servers and gateways spell them on any path. A dialect may read its own."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from asgi_recorder._common.jsonlib import fix_surrogates
-from asgi_recorder._dialects.tokens import Tokens, Usage, from_usage
+from asgi_recorder._dialects.content import member
+from asgi_recorder._dialects.tokens import Tokens, Usage, as_count, from_usage, total
 
 PREVIEW_CHARS = 200
 
+_TICKS = 1e10
+"""In a dollar, as xAI counts."""
+_MOST_DOLLARS = 1e9
+COUNTS_IN_HEADERS = {
+    "input_tokens": b"x-amzn-bedrock-input-token-count",
+    "output_tokens": b"x-amzn-bedrock-output-token-count",
+    "cached_tokens": b"x-amzn-bedrock-cache-read-input-token-count",
+    "cache_write_tokens": b"x-amzn-bedrock-cache-write-input-token-count",
+}
+_EMBEDDED = ("inputText", "instances", "requests")
 _NOT_ASKED = ("tool_result", "reasoning")
 _USAGE_PLACES = (
     ("usage",),
@@ -27,6 +39,7 @@ _COUNTS = {
         ("promptTokenCount",),
         ("inputTokens",),
         ("inputTokenCount",),
+        ("inputTextTokenCount",),
         ("prompt_eval_count",),
         ("tokens_evaluated",),
     ),
@@ -50,12 +63,17 @@ _COUNTS = {
         ("cached_tokens",),
         ("num_cached_tokens",),
         ("cachedContentTokenCount",),
+        ("cacheReadInputTokens",),
+        ("cacheReadInputTokenCount",),
+        ("prompt_eval_cached_count",),
     ),
     "cache_write_tokens": (
         ("cache_creation_input_tokens",),
         ("prompt_tokens_details", "cache_write_tokens"),
         ("input_tokens_details", "cache_write_tokens"),
         ("prompt_tokens_details", "cache_creation_input_tokens"),
+        ("cacheWriteInputTokens",),
+        ("cacheWriteInputTokenCount",),
     ),
     "reasoning_tokens": (
         ("completion_tokens_details", "reasoning_tokens"),
@@ -72,7 +90,7 @@ for _name, _spellings in _COUNTS.items():
         _PATHS.setdefault(_path[0], []).append((_name, _rank, "".join(_path[1:])))
 
 
-def usage(reply: dict[str, Any]) -> dict[str, int | None] | None:
+def usage(reply: dict[str, Any]) -> Usage | None:
     for path in _USAGE_PLACES:
         place: Any = reply
         for key in path:
@@ -85,25 +103,66 @@ def usage(reply: dict[str, Any]) -> dict[str, int | None] | None:
 
 
 def tokens(reply: dict[str, Any], usage: Usage) -> Tokens | None:
+    """Gateways mix APIs, so the spelling tells whether the input has the cached tokens in it. Anthropic's has not."""
     own = reply["usage"] if type(reply.get("usage")) is dict else {}
-    is_apart = "input_tokens" in own and "prompt_tokens" not in own and "input_tokens_details" not in own
-    return from_usage(usage, is_apart)
+    is_anthropics = "cache_read_input_tokens" in own or "cache_creation_input_tokens" in own
+    is_apart = is_anthropics and own.get("prompt_tokens") is None and not own.get("input_tokens_details")
+    timings = {name: as_count(member(reply.get("timings"), f"{name}_n")) for name in ("prompt", "cache", "predicted")}
+    if timings["prompt"] is not None and usage.get("input_tokens") is None:
+        usage = usage | {
+            "input_tokens": total(timings["prompt"], timings["cache"]),
+            "output_tokens": timings["predicted"],
+        }
+    elif timings["cache"] is not None and usage.get("cached_tokens") is None and timings["prompt"] is not None:
+        # llama.cpp's count of the whole prompt is the surer one.
+        usage = usage | {"input_tokens": max(usage["input_tokens"] or 0, timings["prompt"] + timings["cache"])}
+    if usage.get("cached_tokens") is None:
+        usage = usage | {"cached_tokens": timings["cache"]}
+    return from_usage(usage, is_apart or ("amazon-bedrock-invocationMetrics" in reply and not own))
+
+
+def tokens_in_headers(headers: Mapping[bytes, bytes]) -> Tokens | None:
+    """Bedrock's `invoke` gives them for every model, whatever its body says."""
+    if COUNTS_IN_HEADERS["input_tokens"] not in headers:
+        return None
+    values = {name: headers.get(header, b"") for name, header in COUNTS_IN_HEADERS.items()}
+    return from_usage({name: int(value[:15]) if value.isdigit() else None for name, value in values.items()}, True)
+
+
+def billed_apart(reply: dict[str, Any]) -> dict[str, int | None]:
+    places = {
+        "cache_write_1h_tokens": ("cache_creation", "ephemeral_1h_input_tokens"),
+        "web_searches": ("server_tool_use", "web_search_requests"),
+        "input_audio_tokens": ("prompt_tokens_details", "audio_tokens"),
+        "output_audio_tokens": ("completion_tokens_details", "audio_tokens"),
+    }
+    return {name: as_count(member(member(reply.get("usage"), key), inner)) for name, (key, inner) in places.items()}
+
+
+def stated_cost(reply: dict[str, Any], headers: Mapping[bytes, bytes]) -> float | None:
+    """In dollars, as OpenRouter, Perplexity, xAI and LiteLLM state it. LiteLLM says 0 where it does not know."""
+    cost = member(reply.get("usage"), "cost")
+    cost = cost.get("total_cost") if type(cost) is dict else cost
+    if cost is None and (ticks := as_count(member(reply.get("usage"), "cost_in_usd_ticks"))) is not None:
+        cost = ticks / _TICKS
+    if cost is None and (header := headers.get(b"x-litellm-response-cost")):
+        with contextlib.suppress(ValueError):
+            cost = float(header) or None
+    return float(cost) if type(cost) in (int, float) and 0 <= cost < _MOST_DOLLARS else None
 
 
 def _counts(usage: dict[str, Any]) -> dict[str, tuple[int, int]]:
     found: dict[str, tuple[int, int]] = {}
     for key, value in usage.items():
         for name, rank, inner in _PATHS.get(key, ()):
-            count = (value.get(inner) if type(value) is dict else None) if inner else value
-            if type(count) is float and count.is_integer():
-                count = int(count)
-            if type(count) is int and 0 <= count < 2**53 and (name not in found or rank < found[name][0]):
+            count = as_count(member(value, inner) if inner else value)
+            if count is not None and (name not in found or rank < found[name][0]):
                 found[name] = rank, count
     return found
 
 
 def preview(request: dict[str, Any]) -> str:
-    for key in ("messages", "query", "input", "prompt", "contents", "inputs", "texts", "content"):
+    for key in ("messages", "query", "input", "prompt", "contents", "inputs", "texts", "content", *_EMBEDDED):
         for text in _texts(request.get(key), 4):
             if words := text.lstrip()[: 4 * PREVIEW_CHARS].split():
                 return fix_surrogates(" ".join(words)[:PREVIEW_CHARS])

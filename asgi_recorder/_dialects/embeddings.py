@@ -1,13 +1,17 @@
 """Embeddings and rerank, which take a batch of texts and generate nothing."""
 
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 from asgi_recorder._dialects.base import Dialect, Json
 from asgi_recorder._dialects.content import Content, as_list, counted, first, full_length, member
+from asgi_recorder._dialects.gemini.parts import field, parts_of
+from asgi_recorder._dialects.paths import INVOKE_PATHS, Path, model_in
+from asgi_recorder._dialects.tokens import Usage, as_count, total
 from asgi_recorder._dialects.turns import Embedding, Part, Ranking, Turn, as_text
 from asgi_recorder._folding.deltas import as_index
 
+_GOOGLES_INPUTS = ("content", "requests", "instances")
 _FIRST_VALUES = 5
 _FIRST_CHARS = 200
 _BASE64 = re.compile(r"([A-Za-z0-9+/]*)={0,2}")
@@ -16,9 +20,9 @@ _VALUE_BYTES = {"": 4, "float": 4, "float32": 4, "base64": 4, "float16": 2, "bfl
 
 
 class _Batch(Dialect):
-    output_keys = ("data", "results")
+    output_keys: ClassVar[tuple[str, ...]] = ("data", "results")
 
-    def usage(self, reply: Json) -> dict[str, int | None] | None:
+    def usage(self, reply: Json) -> Usage | None:
         """A lone total is the input."""
         usage = super().usage(reply)
         if usage and usage["input_tokens"] is None and not usage["output_tokens"]:
@@ -28,27 +32,58 @@ class _Batch(Dialect):
 
 class Embeddings(_Batch):
     name = operation = "embeddings"
-    paths = ("/embeddings",)
-    input_keys = ("input", "texts")
+    paths = (
+        *map(Path, ("/embeddings", ":embedContent", ":batchEmbedContents")),
+        Path("/publishers/*/models/*embedding*:predict"),
+        INVOKE_PATHS[0],
+        Path("/api/embed", is_common=True),
+    )
+    input_keys = ("input", "texts", "inputText", *_GOOGLES_INPUTS)
+    output_keys = (*_Batch.output_keys, "embedding", "embeddings", "embeddingsByType", "predictions")
+
+    def has_shape(self, path: str, request: Json, reply: Any) -> bool:
+        if model := model_in(path):
+            return "embed" in model or super().has_shape(path, request, reply)
+        return "model" in request and (super().has_shape(path, request, reply) or type(member(reply, "error")) is str)
+
+    def requested_model(self, path: str, request: Json) -> str:
+        model = super().requested_model(path, request)
+        return model.rpartition("models/")[2] if model_in(path) else model
+
+    def usage(self, reply: Json) -> Usage | None:
+        """Vertex counts each text by itself."""
+        statistics = [member(member(item, "embeddings"), "statistics") for item in as_list(reply.get("predictions"))]
+        count = total(*(as_count(field(one, "tokenCount")) for one in statistics))
+        return super().usage(reply) if count is None else {"input_tokens": count, "output_tokens": None}
 
     def settings(self, request: Json) -> Json:
-        return {"dimensions": request.get("dimensions"), "encoding_formats": request.get("encoding_format")}
+        places = (request, request.get("parameters"), *as_list(request.get("requests"))[:1])
+        asked = (request.get("dimensions"), *(field(place, "outputDimensionality") for place in places))
+        return {"dimensions": next(filter(None, asked), None), "encoding_formats": request.get("encoding_format")}
 
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
-        return content.batch("input", first(request, "input", "texts"))
+        if (texts := first(request, "input", "texts", "inputText")) is not None:
+            return content.batch("input", texts)
+        items = as_list(first(request, "requests", "instances")) or [request] * isinstance(request.get("content"), dict)
+        if not any(first(item, "content", "text") for item in items):
+            return []
+        turns = [Turn("user", parts_of(member(item, "content") or item, content), label="input") for item in items]
+        for number, turn in enumerate(turns if len(turns) > 1 else ()):
+            turn.label = f"input {number}"
+        return turns
 
     def claims_reply(self, reply: Json) -> bool:
-        return any(member(item, "embedding") for item in _items(reply))
+        return any(member(item, "embedding") for item in _vectors(reply))
 
     def reply_turns(self, reply: Json, request: Json, content: Content) -> list[Turn]:
-        items, value_bytes = _items(reply), _VALUE_BYTES.get(as_text(first(request, *_VALUE_TYPE_KEYS)))
+        items, value_bytes = _vectors(reply), _VALUE_BYTES.get(as_text(first(request, *_VALUE_TYPE_KEYS)))
         parts = [part for item in items for part in _embedding(item, value_bytes) or content.parts([item])]
         return [Turn("assistant", parts, label=counted(items, "embedding"))]
 
 
 class Rerank(_Batch):
     name = operation = "rerank"
-    paths = ("/rerank",)
+    paths = (Path("/rerank"),)
     input_keys = ("query", "documents", "texts")
 
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
@@ -67,6 +102,21 @@ class Rerank(_Batch):
 
 def _items(reply: Json) -> list[Any]:
     return as_list(first(reply, "data", "results"))
+
+
+def _vectors(reply: Json) -> list[Any]:
+    """In OpenAI's shape, from those of Gemini, Vertex, Ollama, Titan and Cohere too."""
+    many = first(reply, "embeddings", "predictions")
+    if isinstance(many, dict):  # by the type of their values
+        many = next(iter(many.values()), None)
+    found = []
+    for index, item in enumerate(
+        many if isinstance(many, list) else [reply["embedding"]] if reply.get("embedding") else []
+    ):
+        vector = first(item, "embeddings", "textEmbedding", "imageEmbedding", "embedding") or item
+        vector = member(vector, "values") or vector
+        found.append({"index": index, "embedding": vector} if isinstance(vector, list) else item)
+    return found or _items(reply)
 
 
 def _documents(request: Json) -> list[Any]:

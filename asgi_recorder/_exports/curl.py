@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from asgi_recorder._dialects import dialect_named
+from asgi_recorder._dialects import key_header_of
 from asgi_recorder._exports import resend
 from asgi_recorder._exports.printable import one_line
 from asgi_recorder._records.record import Stored
@@ -20,7 +20,7 @@ def command(stored: Stored, base_url: str) -> bytes:
         lines.append("--head" if method == "HEAD" else f"--request {method}")
     lines += [f"--header {shlex.quote(f'{name}: {value}')}" for name, value in resend.headers_of(record).items()]
     # curl leaves out a header that has no value, so the command works with or without a key.
-    name, prefix = dialect_named(record.api).key_header
+    name, prefix = key_header_of(record.api, record.url)
     lines.append(f'--header "{name}:${{API_KEY:+ {prefix}$API_KEY}}"')
 
     body = record.request
@@ -36,4 +36,6 @@ def command(stored: Stored, base_url: str) -> bytes:
 
     missing = resend.what_is_missing(record)
     warning = f"# This is not the whole request, as {missing}.\n" if missing else ""
+    if record.signed:
+        warning += f"# As it was sent, {resend.SIGNED}. Set API_KEY to a Bedrock API key.\n"
     return (warning + " \\\n  ".join(lines) + "\n").encode()

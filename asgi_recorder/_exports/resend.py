@@ -4,13 +4,16 @@ import re
 from urllib.parse import quote, urlencode, urlsplit
 
 from asgi_recorder._common import jsonlib
+from asgi_recorder._dialects.paths import model_span
 from asgi_recorder._exports.printable import one_line
 from asgi_recorder._records.credentials.fields import were_removed
 from asgi_recorder._records.record import MAX_HEADER_CHARS, MAX_LABEL_CHARS, Record
 
 DEFAULT_ORIGIN = "http://127.0.0.1:8000"
+SIGNED = "it had an AWS signature, which is never recorded and holds only for its own host and time"
 HEADER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
+_SAFE = "/:@,=+"
 _HOST = re.compile(r"(?:\w[\w.-]*|\[[0-9a-f:.]+\])(?::[0-9]{1,5})?", re.ASCII | re.IGNORECASE)
 _CUT = re.compile(r"\.\.\.\[truncated \d+ (?:chars|items)\]|\.\.\.\[truncated: ")
 # Agents cut tool output with the same words, so the kept start of the media has to stand before them.
@@ -38,7 +41,11 @@ def url_of(record: Record, base_url: str) -> str:
 
 
 def target_of(record: Record) -> str:
-    path = quote(jsonlib.fix_surrogates(record.url).removeprefix("/"), safe="/:@,=+")
+    url = jsonlib.fix_surrogates(record.url)
+    start, end = model_span(url)
+    # The slash in a model's ARN was sent escaped.
+    path = quote(url[:start], _SAFE) + quote(url[start:end], _SAFE[1:]) + quote(url[end:], _SAFE)
+    path = path.removeprefix("/")
     return f"/{path}?{urlencode(record.query, errors='replace')}" if record.query else f"/{path}"
 
 

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any, ClassVar, NamedTuple
 
 from asgi_recorder._common.jsonlib import dumps, fix_surrogates, loads, trimmed
@@ -12,7 +12,6 @@ from asgi_recorder._folding.values import Fields, Text, is_empty
 
 _MAX_ERROR_BYTES = 16 * 1024
 _MAX_USAGE_BYTES = 8 * 1024
-_COUNTS = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens", "total_tokens")
 
 
 class Delta(NamedTuple):
@@ -70,6 +69,8 @@ class Fold(ABC):
     """An event whose name begins with one of these has that name as its `type`, if its data gives none."""
     padding: ClassVar[re.Pattern[bytes]] = re.compile(rb"\}")
     """The end of a text event that differs from one to the next and means nothing, closing brace included."""
+    counters: ClassVar[re.Pattern[bytes] | None] = None
+    """Its first group is a stretch of a text event whose digits differ from one to the next. The latest must win."""
 
     def __init__(self, budget: Budget, signals: Signals) -> None:
         self.budget = budget
@@ -117,13 +118,13 @@ class Fold(ABC):
         data = dumps(usage)
         if len(data) > _MAX_USAGE_BYTES:
             self.budget.truncated = True
-            data = dumps({key: usage[key] for key in _COUNTS if type(usage.get(key)) is int})
+            data = dumps(dict(islice(((key, n) for key, n in usage.items() if type(n) is int and len(key) < 64), 32)))
         self.budget.take(0, len(data) - len(self._usage), force=True)
         self._usage = trimmed(data)
 
-    def with_usage(self, reply: dict[str, Any]) -> dict[str, Any]:
+    def with_usage(self, reply: dict[str, Any], key: str = "usage") -> dict[str, Any]:
         if self._usage:
-            reply["usage"] = loads(self._usage)
+            reply[key] = loads(self._usage)
         return reply
 
 

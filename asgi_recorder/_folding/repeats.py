@@ -4,24 +4,58 @@ Nearly all of a stream is such runs. Their strings are cut out as bytes and pars
 of each frame is never parsed. The result is the same as folding each frame: the bytes around each string are equal
 to those of the folded frame, and the array has as many strings as there are frames only if each piece was exactly
 one string (the separator holds a raw line end, which no JSON string may).
+
+Where each frame has a time or running counts, their digits may differ too. The last frame is then left out of the
+run and folded as usual, which gives the latest values.
 """
 
 import re
+from abc import abstractmethod
 from collections.abc import Iterator
 
 import orjson
 
 from asgi_recorder._folding.fold import Fold
 from asgi_recorder._folding.sse_lines import LONG_LINE
+from asgi_recorder._folding.stream import StreamFolder
 
 _STRING = re.compile(rb': ?"((?:[^"\\]++|\\.)*+)"')
+_DIGITS = b"0123456789."
+_LONGEST_FRAME = 4 * LONG_LINE
+
+
+class RunFolder(StreamFolder):
+    """A framing whose frames take the fast path."""
+
+    @abstractmethod
+    def read_frame(self, frame: bytes) -> bool:
+        """True if it was one event, written as JSON in these very bytes, and it was folded."""
+
+    def read_frames(self, frames: list[bytes]) -> None:
+        position, count = 0, len(frames)
+        next_try, pause = 0, 1
+        while position < count:
+            single = self.read_frame(frames[position])
+            position += 1
+            fold = self._fold
+            if not single or fold is None or fold.repeatable is None:
+                continue
+            if next_try <= position < count - 2 and self.signals.on_delta is None:
+                key, text = fold.repeatable
+                length, run = read_run(frames, position, key, fold)
+                text.add(run)
+                position += length
+                self.signals.fragments += length
+                # In a stream without runs, the search is tried less and less often.
+                pause = 1 if length > 2 else pause * 2
+                next_try = position + pause - 1
 
 
 def read_run(frames: list[bytes], start: int, key: str, fold: Fold) -> tuple[int, str]:
     """How many frames from `start` on repeat the one before it, but for the string at `key`; and their text."""
     folded = frames[start - 1]
     name = b'"%b"' % key.encode()
-    if len(folded) > LONG_LINE or folded.count(name) != 1:
+    if len(folded) > _LONGEST_FRAME or folded.count(name) != 1:
         return 0, ""
     string = _STRING.match(folded, folded.index(name) + len(name))
     if string is None:
@@ -30,7 +64,10 @@ def read_run(frames: list[bytes], start: int, key: str, fold: Fold) -> tuple[int
     # With an escape, a key could be spelt in two ways.
     if b"\\u" in head or b"\\u" in tail:
         return 0, ""
-    pieces = list(fold.plain_fragments(key, _between(frames, start, head, tail)))
+    if fold.counters and (pieces := _between_counters(frames, start, head, tail, fold.counters)):
+        pieces.pop()
+    else:
+        pieces = list(fold.plain_fragments(key, _between(frames, start, head, tail)))
     if len(pieces) < 3:
         padded = _between_padded(frames, start, fold.next_heads(head), tail, fold.padding)
         pieces = max(pieces, list(fold.plain_fragments(key, padded)), key=len)
@@ -65,3 +102,30 @@ def _between_padded(
         if not (found and len(rest) < len(frame) <= LONG_LINE and is_padding(end)):
             break
         yield piece
+
+
+def _between_counters(
+    frames: list[bytes], start: int, head: bytes, tail: bytes, counters: re.Pattern[bytes]
+) -> list[bytes]:
+    if found := counters.search(head):
+        first, middle, last = head[: found.start(1)], head[found.end(1) :], tail
+    elif found := counters.search(tail):
+        first, middle, last = head, tail[: found.start(1)], tail[found.end(1) :]
+    else:
+        return []
+    is_text_first = found.string is tail
+    around, form = len(first) + len(last), found[1].translate(None, _DIGITS)
+    pieces: list[bytes] = []
+    latest = None
+    for position in range(start, len(frames)):
+        frame = frames[position]
+        inner = frame.removeprefix(first).removesuffix(last)
+        piece, has_middle, counts = inner.partition(middle)
+        if not is_text_first:
+            piece, counts = counts, piece
+        if not has_middle or len(inner) + around != len(frame) or len(piece) > LONG_LINE:
+            break
+        if counts != latest and (latest := counts).translate(None, _DIGITS) != form:
+            break
+        pieces.append(piece)
+    return pieces

@@ -7,14 +7,14 @@ import orjson
 
 from asgi_recorder._common.sse import Lines, looks_like_stream
 from asgi_recorder._folding.fold import Fold
-from asgi_recorder._folding.repeats import read_run
+from asgi_recorder._folding.repeats import RunFolder
 from asgi_recorder._folding.sse_lines import DECODER, LONG_LINE, LineFolder
 from asgi_recorder._wire.media import cut_media
 
 _TAIL_BYTES = 8 * 1024
 
 
-class SseFolder(LineFolder):
+class SseFolder(LineFolder, RunFolder):
     def __init__(self, folds: Sequence[type[Fold]], limit: int) -> None:
         super().__init__(folds, limit)
         self._lines = Lines(self.max_event_bytes)
@@ -37,7 +37,7 @@ class SseFolder(LineFolder):
         if lines := self._lines.feed(data):
             *frames, rest = _split_frames(lines)
             if frames:
-                self._read_frames(frames)
+                self.read_frames(frames)
             if rest:
                 for line in rest[:-1].split(b"\n"):
                     self._read_line(line)
@@ -59,27 +59,8 @@ class SseFolder(LineFolder):
         if self._lines.held or self._held or self._lines.skipping:
             self.feed(b"\n\n")
 
-    def _read_frames(self, frames: list[bytes]) -> None:
-        position, count = 0, len(frames)
-        next_try, pause = 0, 1
-        while position < count:
-            single = self._read_frame(frames[position])
-            position += 1
-            fold = self._fold
-            if not single or fold is None or fold.repeatable is None:
-                continue
-            if next_try <= position < count - 2 and self.signals.on_delta is None:
-                key, text = fold.repeatable
-                length, run = read_run(frames, position, key, fold)
-                text.add(run)
-                position += length
-                self.signals.fragments += length
-                # In a stream without runs, the search is tried less and less often.
-                pause = 1 if length > 2 else pause * 2
-                next_try = position + pause - 1
-
-    def _read_frame(self, frame: bytes) -> bool:
-        """Reads the lines before a blank line. True if they were one event on one line, and it was folded."""
+    def read_frame(self, frame: bytes) -> bool:
+        """Reads the lines before a blank line."""
         name, line = b"", frame
         if frame[:7] == b"event: ":
             first, _, line = frame.partition(b"\n")

@@ -1,31 +1,49 @@
 """From what was captured to its record, and the reduced forms of a record. Pure functions."""
 
+from dataclasses import dataclass
+
 from asgi_recorder._common import jsonlib
-from asgi_recorder._dialects import dialect_for_path, facts
-from asgi_recorder._dialects.base import Dialect
+from asgi_recorder._dialects import OTHER, dialect_for_exchange, dialect_for_path, dialect_named, facts
+from asgi_recorder._dialects.base import Dialect, Json
 from asgi_recorder._records import errors
+from asgi_recorder._records.billing import Billing
 from asgi_recorder._records.body_reader import BodyReader
 from asgi_recorder._records.captured import Captured, Decoded
 from asgi_recorder._records.credentials.scrub import without_secrets
-from asgi_recorder._records.headers import header_fields
+from asgi_recorder._records.headers import SIGNED, header_fields
 from asgi_recorder._records.outcome import outcome_of, speed_of
-from asgi_recorder._records.pricing import Pricing
-from asgi_recorder._records.record import MAX_LABEL_CHARS, Stored, label
+from asgi_recorder._records.record import MAX_LABEL_CHARS, Record, Stored, label
+from asgi_recorder._records.run_ids import RunIds
 from asgi_recorder._runtime.process import process
 from asgi_recorder._wire.shorten import shorten
 
 _NOT_YET_KNOWN = ("duration_ms", "ttft_ms", "usage", "tokens", "cost", "tokens_per_second", "finish_reason")
 
 
-def build_record(captured: Captured, limit: int, pricing: Pricing) -> Stored:
-    dialect = dialect_for_path(captured.path)
-    request, response = _decode(captured, dialect, limit)
+@dataclass
+class BuildContext:
+    """What the records of one recorder are made with."""
+
+    billing: Billing
+    run_ids: RunIds
+    upstream: str | None = None
+    """Of a proxy, whose records are inbound."""
+
+
+def build_record(captured: Captured, limit: int, context: BuildContext) -> Stored:
+    request, response = _decode(captured, dialect_for_path(captured.path), limit)
+    asked, reply = (body.value if type(body.value) is dict else {} for body in (request, response))
+    upstream = captured.upstream or context.upstream
+    dialect = _dialect(captured, asked, response, upstream is not None)
     found = facts(dialect, response.value)
-    model = dialect.requested_model(captured.path, request.value if type(request.value) is dict else {})
+    model = dialect.requested_model(captured.path, asked)
+    tokens, cost = context.billing.charge(captured, upstream, dialect, model, reply, found)
 
     state, status, error = outcome_of(captured, response, dialect)
     duration = captured.end_time and captured.end_time - captured.start_time
     ttft = response.first_token_at and response.first_token_at - captured.start_time
+    # A reply that is fetched comes as fast as the server can send what it has.
+    is_timed = captured.end_time and not (captured.method == "GET" and dialect.can_be_fetched)
     fields = {
         "id": captured.id,
         "model": label(model or found.model or "unknown"),
@@ -39,23 +57,30 @@ def build_record(captured: Captured, limit: int, pricing: Pricing) -> Stored:
         "instance": process.name,
         "upstream": captured.upstream and label(captured.upstream),
         **header_fields(captured.request_headers, captured.response_headers),
-        "query": {name: label(value) for name, value in (captured.query or {}).items()},
+        "query": {name: label(value) for name, value in (captured.query or {}).items() if name in dialect.query},
         "streamed": response.streamed,
         "truncated": request.is_cut or response.is_cut or captured.is_cut or len(error or b"") > limit,
         "started_at": round(captured.started_at, 6),
         "duration_ms": _milliseconds(duration),
         "ttft_ms": _milliseconds(ttft),
         "usage": found.usage,
-        "tokens": found.tokens,
-        "cost": None,
-        "reply_headers": {},
-        "run_id": jsonlib.loads_object(captured.annotations).get("run_id"),
-        "tokens_per_second": captured.end_time and speed_of(response, dialect, found.usage, captured.end_time),
+        "tokens": tokens,
+        "cost": cost,
+        "tokens_per_second": speed_of(response, dialect, found.usage, captured.end_time or 0) if is_timed else None,
         "finish_reason": found.finish_reason and label(found.finish_reason),
+        "run_id": context.run_ids.find(captured.annotations, captured.request_headers, dialect, asked),
+        **({"signed": True} if SIGNED in captured.request_headers else {}),
     }
     body = None if status >= 400 else response.data
     stored = Stored(fields, request.data, body, error and shorten(error, limit), captured.annotations, captured.config)
-    return without_secrets(stored, captured, request, response, limit)
+    return without_secrets(stored, captured, request, response, limit, context.run_ids.digest)
+
+
+def run_id_after_redact(record: Record, captured: Captured, run_ids: RunIds) -> str | None:
+    """Taken again from what `redact` left of the annotations and the request."""
+    annotations = jsonlib.dumps({"run_id": record.annotations.get("run_id")})
+    request = jsonlib.loads_object(record.request) if isinstance(record.request, str | bytes) else {}
+    return run_ids.find(annotations, captured.request_headers, dialect_named(str(record.api)), request)
 
 
 def without_bodies(stored: Stored) -> Stored:
@@ -67,13 +92,26 @@ def without_bodies(stored: Stored) -> Stored:
 def without_text(stored: Stored) -> Stored:
     """What may be shown of a record that `redact` has not passed: nothing that it might have removed."""
     bare = without_bodies(stored)
-    return Stored(stored.fields() | header_fields({}, {}) | {"query": {}}, b"", bare.response, bare.error)
+    return Stored(
+        stored.fields() | header_fields({}, {}) | {"query": {}, "run_id": None}, b"", bare.response, bare.error
+    )
 
 
 def as_started(stored: Stored) -> Stored:
     """A record as it was when its request had been read."""
     fields = stored.fields() | dict.fromkeys(_NOT_YET_KNOWN) | {"state": "in_flight", "status_code": 0}
     return Stored(fields, stored.request, annotations=stored.annotations, config=stored.config)
+
+
+def _dialect(captured: Captured, request: Json, response: Decoded, is_outbound: bool) -> Dialect:
+    reply = response.value
+    if reply is None:
+        reply = jsonlib.loads(response.error) if response.error else response.data or None
+    dialect = dialect_for_exchange(captured.path, request, reply)
+    # With no reply to tell by, a call that asks for a model is taken for what its path usually is.
+    if dialect is OTHER and is_outbound and "model" in request and not 0 < captured.status < 400:
+        return dialect_for_path(captured.path)
+    return dialect
 
 
 def _decode(captured: Captured, dialect: Dialect, limit: int) -> tuple[Decoded, Decoded]:

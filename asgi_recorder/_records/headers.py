@@ -6,6 +6,8 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from asgi_recorder._dialects import DIALECTS
+from asgi_recorder._dialects.defaults import COUNTS_IN_HEADERS
+from asgi_recorder._dialects.providers import SERVER_HEADERS
 from asgi_recorder._records.credentials.find import MAX_QUERY_BYTES, is_credential
 from asgi_recorder._records.record import MAX_HEADER_CHARS, MAX_LABEL_CHARS, header_value, label
 
@@ -13,14 +15,53 @@ SHORT_VALUE_BYTES = MAX_LABEL_CHARS
 MAX_VALUE_BYTES = MAX_HEADER_CHARS + 1
 """Most values are cut shorter in the record. Until then, a secret that is quoted in one must be whole to be known."""
 CREDENTIAL = b"credential"
+SIGNED = b"signed"
+"""Stands among the kept headers of a request that has an AWS signature."""
+
+RUN_HEADERS = {
+    # Best first, each with whether it is kept only as a digest: in a web app, such a name may be a login's.
+    b"x-claude-code-session-id": False,
+    b"x-litellm-session-id": False,
+    b"helicone-session-id": False,
+    b"x-parent-session-id": True,
+    b"session-id": True,
+    b"session_id": True,
+    b"x-session-id": True,
+    b"x-opencode-session": True,
+    b"x-session-affinity": True,
+    b"x-codex-parent-thread-id": False,
+    b"thread-id": False,
+    b"thread_id": False,
+    b"x-litellm-trace-id": False,
+}
+SESSION_HEADERS = frozenset(name for name, is_digested in RUN_HEADERS.items() if is_digested)
 
 _FOR_CORRELATION = (b"x-correlation-id", b"x-request-id")
-_FOR_FIELDS = (*_FOR_CORRELATION, b"user-agent", b"x-request-origin", b"traceparent", b"content-encoding")
+_FOR_FIELDS = (*_FOR_CORRELATION, b"user-agent", b"x-request-origin", b"traceparent", b"content-encoding", *RUN_HEADERS)
+_NOT_SHOWN = frozenset((*_FOR_FIELDS, SIGNED))
 _MAX_REMEMBERED_NAMES = 512
 _MAX_NAME_BYTES = 128
 _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
-RESPONSE_HEADERS = frozenset((*_FOR_CORRELATION, b"content-type", b"content-encoding", b"content-length"))
+_FOR_READING = (b"x-correlation-id", b"content-type", b"content-encoding", b"content-length", *SERVER_HEADERS)
+_MAX_REPLY_CHARS = 128
+_MAX_LIMITS = 32
+_LIMITS = (b"x-ratelimit-", b"anthropic-ratelimit-", b"ratelimit-")
+_LIMIT_NAME = re.compile(rb"[\w.-]{1,80}")
+
+RESPONSE_HEADERS = frozenset(
+    (
+        *_FOR_READING,
+        *(b"retry-after", b"retry-after-ms", b"x-should-retry"),
+        *(b"x-request-id", b"request-id", b"apim-request-id", b"x-amzn-requestid", b"x-litellm-call-id"),
+        *(b"x-amzn-errortype", b"x-litellm-response-cost", *COUNTS_IN_HEADERS.values()),
+    )
+)
+
+
+def is_rate_limit(name: bytes, kept: int) -> bool:
+    """Of a reply's header in lower case, beside so many that are kept already."""
+    return name.startswith(_LIMITS) and kept < _MAX_LIMITS and bool(_LIMIT_NAME.fullmatch(name))
 
 
 class RequestHeaders:
@@ -47,7 +88,7 @@ class RequestHeaders:
 
 
 def query_names() -> tuple[str, ...]:
-    return tuple(name for dialect in DIALECTS.values() for name in dialect.query)
+    return tuple({name: None for dialect in DIALECTS.values() for name in dialect.query})
 
 
 def pick_query(query: bytes, names: Collection[str]) -> dict[str, str] | None:
@@ -65,7 +106,12 @@ def header_fields(request: dict[bytes, bytes], response: dict[bytes, bytes]) -> 
         "user_agent": header_text(request.get(b"user-agent", b"")),
         "origin": header_text(request.get(b"x-request-origin", b"")),
         "headers": {
-            name.decode(): _kept_text(name, value) for name, value in request.items() if name not in _FOR_FIELDS
+            name.decode(): _kept_text(name, value) for name, value in request.items() if name not in _NOT_SHOWN
+        },
+        "reply_headers": {
+            name.decode(): label(value.decode(errors="replace").strip(), _MAX_REPLY_CHARS)
+            for name, value in response.items()
+            if name not in _FOR_READING
         },
         "correlation_id": header_text(ids[0]) if ids else None,
         "trace_id": trace[1].decode() if trace else None,

@@ -9,8 +9,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from asgi_recorder._common import jsonlib
-from asgi_recorder._dialects import dialect_for_path, dialect_named, facts, reported_error
+from asgi_recorder._dialects import dialect_for_exchange, dialect_named, facts, reported_error
+from asgi_recorder._dialects.defaults import stated_cost
+from asgi_recorder._dialects.tokens import from_usage
 from asgi_recorder._records.record import JSONL_VERSION, Record, Stored
+from asgi_recorder._records.run_ids import plain_run_id
 
 _BODIES = ("request", "response", "error")
 _LARGEST = 2**53
@@ -63,13 +66,19 @@ def read_record(fields: Any) -> Record:
         record.started_at /= 1000
     record.usage = record.usage and {name: _whole(value) for name, value in record.usage.items()}
     if "api" not in known:
-        dialect = dialect_for_path(record.url)
+        request, reply = (
+            jsonlib.loads_object(record.request),
+            jsonlib.loads_object(record.response or record.error or ""),
+        )
+        dialect = dialect_for_exchange(record.url, request, reply or record.response or None)
         record.api = dialect.name
-        record.streamed = record.streamed or jsonlib.loads_object(record.request).get("stream") is True
+        record.streamed = record.streamed or request.get("stream") is True
         found = facts(dialect, jsonlib.loads_object(record.response or ""))
         record.usage, record.finish_reason = record.usage or found.usage, record.finish_reason or found.finish_reason
     if "tokens" not in fields:
-        record.tokens = derived_fields(record.api, record.response or "", record.usage)["tokens"]
+        derived = _derived(record.api, record.usage, record.request, record.response or "", record.annotations)
+        record = dataclasses.replace(record, **{name: derived[name] for name in derived.keys() - known.keys()})
+    record.tokens = record.tokens and {name: _whole(value) for name, value in record.tokens.items()}
     if "state" not in known:
         if not record.error and (
             error := reported_error(dialect_named(record.api), jsonlib.loads_object(record.response or ""))
@@ -84,12 +93,21 @@ def upgraded(stored: Stored) -> Stored:
     """A record that an earlier release stored, with the fields that can be derived from its bodies."""
     if "tokens" in (fields := stored.fields()):
         return stored
-    fields |= derived_fields(fields.get("api", ""), stored.response or b"", fields.get("usage"))
+    annotations = jsonlib.loads_object(stored.annotations)
+    fields |= _derived(fields.get("api", ""), fields.get("usage"), stored.request, stored.response or b"", annotations)
     return Stored(fields, stored.request, stored.response, stored.error, stored.annotations, stored.config)
 
 
-def derived_fields(api: str, response: bytes | str, usage: Any) -> dict[str, Any]:
-    return {"tokens": facts(dialect_named(api), jsonlib.loads_object(response)).tokens}
+def _derived(
+    api: str, usage: Any, request: bytes | str, response: bytes | str, annotations: dict[str, Any]
+) -> dict[str, Any]:
+    """Its `usage` serves where its reply was cut or not kept."""
+    dialect, reply = dialect_named(api), jsonlib.loads_object(response)
+    tokens = facts(dialect, reply).tokens or (
+        from_usage(usage, dialect.is_cache_apart) if type(usage) is dict else None
+    )
+    run_id = plain_run_id(annotations.get("run_id")) or plain_run_id(dialect.run_id(jsonlib.loads_object(request)))
+    return {"tokens": tokens, "cost": stated_cost(reply, {}), "reply_headers": {}, "run_id": run_id}
 
 
 def _checked(name: str, value: Any) -> Any:

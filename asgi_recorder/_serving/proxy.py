@@ -24,6 +24,8 @@ class Proxy:
         self._feed_path = recorder._settings.path
         self._prefix = unquote(upstream.prefix)
         self._recorded = RecorderMiddleware(self._relay, recorder=recorder)
+        self._recorded._selects = recorder._capture.selects_outbound
+        recorder._settings.build_context.upstream = f"{upstream.host}:{upstream.port}"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":

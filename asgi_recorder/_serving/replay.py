@@ -5,7 +5,7 @@ import json
 import re
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,7 +14,8 @@ import httpx2
 from asgi_recorder._capture import outbound
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.addresses import is_loopback
-from asgi_recorder._dialects import DIALECTS
+from asgi_recorder._dialects import known_paths
+from asgi_recorder._dialects.paths import model_in, model_span
 from asgi_recorder._dialects.turns import Embedding, Turn
 from asgi_recorder._exports import resend
 from asgi_recorder._exports.transcript import sections
@@ -28,6 +29,7 @@ from asgi_recorder._settings import Settings
 _VERSION = re.compile(r"/v\d[a-z0-9]*(?=/|$)")
 _CALL_ID = re.compile(r" \(.*\)$", re.DOTALL)
 _AHEAD = 16
+_SIGNED_ADVICE = "Give a Bedrock API key instead, with -H 'Authorization: Bearer KEY'."
 
 
 @dataclass
@@ -44,7 +46,7 @@ def destination(record: Record, to: str) -> str:
     to, target = to.rstrip("/"), resend.target_of(record)
     path, mark, query = target.partition("?")
     base = urlsplit(to).path
-    if _endpoint(base):
+    if _endpoint(base) or model_in(base):
         return to + mark + query
     if path.startswith(base + "/"):
         return to + target.removeprefix(base)
@@ -55,7 +57,7 @@ def destination(record: Record, to: str) -> str:
 
 def _endpoint(path: str) -> str:
     """The end of a path that names an API, as an SDK puts it after its base URL."""
-    ends = [_VERSION.sub("", end) for dialect in DIALECTS.values() for end in dialect.paths]
+    ends = [_VERSION.sub("", known.end) for known in known_paths() if known.end.startswith("/")]
     return next(filter(path.endswith, ends), "")
 
 
@@ -118,6 +120,8 @@ class Replayer:
     async def _replay(self, http: httpx2.AsyncClient, record: Record) -> Replayed:
         if missing := resend.what_is_missing(record):
             return Replayed(record, "refused", note=f"The request was not sent, as {missing}.")
+        if record.signed and "authorization" not in self.headers:
+            return Replayed(record, "refused", note=f"The request was not sent, as {resend.SIGNED}. {_SIGNED_ADVICE}")
         if (body := self._body(record)) is None:
             return Replayed(record, "refused", note="The request is not a JSON object, so its model cannot be set.")
         # As the timings are compared, compression must not hold a stream back.
@@ -125,7 +129,7 @@ class Replayer:
         headers = [(name.encode(), value.encode()) for name, value in given.items()]
         try:
             request = http.build_request(
-                resend.method_of(record), destination(record, self.to), content=body, headers=headers
+                resend.method_of(record), destination(self._for_model(record), self.to), content=body, headers=headers
             )
         except httpx2.InvalidURL as error:
             return Replayed(record, "refused", note=f"Its URL cannot be used: {error}.")
@@ -155,8 +159,13 @@ class Replayer:
             return f"The connection to {request.url.netloc.decode()} failed: {cause(error)}."
         return None
 
+    def _for_model(self, record: Record) -> Record:
+        start, end = model_span(record.url)
+        return replace(record, url=record.url[:start] + self.model + record.url[end:]) if self.model and end else record
+
     def _body(self, record: Record) -> bytes | None:
-        if self.model is None:
+        is_in_path_alone = model_in(record.url) and "model" not in jsonlib.loads_object(record.request)
+        if self.model is None or is_in_path_alone or not record.request:
             return record.request.encode()
         try:
             # Python's own JSON, which keeps integers of any size and lone surrogates.

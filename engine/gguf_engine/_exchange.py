@@ -104,7 +104,9 @@ class Exchange:
             await self._pass({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:
-        encoded = [(name.encode(), value.encode()) for name, value in (headers | self.reply_headers).items()]
+        # By this header a recorder knows that the model's name has no list price.
+        headers = headers | self.reply_headers | {"x-powered-by": "gguf-engine"}
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._pass({"type": "http.response.start", "status": status, "headers": encoded})
 
     async def _pass(self, message: Message) -> None:

@@ -8,6 +8,7 @@ import pytest
 from asgi_recorder import Record
 from asgi_recorder._dialects import DIALECTS, register
 from asgi_recorder._dialects.base import Dialect
+from asgi_recorder._dialects.paths import Path
 from asgi_recorder._dialects.turns import Text, Turn
 from asgi_recorder._folding import values
 from asgi_recorder._folding.fold import Fold
@@ -60,7 +61,7 @@ class OracleFold(Fold):
 
 class Oracle(Dialect):
     name = "oracle"
-    paths = (":consult",)
+    paths = (Path(":consult"),)
     headers = ("oracle-version",)
     query = ("temple",)
     key_header = ("oracle-key", "")

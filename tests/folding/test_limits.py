@@ -60,7 +60,7 @@ def test_an_endless_stream_stops_growing_and_its_ending_still_counts(api, make):
             sizes.append(folder.size)
         folder.feed(ENDINGS[api])
         assert (folder.truncated, folder.signals.closed) == (True, True)
-        assert facts(dialect_named(api), folder.reply())[1:] == (USAGE, "stop")
+        assert facts(dialect_named(api), folder.reply())[1::2] == (USAGE, "stop")
         size, with_folder = folder.size, traced_memory()
         del folder
         held = with_folder - traced_memory()

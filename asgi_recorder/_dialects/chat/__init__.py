@@ -7,9 +7,12 @@ from asgi_recorder._dialects.chat.fold import ChatFold
 from asgi_recorder._dialects.chat.message import history_turns, message_parts
 from asgi_recorder._dialects.choices import error_beside_choices, error_of_choice
 from asgi_recorder._dialects.content import Content, first, media, member
+from asgi_recorder._dialects.paths import INVOKE_PATHS, RAW_PREDICT_PATHS, Path
 from asgi_recorder._dialects.tokens import Usage, counts_reasoning_apart
 from asgi_recorder._dialects.turns import Part, Refusal, Turn, as_text
+from asgi_recorder._folding.aws import AwsFolder
 from asgi_recorder._folding.deltas import TEXT_KINDS, as_index, as_label, objects
+from asgi_recorder._folding.sse import SseFolder
 
 _MEDIA = {"image_url": "image", "input_audio": "audio", "audio_url": "audio", "video_url": "video", "file": "file"}
 _REASONING_KEYS = [key for key, kind in TEXT_KINDS.items() if kind == "reasoning"]
@@ -17,10 +20,10 @@ _REASONING_KEYS = [key for key, kind in TEXT_KINDS.items() if kind == "reasoning
 
 class Chat(Dialect):
     name = "chat"
-    paths = ("/chat/completions",)
+    paths = (Path("/chat/completions"), *INVOKE_PATHS, *RAW_PREDICT_PATHS)
     headers = ("openai-beta", "extra-usage")
-    query = ("api-version",)
     operation = "chat"
+    framings = (SseFolder, AwsFolder)
     folds = (ChatFold,)
     input_keys = ("system", "messages")
     output_keys = ("choices", "message")

@@ -4,14 +4,19 @@ from asgi_recorder._dialects.base import Dialect, Json
 from asgi_recorder._dialects.completions.fold import CompletionsFold
 from asgi_recorder._dialects.completions.llama_cpp import LlamaCppFold
 from asgi_recorder._dialects.content import Content
+from asgi_recorder._dialects.paths import INVOKE_PATHS as INVOKE_PATHS
+from asgi_recorder._dialects.paths import RAW_PREDICT_PATHS as RAW_PREDICT_PATHS
+from asgi_recorder._dialects.paths import Path
 from asgi_recorder._dialects.turns import Turn
+from asgi_recorder._folding.aws import AwsFolder as AwsFolder
+from asgi_recorder._folding.sse import SseFolder as SseFolder
 
 
 class Completions(Dialect):
     """A reply with `choices` is read by the chat dialect, since servers mix the two kinds of choice."""
 
     name = "completions"
-    paths = ("/completions",)
+    paths = (Path("/completions"),)
     operation = "text_completion"
     folds = (CompletionsFold, LlamaCppFold)
     input_keys = ("system", "prompt", "suffix")

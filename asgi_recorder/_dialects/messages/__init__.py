@@ -1,28 +1,46 @@
 """Anthropic's Messages API."""
 
+import re
+from typing import Any
+
 from asgi_recorder._dialects.base import Dialect, Json
 from asgi_recorder._dialects.chat.message import history_turns
 from asgi_recorder._dialects.content import Content, as_list, citations, first, joined_text, media, member, rest
 from asgi_recorder._dialects.messages.fold import MessagesFold
+from asgi_recorder._dialects.paths import INVOKE_PATHS, RAW_PREDICT_PATHS, Path, model_in
 from asgi_recorder._dialects.tokens import Usage
 from asgi_recorder._dialects.turns import Media, Part, Reasoning, Text, ToolCall, ToolResult, Turn, as_text
+from asgi_recorder._folding.aws import AwsFolder
 from asgi_recorder._folding.deltas import as_label, objects
+from asgi_recorder._folding.sse import SseFolder
 
+_SESSION = re.compile(r'(?:"session_id": ?"|_session_)([\w-]{8,64})(?:"|$)')
 _GENERATED = ("text", "tool_use", "thinking", "redacted_thinking")
 
 
 class Messages(Dialect):
     name = "messages"
-    paths = ("/v1/messages",)
+    paths = (Path("/v1/messages"), *INVOKE_PATHS, *RAW_PREDICT_PATHS)
     headers = ("anthropic-version", "anthropic-beta")
-    query = ("beta",)
     key_header = ("x-api-key", "")
     operation = "chat"
     provider = "anthropic"
+    framings = (SseFolder, AwsFolder)
     folds = (MessagesFold,)
+    is_cache_apart = True
     input_keys = ("system", "messages")
     output_keys = ("content", "incomplete_content")
     credential_fields = ("mcp_servers.authorization_token", "mcp_servers.url")
+
+    def has_shape(self, path: str, request: Json, reply: Any) -> bool:
+        """Claude's older text completions, at Bedrock, have a `prompt`."""
+        is_claudes = "anthropic_version" in request or "claude" in model_in(path)
+        return super().has_shape(path, request, reply) or (is_claudes and "prompt" not in request)
+
+    def run_id(self, request: Json) -> str:
+        """Claude Code puts its session in the field that is meant for a person, beside ids of the person."""
+        found = _SESSION.search(as_label(member(request.get("metadata"), "user_id"))[:1024])
+        return found[1] if found else ""
 
     def timed_tokens(self, reply: Json, usage: Usage) -> int | None:
         blocks = objects(reply.get("content"))

@@ -8,11 +8,17 @@ from typing import Any
 from asgi_recorder._dialects.base import Dialect, Json
 from asgi_recorder._dialects.chat.message import message_turns
 from asgi_recorder._dialects.content import Content, as_list, first, first_key, joined_text, media, member, rest
+from asgi_recorder._dialects.paths import INVOKE_PATHS as INVOKE_PATHS
+from asgi_recorder._dialects.paths import RAW_PREDICT_PATHS as RAW_PREDICT_PATHS
+from asgi_recorder._dialects.paths import Path
 from asgi_recorder._dialects.responses.fold import ResponsesFold
 from asgi_recorder._dialects.tokens import Usage
 from asgi_recorder._dialects.turns import Media, Part, Reasoning, ToolCall, ToolResult, Turn, as_text
+from asgi_recorder._folding.aws import AwsFolder as AwsFolder
 from asgi_recorder._folding.deltas import as_label, objects
+from asgi_recorder._folding.sse import SseFolder as SseFolder
 
+_PATHS = ("/v1/responses", "/openai/responses", "/backend-api/codex/responses")
 _MEDIA = re.compile(r"(?:input_|output_)?(image|audio|video|file|document)")
 _SPEAKERS = {ToolCall: "assistant", Reasoning: "assistant", ToolResult: "tool"}
 _INPUTS = ("arguments", "input", "action")
@@ -27,7 +33,15 @@ _TOOL_CREDENTIALS = (
 
 class Responses(Dialect):
     name = "responses"
-    paths = ("/v1/responses",)
+    paths = (
+        *map(Path, _PATHS),
+        Path("/responses/compact"),
+        *(Path(f"{end}/resp_*", "GET") for end in _PATHS[:2]),
+        Path("/responses", is_common=True),
+        Path("/responses/resp_*", "GET", is_common=True),
+    )
+    query = (*Dialect.query, "stream", "starting_after")
+    can_be_fetched = True
     operation = "chat"
     folds = (ResponsesFold,)
     input_keys = ("instructions", "input")
@@ -36,6 +50,19 @@ class Responses(Dialect):
     credential_fields = tuple(
         f"{tools}.{field}" for tools in ("tools", "input.tools", "output.tools") for field in _TOOL_CREDENTIALS
     )
+
+    def has_shape(self, path: str, request: Json, reply: Any) -> bool:
+        has_failed = reply is None or (type(reply) is dict and "error" in reply)
+        is_response = as_label(member(reply, "object")).startswith("response")
+        is_asked = "model" in request and "input" in request
+        return is_response or (is_asked and (has_failed or super().has_shape(path, request, reply)))
+
+    def run_id(self, request: Json) -> str:
+        conversation = request.get("conversation")
+        return as_label(member(conversation, "id") or conversation)
+
+    def is_background(self, reply: Json) -> bool | None:
+        return flag if type(flag := reply.get("background")) is bool else None
 
     def previous_reply_id(self, request: Json) -> str:
         return as_label(request.get("previous_response_id"))

@@ -18,6 +18,7 @@ _NAME = re.compile(
 )
 _HARMLESS_NAME = re.compile(r"(?:idempotency|cache|websocket|routing)[-_]?key$")
 _SCHEME = re.compile(r"[A-Za-z][\w-]{2,19} +")
+_SIGNATURE = re.compile(r"^Credential=(([^/,]*+)[^,]*+),.*Signature=(\w*+)")
 _SEPARATORS = re.compile(r"[\s,;]+")
 _PLAIN = re.compile(r"[\w.-]*", re.ASCII)
 
@@ -25,6 +26,14 @@ _PLAIN = re.compile(r"[\w.-]*", re.ASCII)
 def is_credential(name: str) -> bool:
     """By the name of a header or a query parameter."""
     return bool(_NAME.search(name := name.lower())) and not _HARMLESS_NAME.search(name)
+
+
+def is_signature(header: bytes) -> bool:
+    return header.startswith(b"AWS4-")
+
+
+def is_signed_query(query: bytes) -> bool:
+    return b"X-Amz-Signature=" in query
 
 
 def in_header(value: str) -> list[str]:
@@ -37,7 +46,9 @@ def in_header(value: str) -> list[str]:
             return [value, pair, pair.partition(":")[2]]
     if "=" not in value and " " not in value and value.isprintable():
         return [value]
-    # Cookies and AWS's signature are lists of name=value.
+    if signature := _SIGNATURE.search(value):  # the names of the signed headers are no secrets
+        return [value, *signature.groups()]
+    # Cookies are lists of name=value.
     words = _SEPARATORS.split(value, MAX_SECRETS)
     return [value, *(word.partition("=")[2].strip('"') if "=" in word.rstrip("=") else word for word in words)]
 

@@ -23,7 +23,9 @@ of_known_header: dict[int, Fingerprints] = {}
 def of_header(value: bytes) -> Fingerprints:
     if len(of_known_header) >= _MAX_REMEMBERED:
         of_known_header.clear()
-    found = of_known_header[hash(value)] = _of_secrets(find.in_header(value.decode("latin-1")))
+    found = _of_secrets(find.in_header(value.decode("latin-1")))
+    if not find.is_signature(value):  # each is new, and its request must be marked as signed
+        of_known_header[hash(value)] = found
     return found
 
 

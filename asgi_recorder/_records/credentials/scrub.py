@@ -1,7 +1,7 @@
 """Takes the values of secrets out of a record, but for the conversation's own text."""
 
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from asgi_recorder._common import jsonlib
@@ -14,7 +14,7 @@ from asgi_recorder._records.credentials.fingerprints import recover
 from asgi_recorder._records.record import MAX_CONFIG_BYTES, Stored
 from asgi_recorder._wire.shorten import shorten
 
-_OUR_OWN = ("id", "api", "state", "direction", "instance", "usage")
+_OUR_OWN = ("id", "api", "state", "direction", "instance", "usage", "tokens")
 _GAP = "\udfff"
 """Stands for `REMOVED` until the end, so that a secret that is a part of those words cannot make a text grow."""
 
@@ -68,13 +68,20 @@ class Scrubber:
         ]
 
 
-def without_secrets(stored: Stored, captured: Captured, request: Decoded, response: Decoded, limit: int) -> Stored:
+def without_secrets(
+    stored: Stored,
+    captured: Captured,
+    request: Decoded,
+    response: Decoded,
+    limit: int,
+    digest: Callable[[bytes], bytes],
+) -> Stored:
     secrets = [*request.secrets, *response.secrets]
     if captured.fingerprints:
         secrets += recover(
             captured.fingerprints, _all_but_conversation(stored, captured, request.value, response.value)
         )
-    return _scrubbed(stored, Scrubber(secrets), limit) if (secrets := find.long_enough(secrets)) else stored
+    return _scrubbed(stored, Scrubber(secrets), limit, digest) if (secrets := find.long_enough(secrets)) else stored
 
 
 def _all_but_conversation(stored: Stored, captured: Captured, request: Any, reply: Any) -> bytes:
@@ -91,10 +98,13 @@ def _all_but_conversation(stored: Stored, captured: Captured, request: Any, repl
     return b"".join((*headers, written.replace(b"\\\\", b"\\").replace(b'\\"', b'"')))
 
 
-def _scrubbed(stored: Stored, scrubber: Scrubber, limit: int) -> Stored:
+def _scrubbed(stored: Stored, scrubber: Scrubber, limit: int, digest: Callable[[bytes], bytes]) -> Stored:
     """A body of no known API is left whole, since nothing tells which part of it is a conversation."""
     asked, generated = _conversation_keys(tuple(DIALECTS.values()))
-    fields = {name: value if name in _OUR_OWN else scrubber.value(value) for name, value in stored.fields().items()}
+    given = stored.fields()
+    fields = {name: value if name in _OUR_OWN else scrubber.value(value) for name, value in given.items()}
+    if fields["run_id"] != given["run_id"]:  # it must still tell its run from others
+        fields["run_id"] = digest(given["run_id"].encode()).decode()
     is_known, response = fields["api"] != OTHER.name, stored.response
     if response and (is_known or stored.error):
         response = scrubber.json(response, limit, () if stored.error and _is_bare_error(response) else generated)
