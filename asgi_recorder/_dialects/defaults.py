@@ -19,7 +19,7 @@ COUNTS_IN_HEADERS = {
     "cached_tokens": b"x-amzn-bedrock-cache-read-input-token-count",
     "cache_write_tokens": b"x-amzn-bedrock-cache-write-input-token-count",
 }
-_EMBEDDED = ("inputText", "instances", "requests")
+_TEXT_KEYS = ("content", "text", "parts", "guardContent")
 _NOT_ASKED = ("tool_result", "reasoning")
 _USAGE_PLACES = (
     ("usage",),
@@ -162,8 +162,8 @@ def _counts(usage: dict[str, Any]) -> dict[str, tuple[int, int]]:
 
 
 def preview(request: dict[str, Any]) -> str:
-    for key in ("messages", "query", "input", "prompt", "contents", "inputs", "texts", "content", *_EMBEDDED):
-        for text in _texts(request.get(key), 4):
+    for key in ("messages", "query", "input", "prompt", "contents", "inputs", "texts", "content", "inputText"):
+        for text in _texts(request.get(key), 6):
             if words := text.lstrip()[: 4 * PREVIEW_CHARS].split():
                 return fix_surrogates(" ".join(words)[:PREVIEW_CHARS])
     return ""
@@ -178,4 +178,4 @@ def _texts(value: Any, depth: int) -> Iterator[str]:
             for item in value if type(value[0]) is str else reversed(value):
                 yield from _texts(item, depth - 1)
     elif type(value) is dict and depth and value.get("role") in (None, "user") and value.get("type") not in _NOT_ASKED:
-        yield from _texts(value.get("content") or value.get("text") or value.get("parts"), depth - 1)
+        yield from _texts(next(filter(None, map(value.get, _TEXT_KEYS)), None), depth - 1)

@@ -9,7 +9,7 @@ from asgi_recorder._dialects.gemini.parts import field, parts_of
 from asgi_recorder._dialects.paths import INVOKE_PATHS, Path, model_in
 from asgi_recorder._dialects.tokens import Usage, as_count, total
 from asgi_recorder._dialects.turns import Embedding, Part, Ranking, Turn, as_text
-from asgi_recorder._folding.deltas import as_index
+from asgi_recorder._folding.deltas import as_index, objects
 
 _GOOGLES_INPUTS = ("content", "requests", "instances")
 _FIRST_VALUES = 5
@@ -50,6 +50,10 @@ class Embeddings(_Batch):
         model = super().requested_model(path, request)
         return model.rpartition("models/")[2] if model_in(path) else model
 
+    def preview(self, request: Json) -> str:
+        batch = objects(first(request, "requests", "instances"))
+        return super().preview(batch[0] if batch else request)
+
     def usage(self, reply: Json) -> Usage | None:
         """Vertex counts each text by itself."""
         statistics = [member(member(item, "embeddings"), "statistics") for item in as_list(reply.get("predictions"))]
@@ -64,7 +68,9 @@ class Embeddings(_Batch):
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
         if (texts := first(request, "input", "texts", "inputText")) is not None:
             return content.batch("input", texts)
-        items = as_list(first(request, "requests", "instances")) or [request] * isinstance(request.get("content"), dict)
+        items = (
+            [request] if isinstance(request.get("content"), dict) else as_list(first(request, "requests", "instances"))
+        )
         if not any(first(item, "content", "text") for item in items):
             return []
         turns = [Turn("user", parts_of(member(item, "content") or item, content), label="input") for item in items]
@@ -109,10 +115,10 @@ def _vectors(reply: Json) -> list[Any]:
     many = first(reply, "embeddings", "predictions")
     if isinstance(many, dict):  # by the type of their values
         many = next(iter(many.values()), None)
+    if not isinstance(many, list):
+        many = [reply["embedding"]] if reply.get("embedding") else []
     found = []
-    for index, item in enumerate(
-        many if isinstance(many, list) else [reply["embedding"]] if reply.get("embedding") else []
-    ):
+    for index, item in enumerate(many):
         vector = first(item, "embeddings", "textEmbedding", "imageEmbedding", "embedding") or item
         vector = member(vector, "values") or vector
         found.append({"index": index, "embedding": vector} if isinstance(vector, list) else item)

@@ -71,14 +71,21 @@ class AwsFolder(RunFolder):
             self.signals.fail({"error": said | {"type": kind, "message": message}})
         elif name != "chunk":
             return self._read_event(payload, name)
-        elif decoded := _decoded(jsonlib.loads_object(payload).get("bytes")):
+        else:
+            self._read_chunk(frame[: len(frame) - len(payload)], payload)
+        return False
+
+    def _read_chunk(self, head: bytes, payload: bytes) -> None:
+        if start := next(filter(payload.startswith, _CHUNK_STARTS), b""):
+            if len(head) < LONG_LINE:
+                self._chunk_head = head + start
+            with suppress(binascii.Error):
+                self._read_event(_from_base64(payload, len(start)))
+                return
+        if decoded := _decoded(jsonlib.loads_object(payload).get("bytes")):
             self._read_event(decoded)
-            start = next(filter(payload.startswith, _CHUNK_STARTS), None)
-            if start and len(frame) - len(payload) < LONG_LINE:
-                self._chunk_head = frame[: len(frame) - len(payload) + len(start)]
         else:
             self.keep(cut_media(payload) + b"\n")
-        return False
 
     def _read_all(self, frames: list[bytes]) -> None:
         """Chunks are decoded first, so that their events can take the fast path."""
@@ -89,7 +96,7 @@ class AwsFolder(RunFolder):
             for frame in frames[1:]:
                 if not frame.startswith(head):
                     break
-                events.append(binascii.a2b_base64(frame[size : frame.find(b'"', size)], strict_mode=True))
+                events.append(_from_base64(frame, size))
         self._is_decoded = True
         self.read_frames(events)
         self._is_decoded = False
@@ -116,6 +123,11 @@ class AwsFolder(RunFolder):
         elif not self.fits(length):
             self._to_skip = length - len(self._held)
             self._held.clear()
+
+
+def _from_base64(data: bytes, start: int) -> bytes:
+    """Up to the next quote."""
+    return binascii.a2b_base64(data[start : data.find(b'"', start)], strict_mode=True)
 
 
 def _decoded(text: object) -> bytes:

@@ -33,8 +33,6 @@ class Billing:
         if captured.end_time is None:
             return tokens, None
         dialect = dialect_for_reply(dialect, reply)
-        if tokens and self._is_counted(captured, dialect, reply):
-            return dict.fromkeys(tokens, 0), 0.0
         models = tuple(label(name) for name in (model, found.model) if name)
         is_countable = tokens and (tokens["input"] is not None or tokens["output"] is not None)
         cost = self._prices.cost(models, tokens) if self._prices and tokens and is_countable else None
@@ -42,6 +40,8 @@ class Billing:
             cost = stated_cost(reply, captured.response_headers)
         if cost is None and tokens and is_countable:
             cost = self._list_cost(captured, upstream, dialect, models, reply, tokens)
+        if tokens and self._is_counted(captured, dialect, reply):
+            return dict.fromkeys(tokens, 0), None if cost is None else 0.0
         return tokens, cost and round(cost, 12)
 
     def _is_counted(self, captured: Captured, dialect: Dialect, reply: Json) -> bool:

@@ -3,8 +3,9 @@
 import json
 import random
 
-from asgi_recorder._dialects import dialect_named, new_folder
+from asgi_recorder._dialects import dialect_for_path, dialect_named, new_folder
 from asgi_recorder._folding.sse import SseFolder
+from asgi_recorder._records.body_reader import BodyReader
 
 LIMIT = 2 * 2**20
 DONE = b"data: [DONE]\n\n"
@@ -77,3 +78,16 @@ def deltas(api, data):
     seen = []
     feed(api, [data], on_delta=seen.append)
     return [tuple(delta) for delta in seen]
+
+
+def reader_for(path, content_type, status=200, limit=LIMIT):
+    return BodyReader(dialect_for_path(path.partition("?")[0]), limit, {b"content-type": content_type.encode()}, status)
+
+
+def body_after(path, content_type, pieces, status=200, on_delta=None):
+    """What a record would keep of a reply in any framing, whose pieces are each read as they come."""
+    reader = reader_for(path, content_type, status)
+    for piece in pieces:
+        reader.read([1.0, piece], on_delta=on_delta)
+    body = reader.finish(on_delta)
+    return body.data, body.streamed, body.closed, body.error, body.is_cut

@@ -55,7 +55,7 @@ class Gemini(Dialect):
     input_keys = (*system_keys, "contents")
     tool_keys = ("tools",)
     envelope_key = "request"
-    output_keys = ("candidates",)
+    output_keys = ("candidates", "response")
     credential_fields = tuple(f"{tools}.{name}" for tools in ("tools", "request.tools") for name in _TOOL_CREDENTIALS)
 
     def requested_model(self, path: str, request: Json) -> str:

@@ -57,7 +57,14 @@ class Scrubber:
     def _members(self, value: Any, spared: Collection[str]) -> Any:
         if not spared or not isinstance(value, dict):
             return value if spared else self.value(value)
-        return {key: self._errors(item) if key in spared else self.value(item) for key, item in value.items()}
+        return {key: self._member(key, item, spared) for key, item in value.items()}
+
+    def _member(self, key: str, item: Any, spared: Collection[str]) -> Any:
+        if key in spared:
+            return self._errors(item)
+        if isinstance(item, dict) and key in _envelope_keys():
+            return {name: one if name in spared else self.value(one) for name, one in item.items()}
+        return self.value(item)
 
     def _errors(self, items: Any) -> Any:
         if not isinstance(items, list):
@@ -81,15 +88,19 @@ def without_secrets(
         secrets += recover(
             captured.fingerprints, _all_but_conversation(stored, captured, request.value, response.value)
         )
-    return _scrubbed(stored, Scrubber(secrets), limit, digest) if (secrets := find.long_enough(secrets)) else stored
+    if not (secrets := find.long_enough(secrets)):
+        return stored
+    return _scrubbed(stored, Scrubber(secrets), _generated_keys(response.value), limit, digest)
 
 
 def _all_but_conversation(stored: Stored, captured: Captured, request: Any, reply: Any) -> bytes:
     """As it was before any label was cut, and without JSON's escapes."""
-    asked, generated = _conversation_keys(tuple(DIALECTS.values()))
+    asked, generated = _asked_keys(tuple(DIALECTS.values())), _generated_keys(reply)
     values = [stored.error and jsonlib.loads(stored.error), captured.root_path, captured.path, captured.query]
     if type(request) is dict:
-        values.append({key: value for key, value in request.items() if key not in asked})
+        wrapped = {key: inner for key in _envelope_keys() if type(inner := request.get(key)) is dict}
+        for body in (request, *wrapped.values()):
+            values.append({key: value for key, value in body.items() if key not in asked and key not in wrapped})
     if type(reply) is dict:
         values.append({key: value for key, value in reply.items() if key not in generated})
         values += [item.get("error") for key in generated.intersection(reply) for item in objects(reply[key])]
@@ -98,9 +109,11 @@ def _all_but_conversation(stored: Stored, captured: Captured, request: Any, repl
     return b"".join((*headers, written.replace(b"\\\\", b"\\").replace(b'\\"', b'"')))
 
 
-def _scrubbed(stored: Stored, scrubber: Scrubber, limit: int, digest: Callable[[bytes], bytes]) -> Stored:
+def _scrubbed(
+    stored: Stored, scrubber: Scrubber, generated: Collection[str], limit: int, digest: Callable[[bytes], bytes]
+) -> Stored:
     """A body of no known API is left whole, since nothing tells which part of it is a conversation."""
-    asked, generated = _conversation_keys(tuple(DIALECTS.values()))
+    asked = _asked_keys(tuple(DIALECTS.values()))
     given = stored.fields()
     fields = {name: value if name in _OUR_OWN else scrubber.value(value) for name, value in given.items()}
     if fields["run_id"] != given["run_id"]:  # it must still tell its run from others
@@ -124,7 +137,16 @@ def _is_bare_error(response: bytes) -> bool:
 
 
 @functools.cache
-def _conversation_keys(dialects: Sequence[Any]) -> tuple[frozenset[str], frozenset[str]]:
-    """Of a request and of a reply, in any API, since gateways mix them."""
-    tools = frozenset(key for dialect in dialects for key in dialect.tool_keys)
-    return tools.union(*(one.input_keys for one in dialects)), tools.union(*(one.output_keys for one in dialects))
+def _asked_keys(dialects: Sequence[Any]) -> frozenset[str]:
+    """Those of a request's conversation, in any API, since gateways mix them."""
+    return frozenset(key for dialect in dialects for key in (*dialect.tool_keys, *dialect.input_keys))
+
+
+def _generated_keys(reply: Any) -> frozenset[str]:
+    """Only of the APIs whose shape it has: in another, a `message` may be a server's complaint about a key."""
+    dialects = [dialect for dialect in DIALECTS.values() if type(reply) is dict and dialect.claims_reply(reply)]
+    return frozenset(key for dialect in dialects for key in (*dialect.tool_keys, *dialect.output_keys))
+
+
+def _envelope_keys() -> list[str]:
+    return [dialect.envelope_key for dialect in DIALECTS.values() if dialect.envelope_key]
