@@ -1,7 +1,5 @@
 """Two replies side by side, with the words that differ marked."""
 
-import difflib
-import re
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from asgi_recorder._cli.views import speed
+from asgi_recorder._exports.differences import differences
 from asgi_recorder._exports.figures import cached_share, count, dollars, duration
 from asgi_recorder._exports.printable import one_line, printable
 from asgi_recorder._records.record import Record, preview_of
@@ -18,31 +17,11 @@ from asgi_recorder._serving.replay import Replayed, reply_text
 
 OUTCOMES = {"same": "green", "different": "yellow", "failed": "red", "refused": "red"}
 
-_WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+[ ]?|\s+|.", re.DOTALL)
-_MAX_WORDS = 1500  # matching takes quadratic time, so past this the middle is marked whole
 _MEASURES: tuple[tuple[str, str, Callable[[float | None], str]], ...] = (
     ("first token", "ttft_ms", duration),
     ("total", "duration_ms", duration),
     ("tokens/s", "tokens_per_second", speed),
 )
-
-
-def differences(before: str, after: str) -> list[tuple[str, str]]:
-    """Both texts as pairs of stretches. Those of a pair are equal, or one replaces the other."""
-    old, new = _WORD.findall(before), _WORD.findall(after)
-    start = _common(old, new)
-    end = _common(old[start:][::-1], new[start:][::-1])
-    middles = old[start : len(old) - end], new[start : len(new) - end]
-    pairs = [middles]
-    if max(map(len, middles)) <= _MAX_WORDS:
-        steps = difflib.SequenceMatcher(None, *middles, autojunk=False).get_opcodes()
-        pairs = [(middles[0][a:b], middles[1][c:d]) for _, a, b, c, d in steps]
-    pairs = [(old[:start], new[:start]), *pairs, (old[len(old) - end :], new[len(new) - end :])]
-    return [("".join(left), "".join(right)) for left, right in pairs if left or right]
-
-
-def _common(old: list[str], new: list[str]) -> int:
-    return next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
 
 
 def as_json(result: Replayed) -> dict[str, Any]:

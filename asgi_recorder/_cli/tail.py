@@ -17,6 +17,7 @@ from asgi_recorder._cli.output import console, say, wants_json, write_json
 from asgi_recorder._cli.source import Source
 from asgi_recorder._cli.views import record_row, tail_layout
 from asgi_recorder._dialects import turns
+from asgi_recorder._exports.figures import counted
 from asgi_recorder._exports.printable import one_line, printable
 from asgi_recorder._records.record import Record, preview_of
 from asgi_recorder._records.turns import turns_of
@@ -55,7 +56,7 @@ def _remark(notice: Notice, was_lost: bool) -> str:
     if notice.kind == "gap" and notice.value is None:
         return "Records may have been missed, as after a restart of the service."
     if notice.kind == "gap":
-        return f"Missed {notice.value} record{'s' * (notice.value != 1)}, which the service no longer has."
+        return f"Missed {counted(notice.value, 'record')}, which the service no longer has."
     if notice.kind == "lost":
         return f"{notice.value} Trying again."
     if notice.kind == "degraded":
@@ -149,5 +150,5 @@ class _Screen:
             self._speaker = speaker
             what = f" calls {delta['name']}" if delta.get("name") else "" if kind == "text" else f" {kind}"
             self._out.print(Text(f"  {one_line(id.rpartition('-')[2] + what)}> ", "cyan"), end="", soft_wrap=True)
-        text = "[...]" * bool(delta.get("gap")) + printable(text).replace("\n", "\n    ")
+        text = printable(f"[...]{text}" if delta.get("gap") else text).replace("\n", "\n    ")
         self._out.out(text, end="", style="dim italic" if kind == "reasoning" else None, highlight=False)

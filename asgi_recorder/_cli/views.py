@@ -45,6 +45,7 @@ def tail_layout(out: Console) -> Layout:
 
 def print_rows(out: Console, records: list[tuple[Record, str]]) -> None:
     rows = [record_row(record, prompt) for record, prompt in records]
+    # A column that has only its usual value is emptied, and so left out.
     for name, usual in (("WAY", "in"), ("COST", "?")):
         if all(row.cells[name] in (usual, "") for row in rows):
             for row in rows:
@@ -89,7 +90,7 @@ def print_record(out: Console, record: Record) -> None:
             print_sections(out, parts)
 
 
-def print_facts(out: Console, facts: list[tuple[str, str]], styles: dict[str, str]) -> None:
+def print_facts(out: Console, facts: figures.Facts, styles: dict[str, str]) -> None:
     width = max(len(name) for name, _ in facts)
     for name, value in facts:
         line = Text.assemble((name.ljust(width), "dim"), GAP, (one_line(value), styles.get(name, "")))
@@ -98,13 +99,15 @@ def print_facts(out: Console, facts: list[tuple[str, str]], styles: dict[str, st
 
 def print_sections(out: Console, parts: Iterable[Section]) -> None:
     for number, part in enumerate(parts):
-        out.print("\n" * bool(number), end="")
+        if number:
+            out.print()
         _print_part(out, part)
 
 
 def _print_part(out: Console, part: Section) -> None:
     colour = _ROLE_STYLES.get(part.role.partition(" ")[0] if part.role != "tool definition" else "", "")
-    out.print(Text.assemble((one_line(part.role), f"bold {colour}"), one_line(part.title[len(part.role) :])))
+    detail = one_line(part.title[len(part.role) :]), "red" if part.has_failed else ""
+    out.print(Text.assemble((one_line(part.role), f"bold {colour}"), detail))
     # Indented, so that no line of a prompt can pass for a heading. The terminal wraps, so that it copies as it was.
     text = GAP + printable(part.text).replace("\n", "\n" + GAP)
     out.out(text, style="dim italic" if part.detail == "reasoning" else None, highlight=False)
@@ -146,7 +149,8 @@ def _cost_cells(row: dict[str, Any]) -> tuple[str, ...]:
     tokens = {name: row.get(f"{name}_tokens") for name in ("input", "cached", "cache_write")}
     unpriced = row.get("unpriced") or 0
     cache = figures.count(tokens, "cached"), figures.cached_share(tokens), figures.count(tokens, "cache_write")
-    return *cache, figures.dollars(row.get("cost")) or "?" * bool(unpriced), f"{unpriced:,}"
+    cost = "?" if unpriced and row.get("cost") is None else figures.dollars(row.get("cost"))
+    return *cache, cost, f"{unpriced:,}"
 
 
 def _about(recorder: dict[str, Any]) -> str:

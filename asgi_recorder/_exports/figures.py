@@ -7,6 +7,9 @@ from typing import Any
 from asgi_recorder._records.record import Record
 from asgi_recorder._records.stats import as_cost, counts_of, is_unpriced
 
+Facts = list[tuple[str, str]]
+"""Labels of our own, each with a value that may be recorded text."""
+
 _LAST_MOMENT = 253_402_000_000  # the year 9999
 _MAX_DECIMALS = 12
 
@@ -31,20 +34,35 @@ def duration(milliseconds: float | None) -> str:
     return f"{milliseconds:.{1 if milliseconds < 10 else 0}f} ms"
 
 
+def long_duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if not minutes:
+        return duration(seconds * 1000)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60} min"
+
+
+def plural(noun: str, number: int) -> str:
+    return noun if number == 1 else f"{noun}s"
+
+
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {plural(noun, number)}"
 
 
 def count(tokens: Any, name: str) -> str:
-    return "" if (value := counts_of(tokens)[name]) is None else f"{value:,}"
+    value = counts_of(tokens)[name]
+    return "" if value is None else f"{value:,}"
 
 
 def cached_share(tokens: Any) -> str:
     """Of the input. It is 0% or 100% only where that is exact."""
-    cached, whole = map(counts_of(tokens).get, ("cached", "input"))
+    counts = counts_of(tokens)
+    cached, whole = counts["cached"], counts["input"]
     if cached is None or not whole:
         return ""
-    percent = min(round(100 * cached / whole), 100 if cached >= whole else 99)
+    if cached >= whole:
+        return "100%"
+    percent = min(round(100 * cached / whole), 99)
     return "<1%" if cached and not percent else f"{percent}%"
 
 
@@ -54,7 +72,7 @@ def dollars(cost: Any) -> str:
         return ""
     decimals = min(2 - math.floor(math.log10(cost)), _MAX_DECIMALS) if 0 < cost < 1 else 2
     whole, _, fraction = f"{cost:,.{decimals}f}".partition(".")
-    return f"${whole}.{fraction.rstrip('0'):0<2}"
+    return f"${whole}.{fraction.rstrip('0').ljust(2, '0')}"
 
 
 def cost_of(record: Record, unknown: str = "unknown") -> str:
@@ -72,17 +90,19 @@ def total_cost(cost: Any, unpriced: int, noun: str) -> str:
 
 def tokens_in_words(tokens: Any) -> str:
     """Each part stands in brackets after the count that includes it."""
-    share, reasoning = cached_share(tokens), counts_of(tokens)["reasoning"]
-    input, output = count(tokens, "input"), count(tokens, "output")
-    return listed(
-        input and f"{input} input" + f" ({share} cached)" * bool(share),
-        output and f"{output} output" + (f" ({reasoning:,} reasoning)" if reasoning else ""),
-    )
+    words = []
+    if input := count(tokens, "input"):
+        share = cached_share(tokens)
+        words.append(f"{input} input ({share} cached)" if share else f"{input} input")
+    if output := count(tokens, "output"):
+        reasoning = counts_of(tokens)["reasoning"]
+        words.append(f"{output} output ({reasoning:,} reasoning)" if reasoning else f"{output} output")
+    return ", ".join(words)
 
 
 def cache_in_words(tokens: Any) -> str:
-    read, written = count(tokens, "cached"), count(tokens, "cache_write")
-    return listed(read and f"{read} read", written and f"{written} written")
+    counts = {"read": count(tokens, "cached"), "written": count(tokens, "cache_write")}
+    return ", ".join(f"{number} {verb}" for verb, number in counts.items() if number)
 
 
 def outcome_in_words(record: Record) -> str:
@@ -94,8 +114,12 @@ def outcome_in_words(record: Record) -> str:
     )
 
 
-def overview(record: Record) -> list[tuple[str, str]]:
-    """What is known of an exchange apart from its bodies, as labels and values."""
+def reply_headers(record: Record) -> Facts:
+    return [("Reply header", pair) for pair in _pairs(record.reply_headers)]
+
+
+def overview(record: Record) -> Facts:
+    """What is known of an exchange apart from its bodies."""
     timing = listed(
         record.duration_ms is not None and f"{duration(record.duration_ms)} in all",
         record.ttft_ms is not None and f"first token after {duration(record.ttft_ms)}",
@@ -119,9 +143,13 @@ def overview(record: Record) -> list[tuple[str, str]]:
         ("Query", "; ".join(_pairs(record.query))),
         ("Correlation", record.correlation_id or ""),
         ("Trace", record.trace_id or ""),
-        *(("Reply header", pair) for pair in _pairs(record.reply_headers)),
+        *reply_headers(record),
     ]
-    return [(name, value) for name, value in rows if value]
+    return known(rows)
+
+
+def known(facts: Facts) -> Facts:
+    return [(name, value) for name, value in facts if value]
 
 
 def listed(*items: Any) -> str:

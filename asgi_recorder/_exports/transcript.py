@@ -25,6 +25,7 @@ class Section(NamedTuple):
     is_json: bool = False
     is_of_tool: bool = False
     """Whether it is part of a call or a result."""
+    has_failed: bool = False
 
     @property
     def title(self) -> str:
@@ -123,18 +124,24 @@ def _sections(role: str, part: Part) -> Iterator[Section]:
 
 
 def _call(role: str, call: parts.ToolCall) -> Iterator[Section]:
-    yield _code(role, call.arguments, f"calls {call.name or 'a tool'}" + f" ({call.id})" * bool(call.id))
+    yield _code(role, call.arguments, _with_id(f"calls {call.name or 'a tool'}", call.id))
     if call.details:
         yield _code(role, call.details, "details of the call")
 
 
+def _with_id(title: str, id: str) -> str:
+    return f"{title} ({id})" if id else title
+
+
 def _result(role: str, result: parts.ToolResult) -> Iterator[Section]:
-    title = "failed " * result.is_error + "result" + f" of {result.name}" * bool(result.name)
-    title += f" ({result.id})" * bool(result.id)
+    title = "failed result" if result.is_error else "result"
+    title = _with_id(f"{title} of {result.name}" if result.name else title, result.id)
     role = role if role.startswith("tool") else "tool"
     for section in [section for part in result.parts for section in _sections(role, part)] or [Section(role, "")]:
         is_named = section.detail and section.detail not in section.text
-        yield section._replace(detail=f"{section.detail} in the {title}" if is_named else title)
+        yield section._replace(
+            detail=f"{section.detail} in the {title}" if is_named else title, has_failed=result.is_error
+        )
     if result.details:
         yield _code(role, result.details, "details of the result")
 
@@ -147,7 +154,10 @@ def _code(role: str, text: str, detail: str = "") -> Section:
 
 
 def _vector(part: parts.Embedding) -> str:
-    is_cut = part.length > len(part.start)
-    start = part.start + "..." * is_cut if isinstance(part.start, str) else f"[{','.join(part.start)}{',...' * is_cut}]"
+    ellipsis = ["..."] if part.length > len(part.start) else []
+    if isinstance(part.start, str):
+        start = "".join([part.start, *ellipsis])
+    else:
+        start = f"[{','.join([*part.start, *ellipsis])}]"
     size = f"{part.length} characters" if part.dimensions is None else f"{part.dimensions} values"
-    return f"{part.index}: " * (part.index is not None) + f"{start} ({size})"
+    return f"{start} ({size})" if part.index is None else f"{part.index}: {start} ({size})"

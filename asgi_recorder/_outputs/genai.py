@@ -6,6 +6,7 @@ These conventions are still in development. We follow `open-telemetry/semantic-c
 
 from typing import Any
 
+from asgi_recorder._dialects import dialect_named, provider_of
 from asgi_recorder._records import errors
 from asgi_recorder._records.record import Stored
 
@@ -24,6 +25,11 @@ USAGE = {
     "cache_write": "gen_ai.usage.cache_write.input_tokens",
 }
 """By the names of a record's `tokens`, which have the conventions' meanings."""
+
+
+def operation_and_provider(fields: dict[str, Any]) -> tuple[str, str]:
+    api, url = fields["api"], fields["url"]
+    return dialect_named(api).operation_of(url), provider_of(api, url, fields["upstream"])
 
 
 def error_class(fields: dict[str, Any]) -> str:

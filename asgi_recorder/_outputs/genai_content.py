@@ -14,14 +14,16 @@ from asgi_recorder._records.record import Record
 from asgi_recorder._records.turns import turns_of
 
 _ROLES = {"developer": "system", "other": "user"}
-_ENDINGS = {
+_FINISH_REASONS = {
+    # The conventions' word, and providers' words for the same, in lower case.
     "stop": "end_turn stop_sequence completed eos word",
     "length": "max_tokens max_output_tokens model_context_window_exceeded limit",
     "tool_call": "tool_calls tool_use function_call",
-    "content_filter": "content_filtered refusal guardrail_intervened safety recitation blocklist prohibited_content",
-    "error": "failed malformed_function_call",
+    "content_filter": "content_filtered refusal guardrail_intervened safety image_safety recitation blocklist "
+    "prohibited_content spii model_armor jailbreak",
+    "error": "failed malformed_function_call malformed_model_output malformed_tool_use",
 }
-_ENDING_OF = {word: ending for ending, words in _ENDINGS.items() for word in (ending, *words.split())}
+_CONVENTIONAL_REASON = {word: name for name, words in _FINISH_REASONS.items() for word in (name, *words.split())}
 _ADDRESS = re.compile(r"(?:^| · )([a-z][a-z0-9]*://\S+)$")
 _SCHEMA_KEYS = {"type", "properties", "$ref", "anyOf", "oneOf", "allOf"}
 
@@ -62,13 +64,18 @@ def _choices(record: Record, turns: list[Turn]) -> list[dict[str, Any]]:
     messages = []
     for group in by_choice.values():
         said = [part for turn in group for part in turn.parts]
-        reason = group[0].finish_reason or record.finish_reason or ("stop" if record.state == "completed" else "error")
-        ending = _ENDING_OF.get(str(reason).lower(), reason)
-        # Some APIs have no reason of their own for a reply that waits for a tool.
-        if ending == "stop" and said and isinstance(said[-1], parts.ToolCall):
-            ending = "tool_call"
-        messages.append(_message(Turn("assistant", said)) | {"finish_reason": ending})
+        reason = _finish_reason(record, group[0].finish_reason, said)
+        messages.append(_message(Turn("assistant", said)) | {"finish_reason": reason})
     return messages
+
+
+def _finish_reason(record: Record, of_choice: str | None, said: list[Part]) -> str:
+    reason = of_choice or record.finish_reason or ("stop" if record.state == "completed" else "error")
+    reason = _CONVENTIONAL_REASON.get(str(reason).lower(), reason)
+    # Some APIs have no reason of their own for a reply that waits for a tool.
+    if reason == "stop" and said and isinstance(said[-1], parts.ToolCall):
+        return "tool_call"
+    return reason
 
 
 def _part(part: Part) -> dict[str, Any]:
@@ -96,9 +103,13 @@ def _value(text: str) -> Any:
 
 
 def _tool(sent: Any, tool: ToolDefinition) -> dict[str, Any]:
+    """A tool with no schema may be one of the provider's own, which has a `type`, or else is a key with its options."""
+    found: dict[str, Any] = {"type": "function", "name": tool.name, "description": tool.description}
     schema = jsonlib.loads_object(tool.schema)
-    has_schema = not _SCHEMA_KEYS.isdisjoint(schema)
-    kind = member(sent, "type")
-    kind = kind if isinstance(kind, str) and not has_schema else "function"
-    found = {"type": kind, "name": tool.name, "description": tool.description, "parameters": has_schema and schema}
+    if not _SCHEMA_KEYS.isdisjoint(schema):
+        found["parameters"] = schema
+    elif isinstance(own_type := member(sent, "type"), str):
+        found["type"] = own_type
+    elif isinstance(sent, dict) and list(sent) == [tool.name]:
+        found["type"] = tool.name
     return {key: value for key, value in found.items() if value}

@@ -84,9 +84,10 @@ def _attributes(stored: Stored, fields: dict[str, Any]) -> dict[str, Any]:
     address, colon, port = (fields["upstream"] or "").rpartition(":")
     cost = as_cost(fields.get("cost"))
     has_port = colon and port.isdecimal()
+    operation, provider = genai.operation_and_provider(fields)
     return {
-        "gen_ai.operation.name": dialect.operation,
-        "gen_ai.provider.name": dialect.provider,
+        "gen_ai.operation.name": operation,
+        "gen_ai.provider.name": provider,
         "gen_ai.conversation.id": _word(fields.get("run_id")),
         "gen_ai.request.model": stored.model,
         "gen_ai.request.stream": fields["streamed"] or None,

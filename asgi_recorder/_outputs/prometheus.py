@@ -15,7 +15,6 @@ from time import monotonic
 from typing import Any
 
 from asgi_recorder._common.extras import needs_extra
-from asgi_recorder._dialects import dialect_named
 from asgi_recorder._outputs import genai
 from asgi_recorder._outputs.base import Origin, Output
 from asgi_recorder._records.record import Stored
@@ -89,8 +88,7 @@ class _Instruments:
         model = self._label(fields["model"], state)
         self.requests.labels(api, model, direction, state, str(status if status < 600 else 0)).inc()
         self._count_use(fields, (api, model, direction))
-        dialect = dialect_named(api)
-        labels = (dialect.operation, dialect.provider, model, direction)
+        labels = (*genai.operation_and_provider(fields), model, direction)
         self.duration.labels(*labels, genai.error_class(fields)).observe((fields["duration_ms"] or 0) / 1000)
         if state == "completed" and fields["ttft_ms"] is not None:
             self.first_token.labels(*labels).observe(fields["ttft_ms"] / 1000)
@@ -100,9 +98,11 @@ class _Instruments:
     def _count_use(self, fields: dict[str, Any], labels: tuple[str, ...]) -> None:
         """What is unknown makes no series, so that it cannot be read as 0."""
         for name, count in counts_of(fields.get("tokens")).items():
-            if count is not None and name in ("input", "output"):
+            if count is None:
+                continue
+            if name in ("input", "output"):
                 self.tokens.labels(*labels, name).inc(count)
-            elif count is not None and name in self.parts_of_input:
+            elif name in self.parts_of_input:
                 self.parts_of_input[name].labels(*labels).inc(count)
         if (cost := as_cost(fields.get("cost"))) is not None:
             self.cost.labels(*labels).inc(cost)

@@ -22,10 +22,14 @@ def as_cost(value: Any) -> float | None:
 
 
 def is_unpriced(fields: dict[str, Any]) -> bool:
-    """Whether a total of costs leaves this record out. Nothing is billed for one that failed with no tokens."""
+    """Whether a total of costs leaves this record out.
+
+    Nothing is billed for one whose counts are all 0, or for one that failed with no counts.
+    """
     if fields["state"] == "in_flight" or as_cost(fields.get("cost")) is not None:
         return False
-    return fields["state"] != "failed" or any(counts_of(fields.get("tokens")).values())
+    reported = [count for count in counts_of(fields.get("tokens")).values() if count is not None]
+    return any(reported) if reported else fields["state"] != "failed"
 
 
 class Sums:

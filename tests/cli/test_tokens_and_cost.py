@@ -33,7 +33,7 @@ def run():
     reply = json.dumps({"type": "message", "content": [], "stop_reason": "end_turn", "usage": USAGE}).encode()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trace, "_TRACER_PROVIDER", tracing)
-        recorder, app = recorded(provider, metrics=True, otel=True, redact=lambda r: setattr(r, "cost", COST) or r)
+        recorder, app = recorded(provider, metrics=True, otel=True, prices=PRICES)
         asyncio.run(play(app, [Exchange(question("Fix the failing test", MODEL), reply, TOKENS, [])] * 50))
         recorder._flush()
     with serve(app, lifespan="off") as url:
@@ -107,6 +107,7 @@ def test_a_total_says_what_it_leaves_out_and_unknown_is_never_0(cli, tmp_path):
         Record(id="unknown", model="b", status_code=200, tokens=TOKENS),
         Record(id="uncounted", model="b", status_code=200),
         Record(id="refused", model="b", status_code=429, state="failed"),
+        Record(id="fetched again", model="b", status_code=200, tokens=dict.fromkeys(TOKENS, 0)),
         Record(id="running", model="b", state="in_flight"),
     )
     (stats,) = cli("stats", "--file", file).lines
@@ -116,7 +117,7 @@ def test_a_total_says_what_it_leaves_out_and_unknown_is_never_0(cli, tmp_path):
     assert re.search(r"^b .* \? +2$", out, re.MULTILINE)
     assert "unknown: 2 records with no price" in cli("stats", "--file", file, "--text", "--model", "b").out
     rows = cli("list", "--file", file, "--text").out.splitlines()[1:]
-    assert [re.findall(r"\$\S+|\?", row) for row in rows] == [["$0.0000042"], ["?"], ["?"], [], []]
+    assert [re.findall(r"\$\S+|\?", row) for row in rows] == [["$0.0000042"], ["?"], ["?"], [], [], []]
     assert re.search("^Cost +unknown$", cli("show", "unknown", "--file", file, "--text").out, re.MULTILINE)
 
 

@@ -26,6 +26,9 @@ def text(words):
         ("messages", {"system": "rules", "messages": [USER]}),
         ("messages", {"system": [{"type": "text", "text": "rules"}], "messages": [USER]}),
         ("responses", {"instructions": "rules", "input": "hi"}),
+        ("gemini", {"systemInstruction": {"parts": [{"text": "rules"}]}, "contents": [{"parts": [{"text": "hi"}]}]}),
+        ("bedrock", {"system": [{"text": "rules"}], "messages": [{"role": "user", "content": [{"text": "hi"}]}]}),
+        ("ollama", {"system": "rules", "prompt": "hi"}),
     ],
 )
 def test_instructions_that_are_sent_apart_stand_apart(api, body):
@@ -49,6 +52,7 @@ def test_instructions_in_the_history_stay_there(role):
         ("responses", {"type": "function", "name": "f", "description": "d", "parameters": SCHEMA, "strict": True}),
         ("messages", {"name": "f", "description": "d", "input_schema": SCHEMA, "cache_control": {}}),
         ("messages", {"type": "custom", "name": "f", "description": "d", "input_schema": SCHEMA}),
+        ("gemini", {"functionDeclarations": [{"name": "f", "description": "d", "parameters": SCHEMA}]}),
     ],
 )
 def test_a_function_has_one_shape_in_every_api(api, tool):
@@ -61,6 +65,11 @@ def test_a_providers_own_tool_keeps_its_type():
     assert content("messages", {"tools": tools})["tool.definitions"] == [
         {"type": "web_search_20250305", "name": "web_search"},
         {"type": "code_interpreter", "name": "code_interpreter"},
+    ]
+    found = content("gemini", {"tools": [{"urlContext": {}, "functionDeclarations": [{"name": "f"}]}]})
+    assert found["tool.definitions"] == [
+        {"type": "urlContext", "name": "urlContext"},
+        {"type": "function", "name": "f"},
     ]
 
 
