@@ -5,26 +5,35 @@ from collections.abc import AsyncIterator, Callable
 from typing import Self, TypeVar
 
 from asgi_recorder._capture.in_flight import ENDED, InFlight
+from asgi_recorder._conversations.index import Step
+from asgi_recorder._conversations.views import Json
 from asgi_recorder._live.hub import Follow
 from asgi_recorder._records.filters import Filter
 from asgi_recorder._records.record import Record, Stored
 from asgi_recorder._runtime.loops import Pace, Waker
 from asgi_recorder._runtime.worker import Worker
-from asgi_recorder._store.base import Key, RecordStore, Row
+from asgi_recorder._store.base import Cursor, Key, RecordStore, Row
+from asgi_recorder._store.conversations import LinkedStore
 
 T = TypeVar("T")
 
 
 class Query:
-    def __init__(self, store: RecordStore, in_flight: dict[str, InFlight], worker: Worker, filter: Filter) -> None:
-        self.store, self.in_flight, self.filter = store, in_flight, filter
+    def __init__(
+        self, store: RecordStore, linked: LinkedStore, in_flight: dict[str, InFlight], worker: Worker, filter: Filter
+    ) -> None:
+        self.store, self.linked, self.in_flight, self.filter = store, linked, in_flight, filter
         self.pace = Pace()
         self._worker = worker
+        self._members_at: Cursor | None = None
+        """Where the store was when the filter's `members` were found."""
+        self._stored_members: list[str] = []
 
     async def catch_up(self) -> None:
         """Waits until every exchange that has ended can be read from the store."""
         await self._worker.catch_up()
         await self.store.refresh()
+        await self._update_members()
 
     async def view(
         self, key: Key, render: Callable[[Stored], T], follow: Follow | None = None, is_slow: bool = False
@@ -33,17 +42,24 @@ class Query:
         await self.pace.yield_if_due()
         # An exchange is in the store before it leaves the table, so in this order none is missed.
         if isinstance(key, str) and (exchange := self.in_flight.get(key)) and exchange.is_listed:
+            await self._update_members()
 
             def render_so_far() -> list[T]:
                 """In one step, so that no copy of the record waits for its turn in the worker."""
-                return [render(stored)] if (stored := exchange.record_so_far(follow)) else []
+                if (stored := exchange.record_so_far(follow)) is None:
+                    return []
+                if self.filter.conversations:
+                    self._add_if_member(stored)
+                return [render(stored)]
 
-            rendered = await self._worker.run(render_so_far, is_heavy=is_slow or exchange.may_block)
+            is_heavy = is_slow or exchange.may_block or bool(self.filter.conversations)
+            rendered = await self._worker.run(render_so_far, is_heavy=is_heavy)
             await self._wait_if_ended(exchange)
             if rendered:
                 return rendered[0]
         if (stored := await self.store.get(key)) is None:
             return None
+        await self._update_members()
         return await self._worker.run(render, stored, is_heavy=is_slow or self.filter.is_heavy_for(stored))
 
     def listed_in_flight(self) -> dict[str, InFlight]:
@@ -73,7 +89,56 @@ class Query:
         is_deleted = await self.store.delete(ids)
         for exchange in exchanges:
             exchange.is_deleted = is_deleted
+        await self.linked.forget_deleted()
         return len(ids) if is_deleted else None
+
+    async def conversations(self, before: str | None = None) -> list[list[Step]]:
+        """Those in which any stored exchange matches, oldest first. `limit` counts conversations."""
+        await self.catch_up()
+        await self.linked.update()
+        matching = None if self.filter.keeps_all else {row.id for row in await self.store.query(self.filter)}
+        return await self.linked.conversations(matching, self.filter.limit, before)
+
+    async def conversation(self, id: str) -> list[Step]:
+        """The stored exchanges of the conversation that this one is in, or will be in when it has ended."""
+        await self.catch_up()
+        await self.linked.update()
+        return await self.linked.conversation(await self._stored_relative(id))
+
+    async def changes(self, id: str, against: Stored | None = None) -> Json | None:
+        """From the exchange that it continues, or from `against`. `None` if it has gone."""
+        await self.linked.update()
+        found = await self.view(id, lambda stored: (self.linked.step_of(stored, against), stored), is_slow=True)
+        if found is None:
+            return None
+        exchange = await self.linked.exchange(*found, against)
+        return await self._worker.run(exchange.changes, is_heavy=exchange.is_heavy)
+
+    async def _stored_relative(self, id: str) -> str:
+        """For an exchange in flight, the one that it continues. Else the id itself."""
+        if (exchange := self.in_flight.get(id)) is None or not exchange.is_listed:
+            return id
+
+        def previous_id() -> str | None:
+            stored = exchange.record_so_far(None)
+            return self.linked.step_of(stored).previous_id if stored else None
+
+        return await self._worker.run(previous_id) or id
+
+    async def _update_members(self) -> None:
+        """Keeps the filter `conversation` true as the store grows."""
+        if not (asked := self.filter.conversations) or (cursor := self.store.cursor) == self._members_at:
+            return
+        await self.linked.update()
+        found = await self.linked.members([await self._stored_relative(id) for id in asked])
+        if not asked.issubset(found):  # a subscriber goes on after the exchange that it named is evicted
+            found = await self.linked.members([*found, *self._stored_members])
+        self._members_at, self._stored_members = cursor, found
+        self.filter.members = asked.union(found)
+
+    def _add_if_member(self, in_flight: Stored) -> None:
+        if self.linked.step_of(in_flight).previous_id in self.filter.members:
+            self.filter.members.add(in_flight.id)
 
     async def _wait_if_ended(self, exchange: InFlight) -> None:
         """Another thread is then storing it."""

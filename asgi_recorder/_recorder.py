@@ -22,6 +22,7 @@ from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Options, Settings, read_settings
 from asgi_recorder._store.base import RecordStore
+from asgi_recorder._store.conversations import LinkedStore
 from asgi_recorder._store.memory import MemoryStore
 from asgi_recorder._web.feed import Feed
 
@@ -88,7 +89,7 @@ class Recorder:
         capture.find_parent = spans.find_parent if spans else None
         if self._metrics:
             self._metrics.in_flight, capture.on_release = capture.levels, self._metrics.refresh
-        self._query = partial(Query, self._store, capture.exchanges, worker)
+        self._query = partial(Query, self._store, LinkedStore(self._store, worker), capture.exchanges, worker)
 
     @cached_property
     def _feed(self) -> Feed:

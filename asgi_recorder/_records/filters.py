@@ -13,8 +13,8 @@ from asgi_recorder._dialects import api_names
 from asgi_recorder._records.record import DIRECTIONS, STATES, Stored, label
 from asgi_recorder._records.search import Phrase
 
-_EXACT = ("id", "model", "api", "state", "direction", "instance", "correlation_id", "trace_id")
-NAMES = (*_EXACT, "status", "q", "since", "limit")
+_EXACT = ("id", "model", "api", "state", "direction", "instance", "correlation_id", "trace_id", "run_id")
+NAMES = (*_EXACT, "conversation", "status", "q", "since", "limit")
 _ANNOTATION = "annotation."
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _MAX_VALUE_CHARS = 4096
@@ -38,6 +38,10 @@ class Filter:
 
     exact: dict[str, set[str]] = field(default_factory=dict)
     annotations: dict[str, set[str]] = field(default_factory=dict)
+    conversations: set[str] = field(default_factory=set)
+    """The ids by which conversations were asked for."""
+    members: set[str] = field(default_factory=set)
+    """The ids of those conversations' exchanges. Whoever knows the links sets them before `matches` is called."""
     statuses: set[int] = field(default_factory=set)
     texts: list[Phrase] = field(default_factory=list)
     since: float = -math.inf
@@ -58,6 +62,8 @@ class Filter:
                 self.exact.setdefault(name, set()).add(label(value))
             elif len(value) > _MAX_VALUE_CHARS:
                 raise BadParameter(name, f"must be at most {_MAX_VALUE_CHARS} characters")
+            elif name == "conversation":
+                self.conversations.add(value)
             elif name == "status":
                 self.statuses.update(_statuses(value))
             elif name == "q":
@@ -76,13 +82,18 @@ class Filter:
     def from_keywords(cls, keywords: dict[str, Any]) -> "Filter":
         return cls.parse(as_parameters(keywords))
 
+    @property
+    def keeps_all(self) -> bool:
+        """But for `limit`."""
+        return self == Filter(limit=self.limit)
+
     def is_heavy_for(self, stored: Stored) -> bool:
         """Whether reading the record with this filter should be kept off the event loop."""
         return stored.size > _QUICK_SEARCH_BYTES if self.texts else stored.is_heavy
 
     def matches(self, stored: Stored) -> bool:
         """Every filter but `limit`, which is about a list."""
-        if stored.started_at < self.since:
+        if stored.started_at < self.since or (self.conversations and stored.id not in self.members):
             return False
         if self.exact or self.statuses:
             fields = stored.fields()
@@ -94,8 +105,7 @@ class Filter:
             found = jsonlib.loads_object(stored.annotations)
             if any(key not in found or _as_text(found[key]) not in values for key, values in self.annotations.items()):
                 return False
-        bodies = (stored.request, stored.response, stored.error)
-        return all(any(body and text.is_in(body) for body in bodies) for text in self.texts)
+        return all(stored.contains(text) for text in self.texts)
 
 
 def as_parameters(keywords: dict[str, Any]) -> list[tuple[str, str]]:

@@ -27,10 +27,16 @@ def turns_of(record: Record, with_settings: bool = False) -> list[Turn]:
     """The request's turns, then the reply's, then the error's. The settings and tools may stand before them."""
     request = _parse(record.request)
     turns = _request_turns(record, request, with_settings)
-    for turn in _reply_turns(record, request if isinstance(request, dict) else {}) + _error_turns(record.error):
+    turns += response_turns(record, request if isinstance(request, dict) else {})
+    name_results(turns)
+    return turns
+
+
+def response_turns(record: Record, request: dict[str, Any]) -> list[Turn]:
+    """The reply's turns, then the error's."""
+    turns = _reply_turns(record, request) + _error_turns(record.error)
+    for turn in turns:
         turn.source = "response"
-        turns.append(turn)
-    _name_results(turns)
     return turns
 
 
@@ -76,7 +82,7 @@ def _error_turns(error: str | None) -> list[Turn]:
     return [Turn("error", [Error("", codes, rest(inner, *names), body)])]
 
 
-def _name_results(turns: list[Turn]) -> None:
+def name_results(turns: list[Turn]) -> None:
     """Some servers give every call the same id, or none. Results then answer the latest such calls in their order."""
     waiting: dict[str, deque[str]] = {}
     batch: set[str] = set()  # the ids of the calls since the last result or user's turn

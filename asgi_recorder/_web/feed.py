@@ -23,6 +23,7 @@ from asgi_recorder._runtime.process import process
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
 from asgi_recorder._web.access import Access, has_token
+from asgi_recorder._web.conversations import changes_reply, conversation_reply, conversations_reply
 from asgi_recorder._web.dashboard import dashboard_reply, to_dashboard
 from asgi_recorder._web.events import Asked, Subscription
 from asgi_recorder._web.export import export_reply
@@ -30,13 +31,11 @@ from asgi_recorder._web.frames import FrameCache
 from asgi_recorder._web.link import Link
 from asgi_recorder._web.listing import list_reply
 from asgi_recorder._web.readers import Reader, Readers, Render
-from asgi_recorder._web.replies import HEADERS, Refusal, count_headers
+from asgi_recorder._web.replies import HEADERS, NO_RECORD, Refusal, count_headers, flag
 from asgi_recorder._web.shutdown import is_stopping
 from asgi_recorder._web.streaming import Streamed, streamed_json
 
 _STREAM_HEADERS = {"cache-control": "no-store, no-cache, no-transform", "x-accel-buffering": "no"}
-_FLAGS = {"true": True, "1": True, "false": False, "0": False}
-_NO_RECORD = "No record has this id. It may have been evicted."
 
 
 class Feed:
@@ -60,8 +59,11 @@ class Feed:
             "stream": self._stream,
             "stats": self._stats,
             "export": export_reply,
+            "conversations": conversations_reply,
+            "conversations/{id}": conversation_reply,
             "{id}": self._record,
             "{id}/turns": self._turns,
+            "{id}/changes": changes_reply,
         }
         self.link = Link(settings.path, self._access.generated_token)
         self.link.log()
@@ -112,9 +114,12 @@ class Feed:
             return await self._metrics()
         if not name and "text/event-stream" in accept:
             name = "stream"
-        if (handler := self._routes.get(name) or self._routes.get("{id}" + slash + rest)) is None:
-            raise Refusal(404, _NO_RECORD)
-        request.scope["path_params"] = {"id": first}
+        pattern, id = (
+            (f"{first}/{{id}}", rest) if f"{first}/{{id}}" in self._routes else (f"{{id}}{slash}{rest}", first)
+        )
+        if (handler := self._routes.get(name) or self._routes.get(pattern)) is None:
+            raise Refusal(404, NO_RECORD)
+        request.scope["path_params"] = {"id": id}
         until_sent.callback(self._clear_unwanted_frames)
         reader = until_sent.enter_context(self._readers.admit(is_stream=name == "stream"))
         return await handler(self._query(filter), request, reader)
@@ -131,7 +136,7 @@ class Feed:
         return await _one(query, request, reader, render, render)
 
     async def _turns(self, query: Query, request: Request, reader: Reader) -> ASGIApp:
-        with_settings = _flag(request, "settings")
+        with_settings = flag(request, "settings")
 
         def render(stored: Stored) -> bytes:
             return jsonlib.dumps(to_plain(turns_of(stored.to_record(), with_settings)))
@@ -150,8 +155,8 @@ class Feed:
         return Response(status_code=204, headers=HEADERS | count_headers(count))
 
     async def _stream(self, query: Query, request: Request, reader: Reader) -> ASGIApp:
-        view = "summary" if _flag(request, "summary") else "full" if _flag(request, "full") else "abridged"
-        flags = {name: _flag(request, name) for name in ("include_existing", "live", "updates")}
+        view = "summary" if flag(request, "summary") else "full" if flag(request, "full") else "abridged"
+        flags = {name: flag(request, name) for name in ("include_existing", "live", "updates")}
         asked = Asked(request.scope["query_string"], view, request.headers.get("last-event-id"), **flags)
         subscription = Subscription(query, self._hub, self._faults, self._frames, self._settings.keepalive, asked)
         if is_stopping():
@@ -187,16 +192,9 @@ async def _one(
     await query.catch_up()
     view = partial(query.view, request.path_params["id"], is_slow=is_slow)
     if (data := await reader.fetch(view, render, form)) is None:
-        raise Refusal(404, _NO_RECORD)
+        raise Refusal(404, NO_RECORD)
     return streamed_json(reader, data)
 
 
 def _renderer(request: Request) -> Render:
-    return Stored.to_summary if _flag(request, "summary") else Stored.to_json
-
-
-def _flag(request: Request, name: str) -> bool:
-    flag = _FLAGS.get(request.query_params.get(name, "").lower() or "false")
-    if flag is None:
-        raise BadParameter(name, "must be true or false")
-    return flag
+    return Stored.to_summary if flag(request, "summary") else Stored.to_json

@@ -8,6 +8,7 @@ from asgi_recorder._query import Query
 from asgi_recorder._store.base import Row
 from asgi_recorder._web.frames import group_head
 from asgi_recorder._web.readers import Reader, Render
+from asgi_recorder._web.replies import degraded_headers
 from asgi_recorder._web.streaming import Streamed, Writer
 
 
@@ -30,5 +31,4 @@ async def list_reply(query: Query, render: Render, reader: Reader) -> ASGIApp:
                 await out.write(b'],"count":%d}' % count)
         await out.write(b"[]" if opener == b"[" else b"]")
 
-    headers = {"x-recorder-degraded": "true"} if query.store.degraded else {}
-    return Streamed(reader, produce, "application/json", headers)
+    return Streamed(reader, produce, "application/json", degraded_headers(query.store.degraded))

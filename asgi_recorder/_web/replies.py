@@ -3,13 +3,17 @@
 from typing import Any
 from urllib.parse import quote
 
+from starlette.requests import Request
 from starlette.responses import Response
 
 from asgi_recorder._common import jsonlib
+from asgi_recorder._records.filters import BadParameter
 from asgi_recorder._runtime.process import process
 
 HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+NO_RECORD = "No record has this id. It may have been evicted."
 
+_FLAGS = {"true": True, "1": True, "false": False, "0": False}
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -30,6 +34,17 @@ class Refusal(Exception):
 def count_headers(count: int) -> dict[str, str]:
     """How many records a request acted on, and whose they were."""
     return {"x-recorder-count": str(count), "x-recorder-instance": quote(process.name, safe=":")}
+
+
+def degraded_headers(is_degraded: bool) -> dict[str, str]:
+    return {"x-recorder-degraded": "true"} if is_degraded else {}
+
+
+def flag(request: Request, name: str) -> bool:
+    value = _FLAGS.get(request.query_params.get(name, "").lower() or "false")
+    if value is None:
+        raise BadParameter(name, "must be true or false")
+    return value
 
 
 def json_reply(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -4,8 +4,12 @@ from asgi_recorder._dialects.base import Dialect, Json
 from asgi_recorder._dialects.completions.fold import CompletionsFold
 from asgi_recorder._dialects.completions.llama_cpp import LlamaCppFold
 from asgi_recorder._dialects.content import Content
+from asgi_recorder._dialects.paths import INVOKE_PATHS as INVOKE_PATHS
+from asgi_recorder._dialects.paths import RAW_PREDICT_PATHS as RAW_PREDICT_PATHS
 from asgi_recorder._dialects.paths import Path
 from asgi_recorder._dialects.turns import Turn
+from asgi_recorder._folding.aws import AwsFolder as AwsFolder
+from asgi_recorder._folding.sse import SseFolder as SseFolder
 
 
 class Completions(Dialect):

@@ -8,11 +8,15 @@ from typing import Any
 from asgi_recorder._dialects.base import Dialect, Json
 from asgi_recorder._dialects.chat.message import message_turns
 from asgi_recorder._dialects.content import Content, as_list, first, first_key, joined_text, media, member, rest
+from asgi_recorder._dialects.paths import INVOKE_PATHS as INVOKE_PATHS
+from asgi_recorder._dialects.paths import RAW_PREDICT_PATHS as RAW_PREDICT_PATHS
 from asgi_recorder._dialects.paths import Path
 from asgi_recorder._dialects.responses.fold import ResponsesFold
 from asgi_recorder._dialects.tokens import Usage
 from asgi_recorder._dialects.turns import Media, Part, Reasoning, ToolCall, ToolResult, Turn, as_text
+from asgi_recorder._folding.aws import AwsFolder as AwsFolder
 from asgi_recorder._folding.deltas import as_label, objects
+from asgi_recorder._folding.sse import SseFolder as SseFolder
 
 _PATHS = ("/v1/responses", "/openai/responses", "/backend-api/codex/responses")
 _MEDIA = re.compile(r"(?:input_|output_)?(image|audio|video|file|document)")

@@ -1,0 +1,121 @@
+"""The conversations of a store. Nothing is done until somebody asks, and then only for the records that are new.
+
+The index is touched in the worker's thread alone, a few milliseconds at a time, so it needs no lock.
+"""
+
+from collections.abc import Callable, Collection, Container
+from typing import TypeVar
+
+from asgi_recorder._conversations.index import Index, Step
+from asgi_recorder._conversations.views import Exchange, Json, Totals
+from asgi_recorder._records.record import HEAVY_BYTES, Stored
+from asgi_recorder._runtime.loops import SLICE_SECONDS, Pace
+from asgi_recorder._runtime.process import renew_after_fork
+from asgi_recorder._runtime.worker import Worker
+from asgi_recorder._store.base import Cursor, RecordStore
+
+T = TypeVar("T")
+
+_BATCH_RECORDS = 16
+
+
+class LinkedStore:
+    """Call `update` first. The other methods answer for the store as it was then."""
+
+    def __init__(self, store: RecordStore, worker: Worker) -> None:
+        self._store, self._worker = store, worker
+        self._empty()
+        renew_after_fork(self._empty)
+
+    def _empty(self) -> None:
+        self._index = Index()
+        self._ids: dict[int, str] = {}
+        """Of the records in the index, by their sequence numbers."""
+        self._epoch = ""
+
+    async def update(self) -> None:
+        cursor = self._store.cursor
+        missing = await self._worker.run(self._keep_only, cursor, await self._store.numbers())
+        batch: dict[int, Stored] = {}
+        pace = Pace()
+        for seq in missing:
+            await pace.yield_if_due()
+            if seq not in self._ids and (stored := await self._store.get(seq)):
+                batch[seq] = stored
+            is_full = len(batch) == _BATCH_RECORDS or sum(one.size for one in batch.values()) > HEAVY_BYTES
+            if is_full or seq == missing[-1]:
+                await self._worker.run(self._add, cursor.epoch, batch)
+                batch = {}
+        while not await self._worker.run(self._index.link, 2 * SLICE_SECONDS):
+            pass
+
+    async def forget_deleted(self) -> None:
+        """Removes the hashes of deleted records at once, and adds nothing."""
+        if self._ids:
+            await self._worker.run(self._keep_only, self._store.cursor, await self._store.numbers())
+            await self._worker.run(self._index.scanner.clear)
+
+    async def conversations(
+        self, matching: Container[str] | None = None, limit: int | None = None, before: str | None = None
+    ) -> list[list[Step]]:
+        """As `Index.conversations` chooses them."""
+
+        def find() -> list[list[Step]]:
+            return [list(map(self._index.step, ids)) for ids in self._index.conversations(matching, limit, before)]
+
+        return await self._worker.run(find)
+
+    async def conversation(self, id: str) -> list[Step]:
+        """Of any of its exchanges, oldest first. Empty if none has this id."""
+        return await self._worker.run(lambda: list(map(self._index.step, self._index.conversation_of(id))))
+
+    async def members(self, ids: Collection[str]) -> list[str]:
+        """All exchanges in the conversations of these."""
+        return await self._worker.run(self._index.conversation_of, *ids)
+
+    def step_of(self, stored: Stored, against: Stored | None = None) -> Step:
+        """Also of an exchange in flight. It must be called in the worker's thread."""
+        return self._index.step_of(stored, against)
+
+    async def totals(self, steps: list[Step], pace: Pace) -> Json:
+        """Empty if all its records have gone meanwhile."""
+        totals = Totals()
+        for step in steps:
+            await pace.yield_if_due()
+            if stored := await self._store.get(step.id):
+                await self._worker.run(totals.add, step, stored, is_heavy=totals.is_heavy_for(step, stored))
+        return totals.result()
+
+    async def exchange_json(self, step: Step, with_turns: bool = False) -> Json | None:
+        """Its entry in a conversation's `exchanges`, or `None` if it has gone."""
+        return await self.view(step, lambda exchange: exchange.to_json(with_turns))
+
+    async def view(self, step: Step, render: Callable[[Exchange], T]) -> T | None:
+        """`render` of an exchange, or `None` if it has gone."""
+        if (stored := await self._store.get(step.id)) is None:
+            return None
+        exchange = await self.exchange(step, stored)
+        return await self._worker.run(render, exchange, is_heavy=exchange.is_heavy)
+
+    async def exchange(self, step: Step, stored: Stored, previous: Stored | None = None) -> Exchange:
+        if previous is None and step.previous_id:
+            previous = await self._store.get(step.previous_id)
+        return Exchange(step, stored, previous, self._index.scanner)
+
+    # These run in the worker's thread.
+
+    def _keep_only(self, cursor: Cursor, numbers: list[int]) -> list[int]:
+        """Returns the numbers that the index lacks. Another reader may have added some beyond the cursor."""
+        if cursor.epoch != self._epoch:
+            self._empty()
+            self._epoch = cursor.epoch
+        for seq in self._ids.keys() - numbers:
+            if seq <= cursor.seq:
+                self._index.remove(self._ids.pop(seq))
+        return [seq for seq in numbers if seq not in self._ids]
+
+    def _add(self, epoch: str, records: dict[int, Stored]) -> None:
+        for seq, stored in records.items():
+            if epoch == self._epoch and seq not in self._ids:
+                self._index.add(stored)
+                self._ids[seq] = stored.id
