@@ -1,12 +1,19 @@
-"""`scripts/bench [cost] [stall] [memory] [readers] [redis]`: the recorder's benchmarks, or those that are named."""
+"""`scripts/bench [PART...]`: the recorder's benchmarks, or those that are named."""
 
 import argparse
 import asyncio
 import logging
 
-from benchmarks import cost, harness, memory, readers, shared, stall
+from benchmarks import cost, folding, harness, memory, readers, shared, stall
 
-PARTS = {"cost": cost.main, "stall": stall.main, "memory": memory.main, "readers": readers.main, "redis": shared.main}
+PARTS = {
+    "cost": cost.main,
+    "folding": folding.main,
+    "stall": stall.main,
+    "memory": memory.main,
+    "readers": readers.main,
+    "redis": shared.main,
+}
 
 parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
 parser.add_argument("parts", nargs="*", help=", ".join(PARTS))

@@ -40,6 +40,10 @@ def mcp(**members):
     return [{"type": "mcp", "server_label": "sky", **members}]
 
 
+def search(secret):
+    return {"exaAiSearch": {"apiKey": secret}}
+
+
 CARRIERS = [
     header("authorization", "Bearer {}"),
     header("Proxy-Authorization", "bearer  {} "),
@@ -60,6 +64,8 @@ CARRIERS = [
     lambda secret: {"path": MESSAGES, "body": {"mcp_servers": [{"name": "sky", "authorization_token": secret}]}},
     lambda secret: {"body": {"data_sources": [{"parameters": {"authentication": {"type": "api_key", "key": secret}}}]}},
     lambda secret: {"body": {"api_key": secret}},
+    lambda secret: {"query": f"X-Amz-Signature={quote(secret, safe='')}"},
+    lambda secret: {"path": "/v1internal:generateContent", "body": {"request": {"tools": [search(secret)]}}},
 ]
 ECHOES = [
     lambda text: {"app": host(LookupError(f"refused {text!r}"))},
@@ -71,6 +77,10 @@ ECHOES = [
     lambda text: {"app": host(f"<p>{quote(text, safe='')}".encode(), status=502, content_type="text/html")},
     lambda text: {"app": host(json.dumps({"error": {"code": text, "type": text}}).encode())},
     lambda text: {"app": host(json.dumps({"object": "error", "message": text}).encode())},
+    lambda text: {"app": host(json.dumps({"message": text, "response": text}).encode())},
+    lambda text: {"app": host(headers=[(b"x-ratelimit-key", text.encode())])},
+    lambda text: {"notes": {"run_id": text}},
+    header("thread-id"),
     lambda text: {"app": host(json.dumps({"choices": [{"error": {"message": text}}]}).encode())},
     lambda text: {"app": host(chunk("a"), *cut_at_random(frame({"error": text}), random.Random(0), 9), DONE)},
     lambda text: {"app": host(json.dumps({"id": text, "model": text, "choices": []}).encode())},
@@ -277,3 +287,13 @@ async def test_an_exception_keeps_no_user_of_a_url_and_none_of_the_query():
             await http.post(f"http://u:pw@mock{CHAT}?api-version=2026-01-01-preview&k=0123456789abcdef")
     message = json.loads((await recorder.records())[0].error)["error"]["message"]
     assert message == f"no way to http://{REMOVED}@mock{CHAT}?api-version=2026-01-01-preview&k={REMOVED}"
+
+
+async def test_a_wrapped_conversation_stays_as_it_was_and_the_settings_beside_it_do_not():
+    recorder, rng = Recorder(), random.Random(0)
+    secret = new_marker(rng)[0]
+    wrapped = {"contents": [{"parts": [{"text": secret}]}], "labels": {"key": secret}}
+    sent = {"path": "/v1internal:generateContent", "body": {"request": wrapped}}
+    await exchange(recorder, rng, header("x-goog-api-key")(secret), sent)
+    (record,) = await recorder.records()
+    assert json.loads(record.request)["request"] == wrapped | {"labels": {"key": REMOVED}}

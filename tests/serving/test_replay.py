@@ -10,6 +10,7 @@ from asgi_recorder._cli.comparison import differences
 from asgi_recorder._serving.replay import destination
 from tests.cli.conftest import cli, no_default_service  # noqa: F401
 from tests.cli.support import SAMPLE, terminal
+from tests.support.apis import STREAMS, compact
 from tests.support.asgi import CHAT, call, chat_reply, chat_stream, get, host, question, read_request, recorded
 from tests.support.servers import free_port, serve
 
@@ -182,3 +183,30 @@ def test_differences_add_up_to_both_texts():
         texts = ["".join(chance.choices(["a ", "b", "\n", "你", ". ", "😀"], k=size)) for _ in range(2)]
         pairs = differences(*texts)
         assert ["".join(pair[side] for pair in pairs) for side in (0, 1)] == texts
+
+
+@pytest.mark.parametrize("stream", STREAMS.values(), ids=STREAMS)
+def test_a_stream_of_any_api_is_replayed_and_compared(replay, recording, stream):
+    def reply(*texts):
+        return host(*stream.chunks(*texts), content_type=stream.content_type)
+
+    file = recording(compact(stream.request), reply=reply("a", "b"), target=stream.target, include=["*"])
+    for texts, outcome in ((["ab"], "same"), (["a", "c"], "different")):
+        with serve(target := Target(reply(*texts))) as url:
+            assert [line["outcome"] for line in replay(file, "--to", url).lines] == [outcome]
+        ((scope, body),) = target.seen
+        assert (f"{scope['path']}?{scope['query_string'].decode()}".rstrip("?"), body) == (
+            stream.target,
+            compact(stream.request),
+        )
+
+
+def test_a_signed_call_is_sent_only_with_a_key_and_its_model_is_set_in_the_path(replay, recording):
+    stream, signature = STREAMS["Converse"], {"authorization": "AWS4-HMAC-SHA256 Credential=A/1, Signature=abc"}
+    file = recording(compact(stream.request), target=stream.target, headers=signature)
+    with serve(target := Target()) as url:
+        (line,) = replay(file, "--to", url).lines
+        assert line["outcome"] == "refused" and "AWS signature" in line["note"] and not target.seen
+        replay(file, "--to", url, "-H", "Authorization: Bearer k", "--model", "arn:aws:1:profile/nova")
+    ((scope, body),) = target.seen
+    assert (scope["raw_path"], body) == (b"/model/arn:aws:1:profile%2Fnova/converse-stream", compact(stream.request))
