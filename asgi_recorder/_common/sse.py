@@ -41,7 +41,10 @@ class Lines:
             chunk = chunk.removeprefix(b"\n")
         if 13 in chunk:
             self._after_cr = chunk[-1] == 13
-            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            # A search for one byte is several times as fast, and serves where every line ends in CRLF.
+            bare = chunk.replace(b"\r", b"")
+            is_crlf = bare.replace(b"\n", b"\r\n") == chunk
+            chunk = bare if is_crlf else chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         if self.skipping:
             _, ended, chunk = chunk.partition(b"\n")
             self.skipping = not ended

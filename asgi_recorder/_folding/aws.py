@@ -80,7 +80,7 @@ class AwsFolder(RunFolder):
             if len(head) < LONG_LINE:
                 self._chunk_head = head + start
             with suppress(binascii.Error):
-                self._read_event(_from_base64(payload, len(start)))
+                self._read_event(binascii.a2b_base64(payload[len(start) :].partition(b'"')[0], strict_mode=True))
                 return
         if decoded := _decoded(jsonlib.loads_object(payload).get("bytes")):
             self._read_event(decoded)
@@ -91,12 +91,12 @@ class AwsFolder(RunFolder):
         """Chunks are decoded first, so that their events can take the fast path."""
         if not frames or self.read_frame(frames[0]) or not (head := self._chunk_head):
             return self.read_frames(frames[1:])
-        size, events = len(head), []
+        events, size, decode = [], len(head), binascii.a2b_base64
         with suppress(binascii.Error):
             for frame in frames[1:]:
-                if not frame.startswith(head):
+                if frame[:size] != head:
                     break
-                events.append(_from_base64(frame, size))
+                events.append(decode(frame[size:].partition(b'"')[0], strict_mode=True))
         self._is_decoded = True
         self.read_frames(events)
         self._is_decoded = False
@@ -123,11 +123,6 @@ class AwsFolder(RunFolder):
         elif not self.fits(length):
             self._to_skip = length - len(self._held)
             self._held.clear()
-
-
-def _from_base64(data: bytes, start: int) -> bytes:
-    """Up to the next quote."""
-    return binascii.a2b_base64(data[start : data.find(b'"', start)], strict_mode=True)
 
 
 def _decoded(text: object) -> bytes:

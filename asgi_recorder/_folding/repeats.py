@@ -12,6 +12,8 @@ run and folded as usual, which gives the latest values.
 import re
 from abc import abstractmethod
 from collections.abc import Iterator
+from itertools import repeat, takewhile
+from operator import itemgetter
 
 import orjson
 
@@ -78,12 +80,12 @@ def read_run(frames: list[bytes], start: int, key: str, fold: Fold) -> tuple[int
         return 0, ""
 
 
-def _between(frames: list[bytes], start: int, head: bytes, tail: bytes) -> Iterator[bytes]:
+def _between(frames: list[bytes], start: int, head: bytes, tail: bytes, longest: int = LONG_LINE) -> Iterator[bytes]:
     around = len(head) + len(tail)
     for position in range(start, len(frames)):
         frame = frames[position]
         piece = frame.removeprefix(head).removesuffix(tail)
-        if not len(piece) + around == len(frame) <= LONG_LINE:
+        if not len(piece) + around == len(frame) <= longest:
             break
         yield piece
 
@@ -113,19 +115,12 @@ def _between_counters(
         first, middle, last = head, tail[: found.start(1)], tail[found.end(1) :]
     else:
         return []
-    is_text_first = found.string is tail
-    around, form = len(first) + len(last), found[1].translate(None, _DIGITS)
-    pieces: list[bytes] = []
-    latest = None
-    for position in range(start, len(frames)):
-        frame = frames[position]
-        inner = frame.removeprefix(first).removesuffix(last)
-        piece, has_middle, counts = inner.partition(middle)
-        if not is_text_first:
-            piece, counts = counts, piece
-        if not has_middle or len(inner) + around != len(frame) or len(piece) > LONG_LINE:
-            break
-        if counts != latest and (latest := counts).translate(None, _DIGITS) != form:
-            break
-        pieces.append(piece)
-    return pieces
+    inner = _between(frames, start, first, last, _LONGEST_FRAME)
+    parted = list(takewhile(itemgetter(1), map(bytes.partition, inner, repeat(middle))))
+    before, _, after = zip(*parted, strict=True) if parted else ((), (), ())
+    pieces, counts = (before, after) if found.string is tail else (after, before)
+    form = found[1].translate(None, _DIGITS)
+    # All at once, since nearly always all of them are alike.
+    if b"\0".join(counts).translate(None, _DIGITS) != b"\0".join([form] * len(counts)):
+        return []
+    return list(pieces) if max(map(len, pieces), default=0) <= LONG_LINE else []

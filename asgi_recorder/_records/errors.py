@@ -56,6 +56,8 @@ def type_and_code(error: bytes) -> dict[str, Any]:
     outer = jsonlib.loads_object(error)
     outer = outer["response"] if isinstance(outer.get("response"), dict) else outer
     inner = outer["error"] if isinstance(outer.get("error"), dict) else outer
+    if "type" not in inner and "code" in inner and isinstance(inner.get("status"), str):  # as Google gives it
+        inner = inner | {"type": inner["status"]}
     return {name: inner[name] for name in ("type", "code") if _is_code(inner.get(name))}
 
 

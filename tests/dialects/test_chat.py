@@ -3,6 +3,7 @@ import json
 import pytest
 
 from asgi_recorder._dialects import dialect_named, facts
+from asgi_recorder._dialects.base import Facts
 from tests.dialects.streams import DONE, call, chunk, deltas, fold, message, sse, text
 
 USAGE = {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5}
@@ -35,7 +36,7 @@ def test_an_abandoned_stream_keeps_its_text_and_has_no_usage():
     folder = fold("chat", sse(*map(text, "abc")))
     assert folder.reply()["choices"][0]["message"]["content"] == "abc"
     assert not folder.signals.closed
-    assert facts(dialect_named("chat"), folder.reply()) == ("m", None, None)
+    assert facts(dialect_named("chat"), folder.reply()) == Facts("m")
 
 
 def test_choices_are_folded_apart():
@@ -250,7 +251,8 @@ def test_llama_cpps_own_completions_are_folded():
     folder = fold("completions", sse(*({"content": piece, "tokens": [1], "stop": False} for piece in "ab"), last))
     assert folder.reply() == {**last, "content": "ab", "tokens": [1, 1]}
     assert folder.signals.closed
-    assert facts(dialect_named("completions"), folder.reply()) == (None, {"input_tokens": 3, "output_tokens": 2}, "eos")
+    found = facts(dialect_named("completions"), folder.reply())
+    assert (found.model, found.usage, found.finish_reason) == (None, {"input_tokens": 3, "output_tokens": 2}, "eos")
 
 
 @pytest.mark.parametrize(

@@ -84,3 +84,10 @@ async def test_a_history_in_either_spelling_gives_turns(spell):
     assert [turn["role"] for turn in to_plain(turns)] == ["system", "user", "assistant", "tool", "assistant"]
     assert isinstance(result := turns[3].parts[0], ToolResult) and (result.name, result.is_error) == ("f", True)
     assert [(call.name, call.arguments) for call in replied(record, ToolCall)] == [("g", "{}")]
+
+
+async def test_without_bodies_an_error_keeps_its_status_as_its_type():
+    error = {"error": {"code": 429, "message": "Quota of ada", "status": "RESOURCE_EXHAUSTED"}}
+    options = {"record_bodies": False}
+    record = await record_of(f"{GEMINI}:generateContent", ASK_GEMINI, error, status=429, options=options)
+    assert json.loads(record.error) == {"error": {"type": "RESOURCE_EXHAUSTED", "code": 429}}

@@ -70,7 +70,7 @@ def test_unknown_and_cut_off_frames_survive_beside_the_reply():
 
 
 def test_a_stream_of_no_known_shape_is_its_text():
-    data = 'event: token\ndata: a\ndata: é\n\ndata: {"candidates": []}\n\n'
+    data = 'event: token\ndata: a\ndata: é\n\ndata: {"answers": []}\n\n'
     assert fold("chat", data.encode()).reply() == data
 
 

@@ -73,6 +73,7 @@ def core(_):
         ("redis", lambda: Recorder(redis_url="unix:///nonexistent")),
         ("prometheus", lambda: Recorder(metrics=True)),
         ("otel", lambda: Recorder(otel=True)),
+        ("cost", lambda: Recorder(cost=True)),
     ]
     for extra, attempt in attempts:
         try:
@@ -134,8 +135,19 @@ def otel(_):
     assert not any(recorder._faults.counts.values())
 
 
+def cost(_):
+    async def priced(scope, receive, send):
+        reply = {"model": "gpt-4o", "choices": [], "usage": {"prompt_tokens": 1000, "completion_tokens": 10}}
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        await send({"type": "http.response.body", "body": json.dumps(reply).encode()})
+
+    recorder = Recorder(cost=True)
+    asyncio.run(call(RecorderMiddleware(priced, recorder=recorder), "POST", "/v1/chat/completions"))
+    assert 0 < asyncio.run(recorder.records())[0].cost < 1
+
+
 def everything(given):
-    for use in (client, cli, engine, redis, prometheus, otel):
+    for use in (client, cli, engine, redis, prometheus, otel, cost):
         use(given)
 
 
