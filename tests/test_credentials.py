@@ -131,8 +131,8 @@ async def exchange(recorder, rng, *parts):
 
 async def plant_in_every_place(recorder, seed):
     rng, markers = random.Random(seed), []
-    pairs = [(carrier, echo) for carrier in CARRIERS for echo in ECHOES]
-    for carrier, echo in pairs[seed % 3 :: 3]:
+    pairs = [(carrier, echo) for n, carrier in enumerate(CARRIERS) for echo in ECHOES[(n + seed) % 3 :: 3]]
+    for carrier, echo in pairs:
         secret, marker = new_marker(rng)
         markers.append(marker)
         await exchange(recorder, rng, carrier(secret), echo(secret))
