@@ -3,10 +3,12 @@
 import os
 import signal
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import click
 
+from asgi_recorder._cli.conversations import conversations, diff
 from asgi_recorder._cli.output import say
 from asgi_recorder._cli.proxy import proxy
 from asgi_recorder._cli.reading import export, list_records, show, stats
@@ -18,14 +20,17 @@ from asgi_recorder.client import ClientError
 class _Group(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """A command's options may also stand before its name."""
-        options = [item for command in self.commands.values() for item in command.params]
-        valued = {name for item in options if isinstance(item, click.Option) and not item.is_flag for name in item.opts}
         index = 0
         while index < len(args) and args[index].startswith("-"):
-            index += 2 if args[index] in valued else 1
+            index += 2 if self._takes_value(*args[index : index + 2]) else 1
         if index < len(args):
             args = [args[index], *args[:index], *args[index + 1 :]]
         return super().parse_args(ctx, args or ["--help"])
+
+    def _takes_value(self, name: str, following: str = "") -> bool:
+        """An option may have a value in one command and none in another. A command that follows it decides."""
+        own = _options_named(name, [self.commands[following]]) if following in self.commands else []
+        return any(not option.is_flag for option in own or _options_named(name, self.commands.values()))
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
@@ -43,9 +48,14 @@ class _Group(click.Group):
         return result
 
 
+def _options_named(name: str, commands: Iterable[click.Command]) -> list[click.Option]:
+    options = [item for command in commands for item in command.params if isinstance(item, click.Option)]
+    return [option for option in options if name in option.opts]
+
+
 @click.group(
     cls=_Group,
-    commands=[list_records, show, tail, stats, export, replay, proxy],
+    commands=[list_records, show, conversations, diff, tail, stats, export, replay, proxy],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="asgi-recorder")

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from asgi_recorder._cli.source import Source
+from asgi_recorder._cli.file_source import FileSource
+from asgi_recorder._cli.source import ServiceSource
 from asgi_recorder._dialects import api_names
 from asgi_recorder._records.filters import BadParameter, Filter
 from asgi_recorder._records.record import DIRECTIONS, STATES
@@ -23,6 +24,8 @@ _FILTERS = {
     "since": ("TIME", "Only since an age such as 15m, an ISO 8601 time or Unix seconds."),
     "annotation": ("KEY=VALUE", "Only with this annotation."),
     "id": ("ID", "Only this record: its id, an end of that, or last."),
+    "conversation": ("ID", "Only the conversation of this record: its id, an end of that, or last."),
+    "run_id": ("ID", "Only from this run."),
     "correlation_id": ("ID", "Only with this X-Correlation-ID or X-Request-ID."),
     "trace_id": ("ID", "Only from this trace."),
     "instance": ("HOST:PID", "Only from this process."),
@@ -67,7 +70,7 @@ def with_source(files: bool = True, filters: bool = True, model_flag: str = "--m
             except BadParameter as error:
                 flag = flags.get(error.name, ("--annotation",))[0]
                 raise click.UsageError(f"{flag}{str(error).removeprefix(error.name)}.") from None
-            source = Source(url, token, paths, parameters)
+            source = FileSource(paths, parameters) if paths else ServiceSource(url, token, parameters)
             click.get_current_context().call_on_close(source.close)
             return command(source, **rest)
 

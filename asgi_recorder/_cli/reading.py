@@ -9,7 +9,8 @@ from pathlib import Path
 
 import click
 
-from asgi_recorder._cli import views
+from asgi_recorder._cli import conversation_views, views
+from asgi_recorder._cli.file_source import FileSource
 from asgi_recorder._cli.options import json_option, with_source
 from asgi_recorder._cli.output import console, say, wants_json, write_json
 from asgi_recorder._cli.source import Source
@@ -39,17 +40,23 @@ def list_records(source: Source, as_json: bool | None) -> None:
 @click.command()
 @with_source(filters=False)
 @click.argument("id")
+@click.option("--conversation", "is_whole", is_flag=True, help="Show its whole conversation, each turn once.")
 @json_option
-def show(source: Source, id: str, as_json: bool | None) -> None:
-    """Show one exchange as a conversation.
+def show(source: Source, id: str, is_whole: bool, as_json: bool | None) -> None:
+    """Show one exchange, or its whole conversation.
 
     ID is a record's id, an end of it that no other has, or `last`.
     """
-    record = source.record(id)
-    if wants_json(as_json):
-        write_json(record.to_dict())
+    if is_whole:
+        conversation = source.conversation(source.whole_id(id))
+        if wants_json(as_json):
+            write_json(conversation)
+        else:
+            conversation_views.print_conversation(console(), conversation)
+    elif wants_json(as_json):
+        write_json(source.record(id).to_dict())
     else:
-        views.print_record(console(), record)
+        views.print_record(console(), source.record(id))
 
 
 @click.command()
@@ -74,7 +81,10 @@ def stats(source: Source, as_json: bool | None) -> None:
 @click.option("--base-url", metavar="URL", help="The service's address in HAR and curl.  [default: that of --url]")
 @click.option("--json", "as_json", is_flag=True, hidden=True)
 def export(source: Source, format: str | None, output: str | None, base_url: str | None, as_json: bool) -> None:
-    """Write records as JSON lines, HAR, Markdown or curl commands."""
+    """Write records as JSON lines, HAR, Markdown, HTML or curl commands.
+
+    HTML, and Markdown with --conversation, have each turn of a conversation once.
+    """
     if base_url and not is_base_url(base_url):
         raise click.UsageError("--base-url must be an http or https URL with no user, query or fragment.")
     by_extension = {f".{kind.extension}": name for name, kind in FORMATS.items() if not as_json}
@@ -84,7 +94,7 @@ def export(source: Source, format: str | None, output: str | None, base_url: str
         try:
             _save(pieces, Path(output))
         except OSError as error:
-            is_input = error.filename in source.paths
+            is_input = isinstance(source, FileSource) and error.filename in source.paths
             raise click.ClickException(f"{error.filename if is_input else output}: {error.strerror}.") from None
     elif sys.stdout.isatty():
         for text in codecs.iterdecode(pieces, "utf-8", "replace"):

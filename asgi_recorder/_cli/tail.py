@@ -14,7 +14,7 @@ from rich.text import Text
 
 from asgi_recorder._cli.options import json_option, with_source
 from asgi_recorder._cli.output import console, say, wants_json, write_json
-from asgi_recorder._cli.source import Source
+from asgi_recorder._cli.source import ServiceSource
 from asgi_recorder._cli.views import record_row, tail_layout
 from asgi_recorder._dialects import turns
 from asgi_recorder._exports.figures import counted
@@ -31,12 +31,13 @@ _MAX_UNDER_WAY = 10_000
 @click.option("--include-existing", is_flag=True, help="Begin with the records that are there already.")
 @click.option("--live", is_flag=True, help="Also show requests as they start, and text as it is generated.")
 @json_option
-def tail(source: Source, include_existing: bool, live: bool, as_json: bool | None) -> None:
+def tail(source: ServiceSource, include_existing: bool, live: bool, as_json: bool | None) -> None:
     """Follow records as they finish, until Ctrl-C.
 
     It reconnects by itself, and says when it has missed any. --limit N begins with the newest N.
     """
     include_existing = include_existing or any(name == "limit" for name, _ in source.parameters)
+    source.complete_conversation_ids(must_exist=True)
     view = _Lines() if wants_json(as_json) else _Screen(console())
     _exit_when_pipe_closes()
     was_lost = False

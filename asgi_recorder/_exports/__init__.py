@@ -3,8 +3,20 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from asgi_recorder._exports import curl, har, jsonl, markdown
+from asgi_recorder._exports import curl, har, html, jsonl, markdown
+from asgi_recorder._exports.conversation import Json, Outline
+from asgi_recorder._records.filters import Filter
 from asgi_recorder._records.record import Stored
+
+
+class Document(NamedTuple):
+    """How a format writes a conversation, each turn once."""
+
+    opening: Callable[[Outline], bytes]
+    exchange: Callable[[Outline, Json], bytes]
+    """Takes an exchange of the conversation's JSON, with its `turns`."""
+    is_default: bool = False
+    """Whether the format writes conversations also when none is asked for by its id."""
 
 
 class Format(NamedTuple):
@@ -15,17 +27,41 @@ class Format(NamedTuple):
     separator: bytes = b""
     head: bytes = b""
     tail: bytes = b""
+    document: Document | None = None
+
+    def document_for(self, filter: Filter) -> Document | None:
+        """`None` if each record is to be written whole."""
+        if self.document and (self.document.is_default or filter.conversations):
+            return self.document
+        return None
 
     def write(self, records: Iterable[Stored], base_url: str) -> Iterator[bytes]:
+        return self.join(self.entry(stored, base_url) for stored in records)
+
+    def join(self, entries: Iterable[bytes]) -> Iterator[bytes]:
         yield self.head
-        for number, stored in enumerate(records):
-            yield (self.separator if number else b"") + self.entry(stored, base_url)
+        for number, entry in enumerate(entries):
+            yield self.separator + entry if number else entry
         yield self.tail
 
 
 FORMATS = {
     "jsonl": Format("application/x-ndjson", "jsonl", lambda stored, _: jsonl.line(stored)),
     "har": Format("application/json", "har", har.entry, b",\n", har.HEAD, har.TAIL),
-    "markdown": Format("text/markdown; charset=utf-8", "md", markdown.section, b"\n"),
+    "markdown": Format(
+        "text/markdown; charset=utf-8",
+        "md",
+        markdown.section,
+        separator=b"\n",
+        document=Document(markdown.opening, markdown.exchange),
+    ),
+    "html": Format(
+        "text/html; charset=utf-8",
+        "html",
+        html.section,
+        head=html.HEAD,
+        tail=html.TAIL,
+        document=Document(html.opening, html.exchange, is_default=True),
+    ),
     "curl": Format("text/plain; charset=utf-8", "sh", curl.command, b"\n"),
 }

@@ -13,26 +13,32 @@ Marked = list[tuple[str, bool]]
 def differences(before: str, after: str) -> list[tuple[str, str]]:
     """Both texts as pairs of stretches. Those of a pair are equal, or one replaces the other."""
     old, new = _WORD.findall(before), _WORD.findall(after)
-    start = _common(old, new)
-    end = _common(old[start:][::-1], new[start:][::-1])
-    middles = old[start : len(old) - end], new[start : len(new) - end]
-    pairs = [middles]
-    if max(map(len, middles)) <= _MAX_WORDS:
-        steps = difflib.SequenceMatcher(None, *middles, autojunk=False).get_opcodes()
-        pairs = [(middles[0][a:b], middles[1][c:d]) for _, a, b, c, d in steps]
-    pairs = [(old[:start], new[:start]), *pairs, (old[len(old) - end :], new[len(new) - end :])]
-    return [("".join(left), "".join(right)) for left, right in pairs if left or right]
+    same_at_start = _common_length(old, new)
+    same_at_end = _common_length(old[same_at_start:][::-1], new[same_at_start:][::-1])
+    start, end = old[:same_at_start], old[len(old) - same_at_end :]
+    old, new = old[same_at_start : len(old) - same_at_end], new[same_at_start : len(new) - same_at_end]
+    middle = [(old, new)]
+    if max(len(old), len(new)) <= _MAX_WORDS:
+        steps = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+        middle = [(old[old_from:old_to], new[new_from:new_to]) for _, old_from, old_to, new_from, new_to in steps]
+    return [("".join(left), "".join(right)) for left, right in [(start, start), *middle, (end, end)] if left or right]
 
 
 def marked_excerpts(before: str, after: str) -> tuple[Marked, Marked]:
     """Of two excerpts from around a difference. That one is cut off sooner than the other is no second difference."""
     pairs = differences(before, after)
     marks = [old != new for old, new in pairs]
-    if sum(marks) > 1 and max(pairs[-1], key=len).startswith(min(pairs[-1], key=len)):
-        marks[-1] = False
-    old, new = ([(pair[side], mark) for pair, mark in zip(pairs, marks, strict=True)] for side in (0, 1))
-    return old, new
+    if sum(marks) > 1:
+        shorter, longer = sorted(pairs[-1], key=len)
+        marks[-1] = not longer.startswith(shorter)
+    return (
+        [(old, mark) for (old, _), mark in zip(pairs, marks, strict=True)],
+        [(new, mark) for (_, new), mark in zip(pairs, marks, strict=True)],
+    )
 
 
-def _common(old: list[str], new: list[str]) -> int:
-    return next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
+def _common_length(old: list[str], new: list[str]) -> int:
+    for position, (one, other) in enumerate(zip(old, new, strict=False)):
+        if one != other:
+            return position
+    return min(len(old), len(new))

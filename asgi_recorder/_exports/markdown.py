@@ -1,8 +1,9 @@
-"""An exchange as Markdown, for an issue or a note. Recorded text stands only inside code, where it cannot be markup."""
+"""An exchange or a conversation as Markdown. Recorded text stands only inside code, where it cannot be markup."""
 
 import re
 
-from asgi_recorder._exports.figures import overview
+from asgi_recorder._exports.conversation import Json, Outline
+from asgi_recorder._exports.figures import Facts, overview
 from asgi_recorder._exports.printable import one_line, printable
 from asgi_recorder._exports.transcript import Section, transcript
 from asgi_recorder._records.record import Stored
@@ -13,25 +14,49 @@ _PLAIN_WORDS = re.compile(r"[a-z]+(?: [a-z0-9]+){0,2}")
 
 def section(stored: Stored, base_url: str) -> bytes:
     record = stored.to_record()
-    facts = "\n".join(f"- {name}: {_span(value)}" for name, value in overview(record))
-    blocks = [f"## Exchange {_span(record.id)}", facts]
+    blocks = [f"## Exchange {_span(record.id)}", _facts(overview(record))]
     for heading, parts in zip(("Request", "Reply"), transcript(record), strict=True):
         if parts:
             blocks += [f"### {heading}", *map(_part, parts)]
+    return _document(blocks)
+
+
+def opening(outline: Outline) -> bytes:
+    return _document([f"# Conversation {_span(outline.id)}", _facts(outline.facts() + outline.problems_in_words())])
+
+
+def exchange(outline: Outline, json: Json) -> bytes:
+    entry = outline.entry(json)
+    blocks = [f"## Exchange {entry.number} {_span(entry.id)}", _facts(entry.facts)]
+    if entry.difference:
+        before, after = ("".join(text for text, _ in side) for side in entry.difference)
+        blocks.append(_code(f"- {before}\n+ {after}", "diff"))
+    return _document([*blocks, *map(_part, entry.sections)])
+
+
+def _document(blocks: list[str]) -> bytes:
     return ("\n\n".join(blocks) + "\n").encode()
+
+
+def _facts(facts: Facts) -> str:
+    return "\n".join(f"- {name}: {_span(value)}" for name, value in facts)
 
 
 def _part(part: Section) -> str:
     role = part.role.capitalize() if _PLAIN_WORDS.fullmatch(part.role) else _span(part.role)
     detail = f" {_span(part.detail)}" if part.detail else ""
-    text = printable(part.text)
+    return f"**{role}**{detail}\n\n{_code(printable(part.text), 'json' if part.is_json else 'text')}"
+
+
+def _code(text: str, language: str) -> str:
     fence = _fence(text, 3)
-    return f"**{role}**{detail}\n\n{fence}{'json' if part.is_json else 'text'}\n{text}\n{fence}"
+    return f"{fence}{language}\n{text}\n{fence}"
 
 
 def _span(text: str) -> str:
     text = one_line(text) or " "
-    fence, padding = _fence(text, 1), " " * ("`" in text)
+    fence = _fence(text, 1)
+    padding = " " if "`" in text else ""
     return f"{fence}{padding}{text}{padding}{fence}"
 
 

@@ -32,11 +32,21 @@ class Section(NamedTuple):
         return f"{self.role}: {self.detail}" if self.detail else self.role
 
 
+class _InnerText(NamedTuple):
+    """A string in a tool's JSON."""
+
+    key: str
+    """The last one before it."""
+    text: str
+    start: int
+    end: int
+
+
 def transcript(record: Record) -> tuple[list[Section], list[Section]]:
     """The request with what the host added to it, and the reply with its error."""
     turns = turns_of(record, with_settings=True)
     asked, answered = (
-        [section for turn in turns if turn.source == source for section in _for_reading(turn)]
+        [section for turn in turns if turn.source == source for section in sections_for_reading(turn)]
         for source in ("request", "response")
     )
     if record.response and not any(turn.parts for turn in turns if turn.source == "response" and turn.role != "error"):
@@ -69,18 +79,22 @@ def _speaker(turn: Turn) -> str:
     return role + (f" ({turn.name})" if turn.name else "")
 
 
-def _for_reading(turn: Turn) -> Iterator[Section]:
-    """With what replay does not compare: the files and the like in a tool's JSON as text, and a choice's end."""
+def sections_for_reading(turn: Turn, is_once: bool = False) -> Iterator[Section]:
+    """With what replay does not compare: the files and the like in a tool's JSON as text, and a choice's end.
+
+    With `is_once`, such a text is taken out of the JSON.
+    """
     for section in sections(turn):
-        yield section
-        if section.is_of_tool and section.text.lstrip().startswith(("{", "[")):
-            yield from (Section(section.role, text, f"{key} as text") for key, text in _texts_with_lines(section.text))
+        is_tools_json = section.is_of_tool and section.text.lstrip().startswith(("{", "["))
+        texts = list(_texts_with_lines(section.text)) if is_tools_json else []
+        yield section._replace(text=_without(texts, section.text)) if is_once else section
+        yield from (Section(section.role, one.text, f"{one.key} as text", is_of_tool=True) for one in texts)
     if turn.finish_reason:
         yield Section(_speaker(turn), turn.finish_reason, "finish reason")
 
 
-def _texts_with_lines(json: str) -> Iterator[tuple[str, str]]:
-    """The strings of several lines, each with the last key before it, as far as the text is JSON."""
+def _texts_with_lines(json: str) -> Iterator[_InnerText]:
+    """The strings of several lines, as far as the text is JSON."""
     key, position = "string", 0
     while (position := json.find('"', position)) >= 0 and (found := _STRING.match(json, position)):
         position = found.end()
@@ -89,7 +103,15 @@ def _texts_with_lines(json: str) -> Iterator[tuple[str, str]]:
         elif "\\n" in found[1]:
             with suppress(ValueError):
                 if "\n" in (text := jsonlib.loads(f'"{found[1]}"')).strip():
-                    yield key, text
+                    yield _InnerText(key, text, *found.span(1))
+
+
+def _without(texts: list[_InnerText], json: str) -> str:
+    kept, position = [], 0
+    for text in texts:
+        kept.append(json[position : text.start])
+        position = text.end
+    return "[as text below]".join([*kept, json[position:]])
 
 
 def _sections(role: str, part: Part) -> Iterator[Section]:

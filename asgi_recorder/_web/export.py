@@ -6,34 +6,93 @@ from urllib.parse import urlsplit
 from starlette.requests import Request
 from starlette.types import ASGIApp
 
-from asgi_recorder._exports import FORMATS
+from asgi_recorder._conversations.index import Step
+from asgi_recorder._conversations.views import Exchange
+from asgi_recorder._exports import FORMATS, Document, Format
+from asgi_recorder._exports.conversation import Outline
 from asgi_recorder._exports.resend import DEFAULT_ORIGIN, is_base_url
 from asgi_recorder._query import Query
 from asgi_recorder._records.filters import BadParameter
 from asgi_recorder._records.record import Stored
+from asgi_recorder._store.base import Row
+from asgi_recorder._web.exchanges import write_exchange
 from asgi_recorder._web.readers import Reader
 from asgi_recorder._web.replies import count_headers
 from asgi_recorder._web.streaming import Streamed, Writer
+
+# Were a browser to show a download in place, it would get no script and none of the feed's origin.
+_SANDBOX = {"content-security-policy": "sandbox"}
 
 
 async def export_reply(query: Query, request: Request, reader: Reader) -> ASGIApp:
     if (chosen := FORMATS.get(request.query_params.get("format") or "jsonl")) is None:
         raise BadParameter("format", f"must be one of {', '.join(FORMATS)}")
     base_url, rows = _base_url(request), await query.rows()
-
-    def render(stored: Stored) -> bytes:
-        return chosen.entry(stored, base_url)
+    document = chosen.document_for(query.filter)
 
     async def produce(out: Writer) -> None:
+        export = _Export(query, out, chosen, base_url)
         await out.write(chosen.head)
-        separator = b""
-        for row in rows:
-            if await out.write_record(separator, partial(query.view, row.key), render, (chosen, base_url)):
-                separator = chosen.separator
+        if document:
+            await export.write_by_conversation(rows, document)
+        else:
+            for row in rows:
+                await export.write_whole(row)
         await out.write(chosen.tail)
 
-    headers = {"content-disposition": f'attachment; filename="records.{chosen.extension}"', **count_headers(len(rows))}
-    return Streamed(reader, produce, chosen.content_type, headers)
+    name = "conversation" if query.filter.conversations else "records"
+    headers = {"content-disposition": f'attachment; filename="{name}.{chosen.extension}"'}
+    return Streamed(reader, produce, chosen.content_type, headers | _SANDBOX | count_headers(len(rows)))
+
+
+class _Export:
+    """A record that is evicted while the export is sent is left out."""
+
+    def __init__(self, query: Query, out: Writer, format: Format, base_url: str) -> None:
+        self._query, self._out, self._format, self._base_url = query, out, format, base_url
+        self._separator = b""
+
+    async def write_whole(self, row: Row) -> None:
+        def render(stored: Stored) -> bytes:
+            return self._format.entry(stored, self._base_url)
+
+        view = partial(self._query.view, row.key)
+        if await self._out.write_record(self._separator, view, render, (self._format, self._base_url)):
+            self._separator = self._format.separator
+
+    async def write_by_conversation(self, rows: list[Row], document: Document) -> None:
+        """An exchange in flight that continues a stored one is left out, as it is from the conversation's JSON."""
+        query, wanted = self._query, {row.id for row in rows}
+        await query.linked.update()
+        done: set[str] = set()
+        for row in rows:
+            if row.id in done:
+                continue
+            steps = await query.linked.conversation(row.id)
+            done.update(step.id for step in steps)
+            if len(steps) > 1:
+                await self._write_conversation(steps, wanted, document)
+            elif steps or not await query.conversation(row.id):
+                await self.write_whole(row)
+
+    async def _write_conversation(self, steps: list[Step], wanted: set[str], document: Document) -> None:
+        query = self._query
+        if not (totals := await query.linked.totals(steps, query.pace)):
+            return
+        outline = Outline(totals)
+        for step in steps:
+            await query.pace.yield_if_due()
+            if exchange := await query.linked.exchange_json(step):
+                outline.add(exchange, is_shown=step.id in wanted)
+        await self._out.write(self._separator + document.opening(outline))
+        self._separator = self._format.separator
+
+        def render(exchange: Exchange) -> bytes:
+            return document.exchange(outline, exchange.to_json(with_turns=True))
+
+        for step in steps:
+            if step.id in wanted and step.id in outline.numbers:
+                await write_exchange(query, self._out, self._separator, step, render)
 
 
 def _base_url(request: Request) -> str:

@@ -36,6 +36,8 @@ class Filters(TypedDict, total=False):
     instance: str | list[str] | None
     correlation_id: str | list[str] | None
     trace_id: str | list[str] | None
+    conversation: str | list[str] | None
+    run_id: str | list[str] | None
     annotation: dict[str, Any] | None
     status: int | str | list[int | str] | None
     q: str | list[str] | None
@@ -48,6 +50,16 @@ def parameters(filters: Any) -> Parameters:
     found = as_parameters(filters)
     Filter.parse(found)
     return found
+
+
+def checked_id(id: str) -> str:
+    if not id.strip("./"):
+        raise ValueError("id is empty")
+    return id
+
+
+def segment(id: str) -> str:
+    return quote(checked_id(id), safe="")
 
 
 class Service:
@@ -93,7 +105,7 @@ class Service:
         return self.url().removesuffix(FEED_PATH) if self.url().endswith(FEED_PATH) else self.origin
 
     def url(self, route: str = "") -> str:
-        return f"{self.candidates[0].rstrip('/')}/{quote(route, safe='')}" if route else self.candidates[0]
+        return f"{self.candidates[0].rstrip('/')}/{route}" if route else self.candidates[0]
 
     @contextmanager
     def reaching(self) -> Iterator[None]:
@@ -108,10 +120,9 @@ class Service:
         status = response.status_code
         if status == 200:
             return
-        is_ours = isinstance(error := jsonlib.loads_object(body).get("error"), dict) and error.get("code") == status
         if response.is_redirect:
             message = f"{self.url()} redirects to {explanation(response.headers.get('location', '').encode())}."
-        elif status == 404 and not (is_ours and "No record" in explanation(body)):
+        elif status == 404 and not _is_about_a_record(body):
             message = f"There is no recorder's feed at {self.url()} (404)."
         else:
             message = f"{self.origin} answered {status}: {explanation(body) or response.reason_phrase}"
@@ -132,5 +143,18 @@ class Service:
         except NotARecord as error:
             raise self.not_a_feed() from error
 
+    def conversations(self, value: list[Any]) -> list[dict[str, Any]]:
+        if not all(isinstance(item, dict) and {"id", "count"} <= item.keys() for item in value):
+            raise self.not_a_feed()
+        return value
+
     def not_a_feed(self) -> ClientError:
         return ClientError(f"What answers at {self.url()} is not a recorder's feed.")
+
+
+def _is_about_a_record(body: bytes) -> bool:
+    """Whether a 404 is the feed's own, for an id in the path or in a parameter."""
+    error = jsonlib.loads_object(body).get("error")
+    if not isinstance(error, dict) or error.get("code") != 404:
+        return False
+    return "No record" in explanation(body) or error.get("param") == "against"

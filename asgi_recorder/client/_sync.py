@@ -10,7 +10,7 @@ import httpx2
 from asgi_recorder._records.record import Record
 from asgi_recorder.client._errors import ClientError
 from asgi_recorder.client._follower import Follower, Notice, OnGap, log_gap
-from asgi_recorder.client._service import PROBE, Filters, Parameters, Service, parameters
+from asgi_recorder.client._service import PROBE, Filters, Parameters, Service, checked_id, parameters, segment
 
 
 class Client:
@@ -50,14 +50,28 @@ class Client:
 
     def record(self, id: str) -> Record:
         """One record. Once it is evicted, this raises `ClientError` with the status 404."""
-        if not id.strip("./"):
-            raise ValueError("id is empty")
-        return self._service.records(self._get(id, [], dict))[0]
+        return self._service.records(self._get(segment(id), [], dict))[0]
 
     def stats(self, **filters: Unpack[Filters]) -> dict[str, Any]:
         """The JSON of the feed's `stats` route."""
         stats: dict[str, Any] = self._get("stats", parameters(filters), dict)
         return stats
+
+    def conversations(self, **filters: Unpack[Filters]) -> list[dict[str, Any]]:
+        """The totals of each conversation in which any exchange matches, oldest first."""
+        return self._service.conversations(self._get("conversations", parameters(filters), list))
+
+    def conversation(self, id: str, *, turns: bool = False) -> dict[str, Any]:
+        """The conversation of any exchange, with its `exchanges`. With `turns`, each has those that are new in it."""
+        query = [("turns", "true")] if turns else []
+        found: dict[str, Any] = self._get(f"conversations/{segment(id)}", query, dict)
+        return found
+
+    def changes(self, id: str, other: str | None = None) -> dict[str, Any]:
+        """How an exchange's prompt differs from that of the one it continues, or of `other`, and how the cache did."""
+        query = [] if other is None else [("against", checked_id(other))]
+        found: dict[str, Any] = self._get(f"{segment(id)}/changes", query, dict)
+        return found
 
     def follow(
         self, *, include_existing: bool = False, on_gap: OnGap = log_gap, **filters: Unpack[Filters]

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from asgi_recorder._cli import files
+from asgi_recorder._exports import FORMATS
 from asgi_recorder._records.importers import read_record
 from tests.cli.support import COMMAND, SAMPLE
 
@@ -135,8 +136,9 @@ def test_field_of_any_type_never_gives_a_traceback(cli, tmp_path):
     )
     values = [VALUES[0] | {"id": str(n), chance.choice(list(VALUES[0])): chance.choice(odd)} for n in range(800)]
     (tmp_path / "f").write_text("\n".join(map(json.dumps, values)))
-    formats = [("export", "--format", format) for format in ("jsonl", "har", "markdown", "curl")]
-    for command in (("list", "--text"), ("stats", "--text"), ("show", "last", "--text"), *formats):
+    formats = [("export", "--format", format) for format in FORMATS]
+    views = ("list", "stats", "show last", "conversations", "show last --conversation", "diff last")
+    for command in (*([*view.split(), "--text"] for view in views), *formats):
         result = cli(*command, "--file", tmp_path / "f")
         assert result.code == 0 and result.out
 

@@ -17,6 +17,7 @@ from asgi_recorder.client import AsyncClient, Client, ClientError, _follower
 from asgi_recorder.client._service import Service
 from tests.support.asgi import call, frame, host, question, recorded, text_of
 from tests.support.parts import ROOT
+from tests.support.runs import agent_run, play, provider
 from tests.support.servers import free_port, serve
 
 
@@ -64,6 +65,35 @@ async def kit(request):
 async def send(app, *models):
     for model in models:
         await call(app, body=question(model=model))
+
+
+async def test_conversations_and_changes(kit):
+    recorder, app = recorded(provider)
+    for seed, turns in enumerate((3, 2)):
+        await play(app, agent_run(seed, turns, size=0.02, misses={2}), {"x-session-id": f"run-{seed}"})
+    ids = [record.id for record in await recorder.records()]
+    run_id = (await recorder.records())[-1].run_id
+    with serve(app, lifespan="off") as url:
+        client = await kit.client(url)
+        assert [(one["id"], one["count"]) for one in await done(client.conversations())] == [(ids[0], 3), (ids[3], 2)]
+        assert [one["id"] for one in await done(client.conversations(run_id=run_id))] == [ids[3]]
+        assert [record.id for record in await done(client.records(conversation=ids[1]))] == ids[:3]
+        assert [record.id for record in await done(client.records(run_id=run_id))] == ids[3:]
+
+        exchanges = (await done(client.conversation(ids[2])))["exchanges"]
+        assert [(one["id"], "turns" in one) for one in exchanges] == [(id, False) for id in ids[:3]]
+        exchanges = (await done(client.conversation(ids[2], turns=True)))["exchanges"]
+        assert [turn["role"] for turn in exchanges[1]["turns"]] == ["tool", "assistant"]
+
+        changes = await done(client.changes(ids[2]))
+        assert (changes["previous_id"], changes["change"]["part"]) == (ids[1], "system")
+        assert (await done(client.changes(ids[2], ids[0])))["previous_id"] == ids[0]
+        for ask in (client.conversation, client.changes, lambda id: client.changes(ids[0], id)):
+            with pytest.raises(ClientError, match="evicted") as caught:
+                await done(ask("gone?"))
+            assert caught.value.status_code == 404
+            with pytest.raises(ValueError, match="id is empty"):
+                await done(ask(""))
 
 
 async def test_records_are_the_recorders_own_oldest_first(kit):

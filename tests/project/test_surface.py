@@ -49,6 +49,6 @@ def test_the_keywords_fields_and_methods():
     assert set(Options.__annotations__) == {item.name for item in dataclasses.fields(Settings)} == set(KEYWORDS.split())
     assert public(Record) == {*FIELDS.split(), "to_dict", "from_dict"}
     assert public(Recorder()) == {"app", "records", "subscribe"}
-    assert public(client.Client) == {"records", "record", "stats", "follow", "close"}
-    assert public(client.AsyncClient) == {"records", "record", "stats", "follow", "aclose"}
+    methods = {"records", "record", "stats", "conversations", "conversation", "changes", "follow"}
+    assert (public(client.Client), public(client.AsyncClient)) == (methods | {"close"}, methods | {"aclose"})
     assert list(inspect.signature(gguf_engine.create_app).parameters) == ENGINE_KEYWORDS.split()

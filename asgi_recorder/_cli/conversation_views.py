@@ -1,0 +1,127 @@
+"""Conversations, and what changed in one, as a terminal shows them."""
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from asgi_recorder._cli.rows import Column, Row, local_time, print_table
+from asgi_recorder._cli.views import print_facts, print_sections
+from asgi_recorder._exports import conversation, figures
+from asgi_recorder._exports.conversation import Difference, Entry, Json, Outline, Problem
+from asgi_recorder._exports.figures import Facts, counted
+from asgi_recorder._exports.printable import one_line
+
+_COLUMNS = (
+    Column("ID"),
+    Column("TIME"),
+    Column("RUN", is_optional=True),
+    Column("MODEL"),
+    Column("CALLS", is_number=True),
+    Column("ERRORS", is_number=True, is_optional=True),
+    Column("TOOL ERR", is_number=True, is_optional=True),
+    Column("MISSES", is_number=True, is_optional=True),
+    Column("IN", is_number=True),
+    Column("CACHED", is_number=True, is_optional=True),
+    Column("OUT", is_number=True),
+    Column("COST", is_number=True, is_optional=True),
+    Column("TITLE"),
+)
+_FIRST_TO_GO = ("OUT", "RUN", "MODEL", "TIME", "MISSES", "IN", "TOOL ERR", "ERRORS", "CACHED", "COST")
+_PROBLEM_STYLES = {Problem.ERROR.value: "red", Problem.FAILED_TOOL.value: "red", Problem.CACHE_MISS.value: "yellow"}
+_VERDICT_STYLES = {"hit": "green", "partial": "yellow", "miss": "yellow"}
+
+
+def print_conversations(out: Console, conversations: list[Json]) -> None:
+    has_costs = any(one["cost"] is not None for one in conversations)
+    print_table(out, _COLUMNS, _FIRST_TO_GO, [_row(one, has_costs) for one in conversations])
+    if has_costs and (unpriced := sum(one["unpriced"] for one in conversations)):
+        out.print(Text(f"Costs with + or ? leave out {counted(unpriced, 'exchange')} with no price.", "dim"))
+
+
+def _row(one: Json, has_costs: bool) -> Row:
+    cost = figures.dollars(one["cost"])
+    if has_costs and one["unpriced"]:
+        cost = f"{cost}+" if cost else "?"
+    cells = {
+        "ID": one["id"],
+        "TIME": local_time(one["started_at"]),
+        "RUN": one["run_id"] or "",
+        "MODEL": ", ".join(one["models"]),
+        "CALLS": f"{one['count']:,}",
+        "ERRORS": str(one["errors"] or ""),
+        "TOOL ERR": str(one["tool_errors"] or ""),
+        "MISSES": str(one["misses"] or ""),
+        "IN": figures.count(one["tokens"], "input"),
+        "CACHED": figures.cached_share(one["tokens"]),
+        "OUT": figures.count(one["tokens"], "output"),
+        "COST": cost,
+        "TITLE": one["title"] or "",
+    }
+    return Row(cells, {"ID": "dim", "ERRORS": "red", "TOOL ERR": "red", "MISSES": "yellow"})
+
+
+def print_conversation(out: Console, whole: Json) -> None:
+    outline = Outline(whole)
+    for exchange in whole["exchanges"]:
+        outline.add(exchange)
+    print_facts(out, [("Conversation", outline.id), *outline.facts(), *outline.problems_in_words()], _PROBLEM_STYLES)
+    for exchange in whole["exchanges"]:
+        with out:  # one write
+            _print_entry(out, outline.entry(exchange))
+
+
+def _print_entry(out: Console, entry: Entry) -> None:
+    out.print()
+    title = Text.assemble((f"Exchange {entry.number}", "bold"), "  ", (one_line(entry.id), "dim"))
+    out.rule(title, style="dim", align="left")
+    styles = {
+        "Outcome": "red" if Problem.ERROR in entry.problems else "yellow",
+        "Cache": "yellow" if Problem.CACHE_MISS in entry.problems else "",
+    }
+    print_facts(out, entry.facts, _PROBLEM_STYLES | styles)
+    if entry.difference:
+        _print_difference(out, entry.difference)
+    if entry.sections:
+        out.print()
+        print_sections(out, entry.sections)
+
+
+def print_changes(out: Console, id: str, other: str | None, changes: Json) -> None:
+    cache = changes["cache"]
+    facts: Facts = [
+        ("Exchange", id),
+        ("Against", other) if other else ("Continues", changes["previous_id"] or "no stored exchange"),
+        ("Added", _added_in_words(changes["added"])),
+        ("Cache", conversation.cache_in_words(changes)),
+        ("Reason", cache["reason"]),
+        ("Prompt", conversation.prompt_in_words(changes)),
+    ]
+    print_facts(out, figures.known(facts), {"Cache": _VERDICT_STYLES.get(cache["verdict"], "")})
+    if difference := conversation.difference_of(changes):
+        _print_difference(out, difference)
+
+
+def _added_in_words(added: Json) -> str:
+    turns, tokens = counted(added["turns"], "turn"), added["tokens"]
+    if tokens is None:
+        return turns
+    return (
+        f"{turns}, {counted(tokens, 'token')}" if tokens >= 0 else f"{turns}, {counted(-tokens, 'token')} fewer in all"
+    )
+
+
+def _print_difference(out: Console, difference: Difference) -> None:
+    """One line above the other, cut so that neither wraps and the place where they part is in view."""
+    out.print()
+    max_lead = out.width // 4
+    for sign, side, colour in zip("-+", difference, ("red", "green"), strict=True):
+        line, carets = Text.assemble((f"{sign} ", f"bold {colour}")), "  "
+        for position, (text, is_marked) in enumerate(side):
+            if position == 0 and not is_marked and len(text) > max_lead:
+                text = "…" + text[len(text) - max_lead + 1 :]
+            line.append(text, f"bold reverse {colour}" if is_marked else None)
+            carets += ("^" if is_marked else " ") * cell_len(text)
+        line.truncate(out.width, overflow="ellipsis")
+        out.print(line, soft_wrap=True)
+        if not out.color_system and carets.strip():
+            out.print(carets[: out.width].rstrip(), soft_wrap=True)

@@ -1,0 +1,144 @@
+"""`--file`. The files are read once, since one may be standard input, and most commands hold one record at a time."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+import click
+
+from asgi_recorder._cli.files import read_file
+from asgi_recorder._cli.output import say
+from asgi_recorder._cli.source import Source, best_match
+from asgi_recorder._cli.spool import Spool
+from asgi_recorder._conversations.linked import LinkedRecords
+from asgi_recorder._exports import FORMATS, Document, Format
+from asgi_recorder._exports.conversation import Json, Outline
+from asgi_recorder._exports.resend import DEFAULT_ORIGIN
+from asgi_recorder._records.filters import Filter
+from asgi_recorder._records.record import Record, Stored, preview_of
+from asgi_recorder._records.stats import Stats
+from asgi_recorder.client._service import Parameters
+
+_MAX_REPORTED_LINES = 20
+
+
+class FileSource(Source):
+    def __init__(self, paths: tuple[str, ...], parameters: Parameters) -> None:
+        super().__init__(parameters)
+        self.paths = paths
+        self._all: Iterable[Stored] = _distinct(paths)
+        """Good for one reading, until the spool takes its place."""
+        self._spool = Spool()
+
+    def close(self) -> None:
+        self._spool.close()
+
+    def rows(self) -> list[tuple[Record, str]]:
+        heads = ((Record.from_dict(stored.fields()), stored.request) for stored in self._matching(self.parameters))
+        rows = [(record, preview_of(record.api, request)) for record, request in heads]
+        return sorted(rows, key=lambda row: row[0].started_at)
+
+    def stats(self) -> Json:
+        stats = Stats()
+        for stored in self._matching(self.parameters):
+            stats.add(stored.fields())
+        return stats.result()
+
+    def export(self, format: str, base_url: str | None) -> Iterator[bytes]:
+        chosen, base_url = FORMATS[format], base_url or DEFAULT_ORIGIN
+        if document := chosen.document_for(Filter.parse(self.parameters)):
+            return chosen.join(self._by_conversation(chosen, document, base_url))
+        return chosen.write(self._matching(self.parameters), base_url)
+
+    def conversations(self) -> list[Json]:
+        linked = self._linked
+        others = [(name, value) for name, value in self.parameters if name != "limit"]
+        matching = {stored.id for stored in self._matching(others)} if others else None
+        return [linked.totals(ids) for ids in linked.conversations(matching, Filter.parse(self.parameters).limit)]
+
+    def conversation(self, id: str) -> Json:
+        ids = self._linked.members([id])
+        exchanges = [self._linked.exchange(member).to_json(with_turns=True) for member in ids]
+        return self._linked.totals(ids) | {"exchanges": exchanges}
+
+    def changes(self, id: str, other: str | None) -> Json:
+        return self._linked.exchange(id, other).changes()
+
+    def _by_conversation(self, chosen: Format, document: Document, base_url: str) -> Iterator[bytes]:
+        linked = self._linked
+        wanted = {stored.id: stored.started_at for stored in self._matching(self.parameters)}
+        done: set[str] = set()
+        for first in sorted(wanted, key=wanted.__getitem__):
+            if first in done:
+                continue
+            done.update(ids := linked.members([first]))
+            if len(ids) == 1:
+                yield chosen.entry(self._spool.read(first), base_url)
+                continue
+            outline = Outline(linked.totals(ids))
+            for id in ids:
+                outline.add(linked.exchange(id).to_json(), is_shown=id in wanted)
+            yield document.opening(outline)
+            for id in outline.shown:
+                yield document.exchange(outline, linked.exchange(id).to_json(with_turns=True))
+
+    @cached_property
+    def _linked(self) -> LinkedRecords:
+        self._allow_rereading()
+        return LinkedRecords(self._spool, self._spool.read)
+
+    def _allow_rereading(self) -> None:
+        if self._all is not self._spool:
+            for stored in self._all:
+                self._spool.add(stored)
+            self._all = self._spool
+
+    def _records(self, parameters: Parameters) -> Iterator[Record]:
+        return map(Stored.to_record, self._matching(parameters))
+
+    def _with_id(self, given: str, parameters: Parameters) -> Record | None:
+        ending = (stored for stored in self._matching(parameters) if stored.id.endswith(given))
+        return best_match([stored.to_record() for stored in ending], given)
+
+    def _matching(self, parameters: Parameters) -> Iterator[Stored]:
+        filter = Filter.parse(parameters)
+        if filter.conversations:
+            filter.members = set(self._linked.members(filter.conversations))
+        matching = (stored for stored in self._all if filter.matches(stored))
+        if filter.limit:
+            newest = heapq.nlargest(filter.limit, enumerate(matching), lambda pair: (pair[1].started_at, pair[0]))
+            return (stored for _, stored in reversed(newest))
+        return matching
+
+
+def _distinct(paths: tuple[str, ...]) -> Iterator[Stored]:
+    """Files may overlap, and one may have caught in flight what another has whole."""
+    seen: set[str] = set()
+    in_flight: dict[str, Stored] = {}
+    for path in paths:
+        for stored in _read(path):
+            if stored.fields()["state"] == "in_flight":
+                in_flight[stored.id] = stored
+            elif stored.id not in seen:
+                seen.add(stored.id)
+                yield stored
+    yield from (stored for id, stored in in_flight.items() if id not in seen)
+
+
+def _read(path: str) -> Iterator[Stored]:
+    """A bad line costs no other. Only a file that has no good one is a mistake."""
+    name = "standard input" if path == "-" else path
+    unreported: list[str] = []
+    good = bad = 0
+    for item in read_file(path):
+        if isinstance(item, Stored):
+            good += 1
+            yield item
+        elif (bad := bad + 1) <= _MAX_REPORTED_LINES:
+            unreported.append(f"line {item.number}: {item.reason}")
+        while good and unreported:
+            say(f"{name}, {unreported.pop(0)}; skipped.")
+    if unreported:
+        raise click.ClickException(f"{name} holds no records; {unreported[0]}.")
+    if bad > _MAX_REPORTED_LINES:
+        say(f"{name}: {bad - _MAX_REPORTED_LINES} more bad lines were skipped.")

@@ -1,0 +1,140 @@
+"""One page that loads and runs nothing. Recorded text reaches it only through `_line` and `_block`, never in a tag."""
+
+import base64
+import hashlib
+from html import escape
+from importlib.resources import files
+
+from asgi_recorder._exports import figures
+from asgi_recorder._exports.conversation import Difference, Json, Outline, Problem
+from asgi_recorder._exports.figures import Facts, plural
+from asgi_recorder._exports.printable import one_line, printable
+from asgi_recorder._exports.transcript import Section, transcript
+from asgi_recorder._records.record import Stored
+
+_STYLE = (files("asgi_recorder._exports") / "page.css").read_text("utf-8")
+_STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
+POLICY = f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; base-uri 'none'; form-action 'none'"
+HEAD = f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{POLICY}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Recorded model traffic</title>
+<style>{_STYLE}</style>
+</head>
+<body>
+<main>
+""".encode()
+TAIL = b"</main>\n</body>\n</html>\n"
+
+_ROLES = ("user", "assistant", "system", "tool", "error")
+_PROBLEM_CLASSES = {Problem.ERROR: "bad", Problem.FAILED_TOOL: "bad", Problem.CACHE_MISS: "warn"}
+_BADGES = {Problem.ERROR: "error", Problem.FAILED_TOOL: "failed tool", Problem.CACHE_MISS: "cache miss"}
+_MAX_UNFOLDED_LINES = 14
+_CHARS_A_LINE = 100
+_MIN_CHART_BARS = 3
+_CHART_HEIGHT = 1000
+
+
+def section(stored: Stored, base_url: str) -> bytes:
+    record = stored.to_record()
+    blocks = [f"<h1>Exchange {_line(record.id, 'code')}</h1>", _facts(figures.overview(record), "totals")]
+    for heading, parts in zip(("Request", "Reply"), transcript(record), strict=True):
+        if parts:
+            blocks += [f"<h2>{heading}</h2>", *map(_part, parts)]
+    return "\n".join(("<article>", *blocks, "</article>\n")).encode()
+
+
+def opening(outline: Outline) -> bytes:
+    problems = []
+    for problem, numbers in outline.problems().items():
+        links = " ".join(f'<a href="#{_anchor(outline, number)}">{number}</a>' for number in numbers)
+        places = f"<dd>in {plural('exchange', len(numbers))} {links}</dd>"
+        problems.append(f'<div class="{_PROBLEM_CLASSES[problem]}"><dt>{problem.value}</dt>{places}</div>')
+    blocks = [
+        "<header>",
+        f"<h1>Conversation {_line(outline.id, 'code')}</h1>",
+        _facts(outline.facts(), "totals", more_rows="".join(problems)),
+        _chart(outline),
+        "</header>\n",
+    ]
+    return "\n".join(blocks).encode()
+
+
+def exchange(outline: Outline, json: Json) -> bytes:
+    entry = outline.entry(json)
+    anchor = _anchor(outline, entry.number)
+    badges = "".join(f' <b class="{_PROBLEM_CLASSES[problem]}">{_BADGES[problem]}</b>' for problem in entry.problems)
+    blocks = [
+        f'<section id="{anchor}">',
+        f'<h2><a href="#{anchor}">Exchange {entry.number}</a> {_line(entry.id, "code")}{badges}</h2>',
+        _facts(entry.facts, "facts"),
+    ]
+    if entry.difference:
+        blocks.append(_difference(entry.difference))
+    return "\n".join([*blocks, *map(_part, entry.sections), "</section>\n"]).encode()
+
+
+def _anchor(outline: Outline, number: int) -> str:
+    """A page may have several conversations. An id from a file is recorded text, so only its hash is in a tag."""
+    return f"c{hashlib.sha256(outline.id.encode()).hexdigest()[:8]}-{number}"
+
+
+def _chart(outline: Outline) -> str:
+    """A bar for each exchange's input, with the cached part below the rest."""
+    largest = max((tokens["input"] or 0 for tokens in outline.tokens), default=0)
+    if len(outline.tokens) < _MIN_CHART_BARS or not largest:
+        return ""
+
+    def bars(name: str) -> str:
+        heights = (min(tokens[name] or 0, largest) * _CHART_HEIGHT // largest for tokens in outline.tokens)
+        shapes = (f"M{x}.1 {_CHART_HEIGHT}v-{height}h.8v{height}z" for x, height in enumerate(heights) if height)
+        return f'<path class="{name}" d="{"".join(shapes)}"/>'
+
+    caption = f"Input tokens of each exchange, up to {largest:,}"
+    if any(tokens["cached"] is not None for tokens in outline.tokens):
+        caption += ': <span class="cached">cached</span> <span class="input">not cached</span>'
+    box = f'viewBox="0 0 {len(outline.tokens)} {_CHART_HEIGHT}" preserveAspectRatio="none"'
+    picture = f'<svg {box} aria-hidden="true">{bars("input")}{bars("cached")}</svg>'
+    return f"<figure>{picture}<figcaption>{caption}</figcaption></figure>"
+
+
+def _facts(facts: Facts, css_class: str, more_rows: str = "") -> str:
+    rows = "".join(f"<div><dt>{name}</dt>{_line(value, 'dd')}</div>" for name, value in facts)
+    return f'<dl class="{css_class}">{rows}{more_rows}</dl>'
+
+
+def _difference(difference: Difference) -> str:
+    rows = []
+    for name, tag, side in zip(("Before", "After"), ("del", "ins"), difference, strict=True):
+        line = "".join(_line(text, tag if is_marked else "span") for text, is_marked in side if text)
+        rows.append(f"<div><dt>{name}</dt><dd>{line}</dd></div>")
+    return f'<dl class="difference">{"".join(rows)}</dl>'
+
+
+def _part(part: Section) -> str:
+    role = part.role.partition(" ")[0]
+    is_long = part.text.count("\n") + len(part.text) // _CHARS_A_LINE > _MAX_UNFOLDED_LINES
+    classes = {
+        "turn": True,
+        role if role in _ROLES else "other": True,
+        "bad": part.has_failed,
+        "thought": part.detail == "reasoning",
+        "code": part.is_json or part.is_of_tool,
+        "long": is_long,
+    }
+    names = " ".join(name for name, applies in classes.items() if applies)
+    detail = f" {_line(part.detail, 'span')}" if part.detail else ""
+    unfold = f"<details><summary>All {len(part.text):,} characters</summary></details>" if is_long else ""
+    return f'<div class="{names}"><h3>{_line(part.role, "b")}{detail}</h3>{_block(part.text)}{unfold}</div>'
+
+
+def _line(text: str, tag: str) -> str:
+    return f"<{tag}>{escape(one_line(text), quote=False)}</{tag}>"
+
+
+def _block(text: str) -> str:
+    """A browser drops the first line break of a `pre`."""
+    return f"<pre>\n{escape(printable(text), quote=False)}</pre>"
