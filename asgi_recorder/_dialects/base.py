@@ -75,7 +75,7 @@ class Dialect:
 
     def session_id(self, request: Json) -> Any:
         """The same, where the name may as well be that of a login's credential."""
-        return first(request, "session_id", "litellm_session_id")
+        return request.get("session_id") or request.get("litellm_session_id")
 
     def requested_model(self, path: str, request: Json) -> str:
         return as_label(request.get("model")) or model_in(path)

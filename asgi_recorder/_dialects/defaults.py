@@ -107,18 +107,19 @@ def tokens(reply: dict[str, Any], usage: Usage) -> Tokens | None:
     own = reply["usage"] if type(reply.get("usage")) is dict else {}
     is_anthropics = "cache_read_input_tokens" in own or "cache_creation_input_tokens" in own
     is_apart = is_anthropics and own.get("prompt_tokens") is None and not own.get("input_tokens_details")
-    timings = {name: as_count(member(reply.get("timings"), f"{name}_n")) for name in ("prompt", "cache", "predicted")}
-    if timings["prompt"] is not None and usage.get("input_tokens") is None:
-        usage = usage | {
-            "input_tokens": total(timings["prompt"], timings["cache"]),
-            "output_tokens": timings["predicted"],
-        }
-    elif timings["cache"] is not None and usage.get("cached_tokens") is None and timings["prompt"] is not None:
-        # llama.cpp's count of the whole prompt is the surer one.
-        usage = usage | {"input_tokens": max(usage["input_tokens"] or 0, timings["prompt"] + timings["cache"])}
-    if usage.get("cached_tokens") is None:
-        usage = usage | {"cached_tokens": timings["cache"]}
+    if type(timings := reply.get("timings")) is dict:
+        usage = _with_timings(usage, timings)
     return from_usage(usage, is_apart or ("amazon-bedrock-invocationMetrics" in reply and not own))
+
+
+def _with_timings(usage: Usage, timings: dict[str, Any]) -> Usage:
+    """llama.cpp's, whose `prompt_n` leaves out the cached tokens."""
+    fresh, cached, generated = (as_count(timings.get(name)) for name in ("prompt_n", "cache_n", "predicted_n"))
+    if fresh is not None and usage.get("input_tokens") is None:
+        usage = usage | {"input_tokens": total(fresh, cached), "output_tokens": generated}
+    if usage.get("cached_tokens") is not None or cached is None:
+        return usage
+    return usage | {"input_tokens": max(usage.get("input_tokens") or 0, (fresh or 0) + cached), "cached_tokens": cached}
 
 
 def tokens_in_headers(headers: Mapping[bytes, bytes]) -> Tokens | None:

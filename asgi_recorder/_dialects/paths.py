@@ -41,9 +41,9 @@ def matcher(paths: Iterable[Path]) -> Callable[[str], object]:
     match = re.compile("|".join(fnmatch.translate(f"*{glob}") for glob in globs)).match
 
     def matches(path: str) -> object:
-        if path.endswith(plain):
+        if plain and path.endswith(plain):
             return True
-        may_match = path.endswith(ends) or (folders and path.rpartition("/")[0].endswith(folders))
+        may_match = (ends and path.endswith(ends)) or (folders and path.rpartition("/")[0].endswith(folders))
         return may_match and not path.endswith(unless) and match(path)
 
     return matches

@@ -8,6 +8,7 @@ Tokens = dict[str, int | None]
 """`input` includes `cached` and `cache_write`, and `output` includes `reasoning`."""
 
 NAMES = ("input", "output", "cached", "cache_write", "reasoning")
+_USAGE_NAMES = tuple(f"{name}_tokens" for name in (*NAMES, "total"))
 
 
 def as_count(value: Any) -> int | None:
@@ -22,26 +23,25 @@ def total(*counts: int | None) -> int | None:
     return sum(known) if known else None
 
 
-def counts_reasoning_apart(usage: Usage) -> bool:
-    """Most servers count reasoning inside the output. Where one does not, as xAI's chat, the total shows it."""
-    output, reasoning = usage.get("output_tokens") or 0, usage.get("reasoning_tokens") or 0
-    parts = (usage.get("input_tokens") or 0) + output + reasoning
-    return reasoning > output or (reasoning > 0 and usage.get("total_tokens") == parts)
-
-
 def tokens_besides_reasoning(usage: Usage) -> int | None:
-    output = usage.get("output_tokens")
-    return output and output - (0 if counts_reasoning_apart(usage) else usage.get("reasoning_tokens") or 0)
+    output, reasoning = usage.get("output_tokens"), usage.get("reasoning_tokens") or 0
+    is_apart = _is_reasoning_apart(usage.get("input_tokens"), output, reasoning, usage.get("total_tokens"))
+    return output and output - (0 if is_apart else reasoning)
 
 
 def from_usage(usage: Usage, is_cache_apart: bool = False, is_reasoning_apart: bool = False) -> Tokens | None:
     """The two flags say what the API's own counts leave out. So do counts that would not add up otherwise."""
-    counts = {name: as_count(usage.get(f"{name}_tokens")) for name in (*NAMES, "total")}
-    input, output, cached, written, reasoning, stated = counts.values()
+    input, output, cached, written, reasoning, stated = map(as_count, map(usage.get, _USAGE_NAMES))
+    if input is output is cached is written is reasoning is None:
+        return None
     in_cache = (cached or 0) + (written or 0)
     if input is not None and (is_cache_apart or in_cache > input or stated == input + in_cache + (output or 0)):
         input += in_cache
-    if is_reasoning_apart or counts_reasoning_apart({f"{name}_tokens": count for name, count in counts.items()}):
+    if reasoning is not None and (is_reasoning_apart or _is_reasoning_apart(input, output, reasoning, stated)):
         output = total(output, reasoning)
-    tokens = dict(zip(NAMES, (input, output, cached, written, reasoning), strict=True))
-    return None if total(*tokens.values()) is None else tokens
+    return {"input": input, "output": output, "cached": cached, "cache_write": written, "reasoning": reasoning}
+
+
+def _is_reasoning_apart(input: int | None, output: int | None, reasoning: int, stated: int | None) -> bool:
+    """Most servers count reasoning inside the output. Where one does not, as xAI's chat, the stated total shows it."""
+    return reasoning > (output or 0) or (reasoning > 0 and stated == (input or 0) + (output or 0) + reasoning)

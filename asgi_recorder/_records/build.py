@@ -73,7 +73,7 @@ def build_record(captured: Captured, limit: int, context: BuildContext) -> Store
     }
     body = None if status >= 400 else response.data
     stored = Stored(fields, request.data, body, error and shorten(error, limit), captured.annotations, captured.config)
-    return without_secrets(stored, captured, request, response, limit, context.run_ids.digest)
+    return without_secrets(stored, dialect.name, captured, request, response, limit, context.run_ids.digest)
 
 
 def run_id_after_redact(record: Record, captured: Captured, run_ids: RunIds) -> str | None:

@@ -34,7 +34,7 @@ class RunIds:
     def find(self, annotations: bytes, headers: Headers, dialect: Dialect, request: Json) -> str | None:
         """The headers that may hold a credential are digests already."""
         given = jsonlib.loads_object(annotations).get("run_id") if b'"run_id"' in annotations else None
-        sent = next((value for name in RUN_HEADERS if (value := headers.get(name))), b"")
+        sent = next(filter(None, map(headers.get, RUN_HEADERS)), b"")
         found = _as_text(given) or sent.decode(errors="replace").strip() or dialect.run_id(request)
         if not found and (session := _as_text(dialect.session_id(request))):
             return self.digest(session.encode(errors="replace")).decode()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from asgi_recorder._common import jsonlib
-from asgi_recorder._dialects import DIALECTS, OTHER, dialect_for_reply
+from asgi_recorder._dialects import DIALECTS, OTHER, dialect_for_reply, dialect_named
 from asgi_recorder._folding.deltas import objects
 from asgi_recorder._records.captured import Captured, Decoded
 from asgi_recorder._records.credentials import find
@@ -77,6 +77,7 @@ class Scrubber:
 
 def without_secrets(
     stored: Stored,
+    api: str,
     captured: Captured,
     request: Decoded,
     response: Decoded,
@@ -85,17 +86,16 @@ def without_secrets(
 ) -> Stored:
     secrets = [*request.secrets, *response.secrets]
     if captured.fingerprints:
-        secrets += recover(
-            captured.fingerprints, _all_but_conversation(stored, captured, request.value, response.value)
-        )
+        searched = _all_but_conversation(stored, api, captured, request.value, response.value)
+        secrets += recover(captured.fingerprints, searched)
     if not (secrets := find.long_enough(secrets)):
         return stored
-    return _scrubbed(stored, Scrubber(secrets), _generated_keys(response.value), limit, digest)
+    return _scrubbed(stored, Scrubber(secrets), _generated_keys(api, response.value), limit, digest)
 
 
-def _all_but_conversation(stored: Stored, captured: Captured, request: Any, reply: Any) -> bytes:
+def _all_but_conversation(stored: Stored, api: str, captured: Captured, request: Any, reply: Any) -> bytes:
     """As it was before any label was cut, and without JSON's escapes."""
-    asked, generated = _asked_keys(tuple(DIALECTS.values())), _generated_keys(reply)
+    asked, generated = _asked_keys(tuple(DIALECTS.values())), _generated_keys(api, reply)
     values = [stored.error and jsonlib.loads(stored.error), captured.root_path, captured.path, captured.query]
     if type(request) is dict:
         wrapped = {key: inner for key in _envelope_keys() if type(inner := request.get(key)) is dict}
@@ -103,7 +103,7 @@ def _all_but_conversation(stored: Stored, captured: Captured, request: Any, repl
             values.append({key: value for key, value in body.items() if key not in asked and key not in wrapped})
     if type(reply) is dict:
         values.append({key: value for key, value in reply.items() if key not in generated})
-        values += [item.get("error") for key in generated.intersection(reply) for item in objects(reply[key])]
+        values += [item.get("error") for key in generated if key in reply for item in objects(reply[key])]
     written = b"".join((jsonlib.dumps(values), stored.config or b"", stored.annotations))
     headers = (*captured.request_headers.values(), *captured.response_headers.values())
     return b"".join((*headers, written.replace(b"\\\\", b"\\").replace(b'\\"', b'"')))
@@ -142,10 +142,12 @@ def _asked_keys(dialects: Sequence[Any]) -> frozenset[str]:
     return frozenset(key for dialect in dialects for key in (*dialect.tool_keys, *dialect.input_keys))
 
 
-def _generated_keys(reply: Any) -> frozenset[str]:
-    """Only of the APIs whose shape it has: in another, a `message` may be a server's complaint about a key."""
-    dialects = [dialect for dialect in DIALECTS.values() if type(reply) is dict and dialect.claims_reply(reply)]
-    return frozenset(key for dialect in dialects for key in (*dialect.tool_keys, *dialect.output_keys))
+def _generated_keys(api: str, reply: Any) -> tuple[str, ...]:
+    """Only where it has an API's shape: elsewhere a `message` may be a server's complaint about a key."""
+    if type(reply) is not dict:
+        return ()
+    dialect = dialect_for_reply(dialect_named(api), reply)
+    return (*dialect.tool_keys, *dialect.output_keys) if dialect.claims_reply(reply) else ()
 
 
 def _envelope_keys() -> list[str]:
