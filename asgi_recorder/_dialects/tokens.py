@@ -23,10 +23,15 @@ def total(*counts: int | None) -> int | None:
     return sum(known) if known else None
 
 
+def counts_reasoning_apart(usage: Usage) -> bool:
+    """Most servers count reasoning inside the output. Where one does not, as xAI's chat, the total shows it."""
+    input, output, _, _, reasoning, stated = (as_count(usage.get(name)) or 0 for name in _USAGE_NAMES)
+    return reasoning > output or (reasoning > 0 and stated == input + output + reasoning)
+
+
 def tokens_besides_reasoning(usage: Usage) -> int | None:
-    output, reasoning = usage.get("output_tokens"), usage.get("reasoning_tokens") or 0
-    is_apart = _is_reasoning_apart(usage.get("input_tokens"), output, reasoning, usage.get("total_tokens"))
-    return output and output - (0 if is_apart else reasoning)
+    output = usage.get("output_tokens")
+    return output and output - (0 if counts_reasoning_apart(usage) else usage.get("reasoning_tokens") or 0)
 
 
 def from_usage(usage: Usage, is_cache_apart: bool = False, is_reasoning_apart: bool = False) -> Tokens | None:
@@ -37,11 +42,6 @@ def from_usage(usage: Usage, is_cache_apart: bool = False, is_reasoning_apart: b
     in_cache = (cached or 0) + (written or 0)
     if input is not None and (is_cache_apart or in_cache > input or stated == input + in_cache + (output or 0)):
         input += in_cache
-    if reasoning is not None and (is_reasoning_apart or _is_reasoning_apart(input, output, reasoning, stated)):
+    if reasoning is not None and (is_reasoning_apart or counts_reasoning_apart(usage)):
         output = total(output, reasoning)
     return {"input": input, "output": output, "cached": cached, "cache_write": written, "reasoning": reasoning}
-
-
-def _is_reasoning_apart(input: int | None, output: int | None, reasoning: int, stated: int | None) -> bool:
-    """Most servers count reasoning inside the output. Where one does not, as xAI's chat, the stated total shows it."""
-    return reasoning > (output or 0) or (reasoning > 0 and stated == (input or 0) + (output or 0) + reasoning)
