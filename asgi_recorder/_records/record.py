@@ -9,6 +9,7 @@ import orjson
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._dialects import dialect_named
+from asgi_recorder._records.pieces import SharedBody
 from asgi_recorder._records.search import Phrase
 from asgi_recorder._wire.shorten import shorten
 
@@ -103,18 +104,22 @@ def preview_of(api: str, request: bytes | str) -> str:
 
 
 class Stored:
-    """A record as bytes, since one emoji makes a `str` four bytes a character. It never changes."""
+    """A record as bytes, since one emoji makes a `str` four bytes a character. What it says never changes.
+
+    The memory store may put a large request or response in pieces that other records have too. Each use of that
+    attribute then joins them. `size` is always that of the whole record.
+    """
 
     __slots__ = (
         "_preview",
+        "_request",
+        "_response",
         "annotations",
         "config",
         "error",
         "head",
         "id",
         "model",
-        "request",
-        "response",
         "size",
         "started_at",
     )
@@ -133,8 +138,8 @@ class Stored:
         self.model: str = fields["model"]
         self.started_at: float = fields["started_at"]
         self.head = jsonlib.trimmed(jsonlib.dumps(fields))
-        self.request = jsonlib.trimmed(request)
-        self.response = response and jsonlib.trimmed(response)
+        self._request: bytes | SharedBody = jsonlib.trimmed(request)
+        self._response: bytes | SharedBody | None = response and jsonlib.trimmed(response)
         self.error = error and jsonlib.trimmed(error)
         self.annotations = jsonlib.trimmed(annotations)
         self.config = config and jsonlib.trimmed(config)
@@ -162,16 +167,45 @@ class Stored:
         return self.size > HEAVY_BYTES
 
     @property
+    def request(self) -> bytes:
+        return body if isinstance(body := self._request, bytes) else bytes(body)
+
+    @property
+    def response(self) -> bytes | None:
+        return bytes(body) if isinstance(body := self._response, SharedBody) else body
+
+    @property
     def request_size(self) -> int:
-        return len(self.request)
+        return len(self._request)
+
+    @property
+    def bodies(self) -> tuple[bytes | SharedBody, bytes | SharedBody | None]:
+        """The request and the response, as they are held."""
+        return self._request, self._response
+
+    def request_part(self, start: int, end: int) -> bytes:
+        """`request[start:end]` for offsets that are not negative, without joining the rest."""
+        return body[start:end] if isinstance(body := self._request, bytes) else body.slice(start, end)
 
     def contains(self, phrase: Phrase) -> bool:
-        return any(body and phrase.is_in(body) for body in (self.request, self.response, self.error))
+        return any(
+            phrase.is_in_shared(body) if isinstance(body, SharedBody) else phrase.is_in(body)
+            for body in (self._request, self._response, self.error)
+            if body
+        )
 
     def share_request(self, data: bytes) -> None:
         """Holds `data` in place of its own copy of the request, if the two are equal."""
-        if data == self.request:
-            self.request = data
+        if data == self._request:
+            self._request = data
+
+    def share_bodies(self, request: SharedBody | None, response: SharedBody | None) -> None:
+        """Holds each that is given in place of its own, whose bytes it must have."""
+        self._request, self._response = request or self._request, response or self._response
+
+    def note_preview(self, text: str) -> None:
+        """From a caller that has parsed the request, so that `to_summary` need not."""
+        self._preview = jsonlib.trimmed(jsonlib.dumps(text))
 
     def fields(self) -> dict[str, Any]:
         """All but the bodies and annotations."""
@@ -181,7 +215,7 @@ class Stored:
     def to_record(self) -> Record:
         record = Record.from_dict(self.fields())
         record.request = _to_text(self.request)
-        record.response = None if self.response is None else _to_text(self.response)
+        record.response = None if (response := self.response) is None else _to_text(response)
         record.error = None if self.error is None else _to_text(self.error)
         record.annotations = jsonlib.loads_object(self.annotations)
         return record
@@ -196,8 +230,8 @@ class Stored:
     def to_summary(self) -> bytes:
         """The JSON of a list's row: no bodies, but their sizes and a line of the prompt."""
         if self._preview is None:
-            self._preview = jsonlib.trimmed(jsonlib.dumps(preview_of(self.fields().get("api", ""), self.request)))
-        sizes = (len(self.request), len(self.response or self.error or b""))
+            self.note_preview(preview_of(self.fields().get("api", ""), self.request))
+        sizes = (len(self._request), len(self._response or self.error or b""))
         return b'%s,"preview":%s,"request_bytes":%d,"response_bytes":%d}' % (self.head[:-1], self._preview, *sizes)
 
 

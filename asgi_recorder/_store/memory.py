@@ -1,5 +1,6 @@
-"""The store in memory. No body is read under its lock."""
+"""The store in memory. No body is read or compared under its lock."""
 
+import dataclasses
 import itertools
 import math
 import threading
@@ -14,17 +15,26 @@ from asgi_recorder._records.build import build_record
 from asgi_recorder._records.captured import Captured, Packed, pack
 from asgi_recorder._records.filters import Filter
 from asgi_recorder._records.record import HEAVY_BYTES, Stored
+from asgi_recorder._records.search import CachingPhrase
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import SLICE_SECONDS, Pace
 from asgi_recorder._runtime.process import process, renew_after_fork
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.base import SMALL_BYTES, Cursor, Held, Key, RecordStore, Row
-
-Entry = Stored | Captured | Packed
+from asgi_recorder._store.entries import (
+    LEAST_SHARED_EXCHANGE,
+    Entry,
+    SharedCapture,
+    keep_unchanged_bodies,
+    pooled_bodies,
+    shared,
+)
+from asgi_recorder._store.pool import Pool
 
 _BATCH = 64
 _MAX_UNNUMBERED = 1024  # numbering them takes a few milliseconds
+_QUICK_SHARING_BYTES = 4 * 2**20
 
 _serials = itertools.count(1)
 
@@ -36,7 +46,7 @@ class MemoryStore(RecordStore):
         self._max_per_model = settings.max_records_per_model
         self._max_bytes = settings.max_bytes
         self._max_age = settings.max_age
-        self._body_limit, self._pricing = settings.body_limit, settings.pricing
+        self._body_limit, self._context = settings.body_limit, settings.build_context
         self._hub, self._worker, self._faults = hub, worker, faults
         self._serial = next(_serials)
         self._evicted = self._deletions = 0
@@ -53,7 +63,9 @@ class MemoryStore(RecordStore):
         self._by_model: dict[str, OrderedDict[int, None]] = {}
         self._deadlines: dict[int, float] = {}
         self._timer: threading.Timer | None = None
-        self._bytes = self._last_seq = 0
+        self._pool = Pool(self._lock)
+        self._own_bytes = self._last_seq = 0
+        """The bytes of the entries, less their bodies that are in the pool."""
         self._shrunk_until = 0
         """No entry up to this number would shrink if it were read."""
         # Small exchanges wait in two steps, so that one which nobody reads costs little. They are packed a batch at a
@@ -66,14 +78,22 @@ class MemoryStore(RecordStore):
     def _after_fork(self) -> None:
         """A child keeps its parent's records, unless another thread was changing them."""
         if self._lock.acquire(blocking=False):
-            self._lock, self._timer = threading.Lock(), None
+            self._lock = self._pool.lock = threading.Lock()
+            self._timer = None
         else:
             self._empty()
 
-    def add(self, entry: Entry, may_block: bool = False) -> bool:
+    def add(self, entry: Stored | Captured | Packed, may_block: bool = False) -> bool:
+        if entry.size < LEAST_SHARED_EXCHANGE:
+            return self._add(entry, may_block)
+        if entry.size > _QUICK_SHARING_BYTES and not may_block and not isinstance(entry, Stored):
+            return False
+        return self._add(shared(entry, self._pool), may_block)
+
+    def _add(self, entry: Entry, may_block: bool) -> bool:
         self._number_waiting()
         with self._lock:
-            if fits := self._bytes + entry.size <= self._max_bytes or self._fits_in_place_of_oldest(entry):
+            if fits := self._fits(entry) or self._fits_in_place_of_oldest(entry):
                 self._insert(self._last_seq + 1, entry)
                 self._evict()
         if not fits and not self._shrink_and_add(entry, may_block):
@@ -83,7 +103,7 @@ class MemoryStore(RecordStore):
         return True
 
     def add_small(self, fields: tuple[Any, ...]) -> bool:
-        if self._bytes > self._batch_below:
+        if self._own_bytes + self._pool.size > self._batch_below:
             return False
         self._batch.append(fields)
         if len(self._batch) >= _BATCH:
@@ -116,11 +136,13 @@ class MemoryStore(RecordStore):
 
     async def query(self, filter: Filter) -> list[Row]:
         rows, pace = [], Pace()
+        filter = dataclasses.replace(filter, texts=[CachingPhrase(phrase.text) for phrase in filter.texts])
+        reads_bodies = bool(filter.texts or filter.annotations)
         for seq in await self.numbers():
             await pace.yield_if_due()
             if (stored := await self.get(seq)) is None:
                 continue
-            if await self._worker.run(filter.matches, stored, is_heavy=filter.is_heavy_for(stored)):
+            if await self._worker.run(filter.matches, stored, is_heavy=reads_bodies and filter.is_heavy_for(stored)):
                 rows.append(Row.of(seq, stored))
         return rows
 
@@ -141,11 +163,20 @@ class MemoryStore(RecordStore):
     @property
     def held(self) -> Held:
         self._number_waiting()
-        return Held(len(self._entries), self._bytes, self._evicted)
+        with self._lock:
+            return Held(len(self._entries), self._own_bytes + self._pool.size, self._evicted)
+
+    def _fits(self, entry: Entry, freed: int = 0) -> bool:
+        growth = entry.size
+        for body in pooled_bodies(entry):
+            growth -= len(body) - body.new_bytes
+        return self._own_bytes + self._pool.size + growth - freed <= self._max_bytes
 
     def _fits_in_place_of_oldest(self, entry: Entry) -> bool:
-        is_full = len(self._entries) >= self._max_records
-        return is_full and self._bytes + entry.size - next(iter(self._entries.values())).size <= self._max_bytes
+        if len(self._entries) < self._max_records:
+            return False
+        oldest = next(iter(self._entries.values()))
+        return self._fits(entry, oldest.size - sum(map(len, pooled_bodies(oldest))))
 
     def _shrink_and_add(self, entry: Entry, may_block: bool) -> bool:
         """Folds streams and cuts media, so that no record is evicted to keep an unread one large."""
@@ -153,13 +184,13 @@ class MemoryStore(RecordStore):
         if captured := _if_it_shrinks(entry):
             if captured.is_heavy and not may_block:
                 return False
-            entry = build_record(captured, self._body_limit, self._pricing)
+            entry = self._record_of(entry, captured)
         while True:
             with self._lock:
                 seq = max(self._shrunk_until + 1, next(iter(self._entries), self._last_seq + 1))
                 if seq > self._last_seq:
                     self._shrunk_until = seq
-                if seq > self._last_seq or self._bytes + entry.size <= self._max_bytes:
+                if seq > self._last_seq or self._fits(entry):
                     self._insert(self._last_seq + 1, entry)
                     self._evict()
                     return True
@@ -176,20 +207,41 @@ class MemoryStore(RecordStore):
         if isinstance(entry := self._entries.get(seq), Stored | None):
             return entry
         try:
-            stored = build_record(entry.unpack(), self._body_limit, self._pricing)
+            stored = self._record_of(entry, entry.unpack())
         except Exception as error:
             self._faults.report("internal", error)
             stored = None
         with self._lock:
             if self._entries.get(seq) is entry and stored:
                 self._entries[seq] = stored
-                self._bytes += stored.size - entry.size
+                self._hold(stored)
+                self._release(entry)
                 self._evict()
             elif self._entries.get(seq) is entry:
                 self._remove(seq)
         return stored
 
+    def _record_of(self, entry: Entry, captured: Captured) -> Stored:
+        stored = build_record(captured, self._body_limit, self._context)
+        if isinstance(entry, SharedCapture):
+            keep_unchanged_bodies(stored, entry, captured)
+        if stored.size >= LEAST_SHARED_EXCHANGE:
+            shared(stored, self._pool)
+        return stored
+
     # These need the lock.
+
+    def _hold(self, entry: Entry) -> None:
+        self._own_bytes += entry.size
+        for body in pooled_bodies(entry):
+            self._own_bytes -= len(body)
+            self._pool.hold(body)
+
+    def _release(self, entry: Entry) -> None:
+        self._own_bytes -= entry.size
+        for body in pooled_bodies(entry):
+            self._own_bytes += len(body)
+            self._pool.release(body)
 
     def _pack_batch(self) -> None:
         batch = self._batch[:]  # other threads may append to it
@@ -208,7 +260,9 @@ class MemoryStore(RecordStore):
             return
         self._entries[seq] = entry
         self._seqs[entry.id] = seq
-        self._bytes += entry.size
+        self._hold(entry)
+        if self._shrunk_until == seq - 1 and isinstance(entry, Stored):
+            self._shrunk_until = seq
         if self._max_per_model and isinstance(entry, Stored):
             siblings = self._by_model.setdefault(entry.model, OrderedDict())
             siblings[seq] = None
@@ -220,14 +274,14 @@ class MemoryStore(RecordStore):
             self._set_timer()
 
     def _evict(self) -> None:
-        entries = self._entries
-        while len(entries) + len(self._unnumbered) > self._max_records or self._bytes > self._max_bytes:
+        entries, pool, most = self._entries, self._pool, self._max_records - len(self._unnumbered)
+        while len(entries) > most or self._own_bytes + pool.size > self._max_bytes:
             self._remove(next(iter(entries)))
             self._evicted += 1
 
     def _remove(self, seq: int) -> None:
         entry = self._entries.pop(seq)
-        self._bytes -= entry.size
+        self._release(entry)
         self._seqs.pop(entry.id, None)
         if self._deadlines:
             del self._deadlines[seq]
