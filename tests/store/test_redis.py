@@ -148,7 +148,8 @@ async def test_a_stream_of_format_1_opens(worker, valkey):
     valkey.client.zadd("asgi-recorder:v1:models", {"0123456789abcdef 0000000000000001": 0})
     valkey.client.hset("asgi-recorder:v1:meta", mapping={"epoch": "e0", "seq": 2, "ms": 1500, "bytes": 2000})
     app = worker()
-    assert await listed(app) == [fields | {"request": "asked", "response": "said", "annotations": {}}]
+    derived = {"tokens": None, "cost": None, "reply_headers": {}, "run_id": None}
+    assert await listed(app) == [fields | derived | {"request": "asked", "response": "said", "annotations": {}}]
     await send(app, "n")
     assert await models(app) == "mn"
 
