@@ -1,7 +1,8 @@
 """Reads records from files as people keep them.
 
-JSON lines are read one at a time. A value that spans lines, as `jq` and editors write it, makes the rest of the file
-be read at once. Either way, reading goes on after a bad place at the next line that can begin a value.
+JSON lines are read one at a time. From a value that spans lines, as `jq` and editors write it, or from a very long line
+that holds a list, the rest of the file is read as a `JsonStream`. Either way, reading goes on after a bad place at the
+next line that can begin a value.
 """
 
 import codecs
@@ -13,10 +14,20 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 
+from asgi_recorder._cli.json_stream import (
+    NOT_JSON,
+    NOT_UTF8,
+    VALUE_START,
+    BadLine,
+    JsonStream,
+    TooLong,
+    decode,
+    first_undecoded,
+)
 from asgi_recorder._common import jsonlib
 from asgi_recorder._records.importers import NotARecord, read_record, unwrap
 from asgi_recorder._records.record import Stored
@@ -28,49 +39,46 @@ _NOISE = re.compile(
     r"(?:event|id|retry)?:|#|//|Connected to request stream|Stream closed by server|data: ?\{(?!.*\"url\")"
 )
 _SPANS_LINES = re.compile(r"\[|\{\s*$|\{\s*\"log\"|\{.*[\[{]$")
-_NEXT_START = re.compile(r"^[\[{]", re.MULTILINE)
+_HOLDS_A_LIST = re.compile(r'\s*(?:\[|\{\s*"(?:log|count)")')
 _RECORD_START = re.compile(r'\{"id": ?"')
-_NOT_BETWEEN = re.compile(r"[^\s\ufeff\x00\x1a\x1e,]")
-_UNDECODED = re.compile("[\udc80-\udcff]")
 _BLANKS = " \t\r\n\ufeff\x00\x1a\x1e"
+_LONG_LINE = 4 * 2**20
 _MAX_BREAKS_IN_LINE = 8
-_NOT_UTF8 = "it is not UTF-8, so save the file in that encoding"
-_NOT_JSON = "it is cut short, or is not valid JSON"
-
-_decode = json.JSONDecoder().raw_decode
-
-
-class BadLine(NamedTuple):
-    number: int
-    reason: str
 
 
 def read_file(path: str) -> Iterator[Stored | BadLine]:
     number = 0
     with _open(path) as file:
         try:
-            while raw := file.readline(MAX_VALUE_CHARS + 1):
+            while raw := file.readline(_LONG_LINE):
                 number += 1
-                _check_size(path, raw)
+                if not raw.endswith("\n"):
+                    if len(raw) == _LONG_LINE and _HOLDS_A_LIST.match(raw):
+                        yield from _rest_as_stream(raw, file, number)
+                        return
+                    raw += file.readline(MAX_VALUE_CHARS + 1)
+                if len(raw) > MAX_VALUE_CHARS:
+                    raise TooLong
                 line = raw.strip(_BLANKS)
                 if not line or _NOISE.match(line):
                     continue
                 line = line.removeprefix("data:").strip()
                 try:
-                    if _has_undecoded(line):
-                        raise ValueError(_NOT_UTF8)
+                    if first_undecoded(line) is not None:
+                        raise ValueError(NOT_UTF8)
                     value = jsonlib.loads(line.removesuffix(","))
                 except ValueError:
                     if _SPANS_LINES.match(line) and not raw.startswith(("data:", '{"id"')):
-                        rest = raw + file.read(MAX_VALUE_CHARS + 1)
-                        _check_size(path, rest)
-                        yield from _values(rest, number)
+                        yield from _rest_as_stream(raw, file, number)
                         return
                     yield from _damaged(line, number)
                 else:
                     yield from _records(value, number)
         except (EOFError, zlib.error, gzip.BadGzipFile):
             yield BadLine(number + 1, "the compressed data is damaged or cut short from here")
+        except TooLong:
+            reason = f"{path} holds a value of over {MAX_VALUE_CHARS} characters, which is the limit."
+            raise click.ClickException(reason) from None
 
 
 @contextlib.contextmanager
@@ -90,22 +98,12 @@ def _open(path: str) -> Iterator[io.TextIOWrapper]:
         yield stack.enter_context(io.TextIOWrapper(binary, encoding, errors))
 
 
-def _values(text: str, number: int) -> Iterator[Stored | BadLine]:
-    counted = position = 0
-    while (start := _skip(text, position)) < len(text):
-        number, counted = number + text.count("\n", counted, start), start
-        try:
-            value, position = _decode(text, start)
-        except (ValueError, RecursionError) as error:
-            following = _NEXT_START.search(text, start + 1)
-            position = following.start() if following else len(text)
-            broken = min(getattr(error, "pos", start), start + len(text[start:position].rstrip()))
-            yield BadLine(number + text.count("\n", start, broken), _NOT_JSON)
+def _rest_as_stream(start: str, file: io.TextIOWrapper, number: int) -> Iterator[Stored | BadLine]:
+    for item in JsonStream(start, file, number, MAX_VALUE_CHARS):
+        if isinstance(item, BadLine):
+            yield item
         else:
-            if undecoded := _UNDECODED.search(text, start, position):
-                yield BadLine(number + text.count("\n", start, undecoded.start()), _NOT_UTF8)
-            else:
-                yield from _records(value, number)
+            yield from _records(item.value, item.line)
 
 
 def _damaged(line: str, number: int) -> Iterator[Stored | BadLine]:
@@ -113,32 +111,33 @@ def _damaged(line: str, number: int) -> Iterator[Stored | BadLine]:
     position = breaks = 0
     while position < len(line) and breaks < _MAX_BREAKS_IN_LINE:
         try:
-            value, end = _decode(line, position)
-            reason = _NOT_UTF8 if _has_undecoded(line[position:end]) else ""
+            value, end = decode(line, position)
+            reason = "" if first_undecoded(line[position:end]) is None else NOT_UTF8
         except (ValueError, RecursionError):
-            reason = _NOT_JSON
+            reason = NOT_JSON
         if not reason and isinstance(value, dict):
             yield from (item for item in _records(value, number) if not breaks or isinstance(item, Stored))
             position = _skip(line, end)
             continue
         if not breaks:
-            yield BadLine(number, reason or _NOT_JSON)
+            yield BadLine(number, reason or NOT_JSON)
         following = _RECORD_START.search(line, position + 1)
         position, breaks = following.start() if following else len(line), breaks + 1
 
 
 def _skip(text: str, position: int) -> int:
-    following = _NOT_BETWEEN.search(text, position)
+    following = VALUE_START.search(text, position)
     return following.start() if following else len(text)
 
 
 def _records(value: Any, number: int) -> Iterator[Stored | BadLine]:
     try:
-        for index, fields in enumerate(unwrap(value), 1):
+        items = list(unwrap(value))
+        for index, fields in enumerate(items, 1):
             try:
                 record = read_record(fields)
             except NotARecord as error:
-                yield BadLine(number, str(error) if fields is value else f"in item {index}, {error}")
+                yield BadLine(number, f"in item {index}, {error}" if len(items) > 1 else str(error))
             else:
                 config = fields.get("config")
                 yield Stored.from_record(
@@ -146,12 +145,3 @@ def _records(value: Any, number: int) -> Iterator[Stored | BadLine]:
                 )
     except NotARecord as error:
         yield BadLine(number, str(error))
-
-
-def _has_undecoded(text: str) -> bool:
-    return not text.isascii() and bool(_UNDECODED.search(text))
-
-
-def _check_size(path: str, text: str) -> None:
-    if len(text) > MAX_VALUE_CHARS:
-        raise click.ClickException(f"{path} holds a value of over {MAX_VALUE_CHARS} characters, which is the limit.")

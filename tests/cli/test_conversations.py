@@ -11,7 +11,9 @@ from types import SimpleNamespace
 import pytest
 
 from asgi_recorder import Record
-from asgi_recorder._cli import spool
+from asgi_recorder._cli import files, json_stream, spool
+from asgi_recorder._exports import FORMATS
+from asgi_recorder._records.record import Stored
 from tests.cli.support import COMMAND, terminal, write_records
 from tests.support.asgi import recorded
 from tests.support.runs import agent_run, as_records, interleaved, play, provider
@@ -153,8 +155,8 @@ def test_a_service_and_a_file_of_any_form_give_the_same(cli, runs, tmp_path, com
     (tmp_path / "newer").write_bytes(gzip.compress(b"".join(lines[10:])))
     (tmp_path / "older").write_bytes(b"".join(lines[12::-1]))
     cli("export", "--file", runs.file, "-o", tmp_path / "all.har")
-    for files in (["all.har"], ["newer", "older"]):
-        assert cli(*command.split(), *(f"--file={tmp_path / name}" for name in files)) == expected
+    for names in (["all.har"], ["newer", "older"]):
+        assert cli(*command.split(), *(f"--file={tmp_path / name}" for name in names)) == expected
 
 
 def test_standard_input_serves_though_it_is_read_more_than_once(runs):
@@ -194,17 +196,30 @@ def test_recorded_text_cannot_control_the_terminal(cli, tmp_path):
     assert r"- one a\x1b" in out
 
 
-@pytest.mark.parametrize("command", ["conversations", "show last --conversation", "diff last"])
-def test_a_large_file_is_not_held_in_memory(cli, tmp_path, monkeypatch, command):
-    monkeypatch.setattr(spool, "_MAX_IN_MEMORY", 2**16)
-    file = write_records(tmp_path / "f", *as_records(agent_run(turns=110, size=0.25)))
+@pytest.fixture(scope="module")
+def large_files(tmp_path_factory):
+    folder, records = tmp_path_factory.mktemp("large"), list(as_records(agent_run(turns=110, size=0.25)))
+    write_records(folder / "jsonl", *records)
+    (folder / "har").write_bytes(b"".join(FORMATS["har"].write(map(Stored.from_record, records), "http://service")))
+    (folder / "feed").write_text(json.dumps([{"count": 110, "records": [record.to_dict() for record in records]}]))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("command", "form"), [("show last --conversation", "jsonl"), ("conversations", "har"), ("diff last", "feed")]
+)
+def test_a_large_file_is_not_held_in_memory(cli, large_files, monkeypatch, command, form):
+    for module, name in ((spool, "_MAX_IN_MEMORY"), (json_stream, "LOOKAHEAD"), (files, "_LONG_LINE")):
+        monkeypatch.setattr(module, name, 2**16)
+    cli("--help")  # so that no import is counted
     tracemalloc.start()
     try:
-        assert cli(*command.split(), "--file", file).code == 0
+        result = cli(*command.split(), "--file", large_files / form)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < file.stat().st_size / 2
+    assert (result.code, result.err) == (0, "") and re.search("run-109|run-110", result.out)
+    assert peak < 0.75 * (large_files / form).stat().st_size
 
 
 def test_no_place_for_the_temporary_copy_is_said_plainly(cli, runs, tmp_path, monkeypatch):

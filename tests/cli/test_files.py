@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from asgi_recorder._cli import files
+from asgi_recorder._cli import files, json_stream
 from asgi_recorder._exports import FORMATS
 from asgi_recorder._records.importers import read_record
 from tests.cli.support import COMMAND, SAMPLE
@@ -57,6 +57,43 @@ def test_sample_of_format_1_is_read_and_written_back_byte_for_byte(cli):
 def test_file_is_read_however_it_was_kept(listing, form):
     result = listing(KEPT_AS[form])
     assert (result.code, result.err, result.lines) == (0, "", UPGRADED)
+
+
+@pytest.mark.parametrize("size", [24, 57, 300, 2000])
+def test_file_is_read_the_same_in_pieces_of_any_size(cli, listing, monkeypatch, size):
+    har = cli("export", "--file", SAMPLE, "--format", "har").out
+    groups = [group for (group,) in GROUPS]
+    forms = [KEPT_AS[name] for name in ("jq .", "jq -s", "the feed's list", "PowerShell")]
+    forms += [
+        har,
+        json.dumps(json.loads(har), sort_keys=True),
+        json.dumps(groups, indent=1),
+        "\n".join(map(json.dumps, groups)),
+    ]
+    monkeypatch.setattr(json_stream, "LOOKAHEAD", size)
+    monkeypatch.setattr(files, "_LONG_LINE", size)
+    for form in forms:
+        result = listing(form)
+        assert (result.code, result.err, result.lines) == (0, "", UPGRADED)
+
+
+@pytest.mark.parametrize("lookahead", [24, 2**20])
+def test_document_cut_anywhere_gives_the_records_before_the_cut(tmp_path, monkeypatch, lookahead):
+    monkeypatch.setattr(json_stream, "LOOKAHEAD", lookahead)
+    records = [{"id": id, "url": "/", "duration_ms": 12.5, "streamed": False, "request": "\U0001f600"} for id in IDS]
+    text = json.dumps([{"model": "m", "records": records}], indent=1)
+    for cut in range(1, len(text)):
+        (tmp_path / "f").write_text(text[:cut])
+        *good, bad = files.read_file(str(tmp_path / "f"))
+        assert [(stored.id, stored.model) for stored in good] == [(id, "m") for id in IDS[: text[:cut].count("\n   }")]]
+        assert text[:cut].rstrip().count("\n") <= bad.number - 1 <= text[:cut].count("\n"), cut
+
+
+def test_byte_that_is_not_utf8_costs_one_record_of_a_long_document(listing, monkeypatch):
+    monkeypatch.setattr(json_stream, "LOOKAHEAD", 24)
+    records = [{"id": id, "url": "/"} for id in ("a", "\xe5", "c")]
+    result = listing(json.dumps(records, indent=1, ensure_ascii=False).encode("latin-1"))
+    assert result.ids == ["a", "c"] and "line 7: it is not UTF-8" in result.err
 
 
 def test_numbers_are_read_as_other_tools_rewrite_them(listing):
@@ -123,9 +160,11 @@ def test_cut_gzip_gives_what_it_has(listing):
     assert 1000 < len(result.lines) < 2000 and "compressed data" in result.err
 
 
-def test_value_over_the_limit_is_refused(listing, monkeypatch):
+@pytest.mark.parametrize("text", [TEXT, json.dumps([{"id": "x" * 500}], indent=1)], ids=["line", "document"])
+def test_value_over_the_limit_is_refused(listing, monkeypatch, text):
     monkeypatch.setattr(files, "MAX_VALUE_CHARS", 100)
-    result = listing(TEXT)
+    monkeypatch.setattr(json_stream, "LOOKAHEAD", 24)
+    result = listing(text)
     assert result.code == 1 and "over 100 characters" in result.err
 
 
