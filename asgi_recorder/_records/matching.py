@@ -15,12 +15,14 @@ from zlib import crc32
 _LEAST_MATCH = 512
 _SAMPLE_BYTES = 256
 _LONG_SAMPLE_BYTES = 8192
-_LEAST_STRIDE = 4096
+_LEAST_STRIDE = 8192
 _MAX_BASES = 3
-_LEAST_MATCH_LIMIT = 12
+_MAX_MATCHES = 14
 """Enough for a clock and four cache marks that all move."""
-_BYTES_PER_FURTHER_MATCH = 128 * 1024
-_BYTES_PER_FURTHER_SAMPLE = 8192
+_TRIAL_MATCHES = 5
+"""If these cover less than a quarter of the body, it differs in too many places for more to be worth finding."""
+_BYTES_PER_FURTHER_SAMPLE = 16 * 1024
+_MAX_FURTHER_SAMPLES = 12
 _SMALL_EDIT = 128
 _NEAR = 2048
 
@@ -93,7 +95,10 @@ Lookup = Callable[[int], tuple[B, int] | None]
 
 
 def samples_of(data: bytes) -> Samples:
-    """At most 16. Each is at the start of a JSON object if one is near, so that a small edit before it moves none."""
+    """Up to 16 at even steps, and one near the end, for what follows a history that grows.
+
+    Each of the 16 is at the start of a JSON object if one is near, so that a small edit before it moves none.
+    """
     stride = _stride(len(data))
     samples: Samples = {}
     for offset in range(0, len(data) - _SAMPLE_BYTES, stride):
@@ -103,6 +108,8 @@ def samples_of(data: bytes) -> Samples:
         if checksum in samples:  # text that repeats here is likely to be in unrelated bodies too
             checksum = crc32(data[start : start + min(_LONG_SAMPLE_BYTES, stride // 4)])
         samples.setdefault(checksum, start)
+    if (start := len(data) - _LEAST_MATCH) > 0:
+        samples.setdefault(crc32(data[start : start + _SAMPLE_BYTES]), start)
     return samples
 
 
@@ -117,7 +124,7 @@ class _Search(Generic[B, P]):
     def __init__(self, data: bytes, lookup: Lookup[B], parts_of: Callable[[B], P]) -> None:
         self._data, self._lookup, self._parts_of = data, lookup, parts_of
         self._gaps = [(0, len(data))]
-        self._matches_left = _LEAST_MATCH_LIMIT + len(data) // _BYTES_PER_FURTHER_MATCH
+        self._matches_left, self._matched_bytes = _MAX_MATCHES, 0
         self._scan_bytes_left = len(data) // 4
 
     def run(self, samples: Samples) -> list[tuple[P, list[Match]]]:
@@ -149,7 +156,7 @@ class _Search(Generic[B, P]):
             return {}
         middle = (start + stop) // 2 // stride * stride
         before = after = middle
-        for _ in range((stop - start) // _BYTES_PER_FURTHER_SAMPLE):
+        for _ in range(min((stop - start) // _BYTES_PER_FURTHER_SAMPLE, _MAX_FURTHER_SAMPLES)):
             if before >= 0:
                 before = data.rfind(b"{", start, before)
             if after >= 0:
@@ -172,12 +179,18 @@ class _Search(Generic[B, P]):
                 continue
             if match := self._match(base, hints, start, stop, base_start, base_stop):
                 matches.append(match)
-                self._matches_left -= 1
                 low, high, shift = match
+                self._count(high - low)
                 ranges += (start, low + shift, base_start, low), (high + shift, stop, high, base_stop)
             else:
                 self._gaps.append((start, stop))
         return matches
+
+    def _count(self, size: int) -> None:
+        self._matches_left -= 1
+        self._matched_bytes += size
+        if self._matches_left == _MAX_MATCHES - _TRIAL_MATCHES and self._matched_bytes < len(self._data) // 4:
+            self._matches_left = 0
 
     def _match(
         self, base: Parts, hints: list[tuple[int, int]], start: int, stop: int, base_start: int, base_stop: int

@@ -27,8 +27,8 @@ class SharedCapture:
     def unpack(self) -> Captured:
         rest, (request, response) = self._rest.unpack(), self.bodies
         return rest._replace(
-            request=(0.0, bytes(request)) if request else rest.request,
-            response=(0.0, bytes(response)) if response else rest.response,
+            request=_as_chunks(request) if request else rest.request,
+            response=_as_chunks(response) if response else rest.response,
             size=self.size,
         )
 
@@ -51,12 +51,12 @@ def shared(entry: Stored | Captured | Packed, pool: Pool) -> Entry:
     return SharedCapture(captured, request, response) if request or response else entry
 
 
-def keep_unchanged_bodies(stored: Stored, unread: SharedCapture, captured: Captured) -> None:
+def keep_unchanged_bodies(stored: Stored, unread: SharedCapture) -> None:
     """Gives a record the pooled bodies of the entry that it was made from, where reading changed no byte."""
     (request, response), (pooled_request, pooled_response) = stored.bodies, unread.bodies
     stored.share_bodies(
-        pooled_request if pooled_request and request == _joined(captured.request) else None,
-        pooled_response if pooled_response and response == _joined(captured.response) else None,
+        pooled_request if pooled_request and request == bytes(pooled_request) else None,
+        pooled_response if pooled_response and response == bytes(pooled_response) else None,
     )
 
 
@@ -78,6 +78,11 @@ def _pooled(pool: Pool, body: bytes | SharedBody | None, reply_to: PooledBody | 
     if isinstance(body, PooledBody):
         return body
     return pool.share(body, reply_to) if isinstance(body, bytes) and len(body) >= _LEAST_SHARED_BODY else None
+
+
+def _as_chunks(body: PooledBody) -> Chunks:
+    """With no times, which only a stream needs."""
+    return [item for part in body.leaves()[1] for item in (0.0, part)]
 
 
 def _joined(chunks: Chunks) -> bytes:

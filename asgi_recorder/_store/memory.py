@@ -148,12 +148,17 @@ class MemoryStore(RecordStore):
 
     async def delete(self, ids: Collection[str]) -> bool:
         self._number_waiting()
-        with self._lock:
+        pace = Pace()
+        try:
             for id in ids:
-                if id in self._seqs:
-                    self._remove(self._seqs[id])
-            self._deletions += 1
-        self._hub.publish()
+                await pace.yield_if_due()
+                with self._lock:
+                    if id in self._seqs:
+                        self._remove(self._seqs[id])
+        finally:
+            with self._lock:
+                self._deletions += 1
+            self._hub.publish()
         return True
 
     @property
@@ -224,7 +229,7 @@ class MemoryStore(RecordStore):
     def _record_of(self, entry: Entry, captured: Captured) -> Stored:
         stored = build_record(captured, self._body_limit, self._context)
         if isinstance(entry, SharedCapture):
-            keep_unchanged_bodies(stored, entry, captured)
+            keep_unchanged_bodies(stored, entry)
         if stored.size >= LEAST_SHARED_EXCHANGE:
             shared(stored, self._pool)
         return stored

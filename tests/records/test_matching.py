@@ -73,7 +73,8 @@ def test_a_body_that_differs_everywhere_gets_a_bounded_number_of_matches():
     base = b"".join(objects(random.Random(0), 600))
     data = bytearray(base)
     data[700::700] = bytes(len(data[700::700]))
-    assert 0 < matched(bytes(data), base)[0] <= 20
+    assert matched(bytes(data), base)[0] == 5
+    assert matched(base[:500_000] + data[500_000:], base)[0] == 14
 
 
 @pytest.mark.parametrize("data", [b"", b"{", b"{" * 100_000, b"a" * 100_000, b"ab" * 300])

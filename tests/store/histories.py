@@ -108,11 +108,11 @@ async def send(app, exchange):
 
 SHAPES = {
     "system and tools after the messages": Shape(),
-    "before them, with a clock": Shape(messages_first=False, clock=True),
-    "after them, with a clock and 3 cache marks": Shape(clock=True, marks=3),
+    "system and tools first, with a clock": Shape(messages_first=False, clock=True),
+    "a clock and 3 cache marks": Shape(clock=True, marks=3),
     "indented ASCII, in chunks": Shape(indent=2, ascii=True, chunk_bytes=16_384, marks=2),
     "the same 100 KB system prompt in all": Shape(same_rules=True, rules_bytes=100_000, clock=True),
-    "the same, before the messages": Shape(same_rules=True, rules_bytes=100_000, messages_first=False),
+    "the same 100 KB system prompt, first": Shape(same_rules=True, rules_bytes=100_000, messages_first=False),
     "only the last 40 turns sent": Shape(same_rules=True, messages_first=False, window=40),
     "repetitive text": Shape(repetitive=True, clock=True, same_rules=True),
     "streamed chat": Shape(api="chat", marks=0, stream=200),

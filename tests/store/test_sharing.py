@@ -113,6 +113,7 @@ async def test_every_request_reads_back_whatever_is_evicted_deleted_expired_or_r
     store, sent = recorder._store, {}
     for exchange in runs.interleaved([run(rng.choice(shapes), number, 35) for number in range(3)], seed):
         await send(app, exchange)
+        await recorder._worker.catch_up()
         text = exchange.request.decode()
         sent[store.cursor.seq] = (hide(text) if seed % 2 and len(text) % 3 == 0 else text).encode()
         now[0] += rng.choice((0, 0, 1000))
