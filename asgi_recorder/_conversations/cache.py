@@ -2,73 +2,95 @@
 
 from asgi_recorder._conversations.differences import Change
 from asgi_recorder._conversations.digest import Digest
+from asgi_recorder._conversations.index import Step
 from asgi_recorder._dialects import caches
 
 MISSES = ("miss", "partial")
 
-_NEXT_TO_NOTHING = 32
-"""A chat template's first tokens are the same for every prompt."""
+_TEMPLATE_TOKENS = 32
+"""A chat template's first tokens are the same for every prompt, so that many are cached in any case."""
 
 
-def expected_tokens(digest: Digest, previous: Digest | None) -> int | None:
-    return previous.input_tokens if previous and not digest.is_fetch else None
+def expected_tokens(step: Step) -> int | None:
+    return step.previous.input_tokens if step.previous and not step.digest.is_fetch else None
 
 
-def verdict_of(digest: Digest, previous: Digest | None) -> str:
+def verdict_of(step: Step) -> str:
     """Where no previous exchange tells what to expect, the cached tokens are held against its own input."""
-    cached, expected = digest.cached_tokens, expected_tokens(digest, previous) or digest.input_tokens or 0
+    cached, expected = step.digest.cached_tokens, expected_tokens(step) or step.digest.input_tokens or 0
     if cached is None:
         return "unknown"
-    if cached <= min(_NEXT_TO_NOTHING, expected // 10):
+    if cached <= min(_TEMPLATE_TOKENS, expected // 10):
         return "miss"
-    return "hit" if expected - cached <= max(expected // 20, min(digest.rules.step, expected // 2)) else "partial"
+    allowed_loss = max(expected // 20, min(step.digest.rules.step, expected // 4))
+    return "hit" if expected - cached <= allowed_loss else "partial"
 
 
-def reason_for(digest: Digest, previous: Digest | None, change: Change | None, stated: str, is_cut: bool) -> str | None:
-    """`stated` is the provider's own word, and `is_cut` says that one of the two requests is not stored whole."""
-    if (verdict := verdict_of(digest, previous)) not in MISSES:
-        return None
+def is_missed(step: Step) -> bool:
+    """Whether the cache lost a prompt that it could have had. A first prompt is not that, nor is one too short."""
+    if step.previous is None or not expected_tokens(step):
+        return False
+    return verdict_of(step) in MISSES and not _was_too_short(step.digest, step.previous)
+
+
+def reason_for(step: Step, change: Change | None, stated: str, is_cut: bool) -> str:
+    """For a miss. `stated` is the provider's own word, and `is_cut` says that a request is not stored whole."""
+    digest, previous = step.digest, step.previous
     if previous is None or digest.is_fetch:
-        return "It continues no stored request, so there is no earlier prompt to hold it against."
-    expiry = _expiry(digest, previous)
+        return "It continues no stored request, so nothing is known to have been in the cache."
+    expiry = _expiry(step, previous)
     # A change late in the history does not explain why all before it was lost too.
-    if change and change.cause and not (expiry and verdict == "miss" and change.part == caches.MESSAGES):
+    is_overtaken = expiry and change and change.part == caches.MESSAGES and verdict_of(step) == "miss"
+    if change and change.cause and not is_overtaken:
         return change.cause
-    if reason := _never_written(digest, previous) or expiry:
+    if _was_too_short(digest, previous):
+        size, minimum = previous.input_tokens, previous.rules.minimum
+        return f"The previous prompt had {size:,} tokens, under the minimum of {minimum:,} that is cached."
+    if reason := _missing_mark(digest, previous) or expiry:
         return reason
     if stated:
         return f"The provider gives the cause as {stated}."
+    if not (digest.prompt.whole and previous.prompt.whole):
+        return "Nothing that we can see explains it: a request is not stored."
     if is_cut:
-        return "Nothing visible explains it, but a request was too large to be stored whole."
-    return "Nothing visible in the requests explains it."
+        return "Nothing that we can see explains it, but a request was too large to be stored whole."
+    return "Nothing that we can see explains it."
 
 
-def _never_written(digest: Digest, previous: Digest) -> str:
-    rules, size = previous.rules, previous.input_tokens
-    in_cache = (previous.cached_tokens or 0) + (previous.written_tokens or 0)
-    if size is not None and size < rules.minimum and not in_cache and not digest.cached_tokens:
-        return f"The previous prompt had {size:,} tokens, under the minimum of {rules.minimum:,} that is cached."
-    if not rules.needs_mark or not (digest.prompt and previous.prompt):
+def _tokens_in_cache(digest: Digest) -> int:
+    return (digest.cached_tokens or 0) + (digest.written_tokens or 0)
+
+
+def _was_too_short(digest: Digest, previous: Digest) -> bool:
+    if previous.input_tokens is None or _tokens_in_cache(previous) or digest.cached_tokens:
+        return False
+    return previous.input_tokens < previous.rules.minimum
+
+
+def _missing_mark(digest: Digest, previous: Digest) -> str:
+    now, before = digest.prompt, previous.prompt
+    if not (previous.rules.needs_mark and now.whole and before.whole):
         return ""
-    if not digest.mark and not digest.cached_tokens:
+    if not now.mark and not _tokens_in_cache(digest):
         return "The request has no cache mark, and this model caches nothing without one."
-    if not previous.mark and not in_cache:
+    if not before.mark and not _tokens_in_cache(previous):
         return "The previous request had no cache mark, so its prompt was not cached."
-    if previous.mark and not previous.is_marked_to_the_end and (digest.cached_tokens or 0) >= in_cache:
+    has_read_all = (digest.cached_tokens or 0) >= _tokens_in_cache(previous) > 0
+    if before.mark and not before.is_marked_to_the_end and has_read_all:
         return "The previous request had no cache mark on its last message, so only its start was cached."
     return ""
 
 
-def _expiry(digest: Digest, previous: Digest) -> str:
-    lifetime, idle = caches.lifetime_of(previous.rules, previous.mark), digest.started_at - previous.started_at
-    if lifetime is None or idle <= lifetime[0]:
+def _expiry(step: Step, previous: Digest) -> str:
+    lifetime = caches.lifetime_of(previous.rules, previous.prompt.mark)
+    if lifetime is None or step.idle_seconds <= lifetime.least:
         return ""
-    least, most = lifetime
-    passed = f"{_duration(idle)} passed since the previous request"
-    if idle > most:
-        return f"The cache expired: {passed}, and its lifetime is {'at most ' * (least < most)}{_duration(most)}."
-    return f"The cache may have expired: {passed}, and its lifetime can be as short as {_duration(least)}."
+    passed = f"{_duration(step.idle_seconds)} passed since the previous request"
+    if step.idle_seconds <= lifetime.most:
+        return f"The cache may have expired: {passed}, and its lifetime can be as short as {_duration(lifetime.least)}."
+    limit = "at most " if lifetime.least < lifetime.most else ""
+    return f"The cache expired: {passed}, and its lifetime is {limit}{_duration(lifetime.most)}."
 
 
 def _duration(seconds: float) -> str:
-    return f"{seconds / 3600:.0f} hours" if seconds >= 7200 else f"{seconds / 60:.1f} minutes".replace(".0 ", " ")
+    return f"{seconds / 3600:.0f} hours" if seconds >= 7200 else f"{round(seconds / 60, 1):g} minutes"

@@ -1,7 +1,6 @@
 """Hashes by which a reply is recognised in a later request, however the client rewrote it. None holds any text."""
 
 import re
-import zlib
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -9,28 +8,35 @@ from typing import Any, NamedTuple
 import orjson
 
 from asgi_recorder._common import jsonlib
-from asgi_recorder._dialects.content import member
-from asgi_recorder._dialects.turns import Data, Media, Part, Reasoning, Refusal, Text, ToolCall, ToolResult
+from asgi_recorder._dialects import caches
+from asgi_recorder._dialects.turns import Media, Part, Reasoning, Refusal, Text, ToolCall, ToolResult
 
-BLOCK = 8
-SKETCHED = 32 * BLOCK
-"""How many bytes at each end of a text are compared."""
+END_OF_REASONING = "</think>"
+
+_BLOCK_BYTES = 8
+_SKETCHED_BYTES = 32 * _BLOCK_BYTES
+"""How much of each end of a text is compared."""
+_KEY_BLOCKS = 4
+_MIXER = int.from_bytes(blake2b(digest_size=32).digest()) | 1
 
 _MAX_CALLS = 8
 _MAX_JSON_CHARS = 64 * 1024
 _IGNORED = b" \t\r\n\"'`*\\"
-_RANDOM = re.compile(r"(?=\d*[A-Za-z])[A-Za-z0-9]{8}")
-_ID_PREFIX = re.compile(r"[A-Za-z]+[_-]")
+_WORD = re.compile(r"[A-Za-z0-9]{8,}")
+_ID_PREFIX = re.compile(r"(?:[A-Za-z]+[_-])?")
 _ZERO_FRACTION = re.compile(rb"(?<=\d)\.0(?!\d)")
 
 
-def hashed(*values: Any) -> int:
-    """63 bits, the same in every process."""
-    return hashed_bytes(jsonlib.dumps(values))
+def hash_bytes(data: bytes) -> int:
+    return int.from_bytes(blake2b(data, digest_size=8).digest(), signed=True)
 
 
-def hashed_bytes(data: bytes) -> int:
-    return int.from_bytes(blake2b(data, digest_size=8).digest()) >> 1
+def hash_json(value: Any) -> int:
+    return hash_bytes(jsonlib.dumps(value))
+
+
+def combine(*hashes: int) -> int:
+    return hash(hashes)
 
 
 def plain(text: str) -> bytes:
@@ -48,93 +54,132 @@ class Sketch(NamedTuple):
 
     @classmethod
     def of(cls, text: bytes) -> "Sketch":
-        return cls(hashed_bytes(text), len(text), _blocks(text[:SKETCHED]), _blocks(text[: -SKETCHED - 1 : -1]))
+        head, tail = text[:_SKETCHED_BYTES], text[-_SKETCHED_BYTES:][::-1]
+        return cls(hash_bytes(text), len(text), _block_hashes(head), _block_hashes(tail))
 
     def shared_ends(self, other: "Sketch") -> tuple[int, int]:
-        """In bytes, rounded down to blocks."""
-        most = min(self.size, other.size, SKETCHED) // BLOCK * BLOCK
-        return _shared(self.head, other.head, most), _shared(self.tail, other.tail, most)
+        """How many bytes the texts begin with alike, and end with alike, rounded down to blocks."""
+        blocks = min(self.size, other.size, _SKETCHED_BYTES) // _BLOCK_BYTES
+        head, tail = _equal_blocks(self.head, other.head, blocks), _equal_blocks(self.tail, other.tail, blocks)
+        return head * _BLOCK_BYTES, tail * _BLOCK_BYTES
 
     def agreement(self, other: "Sketch") -> int:
-        """How many bytes agree, if one text is the other cut, extended or a little edited. Else 0."""
+        """How many bytes agree, if one text is the other, or the other cut, extended or a little edited. Else 0."""
         if self.whole == other.whole:
             return self.size
+        if self.size == other.size:  # two answers after one pattern
+            return 0
         head, tail = self.shared_ends(other)
-        shorter = min(self.size, other.size, SKETCHED)
-        # Texts of about one length that differ in their last block are two answers, and neither is part of the other.
-        is_contained = max(head, tail) > shorter - BLOCK and abs(self.size - other.size) >= BLOCK
+        shorter = min(self.size, other.size, _SKETCHED_BYTES)
         agreed = min(head + tail, self.size - 1, other.size - 1)
-        return agreed if agreed >= 2 * BLOCK and (is_contained or agreed >= max(64, shorter // 2)) else 0
+        is_contained = max(head, tail) > shorter - _BLOCK_BYTES and abs(self.size - other.size) >= _BLOCK_BYTES
+        needed = 2 * _BLOCK_BYTES if is_contained else max(8 * _BLOCK_BYTES, shorter // 2)
+        return agreed if agreed >= needed else 0
 
-    def keys(self) -> tuple[int, ...]:
-        """Under which the texts that agree with it are found."""
-        ends = (self.head & 2**32 - 1, self.tail & 2**32 - 1 | 2**32) if self.size >= 4 * BLOCK else ()
-        return self.whole, *ends
+    def begins_with_all_of(self, other: "Sketch") -> bool:
+        """Whether it is the other text with more after it, as far as sketches can tell."""
+        is_longer = self.size >= other.size + _BLOCK_BYTES
+        return is_longer and self.shared_ends(other)[0] > min(other.size, _SKETCHED_BYTES) - _BLOCK_BYTES
+
+    @property
+    def head_key(self) -> int:
+        return combine(0, self.head % 256**_KEY_BLOCKS)
+
+    def lookup_keys(self) -> list[int]:
+        """A text that agrees with it has one of these too, unless it is very short."""
+        if self.size < _KEY_BLOCKS * _BLOCK_BYTES:
+            return [self.whole]
+        return [self.whole, self.head_key, combine(1, self.tail % 256**_KEY_BLOCKS)]
 
 
 class Said(NamedTuple):
     """What the assistant said, in a reply or in a history."""
 
+    gist: int
+    """Its text and calls, without what clients commonly drop or rewrite: reasoning, ids, spacing, the order of keys."""
+    verbatim: int
+    """Its text as it stands."""
     ids: tuple[int, ...]
-    """Of its calls and items, those that look random."""
-    shapes: tuple[int, ...]
-    """The prefix and length of each such call's id."""
+    """Those of its ids and signatures that look random."""
+    id_styles: tuple[int, ...]
+    """The prefix and length of its calls' random ids."""
     labels: tuple[int, ...]
-    """The other ids of its calls, such as `call_1`, and their tools' names."""
-    calls: tuple[tuple[int, int], ...]
-    """The hash and size of each call, and of its text where that is JSON."""
+    """Its tools' names, and the ids that do not look random, such as `call_1`."""
+    values: tuple[tuple[int, int], ...]
+    """The hash and size of each call, of its text where that is JSON, and of media that stand alone."""
     texts: tuple[Sketch, ...]
-    """Its text and its reasoning."""
+    """Its text, and its reasoning."""
 
     @classmethod
-    def of(cls, parts: Sequence[Part], items: Iterable[Any] = ()) -> "Said":
+    def of(cls, parts: Sequence[Part], items: Iterable[Any]) -> "Said":
         """`items` are the JSON values that the parts were read from."""
-        calls = [part for part in parts if isinstance(part, ToolCall)][:_MAX_CALLS]
-        random = [call.id for call in calls if _is_random(call.id.replace(call.name, ""))]
-        others = [id for item in items if isinstance(id := member(item, "id"), str) and _is_random(id)]
-        others += [blob for part in parts if isinstance(part, Data) and (blob := _blob(part))]
         text = "".join(part.text for part in parts if isinstance(part, Text | Refusal))
         thought = "".join(part.text for part in parts if isinstance(part, Reasoning))
-        values = [_call(call) for call in calls] + ([_sorted_json(text)] if text.lstrip()[:1] in ("{", "[") else [])
+        calls = [part for part in parts if isinstance(part, ToolCall)]
+        # Reasoning that is written into the text is left out, unless it is all there is.
+        answer = plain(text.rpartition(END_OF_REASONING)[2]) or plain(text)
+
+        values = [plain(call.name) + _plain_json(call.arguments or "{}") for call in calls]
+        if not (answer or calls):
+            values = [plain_question(part) for part in parts if isinstance(part, Media)]
+        gist = hash_bytes(answer + b"".join(sorted(values)))
+        values, calls = values[:_MAX_CALLS], calls[:_MAX_CALLS]
+        if text.lstrip().startswith(("{", "[")):
+            values.append(_plain_json(text))
+
+        call_ids = [call.id for call in calls if _is_random(call.id.replace(call.name, ""))]
+        other_ids = [id for item in items for id in caches.ids_in(item) if _is_random(id)][-_MAX_CALLS:]
+        labels = {label for call in calls for label in (call.name, call.id) if label and label not in call_ids}
         return cls(
-            tuple(map(hashed, [*random, *others[-_MAX_CALLS:]])),
-            tuple({hashed(_ID_PREFIX.findall(id)[:1], len(id)): None for id in random}),
-            tuple(hashed(label) for call in calls for label in (call.name, call.id) if label and label not in random),
-            tuple((hashed_bytes(value), len(value)) for value in values),
-            tuple(Sketch.of(one) for one in (_spoken(text), plain(thought)) if one),
+            gist,
+            hash_json(text.strip()),
+            tuple(map(hash_json, {*call_ids, *other_ids})),
+            tuple(map(hash_json, set(map(_id_style, call_ids)))),
+            tuple(map(hash_json, labels)),
+            tuple((hash_bytes(value), len(value)) for value in values),
+            tuple(Sketch.of(one) for one in (answer, plain(thought)) if one),
         )
 
-    def keys(self) -> list[int]:
-        return [*(call for call, _ in self.calls), *(key for text in self.texts for key in text.keys())]  # noqa: SIM118
+    @property
+    def is_empty(self) -> bool:
+        return not (self.ids or self.values or self.texts)
+
+    def lookup_keys(self) -> list[int]:
+        """Of its content."""
+        return [value for value, _ in self.values] + [key for text in self.texts for key in text.lookup_keys()]
+
+    def shares_id(self, other: "Said") -> bool:
+        return not set(self.ids).isdisjoint(other.ids)
+
+    def has_other_ids(self, other: "Said") -> bool:
+        """A client that makes up ids has a style of its own. Another id in the same style is another reply's."""
+        return not self.shares_id(other) and not set(self.id_styles).isdisjoint(other.id_styles)
+
+    def text_agreement(self, other: "Said") -> int:
+        return max((ours.agreement(theirs) for ours in self.texts for theirs in other.texts), default=0)
+
+    def has_same_text(self, other: "Said") -> bool:
+        return any(ours.whole == theirs.whole for ours in self.texts for theirs in other.texts)
+
+    def value_agreement(self, other: "Said") -> int:
+        return sum(size for _, size in set(self.values).intersection(other.values))
 
 
-def spoken(parts: Sequence[Part]) -> bytes:
-    """An assistant's turn without all that clients commonly drop or rewrite."""
-    text = _spoken("".join(part.text for part in parts if isinstance(part, Text | Refusal)))
-    return text + b"".join(sorted(_call(part) for part in parts if isinstance(part, ToolCall)))
-
-
-def asked(part: Part) -> bytes:
+def plain_question(part: Part) -> bytes:
     """A part of a user's or a tool's turn, alike in every API."""
     if isinstance(part, ToolResult):
-        return b"".join(map(asked, part.parts))
-    if isinstance(part, Media):
+        return b"".join(map(plain_question, part.parts))
+    if isinstance(part, Media):  # APIs describe it differently, but all end with its address or its cut data
         return plain(part.description[-48:])
     return plain(getattr(part, "text", ""))
 
 
-def _spoken(text: str) -> bytes:
-    """Reasoning that is written into the text is left out, unless it is all there is."""
-    return plain(text.rpartition("</think>")[2]) or plain(text)
-
-
-def _call(call: ToolCall) -> bytes:
-    return plain(call.name) + _sorted_json(call.arguments or "{}")
-
-
-def _sorted_json(text: str) -> bytes:
+def _plain_json(text: str) -> bytes:
+    """With sorted keys, no nulls at the top, and whole numbers written as such."""
+    if len(text) > _MAX_JSON_CHARS:
+        return plain(text)
     try:
-        value = orjson.loads(text) if len(text) < _MAX_JSON_CHARS else text
+        value = orjson.loads(text.encode())
         if isinstance(value, dict):
             value = {key: item for key, item in value.items() if item is not None}
         return _ZERO_FRACTION.sub(b"", plain(orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()))
@@ -143,24 +188,28 @@ def _sorted_json(text: str) -> bytes:
 
 
 def _is_random(id: str) -> bool:
-    return bool(_RANDOM.search(id[:256]))
+    """Whether it has a long word that is neither a counter nor a name."""
+    for word in _WORD.findall(id[:256]):
+        is_name = word.isalpha() and (word[1:].islower() or word.isupper())
+        if not (is_name or word.isdigit()):
+            return True
+    return False
 
 
-def _blob(part: Data) -> str:
-    """What a provider gives to be sent back as it is, such as a compacted history."""
-    texts = [value for value in jsonlib.loads_object(part.text).values() if isinstance(value, str)]
-    longest = max(texts, key=len, default="")
-    return longest[:96] if len(longest) >= 96 and " " not in longest else ""
+def _id_style(id: str) -> tuple[str, int]:
+    return _ID_PREFIX.findall(id)[0], len(id)
 
 
-def _blocks(text: bytes) -> int:
-    found, crc = bytearray(), 0
-    for start in range(0, len(text) - BLOCK + 1, BLOCK):
-        crc = zlib.crc32(text[start : start + BLOCK], crc)
-        found.append(crc & 255)
-    return int.from_bytes(found, "little")
+def _block_hashes(text: bytes) -> int:
+    """Each byte of a product depends only on the bytes up to it, so one multiplication hashes every block."""
+    product = int.from_bytes(text, "little") * _MIXER
+    mixed = product.to_bytes(len(text) + 32, "little")
+    return int.from_bytes(mixed[_BLOCK_BYTES - 1 : len(text) : _BLOCK_BYTES], "little")
 
 
-def _shared(one: int, other: int, most: int) -> int:
-    differing = one ^ other
-    return min(most, ((differing & -differing).bit_length() - 1) // 8 * BLOCK) if differing else most
+def _equal_blocks(one: int, other: int, most: int) -> int:
+    """How many of their lowest bytes are equal."""
+    if not (differing := one ^ other):
+        return most
+    lowest_bit = (differing & -differing).bit_length() - 1
+    return min(most, lowest_bit // 8)

@@ -1,15 +1,21 @@
-"""The links between a set of records. They are the same in whatever order the records came and went."""
+"""The links between a set of records. They are the same in whatever order the records came and went.
+
+Each link notes the keys that it was worked out from. When a record comes or goes, only the links that read one of its
+keys are worked out again.
+"""
 
 import bisect
 import heapq
 import math
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Container, Iterable
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from asgi_recorder._conversations.digest import Digest, digest_of
-from asgi_recorder._conversations.layout import Group, Scanner
-from asgi_recorder._conversations.links import THRESHOLDS, Entry, Link, Table, link_of
+from asgi_recorder._conversations.layout import Group
+from asgi_recorder._conversations.links import Link, link_of
+from asgi_recorder._conversations.scanner import Scanner
+from asgi_recorder._conversations.table import CROWD, Entry, Order, Table, keys_of, links_key, order_of
 from asgi_recorder._records.record import Stored
 
 
@@ -18,28 +24,37 @@ class Step(NamedTuple):
 
     id: str
     digest: Digest
+    is_repeated: bool = False
+    """Whether any earlier exchange sent the same."""
     previous_id: str | None = None
     previous: Digest | None = None
     depth: int | None = None
     """How many groups of its history follow the previous reply. `None` if that is not in its history."""
-    is_repeated: bool = False
     is_retry: bool = False
-    """Whether its own conversation has had this request already, or for a fetch this reply."""
+    """Whether its conversation has had this history already, or for a fetch this reply."""
+    idle_seconds: float = 0.0
+    """Since the previous prompt was last sent, by the previous exchange or by another that continues it."""
 
     @property
     def sent_back(self) -> Group | None:
         """The previous reply in its history, if that is among the recent groups."""
-        recent = self.digest.recent
-        return recent[-1 - self.depth] if self.depth is not None and self.depth < len(recent) else None
+        history = () if self.depth is None else self.digest.prompt.recent_up_to(self.depth)
+        return history[-1] if history else None
 
-    def count_new(self, field: str) -> int:
-        """How many of a `Group`'s `turns` or `failures` its request brings."""
-        count: int = 0 if self.is_retry else getattr(self.digest.last, field)
-        if self.previous and self.depth is not None:
-            count -= getattr(self.sent_back or self.previous.last, field)
-            if field == "turns" and not self.sent_back:
-                count -= 1
-        return max(0, count)
+    def count_new(self) -> tuple[int, int]:
+        """The turns that its request adds to the conversation, and the failed tools among them."""
+        prompt = self.digest.prompt
+        if self.is_retry:
+            return 0, 0
+        if self.previous is None:
+            return prompt.system_turns + prompt.last.turns, prompt.last.failures
+        if self.depth is None:
+            turns, failures = 0, 0
+        elif group := self.sent_back:
+            turns, failures = group.turns, group.failures
+        else:
+            turns, failures = self.previous.prompt.last.turns + 1, self.previous.prompt.last.failures
+        return max(0, prompt.last.turns - turns), max(0, prompt.last.failures - failures)
 
 
 class Index:
@@ -49,70 +64,41 @@ class Index:
         self.scanner = Scanner()
         self._entries: dict[str, Entry] = {}
         self._in_order: list[Entry] = []
-        self._table: Table = {}
-        self._stale: set[Entry] = set()
-        self._stale_from: tuple[Any, ...] | None = None
-        """The order of the earliest entry added since the last linking."""
-        self._unsettled: set[Entry] = set()
-        self._queue: list[tuple[Any, ...]] = []
-        self._has_changed = False
+        self._table = Table()
+        self._readers = Table()
+        """By each key, the entries whose links depend on it."""
+        self._stale: dict[Order, Entry] = {}
+        self._stale_heap: list[Order] = []
         for stored in records:
             self.add(stored)
 
-    def __contains__(self, id: str) -> bool:
-        return id in self._entries
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def ids(self) -> Collection[str]:
-        return self._entries.keys()
-
     def add(self, stored: Stored) -> None:
         """A finished record. It takes the place of one with the same id."""
-        self.insert(stored.id, digest_of(stored, self.scanner))
-
-    def insert(self, id: str, digest: Digest) -> None:
-        self.remove(id)
-        self._entries[id] = entry = Entry(id, digest)
-        bisect.insort(self._in_order, entry, key=_order)
-        for key in entry.keys():  # noqa: SIM118
-            entries = self._table.setdefault(key, [])
-            entries.append(entry)
-            self._note_size(entries, len(entries))
-        self._stale_from = min(self._stale_from or entry.order, entry.order)
-        self._has_changed = True
+        digest = digest_of(stored, self.scanner)
+        self.remove(stored.id)
+        self._entries[stored.id] = entry = Entry(stored.id, digest)
+        bisect.insort(self._in_order, entry, key=order_of)
+        self._note_change(keys := keys_of(digest))
+        self._table.add(keys, entry)
+        self._mark_stale(entry)
 
     def remove(self, id: str) -> None:
         if (entry := self._entries.pop(id, None)) is None:
             return
-        del self._in_order[bisect.bisect_left(self._in_order, entry.order, key=_order)]
-        for key in entry.keys():  # noqa: SIM118
-            entries = self._table[key]
-            self._note_size(entries, len(entries))
-            entries.remove(entry)
-            if not entries:
-                del self._table[key]
-        self._stale.update(_descendants(entry, 2))
-        self._set_link(entry, Link())
-        self._stale.discard(entry)
-        self._has_changed = True
+        del self._in_order[bisect.bisect_left(self._in_order, entry.order, key=order_of)]
+        self._table.remove(keys := keys_of(entry.digest), entry)
+        self._note_change(keys)
+        self._set_link(entry, Link(None, None, ()))
+        self._stale.pop(entry.order, None)
 
     def link(self, seconds: float = math.inf) -> bool:
         """Brings the links up to date, as each question does. False if the time ran out first."""
         deadline = perf_counter() + seconds
-        if self._has_changed:
-            first = bisect.bisect_left(self._in_order, self._stale_from or (math.inf,), key=_order)
-            self._stale.update(self._in_order[first:], self._unsettled)
-            self._queue = sorted(entry.order for entry in self._stale)
-            self._stale_from, self._has_changed = None, False
-        while self._queue:
+        while self._stale_heap:
             if perf_counter() > deadline:
                 return False
-            if (entry := self._entries.get(heapq.heappop(self._queue)[-1])) is not None:
+            if entry := self._stale.pop(heapq.heappop(self._stale_heap), None):
                 self._set_link(entry, link_of(entry, self._table))
-                self._stale.discard(entry)
-        self._stale.clear()
         return True
 
     def conversations(
@@ -123,19 +109,20 @@ class Index:
         Of those that have a `matching` exchange and began before the conversation of `before`: the newest `limit`.
         """
         self.link()
-        found: list[list[str]] = []
-        places: dict[Entry | None, list[str]] = {}
-        for entry in self._in_order:
-            if entry.parent is None:
-                found.append([])
-            places[entry] = places[entry.parent] if entry.parent else found[-1]
-            places[entry].append(entry.id)
+        end = len(self._in_order)
         if before is not None:
-            found = found[: next((at for at, ids in enumerate(found) if before in ids), 0)]
-        found = [ids for ids in found if len(ids) > 1 or self._entries[ids[0]].digest.is_listed]
-        if matching is not None:
-            found = [ids for ids in found if any(id in matching for id in ids)]
-        return found[-limit:] if limit else found
+            if before not in self._entries:
+                return []
+            end = bisect.bisect_left(self._in_order, _root(self._entries[before]).order, key=order_of)
+        found = []
+        for entry in reversed(self._in_order[:end]):
+            if entry.parent is None and (entry.children or entry.digest.is_listed):
+                ids = [one.id for one in sorted(_tree(entry), key=order_of)]
+                if matching is None or any(id in matching for id in ids):
+                    found.append(ids)
+                if len(found) == limit:
+                    break
+        return found[::-1]
 
     def conversation_of(self, *ids: str) -> list[str]:
         """The ids of all exchanges in the conversations of these, oldest first. Unknown ids are passed over."""
@@ -143,10 +130,8 @@ class Index:
         found: set[Entry] = set()
         for entry in map(self._entries.get, ids):
             if entry and entry not in found:
-                while entry.parent:
-                    entry = entry.parent
-                found.update([entry], _descendants(entry))
-        return [entry.id for entry in sorted(found, key=_order)]
+                found.update(_tree(_root(entry)))
+        return [entry.id for entry in sorted(found, key=order_of)]
 
     def step(self, id: str) -> Step:
         self.link()
@@ -154,64 +139,81 @@ class Index:
 
     def step_of(self, stored: Stored, against: Stored | None = None) -> Step:
         """Also of a record that is not in the index, such as one in flight. With `against`, as if it continued that."""
-        step = self._own_step(stored)
+        self.link()
+        step = self._step(self._entry_of(stored))
         if against is None:
             return step
-        before = self._own_step(against).digest
+        digest, other = step.digest, self._entry_of(against).digest
         if step.previous_id != against.id:
-            depth = max(0, step.digest.groups - before.groups - 1)
-            step = Step(step.id, step.digest, against.id, before, depth)
-        is_same = step.digest.prompt == before.prompt != 0
+            depth = max(0, digest.prompt.group_count - other.prompt.group_count - 1)
+            idle_seconds = digest.started_at - other.started_at
+            step = Step(step.id, digest, previous_id=against.id, previous=other, depth=depth, idle_seconds=idle_seconds)
+        is_same = bool(digest.prompt.whole) and digest.prompt.whole == other.prompt.whole
         return step._replace(is_repeated=is_same, is_retry=is_same)
 
-    def _own_step(self, stored: Stored) -> Step:
-        if stored.id in self._entries:
-            return self.step(stored.id)
-        self.link()
-        entry = Entry(stored.id, digest_of(stored, self.scanner))
-        entry.parent, entry.depth, _ = link_of(entry, self._table)
-        return self._step(entry)
+    def _entry_of(self, stored: Stored) -> Entry:
+        if (entry := self._entries.get(stored.id)) is None:
+            entry = Entry(stored.id, digest_of(stored, self.scanner))
+            entry.parent, entry.depth, _ = link_of(entry, self._table)
+        return entry
 
     def _step(self, entry: Entry) -> Step:
         digest, parent = entry.digest, entry.parent
-        is_repeated = any(other.order < entry.order for other in self._table.get(digest.prompt, ()))
+        is_repeated = any(other.order < entry.order for other in self._table.get(digest.prompt.whole))
         if parent is None:
-            return Step(entry.id, digest, is_repeated=is_repeated)
+            return Step(entry.id, digest, is_repeated)
+        place = bisect.bisect_left(parent.children, entry.order, key=order_of)
+        siblings = [other.digest for other in parent.children[max(0, place - CROWD) : place]]
         if digest.is_fetch:
-            earlier = [other for other in (parent, *parent.children) if other.order < entry.order]
-            said = [reply.said for reply in digest.replies]
-            is_retry = any([reply.said for reply in other.digest.replies] == said for other in earlier)
-            return Step(entry.id, digest, parent.id, parent.digest, None, True, is_retry)
-        is_retry = is_repeated and any(
-            other.order < entry.order and other.digest.prompt == digest.prompt for other in parent.children
-        )
-        return Step(entry.id, digest, parent.id, parent.digest, entry.depth, is_repeated, is_retry)
+            is_retry = any(_gists(other) == _gists(digest) for other in (parent.digest, *siblings))
+            return Step(entry.id, digest, True, parent.id, parent.digest, None, is_retry)
+        siblings = [other for other in siblings if not other.is_fetch]
+        is_retry = any(other.prompt.last.context == digest.prompt.last.context for other in siblings)
+        idle_seconds = digest.started_at - (siblings[-1] if siblings else parent.digest).started_at
+        return Step(entry.id, digest, is_repeated, parent.id, parent.digest, entry.depth, is_retry, idle_seconds)
 
-    def _note_size(self, entries: list[Entry], size: int) -> None:
-        if size in THRESHOLDS:
-            self._stale.update(child for entry in entries for child in entry.children)
+    def _note_change(self, keys: Iterable[int]) -> None:
+        """Called while the entry that comes or goes is not in the table. A crowd stays a crowd."""
+        for key in keys:
+            if len(self._table.get(key)) <= CROWD:
+                for reader in self._readers.get(key):
+                    self._mark_stale(reader)
+
+    def _mark_stale(self, entry: Entry) -> None:
+        if entry.order not in self._stale:
+            self._stale[entry.order] = entry
+            heapq.heappush(self._stale_heap, entry.order)
 
     def _set_link(self, entry: Entry, link: Link) -> None:
-        if entry.parent is not link.parent:
-            if entry.parent:
-                entry.parent.children = tuple(child for child in entry.parent.children if child is not entry)
-            if link.parent:
-                link.parent.children += (entry,)
-        entry.parent, entry.depth = link.parent, link.depth
-        if link.is_settled:
-            self._unsettled.discard(entry)
-        else:
-            self._unsettled.add(entry)
+        old_keys, new_keys = set(entry.keys_read), set(link.keys_read)
+        self._readers.remove(old_keys - new_keys, entry)
+        self._readers.add(new_keys - old_keys, entry)
+        entry.keys_read, entry.depth = link.keys_read, link.depth
+        if entry.parent is link.parent:
+            return
+        for changed in filter(None, (entry, entry.parent, link.parent)):
+            for reader in self._readers.get(links_key(changed)):
+                if reader.order > entry.order:
+                    self._mark_stale(reader)
+        if entry.parent:
+            entry.parent.children.remove(entry)
+        if link.parent:
+            bisect.insort(link.parent.children, entry, key=order_of)
+        entry.parent = link.parent
 
 
-def _order(entry: Entry) -> tuple[Any, ...]:
-    return entry.order
+def _root(entry: Entry) -> Entry:
+    while entry.parent:
+        entry = entry.parent
+    return entry
 
 
-def _descendants(entry: Entry, generations: float = math.inf) -> list[Entry]:
-    found: list[Entry] = []
-    latest = [entry]
-    while latest and generations > 0:
-        latest, generations = [child for one in latest for child in one.children], generations - 1
-        found += latest
+def _tree(root: Entry) -> list[Entry]:
+    found = [root]
+    for entry in found:
+        found += entry.children
     return found
+
+
+def _gists(digest: Digest) -> list[int]:
+    return [reply.said.gist for reply in digest.replies]

@@ -1,80 +1,68 @@
 """Chooses the exchange that a request continues. A false link is worse than none, so a tie gives none.
 
 A reply is recognised by a random id, or by what it said together with what it was asked. The less of its history a
-request still shares with a stored exchange, the more of the reply must agree, and the reply must be the only such one.
+request shares with a stored exchange, the more of the reply must agree, and the reply must be the only such one.
+Sizes are bytes of plain text, as `fingerprints.plain` leaves it.
 """
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from asgi_recorder._conversations.digest import Digest, Reply
+from asgi_recorder._conversations.digest import Reply
 from asgi_recorder._conversations.fingerprints import Said
 from asgi_recorder._conversations.layout import Group
+from asgi_recorder._conversations.table import (
+    CROWD,
+    Entry,
+    Table,
+    asked_key,
+    follower_key,
+    links_key,
+    order_of,
+    reply_id_key,
+    run_key,
+    sender_key,
+)
 
-CROWD = 32
-"""A fingerprint that more exchanges than this have tells nothing."""
-GREETINGS = 2
-"""The same for a short first question and its answer, which many users share by chance."""
-THRESHOLDS = (2, GREETINGS + 1, CROWD + 1)
-"""When a fingerprint's exchanges come to number these, the links to them may change."""
+_SHORT_OPENING_BYTES = 48
+_SHORT_OPENING_CROWD = 2
+"""Many users share a short first question and its answer by chance, so fewer of those are a crowd."""
+_GREETING_BYTES = 12
+_GREETING_FOLLOWERS = 8
+"""More requests than this after one greeting are other users', whose own greetings are not stored."""
 
-_MAX_FOLLOWERS = 8
-_SHORT_QUESTION = 48
-_GREETING = 12
-_TELLING_ALONE = 48
-_TELLING_WITH_SUPPORT = 16
-_TELLING_ACROSS_RUNS = 200
-
-# One table holds every kind of key. These set apart the kinds that are made from the same hash.
-_CONTEXT, _REPLY_ID, _FOLLOWS = 1, 2, 3
-
-
-class Entry:
-    """A record in the index."""
-
-    __slots__ = ("children", "depth", "digest", "id", "order", "parent")
-
-    def __init__(self, id: str, digest: Digest) -> None:
-        self.id, self.digest = id, digest
-        # Files may have whole seconds, within which a shorter history came first, and then a lower number.
-        self.order = (digest.started_at, digest.is_fetch, digest.groups, len(id), id)
-        self.parent: Entry | None = None
-        self.depth: int | None = None
-        """How many groups of its history follow the parent's reply. `None` if it names its parent by an id."""
-        self.children: tuple[Entry, ...] = ()
-
-    def keys(self) -> set[int]:
-        digest = self.digest
-        keys = {digest.prompt, digest.reply_id and digest.reply_id ^ _REPLY_ID}
-        if digest.replies and digest.asked:
-            keys.add(digest.asked[-1].context ^ _CONTEXT)
-        if digest.groups == 3 and digest.recent[1].is_said:
-            keys.add(digest.recent[1].context ^ _FOLLOWS)
-        for reply in digest.replies:
-            keys.update(reply.said.ids, reply.said.keys(), _narrowed(reply.continuation, digest), [reply.continuation])
-        return keys - {0}
-
-
-Table = dict[int, list[Entry]]
+_ENOUGH_ALONE = 48
+_ENOUGH_WITH_SUPPORT = 16
+_ENOUGH_ACROSS_RUNS = 64
 
 
 class Link(NamedTuple):
-    parent: Entry | None = None
-    depth: int | None = None
-    is_settled: bool = True
-    """False if it could change when an exchange other than its parent comes or goes."""
+    parent: Entry | None
+    depth: int | None
+    keys_read: tuple[int, ...]
+    """The link stays the same for as long as nothing changes under these."""
 
 
-class _Rank(NamedTuple):
-    has_id: bool
-    is_same_context: bool
-    is_same_outline: bool
-    is_same_run: bool
-    is_whole: bool
-    agreed_groups: int
-    weight: int
-    labels: int
-    is_same_sender: bool
+class _Evidence(NamedTuple):
+    """That a turn of a history is a stored reply. The greater is the better, so the strongest kinds come first."""
+
+    has_id: bool = False
+    has_earlier_id: bool = False
+    is_same_context: bool = False
+    is_same_outline: bool = False
+    is_same_run: bool = False
+    is_whole_reply: bool = False
+    same_groups: int = 0
+    """How many groups before the reply are alike in the two histories."""
+    same_bytes: int = 0
+    same_labels: int = 0
+    is_verbatim: bool = False
+    same_setup: int = 0
+    """Of the sender, the model and the tools."""
+
+
+_Found = list[tuple[_Evidence, Entry]]
 
 
 class _Unclear(Exception):
@@ -82,197 +70,269 @@ class _Unclear(Exception):
 
 
 def link_of(entry: Entry, table: Table) -> Link:
-    """Reads only the links of the entries before it."""
+    """Reads the links of the entries before it, and of no others."""
     search = _Search(entry, table)
     try:
         parent, depth = search.parent()
     except _Unclear:
-        return Link(is_settled=False)
-    # A reply that was fetched later belongs to the request that asked for it.
-    if parent and parent.digest.is_fetch and parent.parent:
-        parent = parent.parent
-    return Link(parent, depth, search.is_settled)
-
-
-def _narrowed(continuation: int, digest: Digest) -> list[int]:
-    return [continuation ^ key for key in (digest.run, digest.sender) if key]
+        parent, depth = None, None
+    if parent and parent.digest.is_fetch:  # the reply belongs to the request that asked for it
+        parent = search.parent_of(parent) or parent
+    return Link(parent, depth, tuple(search.keys_read))
 
 
 class _Search:
+    """A `history` is the request's recent groups, up to and with the one that is held against stored replies."""
+
     def __init__(self, entry: Entry, table: Table) -> None:
-        self._entry, self._digest, self._table = entry, entry.digest, table
-        self.is_settled = True
+        self._entry, self._digest, self._prompt, self._table = entry, entry.digest, entry.digest.prompt, table
+        self.keys_read: set[int] = set()
 
     def parent(self) -> tuple[Entry | None, int | None]:
-        digest = self._digest
-        if named := digest.reply_id if digest.is_fetch else digest.previous_reply_id:
-            return self._named(named), None
-        depths = range(int(not digest.last.is_said), digest.groups, 2)
-        for depth, context in zip(depths, digest.contexts(), strict=False):
+        if named := self._digest.reply_id if self._digest.is_fetch else self._prompt.previous_reply_id:
+            return self._with_reply_id(named), None
+        for depth, context in self._prompt.said_contexts().items():
             if found := self._parent_at(depth, context):
-                return found, depth
+                return self._latest_descendant(found, depth)
         return None, None
 
-    def _named(self, reply_id: int) -> Entry | None:
-        found = self._earlier([reply_id ^ _REPLY_ID], limit=None)
-        self.is_settled = len(found) <= 1
+    # The candidates.
+
+    def _with_reply_id(self, reply_id: int) -> Entry | None:
+        found = self._earlier([reply_id_key(reply_id)])
         asking = [entry for entry in found if not entry.digest.is_fetch]
         if len(asking) > 1:  # a server that repeats its ids
-            asking = [entry for entry in asking if entry.digest.run == self._digest.run]
+            asking = [entry for entry in asking if self._is_same_run(entry)]
             return asking[0] if len(asking) == 1 else None
-        return min(asking or found, key=lambda entry: entry.order, default=None)
+        return min(asking or found, key=order_of, default=None)
 
     def _parent_at(self, depth: int, context: int) -> Entry | None:
-        """The exchange whose reply is this far from the end of the history."""
-        digest = self._digest
-        history = digest.recent[: max(0, len(digest.recent) - depth)]
-        said = history[-1].said if history else ()
-        is_opening = digest.groups - depth == 2 and len(history) == 2
-        asked_size = history[0].question.size if is_opening and history[0].question else _SHORT_QUESTION
-        limit = GREETINGS if asked_size < _SHORT_QUESTION else CROWD
-        is_crowded = len(self._table.get(context, ())) > limit or (asked_size < _GREETING and self._is_mobbed(context))
-        if asked_size < _GREETING or is_crowded:
-            self.is_settled = False
-
-        with_id = self._earlier(id for one in said for id in one.ids)
-        twins = self._earlier([context])
-        if is_crowded:
-            twins = self._earlier([context ^ digest.run] if digest.run else [])
-            if len(self._table.get(context ^ digest.sender, ())) < len(self._table.get(context, ())):
-                twins += self._earlier([context ^ digest.sender], limit)
+        """The exchange whose reply is this many groups from the end of the history."""
+        history = self._prompt.recent_up_to(depth)
+        opening = self._opening_size(depth)
+        is_short_opening = opening is not None and opening < _SHORT_OPENING_BYTES
+        twins, is_crowded = self._twins(context, opening)
         if not history:
-            ranked = [(_Rank(False, True, True, self._is_same_run(twin), True, 0, 0, 0, False), twin) for twin in twins]
-            return self._best([pair for pair in ranked if not self._is_other_run(pair[1])], limit)
-        for one in said:
-            if found := self._best(self._ranked([*with_id, *twins], one, history), limit):
-                return found
+            found = [(_Evidence(is_same_context=True, is_same_run=self._is_same_run(twin)), twin) for twin in twins]
+            return self._best([pair for pair in found if not self._is_other_run(pair[1])], is_short_opening)
+
+        all_said = history[-1].said
+        likely = self._earlier(id for said in all_said for id in said.ids) + twins
+        for said in all_said:
+            if best := self._best(self._weigh(likely, said, depth), is_short_opening):
+                return best
         if is_crowded:
             raise _Unclear
-        asked_alike = self._earlier([history[-2].context ^ _CONTEXT] if len(history) > 1 else [])
-        for one in said:
-            if found := self._best(self._ranked([*asked_alike, *self._earlier(one.keys())], one, history), limit):
-                return found
+
+        asked_alike = self._earlier([asked_key(history[-2].context)]) if len(history) > 1 else []
+        for said in all_said:
+            possible = asked_alike + self._earlier(said.lookup_keys())
+            if best := self._best(self._weigh(possible, said, depth), is_short_opening):
+                return best
         return None
 
-    def _is_mobbed(self, context: int) -> bool:
-        """So many ways on from one greeting are other users', whose own greetings are not stored."""
-        return len(self._table.get(context ^ _FOLLOWS, ())) > _MAX_FOLLOWERS
+    def _twins(self, context: int, opening: int | None) -> tuple[list[Entry], bool]:
+        """The exchanges that had this very history and reply, and whether they are a crowd.
 
-    def _earlier(self, keys: Iterable[int], limit: int | None = CROWD) -> list[Entry]:
-        found: list[Entry] = []
-        for key in keys:
-            entries = self._table.get(key, ())
-            if limit and len(entries) > limit:
-                self.is_settled = False
-            else:
-                found += [entry for entry in entries if entry.order < self._entry.order]
+        Of a crowd, only those count that have this run's id, or whose sender sets them apart.
+        """
+        most = _SHORT_OPENING_CROWD if opening is not None and opening < _SHORT_OPENING_BYTES else CROWD
+        count = len(self._lookup(context))
+        is_greeting = opening is not None and opening < _GREETING_BYTES
+        if count <= most and not (is_greeting and len(self._lookup(follower_key(context))) > _GREETING_FOLLOWERS):
+            return self._earlier([context]), False
+        twins = self._earlier([run_key(context, self._digest)]) if self._digest.run else []
+        own_key = sender_key(context, self._digest)
+        if len(self._lookup(own_key)) <= min(most, count - 1):
+            twins += self._earlier([own_key])
+        return twins, True
+
+    def _latest_descendant(self, found: Entry, depth: int) -> tuple[Entry, int]:
+        """A later reply that tells too little by itself is known by its place, as that of a child of this one."""
+        for later in range(depth - 2, -1, -2):
+            if not (history := self._prompt.recent_up_to(later)):
+                continue
+            agreeing = [
+                (size, child.order, child)
+                for child in self._children_of(found)
+                if (size := _best_agreement(history[-1].said, child.digest.replies))
+            ]
+            if agreeing:
+                found, depth = max(agreeing)[-1], later
+        return found, depth
+
+    # The evidence.
+
+    def _weigh(self, entries: list[Entry], said: Said, depth: int) -> _Found:
+        found = []
+        for entry in dict.fromkeys(entries):
+            for reply in entry.digest.replies:
+                evidence = self._evidence(entry, reply, said, depth)
+                if self._is_enough(evidence, entry, reply, said, depth):
+                    found.append((evidence, entry))
         return found
 
-    def _ranked(self, entries: list[Entry], said: Said, history: tuple[Group, ...]) -> list[tuple[_Rank, Entry]]:
-        ranked = []
-        for entry in dict.fromkeys(entries):
-            ranks = [rank for reply in entry.digest.replies if (rank := self._rank(entry, reply, said, history))]
-            ranked += [(max(ranks), entry)] if ranks else []
-        return ranked
-
-    def _rank(self, entry: Entry, reply: Reply, said: Said, history: tuple[Group, ...]) -> _Rank | None:
-        """`None` if `said`, which ends `history`, is not this reply."""
-        has_id = not set(said.ids).isdisjoint(reply.said.ids)
-        # A client that makes up ids makes them in its own way. One like the server's is that of another reply.
-        if not has_id and not set(said.shapes).isdisjoint(reply.said.shapes):
-            return None
-        text = max((one.agreement(other) for one in said.texts for other in reply.said.texts), default=0)
-        calls = sum(size for _, size in set(said.calls) & set(reply.said.calls))
-        labels = len(set(said.labels) & set(reply.said.labels))
-        ours, theirs = history[:-1], entry.digest.asked
-        is_same_context = bool(ours and theirs) and ours[-1].context == theirs[-1].context
-        is_same_outline = bool(ours and theirs) and ours[-1].outline == theirs[-1].outline
-        agreed = list(_agreeing(ours, theirs))
-        is_whole = history[-1].context == reply.continuation
-        rank = _Rank(
-            has_id,
-            is_same_context,
-            is_same_outline,
-            self._is_same_run(entry),
-            is_whole,
-            len(agreed),
-            text + calls,
-            labels,
-            entry.digest.sender == self._digest.sender,
+    def _evidence(self, entry: Entry, reply: Reply, said: Said, depth: int) -> _Evidence:
+        history, own, other = self._prompt.recent_up_to(depth), self._prompt, entry.digest.prompt
+        ours, theirs = history[:-1], other.asked
+        setups = [(prompt.sender, prompt.setup.model, prompt.setup.tools) for prompt in (own, other)]
+        return _Evidence(
+            has_id=said.shares_id(reply.said),
+            has_earlier_id=not _ids_in(ours).isdisjoint(_ids_in(theirs)),
+            is_same_context=bool(ours and theirs) and ours[-1].context == theirs[-1].context,
+            is_same_outline=bool(ours and theirs) and ours[-1].outline == theirs[-1].outline,
+            is_same_run=self._is_same_run(entry),
+            is_whole_reply=history[-1].context == reply.context,
+            same_groups=len(_alike_at_the_end(ours, theirs)),
+            # Many calls are alike, so they count for less than text.
+            same_bytes=said.text_agreement(reply.said) + (said.value_agreement(reply.said) + 1) // 2,
+            same_labels=len(set(said.labels).intersection(reply.said.labels)),
+            is_verbatim=said.verbatim == reply.said.verbatim,
+            same_setup=sum(one == other for one, other in zip(*setups, strict=True)),
         )
-        if has_id:
-            return rank
-        our_ids, their_ids = ({id for group in own for one in group.said for id in one.ids} for own in (ours, theirs))
-        if text + calls and our_ids & their_ids:
-            return rank
-        if self._is_other_run(entry) and (text < _TELLING_ACROSS_RUNS or self._is_common(reply)):
-            return None
-        if is_same_context:
-            return rank if text or calls or (labels and not (said.texts and reply.said.texts)) else None
-        if not text + calls or self._has_other_past(entry, len(self._digest.recent) - len(history)):
-            return None
-        self.is_settled = False
-        is_trimmed = len(agreed) == len(ours) and len(agreed) > 0
-        if self._is_common(reply) and not (rank.is_same_run and agreed) and not (is_trimmed and len(agreed) >= 3):
-            return None
-        # Many calls are alike, so they count for less than text.
-        weight = text + calls // 2 + sum(group.question.size for group in agreed if group.question)
-        is_supported = bool(agreed) or rank.is_same_run or _is_edited(ours, theirs)
-        is_enough = text + calls // 2 >= _TELLING_ALONE or (is_supported and weight >= _TELLING_WITH_SUPPORT)
-        return rank if is_enough or is_same_outline or len(agreed) >= 2 else None
 
-    def _best(self, ranked: list[tuple[_Rank, Entry]], limit: int) -> Entry | None:
-        if not ranked:
+    def _is_enough(self, evidence: _Evidence, entry: Entry, reply: Reply, said: Said, depth: int) -> bool:
+        if evidence.has_id and any(len(self._lookup(id)) == 1 for id in set(said.ids).intersection(reply.said.ids)):
+            return True
+        ours, theirs = self._prompt.recent_up_to(depth)[:-1], entry.digest.prompt.asked
+        alike = _alike_at_the_end(ours, theirs)
+        if said.has_other_ids(reply.said) or any(self._has_other_ids(*pair) for pair in alike):
+            return False
+        if self._is_other_run(entry) and not self._is_enough_across_runs(evidence, reply, depth):
+            return False
+        if evidence.is_same_context:
+            # A call of the same tool will do, since clients rewrite arguments.
+            return bool(evidence.same_bytes or (evidence.same_labels and not (said.texts and reply.said.texts)))
+        if not evidence.same_bytes:
+            return False
+        if evidence.has_earlier_id:
+            return True
+        if self._has_other_past(entry, depth):
+            return False
+
+        # The history was edited, trimmed or compacted.
+        is_trimmed = 0 < len(alike) == len(ours)
+        if self._is_common(reply.said):
+            has_telling_past = len(alike) >= 2 and any(self._is_telling(group) for group, _ in alike)
+            return has_telling_past or (evidence.is_same_run and len(alike) > 0) or (is_trimmed and len(alike) >= 3)
+        if evidence.is_same_outline or len(alike) >= 2:
+            return True
+        is_same_reply = said.has_same_text(reply.said) or said.value_agreement(reply.said) > 0
+        if not (is_same_reply or is_trimmed or self._is_cut_or_extended(said, reply.said)):
+            return False
+        question_bytes = sum(group.question.size for group, _ in alike if group.question)
+        if alike or evidence.is_same_run or _is_edited_question(ours, theirs):
+            return evidence.same_bytes + question_bytes >= _ENOUGH_WITH_SUPPORT
+        return evidence.same_bytes >= _ENOUGH_ALONE
+
+    def _is_enough_across_runs(self, evidence: _Evidence, reply: Reply, depth: int) -> bool:
+        """Some hosts give each turn a run id of its own, so another id speaks against a link but does not forbid it."""
+        if not evidence.is_same_context:
+            return evidence.same_bytes >= _ENOUGH_ACROSS_RUNS and not self._is_common(reply.said)
+        opening = self._opening_size(depth)
+        is_telling = opening is None or opening + evidence.same_bytes >= _ENOUGH_ACROSS_RUNS
+        return is_telling and len(self._lookup(reply.context)) == 1
+
+    def _best(self, found: _Found, is_short_opening: bool) -> Entry | None:
+        if not found:
             return None
-        top = max(rank for rank, _ in ranked)
-        best = list(dict.fromkeys(entry for rank, entry in ranked if rank == top))
+        top = max(evidence for evidence, _ in found)
+        best = list(dict.fromkeys(entry for evidence, entry in found if evidence == top))
         if len(best) == 1:
             return best[0]
-        self.is_settled = False
-        # The same request was sent again and got the same reply, or one reply was fetched twice.
-        is_one_conversation = best[0].parent and all(entry.parent is best[0].parent for entry in best)
-        if is_one_conversation or top.is_same_run:
-            return max(best, key=lambda entry: entry.order)
+        # A request was sent again and got the same reply, or one reply was fetched twice.
+        parents = set(map(self.parent_of, best))
+        if top.is_same_run or (len(parents) == 1 and None not in parents):
+            return max(best, key=order_of)
         # A run that is played again gets the same replies. Those of the earlier run have been continued already.
-        waiting = [entry for entry in best if not any(map(self._has_answered, entry.children))]
-        if len(waiting) == 1 and top.is_same_context and limit == CROWD:
+        waiting = [entry for entry in best if not any(child.digest.replies for child in self._children_of(entry))]
+        if len(waiting) == 1 and top.is_same_context and not is_short_opening:
             return waiting[0]
         raise _Unclear
 
-    def _has_answered(self, child: Entry) -> bool:
-        return child.order < self._entry.order and bool(child.digest.replies)
+    def _opening_size(self, depth: int) -> int | None:
+        """Of the first question, if the group at this depth is the answer to it."""
+        history = self._prompt.recent_up_to(depth)
+        is_opening = len(history) == self._prompt.group_count - depth == 2
+        return history[0].question.size if is_opening and history[0].question else None
 
     def _is_same_run(self, entry: Entry) -> bool:
-        return entry.digest.run == self._digest.run != 0
+        return bool(self._digest.run) and entry.digest.run == self._digest.run
 
     def _is_other_run(self, entry: Entry) -> bool:
-        return 0 != entry.digest.run != self._digest.run != 0
+        return bool(self._digest.run and entry.digest.run) and entry.digest.run != self._digest.run
 
-    def _is_common(self, reply: Reply) -> bool:
-        """Whether some other exchange said the same."""
-        keys = [*(text.whole for text in reply.said.texts[:1]), *(call for call, _ in reply.said.calls)]
-        is_common = all(len(self._table.get(key, ())) > 1 for key in keys)
-        self.is_settled &= not is_common
-        return is_common
+    def _is_common(self, said: Said) -> bool:
+        """Whether several exchanges said the same."""
+        keys = [text.whole for text in said.texts[:1]] + [value for value, _ in said.values]
+        return all(len(self._lookup(key)) > 1 for key in keys)
+
+    def _is_cut_or_extended(self, said: Said, reply: Said) -> bool:
+        """Whether one text is the start of the other, and no other reply begins so."""
+        return any(
+            (ours.begins_with_all_of(theirs) or theirs.begins_with_all_of(ours))
+            and len(self._lookup(theirs.head_key)) == 1
+            for ours, theirs in itertools.product(said.texts, reply.texts)
+        )
+
+    def _is_telling(self, group: Group) -> bool:
+        """Whether two histories would hardly have this group by chance: a rare reply, or a long question."""
+        if group.question:
+            return group.question.size >= _ENOUGH_ALONE
+        return not self._is_common(group.said[-1])
+
+    def _has_other_ids(self, ours: Group, theirs: Group) -> bool:
+        """Whether two groups that are alike are the replies of two exchanges."""
+        if not (ours.said and theirs.said and ours.said[-1].has_other_ids(theirs.said[-1])):
+            return False
+        # Unless a server gave them, they may be those of a client that makes new ones for each request.
+        return any(self._lookup(id) for id in ours.said[-1].ids + theirs.said[-1].ids)
 
     def _has_other_past(self, entry: Entry, depth: int) -> bool:
-        """Whether, before this depth, the history holds a stored reply as it was, and that entry's history does not."""
-        self.is_settled = False
-        for context in self._digest.contexts()[depth // 2 + 1 :]:
-            if found := self._table.get(context):
-                return entry not in found and context not in entry.digest.contexts()
+        """Whether, before this depth, the history holds a stored exchange as it was, and that entry's does not."""
+        for own_depth, context in self._prompt.said_contexts().items():
+            if own_depth > depth and self._lookup(context):
+                is_its_reply = any(reply.context == context for reply in entry.digest.replies)
+                return not is_its_reply and context not in entry.digest.prompt.said_contexts().values()
         return False
 
+    # All that a link depends on is read through these.
 
-def _agreeing(ours: tuple[Group, ...], theirs: tuple[Group, ...]) -> Iterator[Group]:
-    """The groups that two histories end with alike."""
-    for one, other in zip(reversed(ours), reversed(theirs), strict=False):
-        if one.gist != other.gist:
-            return
-        yield one
+    def parent_of(self, entry: Entry) -> Entry | None:
+        self.keys_read.add(links_key(entry))
+        return entry.parent
+
+    def _children_of(self, entry: Entry) -> list[Entry]:
+        self.keys_read.add(links_key(entry))
+        return [child for child in entry.children[:CROWD] if child.order < self._entry.order]
+
+    def _lookup(self, key: int) -> Sequence[Entry]:
+        """Of a crowd, nothing may be used but that it is one."""
+        self.keys_read.add(key)
+        return self._table.get(key)
+
+    def _earlier(self, keys: Iterable[int]) -> list[Entry]:
+        found = [entries for entries in map(self._lookup, keys) if len(entries) <= CROWD]
+        return [entry for entries in found for entry in entries if entry.order < self._entry.order]
 
 
-def _is_edited(ours: tuple[Group, ...], theirs: tuple[Group, ...]) -> bool:
+def _best_agreement(all_said: Sequence[Said], replies: Sequence[Reply]) -> int:
+    pairs = [(said, reply.said) for said in all_said for reply in replies if not said.has_other_ids(reply.said)]
+    return max((ours.text_agreement(theirs) + ours.value_agreement(theirs) for ours, theirs in pairs), default=0)
+
+
+def _ids_in(groups: Sequence[Group]) -> set[int]:
+    return {id for group in groups for said in group.said for id in said.ids}
+
+
+def _alike_at_the_end(ours: Sequence[Group], theirs: Sequence[Group]) -> list[tuple[Group, Group]]:
+    pairs = zip(reversed(ours), reversed(theirs), strict=False)
+    return list(itertools.takewhile(lambda pair: pair[0].gist == pair[1].gist, pairs))
+
+
+def _is_edited_question(ours: Sequence[Group], theirs: Sequence[Group]) -> bool:
     """Whether the last questions of two histories begin or end alike."""
     one, other = (groups[-1].question if groups else None for groups in (ours, theirs))
-    return bool(one and other and sum(one.shared_ends(other)) >= max(8, min(one.size, other.size, 64) // 3))
+    if one is None or other is None:
+        return False
+    return sum(one.shared_ends(other)) >= max(8, min(one.size, other.size, 64) // 3)

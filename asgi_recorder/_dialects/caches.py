@@ -1,17 +1,17 @@
-"""What providers' prompt caches take for the same prompt, and when they keep one."""
+"""What providers' prompt caches take for the same prompt, when they keep one, and what tells two replies apart."""
 
 import re
 from typing import Any, NamedTuple
 
 from asgi_recorder._dialects.base import Dialect, Json
-from asgi_recorder._dialects.content import member
+from asgi_recorder._dialects.content import member, omitted
 
 MODEL, TOOLS, SYSTEM, MESSAGES, SETTINGS = "model", "tools", "system", "messages", "settings"
 """The parts of a prompt."""
 
 UNMARKED, MARKED, MARKED_FOR_AN_HOUR = range(3)
 
-NOT_OF_THE_PROMPT = frozenset(
+_NOT_OF_THE_PROMPT = frozenset(
     (
         *("model", "stream", "stream_options", "background", "store", "include", "keep_alive", "anthropic_version"),
         *("previous_response_id", "context", "diagnostics", "prompt_cache_options", "prompt_cache_retention"),
@@ -29,10 +29,22 @@ CACHE_SETTINGS = (
 """The settings that a cache is keyed on, or that are written into the prompt before its messages."""
 
 _MARK_KEYS = ("cache_control", "cachePoint", "prompt_cache_breakpoint")
-_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
+_VERBATIM_KEYS = (
+    *("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema"),
+    *("input", "args", "arguments"),
+)
+_ID_KEYS = ("id", "signature", "thoughtSignature", "thought_signature", "encrypted_content")
+_BLOCK_KEYS = ("content", "parts", "message", "reasoningContent", "reasoningText")
 _PLAIN_TYPES = ("text", "input_text", "output_text", "message")
 _BILLING_BLOCK = "x-anthropic-billing-header:"
 _MINUTE, _HOUR = 60, 3600
+
+
+class Lifetime(NamedTuple):
+    """For how many seconds an unused prompt is kept."""
+
+    least: int
+    most: int
 
 
 class Rules(NamedTuple):
@@ -43,13 +55,12 @@ class Rules(NamedTuple):
     step: int = 16
     """By how many tokens a full hit may fall short."""
     needs_mark: bool = False
-    lifetime: tuple[int, int] | None = None
-    """For how many seconds an unused prompt is kept, at least and at most."""
+    lifetime: Lifetime | None = None
     drops_billing_block: bool = False
 
 
 _UNKNOWN = Rules()
-_ANTHROPIC = Rules(1024, 16, True, (5 * _MINUTE, 5 * _MINUTE), True)
+_ANTHROPIC = Rules(1024, needs_mark=True, lifetime=Lifetime(5 * _MINUTE, 5 * _MINUTE), drops_billing_block=True)
 _RULES = [
     (re.compile(models), rules)
     for models, rules in (
@@ -57,9 +68,9 @@ _RULES = [
         (r"claude-(opus-4[-.][56]|haiku-4[-.]5)\b", _ANTHROPIC._replace(minimum=4096)),
         (r"claude-(opus-4[-.]7|3([-.]5)?-haiku)\b", _ANTHROPIC._replace(minimum=2048)),
         (r"claude", _ANTHROPIC),
-        (r"\bgpt-(5\.([6-9]|\d\d)|[6-9]\b)", Rules(1024, 128, lifetime=(30 * _MINUTE, 12 * _HOUR))),
-        (r"\b(gpt-[45]|o[134]\b|codex)", Rules(1024, 256, lifetime=(5 * _MINUTE, _HOUR))),
-        (r"gemini", Rules(1024, 4096)),
+        (r"\bgpt-(5\.([6-9]|\d\d)|[6-9]\b)", Rules(1024, step=128, lifetime=Lifetime(30 * _MINUTE, 12 * _HOUR))),
+        (r"\b(gpt-[45]|o[134]\b|codex)", Rules(1024, step=256, lifetime=Lifetime(5 * _MINUTE, _HOUR))),
+        (r"gemini", Rules(1024, step=4096)),
         (r"deepseek", Rules(step=128)),
     )
 ]
@@ -69,59 +80,87 @@ def is_conversational(dialect: Dialect) -> bool:
     return dialect.operation not in ("embeddings", "rerank")
 
 
-def rules_for(model: str, reply: Json, is_local: bool = False) -> Rules:
+def is_setting(dialect: Dialect, key: str) -> bool:
+    """Whether a member of a request, other than its history, belongs to the part `SETTINGS`."""
+    return key not in _NOT_OF_THE_PROMPT and key not in (*dialect.tool_keys, *dialect.system_keys, *SENDER_KEYS)
+
+
+def rules_for(model: str, reply: Json, is_local: bool) -> Rules:
     """By the model, since gateways serve each on every API. A local engine answers to any name."""
-    rules = next((rules for models, rules in _RULES if not is_local and models.search(model.lower())), _UNKNOWN)
-    is_kept_longer = rules.lifetime and reply.get("prompt_cache_retention") == "24h"
-    return rules._replace(lifetime=(_HOUR, 24 * _HOUR)) if is_kept_longer else rules
+    if is_local:
+        return _UNKNOWN
+    rules = next((rules for models, rules in _RULES if models.search(model.lower())), _UNKNOWN)
+    if rules.lifetime and reply.get("prompt_cache_retention") == "24h":
+        return rules._replace(lifetime=Lifetime(_HOUR, 24 * _HOUR))
+    return rules
 
 
-def lifetime_of(rules: Rules, mark: int) -> tuple[int, int] | None:
-    return rules.lifetime and ((_HOUR, _HOUR) if mark == MARKED_FOR_AN_HOUR else rules.lifetime)
+def lifetime_of(rules: Rules, mark: int) -> Lifetime | None:
+    return Lifetime(_HOUR, _HOUR) if rules.lifetime and mark == MARKED_FOR_AN_HOUR else rules.lifetime
 
 
 def stated_cause(reply: Json) -> str:
     """A provider's own word for why its cache missed, which it gives when the request asks."""
-    ours = member(member(reply.get("diagnostics"), "cache_miss_reason"), "type")
-    cause = ours or member(reply.get("prompt_cache_diagnostics"), "reason")
+    cause = member(member(reply.get("diagnostics"), "cache_miss_reason"), "type")
+    cause = cause or member(reply.get("prompt_cache_diagnostics"), "reason")
     return cause if isinstance(cause, str) and re.fullmatch(r"[a-z_]{1,40}_(changed|compacted)", cause) else ""
 
 
-def mark_in(value: Any, depth: int = 4) -> int:
+def ids_in(item: Any, depth: int = 6) -> list[str]:
+    """The ids and signatures in an item of a reply or a history, which a client sends back as they are."""
+    if isinstance(item, list) and depth:
+        return [id for block in item for id in ids_in(block, depth - 1)]
+    if not isinstance(item, dict) or not depth:
+        return []
+    own = [id for key in _ID_KEYS if isinstance(id := item.get(key), str)]
+    return own + [id for key in _BLOCK_KEYS if key in item for id in ids_in(item[key], depth - 1)]
+
+
+def mark_in(value: Any, depth: int = 6) -> int:
     """The longest-lived cache mark in a message, a system prompt or a list of tools."""
-    if isinstance(value, list):
-        return max((mark_in(item, depth - 1) for item in value), default=UNMARKED) if depth else UNMARKED
+    if isinstance(value, list) and depth:
+        return max([mark_in(item, depth - 1) for item in value], default=UNMARKED)
     if not isinstance(value, dict):
         return UNMARKED
     for key in _MARK_KEYS:
         if value.get(key):
             return MARKED_FOR_AN_HOUR if member(value[key], "ttl") == "1h" else MARKED
-    return mark_in(value.get("content") or value.get("tools"), depth)
+    return mark_in(value.get("content") or value.get("tools"), depth - 1) if depth else UNMARKED
 
 
 def is_mark(block: Any) -> bool:
     return isinstance(block, dict) and len(block) == 1 and next(iter(block)) in _MARK_KEYS
 
 
-def is_billing_block(block: Any) -> bool:
-    """Claude Code's first system block, which changes and which Anthropic's API takes out."""
-    return isinstance(text := member(block, "text"), str) and text.startswith(_BILLING_BLOCK)
+def without_billing_block(system: Any) -> Any:
+    """Claude Code's first system block changes, and Anthropic's API takes it out.
+
+    An empty mark stands in its place, which counts for nothing and leaves the other blocks their indexes.
+    """
+    text = member(system[0], "text") if isinstance(system, list) and system else None
+    is_billing = isinstance(text, str) and text.startswith(_BILLING_BLOCK)
+    return [{_MARK_KEYS[0]: None}, *system[1:]] if is_billing else system
 
 
 def as_cached(value: Any) -> Any:
     """A part of a request without what no cache sees: marks, empty members, and a string in place of a text block.
 
-    Keys are sorted, but for those of a tool's schema, which is written into the prompt as it stands.
+    Keys are sorted, but for those of a tool's schema and arguments, which are written into the prompt as they stand.
     """
     if isinstance(value, list):
         return [as_cached(item) for item in value if not is_mark(item)]
     if not isinstance(value, dict):
         return value
     plain = {}
-    for key, item in sorted(value.items()):
-        if item in (None, "", []) or key in _MARK_KEYS or (key == "type" and item in _PLAIN_TYPES):
+    for key in sorted(value):
+        item = value[key]
+        is_empty = item in (None, "", []) and not omitted(key)
+        if is_empty or key in _MARK_KEYS or (key == "type" and item in _PLAIN_TYPES):
             continue
-        plain[key] = item if key in _SCHEMA_KEYS else as_blocks(item) if key == "content" else as_cached(item)
+        if key == "content":
+            plain[key] = as_blocks(item)
+        else:
+            plain[key] = item if key in _VERBATIM_KEYS or isinstance(item, str) else as_cached(item)
     return plain
 
 
@@ -132,4 +171,5 @@ def as_blocks(content: Any) -> Any:
 
 def as_message(item: Any) -> Any:
     """`as_cached`, for an item of a history."""
-    return as_cached({"role": "user", "content": item} if isinstance(item, str) else item)
+    is_text = isinstance(item, str) and not omitted(item)
+    return as_cached({"role": "user", "content": item} if is_text else item)

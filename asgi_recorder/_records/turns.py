@@ -48,8 +48,15 @@ def _request_turns(record: Record, request: Any, with_settings: bool) -> list[Tu
         return _unknown("request", request)
     if not with_settings:
         return turns
-    shown = ("model", *dialect.input_keys, *dialect.tool_keys)
-    parts: list[Part] = [Setting(name, json_text(value)) for name, value in request.items() if name not in shown]
+    opened, shown = dialect.opened(request), ["model", *dialect.input_keys]
+    if opened is not request:
+        shown.append(dialect.envelope_key)
+    settings = {name: value for name, value in (request | opened).items() if name not in shown}
+    for name in dialect.tool_keys:
+        # Tools may be wrapped in an object, beside settings of their own.
+        if isinstance(wrapper := settings.pop(name, None), dict) and "tools" in wrapper:
+            settings |= {key: value for key, value in wrapper.items() if key != "tools"}
+    parts: list[Part] = [Setting(name, json_text(value)) for name, value in settings.items()]
     parts += map(dialect.tool_definition, dialect.tools(request))
     return [Turn("settings", parts), *turns] if parts else turns
 
@@ -75,7 +82,7 @@ def _error_turns(error: str | None) -> list[Turn]:
     if not isinstance(inner, dict):
         return [Turn("error", [Error(error if inner is body else as_text(inner) or error, [], "", body)])]
     key = next((key for key in ("message", "detail") if isinstance(inner.get(key), str)), "message")
-    message, names = inner.get(key), ("type", "code", "param")
+    message, names = inner.get(key), ("type", "code", "status", "param")
     codes = list(dict.fromkeys(code for name in names if (code := as_text(inner.get(name)))))
     if isinstance(message, str):
         return [Turn("error", [Error(message, codes, rest(inner, key, *names), body)])]

@@ -83,7 +83,7 @@ class LinkedStore:
         for step in steps:
             await pace.yield_if_due()
             if stored := await self._store.get(step.id):
-                await self._worker.run(totals.add, step, stored, is_heavy=totals.is_heavy_for(step, stored))
+                await self._worker.run(totals.add, step, stored, is_heavy=totals.is_heavy_for(stored))
         return totals.result()
 
     async def exchange_json(self, step: Step, with_turns: bool = False) -> Json | None:

@@ -4,11 +4,11 @@ from starlette.requests import Request
 from starlette.types import ASGIApp
 
 from asgi_recorder._common import jsonlib
-from asgi_recorder._conversations.index import Step
 from asgi_recorder._conversations.views import Exchange
 from asgi_recorder._query import Query
 from asgi_recorder._records.filters import BadParameter
-from asgi_recorder._web.readers import Reader, Render
+from asgi_recorder._web.exchanges import write_exchange
+from asgi_recorder._web.readers import Reader
 from asgi_recorder._web.replies import NO_RECORD, Refusal, degraded_headers, flag
 from asgi_recorder._web.streaming import Streamed, Writer, streamed_json
 
@@ -41,28 +41,17 @@ async def conversation_reply(query: Query, request: Request, reader: Reader) -> 
     ids, after = [step.id for step in steps], request.query_params.get("after")
     wanted = steps[ids.index(after) + 1 :] if after in ids else steps
 
-    async def write_exchange(out: Writer, separator: bytes, step: Step) -> bool:
-        exchange: Exchange
-
-        async def view(render_within_budget: Render) -> bytes | None:
-            def render(found: Exchange) -> bytes:
-                nonlocal exchange
-                exchange = found
-                return render_within_budget(found.stored)
-
-            await query.pace.yield_if_due()
-            return await query.linked.view(step, render)
-
-        # Its JSON depends on its links too, so no other reader's copy will do.
-        return await out.write_record(separator, view, lambda _: jsonlib.dumps(exchange.to_json(with_turns)), object())
+    def render(exchange: Exchange) -> bytes:
+        return jsonlib.dumps(exchange.to_json(with_turns))
 
     async def produce(out: Writer) -> None:
+        """Each exchange has a line of its own, so that the dashboard can draw it before the rest has come."""
         await out.write(jsonlib.dumps(totals)[:-1] + b',"exchanges":[')
-        separator = b""
+        separator = b"\n"
         for step in wanted:
-            if await write_exchange(out, separator, step):
-                separator = b","
-        await out.write(b"]}")
+            if await write_exchange(query, out, separator, step, render):
+                separator = b",\n"
+        await out.write(b"\n]}")
 
     return Streamed(reader, produce, "application/json", degraded_headers(query.store.degraded))
 

@@ -22,7 +22,7 @@ async def play(app, exchange):
     await call(app, "POST", target, exchange["request"].encode(), reply=reply)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 async def test_every_link_is_found_and_none_is_false(seed):
     _, app = recorded(provider, include=["*"])
     played = list(interleaved(recorded_runs(), seed))

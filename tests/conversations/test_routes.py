@@ -72,6 +72,9 @@ async def test_one_conversation_has_each_turn_once():
         assert (await get(app, f"/{one['id']}?summary=true")).json().items() <= one.items()
         assert (await get(app, f"/{one['id']}/changes")).json().items() <= one.items()
 
+    lines = (await get(app, f"/conversations/{ids[0]}")).body.splitlines()
+    assert [json.loads(line.rstrip(b","))["id"] for line in lines[1:-1]] == ids
+
     later = (await get(app, f"/conversations/{ids[0]}?after={ids[27]}")).json()
     assert (later["count"], [one["id"] for one in later["exchanges"]]) == (30, ids[28:])
     assert "turns" not in later["exchanges"][0]

@@ -202,3 +202,29 @@ async def test_the_route_is_guarded_and_refuses_as_the_others_do():
     routes = [f"/{id}/turns", f"/{id}/turns?settings=maybe", "/gone/turns", f"/{id}/other", f"/{id}/turns/x"]
     assert [(await get(app, route, headers=allowed)).status for route in routes] == [200, 400, 404, 404, 404]
     assert (await get(app, routes[0])).status == 401
+
+
+@pytest.mark.parametrize(
+    ("path", "asked", "names"),
+    [
+        (
+            "/v1internal:generateContent",
+            {"project": "p", "request": {"contents": ["a"], "labels": {}}},
+            ["project", "labels"],
+        ),
+        (
+            "/model/m/converse",
+            {"messages": [{"role": "user", "content": "a"}], "toolConfig": {"tools": [], "toolChoice": {"any": {}}}},
+            ["toolChoice"],
+        ),
+    ],
+)
+async def test_settings_are_taken_out_of_what_wraps_them(path, asked, names):
+    found = await turns(asked, path=path, query="?settings=true")
+    assert [part["name"] for part in parts(found, "setting")] == names
+
+
+async def test_googles_status_is_among_an_errors_codes():
+    error = {"error": {"code": 429, "message": "Slow down", "status": "RESOURCE_EXHAUSTED"}}
+    (found,) = parts(await turns(CHAT, error, status=429), "error")
+    assert found["codes"] == ["429", "RESOURCE_EXHAUSTED"]

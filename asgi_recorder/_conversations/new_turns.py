@@ -1,0 +1,90 @@
+"""The turns that an exchange adds to its conversation. Only the bytes that are new are read."""
+
+from collections.abc import Sequence
+
+from asgi_recorder._conversations.digest import Prompt
+from asgi_recorder._conversations.index import Step
+from asgi_recorder._conversations.layout import Group, parse_items
+from asgi_recorder._conversations.request import Request
+from asgi_recorder._conversations.scanner import Scanner
+from asgi_recorder._dialects.turns import Part, Text, ToolCall, Turn
+from asgi_recorder._records.record import Record, Stored
+from asgi_recorder._records.turns import name_results, response_turns, turns_of
+
+
+def new_turns(step: Step, stored: Stored, previous: Stored | None, scanner: Scanner) -> list[Turn]:
+    """Those of its request that the conversation has not had, then its reply's and its error's."""
+    if previous is None:
+        return turns_of(stored.to_record())
+    if step.is_retry and step.digest.is_fetch:
+        return []
+    answered = _response_turns(previous)
+    asked = [] if step.is_retry else _request_turns(step, stored, previous, answered, scanner)
+    turns = asked + _response_turns(stored)
+    name_results(answered + turns)
+    return turns
+
+
+def needs_whole_history(step: Step) -> bool:
+    """Whether the recent groups do not hold all that is new."""
+    prompt = step.digest.prompt
+    if step.depth is None:
+        return False
+    return _is_compacted(step) or step.depth + 2 > len(prompt.recent) < prompt.group_count
+
+
+def _request_turns(step: Step, stored: Stored, previous: Stored, answered: list[Turn], scanner: Scanner) -> list[Turn]:
+    assert step.previous
+    prompt = step.digest.prompt
+    if step.depth is None or not prompt.recent:
+        return _turns_between(stored, prompt, Group(), prompt.last)
+
+    turns: list[Turn] = []
+    groups: Sequence[Group] = prompt.recent
+    if needs_whole_history(step) and (new := Request.of(stored, step.digest, scanner)):
+        groups = new.layout.groups
+        if _is_compacted(step) and not new.is_shortened and (old := Request.of(previous, step.previous, scanner)):
+            turns += _summary_turns(old, new, len(groups) - step.depth - 1)
+    before_reply, reply = [Group(), *groups][-step.depth - 2 :][:2]
+    if all(own.said.gist != reply.gist for own in step.previous.replies):
+        turns += _additions(_turns_between(stored, prompt, before_reply, reply), answered)
+    return turns + _turns_between(stored, prompt, reply, prompt.last)
+
+
+def _is_compacted(step: Step) -> bool:
+    """Whether fewer groups stand before the previous reply than that was given."""
+    assert step.previous and step.depth is not None
+    given = step.previous.prompt
+    return step.digest.prompt.group_count - step.depth - 1 < given.group_count - int(given.last.is_said)
+
+
+def _turns_between(stored: Stored, prompt: Prompt, before: Group, last: Group) -> list[Turn]:
+    start = prompt.history.start
+    return prompt.history.turns(parse_items(stored.request_part(start + before.end, start + last.end)))
+
+
+def _summary_turns(old: Request, new: Request, count: int) -> list[Turn]:
+    """What stands in place of a compacted history is new, though it is among the `count` groups before the reply."""
+    known = {group.gist for group in old.layout.groups}
+    places = [at for at, group in enumerate(new.layout.groups[:count]) if group.gist not in known]
+    turns = new.layout.history.turns([item for at in places for _, item in new.items(at, at + 1)])
+    return [turn for turn in turns if turn.role == "user"]
+
+
+def _additions(sent_back: list[Turn], answered: list[Turn]) -> list[Turn]:
+    """What a client put into a reply that it sent back: text after the reply's, such as an observation, and calls."""
+    parts = [part for turn in answered for part in turn.parts]
+    text = "".join(part.text for part in parts if isinstance(part, Text)).strip()
+    names = {part.name for part in parts if isinstance(part, ToolCall)}
+    added: list[Part] = []
+    for part in sent_back[-1].parts if sent_back else ():
+        if isinstance(part, ToolCall) and part.name not in names:
+            added.append(part)
+        elif isinstance(part, Text) and text and (rest := part.text.partition(text)[2].strip()):
+            added.append(Text(rest))
+    return [Turn("assistant", added)] if added else []
+
+
+def _response_turns(stored: Stored) -> list[Turn]:
+    response, error = (body.decode(errors="replace") if body else None for body in (stored.response, stored.error))
+    return response_turns(Record(id=stored.id, api=stored.fields().get("api", ""), response=response, error=error), {})

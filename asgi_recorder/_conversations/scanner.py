@@ -1,0 +1,221 @@
+"""Finds the `Layout` of a request, and parses only what it has not seen before.
+
+A request is mostly the one before it. So the scanner remembers where each group of a recent history ended, with a
+checksum of the bytes up to there, and goes on from the last group whose checksum still holds. It knows a long system
+prompt or list of tools again in the same way. It remembers no text.
+"""
+
+import bisect
+import itertools
+import json
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from typing import Any
+from zlib import crc32
+
+from asgi_recorder._common import jsonlib
+from asgi_recorder._conversations.fingerprints import hash_bytes
+from asgi_recorder._conversations.layout import SYSTEM_ROLES, Group, History, Item, Layout, Member, next_group
+from asgi_recorder._dialects import caches, content_reader, dialect_for_request
+from asgi_recorder._dialects.base import Dialect
+from asgi_recorder._dialects.content import member
+
+_HEAD_BYTES = 1024
+"""A value is looked up by its first bytes, since its end is not yet known."""
+_MAX_MEMBERS = 512
+_MAX_GROUPS = 8192
+_MAX_ALIKE = 32
+"""Histories with the same first item."""
+_LEAST_GROUPS, _LEAST_BYTES = 3, 4096
+"""A history is worth remembering when it has either."""
+_SAME_RUN_GROUPS = 8
+"""A history takes the place of one that it has all but this many groups of."""
+
+_SEPARATORS = re.compile(r"(?:[ \t\r\n,:]|\xef\xbb\xbf)*")
+_DECODER = json.JSONDecoder(strict=False)
+
+Key = tuple[str, str, int]
+"""A dialect, the name of a member, and the checksum of its beginning."""
+
+
+class Scanner:
+    """Safe from any thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._members: OrderedDict[Key, Member] = OrderedDict()
+        self._histories: OrderedDict[Key, list[list[Group]]] = OrderedDict()
+        self._group_count = 0
+
+    def scan(self, dialect: Dialect, data: bytes) -> Layout | None:
+        """`None` for a request that is not a JSON object, or that is nested too deeply."""
+        try:
+            layout = _Scan(self, dialect, data).request() if dialect.input_keys else None
+            if layout and layout.history.key:
+                return layout
+            other = dialect_for_request(dialect, jsonlib.loads_object(data))
+            return layout if other is dialect else _Scan(self, other, data).request()
+        except (ValueError, IndexError, RecursionError):
+            return None
+
+    def clear(self) -> None:
+        with self._lock:
+            self._members.clear()
+            self._histories.clear()
+            self._group_count = 0
+
+    def known_member(self, key: Key) -> Member | None:
+        return self._members.get(key)
+
+    def remember_member(self, key: Key, value: Member) -> None:
+        with self._lock:
+            self._members[key] = value
+            if len(self._members) > _MAX_MEMBERS:
+                self._members.popitem(last=False)
+
+    def known_histories(self, key: Key) -> list[list[Group]]:
+        return self._histories.get(key, [])
+
+    def remember_history(self, key: Key, groups: list[Group], replaced: list[Group] | None) -> None:
+        with self._lock:
+            before = self._histories.pop(key, [])
+            kept = [groups, *(other for other in before if other is not replaced)][:_MAX_ALIKE]
+            self._histories[key] = kept
+            self._group_count += sum(map(len, kept)) - sum(map(len, before))
+            while self._group_count > _MAX_GROUPS:
+                oldest_key, oldest = next(iter(self._histories.items()))
+                self._group_count -= len(oldest[-1])
+                if len(oldest) > 1:
+                    self._histories[oldest_key] = oldest[:-1]
+                else:
+                    del self._histories[oldest_key]
+
+
+class _Scan:
+    """One pass over one request. `at` is always an offset into its bytes."""
+
+    def __init__(self, scanner: Scanner, dialect: Dialect, data: bytes) -> None:
+        self._scanner, self._dialect, self._data, self._view = scanner, dialect, data, memoryview(data)
+        self._text = data.decode("latin-1")  # so that the decoder's offsets are those of the bytes
+        self._content = content_reader(dialect)
+        self._history = History(dialect)
+        self._groups: list[Group] = []
+        self._system_messages: list[Member] = []
+
+    def request(self, at: int = 0, envelope: tuple[str, ...] = ()) -> Layout:
+        dialect, text, members = self._dialect, self._text, {}
+        if text[at := self._skip(at)] != "{":
+            raise ValueError("not an object")
+        at = self._skip(at + 1)
+        while text[at] != "}":
+            key, at = self._parse(at)
+            if not isinstance(key, str):
+                raise ValueError("not a key")
+            at = self._skip(at)
+            if key and key == dialect.envelope_key and text[at] == "{" and not (envelope or self._history.key):
+                return self.request(at, (key,))
+            is_history = key in dialect.input_keys and key not in dialect.system_keys
+            if is_history and not self._history.key and not text.startswith("null", at):
+                at = self._read_history(key, at)
+            else:
+                members[key] = self._member(key, at)
+                at += members[key].size
+            at = self._skip(at)
+        return Layout(self._history, self._groups, members, self._system_messages, envelope)
+
+    def _read_history(self, key: str, at: int) -> int:
+        """Returns where it ends."""
+        text = self._text
+        if text[at] != "[" or text[self._skip(at + 1)] not in "{]":
+            self._history = History(self._dialect, key, is_list=False, start=at)
+            value, end = self._parse(at)
+            self._add_groups([Item(0, end - at, value, self._history.turns([value]))])
+            return end
+
+        at = self._skip(at + 1)
+        while text[at] != "]" and (first := self._member("", at)).is_system_message:
+            self._system_messages.append(first)
+            at = self._skip(at + first.size)
+        self._history = History(self._dialect, key, start=at)
+        if text[at] == "]":
+            return at + 1
+        self._read_groups((self._dialect.name, key, first.crc))
+        return self._skip(at + self._groups[-1].end) + 1
+
+    def _read_groups(self, key: Key) -> None:
+        groups = self._groups
+        known, count = self._longest_known(key)
+        groups += known[:count]
+        following = list(itertools.islice(self._items_after(groups), 1))
+        if groups and following and following[0].is_said == groups[-1].is_said:  # its last group has grown
+            groups.pop()
+            following = []
+        self._add_groups(itertools.chain(following, self._items_after(following or groups)))
+        if len(groups) >= _LEAST_GROUPS or groups[-1].end >= _LEAST_BYTES:
+            is_same_run = count > 0 and count >= len(known) - _SAME_RUN_GROUPS
+            self._scanner.remember_history(key, groups, known if is_same_run else None)
+
+    def _longest_known(self, key: Key) -> tuple[list[Group], int]:
+        """A remembered history, and how many of its groups this one begins with."""
+        view = self._view[self._history.start :]
+
+        def count_alike(groups: list[Group]) -> int:
+            """Checks a few groups only. What follows a difference is nearly always shifted, and so differs too."""
+
+            def differs(index: int) -> bool:
+                before = groups[index - 1] if index else Group()
+                return crc32(view[before.end : groups[index].end], before.crc) != groups[index].crc
+
+            return bisect.bisect(range(len(groups)), False, key=differs)
+
+        found = [(groups, count_alike(groups)) for groups in self._scanner.known_histories(key)]
+        known, count = max(found, key=lambda pair: pair[1], default=([], 0))
+        is_confirmed = count > 0 and crc32(view[: known[count - 1].end]) == known[count - 1].crc
+        return known, count if is_confirmed else 0
+
+    def _items_after(self, earlier: list[Group] | list[Item]) -> Iterator[Item]:
+        start = self._history.start
+        at = self._skip(start + (earlier[-1].end if earlier else 0))
+        while self._text[at] != "]":
+            value, end = self._parse(at)
+            turns = self._dialect.request_turns({self._history.key: [value]}, self._content)
+            yield Item(at - start, end - start, value, turns)
+            at = self._skip(end)
+
+    def _add_groups(self, items: Iterable[Item]) -> None:
+        view = self._view[self._history.start :]
+        for _, in_a_row in itertools.groupby(items, lambda item: item.is_said):
+            own, before = list(in_a_row), self._groups[-1] if self._groups else Group()
+            crc = crc32(view[before.end : own[-1].end], before.crc)
+            self._groups.append(next_group(before, own, self._history, crc))
+
+    def _member(self, name: str, at: int) -> Member:
+        """With no name, it is an item of the history."""
+        key = self._dialect.name, name, crc32(self._view[at : at + _HEAD_BYTES])
+        known = self._scanner.known_member(key)
+        if known and crc32(self._view[at : at + known.size]) == known.crc:
+            return known._replace(start=at)
+
+        value, end = self._parse(at)
+        exact = undated = 0
+        if value not in (None, "", []):
+            as_cached = caches.as_blocks if name in self._dialect.system_keys else caches.as_cached
+            written = jsonlib.dumps(as_cached(value))
+            exact, undated = hash_bytes(written), hash_bytes(written.translate(None, b"0123456789"))
+        mark = caches.mark_in(value) or caches.mark_in({name: value})
+        is_system_message = member(value, "role") in SYSTEM_ROLES
+        found = Member(at, end - at, crc32(self._view[at:end]), exact, undated, mark, is_system_message)
+        if found.size >= _HEAD_BYTES:
+            self._scanner.remember_member(key, found)
+        return found
+
+    def _parse(self, at: int) -> tuple[Any, int]:
+        """A value and its end. Outside ASCII the decoder's value is not the true one."""
+        value, end = _DECODER.raw_decode(self._text, at)
+        data = self._data[at:end]
+        return value if data.isascii() else jsonlib.loads(data), end
+
+    def _skip(self, at: int) -> int:
+        return _SEPARATORS.match(self._text, at).end()  # type: ignore[union-attr]

@@ -1,0 +1,111 @@
+"""How long conversations take to index and to read, and the longest that the event loop is held up meanwhile."""
+
+import asyncio
+import gc
+import json
+import logging
+import random
+import statistics
+import time
+import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
+
+import anyio
+
+from benchmarks.stall import MIB, discard, longest_stall
+from tests.support.asgi import CHAT, call, chat_reply, get, listed, recorded
+from tests.support.runs import agent_run, interleaved, play, provider
+
+RUNS = 3
+
+
+async def agents(app, count, turns, size):
+    await play(app, interleaved(agent_run(seed, turns, size) for seed in range(count)))
+
+
+async def chats(app, count, turns, is_alike):
+    """With `is_alike`, all begin with the same greeting and get the same answer."""
+
+    def chat(seed):
+        rng, messages = random.Random(seed), []
+        for turn in range(turns):
+            asked, said = ("Hi", "Hello!") if is_alike and not turn else (rng.randbytes(n).hex() for n in (40, 200))
+            messages.append({"role": "user", "content": asked})
+            yield json.dumps({"model": "m", "messages": messages}).encode(), chat_reply(said)
+            messages.append({"role": "assistant", "content": said})
+
+    for request, reply in interleaved(map(chat, range(count))):
+        await call(app, "POST", CHAT, request, reply=(200, "application/json", reply))
+
+
+STORES = {
+    "single questions": lambda app, scale: chats(app, 1000 * scale, 1, False),
+    "chats of 5 turns that all begin alike": lambda app, scale: chats(app, 200 * scale, 5, True),
+    "agents' runs of 50 turns": lambda app, scale: agents(app, 20 * scale, 50, 0.1),
+}
+LARGE = {
+    "6 runs of 150 turns, 300 MB": lambda app, scale: agents(app, 6, 150, 1.0),
+    "1 run of 500 turns, 280 MB": lambda app, scale: agents(app, 1, 500, 0.5),
+}
+
+
+async def filled(name, scale):
+    """Its records are made before the clock starts, since any first read does that."""
+    logging.getLogger("asgi_recorder").setLevel(logging.ERROR)
+    anyio.current_time()
+    _, app = recorded(provider, max_records=1000 * scale, max_bytes=64 * MIB * scale)
+    await (STORES | LARGE)[name](app, scale)
+    count = (await get(app, "/stats")).json()["total"]["count"]
+    gc.collect()
+    return app, count
+
+
+async def read(app, route):
+    """In milliseconds: the time alone, with the loop at rest."""
+    start = time.perf_counter()
+    await get(app, route, on_send=discard)
+    return (time.perf_counter() - start) * 1000
+
+
+async def times(name, scale):
+    app, count = await filled(name, scale)
+    first, indexed = await read(app, "/conversations"), await read(app, "/conversations")
+    (newest,) = await listed(app, "?limit=1&summary=true")
+    opened = await read(app, f"/conversations/{newest['id']}?turns=true")
+    await chats(app, 1, 1, True)
+    return count, first, indexed, await read(app, "/conversations?limit=1"), opened
+
+
+async def stall(name, scale):
+    app, _ = await filled(name, scale)
+    (newest,) = await listed(app, "?limit=1&summary=true")
+    routes = ("/conversations", "/conversations", f"/conversations/{newest['id']}?turns=true")
+    return max([await longest_stall(get(app, route, on_send=discard)) for route in routes])
+
+
+async def index_kib(name, scale):
+    app, count = await filled(name, scale)
+    tracemalloc.start()
+    await get(app, "/conversations", on_send=discard)
+    gc.collect()
+    return tracemalloc.get_traced_memory()[0] / count / 1024
+
+
+def run(case, *arguments):
+    return asyncio.run(case(*arguments))
+
+
+async def main(arguments):
+    print(f"\nConversations: milliseconds, the median of {RUNS} runs; for the stall, the worst\n")
+    print("| Store | Records | First list | List | Newest, after one more | One, with turns | Stall | KiB a record |")
+    print("| --- " * 8 + "|")
+    cases = [(name, scale) for name in STORES for scale in (1, 10)] + [(name, 1) for name in LARGE]
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        for case in cases:
+            if arguments.case and not any(word in f"{case[0]} x{case[1]}," for word in arguments.case):
+                continue
+            measured = [pool.submit(run, times, *case).result() for _ in range(RUNS)]
+            figures = [statistics.median(column) for column in zip(*measured, strict=True)]
+            figures.append(max(pool.submit(run, stall, *case).result() for _ in range(RUNS)))
+            memory = pool.submit(run, index_kib, *case).result()
+            print(f"| {case[0]} | {' | '.join(f'{figure:,.0f}' for figure in figures)} | {memory:.1f} |", flush=True)
