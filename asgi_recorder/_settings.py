@@ -212,10 +212,6 @@ class Settings:
         return BuildContext(Billing(self.prices, self.cost), RunIds(self.token))
 
     @property
-    def pricing(self) -> BuildContext:
-        return self.build_context
-
-    @property
     def body_limit(self) -> int:
         """`max_body_bytes`, lowered where a request and its reply would otherwise not fit the store together."""
         return min(self.max_body_bytes, self.max_bytes * 9 // 20)

@@ -17,6 +17,8 @@ from asgi_recorder._records.run_ids import RunIds
 from asgi_recorder._runtime.process import process
 from asgi_recorder._wire.shorten import shorten
 
+_PREVIEW_FROM_BYTES = 32 * 1024
+"""A larger record gets its preview while its request is parsed anyway."""
 _NOT_YET_KNOWN = ("duration_ms", "ttft_ms", "usage", "tokens", "cost", "tokens_per_second", "finish_reason")
 
 
@@ -73,6 +75,8 @@ def build_record(captured: Captured, limit: int, context: BuildContext) -> Store
     }
     body = None if status >= 400 else response.data
     stored = Stored(fields, request.data, body, error and shorten(error, limit), captured.annotations, captured.config)
+    if stored.size > _PREVIEW_FROM_BYTES and not request.is_cut:
+        stored.note_preview(dialect.preview(asked))
     return without_secrets(stored, dialect.name, captured, request, response, limit, context.run_ids.digest)
 
 
