@@ -119,12 +119,10 @@ class Outline:
 
 
 def _problems_of(exchange: Json) -> list[Problem]:
-    cache = exchange["cache"]
     found = {
         Problem.ERROR: exchange["state"] == "failed",
         Problem.FAILED_TOOL: exchange["tool_errors"],
-        # As the totals count them: with nothing sent before, nothing can have been missed.
-        Problem.CACHE_MISS: cache["verdict"] in ("miss", "partial") and cache["expected_tokens"],
+        Problem.CACHE_MISS: exchange["missed"],
     }
     return [problem for problem, is_found in found.items() if is_found]
 
@@ -156,4 +154,7 @@ def difference_of(changes: Json) -> Difference | None:
     """Each side is on one line, with its controls spelt out."""
     if not (change := changes["change"]):
         return None
-    return marked_excerpts(one_line(change["before"] or ""), one_line(change["after"] or ""))
+    before, after = one_line(change["before"] or ""), one_line(change["after"] or "")
+    if change["part"] == "model":  # what two names have in common says nothing
+        return [(before, True)], [(after, True)]
+    return marked_excerpts(before, after)

@@ -59,6 +59,13 @@ def test_conversations_are_listed_with_their_totals(ask, runs):
     assert re.search(rf" 20 +{failures} +1 +{input:,} +\d\d% .*\$0\.\d+  Task 0", row)
 
 
+def test_the_list_fits_80_columns_with_what_matters_most(runs):
+    with terminal("conversations", "--url", runs.url, columns=80) as screen:
+        assert screen.finish() == 0
+    assert max(map(len, screen.text.splitlines())) <= 80
+    assert all(words in screen.text for words in (runs.first[0], "TOOL ERR", "CACHED", "$0.", "Task 0"))
+
+
 def test_filters_choose_whole_conversations(ask, runs):
     def counts(*flags):
         return [one["count"] for one in ask("conversations", *flags).lines]
@@ -142,13 +149,14 @@ def test_an_unknown_id_is_named(ask, command):
         "conversations --text",
         "show last --conversation --json",
         "show last --conversation --text",
-        "diff last 1 --json",
+        "diff last {first} --json",
         "export --conversation last --format markdown",
         "export --format html",
         "export --format html --limit 3",
     ],
 )
 def test_a_service_and_a_file_of_any_form_give_the_same(cli, runs, tmp_path, command):
+    command = command.format(first=runs.first[0])
     expected = cli(*command.split(), "--url", runs.url)
     assert expected.code == 0 and expected.out
     lines = runs.file.read_bytes().splitlines(keepends=True)
