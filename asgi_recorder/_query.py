@@ -59,7 +59,8 @@ class Query:
                 return rendered[0]
         if (stored := await self.store.get(key)) is None:
             return None
-        await self._update_members()
+        if stored.id not in self.filter.members:
+            await self._update_members(key)
         return await self._worker.run(render, stored, is_heavy=is_slow or self.filter.is_heavy_for(stored))
 
     def listed_in_flight(self) -> dict[str, InFlight]:
@@ -125,9 +126,12 @@ class Query:
 
         return await self._worker.run(previous_id) or id
 
-    async def _update_members(self) -> None:
-        """Keeps the filter `conversation` true as the store grows."""
-        if not (asked := self.filter.conversations) or (cursor := self.store.cursor) == self._members_at:
+    async def _update_members(self, key: Key | None = None) -> None:
+        """Keeps the filter `conversation` true as the store grows: for the record with this number, or for all."""
+        if not (asked := self.filter.conversations):
+            return
+        cursor, known = self.store.cursor, self._members_at
+        if known and known.epoch == cursor.epoch and known.seq >= (key if isinstance(key, int) else cursor.seq):
             return
         await self.linked.update()
         found = await self.linked.members([await self._stored_relative(id) for id in asked])

@@ -89,7 +89,7 @@ class Recorder:
         capture.find_parent = spans.find_parent if spans else None
         if self._metrics:
             self._metrics.in_flight, capture.on_release = capture.levels, self._metrics.refresh
-        self._query = partial(Query, self._store, LinkedStore(self._store, worker), capture.exchanges, worker)
+        self._query = partial(Query, self._store, LinkedStore(self._store, worker, faults), capture.exchanges, worker)
 
     @cached_property
     def _feed(self) -> Feed:

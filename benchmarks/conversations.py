@@ -19,8 +19,8 @@ from tests.support.runs import agent_run, interleaved, play, provider
 RUNS = 3
 
 
-async def agents(app, count, turns, size):
-    await play(app, interleaved(agent_run(seed, turns, size) for seed in range(count)))
+async def agents(app, count, turns, size, misses=()):
+    await play(app, interleaved(agent_run(seed, turns, size, misses) for seed in range(count)))
 
 
 async def chats(app, count, turns, is_alike):
@@ -46,6 +46,7 @@ STORES = {
 LARGE = {
     "6 runs of 150 turns, 300 MB": lambda app, scale: agents(app, 6, 150, 1.0),
     "1 run of 500 turns, 280 MB": lambda app, scale: agents(app, 1, 500, 0.5),
+    "the same, with a clock in its system prompt": lambda app, scale: agents(app, 1, 500, 0.5, range(500)),
 }
 
 

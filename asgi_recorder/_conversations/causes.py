@@ -50,8 +50,8 @@ def _tool_names(request: Request) -> list[str]:
 
 
 def _has_lost_turns(old: Request, new: Request, at: int) -> bool:
-    before, after = old.layout.groups[at : at + 2], new.layout.groups[at : at + 2]
-    growth = len(new.layout.groups) - len(old.layout.groups)
+    before, after = old.groups[at : at + 2], new.groups[at : at + 2]
+    growth = len(new.groups) - len(old.groups)
     if not after or before[0].is_said != after[0].is_said:
         return True
     if before[0].gist == after[0].gist:

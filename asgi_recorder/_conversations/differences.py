@@ -69,12 +69,14 @@ class _Comparison:
 
     def tools(self) -> Change | None:
         old, new = self._old, self._new
-        if _hashes(old, old.dialect.tool_keys) == _hashes(new, new.dialect.tool_keys):
+        if old.prompt.setup.tools == new.prompt.setup.tools:
             return None
         change = self._first(caches.TOOLS, old.members(*old.dialect.tool_keys), new.members(*new.dialect.tool_keys))
         return change and change._replace(cause=causes.of_tools(old, new))
 
     def system(self) -> Change | None:
+        if self._old.prompt.setup.system == self._new.prompt.setup.system:
+            return None
         old, new = self._old.system_prompt(), self._new.system_prompt()
         if self._rules.drops_billing_block:
             old, new = ([(path, caches.without_billing_block(value)) for path, value in one] for one in (old, new))
@@ -86,9 +88,9 @@ class _Comparison:
 
     def history(self) -> Change | None:
         old, new = self._old, self._new
-        if old.is_chained or new.is_chained:
+        if new.prompt.keeps_history_of(old.prompt):
             return None
-        before, after = old.layout.groups, new.layout.groups
+        before, after = old.groups, new.groups
         shared = range(min(len(before), len(after)))
         at = bisect.bisect(shared, False, key=lambda index: before[index].exact != after[index].exact)
         # The first difference lies in this group or the next, unless it is only where the recorder cut a text.
@@ -124,7 +126,7 @@ class _Comparison:
         if index < len(new):
             path, value = _locate(*new[index], steps)
         else:  # it points at what would hold the missing value
-            history_key = self._new.layout.history.key
+            history_key = self._new.prompt.history.key
             path, value = (history_key,) if part == caches.MESSAGES and history_key else (), None
         before, after = _shown(found.old), _shown(found.new)
         offset = _common_length(before, after)
@@ -155,10 +157,6 @@ class _Comparison:
                 return found
         is_reordered = list(old) != list(new)
         return _Difference(path, old, new) if is_reordered else None
-
-
-def _hashes(request: Request, keys: tuple[str, ...]) -> list[int]:
-    return list(filter(None, map(request.hash_of, keys)))
 
 
 def _locate(path: Path, value: Any, steps: list[str | int]) -> tuple[Path, Any]:

@@ -22,6 +22,7 @@ MAX_REPLIES_BACK = 64
 
 _MAX_CHOICES = 8
 _MAX_SETTING_BYTES = 4096
+_MAX_MEMBERS, _MAX_NAME_CHARS = 24, 512
 
 
 class Setup(NamedTuple):
@@ -43,6 +44,8 @@ class Prompt(NamedTuple):
     """The hash of its system prompt, without a clock, and of whatever names the user."""
     previous_reply_id: int = 0
     history: History = History(OTHER)
+    layout: Layout | None = None
+    """Without its groups. One that is too large to keep is scanned again when it is needed."""
     system_turns: int = 0
     group_count: int = 0
     recent: tuple[Group, ...] = ()
@@ -63,6 +66,11 @@ class Prompt(NamedTuple):
         """The `context` of each group that the assistant said, latest first, by how many groups follow it."""
         depths = range(0 if self.last.is_said else 1, self.group_count, 2)
         return dict(zip(depths, array("q", self.packed_contexts), strict=False))
+
+    def keeps_history_of(self, other: "Prompt") -> bool:
+        """Whether that is known to stand unchanged, in this history or at the server."""
+        is_chained = bool(self.previous_reply_id or other.previous_reply_id)
+        return is_chained or any(group.exact == other.last.exact for group in self.recent)
 
     def recent_up_to(self, depth: int) -> tuple[Group, ...]:
         """Without the last `depth` groups."""
@@ -139,9 +147,11 @@ def _prompt_of(layout: Layout, data: bytes, model: str) -> Prompt:
         settings=hash_json({key: value.exact for key, value in members.items() if caches.is_setting(dialect, key)}),
     )
     users = [members[key].exact for key in caches.SENDER_KEYS if key in members]
-    small = {key: value.read(data) for key, value in members.items() if value.size <= _MAX_SETTING_BYTES}
-    previous_reply_id = _hash_if_any(dialect.previous_reply_id(small))
-    last, automatic_mark = groups[-1] if groups else Group(), caches.mark_in(small, depth=0)
+    small = {key: one for key, one in members.items() if one.size <= _MAX_SETTING_BYTES}
+    settings = {key: jsonlib.loads(data[one.start : one.end]) for key, one in small.items()}
+    is_compact = len(layout.members) + len(system) <= _MAX_MEMBERS and sum(map(len, layout.members)) <= _MAX_NAME_CHARS
+    previous_reply_id = _hash_if_any(dialect.previous_reply_id(settings))
+    last, automatic_mark = groups[-1] if groups else Group(), caches.mark_in(settings, depth=0)
     contexts = [group.context for group in reversed(groups[-2 * MAX_REPLIES_BACK :]) if group.is_said]
     return Prompt(
         whole=combine(*setup, last.exact, previous_reply_id) if groups or previous_reply_id else 0,
@@ -149,6 +159,7 @@ def _prompt_of(layout: Layout, data: bytes, model: str) -> Prompt:
         sender=combine(*(value.undated for value in system), *users),
         previous_reply_id=previous_reply_id,
         history=layout.history,
+        layout=layout._replace(groups=[]) if is_compact else None,
         system_turns=len(system),
         group_count=len(groups),
         recent=tuple(groups[-RECENT_GROUPS:]),

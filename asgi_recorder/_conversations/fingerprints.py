@@ -127,13 +127,14 @@ class Said(NamedTuple):
         if text.lstrip().startswith(("{", "[")):
             values.append(_plain_json(text))
 
-        call_ids = [call.id for call in calls if _is_random(call.id.replace(call.name, ""))]
-        other_ids = [id for item in items for id in caches.ids_in(item) if _is_random(id)][-_MAX_CALLS:]
+        call_ids = [call.id for call in calls if _random_part(call.id.replace(call.name, ""))]
+        other_ids = [id for item in items for id in caches.ids_in(item)][-_MAX_CALLS:]
+        ids = {_random_part(id) for id in call_ids + other_ids} - {""}
         labels = {label for call in calls for label in (call.name, call.id) if label and label not in call_ids}
         return cls(
             gist,
             hash_json(text.strip()),
-            tuple(map(hash_json, {*call_ids, *other_ids})),
+            tuple(map(hash_json, ids)),
             tuple(map(hash_json, set(map(_id_style, call_ids)))),
             tuple(map(hash_json, labels)),
             tuple((hash_bytes(value), len(value)) for value in values),
@@ -187,13 +188,13 @@ def _plain_json(text: str) -> bytes:
         return plain(text)
 
 
-def _is_random(id: str) -> bool:
-    """Whether it has a long word that is neither a counter nor a name."""
-    for word in _WORD.findall(id[:256]):
-        is_name = word.isalpha() and (word[1:].islower() or word.isupper())
-        if not (is_name or word.isdigit()):
-            return True
-    return False
+def _random_part(id: str) -> str:
+    """Its long words that are neither a counter nor a name. They stay when a gateway gives it another prefix."""
+
+    def is_name(word: str) -> bool:
+        return word.isalpha() and (word[1:].islower() or word.isupper())
+
+    return "".join(word for word in _WORD.findall(id[:256]) if not (word.isdigit() or is_name(word)))
 
 
 def _id_style(id: str) -> tuple[str, int]:

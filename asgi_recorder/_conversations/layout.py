@@ -31,8 +31,9 @@ class Member(NamedTuple):
     mark: int
     is_system_message: bool
 
-    def read(self, data: bytes) -> Any:
-        return jsonlib.loads(data[self.start : self.start + self.size])
+    @property
+    def end(self) -> int:
+        return self.start + self.size
 
 
 class Group(NamedTuple):

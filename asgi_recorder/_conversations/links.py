@@ -198,6 +198,8 @@ class _Search:
         alike = _alike_at_the_end(ours, theirs)
         if said.has_other_ids(reply.said) or any(self._has_other_ids(*pair) for pair in alike):
             return False
+        if not evidence.has_id and self._has_other_servers_ids(entry, reply.said, said):
+            return False
         if self._is_other_run(entry) and not self._is_enough_across_runs(evidence, reply, depth):
             return False
         if evidence.is_same_context:
@@ -217,6 +219,8 @@ class _Search:
             return has_telling_past or (evidence.is_same_run and len(alike) > 0) or (is_trimmed and len(alike) >= 3)
         if evidence.is_same_outline or len(alike) >= 2:
             return True
+        if not ours and evidence.same_labels and said.value_agreement(reply.said):  # trimmed up to a call
+            return entry.digest.prompt.setup == self._prompt.setup or evidence.same_bytes >= _ENOUGH_ALONE
         is_same_reply = said.has_same_text(reply.said) or said.value_agreement(reply.said) > 0
         if not (is_same_reply or is_trimmed or self._is_cut_or_extended(said, reply.said)):
             return False
@@ -287,6 +291,11 @@ class _Search:
             return False
         # Unless a server gave them, they may be those of a client that makes new ones for each request.
         return any(self._lookup(id) for id in ours.said[-1].ids + theirs.said[-1].ids)
+
+    def _has_other_servers_ids(self, entry: Entry, reply: Said, said: Said) -> bool:
+        """Whether the history has the same call as another model made it, which happens when models are compared."""
+        is_other_model = entry.digest.prompt.setup.model != self._prompt.setup.model
+        return is_other_model and bool(reply.id_styles) and any(map(self._lookup, said.id_styles))
 
     def _has_other_past(self, entry: Entry, depth: int) -> bool:
         """Whether, before this depth, the history holds a stored exchange as it was, and that entry's does not."""

@@ -1,10 +1,7 @@
 """The turns that an exchange adds to its conversation. Only the bytes that are new are read."""
 
-from collections.abc import Sequence
-
-from asgi_recorder._conversations.digest import Prompt
 from asgi_recorder._conversations.index import Step
-from asgi_recorder._conversations.layout import Group, parse_items
+from asgi_recorder._conversations.layout import Group
 from asgi_recorder._conversations.request import Request
 from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._dialects.turns import Part, Text, ToolCall, Turn
@@ -27,28 +24,29 @@ def new_turns(step: Step, stored: Stored, previous: Stored | None, scanner: Scan
 
 def needs_whole_history(step: Step) -> bool:
     """Whether the recent groups do not hold all that is new."""
-    prompt = step.digest.prompt
-    if step.depth is None:
-        return False
-    return _is_compacted(step) or step.depth + 2 > len(prompt.recent) < prompt.group_count
+    return step.depth is not None and (_is_compacted(step) or _is_reply_far_back(step))
 
 
 def _request_turns(step: Step, stored: Stored, previous: Stored, answered: list[Turn], scanner: Scanner) -> list[Turn]:
     assert step.previous
     prompt = step.digest.prompt
+    old, new = Request(previous, step.previous.prompt, scanner), Request(stored, prompt, scanner)
     if step.depth is None or not prompt.recent:
-        return _turns_between(stored, prompt, Group(), prompt.last)
+        return new.turns_between(Group(), prompt.last)
 
-    turns: list[Turn] = []
-    groups: Sequence[Group] = prompt.recent
-    if needs_whole_history(step) and (new := Request.of(stored, step.digest, scanner)):
-        groups = new.layout.groups
-        if _is_compacted(step) and not new.is_shortened and (old := Request.of(previous, step.previous, scanner)):
-            turns += _summary_turns(old, new, len(groups) - step.depth - 1)
-    before_reply, reply = [Group(), *groups][-step.depth - 2 :][:2]
+    turns = _summary_turns(old, new, step.depth) if _is_compacted(step) and not new.is_shortened else []
+    groups = new.groups if _is_reply_far_back(step) else prompt.recent
+    before_reply, reply = [Group(), Group(), *groups][-step.depth - 2 :][:2]
     if all(own.said.gist != reply.gist for own in step.previous.replies):
-        turns += _additions(_turns_between(stored, prompt, before_reply, reply), answered)
-    return turns + _turns_between(stored, prompt, reply, prompt.last)
+        turns += _additions(new.turns_between(before_reply, reply), answered)
+    return turns + new.turns_between(reply, prompt.last)
+
+
+def _is_reply_far_back(step: Step) -> bool:
+    """Whether the recent groups lack the previous reply, or the group before it."""
+    assert step.depth is not None
+    prompt = step.digest.prompt
+    return len(prompt.recent) < min(step.depth + 2, prompt.group_count)
 
 
 def _is_compacted(step: Step) -> bool:
@@ -58,17 +56,11 @@ def _is_compacted(step: Step) -> bool:
     return step.digest.prompt.group_count - step.depth - 1 < given.group_count - int(given.last.is_said)
 
 
-def _turns_between(stored: Stored, prompt: Prompt, before: Group, last: Group) -> list[Turn]:
-    start = prompt.history.start
-    return prompt.history.turns(parse_items(stored.request_part(start + before.end, start + last.end)))
-
-
-def _summary_turns(old: Request, new: Request, count: int) -> list[Turn]:
-    """What stands in place of a compacted history is new, though it is among the `count` groups before the reply."""
-    known = {group.gist for group in old.layout.groups}
-    places = [at for at, group in enumerate(new.layout.groups[:count]) if group.gist not in known]
-    turns = new.layout.history.turns([item for at in places for _, item in new.items(at, at + 1)])
-    return [turn for turn in turns if turn.role == "user"]
+def _summary_turns(old: Request, new: Request, depth: int) -> list[Turn]:
+    """What stands in place of a compacted history is new, though it comes before the previous reply."""
+    known = {group.gist for group in old.groups}
+    places = [at for at, group in enumerate(new.groups[: -depth - 1]) if group.gist not in known]
+    return [turn for at in places for turn in new.turns(at) if turn.role == "user"]
 
 
 def _additions(sent_back: list[Turn], answered: list[Turn]) -> list[Turn]:

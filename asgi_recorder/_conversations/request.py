@@ -1,12 +1,13 @@
-"""A stored request, from which any part is read without parsing the rest."""
+"""A stored request, from which any part is read without joining or parsing the rest."""
 
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
-from asgi_recorder._conversations.digest import Digest
-from asgi_recorder._conversations.layout import Group, Layout, parse_items
+from asgi_recorder._common import jsonlib
+from asgi_recorder._conversations.digest import Prompt
+from asgi_recorder._conversations.layout import Group, Layout, Member, parse_items
 from asgi_recorder._conversations.scanner import Scanner
-from asgi_recorder._dialects.base import Dialect
-from asgi_recorder._dialects.turns import Part
+from asgi_recorder._dialects.turns import Part, Turn
 from asgi_recorder._records.record import Stored
 
 Path = tuple[str | int, ...]
@@ -14,54 +15,68 @@ Values = list[tuple[Path, Any]]
 """JSON values, each with its place in the request."""
 
 
-class Request(NamedTuple):
-    model: str
-    data: bytes
-    layout: Layout
-    is_shortened: bool
-    is_chained: bool
-    """Whether the server holds the start of its history."""
+class Request:
+    def __init__(self, stored: Stored, prompt: Prompt, scanner: Scanner) -> None:
+        self.model, self.prompt, self.dialect = stored.model, prompt, prompt.history.dialect
+        self._stored, self._scanner = stored, scanner
 
-    @classmethod
-    def of(cls, stored: Stored, digest: Digest, scanner: Scanner) -> "Request | None":
-        data = stored.request
-        if (layout := scanner.scan(digest.prompt.history.dialect, data)) is None:
-            return None
-        is_shortened = bool(stored.fields().get("truncated"))
-        return cls(stored.model, data, layout, is_shortened, bool(digest.prompt.previous_reply_id))
+    @cached_property
+    def is_shortened(self) -> bool:
+        return bool(self._stored.fields().get("truncated"))
 
     @property
-    def dialect(self) -> Dialect:
-        return self.layout.history.dialect
+    def layout(self) -> Layout:
+        """For all but its groups."""
+        return self.prompt.layout or self._scanned
+
+    @property
+    def groups(self) -> list[Group]:
+        return self._scanned.groups
 
     def hash_of(self, key: str) -> int:
         """0 for a member that is absent or empty."""
         return self.layout.members[key].exact if key in self.layout.members else 0
 
     def members(self, *keys: str) -> Values:
-        return [((key,), self.layout.members[key].read(self.data)) for key in keys if self.hash_of(key)]
+        return [((key,), self._read(self.layout.members[key])) for key in keys if self.hash_of(key)]
 
     def system_prompt(self) -> Values:
-        found = self.members(*self.dialect.system_keys)
-        for index, place in enumerate(self.layout.system_messages):
-            message, key = place.read(self.data), self.layout.history.key
-            found.append(
-                ((key, index, "content"), message["content"]) if "content" in message else ((key, index), message)
-            )
+        found, key = self.members(*self.dialect.system_keys), self.prompt.history.key
+        for index, message in enumerate(map(self._read, self.layout.system_messages)):
+            if "content" in message:
+                found.append(((key, index, "content"), message["content"]))
+            else:
+                found.append(((key, index), message))
         return found
 
     def items(self, first: int, end: int) -> Values:
         """Of the groups from `first` up to `end`."""
-        history, groups = self.layout.history, self.layout.groups
-        if not (own := groups[first:end]):
+        if not (own := self.groups[first:end]):
             return []
-        before = groups[first - 1] if first else Group()
-        items = parse_items(self.data[history.start + before.end : history.start + own[-1].end])
+        history, before = self.prompt.history, self.groups[first - 1] if first else Group()
+        items = self._items_between(before, own[-1])
         if not history.is_list:
             return [((history.key,), items[0])]
         first_index = len(self.layout.system_messages) + before.items
         return [((history.key, index), item) for index, item in enumerate(items, first_index)]
 
+    def turns_between(self, before: Group, last: Group) -> list[Turn]:
+        """After one group, up to the end of another."""
+        return self.prompt.history.turns(self._items_between(before, last))
+
+    def turns(self, group: int) -> list[Turn]:
+        return self.prompt.history.turns([item for _, item in self.items(group, group + 1)])
+
     def parts(self, group: int) -> list[Part]:
-        turns = self.layout.history.turns([item for _, item in self.items(group, group + 1)])
-        return [part for turn in turns for part in turn.parts]
+        return [part for turn in self.turns(group) for part in turn.parts]
+
+    @cached_property
+    def _scanned(self) -> Layout:
+        return self._scanner.scan(self.dialect, self._stored.request) or Layout(self.prompt.history, [], {}, [], ())
+
+    def _read(self, member: Member) -> Any:
+        return jsonlib.loads(self._stored.request_part(member.start, member.end))
+
+    def _items_between(self, before: Group, last: Group) -> list[Any]:
+        start = self.prompt.history.start
+        return parse_items(self._stored.request_part(start + before.end, start + last.end))

@@ -121,7 +121,7 @@ class _Scan:
                 at = self._read_history(key, at)
             else:
                 members[key] = self._member(key, at)
-                at += members[key].size
+                at = members[key].end
             at = self._skip(at)
         return Layout(self._history, self._groups, members, self._system_messages, envelope)
 
@@ -137,7 +137,7 @@ class _Scan:
         at = self._skip(at + 1)
         while text[at] != "]" and (first := self._member("", at)).is_system_message:
             self._system_messages.append(first)
-            at = self._skip(at + first.size)
+            at = self._skip(first.end)
         self._history = History(self._dialect, key, start=at)
         if text[at] == "]":
             return at + 1

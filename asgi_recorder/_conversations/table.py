@@ -73,7 +73,8 @@ def keys_of(digest: Digest) -> set[int]:
     if prompt.group_count == 3 and prompt.recent[1].is_said:
         keys.add(follower_key(prompt.recent[1].context))
     for reply in digest.replies:
-        keys.update(reply.said.ids, reply.said.lookup_keys(), [reply.context, sender_key(reply.context, digest)])
+        keys.update(reply.said.ids, reply.said.id_styles, reply.said.lookup_keys())
+        keys.update([reply.context, sender_key(reply.context, digest)])
         if digest.run:
             keys.add(run_key(reply.context, digest))
     return keys

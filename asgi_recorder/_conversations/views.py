@@ -16,7 +16,7 @@ from asgi_recorder._records.stats import Sums
 
 Json = dict[str, Any]
 
-_QUICK_BYTES = 32 * 1024
+_QUICK_BYTES, _QUICK_ITEMS = 32 * 1024, 16
 """More than this is parsed off the event loop."""
 _MAX_MODELS = 32
 
@@ -78,10 +78,14 @@ class Exchange:
     def is_heavy(self) -> bool:
         """Whether its views should be made off the event loop."""
         step, records = self.step, list(filter(None, (self.stored, self._previous)))
+        last = step.digest.prompt.last
         if step.sent_back is None or needs_whole_history(step) or not self._is_known_to_extend():
-            return sum(stored.size for stored in records) > _QUICK_BYTES
-        new_bytes = step.digest.prompt.last.end - step.sent_back.end
-        return new_bytes + sum(stored.size - stored.request_size for stored in records) > _QUICK_BYTES
+            size, items = sum(stored.size for stored in records), last.items
+            items += step.previous.prompt.last.items if step.previous else 0
+        else:
+            size = last.end - step.sent_back.end + sum(stored.size - stored.request_size for stored in records)
+            items = last.items - step.sent_back.items
+        return size > _QUICK_BYTES or items > _QUICK_ITEMS
 
     def changes(self) -> Json:
         step = self.step
@@ -123,14 +127,13 @@ class Exchange:
         now, before = self.step.digest.prompt, self.step.previous.prompt
         if not (now.whole and before.whole):
             return True
-        has_history = bool(now.previous_reply_id) or any(group.exact == before.last.exact for group in now.recent)
-        return has_history and now.setup == before.setup
+        return now.setup == before.setup and now.keeps_history_of(before)
 
     def _change(self) -> Change | None:
         assert self._previous and self.step.previous
-        old = Request.of(self._previous, self.step.previous, self._scanner)
-        new = Request.of(self.stored, self.step.digest, self._scanner)
-        return first_change(old, new, self.step.digest.rules) if old and new else None
+        old = Request(self._previous, self.step.previous.prompt, self._scanner)
+        new = Request(self.stored, self.step.digest.prompt, self._scanner)
+        return first_change(old, new, self.step.digest.rules)
 
     def _reason(self, change: Change | None) -> str:
         stated = caches.stated_cause(jsonlib.loads_object(self.stored.response or b""))

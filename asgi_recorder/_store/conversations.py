@@ -9,6 +9,7 @@ from typing import TypeVar
 from asgi_recorder._conversations.index import Index, Step
 from asgi_recorder._conversations.views import Exchange, Json, Totals
 from asgi_recorder._records.record import HEAVY_BYTES, Stored
+from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import SLICE_SECONDS, Pace
 from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._runtime.worker import Worker
@@ -22,8 +23,8 @@ _BATCH_RECORDS = 16
 class LinkedStore:
     """Call `update` first. The other methods answer for the store as it was then."""
 
-    def __init__(self, store: RecordStore, worker: Worker) -> None:
-        self._store, self._worker = store, worker
+    def __init__(self, store: RecordStore, worker: Worker, faults: Faults) -> None:
+        self._store, self._worker, self._faults = store, worker, faults
         self._empty()
         renew_after_fork(self._empty)
 
@@ -117,5 +118,8 @@ class LinkedStore:
     def _add(self, epoch: str, records: dict[int, Stored]) -> None:
         for seq, stored in records.items():
             if epoch == self._epoch and seq not in self._ids:
-                self._index.add(stored)
                 self._ids[seq] = stored.id
+                try:
+                    self._index.add(stored)
+                except Exception as error:  # one record must not cost every conversation
+                    self._faults.report("internal", error)

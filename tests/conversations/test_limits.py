@@ -14,7 +14,7 @@ from asgi_recorder._conversations.layout import Group
 from asgi_recorder._conversations.table import Entry
 from asgi_recorder._records.record import Stored, preview_of
 from tests.conversations.support import APIS, REPLIES, Traffic, Writer, assistant, request_in, result, user
-from tests.support.asgi import CHAT, FEED, call, chat_reply, get, listed, recorded
+from tests.support.asgi import CHAT, FEED, call, chat_reply, get, listed, memory, recorded
 from tests.support.runs import agent_run, play, provider
 
 
@@ -132,6 +132,34 @@ async def test_a_new_turn_is_all_that_is_parsed_and_linked(monkeypatch):
     assert (await whole_run(app))["count"] == 60
     assert len(groups) == 3  # the reply, the result, and the result before it, which lost its cache mark
     assert max(parsed) < len(last.request) // 5
+
+
+async def test_a_changed_system_prompt_is_found_without_reading_the_history(monkeypatch):
+    _, app = recorded(provider)
+    await play(app, agent_run(turns=9, size=0.05, misses=range(9)))
+    await get(app, "/conversations")
+    monkeypatch.delattr(scanner.Scanner, "scan")
+    assert [one["change"]["part"] for one in (await whole_run(app))["exchanges"][1:]] == ["system"] * 8
+
+
+def test_a_request_with_very_many_members_is_compared_too():
+    traffic, settings = Traffic(), {f"setting {number}": 1 for number in range(100)}
+    traffic.send([user("A")], assistant("B"), more=settings)
+    id = traffic.send([user("A"), assistant("B"), user("C")], more=settings | {"a/b~": 1})
+    assert traffic.changes(id)["change"]["pointer"] == "/a~1b~0"
+    assert traffic.linked().exchange(id).step.digest.prompt.layout is None
+
+
+async def test_a_record_that_cannot_be_indexed_is_counted_and_costs_no_other():
+    def redact(record):
+        record.upstream = 1 if "odd" in record.request else None
+        return record
+
+    _, app = recorded(provider, redact=redact)
+    for text in ("odd", "even"):
+        await chat(app, [{"role": "user", "content": text}], "Yes")
+    assert (await whole_run(app))["title"] == "even"
+    assert (await memory(app))["dropped"]["internal"] == 1
 
 
 def spoiled(value, rng):

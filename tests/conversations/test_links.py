@@ -215,6 +215,16 @@ def test_two_runs_that_differ_only_in_their_call_ids_stay_apart():
     assert traffic.parents() == expected
 
 
+def test_the_same_call_by_another_model_is_not_taken_for_one_that_is_evicted():
+    traffic, asked, ours = Traffic(), user("The weather?"), Writer(1).call()
+    theirs = ours._replace(id="toolu_01AbCdEfGh23")
+    traffic.send([HI], assistant(call=Writer(2).call()))
+    other = traffic.send([asked], assistant(call=theirs), model="other")
+    renamed = theirs._replace(id="call_01AbCdEfGh23")
+    ids = [traffic.send([asked, assistant(call=call), result(call, "Sun")]) for call in (ours, renamed)]
+    assert [traffic.parents()[id] for id in ids] == [None, other]
+
+
 @pytest.mark.parametrize("id", ["call_0", "functions.search:0", "call_a1B2c3D4e5F6"])
 def test_an_id_that_a_server_gives_every_call_links_nothing(id):
     traffic, write = Traffic(), Writer()
@@ -223,6 +233,14 @@ def test_an_id_that_a_server_gives_every_call_links_nothing(id):
     call = Call(id, "search", {"query": write.text()})
     traffic.send([user(write.text()), assistant(call=call), result(call, "Nothing")])
     assert set(traffic.parents().values()) == {None}
+
+
+@pytest.mark.parametrize(("tools", "is_linked"), [(["add"], True), (["add", "other"], False)])
+def test_a_history_that_begins_with_a_short_call_links_where_all_else_is_the_same(tools, is_linked):
+    traffic, call = Traffic("gemini"), Call("", "add", {"x": 1})
+    first = traffic.send([user("Add")], assistant(call=call), tools=["add"])
+    second = traffic.send([assistant(call=call), result(call, "1")], tools=tools)
+    assert traffic.parents()[second] == (first if is_linked else None)
 
 
 def test_a_signature_tells_equal_replies_apart():
