@@ -9,6 +9,7 @@ Tokens = dict[str, int | None]
 
 NAMES = ("input", "output", "cached", "cache_write", "reasoning")
 _USAGE_NAMES = tuple(f"{name}_tokens" for name in (*NAMES, "total"))
+_MOST_OVERESTIMATE = 1.25
 
 
 def as_count(value: Any) -> int | None:
@@ -24,9 +25,12 @@ def total(*counts: int | None) -> int | None:
 
 
 def counts_reasoning_apart(usage: Usage) -> bool:
-    """Most servers count reasoning inside the output. Where one does not, as xAI's chat, the total shows it."""
+    """Most servers count reasoning inside the output. Where one does not, as xAI's chat, the counts show it.
+
+    A gateway may estimate the reasoning, which then exceeds the output that holds it by a little.
+    """
     input, output, _, _, reasoning, stated = (as_count(usage.get(name)) or 0 for name in _USAGE_NAMES)
-    return reasoning > output or (reasoning > 0 and stated == input + output + reasoning)
+    return reasoning > output * _MOST_OVERESTIMATE or (reasoning > 0 and stated == input + output + reasoning)
 
 
 def tokens_besides_reasoning(usage: Usage) -> int | None:
@@ -44,4 +48,6 @@ def from_usage(usage: Usage, is_cache_apart: bool = False, is_reasoning_apart: b
         input += in_cache
     if reasoning is not None and (is_reasoning_apart or counts_reasoning_apart(usage)):
         output = total(output, reasoning)
+    elif reasoning and output:
+        reasoning = min(reasoning, output)
     return {"input": input, "output": output, "cached": cached, "cache_write": written, "reasoning": reasoning}

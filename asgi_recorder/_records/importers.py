@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from asgi_recorder._common import jsonlib
-from asgi_recorder._dialects import dialect_for_exchange, dialect_named, facts, reported_error
+from asgi_recorder._dialects import dialect_for_exchange, dialect_for_path, dialect_named, facts, reported_error
 from asgi_recorder._dialects.defaults import stated_cost
 from asgi_recorder._dialects.tokens import from_usage
+from asgi_recorder._records.body_reader import BodyReader
 from asgi_recorder._records.record import JSONL_VERSION, Record, Stored
 from asgi_recorder._records.run_ids import plain_run_id
 
@@ -76,7 +77,7 @@ def read_record(fields: Any) -> Record:
         found = facts(dialect, jsonlib.loads_object(record.response or ""))
         record.usage, record.finish_reason = record.usage or found.usage, record.finish_reason or found.finish_reason
     if "tokens" not in fields:
-        derived = _derived(record.api, record.usage, record.request, record.response or "", record.annotations)
+        derived = _derived(record)
         record = dataclasses.replace(record, **{name: derived[name] for name in derived.keys() - known.keys()})
     record.tokens = record.tokens and {name: _whole(value) for name, value in record.tokens.items()}
     if "state" not in known:
@@ -93,21 +94,28 @@ def upgraded(stored: Stored) -> Stored:
     """A record that an earlier release stored, with the fields that can be derived from its bodies."""
     if "tokens" in (fields := stored.fields()):
         return stored
-    annotations = jsonlib.loads_object(stored.annotations)
-    fields |= _derived(fields.get("api", ""), fields.get("usage"), stored.request, stored.response or b"", annotations)
+    fields |= _derived(stored.to_record())
     return Stored(fields, stored.request, stored.response, stored.error, stored.annotations, stored.config)
 
 
-def _derived(
-    api: str, usage: Any, request: bytes | str, response: bytes | str, annotations: dict[str, Any]
-) -> dict[str, Any]:
+def _derived(record: Record) -> dict[str, Any]:
     """Its `usage` serves where its reply was cut or not kept."""
-    dialect, reply = dialect_named(api), jsonlib.loads_object(response)
-    tokens = facts(dialect, reply).tokens or (
-        from_usage(usage, dialect.is_cache_apart) if type(usage) is dict else None
-    )
-    run_id = plain_run_id(annotations.get("run_id")) or plain_run_id(dialect.run_id(jsonlib.loads_object(request)))
+    dialect, reply = dialect_named(record.api), jsonlib.loads_object(record.response or "") or _folded(record)
+    tokens = facts(dialect, reply).tokens
+    if tokens is None and type(record.usage) is dict:
+        tokens = from_usage(record.usage, dialect.is_cache_apart)
+    run_id = plain_run_id(record.annotations.get("run_id"))
+    run_id = run_id or plain_run_id(dialect.run_id(jsonlib.loads_object(record.request)))
     return {"tokens": tokens, "cost": stated_cost(reply, {}), "reply_headers": {}, "run_id": run_id}
+
+
+def _folded(record: Record) -> dict[str, Any]:
+    """A release that did not know an API kept its stream as text."""
+    data = (record.response or "").encode(errors="replace")
+    reader = BodyReader(dialect_for_path(record.url), len(data), {}, record.status_code)
+    reader.read([0.0, data])
+    reply = reader.finish().value
+    return reply if type(reply) is dict else {}
 
 
 def _checked(name: str, value: Any) -> Any:

@@ -1,8 +1,14 @@
 """Embeddings, tokens, the model list and the API key."""
 
+import asyncio
+import itertools
+
+import httpx2
 import numpy as np
 import pytest
 
+from asgi_recorder import Recorder
+from asgi_recorder.transport import RecordingTransport
 from tests.engine.harness import CHAT, COMPLETIONS, HI, engine, text_of
 from tests.support.models import embedding_model
 
@@ -78,3 +84,19 @@ def test_the_api_key_guards_everything_but_health(model_file):
         for headers in ({"Authorization": "bearer sesame"}, {"x-api-key": "sesame"}):
             assert served.post(COMPLETIONS, headers, prompt="Hi").status_code == 200
         assert served.health()["status"] == "ok"
+
+
+def test_no_reply_gets_the_list_price_of_the_model_that_the_client_named(scripted):
+    recorder = Recorder(cost=True)
+    asked = {"model": "gpt-4o", "messages": HI, "max_tokens": 2}
+    bodies = {
+        CHAT: asked,
+        "/v1/messages": asked,
+        "/v1/responses": {"model": "gpt-4o", "input": "Hi", "max_output_tokens": 16},
+    }
+    with httpx2.Client(base_url=scripted.url, transport=RecordingTransport(recorder), timeout=120) as client:
+        for (path, body), stream in itertools.product(bodies.items(), (False, True)):
+            client.post(path, json=body | {"stream": stream}).raise_for_status()
+    assert [(bool(record.tokens["input"]), record.cost) for record in asyncio.run(recorder.records())] == [
+        (True, None)
+    ] * 6

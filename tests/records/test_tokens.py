@@ -5,7 +5,7 @@ import pytest
 from asgi_recorder import Record
 from asgi_recorder._records.importers import read_record, upgraded
 from asgi_recorder._records.record import Stored
-from tests.support.apis import BEDROCK, GEMINI, record_of
+from tests.support.apis import BEDROCK, GEMINI, STREAMS, record_of
 from tests.support.asgi import CHAT, question
 
 
@@ -29,6 +29,14 @@ CASES = {
     "xAI's chat": (
         chat(**CACHED, completion_tokens=15, completion_tokens_details=REASONED, total_tokens=120),
         tokens(reasoning=5),
+    ),
+    "Gemini through Vercel, whose total leaves reasoning out": (
+        chat(**CACHED, completion_tokens=5, completion_tokens_details={"reasoning_tokens": 15}, total_tokens=105),
+        tokens(reasoning=15),
+    ),
+    "OpenRouter, which estimates reasoning": (
+        chat(**CACHED, completion_tokens_details={"reasoning_tokens": 22}, total_tokens=120),
+        tokens(reasoning=20),
     ),
     "DeepSeek": (chat(prompt_cache_hit_tokens=60, prompt_cache_miss_tokens=40), tokens()),
     "vLLM, with no details": (chat(prompt_tokens_details=None), tokens(cached=None)),
@@ -81,6 +89,13 @@ async def test_a_record_that_was_stored_without_the_new_fields_gets_them(record_
     stored = Stored.from_record(record, 10_000)
     fields = {name: value for name, value in stored.fields().items() if name not in new}
     assert upgraded(Stored(fields, stored.request, stored.response)).to_record() == record
+
+
+@pytest.mark.parametrize("name", ["Gemini, SSE", "Gemini, array", "Ollama"])
+def test_a_stream_that_was_stored_as_text_gets_its_tokens_and_stays_as_it_was(name):
+    text, url = b"".join(STREAMS[name].chunks("a", "b")).decode(), STREAMS[name].target.partition("?")[0]
+    record = read_record({"id": "1", "url": url, "api": "other", "status_code": 200, "response": text, "request": ""})
+    assert (record.tokens, record.response) == (tokens(3, 2, None), text)
 
 
 def test_the_new_fields_are_optional():
