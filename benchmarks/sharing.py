@@ -6,6 +6,7 @@ import time
 import tracemalloc
 from unittest import mock
 
+import anyio
 import orjson
 
 from asgi_recorder._store import memory
@@ -98,6 +99,7 @@ async def held(exchanges):
 
 
 async def reads():
+    anyio.current_time()  # as the middleware does at start-up, which there is none of here
     (_, app), exchanges = recorded(provider), agent_runs()
 
     async def record():

@@ -173,12 +173,13 @@ async def test_max_bytes_bounds_real_memory():
 
 
 async def test_summaries_filters_and_stats_join_no_request(monkeypatch):
-    _, app = recorded(provider)
+    recorder, app = recorded(provider)
     for exchange in run(Shape(), 0, 10):
         await send(app, exchange)
-    expected = await listed(app, "?summary=true")
+    sizes = [one.request_size async for one in stored_records(recorder)]
     monkeypatch.delattr(SharedBody, "__bytes__")
-    assert await listed(app, "?summary=true&model=m&status=200&q=begin") == expected
+    summaries = await listed(app, "?summary=true&model=m&status=200&q=begin")
+    assert [one["request_bytes"] for one in summaries] == sizes and all(one["preview"] for one in summaries)
     assert (await get(app, "/stats")).json()["total"]["count"] == 10
 
 
