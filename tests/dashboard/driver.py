@@ -59,13 +59,13 @@ class Service:
         return await self.send(question(text, model), chat_reply(answer), **more)
 
     @contextlib.asynccontextmanager
-    async def streaming(self, text="hi", path=CHAT):
-        """An exchange in flight. It yields a function that sends chunks, and it ends with the block."""
+    async def streaming(self, request="hi", path=CHAT, content_type=b"text/event-stream"):
+        """An exchange in flight, of a question or a whole body. It yields a function that sends chunks."""
         chunks = asyncio.Queue()
 
         async def app(scope, receive, send):
             await read_request(receive)
-            start = {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]}
+            start = {"type": "http.response.start", "status": 200, "headers": [(b"content-type", content_type)]}
             while True:
                 chunk = await chunks.get()
                 if start:
@@ -80,7 +80,8 @@ class Service:
                 chunks.put_nowait(chunk)
             await chunks.join()
 
-        task = asyncio.create_task(self._call(app, target=path, body=question(text)))
+        body = question(request) if isinstance(request, str) else as_bytes(request)
+        task = asyncio.create_task(self._call(app, target=path, body=body))
         try:
             yield say
         finally:

@@ -32,6 +32,10 @@ FAINT_TEXTS = """() => {
         return Math.max(ratio, 1 / ratio) < 4.5;
     }).map(element => element.textContent);
 }"""
+OVERFLOWING = """() => [...document.querySelectorAll("button, select, input, figure, .row, .text, .code")]
+    .filter(element => element.checkVisibility({visibilityProperty: true}) && !element.closest("#tabs"))
+    .filter(element => element.getBoundingClientRect().right > innerWidth + 0.5)
+    .map(element => element.outerHTML.slice(0, 80))"""
 
 
 async def is_dark(page):
@@ -130,21 +134,17 @@ async def test_the_theme_follows_the_system_is_legible_and_can_be_switched(page,
 
 @pytest.mark.parametrize("width", [320, 768])
 async def test_on_a_narrow_screen_the_exchange_covers_the_list_and_nothing_overflows(page, service, width):
-    overflowing = """() => [...document.querySelectorAll("button, select, input, figure, .row, .text, .code")]
-        .filter(element => element.checkVisibility({visibilityProperty: true}) && !element.closest("#tabs"))
-        .filter(element => element.getBoundingClientRect().right > innerWidth + 0.5)
-        .map(element => element.outerHTML.slice(0, 80))"""
     await page.set_viewport_size({"width": width, "height": 700})
     await service.chat("w" * 500, "x" * 500, model="y" * 200)
     await visit(page, service.ui)
     await expect(page.locator("select[name=model] option")).to_have_count(2)
-    assert await page.evaluate(overflowing) == []
+    assert await page.evaluate(OVERFLOWING) == []
 
     await rows(page).click()
     await expect(page.locator(".reply .text")).to_be_visible()
     await expect(page.locator("#list")).to_be_hidden()
     assert (await page.locator("#detail").bounding_box())["width"] == width
-    assert await page.evaluate(overflowing) == []
+    assert await page.evaluate(OVERFLOWING) == []
     await page.go_back()
     await expect(rows(page)).to_be_visible()
 

@@ -1,5 +1,6 @@
 """Exchanges in flight."""
 
+import pytest
 from playwright.async_api import expect
 
 from tests.dashboard.driver import expect_listed, in_browser, rows, visit, watch_requests
@@ -106,3 +107,37 @@ async def test_a_finished_exchange_is_asked_for_once(page, service):
     await service.chat("another")
     await expect(rows(page)).to_have_count(2)
     assert sum(url.endswith(id) for url in asked) == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "request_body", "content_type", "piece", "error"),
+    [
+        (
+            "/v1beta/models/m:streamGenerateContent",
+            {"contents": [{"parts": [{"text": "hi"}]}]},
+            b"application/json",
+            b'[{"candidates": [{"content": {"role": "model", "parts": [{"text": "Hello"}]}}]}',
+            b',{"error": {"code": 503, "message": "Overloaded"}}]',
+        ),
+        (
+            "/api/generate",
+            {"model": "m", "prompt": "hi"},
+            b"application/x-ndjson",
+            b'{"model": "m", "created_at": "2026-01-01T00:00:00Z", "response": "Hello", "done": false}\n',
+            b'{"error": "Overloaded"}\n',
+        ),
+    ],
+    ids=["a JSON array", "NDJSON"],
+)
+async def test_other_framings_show_live_text_and_a_late_error(
+    page, start, path, request_body, content_type, piece, error
+):
+    service = start(include=[path])
+    await visit(page, service.ui)
+    async with service.streaming(request_body, path, content_type) as say:
+        await rows(page).click()
+        await say(piece)
+        await expect(page.locator(".row .tail")).to_have_text("Hello")
+        await say(error)
+    await expect(page.locator("#panel .text")).to_have_text(["hi", "Hello", "Overloaded"])
+    await expect(page.locator(".row .flag")).to_have_text("Failed")

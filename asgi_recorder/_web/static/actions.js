@@ -1,4 +1,4 @@
-// What the buttons do with records: copy one, export or delete those listed.
+// What the buttons do with records: copy one, export a conversation, export or delete those listed.
 //
 // Records are named by their ids, never by filters, so nothing that the user was not shown is touched.
 
@@ -8,13 +8,13 @@ import { copy, toast } from "./common/clipboard.js";
 import { ask, byId, h } from "./common/dom.js";
 import { count, plural } from "./common/format.js";
 
-const EXTENSIONS = { jsonl: "jsonl", har: "har", markdown: "md", curl: "sh" };
+const EXTENSIONS = { jsonl: "jsonl", har: "har", markdown: "md", html: "html", curl: "sh" };
 const MAX_FILTERS = 64;
 const DELETE_MS = 30_000;
 const DEFAULT_PATH = /\/engines\/requests\/ui$/;
 const ELSEWHERE = "Another worker answered, which does not have these records.";
 
-export const copyLink = (id) => copy(linkTo(id), "Link");
+export const copyLink = (view, id) => copy(linkTo(view, id), "Link");
 
 export async function copyAs(format, id, traffic) {
   await reporting(async () => {
@@ -43,10 +43,21 @@ export async function exportRecords(listed, traffic) {
       if (countOf(response)) texts.push(text);
     }
     if (!found) return toast("The listed records have left the store, so there is nothing to export.");
-    const href = URL.createObjectURL(new Blob(joined(texts, format)));
-    h("a", { href, download: `records.${EXTENSIONS[format]}` }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60_000);
+    save(joined(texts, format), `records.${EXTENSIONS[format]}`);
     toast(outcome("exported", found, rows.length, traffic));
+  });
+}
+
+export async function exportConversation(conversation, traffic) {
+  const format = await ask(byId("save-dialog"));
+  if (!format) return;
+  await reporting(async () => {
+    const response = await getExport(format, [["conversation", conversation.storedId ?? conversation.id]]);
+    const text = await response.text();
+    const none = isElsewhere(response, traffic) ? ELSEWHERE : "No exchange of this conversation is in the store.";
+    if (!countOf(response)) return toast(none);
+    save([text], `conversation-${conversation.id}.${EXTENSIONS[format]}`);
+    toast(`${plural(countOf(response), "exchange")} exported`);
   });
 }
 
@@ -80,6 +91,12 @@ export function firstRequest() {
     `  -d '{"model": "my-model", "stream": true,`,
     `       "messages": [{"role": "user", "content": "Hello"}]}'`,
   ].join("\n");
+}
+
+function save(texts, name) {
+  const href = URL.createObjectURL(new Blob(texts));
+  h("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
 function describe(id, { rows, heldBack }) {

@@ -1,20 +1,32 @@
-// The page's state in its address: the filters in the query, as the feed takes them, and the open exchange after "#".
+// The page's state in its address: the filters in the query, as the feed takes them, and after "#" the view and the
+// open exchange. In the view of conversations that is the exchange that the reader is at.
+
+const fragment = () => new URLSearchParams(location.hash.slice(1));
+const asFragment = (view, id) => `${new URLSearchParams({ ...(view !== "requests" && { view }), ...(id && { id }) })}`;
 
 export const addressedFilters = () => [...new URLSearchParams(location.search)];
-export const addressedId = () => new URLSearchParams(location.hash.slice(1)).get("id") || null;
+export const addressedView = () => (fragment().get("view") === "conversations" ? "conversations" : "requests");
+export const addressedId = () => fragment().get("id") || null;
 
 /** A link to one exchange, for other people: no token and no filters. */
-export const linkTo = (id) => `${location.origin}${location.pathname}#${new URLSearchParams({ id })}`;
+export const linkTo = (view, id) => `${location.origin}${location.pathname}#${asFragment(view, id)}`;
 
 /** Each change is a step that Back undoes. Changes of the same `run`, such as the letters of a search, are one step. */
-export function writeAddress(filters, id, run = null) {
+export function writeAddress(view, filters, id, run = null) {
   const address = new URL(location);
   address.search = new URLSearchParams(filters);
-  address.hash = id ? new URLSearchParams({ id }) : "";
-  if (address.href === location.href) return;
+  address.hash = asFragment(view, id);
+  write(run !== null && run === history.state ? "replaceState" : "pushState", run, address);
+}
+
+/** For a move inside what is open, which is no step for Back. */
+export function amendAddress(view, id) {
+  write("replaceState", history.state, new URL(`#${asFragment(view, id)}`, location));
+}
+
+function write(method, state, address) {
   try {
-    if (run !== null && run === history.state) history.replaceState(run, "", address);
-    else history.pushState(run, "", address);
+    if (address.href !== location.href) history[method](state, "", address);
   } catch {
     // Safari limits how often the address may change, and a held key passes that limit.
   }

@@ -5,9 +5,12 @@ import { byId } from "./common/dom.js";
 const BUTTONS = { p: "pause", t: "theme", "?": "help" };
 const SCROLLS = ["ArrowDown", "ArrowUp", "PageDown", "PageUp", "End", "Home"];
 const DETAIL_BUTTONS = { Escape: "close", l: "copy-link", c: "copy-curl", m: "copy-markdown" };
+const JUMPS = { f: "next-failure", x: "next-miss", e: "newest" };
 
-export function listenToKeys(list, detail) {
+/** `pane()` is what shows the open exchange or conversation. */
+export function listenToKeys(list, pane) {
   document.addEventListener("keydown", (event) => {
+    const detail = pane();
     // AltGr, which some layouts need for [ and ], is reported as Ctrl and Alt.
     const isChord = (event.ctrlKey || event.metaKey || event.altKey) && !event.getModifierState("AltGraph");
     if (isChord || event.isComposing || document.querySelector("dialog[open]")) return;
@@ -25,7 +28,7 @@ function isBesideExchange(target, detail) {
   return detail.id !== null && (target === document.body || isOutsidePanel);
 }
 
-function actionFor({ key, target }, list, detail) {
+function actionFor({ key, target, shiftKey }, list, detail) {
   if (target.id === "search") {
     const leaves = key === "Enter" || key === "ArrowDown" || (key === "Escape" && !target.value);
     return leaves && (() => (list.isCovered ? detail : list).focus());
@@ -33,8 +36,9 @@ function actionFor({ key, target }, list, detail) {
   if (target.matches("input, select, textarea")) return null;
 
   const isOpen = detail.id !== null;
-  const button = BUTTONS[key] ?? (isOpen && DETAIL_BUTTONS[key]);
-  if (button) return () => byId(button).click();
+  const button = BUTTONS[key] ?? (isOpen && (DETAIL_BUTTONS[key] ?? JUMPS[key.toLowerCase()]));
+  if (button) return isInThisView(byId(button)) && (() => byId(button).dispatchEvent(new MouseEvent("click", { shiftKey })));
+  if (key === "v") return () => document.querySelector("#views :not([aria-current])").click();
   if (key === "/") return () => byId("search").select();
 
   const isInList = target.id === "list" || target === document.body;
@@ -44,6 +48,11 @@ function actionFor({ key, target }, list, detail) {
   if (rows) return () => list.move(rows);
   if (key === "Enter" && isInList) return () => (isOpen ? detail.focus() : list.move(0));
 
-  const tabs = { "]": 1, "[": -1, ...(target.role === "tab" && { ArrowRight: 1, ArrowLeft: -1 }) }[key];
-  return tabs && isOpen && (() => detail.moveTab(tabs));
+  const steps = { "]": 1, "[": -1, ...(target.role === "tab" && { ArrowRight: 1, ArrowLeft: -1 }) }[key];
+  return steps && isOpen && (() => detail.move(steps));
+}
+
+function isInThisView(element) {
+  const only = element.closest("[data-only]")?.dataset.only;
+  return !only || only === document.body.dataset.view;
 }

@@ -1,31 +1,54 @@
 // Joins the parts: the traffic, the views of it, the address and the buttons.
 
-import { copyAs, copyLink, deleteRecords, exportRecords, firstRequest } from "./actions.js";
-import { addressedFilters, addressedId, writeAddress } from "./address.js";
+import { copyAs, copyLink, deleteRecords, exportConversation, exportRecords, firstRequest } from "./actions.js";
+import { addressedFilters, addressedId, addressedView, amendAddress, writeAddress } from "./address.js";
 import { setUpAppearance, switchTheme } from "./appearance.js";
-import { Charts } from "./list/charts.js";
 import { copy } from "./common/clipboard.js";
-import { Detail } from "./detail/detail.js";
 import { ask, byId } from "./common/dom.js";
-import { FilterBar } from "./list/filters.js";
+import { forgetToken, hasToken, promptForToken, takeTokenFromAddress } from "./common/token.js";
+import { Reader } from "./conversation/reader.js";
+import { Detail } from "./detail/detail.js";
+import { Finder } from "./detail/find.js";
+import { Conversations } from "./feed/conversations.js";
+import { Traffic } from "./feed/traffic.js";
 import { listenToKeys } from "./keys.js";
+import { Charts } from "./list/charts.js";
+import { CONVERSATION_ROWS } from "./list/conversation-row.js";
+import { FilterBar } from "./list/filters.js";
 import { List } from "./list/list.js";
 import { Listed } from "./list/listed.js";
+import { REQUEST_ROWS } from "./list/row.js";
 import { showStatus, showTotals } from "./list/status.js";
-import { forgetToken, hasToken, promptForToken, takeTokenFromAddress } from "./common/token.js";
-import { Traffic } from "./feed/traffic.js";
 
 const TICK_MS = 200;
 // The model may share a processor with this page, so tokens are drawn in batches.
 const PAINT_MS = 50;
 
-const traffic = new Traffic(schedule, (loss) => listed.noteLoss(loss));
-const listed = new Listed(traffic);
+const traffic = new Traffic(schedule, (loss) => view.source === traffic && listed.noteLoss(loss));
+const conversations = new Conversations(traffic, schedule);
 const list = new List(select);
 const charts = new Charts();
 const filterBar = new FilterBar(applyFilters);
-const detail = new Detail(traffic, (name, value) => setFilters([[name, value]]));
+const finder = new Finder(byId("panel"));
+const detail = new Detail(traffic, finder, (name, value) => setFilters([[name, value]]));
+const reader = new Reader(traffic, finder, {
+  onChange: schedule,
+  onMove: () => amendAddress(view.name, reader.id),
+  onOpen: (id) => {
+    amendAddress(view.name, id);
+    go("requests", id);
+  },
+  onFilter: (name, ...filter) => go(name, null, [filter]),
+});
 
+/** The list reads a view's `source`, and its `pane` shows what is open. */
+const VIEWS = {
+  requests: { name: "requests", noun: "request", source: traffic, rows: REQUEST_ROWS, pane: detail },
+  conversations: { name: "conversations", noun: "conversation", source: conversations, rows: CONVERSATION_ROWS, pane: reader },
+};
+
+let view = null;
+let listed = null;
 let isScheduled = false;
 let paintedAt = 0;
 let seen = { stats: null, problem: null };
@@ -38,10 +61,12 @@ function schedule() {
 function paint() {
   isScheduled = false;
   paintedAt = performance.now();
+  conversations.refresh();
+  markPhrases();
+  view.pane.paint();
   showRows();
-  detail.paint();
-  showStatus(traffic, listed);
-  filterBar.showHint(traffic.rejections);
+  showStatus(traffic, view.source, listed);
+  filterBar.showHint(view.source.rejections);
 
   const { stats, problem } = traffic;
   if (stats && stats !== seen.stats) filterBar.offerModels(stats.models.map(({ model }) => model));
@@ -51,42 +76,86 @@ function paint() {
 
 /** Time alone changes what is in flight, and brings on what was put off. An idle page draws nothing. */
 function tick() {
-  if (detail.isUnsettled || listed.isUnsettled) schedule();
+  if (view.pane.isUnsettled || listed.isUnsettled || conversations.isUnsettled) schedule();
 }
 
 function showRows() {
   const change = listed.update();
   if (change) {
-    list.rows = charts.rows = listed.rows;
-    showTotals(traffic, listed.rows);
+    list.rows = listed.rows;
+    if (view.source === traffic) charts.rows = listed.rows;
+    showTotals(view.source, listed.rows, view.noun);
   }
-  if (change === "replaced") list.select(detail.id);
+  if (change === "replaced" || list.selected !== view.pane.rowId) list.select(view.pane.rowId);
   list.paint();
+}
+
+function markPhrases() {
+  finder.setPhrases(view.source.filters.filter(([name]) => name === "q").map(([, phrase]) => phrase));
+}
+
+function open(id) {
+  byId("detail").hidden = id === null;
+  document.body.classList.toggle("has-detail", id !== null);
+  view.pane.open(id);
+  list.select(view.pane.rowId);
 }
 
 /** `run` is as for `writeAddress`. */
 function select(id, run) {
-  detail.open(id);
-  list.select(id);
-  writeAddress(traffic.asked, id, run);
+  writeAddress(view.name, view.source.asked, id, run);
+  open(id);
   // On a narrow screen the exchange covers the list, and the keyboard must follow it there.
   if (id === null) list.focus();
-  else if (list.isCovered) detail.focus();
+  else if (list.isCovered) view.pane.focus();
+}
+
+/** By default an open exchange leads to its place in its conversation, and back. */
+function go(name, id = view.pane.id, filters = view.source.asked) {
+  writeAddress(name, filters, id);
+  followAddress();
+}
+
+function showView(name) {
+  view?.pane.open(null);
+  view = VIEWS[name];
+  listed = new Listed(view.source);
+  list.kind = view.rows;
+  const link = byId(`view-${name}`);
+  for (const other of byId("views").children) other.ariaCurrent = other === link ? "page" : null;
+  document.body.dataset.view = name;
+  document.title = `${link.textContent} · asgi-recorder`;
+  byId("traffic").ariaLabel = byId("list").ariaLabel = link.textContent;
+  byId("detail").ariaLabel = name === "requests" ? "Exchange" : "Conversation";
+  showPause();
 }
 
 function togglePause() {
   listed.togglePause();
+  showPause();
+  showRows();
+}
+
+function showPause() {
   byId("pause").querySelector("span").textContent = listed.isPaused ? "Resume" : "Pause";
   byId("pause")
     .querySelector("use")
     .setAttribute("href", listed.isPaused ? "#icon-play" : "#icon-pause");
-  showRows();
   schedule();
 }
 
-function reload() {
-  traffic.load(filterBar.filters);
+/** Any exchange may belong to a conversation that matches, so that view follows all of the traffic. */
+function load(isForced = false) {
+  const isOfConversations = view.source === conversations;
+  const filters = isOfConversations ? [] : filterBar.filters;
+  if (isForced || !isSame(filters, traffic.asked)) traffic.load(filters);
+  if (isOfConversations) conversations.load(filterBar.filters);
+  else conversations.close();
+  markPhrases();
 }
+
+const reload = () => load(true);
+const isSame = (a, b) => JSON.stringify(a) === JSON.stringify(b);
 
 function removeDeleted(ids) {
   traffic.remove(ids);
@@ -95,16 +164,10 @@ function removeDeleted(ids) {
   schedule();
 }
 
-/** True if the filters were not those of the list. */
-function loadFilters() {
-  if (JSON.stringify(filterBar.filters) === JSON.stringify(traffic.asked)) return false;
-  reload();
-  detail.highlight();
-  return true;
-}
-
 function applyFilters(run) {
-  if (loadFilters()) writeAddress(traffic.asked, detail.id, run);
+  if (isSame(filterBar.filters, view.source.asked)) return;
+  load();
+  writeAddress(view.name, view.source.asked, view.pane.id, run);
 }
 
 function setFilters(filters) {
@@ -114,11 +177,14 @@ function setFilters(filters) {
 
 /** Whoever comes to an exchange by its address wants to read it, so the keys scroll it. */
 function followAddress() {
-  const [before, id] = [detail.id, addressedId()];
+  const isFirst = view === null;
+  const hasNewToken = takeTokenFromAddress();
+  const [before, id, isOtherView] = [view?.pane.id ?? null, addressedId(), view?.name !== addressedView()];
   filterBar.filters = addressedFilters();
-  detail.open(id);
-  list.select(id);
-  if (id !== before) (id === null ? list : detail).focus();
+  if (isOtherView) showView(addressedView());
+  if (hasNewToken || isOtherView || !isSame(filterBar.filters, view.source.asked)) load(isFirst || hasNewToken);
+  open(id);
+  if (id !== before || (isOtherView && !isFirst)) (id === null ? list : view.pane).focus();
 }
 
 async function showHelp() {
@@ -141,25 +207,23 @@ const CLICKS = {
   },
   "clear-filters": () => setFilters([]),
   "copy-first": () => copy(firstRequest(), "Command"),
-  "copy-link": () => copyLink(detail.id),
+  "view-requests": () => go("requests"),
+  "view-conversations": () => go("conversations"),
+  "to-conversation": () => go("conversations"),
+  save: () => exportConversation(reader.conversation, traffic),
+  "copy-link": () => copyLink(view.name, view.pane.id),
   "copy-curl": () => copyAs("curl", detail.id, traffic),
   "copy-markdown": () => copyAs("markdown", detail.id, traffic),
 };
 for (const [id, action] of Object.entries(CLICKS)) byId(id).addEventListener("click", action);
 
-addEventListener("popstate", () => {
-  const hasNewToken = takeTokenFromAddress();
-  followAddress();
-  if (!loadFilters() && hasNewToken) reload();
-});
+addEventListener("popstate", followAddress);
 // A browser allows a host six connections. A tab that nobody sees gives up its own, and catches up when it is shown.
 document.addEventListener("visibilitychange", () => (document.hidden ? traffic.suspend() : traffic.resume()));
 
 byId("first-request").textContent = firstRequest();
 setUpAppearance();
-listenToKeys(list, detail);
-takeTokenFromAddress();
+listenToKeys(list, () => view.pane);
 followAddress();
-reload();
 if (document.hidden) traffic.suspend();
 setInterval(tick, TICK_MS);

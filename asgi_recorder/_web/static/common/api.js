@@ -4,6 +4,7 @@ import { acceptToken, authorization, currentToken, tryNextToken } from "./token.
 import { asText, parse } from "./values.js";
 
 const FEED = new URL(".", location);
+const ID = /^(?!(?:stream|stats|export|metrics|conversations|ui)$)\w[\w.~-]*$/;
 const SERVED_PATH = document.querySelector("meta[name=served-path]").content;
 
 /** What stands before a record's path: the origin, and any prefix that a proxy takes off. */
@@ -41,8 +42,26 @@ export async function request(route, parameters = [], { headers, ...options } = 
   throw new Refusal(response.status, asText(error?.message) || `The service answered ${response.status}.`, error?.param);
 }
 
-export async function getStats(signal) {
-  return (await request("stats", [], { signal })).json();
+export async function getJson(route, parameters, signal) {
+  return (await request(route, parameters, { signal })).json();
+}
+
+/** The lines that each read of a reply completes, which may be none. What follows the last line break is left out. */
+export async function* linesOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = read.value.split("\n");
+    lines[0] = rest + lines[0];
+    rest = lines.pop();
+    yield lines;
+  }
+}
+
+/** An id comes from a link that anyone can write. It must not name another route, or a path outside the feed. */
+export function checkedId(id) {
+  if (ID.test(id)) return id;
+  throw new Refusal(404, "No record has this id.");
 }
 
 export function getExport(format, filters) {

@@ -23,9 +23,11 @@ export function totalOf(rows) {
   };
 }
 
-/** Nothing is billed for a request that failed with no tokens. */
+/** Nothing is billed for one whose counts are all 0, or for one that failed with no counts. */
 function isUnpriced({ cost, state, tokens }) {
-  return asNumber(cost) === null && state !== "in_flight" && !(state === "failed" && !tokens);
+  if (state === "in_flight" || asNumber(cost) !== null) return false;
+  const reported = sum(Object.values(tokens ?? {}));
+  return reported === null ? state !== "failed" : reported > 0;
 }
 
 export function inAndOut({ tokens }) {

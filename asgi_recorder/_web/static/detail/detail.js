@@ -3,15 +3,13 @@
 import { now } from "../common/api.js";
 import { button, byId, h } from "../common/dom.js";
 import { Exchange } from "./exchange.js";
-import { Finder } from "./find.js";
 import { clock } from "../common/format.js";
 import { patch, update } from "./patch.js";
-import { holdingPlace, isInView } from "./place.js";
+import { holdingPlace, isHeld } from "./place.js";
 import { endpoint, stateName, statusBadge } from "../list/row.js";
 import { reply, TABS } from "./tabs.js";
 import { showTiming } from "./timing.js";
 
-const SEARCH_AGAIN_MS = 400;
 /** What takes the place of "In flight" when that is no longer known. */
 const DOUBTS = { gone: "No longer stored", unheard: "State unknown", failed: "State unknown" };
 
@@ -22,17 +20,15 @@ export class Detail {
   #panel = byId("panel");
   #tabs = [...byId("tabs").children];
   #tab = "conversation";
-  #finder = new Finder(this.#panel, (pattern) => this.#tabsThatMatch(pattern));
+  #finder;
   #exchange = null;
   /** By tab: its element, what that was drawn from, and where the reader left it. */
   #views = new Map();
   #drawn = { status: null, liveTurns: null };
   #seenInFlightAt = null;
-  #searchTimer = null;
 
-  constructor(traffic, onFilter) {
-    this.#traffic = traffic;
-    this.#onFilter = onFilter;
+  constructor(traffic, finder, onFilter) {
+    [this.#traffic, this.#finder, this.#onFilter] = [traffic, finder, onFilter];
     for (const tab of this.#tabs) tab.addEventListener("click", () => this.#choose(tab));
   }
 
@@ -44,13 +40,18 @@ export class Detail {
     this.#views.clear();
     this.#seenInFlightAt = null;
     this.#finder.search(null);
-    byId("detail").hidden = id === null;
-    document.body.classList.toggle("has-detail", id !== null);
+    this.#panel.role = "tabpanel";
     if (id === null) this.#panel.replaceChildren();
     else this.#draw();
   }
 
-  moveTab(steps) {
+  /** The id of its row in the list. */
+  get rowId() {
+    return this.id;
+  }
+
+  /** To another tab. */
+  move(steps) {
     const tabs = this.#tabs.filter((tab) => !tab.hidden);
     const tab = tabs.at((tabs.findIndex((other) => other.ariaSelected === "true") + steps) % tabs.length);
     if (tabs.includes(document.activeElement)) tab.focus();
@@ -72,11 +73,6 @@ export class Detail {
     exchange.refresh();
     if (exchange.status !== this.#drawn.status) this.#draw();
     else if (exchange.status === "in_flight") this.#holdingPlace(true, () => this.#drawProgress());
-  }
-
-  /** Called when the filters have changed. */
-  highlight() {
-    this.#finder.setPhrases(this.#traffic.filters.filter(([name]) => name === "q").map(([, phrase]) => phrase));
   }
 
   get #shownTab() {
@@ -115,8 +111,7 @@ export class Detail {
       change();
       panel.scrollTop = view.scrollTop ?? (status === "in_flight" && name === "conversation" ? panel.scrollHeight : 0);
     }
-    this.highlight();
-    this.#finder.search(view.element);
+    this.#finder.search(view.element, (pattern) => this.#tabsThatMatch(pattern));
   }
 
   #fill(view, tab) {
@@ -140,19 +135,12 @@ export class Detail {
     if (liveTurns === this.#drawn.liveTurns || this.#shownTab !== "conversation") return;
     this.#drawn.liveTurns = liveTurns;
     update(this.#panel.querySelector(".reply"), reply(this.#exchange));
-    this.#searchTimer ??= setTimeout(() => {
-      this.#searchTimer = null;
-      this.#finder.searchAgain();
-    }, SEARCH_AGAIN_MS);
+    this.#finder.searchSoon();
   }
 
-  /** A growing reply is followed, unless that would carry off a selection or a match. */
   #holdingPlace(isGrowing, change) {
-    const selection = getSelection();
-    const isSelected = !selection.isCollapsed && this.#panel.contains(selection.anchorNode);
-    const held = [isSelected && selection.getRangeAt(0), this.#finder.current].filter(Boolean);
-    const follows = this.#shownTab === "conversation" && !held.some((range) => isInView(this.#panel, range));
-    holdingPlace(this.#panel, isGrowing && follows, change);
+    const follows = isGrowing && this.#shownTab === "conversation" && !isHeld(this.#panel, this.#finder.current);
+    holdingPlace(this.#panel, follows, change);
   }
 
   #drawHead() {

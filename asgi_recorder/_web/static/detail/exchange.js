@@ -1,12 +1,10 @@
 // What is known of the open exchange, kept current. This is the only place that asks for bodies.
 
-import { explain, Refusal, request } from "../common/api.js";
+import { checkedId, explain, getJson, request } from "../common/api.js";
 
 // An exchange in flight is asked for again: often where its deltas cannot tell the whole text, else seldom.
 const CATCH_UP_MS = 400;
 const REFRESH_MS = 2000;
-// An id comes from a link that anyone can write. It must not name another route, or a path outside the feed.
-const ID = /^(?!(?:stream|stats|export|metrics|ui)$)\w[\w.~-]*$/;
 
 export class Exchange {
   record = null;
@@ -120,8 +118,7 @@ export class Exchange {
 
 /** The record, then its turns, which are therefore no older than it is. */
 async function fetchExchange(id, signal) {
-  if (!ID.test(id)) throw new Refusal(404, "No record has this id.");
-  const json = await (await request(id, [], { signal })).text();
-  const turns = await (await request(`${id}/turns`, [["settings", "true"]], { signal })).json();
+  const json = await (await request(checkedId(id), [], { signal })).text();
+  const turns = await getJson(`${id}/turns`, [["settings", "true"]], signal);
   return { record: JSON.parse(json), json, turns };
 }

@@ -1,4 +1,4 @@
-// Finds the searched phrases in the open tab, as a browser does: marks, a count, and next and previous.
+// Finds the searched phrases in the open tab or conversation, as a browser does: marks, a count, and next and previous.
 // The marks are ranges, so the text's own nodes stay as they are.
 
 import { button, byId, h, setText } from "../common/dom.js";
@@ -11,12 +11,14 @@ import { bringIntoView } from "./place.js";
 
 // On each side of the current match. The browser updates every range whenever the text changes.
 const MARKS = 500;
+const SEARCH_AGAIN_MS = 400;
 
 export class Finder {
   pattern = null;
   #phrases = [];
   #panel;
-  #elsewhere;
+  #elsewhere = null;
+  #timer = null;
   #view = null;
   #matches = null;
   #number = -1;
@@ -36,9 +38,8 @@ export class Finder {
     this.#steps,
   );
 
-  /** `elsewhere(pattern)` gives buttons that lead to the other tabs with a match. */
-  constructor(panel, elsewhere) {
-    [this.#panel, this.#elsewhere] = [panel, elsewhere];
+  constructor(panel) {
+    this.#panel = panel;
     // Under the text, which therefore stays where it is when the bar comes and goes.
     panel.after(this.#bar);
     byId("search").addEventListener("keydown", (event) => this.#onSearchKey(event));
@@ -55,9 +56,12 @@ export class Finder {
     this.searchAgain();
   }
 
-  /** `view` is a tab's element, or null. Only the first search for a phrase in it moves the reader. */
-  search(view) {
-    this.#view = view;
+  /**
+   * `view` is the element to look in, or null. Only the first search for a phrase in it moves the reader.
+   * Where it is one of several tabs, `elsewhere(pattern)` gives buttons that lead to the others with a match.
+   */
+  search(view, elsewhere = null) {
+    [this.#view, this.#elsewhere] = [view, elsewhere];
     this.#matches = view && this.pattern && new Matches(view, this.pattern);
     const place = this.#places.get(view);
     const isNew = this.#matches && place?.pattern !== this.pattern;
@@ -69,7 +73,15 @@ export class Finder {
   }
 
   searchAgain() {
-    this.search(this.#view);
+    this.search(this.#view, this.#elsewhere);
+  }
+
+  /** For a text that keeps growing. */
+  searchSoon() {
+    this.#timer ??= setTimeout(() => {
+      this.#timer = null;
+      this.searchAgain();
+    }, SEARCH_AGAIN_MS);
   }
 
   #step(steps) {
@@ -98,15 +110,16 @@ export class Finder {
     if (!this.#matches) return;
 
     const all = count(total) + (total === MAX_MATCHES ? "+" : "");
-    const unplaced = total ? `${all} match${total === 1 ? "" : "es"}` : "No matches in this tab";
+    const none = this.#elsewhere ? "No matches in this tab" : "No matches";
+    const unplaced = total ? `${all} match${total === 1 ? "" : "es"}` : none;
     setText(this.#phrase, this.#phrases.join(", "));
     setText(this.#count, this.current ? `${count(this.#number + 1)} of ${all}` : unplaced);
-    patch(this.#hints, !total && this.#elsewhere(this.pattern));
+    patch(this.#hints, !total && this.#elsewhere?.(this.pattern));
     for (const step of this.#steps) step.disabled = !total;
   }
 
   #stepButton(steps, word, arrow, key) {
-    const element = button(".step", arrow, () => this.#step(steps));
+    const element = button(".arrow", arrow, () => this.#step(steps));
     return Object.assign(element, { ariaLabel: `${word} match`, title: `${word} match (${key})` });
   }
 

@@ -4,7 +4,7 @@ import { drawHidden } from "./folding.js";
 
 export const MAX_MATCHES = 10_000;
 
-const UNSEARCHED = ".more, .caption, .names";
+const UNSEARCHED = ".more, .caption, .names, .step > header, .thread";
 /** A match may run over the nodes inside one of these, but never from one to the next. */
 const BLOCKS = ".text, .code, .chip, .media > span, li, [role=cell]";
 

@@ -1,6 +1,7 @@
 // The reader's place in a scrolling panel.
 
 const NEAR_END_PX = 40;
+const NEAR_STEPS = 10;
 
 /**
  * Runs `change`, and keeps what fills the view where it is on the screen, also when the panel itself moves.
@@ -19,6 +20,13 @@ export function holdingPlace(panel, follows, change) {
   else if (Math.abs(shift) >= 1) panel.scrollTop += shift;
 }
 
+/** Whether following a growing text would carry off a selection, or the range of a match. */
+export function isHeld(panel, match) {
+  const selection = getSelection();
+  const isSelected = !selection.isCollapsed && panel.contains(selection.anchorNode);
+  return [isSelected && selection.getRangeAt(0), match].some((range) => range && isInView(panel, range));
+}
+
 export function isInView(panel, range) {
   const [box, view] = [range, panel].map((thing) => thing.getBoundingClientRect());
   return box.height > 0 && box.bottom > view.top && box.top < view.bottom;
@@ -26,8 +34,17 @@ export function isInView(panel, range) {
 
 /** Scrolls, unless all of the range can be seen already. */
 export function bringIntoView(panel, range) {
+  layOutAround(range.startContainer.parentElement);
   const [box, view] = [range, panel].map((thing) => thing.getBoundingClientRect());
   if (box.top < view.top || box.bottom > view.bottom) panel.scrollTop += box.top - view.top - view.height / 3;
+}
+
+/** A conversation's steps have a guessed height until they are seen. A scroll to one needs the true ones around it. */
+export function layOutAround(element) {
+  for (const side of ["previousSibling", "nextSibling"]) {
+    let step = element.closest(".step");
+    for (let count = 0; step && count < NEAR_STEPS; count += 1, step = step[side]) step.style.contentVisibility = "visible";
+  }
 }
 
 /** The child that fills most of the view, then that one's, and so on. */

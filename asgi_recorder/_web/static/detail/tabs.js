@@ -52,7 +52,7 @@ function request({ record, turns }) {
   return element;
 }
 
-function ending({ state, request, response, error }, status) {
+export function ending({ state, request, response, error }, status) {
   if (status === "in_flight") return h("p.pending", "In flight");
   if (status === "unheard") return h("p.warning", "The service is not connected, so this reply may have gone on.");
   if (status !== "ended") return null;

@@ -49,7 +49,7 @@ export function tokenFigures(counted) {
     input != null && figure("Input", noted(format.count(input), part(written, "written to the cache"))),
     share !== null && figure("Cached", noted(format.percent(share), cached > 0 && format.count(cached))),
     output != null && figure("Output", noted(format.count(output), part(reasoning, "reasoning"))),
-    cost && figure("Cost", noted(cost, unpricedText(counted))),
+    cost && figure("Cost", noted(cost, unpricedText(counted)), "cost"),
   ];
 }
 

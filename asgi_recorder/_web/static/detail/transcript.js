@@ -13,12 +13,13 @@ const COLUMNS = { embedding: ["Input", "Dimensions", "Vector"], ranking: ["Docum
 /** How many characters of each kind are shown. Text that is seen arriving is all shown. */
 const REQUEST = { text: 1600, reasoning: 1600, code: 4000 };
 const REPLY = { ...REQUEST, text: 20_000 };
+export const BRIEF = { text: 600, reasoning: 600, code: 400 };
 const LIVE = { text: Infinity, reasoning: Infinity, code: Infinity };
 const NOTE_CHARS = 400;
 const SETTING_CHARS = 60;
 const FENCED = /(^```[^]*?(?:^```$|(?![^])))/m;
 
-export function requestView(turns) {
+export function requestView(turns, limits = REQUEST) {
   const [[head], rest] = split(turns, (turn) => turn.role === "settings" && turn.parts[0]?.json);
   const [tools, settings] = split(head?.parts ?? [], (part) => part.type === "tool_definition");
   const asked = rest.filter((turn) => turn.source === "request");
@@ -27,7 +28,7 @@ export function requestView(turns) {
     settingsView(settings.map(({ name, json }) => [name, json])),
     tools.length > 0 && toolsView(tools),
   );
-  return foldedList(host, asked, { head: 2, tail: 6, noun: "turns" }, (turn) => turnView(turn, REQUEST));
+  return foldedList(host, asked, { head: 2, tail: 6, noun: "turns" }, (turn) => turnView(turn, limits));
 }
 
 export function replyView(turns, record, isLive = false) {
@@ -52,7 +53,7 @@ function settingsView(settings) {
 }
 
 function chip([name, json]) {
-  const text = valueText(json);
+  const text = valueText(json) || json;
   if (text.length <= SETTING_CHARS) return h("span.chip", h("span", name), " ", text);
   return h("details.chip", h("summary", name), codeBlock(text));
 }

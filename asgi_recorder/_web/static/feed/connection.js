@@ -1,6 +1,6 @@
 // One connection to the feed's event stream. It is read with fetch, since EventSource cannot send a token.
 
-import { Refusal, request } from "../common/api.js";
+import { linesOf, Refusal, request } from "../common/api.js";
 
 // Renewing lets go of a worker that is waiting to be recycled. It waits for a lull in live text.
 const RENEW_MS = 60_000;
@@ -53,13 +53,9 @@ export async function readFeed({ filters, lastEventId, signal, patienceMs, onEve
 
 /** The whole events of each read, which are none for a keep-alive. */
 async function* batches(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
   let fields = new Map();
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const [lines, events] = [read.value.split("\n"), []];
-    lines[0] = rest + lines[0];
-    rest = lines.pop();
+  for await (const lines of linesOf(response)) {
+    const events = [];
     for (const line of lines) {
       const colon = line.indexOf(":");
       if (colon > 0) {

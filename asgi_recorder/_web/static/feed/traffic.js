@@ -1,6 +1,6 @@
 // The summaries of the records that match the filters. All come from one event stream, and so from one worker.
 
-import { getStats, now, sleep } from "../common/api.js";
+import { getJson, now, sleep } from "../common/api.js";
 import { readFeed } from "./connection.js";
 import { LiveText } from "./live.js";
 
@@ -134,7 +134,8 @@ export class Traffic {
       if (this.state === "live") {
         this.#removeAged();
         // A failure here is the stream's too, and the stream reports it.
-        const stats = await getStats(AbortSignal.any([signal, AbortSignal.timeout(SLOW_ANSWER_MS)])).catch(() => null);
+        const patience = AbortSignal.any([signal, AbortSignal.timeout(SLOW_ANSWER_MS)]);
+        const stats = await getJson("stats", [], patience).catch(() => null);
         if (stats?.recorder && !this.isElsewhere(stats.recorder.instance)) this.#update({ stats });
       }
       await sleep(POLL_MS, signal);

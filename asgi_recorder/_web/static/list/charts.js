@@ -1,11 +1,11 @@
 // Four small charts of the listed records, over the time that those span.
 
-import { byId, fill, h, setText, svg } from "../common/dom.js";
+import { byId, fill, h, setText } from "../common/dom.js";
 import * as format from "../common/format.js";
+import { bars, HEIGHT, line, newPlot, unitAt } from "../common/plot.js";
 
 const BUCKETS = 40;
 const STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_600, 43_200, 86_400];
-const HEIGHT = 40;
 
 const failures = (rows) => rows.filter((row) => row.state === "failed").length;
 
@@ -101,21 +101,12 @@ export class Charts {
 
   #card(chart) {
     const [figure, note, from, to] = [h("b"), h("small"), h("span"), h("span")];
-    const [marks, cursor] = [svg("g"), svg("rect", { class: "cursor", width: 1, height: HEIGHT })];
-    const plot = svg(
-      "svg",
-      { role: "img", viewBox: `0 0 ${BUCKETS} ${HEIGHT}`, preserveAspectRatio: "none" },
-      cursor,
-      marks,
-    );
+    const { plot, marks, cursor } = newPlot(BUCKETS, { role: "img" });
     const point = (index) => {
       this.#pointed = index;
       this.#label();
     };
-    plot.addEventListener("pointermove", ({ clientX }) => {
-      const { left, width } = plot.getBoundingClientRect();
-      point(Math.floor(((clientX - left) / width) * BUCKETS));
-    });
+    plot.addEventListener("pointermove", ({ clientX }) => point(Math.floor(unitAt(plot, clientX))));
     plot.addEventListener("pointerleave", () => point(null));
     const caption = h(
       "figcaption",
@@ -145,23 +136,4 @@ function inBuckets(rows) {
   }));
   for (const row of rows) buckets[Math.floor(row.started_at / step) - first]?.rows.push(row);
   return buckets;
-}
-
-function bars(heights) {
-  return heights.map((value, index) => {
-    const height = Math.max(value, 2);
-    return value > 0 && svg("rect", { class: "bar", x: index + 0.12, width: 0.76, y: HEIGHT - height, height });
-  });
-}
-
-function line(heights) {
-  const points = heights.flatMap((value, index) =>
-    Number.isFinite(value) ? [`${index + 0.5} ${HEIGHT - 1 - value}`] : [],
-  );
-  if (!points.length) return [];
-  return [
-    svg("path", { class: "line", d: `M${points.join("L")}` }),
-    // A line of no length with round ends stays a circle, however the chart is stretched.
-    svg("path", { class: "dots", d: points.map((point) => `M${point}h0`).join("") }),
-  ];
 }

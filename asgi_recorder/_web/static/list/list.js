@@ -1,7 +1,6 @@
-// The list of requests. Only the rows in view exist as elements, so its cost does not grow with the store.
+// The list of requests or conversations. Only the rows in view exist as elements, so its cost does not grow with the store.
 
 import { byId, fill, h } from "../common/dom.js";
-import { paintRow, rowCells } from "./row.js";
 import { allTokens, cachedShare } from "../common/tokens.js";
 import { asNumber } from "../common/values.js";
 
@@ -15,7 +14,8 @@ export class List {
   #headings = [...byId("columns").querySelectorAll("[data-sort]")];
   #rows = [];
   #shown = new Map();
-  #sort = { key: "started_at", sign: -1 };
+  #kind;
+  #sort;
   #longestMs = 1;
   #selected = null;
   #serial = 0;
@@ -27,7 +27,18 @@ export class List {
     this.#box.addEventListener("scroll", () => this.paint());
     new ResizeObserver(() => this.paint()).observe(this.#box);
     for (const heading of this.#headings) heading.addEventListener("click", () => this.#sortBy(heading.dataset.sort));
+  }
+
+  /** `{cells(row, above, below), paint(element, row, longestMs), arrange(sortedRows)}`. It empties the list. */
+  set kind(kind) {
+    [this.#kind, this.#sort, this.#rows] = [kind, { key: "started_at", sign: -1 }, []];
+    this.#box.scrollTop = 0;
     this.#markSort();
+    this.paint();
+  }
+
+  get selected() {
+    return this.#selected;
   }
 
   /** Rows that come or go above move nothing that is in view, unless the list is at its top. */
@@ -35,7 +46,7 @@ export class List {
     const top = this.#box.scrollTop;
     const first = Math.floor(top / ROW_HEIGHT);
     const inView = top > 0 ? this.#rows.slice(first, first + this.pageSize + 1) : [];
-    this.#rows = rows.toSorted((a, b) => this.#compare(a, b));
+    this.#rows = this.#kind.arrange(rows.toSorted((a, b) => this.#compare(a, b)));
     this.#canvas.style.height = `${rows.length * ROW_HEIGHT}px`;
     const offset = inView.findIndex((row) => this.#indexOf(row.id) >= 0);
     const moved = offset < 0 ? 0 : this.#indexOf(inView[offset].id) - first - offset;
@@ -88,29 +99,32 @@ export class List {
       if (!ids.has(id) && this.#shown.delete(id)) element.remove();
     }
     rows.forEach((row, offset) => {
-      const element = this.#elementOf(row);
+      const element = this.#elementOf(row, this.#rows[first + offset - 1], this.#rows[first + offset + 1]);
       if (this.#canvas.children[offset] !== element)
         this.#canvas.insertBefore(element, this.#canvas.children[offset] ?? null);
       element.style.top = `${(first + offset) * ROW_HEIGHT}px`;
       element.setAttribute("aria-selected", row.id === this.#selected);
       element.setAttribute("aria-posinset", first + offset + 1);
       element.setAttribute("aria-setsize", this.#rows.length);
-      paintRow(element, row, this.#longestMs);
+      this.#kind.paint(element, row, this.#longestMs);
     });
     const active = this.#shown.get(this.#selected)?.element;
     if (active) this.#box.setAttribute("aria-activedescendant", active.id);
     else this.#box.removeAttribute("aria-activedescendant");
   }
 
-  #elementOf(row) {
+  #elementOf(row, above, below) {
     if (!this.#shown.has(row.id)) {
       const element = h("div.row.cells", { role: "option", id: `row-${this.#serial++}` });
       element.addEventListener("click", () => this.#onSelect(row.id));
       this.#shown.set(row.id, { element, row: null });
     }
     const shown = this.#shown.get(row.id);
-    if (shown.row !== row) fill(shown.element, rowCells(row)).dataset.state = row.state;
-    shown.row = row;
+    const runs = [above, below].map((other) => other?.run_id === row.run_id && Boolean(row.run_id)).join();
+    if (shown.row !== row || shown.runs !== runs) {
+      fill(shown.element, this.#kind.cells(row, above, below)).dataset.state = row.state;
+    }
+    Object.assign(shown, { row, runs });
     return shown.element;
   }
 

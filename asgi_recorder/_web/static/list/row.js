@@ -13,7 +13,7 @@ const STATES = new Map([
   ["disconnected", "Disconnected"],
 ]);
 const CUT_SHORT =
-  /^(?:length|max_(?:output_)?tokens|model_context_window_exceeded|content_filter(?:ed)?|guardrail_intervened|safety|recitation|blocklist|prohibited_content|spii)$/i;
+  /^(?:length|max_(?:output_)?tokens|model_context_window_exceeded|content_filter(?:ed)?|guardrail_intervened|safety|recitation|blocklist|prohibited_content|spii|model_armor)$/i;
 
 export const stateName = (record) => STATES.get(record.state) ?? record.state;
 export const isCutShort = (record) => CUT_SHORT.test(record.finish_reason);
@@ -34,7 +34,9 @@ export function statusBadge(record) {
   return h("span.badge", { "data-state": record.state, title: stateName(record) }, code);
 }
 
-export function rowCells(row) {
+export const REQUEST_ROWS = { cells: rowCells, paint: paintRow, arrange: (rows) => rows };
+
+function rowCells(row) {
   return [
     h("span.status", statusBadge(row)),
     timeCell(row.started_at),
@@ -74,14 +76,11 @@ export function tokenCells(row) {
 }
 
 /** For a list that is too narrow for those cells. */
-export const spending = (row) => [cachedText(row), costText(row)].filter(Boolean).join(" · ");
+const spending = (row) => [cachedText(row), costText(row)].filter(Boolean).join(" · ");
 
 /** The parts that change while the row itself does not. `longestMs` is the duration that fills the bar. */
-export function paintRow(element, row, longestMs) {
-  const tail = row.live?.tail.replace(/\s+/g, " ").trim() ?? "";
-  element.classList.toggle("speaking", tail !== "");
-  setText(element.querySelector(".tail bdi"), tail);
-
+function paintRow(element, row, longestMs) {
+  const tail = paintTail(element, row);
   const ms = elapsed(row);
   const waited = row.ttft_ms ?? (row.live && !tail ? ms : 0);
   const share = (part) => `${(100 * part) / Math.max(longestMs, ms, 1)}%`;
@@ -90,7 +89,15 @@ export function paintRow(element, row, longestMs) {
   element.querySelector(".working").style.width = share(ms - waited);
 }
 
-const modelName = ({ model }) => h("span.model", { title: model }, h("bdi", model));
+/** Shows the newest tokens, and returns them. */
+export function paintTail(element, row) {
+  const tail = row.live?.tail.replace(/\s+/g, " ").trim() ?? "";
+  element.classList.toggle("speaking", tail !== "");
+  setText(element.querySelector(".tail bdi"), tail);
+  return tail;
+}
+
+export const modelName = ({ model }) => h("span.model", { title: model }, h("bdi", model));
 
 /** What the status code does not say: a stream can fail, be left or be cut short after its 200. */
 function flag(row) {

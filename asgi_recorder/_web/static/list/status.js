@@ -7,18 +7,19 @@ import { cachedText, costText, totalOf, unpricedText } from "../common/tokens.js
 
 const CONNECTION = { connecting: "Connecting", live: "Live", reconnecting: "Reconnecting", refused: "Not connected" };
 
-export function showStatus(traffic, listed) {
+/** `source` is what the list reads: the traffic, or its conversations. */
+export function showStatus(traffic, source, listed) {
   const { heldBack, loss } = listed;
   const isPaused = listed.isPaused && traffic.state === "live";
   const label = isPaused ? `Paused${heldBack ? ` · ${format.count(heldBack)} new` : ""}` : CONNECTION[traffic.state];
   setText(byId("connection"), label);
   byId("connection").dataset.state = isPaused ? "paused" : traffic.state;
-  byId("list").setAttribute("aria-busy", !traffic.isLoaded);
-  showEmpty(traffic, !listed.rows.length && !heldBack);
+  byId("list").setAttribute("aria-busy", !source.isLoaded);
+  showEmpty(traffic, source, !listed.rows.length && !heldBack);
   byId("lost").hidden = !loss;
   setText(byId("lost-what"), loss);
 
-  const texts = notices(traffic).filter(Boolean);
+  const texts = notices(traffic, source).filter(Boolean);
   if (byId("notices").textContent !== texts.join(""))
     fill(
       byId("notices"),
@@ -27,12 +28,12 @@ export function showStatus(traffic, listed) {
   showRecorder(traffic);
 }
 
-export function showTotals({ filters, isLoaded }, rows) {
+export function showTotals({ filters, isLoaded }, rows, noun) {
   if (!isLoaded && !rows.length) return setText(byId("totals"), "");
   const total = totalOf(rows);
   const { input, output } = total.tokens;
   const parts = [
-    format.plural(rows.length, filters.length ? "matching request" : "request"),
+    format.plural(rows.length, filters.length ? `matching ${noun}` : noun),
     input && `${format.shortCount(input)} tokens in`,
     cachedText(total),
     output && `${format.shortCount(output)} tokens out`,
@@ -42,14 +43,15 @@ export function showTotals({ filters, isLoaded }, rows) {
 }
 
 /** An empty list means that there is nothing only while the feed and the store both answer. */
-function showEmpty({ state, isLoaded, isDegraded, filters }, isEmpty) {
+function showEmpty({ state, isDegraded }, { isLoaded, filters }, isEmpty) {
   if (state === "live" && !isLoaded) return;
   const reason = isDegraded ? "unreachable" : filters.length ? "no-match" : "empty";
   for (const id of ["unreachable", "no-match", "empty"]) byId(id).hidden = !(isEmpty && state === "live" && id === reason);
 }
 
-function notices({ state, problem, isDegraded, hasOtherWorkers }) {
+function notices({ state, problem, isDegraded, hasOtherWorkers }, source) {
   return [
+    state === "live" && source.problem && `${explain(source.problem)} Trying again.`,
     state === "reconnecting" && `${explain(problem)} Trying again.`,
     state === "refused" &&
       (problem.status === 401 ? "The feed needs its token. Reload the page to be asked again." : problem.message),

@@ -1,0 +1,92 @@
+// The conversations that match the filters, kept current. The list reads them as it reads the traffic.
+
+import { getJson } from "../common/api.js";
+import { Refresher } from "./refresher.js";
+import { unstored } from "./unstored.js";
+
+export class Conversations {
+  /** These are as in `Traffic`. A row has a `live` text while an exchange that continues it is in flight. */
+  rows = new Map();
+  version = 0;
+  generation = 0;
+  asked = [];
+  filters = [];
+  rejections = [];
+  isLoaded = false;
+
+  #traffic;
+  #onChange;
+  #refresher = null;
+  #stats = null;
+
+  constructor(traffic, onChange) {
+    [this.#traffic, this.#onChange] = [traffic, onChange];
+  }
+
+  get state() {
+    return this.#traffic.state;
+  }
+
+  get problem() {
+    return this.#refresher?.problem ?? null;
+  }
+
+  get isUnsettled() {
+    return this.#refresher?.isUnsettled ?? false;
+  }
+
+  load(filters) {
+    this.close();
+    Object.assign(this, { asked: filters, filters, rejections: [], isLoaded: false });
+    this.#refresher = new Refresher(this.#traffic, (signal) => this.#load(signal), this.#onChange);
+  }
+
+  close() {
+    this.#refresher?.close();
+    this.#refresher = null;
+  }
+
+  /** An age leaves conversations out as time passes, so they are then asked for with each new stats too. */
+  refresh() {
+    const { stats } = this.#traffic;
+    this.#refresher?.refresh(stats !== this.#stats && this.filters.some(([name]) => name === "since"));
+    this.#stats = stats;
+  }
+
+  async #load(signal) {
+    // In this order, one that ends meanwhile is in at least one of the two.
+    const coming = await unstored(this.#traffic);
+    const listed = await this.#fetch(signal);
+    signal.throwIfAborted();
+    const byPrevious = new Map(coming.map((row) => [row.previous_id, row]));
+    const rows = new Map(listed.map((row) => [row.id, this.#asRow(row, byPrevious.get(row.last_id)?.live)]));
+    // One with no text may only be waiting for `redact`, and then continue another.
+    const firsts = coming.filter((row) => row.previous_id === null && row.preview && !rows.has(row.id));
+    for (const { id, preview, model, started_at, run_id, live } of this.filters.length ? [] : firsts) {
+      rows.set(id, this.#asRow({ id, title: preview, count: 1, models: [model], started_at, run_id, unpriced: 0 }, live));
+    }
+    this.generation += this.isLoaded ? 0 : 1;
+    Object.assign(this, { rows, version: this.version + 1, isLoaded: true });
+  }
+
+  /** A filter that is refused, such as one that is half typed, is left out so that the others still hold. */
+  async #fetch(signal) {
+    try {
+      return await getJson("conversations", this.filters, signal);
+    } catch (error) {
+      if (signal.aborted || !this.filters.some(([name]) => name === error.param)) throw error;
+      this.filters = this.filters.filter(([name]) => name !== error.param);
+      this.rejections.push(error.message);
+      return this.#fetch(signal);
+    }
+  }
+
+  /** The same row while nothing has changed, so that it is not drawn again. */
+  #asRow(conversation, live) {
+    const [old, json] = [this.rows.get(conversation.id), JSON.stringify(conversation)];
+    if (old?.json === json && old.live === live) return old;
+    const duration_ms = (conversation.ended_at - conversation.started_at) * 1000;
+    const state = live ? "in_flight" : conversation.errors || conversation.tool_errors ? "failed" : "ended";
+    return { ...conversation, json, live, duration_ms, state };
+  }
+}
