@@ -77,8 +77,11 @@ async def times(name, scale):
     return count, first, indexed, await read(app, "/conversations?limit=1"), opened
 
 
-async def stall(name, scale):
+async def stall(name, scale, collects_garbage):
+    """A new index can be what starts a full collection, which takes as long as the process has objects."""
     app, _ = await filled(name, scale)
+    if not collects_garbage:
+        gc.disable()
     (newest,) = await listed(app, "?limit=1&summary=true")
     routes = ("/conversations", "/conversations", f"/conversations/{newest['id']}?turns=true")
     return max([await longest_stall(get(app, route, on_send=discard)) for route in routes])
@@ -97,16 +100,20 @@ def run(case, *arguments):
 
 
 async def main(arguments):
-    print(f"\nConversations: milliseconds, the median of {RUNS} runs; for the stall, the worst\n")
-    print("| Store | Records | First list | List | Newest, after one more | One, with turns | Stall | KiB a record |")
-    print("| --- " * 8 + "|")
+    print(f"\nConversations: milliseconds, the median of {RUNS} runs; at ten times the size, one run\n")
+    columns = ("First list", "List", "Newest, after one more", "One, with turns", "Stall", "Stall without GC")
+    print(f"| Store | Records | {' | '.join(columns)} | KiB a record |")
+    print("| --- " * 9 + "|")
     cases = [(name, scale) for name in STORES for scale in (1, 10)] + [(name, 1) for name in LARGE]
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         for case in cases:
             if arguments.case and not any(word in f"{case[0]} x{case[1]}," for word in arguments.case):
                 continue
-            measured = [pool.submit(run, times, *case).result() for _ in range(RUNS)]
+            runs = range(RUNS if case[1] == 1 else 1)
+            measured = [pool.submit(run, times, *case).result() for _ in runs]
             figures = [statistics.median(column) for column in zip(*measured, strict=True)]
-            figures.append(max(pool.submit(run, stall, *case).result() for _ in range(RUNS)))
-            memory = pool.submit(run, index_kib, *case).result()
-            print(f"| {case[0]} | {' | '.join(f'{figure:,.0f}' for figure in figures)} | {memory:.1f} |", flush=True)
+            for collects_garbage in (True, False):
+                stalls = [pool.submit(run, stall, *case, collects_garbage).result() for _ in runs]
+                figures.append(statistics.median(stalls))
+            memory = f"{pool.submit(run, index_kib, *case).result():.1f}" if case[1] == 1 else ""
+            print(f"| {case[0]} | {' | '.join(f'{figure:,.0f}' for figure in figures)} | {memory} |", flush=True)

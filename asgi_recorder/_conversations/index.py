@@ -113,7 +113,7 @@ class Index:
         if before is not None:
             if before not in self._entries:
                 return []
-            end = bisect.bisect_left(self._in_order, _root(self._entries[before]).order, key=order_of)
+            end = bisect.bisect_left(self._in_order, _line_of(self._entries[before])[-1].order, key=order_of)
         found = []
         for entry in reversed(self._in_order[:end]):
             if entry.parent is None and (entry.children or entry.digest.is_listed):
@@ -130,7 +130,7 @@ class Index:
         found: set[Entry] = set()
         for entry in map(self._entries.get, ids):
             if entry and entry not in found:
-                found.update(_tree(_root(entry)))
+                found.update(_tree(_line_of(entry)[-1]))
         return [entry.id for entry in sorted(found, key=order_of)]
 
     def step(self, id: str) -> Step:
@@ -140,15 +140,18 @@ class Index:
     def step_of(self, stored: Stored, against: Stored | None = None) -> Step:
         """Also of a record that is not in the index, such as one in flight. With `against`, as if it continued that."""
         self.link()
-        step = self._step(self._entry_of(stored))
+        entry = self._entry_of(stored)
+        step = self._step(entry)
         if against is None:
             return step
-        digest, other = step.digest, self._entry_of(against).digest
+        other = self._entry_of(against)
+        prompt, other_prompt = entry.digest.prompt, other.digest.prompt
         if step.previous_id != against.id:
-            depth = max(0, digest.prompt.group_count - other.prompt.group_count - 1)
-            idle_seconds = digest.started_at - other.started_at
-            step = Step(step.id, digest, previous_id=against.id, previous=other, depth=depth, idle_seconds=idle_seconds)
-        is_same = bool(digest.prompt.whole) and digest.prompt.whole == other.prompt.whole
+            is_descendant = other in _line_of(entry) and not prompt.previous_reply_id
+            depth = max(0, prompt.group_count - other_prompt.group_count - 1) if is_descendant else None
+            idle_seconds = entry.digest.started_at - other.digest.started_at
+            step = Step(entry.id, entry.digest, False, other.id, other.digest, depth, idle_seconds=idle_seconds)
+        is_same = prompt.whole == other_prompt.whole if prompt.whole else stored.request == against.request
         return step._replace(is_repeated=is_same, is_retry=is_same)
 
     def _entry_of(self, stored: Stored) -> Entry:
@@ -202,10 +205,12 @@ class Index:
         entry.parent = link.parent
 
 
-def _root(entry: Entry) -> Entry:
-    while entry.parent:
-        entry = entry.parent
-    return entry
+def _line_of(entry: Entry) -> list[Entry]:
+    """It and its ancestors, with the root last."""
+    line = [entry]
+    while parent := line[-1].parent:
+        line.append(parent)
+    return line
 
 
 def _tree(root: Entry) -> list[Entry]:

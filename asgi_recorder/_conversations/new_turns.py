@@ -17,7 +17,8 @@ def new_turns(step: Step, stored: Stored, previous: Stored | None, scanner: Scan
         return []
     answered = _response_turns(previous)
     asked = [] if step.is_retry else _request_turns(step, stored, previous, answered, scanner)
-    turns = asked + _response_turns(stored)
+    # The reply to a compaction repeats the user's turns.
+    turns = asked + [turn for turn in _response_turns(stored) if turn.role != "user"]
     name_results(answered + turns)
     return turns
 

@@ -94,7 +94,10 @@ class Exchange:
         if step.previous is None:
             kind, added_tokens = "first", size
         else:
-            kind = "changed" if change else "extended"
+            is_comparable = step.digest.prompt.previous_reply_id or (
+                step.digest.prompt.whole and step.previous.prompt.whole
+            )
+            kind = "extended" if is_comparable and not change else "changed"
             added_tokens = None if size is None or expected is None else size - expected
         return {
             "previous_id": step.previous_id,

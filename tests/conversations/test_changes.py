@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from asgi_recorder._records.record import Stored
 from tests.conversations.support import APIS, Traffic, Writer, assistant, result, user
 
 WRITE = Writer()
@@ -145,6 +146,25 @@ def test_a_retry_is_repeated_and_adds_nothing():
     roles = [[turn.role for turn in traffic.linked().exchange(id).turns()] for id in (failed, again)]
     assert roles == [["user", "error"], ["assistant"]]
     assert traffic.linked().totals([first, failed, again])["errors"] == 1
+
+
+def test_against_an_unrelated_exchange_all_is_new_and_nothing_unread_is_called_extended():
+    traffic = Traffic()
+    one, other = traffic.send(AFTER, SAID), traffic.send([user("A"), assistant("B"), user("C")], SAID)
+    assert traffic.linked().exchange(other, against=one).changes()["added"]["turns"] == 3
+    ids = [traffic.send([], more={"input": text}) for text in "aab"]
+    for id in ids:
+        traffic.records[id] = Stored(traffic.records[id].fields() | {"api": "embeddings"}, traffic.records[id].request)
+    found = [traffic.linked().exchange(id, against=ids[0]).changes()["prompt"] for id in ids[1:]]
+    assert found == ["repeated", "changed"]
+
+
+def test_a_compaction_does_not_bring_the_users_turns_again():
+    traffic = Traffic("responses")
+    traffic.send(BEFORE, SAID)
+    output = [{"role": "user", "content": BEFORE[0].text}, {"type": "compaction", "id": "cmp_1"}]
+    id = traffic.send(AFTER, SAID, reply={"output": output})
+    assert [turn.role for turn in traffic.linked().exchange(id).turns()] == ["user", "assistant"]
 
 
 def test_a_summary_and_what_a_client_added_to_a_reply_are_new_turns():
