@@ -27,6 +27,8 @@ class Pipeline:
         self._is_lazy = store.takes_captured and settings.record_bodies and not settings.redact and not outputs
         self.add_small = store.add_small if self._is_lazy and self._limit >= SMALL_BYTES else lambda fields: False
         """A cheaper `accept`, for the fields of a small `Captured`. False asks for `accept` instead."""
+        self.works_in_batches = not self._is_lazy and (settings.cost or (bool(store.queue) and not settings.redact))
+        """Whether every exchange should come from the recorder's thread: list prices are slow, and a queue can wait."""
         self._context, self._uses_list_prices = settings.build_context, settings.cost
         self._share = settings.max_bytes // settings.max_records
 

@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import logging
 
-from benchmarks import cost, dashboard, folding, harness, memory, readers, shared, stall
+from benchmarks import conversations, cost, dashboard, folding, harness, memory, readers, shared, sharing, stall
 
 PARTS = {
     "cost": cost.main,
@@ -12,6 +12,8 @@ PARTS = {
     "stall": stall.main,
     "memory": memory.main,
     "readers": readers.main,
+    "sharing": sharing.main,
+    "conversations": conversations.main,
     "dashboard": dashboard.main,
     "redis": shared.main,
 }

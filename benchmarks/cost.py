@@ -38,8 +38,8 @@ CASES = [
     Case("200 chunks, 100 subscribers", request(200), 24, 100, subscribers=100),
     Case("200 chunks, 1,000 subscribers", request(200), 8, 8, {"max_subscribers": 1000}, subscribers=1000),
     Case("5 KB prompt", request(prompt_bytes=5000), 500),
-    Case("200 KB prompt", request(prompt_bytes=200_000), 100, 400),
-    Case("2 MB prompt", request(prompt_bytes=2_000_000), 16, 48),
+    Case("200 KB prompt", harness.unrelated_requests(200_000), 100, 400),
+    Case("2 MB prompt", harness.unrelated_requests(2_000_000), 16, 48),
     # A small store, so that it is soon full by bytes as well as by count.
     Case("4,000 chunks, store full", request(4000), 2, 120, {"max_records": 100, "max_bytes": 8 * 2**20}),
     Case("40,000 chunks, store full", request(40_000), 1, 12, {"max_records": 10, "max_bytes": 8 * 2**20}),

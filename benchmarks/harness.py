@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import platform
@@ -51,9 +52,9 @@ def tree_cpu_seconds(server):
     return sum(sum(process.cpu_times()[:2]) for process in [parent, *parent.children(recursive=True)])
 
 
-def request(chunks=0, prompt_bytes=0, path=CHAT):
+def request(chunks=0, prompt_bytes=0, path=CHAT, place="France"):
     """The bytes of one request. `chunks` asks the host for a stream of that many."""
-    prompt = "What is the capital of France? " * max(1, prompt_bytes // 31)
+    prompt = f"What is the capital of {place}? " * max(1, prompt_bytes // 31)
     body = json.dumps({"messages": [{"role": "user", "content": prompt}], "model": "m", "stream": bool(chunks)})
     head = [
         f"POST {path}{f'?{chunks}' if chunks else ''} HTTP/1.1",
@@ -68,14 +69,23 @@ def request(chunks=0, prompt_bytes=0, path=CHAT):
     return "\r\n".join([*head, "", body]).encode()
 
 
+def unrelated_requests(prompt_bytes):
+    """Without end. They share no text, and none comes again while the default store has it."""
+    count = 80 * 2**20 // prompt_bytes
+    return itertools.cycle(request(prompt_bytes=prompt_bytes, place=f"{number:06}") for number in range(count))
+
+
 async def load(port, data, count, connections=CONNECTIONS):
-    """Sends `count` requests over kept-alive connections, and reads every reply to its end."""
-    turns = iter(range(count))
+    """Sends `count` requests over kept-alive connections, and reads every reply to its end.
+
+    `data` is the bytes of one request, or an iterator of such.
+    """
+    requests = itertools.repeat(data, count) if isinstance(data, bytes) else itertools.islice(data, count)
 
     async def client():
         reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=2**26)
-        for _ in turns:
-            writer.write(data)
+        for one in requests:
+            writer.write(one)
             head = (await reader.readuntil(b"\r\n\r\n")).lower()
             assert head.startswith(b"http/1.1 200"), head
             length = head.partition(b"content-length:")[2].partition(b"\r")[0]

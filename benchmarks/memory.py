@@ -33,7 +33,7 @@ async def peak(name, options, count=600):
         process = psutil.Process(server.process.pid)
         await harness.load(server.port, harness.request(prompt_bytes=1_900_000, path="/other"), 50)
         start = most = process.memory_info().rss
-        data = harness.request(prompt_bytes=1_900_000)
+        data = harness.unrelated_requests(1_900_000)
         load = asyncio.ensure_future(harness.load(server.port, data, count))
         while not (await asyncio.wait([load], timeout=0.01))[0]:
             most = max(most, process.memory_info().rss)
@@ -52,7 +52,7 @@ async def main(arguments):
     count, by_bytes = arguments.requests, {"max_records": 10**9}
     await measure("small replies, defaults", harness.request(), count, {})
     await measure("small replies, bounded by bytes alone", harness.request(), count, by_bytes)
-    await measure("70 KB prompts, defaults", harness.request(prompt_bytes=70_000), count, {})
+    await measure("70 KB prompts, defaults", harness.unrelated_requests(70_000), count, {})
     await measure("200 chunks, bounded by bytes alone", harness.request(200), count // 10, by_bytes)
     ten_times = by_bytes | {"max_bytes": 640 * MIB}
     await measure("small replies, ten times the size", harness.request(), count, ten_times)

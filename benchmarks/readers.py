@@ -19,7 +19,6 @@ READERS = 100
 WATCHERS = 50
 PACES = {"as fast as it can": (0, 8), "a chunk every 5 ms": (0.005, 1)}
 """The seconds between a host's chunks, and the streams in a round."""
-LARGE = harness.request(prompt_bytes=1_900_000)
 ROUTES = {
     "exports": "/export?id={id}",
     "HAR exports": "/export?format=har&id={id}",
@@ -43,7 +42,7 @@ def ask_and_read_nothing(port, target):
 async def growth_in_mib(route, records):
     """The most that resident memory has grown by the time that the host is idle."""
     with harness.host({}, "httptools") as server, contextlib.ExitStack() as readers:
-        await harness.load(server.port, LARGE, records, connections=1)
+        await harness.load(server.port, harness.unrelated_requests(1_900_000), records, connections=1)
         (group,) = harness.fetch(server, f"{FEED}?summary=true")
         assert group["count"] == records
         process = psutil.Process(server.process.pid)

@@ -20,11 +20,14 @@ from tests.support.docs import blocks
 MIB = 2**20
 PROSE = "What is the capital of Frånce? "
 READS = {"list": "", "search": "?q=abs%C3%A9nt", "summaries": "?summary=true", "stats": "/stats"}
+STREAM = host(*(frame.encode() for frame in frames(200)))
 VECTORS = json.dumps({"data": [{"embedding": [0.0123456789] * 1536}] * 48}).encode()
+PROMPT = question(PROSE * 1700)
 STORES = {
-    "200-chunk streams, not yet folded": (host(*(frame.encode() for frame in frames(200))), question(), 1000),
-    "60 KB prompts": (host(REPLY), question(PROSE * 1700), 1000),
-    "1 MB embeddings": (host(VECTORS), question(), 64),
+    # Each makes a host and a request from a number, so that large bodies share no text.
+    "200-chunk streams, not yet folded": (lambda _: (STREAM, question()), 1000),
+    "60 KB prompts": (lambda number: (host(REPLY), PROMPT.replace(b"capital", b"%07d" % number)), 1000),
+    "1 MB embeddings": (lambda number: (host(VECTORS.replace(b"1234", b"%04d" % number)), question()), 64),
 }
 
 
@@ -44,13 +47,13 @@ async def longest_stall(work):
     return longest * 1000
 
 
-async def fill(app, body, count, scale):
+async def fill(make, count, scale):
     anyio.current_time()  # as the middleware does at start-up, which there is none of here
-    wrapped = RecorderMiddleware(app, token="t", allow_local=True, max_records=1000 * scale, max_bytes=64 * MIB * scale)
-    for _ in range(count * scale):
-        await call(wrapped, body=bytes(bytearray(body)))
+    recorder = Recorder(token="t", allow_local=True, max_records=1000 * scale, max_bytes=64 * MIB * scale)
+    for app, body in map(make, range(count * scale)):
+        await call(RecorderMiddleware(app, recorder=recorder), body=body)
     gc.collect()
-    return wrapped
+    return RecorderMiddleware(host(REPLY), recorder=recorder)
 
 
 async def read_store(name, scale, first):
@@ -64,7 +67,7 @@ async def read_store(name, scale, first):
 
 async def record_large(name, _):
     image = [{"type": "image_url", "image_url": {"url": "data:image/png;base64," + "QUJD" * 5 * MIB}}]
-    app, body = await fill(host(REPLY), b"", 0, 1), question(image if name == "image" else PROSE * 580_000)
+    app, body = await fill(None, 0, 1), question(image if name == "image" else PROSE * 580_000)
 
     async def record():
         await call(app, body=body)
@@ -106,7 +109,7 @@ async def main(arguments):
     print("\nLongest stall of the event loop in ms, median and worst of 3 runs\n")
     print("| Case | Median | Worst |\n| --- | --- | --- |")
     for name, scale in itertools.product(STORES, (1, 10)):
-        show(f"{', '.join(READS)}, turns: {STORES[name][2] * scale:,} {name}", read_store, name, scale)
+        show(f"{', '.join(READS)}, turns: {STORES[name][1] * scale:,} {name}", read_store, name, scale)
     for name in ("image", "prompt"):
         show(f"record and list a 20 MB {name}, in one message", record_large, name)
     show("the manual's redact, on requests of 1.9 MB", redact_large, "manual")

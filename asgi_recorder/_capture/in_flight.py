@@ -203,7 +203,11 @@ class InFlight:
                 return self._close()
             ending = end_time, is_complete, error and errors.from_exception(error, self._head[6], self._query or b"")
             self._origin = self._origin and self._origin._replace(loop=current_loop())
-            if not (self._hand_over(ending, False) or self._capture.worker.defer(self._hand_over, ending, True)):
+            if self._capture.pipeline.works_in_batches:
+                is_taken = self._capture.worker.defer_in_batch(self._hand_over, ending, True)
+            else:
+                is_taken = self._hand_over(ending, False) or self._capture.worker.defer(self._hand_over, ending, True)
+            if not is_taken:
                 self._capture.faults.count("backlog")
                 self._close()
         except BaseException as fault:

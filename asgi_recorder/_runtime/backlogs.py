@@ -43,6 +43,11 @@ def flush_all(backlogs: Iterable[Backlog]) -> None:
             _backlogs.pop(one, None)
 
 
+def linger(seconds: float) -> float:
+    """How long to wait for a batch to fill. A pool may kill its workers as soon as a task is done."""
+    return 0 if multiprocessing.current_process().daemon else seconds
+
+
 def flush_at_exit_of_pool_worker() -> None:
     """`multiprocessing` skips `atexit` in its children. It also forgets what was registered before they began."""
     if multiprocessing.parent_process():

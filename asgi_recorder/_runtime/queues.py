@@ -1,12 +1,11 @@
 """A bounded queue with a thread of its own, which writes records in batches."""
 
-import multiprocessing
 import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from asgi_recorder._runtime.backlogs import Backlog, flush_at_exit_of_pool_worker
+from asgi_recorder._runtime.backlogs import Backlog, flush_at_exit_of_pool_worker, linger
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import renew_after_fork
 
@@ -74,8 +73,8 @@ class WriteQueue(Backlog, Generic[T]):
                 if not self._changed.wait_for(lambda: self._queue, _IDLE_SECONDS):
                     self._thread = None
                     return
-            # Waking once for many records costs far less. But a pool may kill its workers as soon as a task is done.
-            self._write_now.wait(0 if multiprocessing.current_process().daemon else _LINGER_SECONDS)
+            # Waking once for many records costs far less.
+            self._write_now.wait(linger(_LINGER_SECONDS))
             self._write_now.clear()
             while self._write_batch() >= _BATCH_BYTES:
                 pass

@@ -1,17 +1,23 @@
 """The recorder's one thread for heavy work, which takes nothing from the host's thread pool."""
 
+import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-from asgi_recorder._runtime.backlogs import Backlog, flush_at_exit_of_pool_worker
+from asgi_recorder._runtime.backlogs import Backlog, flush_at_exit_of_pool_worker, linger
 from asgi_recorder._runtime.loops import result_of
 from asgi_recorder._runtime.process import renew_after_fork
 
 T = TypeVar("T")
 
 MAX_DEFERRED = 2048
+_BATCH_SECONDS = 0.04
+"""From one batch to the next, so a call after a pause does not wait."""
+_BATCH_CALLS = 12
+"""They take a few milliseconds, during which the event loop hardly gets the GIL."""
 
 
 class Worker(Backlog):
@@ -23,28 +29,57 @@ class Worker(Backlog):
     def _start(self) -> None:
         self._pool = ThreadPoolExecutor(1, "asgi-recorder")
         self._deferred: set[Future[Any]] = set()
+        self._batch: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._is_batch_due, self._next_batch_at = False, 0.0
+        self._is_wanted = threading.Event()
+        """Set when the batch is full or somebody waits for the thread."""
 
     @property
     def queued(self) -> int:
-        return len(self._deferred)
+        return len(self._batch) + len(self._deferred) - self._is_batch_due
 
     async def run(self, function: Callable[..., T], *arguments: Any, is_heavy: bool = True) -> T:
         """Work that is not heavy is done on the spot."""
         if not is_heavy:
             return function(*arguments)
+        self._is_wanted.set()
         return await result_of(self._pool.submit(_after_a_pause, function, *arguments))
 
     def defer(self, function: Callable[..., object], *arguments: Any) -> bool:
         """False, with nothing done, if too much waits already."""
         if self.queued >= MAX_DEFERRED:
             return False
+        self._submit(function, *arguments)
+        return True
+
+    def defer_in_batch(self, function: Callable[..., object], *arguments: Any) -> bool:
+        """As `defer`, but up to 40 ms later. Calls in a row cost much less, as the processor's caches are then warm."""
+        if self.queued >= MAX_DEFERRED:
+            return False
+        self._batch.append((function, arguments))
+        if not self._is_batch_due:
+            self._is_batch_due = True
+            self._is_wanted.clear()
+            self._submit(self._run_batch)
+        elif len(self._batch) == _BATCH_CALLS:
+            self._is_wanted.set()
+        return True
+
+    def _run_batch(self) -> None:
+        self._is_wanted.wait(linger(self._next_batch_at - time.monotonic()))
+        self._is_batch_due, self._next_batch_at = False, time.monotonic() + _BATCH_SECONDS
+        # Calls that come meanwhile are left to the next batch, so that a reader waits for no more than it needs.
+        for _ in range(len(self._batch)):
+            function, arguments = self._batch.popleft()
+            function(*arguments)
+
+    def _submit(self, function: Callable[..., object], *arguments: Any) -> None:
         flush_at_exit_of_pool_worker()
         try:
             self._deferred.add(future := self._pool.submit(function, *arguments))
             future.add_done_callback(self._deferred.discard)
         except RuntimeError:  # the interpreter is shutting down
             function(*arguments)
-        return True
 
     async def catch_up(self) -> None:
         """Waits for all that has been deferred."""
@@ -52,6 +87,7 @@ class Worker(Backlog):
             await self.run(bool)
 
     def flush(self, timeout: float) -> bool:
+        self._is_wanted.set()
         return not wait(self._deferred.copy(), timeout).not_done
 
 

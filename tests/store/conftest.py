@@ -17,7 +17,7 @@ def closing(valkey):
     stores = []
     yield lambda store: stores.append(store) or store
     for store in stores:
-        assert store.queue.flush(30)
+        assert store._worker.flush(30) and store.queue.flush(30)
         wait_until(lambda store=store: store._follower is None)
         store._stream._client.close()
 

@@ -33,6 +33,7 @@ async def send(app, models, text="hi"):
 
 
 async def written(app):
+    await app._recorder._capture.worker.catch_up()
     assert await asyncio.to_thread(app._recorder._store.queue.flush, 30)
 
 
