@@ -9,8 +9,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from asgi_recorder._conversations.digest import Reply
-from asgi_recorder._conversations.fingerprints import Said
+from asgi_recorder._conversations.digest import Prompt, Reply
+from asgi_recorder._conversations.fingerprints import Said, combine
 from asgi_recorder._conversations.layout import Group
 from asgi_recorder._conversations.table import (
     CROWD,
@@ -34,6 +34,7 @@ _GREETING_FOLLOWERS = 8
 
 _ENOUGH_ALONE = 48
 _ENOUGH_WITH_SUPPORT = 16
+_ENOUGH_IN_ITS_PLACE = 8
 _ENOUGH_ACROSS_RUNS = 64
 
 
@@ -175,7 +176,6 @@ class _Search:
     def _evidence(self, entry: Entry, reply: Reply, said: Said, depth: int) -> _Evidence:
         history, own, other = self._prompt.recent_up_to(depth), self._prompt, entry.digest.prompt
         ours, theirs = history[:-1], other.asked
-        setups = [(prompt.sender, prompt.setup.model, prompt.setup.tools) for prompt in (own, other)]
         return _Evidence(
             has_id=said.shares_id(reply.said),
             has_earlier_id=not _ids_in(ours).isdisjoint(_ids_in(theirs)),
@@ -188,7 +188,7 @@ class _Search:
             same_bytes=said.text_agreement(reply.said) + (said.value_agreement(reply.said) + 1) // 2,
             same_labels=len(set(said.labels).intersection(reply.said.labels)),
             is_verbatim=said.verbatim == reply.said.verbatim,
-            same_setup=sum(one == other for one, other in zip(*setups, strict=True)),
+            same_setup=sum(one == other for one, other in zip(_setup_of(own), _setup_of(other), strict=True)),
         )
 
     def _is_enough(self, evidence: _Evidence, entry: Entry, reply: Reply, said: Said, depth: int) -> bool:
@@ -221,6 +221,8 @@ class _Search:
             return True
         if not ours and evidence.same_labels and said.value_agreement(reply.said):  # trimmed up to a call
             return entry.digest.prompt.setup == self._prompt.setup or evidence.same_bytes >= _ENOUGH_ALONE
+        if said.has_same_text(reply.said) and self._is_in_its_place(evidence, entry, depth, is_trimmed):
+            return True
         is_same_reply = said.has_same_text(reply.said) or said.value_agreement(reply.said) > 0
         if not (is_same_reply or is_trimmed or self._is_cut_or_extended(said, reply.said)):
             return False
@@ -228,6 +230,20 @@ class _Search:
         if alike or evidence.is_same_run or _is_edited_question(ours, theirs):
             return evidence.same_bytes + question_bytes >= _ENOUGH_WITH_SUPPORT
         return evidence.same_bytes >= _ENOUGH_ALONE
+
+    def _is_in_its_place(self, evidence: _Evidence, entry: Entry, depth: int, is_trimmed: bool) -> bool:
+        """Whether a reply that no other exchange gave is enough, however short, because all around it is as it was."""
+        own, other = self._prompt, entry.digest.prompt
+        if _setup_of(own) != _setup_of(other):
+            return False
+        if is_trimmed:
+            return True
+        if own.group_count - depth - 1 != other.group_count:
+            return False
+        if evidence.same_groups or _is_edited_question(own.recent_up_to(depth + 1), other.asked):
+            return True
+        has_setup = own.system_turns or own.setup.tools != combine()
+        return evidence.same_bytes >= (_ENOUGH_IN_ITS_PLACE if has_setup else _ENOUGH_WITH_SUPPORT)
 
     def _is_enough_across_runs(self, evidence: _Evidence, reply: Reply, depth: int) -> bool:
         """Some hosts give each turn a run id of its own, so another id speaks against a link but does not forbid it."""
@@ -323,6 +339,10 @@ class _Search:
     def _earlier(self, keys: Iterable[int]) -> list[Entry]:
         found = [entries for entries in map(self._lookup, keys) if len(entries) <= CROWD]
         return [entry for entries in found for entry in entries if entry.order < self._entry.order]
+
+
+def _setup_of(prompt: Prompt) -> tuple[int, int, int]:
+    return prompt.sender, prompt.setup.model, prompt.setup.tools
 
 
 def _best_agreement(all_said: Sequence[Said], replies: Sequence[Reply]) -> int:

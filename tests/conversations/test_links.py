@@ -243,6 +243,33 @@ def test_a_history_that_begins_with_a_short_call_links_where_all_else_is_the_sam
     assert traffic.parents()[second] == (first if is_linked else None)
 
 
+@pytest.mark.parametrize(
+    ("question", "reply", "systems", "is_linked"),
+    [
+        ("first question!", "A1", ("", ""), True),
+        ("wholly new", "An answer", ("S", "S"), True),
+        ("wholly new", "An answer", ("", ""), False),
+        ("wholly new", "A somewhat longer answer", ("", ""), True),
+        ("wholly new", "Yes", ("S", "S"), False),
+        ("wholly new", "An answer", ("S", "Other"), False),
+    ],
+)
+def test_a_short_reply_to_an_edited_question_links_where_all_else_is_the_same(question, reply, systems, is_linked):
+    traffic = Traffic()
+    first = traffic.send([user("first question")], assistant(reply), system=systems[0])
+    second = traffic.send([user(question), assistant(reply), user("second")], system=systems[1])
+    assert traffic.parents()[second] == (first if is_linked else None)
+
+
+@pytest.mark.parametrize("start", [[], [assistant("A1")], [user("Other"), assistant("A1")]])
+def test_a_chat_of_a_few_letters_links_when_its_first_turn_is_dropped_or_edited(start):
+    traffic = Traffic()
+    traffic.send([user("Q1")], assistant("A1"))
+    second = traffic.send([user("Q1"), assistant("A1"), user("Q2")], assistant("A2"))
+    third = traffic.send([*start, user("Q2"), assistant("A2"), user("Q3")])
+    assert traffic.parents()[third] == second
+
+
 def test_a_signature_tells_equal_replies_apart():
     traffic = Traffic("gemini")
     asked = {"role": "user", "parts": [{"text": "Hi"}]}
