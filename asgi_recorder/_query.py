@@ -1,21 +1,25 @@
 """Reads the store and the exchanges in flight as one, with no stall of the event loop, a record at a time."""
 
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from typing import Self, TypeVar
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, Self, TypeVar
 
 from asgi_recorder._capture.in_flight import ENDED, InFlight
 from asgi_recorder._conversations.index import Step
 from asgi_recorder._conversations.views import Json
 from asgi_recorder._live.hub import Follow
-from asgi_recorder._records.filters import Filter
+from asgi_recorder._records.filters import BadParameter, Filter
 from asgi_recorder._records.record import Record, Stored
 from asgi_recorder._runtime.loops import Pace, Waker
 from asgi_recorder._runtime.worker import Worker
-from asgi_recorder._store.base import Cursor, Key, RecordStore, Row
+from asgi_recorder._store.base import CannotDelete, Cursor, Key, RecordStore, Row, Selection
 from asgi_recorder._store.conversations import LinkedStore
 
 T = TypeVar("T")
+
+NUMBERS_AT_ONCE = 1000
+
+_PRELOADED = 250
 
 
 class Query:
@@ -24,6 +28,8 @@ class Query:
     ) -> None:
         self.store, self.linked, self.in_flight, self.filter = store, linked, in_flight, filter
         self.pace = Pace()
+        self.is_for_summaries = False
+        """Whether `view` will be asked for nothing that needs a stored record's bodies."""
         self._worker = worker
         self._members_at: Cursor | None = None
         """Where the store was when the filter's `members` were found."""
@@ -57,7 +63,7 @@ class Query:
             await self._wait_if_ended(exchange)
             if rendered:
                 return rendered[0]
-        if (stored := await self.store.get(key)) is None:
+        if (stored := await self.store.get(key, self._needs_bodies)) is None:
             return None
         if stored.id not in self.filter.members:
             await self._update_members(key)
@@ -66,32 +72,50 @@ class Query:
     def listed_in_flight(self) -> dict[str, InFlight]:
         return {id: exchange for id, exchange in list(self.in_flight.items()) if exchange.is_listed}
 
-    async def rows(self) -> list[Row]:
-        """The records that match, oldest first, those in flight included."""
-        await self.catch_up()
-        named = self.filter.exact.get("id")
-        found = [row for id in sorted(named or ()) or list(self.in_flight) if (row := await self.view(id, self._row))]
-        # One that ended meanwhile is in both lists.
-        rows = {row.id: row for row in found + ([] if named else await self.store.query(self.filter))}
-        return sorted(rows.values(), key=lambda row: row.started_at)[-(self.filter.limit or 0) :]
+    async def place_before(self) -> None:
+        """Makes the filter `before` act. Raises `BadParameter` if no record has that id."""
+        if (id := self.filter.before) is None:
+            return
+        in_flight = await self.view(id, lambda stored: Row.of(id, stored).place) if id in self.in_flight else None
+        if (place := await self.store.place_of(id) or in_flight) is None:
+            raise BadParameter("before", "is the id of no record. It may have been evicted")
+        self.filter.before_place = place
+
+    async def select(self, is_list: bool = False) -> Selection:
+        """The records that match, those in flight included. A list has a limit also where the filter gives none."""
+        in_flight = await self._matching_in_flight(lambda stored: Row.of(stored.id, stored))
+        limit = self.filter.limit or (self.store.default_limit if is_list else None)
+        return await self.store.select(self.filter, in_flight, limit)
+
+    async def rows(self, selection: Selection, model: str | None = None) -> AsyncIterator[Row]:
+        """Each is ready for `view` when it is yielded."""
+        async for page in selection.pages(model):
+            keys = [row.key for row in page]
+            for index, row in enumerate(page):
+                await self.preload(keys, index)
+                yield row
+
+    async def preload(self, keys: Sequence[Key], index: int) -> None:
+        """Before a `view` of the key at this index, which the others will follow."""
+        await self.store.preload(keys[index : index + _PRELOADED], self._needs_bodies)
 
     async def each(self, render: Callable[[Stored], T]) -> AsyncIterator[T]:
-        for row in await self.rows():
+        async for row in self.rows(await self.select(is_list=True)):
             if (item := await self.view(row.key, render)) is not None:
                 yield item
 
-    async def delete(self) -> int | None:
-        """How many went; `None` if the store cannot be reached. One in flight is not stored when it ends."""
-        ids = [row.id for row in await self.rows()]
-        exchanges = list(filter(None, map(self.in_flight.get, ids)))
-        for exchange in exchanges:
-            exchange.is_deleted = True
-            await self._wait_if_ended(exchange)
-        is_deleted = await self.store.delete(ids)
-        for exchange in exchanges:
-            exchange.is_deleted = is_deleted
-        await self.linked.forget_deleted()
-        return len(ids) if is_deleted else None
+    async def stats(self) -> dict[str, Any]:
+        return await self.store.stats(self.filter, await self._matching_in_flight(Stored.fields))
+
+    async def delete(self) -> int:
+        """Returns how many went, or raises `CannotDelete`. One in flight is not stored when it ends."""
+        selection = await self.select()
+        try:
+            async for page in selection.pages():
+                await self._delete([row.id for row in page])
+        finally:
+            await self.linked.forget_deleted()
+        return selection.count
 
     async def conversations(self, before: str | None = None) -> list[list[Step]]:
         """Those in which any stored exchange matches, oldest first. `limit` counts conversations."""
@@ -149,8 +173,31 @@ class Query:
         while exchange.state is ENDED:
             await self._worker.run(exchange.wait_for_lock)
 
-    def _row(self, stored: Stored) -> Row | None:
-        return Row.of(stored.id, stored) if self.filter.matches(stored) else None
+    @property
+    def _needs_bodies(self) -> bool:
+        return not self.is_for_summaries or bool(self.filter.texts)
+
+    async def _matching_in_flight(self, render: Callable[[Stored], T]) -> list[T]:
+        def if_it_matches(stored: Stored) -> T | None:
+            return render(stored) if self.filter.matches(stored) else None
+
+        await self.catch_up()
+        await self.place_before()
+        named = self.filter.exact.get("id")
+        ids = [id for id in list(self.in_flight) if not named or id in named]
+        return [item for id in ids if (item := await self.view(id, if_it_matches))]
+
+    async def _delete(self, ids: list[str]) -> None:
+        exchanges = list(filter(None, map(self.in_flight.get, ids)))
+        for exchange in exchanges:
+            exchange.is_deleted = True
+            await self._wait_if_ended(exchange)
+        try:
+            await self.store.delete(ids)
+        except CannotDelete:
+            for exchange in exchanges:
+                exchange.is_deleted = False
+            raise
 
 
 class NewRecords:
@@ -168,7 +215,7 @@ class NewRecords:
         while True:
             if self._epoch != (epoch := self._store.cursor.epoch):
                 self._epoch, self._position, self._unread = epoch, 0, deque()
-            self._unread = self._unread or deque(await self._store.numbers(after=self._position))
+            self._unread = self._unread or deque(await self._store.numbers(self._position, NUMBERS_AT_ONCE))
             if not self._unread:
                 await self._waker.wait()
                 continue

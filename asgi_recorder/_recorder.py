@@ -48,16 +48,17 @@ class Recorder:
         query = self._query(Filter.from_keywords(filters))
         with self._hub.subscribe() as waker:
             await query.catch_up()
+            await query.place_before()
             yield NewRecords(query, waker)
 
     @classmethod
-    def _from_settings(cls, settings: Settings) -> Self:
-        """Obeys no `ASGI_RECORDER_*` variable."""
+    def _from_settings(cls, settings: Settings, is_read_only: bool = False) -> Self:
+        """Obeys no `ASGI_RECORDER_*` variable. `is_read_only` is for a `database`, and may raise `Unavailable`."""
         self = cls.__new__(cls)
-        self._assemble(settings)
+        self._assemble(settings, is_read_only)
         return self
 
-    def _assemble(self, settings: Settings) -> None:
+    def _assemble(self, settings: Settings, is_read_only: bool = False) -> None:
         """The parts that need an extra are imported only when their keyword is set."""
         self._settings = settings
         self._faults, self._worker = faults, worker = Faults(), Worker()
@@ -66,6 +67,10 @@ class Recorder:
             from asgi_recorder._store.redis import RedisStore
 
             self._store: RecordStore = RedisStore(settings, hub, worker, faults)
+        elif settings.database:
+            from asgi_recorder._store.sqlite.store import SqliteStore
+
+            self._store = SqliteStore(settings, hub, worker, faults, is_read_only)
         else:
             self._store = MemoryStore(settings, hub, worker, faults)
 

@@ -28,6 +28,7 @@ _PREFIX = "ASGI_RECORDER_"
 _COMMAND_LINE_ONLY = ("url",)
 _NOT_QUOTED = ("token", "metrics_token", "redis_url", "prices")
 """In an error: secrets, and a table whose error names its own part."""
+_LEAST_DATABASE_BYTES = 128 * 1024
 _DOTTED_NAME = re.compile(r"[\w.]+:[\w.]+")
 _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
@@ -67,6 +68,8 @@ class Options(TypedDict, total=False):
     otel_content: bool
     redis_url: str | None
     redis_prefix: str
+    database: str | os.PathLike[str] | None
+    database_max_bytes: int
     cost: bool
     prices: Mapping[str, Mapping[str, float]] | None
 
@@ -79,6 +82,12 @@ def _count(value: Any) -> int:
     if not (number >= 1 and number.is_integer()):
         raise ValueError("a whole number above 0")
     return int(number)
+
+
+def _database_size(value: Any) -> int:
+    if not _number(value) >= _LEAST_DATABASE_BYTES:
+        raise ValueError(f"a whole number of at least {_LEAST_DATABASE_BYTES}")
+    return _count(value)
 
 
 def _seconds(value: Any) -> float:
@@ -203,6 +212,8 @@ class Settings:
     otel_content: bool = _setting(False, _flag)
     redis_url: str | None = _setting(None, _text)
     redis_prefix: str = _setting("asgi-recorder", _text)
+    database: str | None = _setting(None, _file_path)
+    database_max_bytes: int = _setting(2**30, _database_size)
     cost: bool = _setting(False, _flag)
     prices: Prices | None = _setting(None, _prices)
 
@@ -240,6 +251,8 @@ def read_settings(keywords: Mapping[str, Any], environ: Mapping[str, str] = os.e
         except ValueError as error:
             given = "" if name in _NOT_QUOTED else f", not {value!r}"
             raise ValueError(f"asgi-recorder: {source} must be {error}{given}") from error.__cause__
+    if values.get("database") and values.get("redis_url"):
+        raise ValueError("asgi-recorder: database and redis_url cannot both be set, since each is a store of its own")
     return Settings(**values)
 
 

@@ -14,12 +14,16 @@ from asgi_recorder._records.record import DIRECTIONS, STATES, Stored, label
 from asgi_recorder._records.search import Phrase
 
 _EXACT = ("id", "model", "api", "state", "direction", "instance", "correlation_id", "trace_id", "run_id")
-NAMES = (*_EXACT, "conversation", "status", "q", "since", "limit")
+NAMES = (*_EXACT, "conversation", "status", "q", "since", "until", "before", "limit")
 _ANNOTATION = "annotation."
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _MAX_VALUE_CHARS = 4096
 _MAX_FILTERS = 64
 _QUICK_SEARCH_BYTES = 32 * 1024
+
+Place = tuple[float, float]
+"""Where a record stands in a list: when it started, and then its number in the store, or infinity if it has none."""
+LAST: Place = (math.inf, math.inf)
 
 
 class BadParameter(ValueError):
@@ -45,6 +49,11 @@ class Filter:
     statuses: set[int] = field(default_factory=set)
     texts: list[Phrase] = field(default_factory=list)
     since: float = -math.inf
+    until: float = math.inf
+    before: str | None = None
+    """A record's id."""
+    before_place: Place = LAST
+    """That record's. Whoever has the records sets it. Of those that started at the same time, `matches` keeps all."""
     limit: int | None = None
 
     @classmethod
@@ -69,7 +78,11 @@ class Filter:
             elif name == "q":
                 self.texts.append(Phrase(value))
             elif name == "since":
-                self.since = _moment(value)
+                self.since = _moment(name, value)
+            elif name == "until":
+                self.until = _moment(name, value)
+            elif name == "before":
+                self.before = value
             elif name == "limit":
                 if not re.fullmatch(r"[0-9]{1,18}", value) or not int(value):
                     raise BadParameter(name, "must be a whole number above 0")
@@ -84,8 +97,8 @@ class Filter:
 
     @property
     def keeps_all(self) -> bool:
-        """But for `limit`."""
-        return self == Filter(limit=self.limit)
+        """But for `limit` and `before`, which are about a list."""
+        return self == Filter(limit=self.limit, before=self.before, before_place=self.before_place)
 
     def is_heavy_for(self, stored: Stored) -> bool:
         """Whether reading the record with this filter should be kept off the event loop."""
@@ -93,7 +106,9 @@ class Filter:
 
     def matches(self, stored: Stored) -> bool:
         """Every filter but `limit`, which is about a list."""
-        if stored.started_at < self.since or (self.conversations and stored.id not in self.members):
+        if not self.since <= stored.started_at <= min(self.until, self.before_place[0]):
+            return False
+        if self.conversations and stored.id not in self.members:
             return False
         if self.exact or self.statuses:
             fields = stored.fields()
@@ -101,11 +116,13 @@ class Filter:
                 return False
             if any(fields.get(name) not in values for name, values in self.exact.items()):
                 return False
-        if self.annotations:
-            found = jsonlib.loads_object(stored.annotations)
-            if any(key not in found or _as_text(found[key]) not in values for key, values in self.annotations.items()):
-                return False
+        if self.annotations and not self.matches_annotations(stored.annotations):
+            return False
         return all(stored.contains(text) for text in self.texts)
+
+    def matches_annotations(self, annotations: bytes) -> bool:
+        found = jsonlib.loads_object(annotations)
+        return all(key in found and _as_text(found[key]) in values for key, values in self.annotations.items())
 
 
 def as_parameters(keywords: dict[str, Any]) -> list[tuple[str, str]]:
@@ -134,7 +151,7 @@ def _statuses(value: str) -> range:
     raise BadParameter("status", "must be a code such as 404 or a class such as 5xx")
 
 
-def _moment(value: str) -> float:
+def _moment(name: str, value: str) -> float:
     if ago := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd]?)", value):
         return time.time() - float(ago[1]) * _UNITS[ago[2]] if ago[2] else float(ago[1])
     try:
@@ -142,4 +159,4 @@ def _moment(value: str) -> float:
         moment = datetime.fromisoformat(re.sub(r"(T[\d:.]+) (\d\d:?\d\d)$", r"\1+\2", value))
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
     except (ValueError, OverflowError):
-        raise BadParameter("since", "must be Unix seconds, an ISO 8601 time, or an age such as 15m") from None
+        raise BadParameter(name, "must be Unix seconds, an ISO 8601 time, or an age such as 15m") from None

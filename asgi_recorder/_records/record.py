@@ -207,6 +207,18 @@ class Stored:
         """From a caller that has parsed the request, so that `to_summary` need not."""
         self._preview = jsonlib.trimmed(jsonlib.dumps(text))
 
+    def note_body_sizes(self, request: int, response: int | None) -> None:
+        """For the summary of a record that was read without its bodies."""
+        self._request = SharedBody((), request)
+        self._response = None if response is None else SharedBody((), response)
+
+    @property
+    def preview(self) -> bytes:
+        """A line of the prompt, as a JSON string."""
+        if self._preview is None:
+            self.note_preview(preview_of(self.fields().get("api", ""), self.request))
+        return self._preview or b'""'
+
     def fields(self) -> dict[str, Any]:
         """All but the bodies and annotations."""
         fields: dict[str, Any] = orjson.loads(self.head)
@@ -229,10 +241,8 @@ class Stored:
 
     def to_summary(self) -> bytes:
         """The JSON of a list's row: no bodies, but their sizes and a line of the prompt."""
-        if self._preview is None:
-            self.note_preview(preview_of(self.fields().get("api", ""), self.request))
         sizes = (len(self._request), len(self._response or self.error or b""))
-        return b'%s,"preview":%s,"request_bytes":%d,"response_bytes":%d}' % (self.head[:-1], self._preview, *sizes)
+        return b'%s,"preview":%s,"request_bytes":%d,"response_bytes":%d}' % (self.head[:-1], self.preview, *sizes)
 
 
 def _to_text(body: bytes) -> str:

@@ -45,22 +45,23 @@ class Phrase:
         self._ignores_spaces = bool(_SPACED_JSON.search(folded))
         self._has_spaces = " " in folded
         self._normal_form = self._normalized(folded)
-        self._bytes = folded.encode()
+        self.as_typed = folded.encode()
+        """A body that has these bytes, with its ASCII letters in any case, has the phrase."""
         # No encoder escapes an ASCII letter or digit, but "ss" may stand for an escaped "ß".
-        words = set(re.findall(rb"[a-z0-9]+", re.sub(rb"ss+", b" ", self._bytes)))
+        words = set(re.findall(rb"[a-z0-9]+", re.sub(rb"ss+", b" ", self.as_typed)))
         caseless = {char for char in folded if _has_one_form(char)}
-        self._clues: list[tuple[bytes, ...]] = [(word,) for word in sorted(words, key=len, reverse=True)]
+        self.clues: list[tuple[bytes, ...]] = [(word,) for word in sorted(words, key=len, reverse=True)]
         """A body that has the phrase has one spelling of each of these."""
-        self._clues += [(char.encode(), json.dumps(char)[-6:-1].encode()) for char in caseless]
-        del self._clues[_MAX_CLUES:]
+        self.clues += [(char.encode(), json.dumps(char)[-6:-1].encode()) for char in caseless]
+        del self.clues[_MAX_CLUES:]
 
     def is_in(self, body: bytes) -> bool:
         lowered = body.lower()
-        if self._bytes in lowered:
+        if self.as_typed in lowered:
             return True
-        if not all(any(spelling in lowered for spelling in clue) for clue in self._clues):
+        if not all(any(spelling in lowered for spelling in clue) for clue in self.clues):
             return False
-        if not self._bytes.isascii() and body.isascii() and b"\\u" not in body:
+        if not self.as_typed.isascii() and body.isascii() and b"\\u" not in body:
             return False
         return self._read(body, 0, len(body), _no_ends(_has_json_in_a_string(body))) is None
 
@@ -106,10 +107,10 @@ class CachingPhrase(Phrase):
         if self._seam_bytes > _MAX_CACHED_SEAM_BYTES:
             self._clear()
         sections = self._sections(parts)
-        for spellings in self._clues:
+        for spellings in self.clues:
             if not any(self._has_any(data, spellings) for data, _, _ in sections):
                 return False
-        if any(self._has_any(data, (self._bytes,)) for data, _, _ in sections):
+        if any(self._has_any(data, (self.as_typed,)) for data, _, _ in sections):
             return True
         ends = _no_ends(any(self._has_json_in_a_string(data) for data, _, _ in sections))
         for section in sections:

@@ -2,14 +2,17 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from asgi_recorder._dialects.tokens import NAMES, Tokens, as_count
 from asgi_recorder._records.record import STATES
 
-_MEASURES = ("duration_ms", "ttft_ms", "tokens_per_second")
+MEASURES = ("duration_ms", "ttft_ms", "tokens_per_second")
 _TOKENS = ("input", "output", "cached", "cache_write")
 _PERCENTILES = (50, 90, 95, 99)
+
+Percentiles = dict[str, float] | None
 
 
 def counts_of(tokens: Any) -> Tokens:
@@ -41,28 +44,28 @@ class Sums:
         self.unpriced = 0
 
     def add(self, fields: dict[str, Any]) -> None:
-        for name, count in counts_of(fields.get("tokens")).items():
+        self.add_sums(counts_of(fields.get("tokens")), as_cost(fields.get("cost")), is_unpriced(fields))
+
+    def add_sums(self, tokens: Tokens, cost: float | None, unpriced: int) -> None:
+        for name, count in tokens.items():
             if count is not None:
                 self.tokens[name] = (self.tokens[name] or 0) + count
-        if (cost := as_cost(fields.get("cost"))) is not None:
+        if cost is not None:
             self.cost = round((self.cost or 0) + cost, 12)
-        self.unpriced += is_unpriced(fields)
+        self.unpriced += unpriced
 
 
-class _Tally:
+class Totals:
+    """One model's part of the stats, or that of all."""
+
     def __init__(self) -> None:
         self.states = dict.fromkeys(STATES, 0)
         self.sums = Sums()
-        self.measures: dict[str, list[float]] = {name: [] for name in _MEASURES}
+        self.percentiles: dict[str, Percentiles] = dict.fromkeys(MEASURES)
 
-    def add(self, fields: dict[str, Any]) -> None:
-        self.states[fields["state"]] = self.states.get(fields["state"], 0) + 1
-        self.sums.add(fields)
-        # A refusal that took a millisecond says nothing about how fast the model is.
-        if fields["state"] == "completed":
-            for name, values in self.measures.items():
-                if fields.get(name) is not None:
-                    values.append(fields[name])
+    def add_group(self, state: str, count: int, tokens: Tokens, cost: float | None, unpriced: int) -> None:
+        self.states[state] = self.states.get(state, 0) + count
+        self.sums.add_sums(tokens, cost, unpriced)
 
     def result(self) -> dict[str, Any]:
         return {
@@ -72,14 +75,37 @@ class _Tally:
             **{f"{name}_tokens": self.sums.tokens[name] for name in _TOKENS},
             "cost": self.sums.cost,
             "unpriced": self.sums.unpriced,
-            **{name: _percentiles(values) for name, values in self.measures.items()},
+            **self.percentiles,
         }
 
 
-class Stats:
+class _Tally(Totals):
     def __init__(self) -> None:
+        super().__init__()
+        self._measures: dict[str, list[float]] = {name: [] for name in MEASURES}
+
+    def add(self, fields: dict[str, Any]) -> None:
+        self.states[fields["state"]] = self.states.get(fields["state"], 0) + 1
+        self.sums.add(fields)
+        # A refusal that took a millisecond says nothing about how fast the model is.
+        if fields["state"] == "completed":
+            for name, values in self._measures.items():
+                if fields.get(name) is not None:
+                    values.append(fields[name])
+
+    def result(self) -> dict[str, Any]:
+        for name, values in self._measures.items():
+            values.sort()
+            self.percentiles[name] = percentiles(len(values), values.__getitem__)
+        return super().result()
+
+
+class Stats:
+    def __init__(self, records: Iterable[dict[str, Any]] = ()) -> None:
         self._models: defaultdict[str, _Tally] = defaultdict(_Tally)
         self._total = _Tally()
+        for fields in records:
+            self.add(fields)
 
     def add(self, fields: dict[str, Any]) -> None:
         """Takes a record's fields, as in the feed's JSON."""
@@ -91,7 +117,6 @@ class Stats:
         return {"models": models, "total": self._total.result()}
 
 
-def _percentiles(values: list[float]) -> dict[str, float] | None:
-    """By nearest rank, so each is a value that was really measured."""
-    values.sort()
-    return {f"p{rank}": values[math.ceil(rank * len(values) / 100) - 1] for rank in _PERCENTILES} if values else None
+def percentiles(count: int, value_at: Callable[[int], float]) -> Percentiles:
+    """Of sorted values. By nearest rank, so each is a value that was really measured."""
+    return {f"p{rank}": value_at(math.ceil(rank * count / 100) - 1) for rank in _PERCENTILES} if count else None

@@ -4,14 +4,20 @@ A store gives each record the next sequence number, and a number is all that a r
 keeps no record in memory, and a gap in the numbers is what it missed.
 """
 
+import bisect
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from asgi_recorder._records.captured import Captured, Packed
-from asgi_recorder._records.filters import Filter
+from asgi_recorder._records.filters import LAST, Filter, Place
 from asgi_recorder._records.record import Stored
+from asgi_recorder._records.stats import Stats
+from asgi_recorder._runtime.loops import Pace
 from asgi_recorder._runtime.queues import WriteQueue
+from asgi_recorder._runtime.worker import Worker
 
 SMALL_BYTES = 8 * 1024
 
@@ -38,9 +44,45 @@ class Row(NamedTuple):
     def of(cls, key: Key, stored: Stored) -> "Row":
         return cls(stored.started_at, key, stored.id, stored.model, stored.config)
 
+    @property
+    def place(self) -> Place:
+        return self.started_at, self.key if isinstance(self.key, int) else math.inf
+
+
+def row_of_fields(fields: dict[str, Any]) -> Row:
+    return Row(fields["started_at"], fields["id"], fields["id"], fields["model"], None)
+
+
+class Selection:
+    """The records that a reader asked for, oldest first. One that goes meanwhile may be left out of `pages`."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self._all = rows
+        self.count, self.lowest = 0, LAST
+        self.configs: dict[str, bytes | None] = {}
+        """The latest of each model, in the order in which the models first come."""
+        self.note_older(rows)
+
+    def note_older(self, rows: list[Row]) -> None:
+        """Counts rows that come before all that it has."""
+        configs: dict[str, bytes | None] = {}
+        for row in rows:
+            configs[row.model] = row.config or configs.get(row.model)
+        self.configs = configs | {model: config or configs.get(model) for model, config in self.configs.items()}
+        self.count += len(rows)
+        self.lowest = rows[0].place if rows else self.lowest
+
+    async def pages(self, model: str | None = None) -> AsyncIterator[list[Row]]:
+        """At least one."""
+        yield [row for row in self._all if model is None or row.model == model]
+
+
+class CannotDelete(Exception):
+    """Its text is a sentence for the user."""
+
 
 class Held(NamedTuple):
-    """What is in this process's memory, and how many records have left it for a limit."""
+    """What is in this process's memory or in the database, and how many records have left it for a limit."""
 
     records: int
     bytes: int
@@ -54,6 +96,10 @@ class RecordStore(ABC):
     """Whether `add` takes an exchange unread, to make its record when somebody asks."""
     queue: WriteQueue[Any] | None = None
     """Where records wait to be written."""
+    default_limit: int | None = None
+    """Of a list, where the store has more records than one should."""
+    is_read_only = False
+    _worker: Worker
 
     @abstractmethod
     def add(self, entry: Stored | Captured | Packed, may_block: bool = False) -> bool:
@@ -72,19 +118,54 @@ class RecordStore(ABC):
         """At the newest number given out."""
 
     @abstractmethod
-    async def numbers(self, after: int = 0) -> list[int]:
+    async def numbers(self, after: int = 0, limit: int | None = None) -> list[int]:
         """Of the records that are still held, in order."""
 
+    async def ranges(self) -> list[tuple[int, int]]:
+        """The first and last of each run of `numbers`. Where there are very many, the oldest may be joined."""
+        numbers, ranges, start = await self.numbers(), [], 0
+        while start < len(numbers):
+            # Within a run, a number's distance from its index is the same.
+            end = bisect.bisect(range(len(numbers)), numbers[start] - start, start, key=lambda at: numbers[at] - at)
+            ranges.append((numbers[start], numbers[end - 1]))
+            start = end
+        return ranges
+
     @abstractmethod
-    async def get(self, key: Key) -> Stored | None: ...
+    async def get(self, key: Key, with_bodies: bool = True) -> Stored | None:
+        """Without bodies, it may be good for its fields, its annotations and its summary alone."""
+
+    async def preload(self, keys: Sequence[Key], with_bodies: bool = True) -> None:  # noqa: B027
+        """Says what `get` will be asked for next. It is cheap enough to call before each."""
 
     @abstractmethod
     async def query(self, filter: Filter) -> list[Row]:
-        """The records that match, in the order in which they were added. `limit` is left to the caller."""
+        """All records that match, in the order in which they were added. `select` needs less memory."""
+
+    async def place_of(self, id: str) -> Place | None:
+        return next((row.place for row in await self.query(Filter(exact={"id": {id}}))), None)
+
+    async def select(self, filter: Filter, others: list[Row], limit: int | None) -> Selection:
+        """The newest that match. `others` are those in flight that do, some of which may have been stored since."""
+        rows = {row.id: row for row in others + await self.query(filter)}
+        earlier = [row for row in rows.values() if row.place < filter.before_place]
+        return Selection(sorted(earlier, key=attrgetter("place"))[-(limit or 0) :])
+
+    async def stats(self, filter: Filter, others: list[dict[str, Any]]) -> dict[str, Any]:
+        """Of what `select` gives. `others` are fields."""
+        stats, pace, in_flight = Stats(), Pace(), {fields["id"]: fields for fields in others}
+        async for page in (await self.select(filter, list(map(row_of_fields, others)), filter.limit)).pages():
+            for row in page:
+                await pace.yield_if_due()
+                if stored := await self.get(row.key):
+                    stats.add(stored.fields())
+                elif row.key in in_flight:
+                    stats.add(in_flight[row.id])
+        return await self._worker.run(stats.result)
 
     @abstractmethod
-    async def delete(self, ids: Collection[str]) -> bool:
-        """False, with nothing removed, if the store cannot be reached."""
+    async def delete(self, ids: Collection[str]) -> None:
+        """Raises `CannotDelete` if the store cannot be reached."""
 
     @property
     @abstractmethod

@@ -120,13 +120,13 @@ class MemoryStore(RecordStore):
         self._number_waiting()
         return Cursor(f"{process.prefix}.{self._serial}", self._last_seq)
 
-    async def numbers(self, after: int = 0) -> list[int]:
+    async def numbers(self, after: int = 0, limit: int | None = None) -> list[int]:
         self._number_waiting()
         self._expire()
         with self._lock:
-            return list(itertools.takewhile(after.__lt__, reversed(self._entries)))[::-1]
+            return list(itertools.takewhile(after.__lt__, reversed(self._entries)))[::-1][:limit]
 
-    async def get(self, key: Key) -> Stored | None:
+    async def get(self, key: Key, with_bodies: bool = True) -> Stored | None:
         self._number_waiting()
         self._expire()
         seq = key if isinstance(key, int) else self._seqs.get(key, 0)
@@ -138,7 +138,10 @@ class MemoryStore(RecordStore):
         rows, pace = [], Pace()
         filter = dataclasses.replace(filter, texts=[CachingPhrase(phrase.text) for phrase in filter.texts])
         reads_bodies = bool(filter.texts or filter.annotations)
-        for seq in await self.numbers():
+        seqs = await self.numbers()
+        if named := filter.exact.get("id"):
+            seqs = sorted(seq for id in named if (seq := self._seqs.get(id)))
+        for seq in seqs:
             await pace.yield_if_due()
             if (stored := await self.get(seq)) is None:
                 continue
@@ -146,7 +149,7 @@ class MemoryStore(RecordStore):
                 rows.append(Row.of(seq, stored))
         return rows
 
-    async def delete(self, ids: Collection[str]) -> bool:
+    async def delete(self, ids: Collection[str]) -> None:
         self._number_waiting()
         pace = Pace()
         try:
@@ -159,7 +162,6 @@ class MemoryStore(RecordStore):
             with self._lock:
                 self._deletions += 1
             self._hub.publish()
-        return True
 
     @property
     def deletions(self) -> int:

@@ -24,7 +24,7 @@ from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._runtime.queues import WriteQueue
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
-from asgi_recorder._store.base import Cursor, Held, Key, RecordStore, Row
+from asgi_recorder._store.base import CannotDelete, Cursor, Held, Key, RecordStore, Row
 from asgi_recorder._store.memory import MemoryStore
 from asgi_recorder._store.redis_stream import RedisStream, State
 
@@ -119,10 +119,10 @@ class RedisStore(RecordStore):
     def cursor(self) -> Cursor:
         return self._copy.cursor
 
-    async def numbers(self, after: int = 0) -> list[int]:
-        return await self._copy.numbers(after)
+    async def numbers(self, after: int = 0, limit: int | None = None) -> list[int]:
+        return await self._copy.numbers(after, limit)
 
-    async def get(self, key: Key) -> Stored | None:
+    async def get(self, key: Key, with_bodies: bool = True) -> Stored | None:
         return await self._copy.get(key) or self._waiting.get(str(key))
 
     async def query(self, filter: Filter) -> list[Row]:
@@ -136,9 +136,10 @@ class RedisStore(RecordStore):
                 rows[stored.id] = Row.of(stored.id, stored)
         return list(rows.values())
 
-    async def delete(self, ids: Collection[str]) -> bool:
+    async def delete(self, ids: Collection[str]) -> None:
         """It is tried also while writes fail, since that is how a full server gets room."""
-        return "reading" not in self._failing and await result_of(self._reader.submit(self._delete, ids))
+        if "reading" in self._failing or not await result_of(self._reader.submit(self._delete, ids)):
+            raise CannotDelete("Redis is away, so its records cannot be removed now.")
 
     @property
     def deletions(self) -> int:

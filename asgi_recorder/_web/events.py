@@ -6,7 +6,7 @@ new ones and a resumed feed are all the same walk from a position, so none is mi
 
 import math
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ import anyio
 from asgi_recorder._capture.in_flight import REPLYING
 from asgi_recorder._common import jsonlib, sse
 from asgi_recorder._live.hub import Follow, Hub, Watcher
-from asgi_recorder._query import Query
+from asgi_recorder._query import NUMBERS_AT_ONCE, Query
 from asgi_recorder._records.build import as_started
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.log import Faults
@@ -32,6 +32,7 @@ _KEEPALIVE = b": keep-alive\n"
 # A send costs far more than a delta, so the more watchers there are, the longer deltas merge between sends.
 _PAUSE_PER_WATCHER, _LONGEST_PAUSE = 0.002, 0.1
 _SKIPPED = b""
+_SORTED_AT_ONCE = 10_000
 _EVENT_ID = re.compile(r"([0-9a-f.]{1,40})-([0-9]{1,18})")
 
 
@@ -105,7 +106,8 @@ class Subscription:
         if self._is_position_valid or self._store.degraded:
             return False
         self._epoch, newest = self._store.cursor
-        self._position = min(await self._store.numbers(), default=newest + 1) - 1
+        after = max(newest - (self._store.default_limit or newest), 0)
+        self._position = min(await self._store.numbers(after, 1), default=newest + 1) - 1
         return True
 
     async def _open(self) -> None:
@@ -115,25 +117,55 @@ class Subscription:
             self._epoch, self._position = (given[1], int(given[2])) if given else ("unknown", 0)
             missed = None if await self._start_over() else 0
         elif self.asked.include_existing:
-            limit = self.query.filter.limit or 0
-            rows = await self._store.query(self.query.filter) if limit else None
-            keys = await self._store.numbers() if rows is None else [row.key for row in rows]
-            seqs = [key for key in keys if isinstance(key, int) and key <= self._position][-limit:]
-            missed = sum([not await self._send_record("existing_request", seq) for seq in seqs])
+            missed = await self._send_existing()
         self._is_degraded = self._store.degraded
         state: dict[str, Any] = {"degraded": True} if self._is_degraded else {}
         if self._updates:
-            state |= {"instance": process.name, "scope": self._store.figures()["scope"], "keepalive": self.keepalive}
+            figures = self._store.figures()
+            state |= {"instance": process.name, "scope": figures["scope"], "keepalive": self.keepalive}
+            if "database" in figures:
+                state |= {name: figures[name] for name in ("database", "records")}
+                state["max_records"] = self._store.default_limit
         await self._send("connected", {"status": "connected", **state}, self._position)
         if missed != 0:
             await self._send("dropped", {"count": missed}, self._position)
 
+    async def _send_existing(self) -> int:
+        """Returns how many went before they could be sent."""
+        missed = 0
+        async for keys in self._existing_keys():
+            seqs = sorted(key for key in keys if isinstance(key, int) and key <= self._position)
+            for index, seq in enumerate(seqs):
+                await self.query.preload(seqs, index)
+                missed += not await self._send_record("existing_request", seq)
+        return missed
+
+    async def _existing_keys(self) -> AsyncIterator[Sequence[Key]]:
+        filter = self.query.filter
+        limit = filter.limit or self._store.default_limit
+        if not limit and not filter.before:
+            yield await self._store.numbers()  # so that a search sends what it finds as it goes
+            return
+        gathered: list[Key] = []
+        async for page in (await self._store.select(filter, [], limit)).pages():
+            gathered += [row.key for row in page]
+            if len(gathered) > _SORTED_AT_ONCE:
+                yield gathered
+                gathered = []
+        yield gathered
+
     async def _send_new(self, newest: int) -> None:
-        for seq in await self._store.numbers(after=self._position):
-            if seq > newest or not self._is_position_valid:
-                break
-            if await self._send_record("new_request", seq):
-                self._position = seq
+        after = self._position
+        while after < newest and (seqs := await self._store.numbers(after, NUMBERS_AT_ONCE)):
+            for index, seq in enumerate(seqs):
+                if not self._is_position_valid:
+                    return
+                if seq > newest:
+                    break
+                await self.query.preload(seqs, index)
+                if await self._send_record("new_request", seq):
+                    self._position = seq
+            after = seqs[-1]
         await self._send_gap(until=newest)
 
     async def _send_gap(self, until: int) -> None:

@@ -14,7 +14,7 @@ from asgi_recorder._exports.resend import DEFAULT_ORIGIN, is_base_url
 from asgi_recorder._query import Query
 from asgi_recorder._records.filters import BadParameter
 from asgi_recorder._records.record import Stored
-from asgi_recorder._store.base import Row
+from asgi_recorder._store.base import Row, Selection
 from asgi_recorder._web.exchanges import write_exchange
 from asgi_recorder._web.readers import Reader
 from asgi_recorder._web.replies import count_headers
@@ -27,22 +27,22 @@ _SANDBOX = {"content-security-policy": "sandbox"}
 async def export_reply(query: Query, request: Request, reader: Reader) -> ASGIApp:
     if (chosen := FORMATS.get(request.query_params.get("format") or "jsonl")) is None:
         raise BadParameter("format", f"must be one of {', '.join(FORMATS)}")
-    base_url, rows = _base_url(request), await query.rows()
+    base_url, selection = _base_url(request), await query.select()
     document = chosen.document_for(query.filter)
 
     async def produce(out: Writer) -> None:
         export = _Export(query, out, chosen, base_url)
         await out.write(chosen.head)
         if document:
-            await export.write_by_conversation(rows, document)
+            await export.write_by_conversation(selection, document)
         else:
-            for row in rows:
+            async for row in query.rows(selection):
                 await export.write_whole(row)
         await out.write(chosen.tail)
 
     name = "conversation" if query.filter.conversations else "records"
     headers = {"content-disposition": f'attachment; filename="{name}.{chosen.extension}"'}
-    return Streamed(reader, produce, chosen.content_type, headers | _SANDBOX | count_headers(len(rows)))
+    return Streamed(reader, produce, chosen.content_type, headers | _SANDBOX | count_headers(selection.count))
 
 
 class _Export:
@@ -60,9 +60,10 @@ class _Export:
         if await self._out.write_record(self._separator, view, render, (self._format, self._base_url)):
             self._separator = self._format.separator
 
-    async def write_by_conversation(self, rows: list[Row], document: Document) -> None:
+    async def write_by_conversation(self, selection: Selection, document: Document) -> None:
         """An exchange in flight that continues a stored one is left out, as it is from the conversation's JSON."""
-        query, wanted = self._query, {row.id for row in rows}
+        query, rows = self._query, [row async for page in selection.pages() for row in page]
+        wanted = {row.id for row in rows}
         await query.linked.update()
         done: set[str] = set()
         for row in rows:

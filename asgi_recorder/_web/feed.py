@@ -16,12 +16,12 @@ from asgi_recorder._live.hub import Hub
 from asgi_recorder._query import Query
 from asgi_recorder._records.filters import BadParameter, Filter, is_filter
 from asgi_recorder._records.record import Stored
-from asgi_recorder._records.stats import Stats
 from asgi_recorder._records.turns import turns_of
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import process
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
+from asgi_recorder._store.base import CannotDelete
 from asgi_recorder._web.access import Access, has_token
 from asgi_recorder._web.conversations import changes_reply, conversation_reply, conversations_reply
 from asgi_recorder._web.dashboard import dashboard_reply, to_dashboard
@@ -129,6 +129,7 @@ class Feed:
             self._frames.clear()
 
     async def _list(self, query: Query, request: Request, reader: Reader) -> ASGIApp:
+        query.is_for_summaries = flag(request, "summary")
         return await list_reply(query, _renderer(request), reader)
 
     async def _record(self, query: Query, request: Request, reader: Reader) -> ASGIApp:
@@ -149,25 +150,35 @@ class Feed:
         for name, value in parameters:
             if not value:
                 raise BadParameter(name, "is empty")
-        if (count := await self._query(Filter.parse(parameters)).delete()) is None:
-            raise Refusal(503, "Redis is away, so its records cannot be removed now.", headers={"retry-after": "5"})
-        self._frames.clear()
+        query = self._query(Filter.parse(parameters))
+        if query.store.is_read_only:
+            raise Refusal(
+                405, "These records are open read-only, and cannot be removed.", headers={"allow": "GET, HEAD"}
+            )
+        try:
+            count = await query.delete()
+        except CannotDelete as error:
+            raise Refusal(503, str(error), headers={"retry-after": "5"}) from None
+        finally:
+            self._frames.clear()
         return Response(status_code=204, headers=HEADERS | count_headers(count))
 
     async def _stream(self, query: Query, request: Request, reader: Reader) -> ASGIApp:
         view = "summary" if flag(request, "summary") else "full" if flag(request, "full") else "abridged"
+        query.is_for_summaries = view == "summary"
         flags = {name: flag(request, name) for name in ("include_existing", "live", "updates")}
         asked = Asked(request.scope["query_string"], view, request.headers.get("last-event-id"), **flags)
         subscription = Subscription(query, self._hub, self._faults, self._frames, self._settings.keepalive, asked)
         if is_stopping():
             raise Refusal(503, "The server is shutting down.", headers={"retry-after": "1"})
+        if query.filter.before:
+            await query.catch_up()
+            await query.place_before()
         seconds = self._settings.max_stream_seconds
         return Streamed(reader, subscription.run, "text/event-stream", _STREAM_HEADERS, seconds)
 
     async def _stats(self, query: Query, request: Request, reader: Reader) -> ASGIApp:
-        stats = Stats()
-        async for fields in query.each(Stored.fields):
-            stats.add(fields)
+        stats = await query.stats()
         recorder = {
             "instance": process.name,
             "max_records": self._settings.max_records,
@@ -177,7 +188,7 @@ class Feed:
             "dropped": self._faults.counts,
             **query.store.figures(),
         }
-        return streamed_json(reader, jsonlib.dumps({**await self._worker.run(stats.result), "recorder": recorder}))
+        return streamed_json(reader, jsonlib.dumps({**stats, "recorder": recorder}))
 
     async def _metrics(self) -> ASGIApp:
         if not self._metrics_text:

@@ -3,7 +3,6 @@
 Finished records are named by their numbers, so only the ids of those that have none yet are remembered.
 """
 
-import bisect
 from typing import Any
 
 import anyio
@@ -52,18 +51,8 @@ class Updates:
         if self._missing is not None and not self._has_lost:
             return None
         self._missing, self._has_lost = self._count_missing(), False
-        numbers = _ranges(await self._store.numbers()) if knows_numbers else None
+        numbers = await self._store.ranges() if knows_numbers else None
         return {"numbers": numbers, "ids": list(self._unnumbered)}
 
     def _count_missing(self) -> int:
         return self._store.cursor.seq - self._store.held.records
-
-
-def _ranges(numbers: list[int]) -> list[tuple[int, int]]:
-    """The first and last of each run. Within a run, a number's distance from its index is the same."""
-    ranges, start = [], 0
-    while start < len(numbers):
-        end = bisect.bisect(range(len(numbers)), numbers[start] - start, start, key=lambda at: numbers[at] - at)
-        ranges.append((numbers[start], numbers[end - 1]))
-        start = end
-    return ranges

@@ -1,0 +1,155 @@
+"""All that changes the file: the queue's thread, deletions, and the removal of what has expired."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Collection
+
+from asgi_recorder._records.record import Stored
+from asgi_recorder._runtime.log import Faults
+from asgi_recorder._runtime.queues import WriteQueue
+from asgi_recorder._settings import Settings
+from asgi_recorder._store.sqlite.file import DatabaseFile
+from asgi_recorder._store.sqlite.health import NAME, Health
+from asgi_recorder._store.sqlite.in_memory import Unwritten
+from asgi_recorder._store.sqlite.problems import Unavailable
+from asgi_recorder._store.sqlite.schema import PAGE_BYTES
+from asgi_recorder._store.sqlite.writing import Limits, Writer, batches
+
+_PATIENCE_SECONDS = 2.0
+"""A lock that is held for less is taken for another worker's turn."""
+_RETRY_SECONDS = 0.02
+_TRIM_SECONDS = 0.1
+
+
+class ClosingQueue(WriteQueue[Stored]):
+    """It is flushed at shutdown, and then has the file put in order."""
+
+    close: Callable[[], None]
+
+    def wait_until_written(self, timeout: float) -> bool:
+        return super().flush(timeout)
+
+    def flush(self, timeout: float) -> bool:
+        if is_written := self.wait_until_written(timeout):
+            self.close()
+        return is_written
+
+
+class Upkeep:
+    def __init__(
+        self, file: DatabaseFile, settings: Settings, unwritten: Unwritten, health: Health, faults: Faults
+    ) -> None:
+        self._file, self._unwritten, self._health, self._faults = file, unwritten, health, faults
+        self._limits = Limits(settings.database_max_bytes, settings.max_age, settings.max_records_per_model)
+        self._writer = Writer(file, self._limits)
+        self._lock = threading.Lock()
+        self._may_be_too_large = True
+        self._dropped_in_file = health.dropped
+
+    @property
+    def has_work(self) -> bool:
+        """For `tidy`."""
+        return bool(self._limits.max_age or self._writer.has_removed_text or self._may_be_too_large)
+
+    @property
+    def dropped_but_not_in_file(self) -> int:
+        return self._health.dropped - self._dropped_in_file
+
+    def write(self, records: list[Stored]) -> None:
+        most = self._limits.pages * PAGE_BYTES
+        if too_large := [stored for stored in records if stored.size > most]:
+            self._faults.log("a record is larger than database_max_bytes allows", OverflowError())
+            self._drop(too_large)
+        for batch in batches([stored for stored in records if stored.size <= most], self._limits.batch_bytes):
+            try:
+                self._write_batch(batch)
+            except Unavailable as problem:
+                self._health.fail("writing", problem)
+                self._drop(batch)
+                with contextlib.suppress(Unavailable), self._lock:
+                    self._writer.wipe()  # on a full disk, that makes room
+            except Exception as error:
+                self._faults.log("records could not be written to the database", error)
+                self._drop(batch)
+            else:
+                self._health.succeed("writing", "reading")
+
+    def delete(self, ids: Collection[str]) -> None:
+        """Raises `Unavailable`."""
+        with self._lock:  # so that each is either in the file, or will never be
+            self._unwritten.remove(ids)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        steps = self._writer.delete(ids)
+        while True:
+            try:
+                with self._lock:
+                    next(steps)
+                deadline = time.monotonic() + _PATIENCE_SECONDS
+            except StopIteration:
+                break
+            except Unavailable as problem:
+                if not problem.is_busy or time.monotonic() > deadline:
+                    raise
+                steps = self._writer.delete(ids)
+            time.sleep(_RETRY_SECONDS / 10)  # or this thread would take the lock again before any other
+        with contextlib.suppress(Unavailable):
+            while not self._wipe() and time.monotonic() < deadline:
+                time.sleep(_RETRY_SECONDS)
+
+    def tidy(self) -> bool:
+        """Removes what is over a limit, and wipes what was removed. True if there is more to do at once."""
+        self._unwritten.expire()
+        deadline = time.monotonic() + _TRIM_SECONDS
+        try:
+            with self._lock:
+                while (has_more := self._writer.trim()) and time.monotonic() < deadline:
+                    pass
+            self._may_be_too_large = has_more
+            if self._writer.has_removed_text and not has_more:
+                self._wipe()
+        except Unavailable as problem:
+            if not problem.is_busy:
+                self._may_be_too_large = False
+                self._health.fail("writing", problem)
+            return False
+        return has_more
+
+    def close(self) -> None:
+        with contextlib.suppress(Unavailable), self._lock:
+            if self.dropped_but_not_in_file:
+                self._add([])
+            if self._file.log_bytes:
+                self._writer.wipe()
+        self._file.close()
+        self._health.log_dropped()
+
+    def _write_batch(self, batch: list[Stored]) -> None:
+        patient_until = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                with self._lock:
+                    # One that is not among the unwritten has been deleted.
+                    self._add([stored for stored in batch if stored.id in self._unwritten])
+                    self._unwritten.remove([stored.id for stored in batch])
+                return
+            except Unavailable as problem:
+                if not problem.is_busy:
+                    raise
+                if time.monotonic() > patient_until:
+                    self._health.fail("writing", problem)
+            time.sleep(_RETRY_SECONDS)
+
+    def _add(self, records: list[Stored]) -> None:
+        dropped = self.dropped_but_not_in_file
+        self._writer.add(records, dropped)
+        self._dropped_in_file += dropped
+        self._may_be_too_large |= self._writer.has_removed_text
+
+    def _drop(self, records: list[Stored]) -> None:
+        self._faults.count(NAME, len(records))
+        self._unwritten.note_dropped(records)
+
+    def _wipe(self) -> bool:
+        with self._lock:
+            return self._writer.wipe()

@@ -1,0 +1,360 @@
+"""Adds and removes records, and keeps the file within its limits. Every call blocks.
+
+sqlite3 lets go of the GIL for each statement, in `executemany` too, and a busy event loop is slow to give it back. So a
+batch takes few statements, each with many rows.
+"""
+
+import itertools
+import math
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from sqlite3 import Connection
+from typing import Any, NamedTuple
+
+import orjson
+
+from asgi_recorder._common import jsonlib
+from asgi_recorder._records.record import Stored
+from asgi_recorder._records.stats import as_cost, counts_of, is_unpriced
+from asgi_recorder._store.sqlite import pieces
+from asgi_recorder._store.sqlite.file import DatabaseFile, transaction
+from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
+from asgi_recorder._store.sqlite.schema import PAGE_BYTES, padding_for
+
+FIELD_COLUMNS = (
+    "id, started_at, model, api, state, status_code, run_id, duration_ms, ttft_ms, tokens_per_second, "
+    "input_tokens, output_tokens, cached_tokens, cache_write_tokens, reasoning_tokens, cost, unpriced"
+)
+_CONTENT_COLUMNS = (
+    "seq, padding, request_bytes, response_bytes, "
+    "fields, config, preview, annotations, error, request, request_pieces, response, response_pieces"
+)
+_MAX_PARAMETERS = 999
+_MAX_LOG_BYTES = 16 * 2**20
+_LOG_INDEX_BYTES = 32 * 1024
+"""The `-shm` file takes this for each 4,096 pages of the log."""
+_MAX_REMOVED_AT_ONCE = 500
+_MAX_SPARE_BYTES = 2**20
+_LOAD_BATCH_BYTES = 4 * 2**20
+
+Column = str | bytes | None
+
+
+class Limits(NamedTuple):
+    max_bytes: int = 2**62
+    max_age: float | None = None
+    max_per_model: int | None = None
+
+    @property
+    def log_bytes(self) -> int:
+        """The share of `max_bytes` that is kept for the write-ahead log."""
+        return min(self.max_bytes // 3, _MAX_LOG_BYTES)
+
+    @property
+    def batch_bytes(self) -> int:
+        """How much one transaction should add or remove."""
+        return self.log_bytes // 8
+
+    @property
+    def pages(self) -> int:
+        log_index = _LOG_INDEX_BYTES * (1 + self.log_bytes // PAGE_BYTES // 4000)
+        return (self.max_bytes - self.log_bytes - log_index) // PAGE_BYTES
+
+
+class Writer:
+    """For one thread at a time."""
+
+    def __init__(self, file: DatabaseFile, limits: Limits) -> None:
+        self._file, self.limits = file, limits
+        self.has_removed_text = file.log_bytes > 0
+        """Whether the files may still have some, until `wipe`. A writer that was killed may have left it."""
+
+    def add(self, records: Sequence[Stored], dropped: int = 0) -> int:
+        """Returns how many were new. `dropped` is added to the file's count."""
+        prepared = {stored.id: _Prepared(stored) for stored in records}
+        with self._file.connection() as db:
+            with transaction(db, "IMMEDIATE"):
+                last_seq, last_time, known = db.execute(
+                    f"""SELECT last_seq, (SELECT stored_at FROM records ORDER BY seq DESC LIMIT 1),
+                    (SELECT json_group_array(id) FROM records WHERE id {IN_LIST}) FROM store""",
+                    [as_list(prepared)],
+                ).fetchone()
+                for id in orjson.loads(known):
+                    del prepared[id]
+                # It never goes back with the clock, so that records expire in the order of their numbers.
+                _insert(db, list(prepared.values()), last_seq + 1, max(time.time(), last_time or 0))
+                db.execute(
+                    "UPDATE store SET last_seq = last_seq + ?1, records = records + ?1, dropped = dropped + ?2",
+                    [len(prepared), dropped],
+                )
+                if self.limits.max_per_model:
+                    self._keep_newest_of(db, {stored.model for stored in records})
+                used, pages = _pages(db)
+                room_to_make = sum(stored.size for stored in records)
+                while used > self.limits.pages and room_to_make > 0 and (freed := self._evict_for_room(db, used)):
+                    room_to_make -= freed
+                    used, pages = _pages(db)
+            if pages > self.limits.pages:
+                self._shrink(db, spare_bytes=0)
+            self._limit_log(db)
+        return len(prepared)
+
+    def delete(self, ids: Collection[str]) -> Iterator[None]:
+        """Yields between its transactions, so that the caller can let others write."""
+        with self._file.connection() as db:
+            found = db.execute(f"SELECT json_group_array(seq) FROM records WHERE id {IN_LIST}", [as_list(ids)])
+            seqs = sorted(orjson.loads(found.fetchone()[0]))
+        while True:
+            with self._file.connection() as db:
+                with transaction(db, "IMMEDIATE"):
+                    count = self._remove_first(db, seqs[:_MAX_REMOVED_AT_ONCE], self.limits.batch_bytes)
+                    db.execute("UPDATE store SET deletions = deletions + 1")
+                del seqs[: count or _MAX_REMOVED_AT_ONCE]
+                self._shrink(db, spare_bytes=0)
+                self._limit_log(db)
+            if not seqs:
+                return
+            yield
+
+    def trim(self) -> bool:
+        """Removes some of the records that are too old, or over a limit that was lowered. False if there were none."""
+        with self._file.connection() as db:
+            oldest = db.execute("SELECT stored_at FROM records ORDER BY seq LIMIT 1").fetchone()
+            cutoff = time.time() - (self.limits.max_age or math.inf)
+            used, pages = _pages(db)
+            if not oldest or (oldest[0] > cutoff and used <= self.limits.pages):
+                if pages > self.limits.pages:
+                    self._shrink(db, spare_bytes=0)
+                return False
+            with transaction(db, "IMMEDIATE"):
+                if oldest[0] <= cutoff:
+                    self._evict(db, _oldest(db, cutoff), self.limits.batch_bytes)
+                else:
+                    self._evict_for_room(db, used)
+            self._shrink(db, spare_bytes=min(self.limits.batch_bytes, _MAX_SPARE_BYTES))
+            self._limit_log(db)
+        return True
+
+    def wipe(self) -> bool:
+        """Puts the zeros that replace removed text into the file, and empties the log. A reader may prevent that."""
+        with self._file.connection() as db:
+            return self._empty_log(db)
+
+    def _keep_newest_of(self, db: Connection, models: Iterable[str]) -> None:
+        surplus = "SELECT seq FROM records WHERE model = ? ORDER BY started_at DESC, seq DESC LIMIT ? OFFSET ?"
+        for model in models:
+            found = db.execute(
+                f"SELECT json_group_array(seq) FROM ({surplus})", [model, -1, self.limits.max_per_model]
+            ).fetchone()
+            self._evict(db, orjson.loads(found[0]), math.inf)
+
+    def _evict_for_room(self, db: Connection, used: int) -> int:
+        """Returns the bytes that it freed, and at least 1 if a record went."""
+        excess = (used - self.limits.pages) * PAGE_BYTES
+        if excess <= 0 or not self._evict(db, _oldest(db), min(excess, self.limits.batch_bytes)):
+            return 0
+        return max((used - _pages(db)[0]) * PAGE_BYTES, 1)
+
+    def _evict(self, db: Connection, seqs: list[int], most_bytes: float) -> int:
+        if count := self._remove_first(db, seqs, most_bytes):
+            db.execute("UPDATE store SET evicted = evicted + ?", [count])
+        return count
+
+    def _remove_first(self, db: Connection, seqs: list[int], most_bytes: float) -> int:
+        """As many as make up these bytes, were nothing in them shared. Returns how many of `seqs` that is."""
+        if not seqs:
+            return 0
+        found = db.execute(
+            f"""SELECT json_group_array(ifnull((
+                SELECT request_bytes + ifnull(response_bytes, 0) + {2 * PAGE_BYTES} FROM contents WHERE seq = value
+            ), 0)) FROM json_each(?)""",
+            [as_list(seqs)],
+        )
+        totals = itertools.accumulate(orjson.loads(found.fetchone()[0]))
+        count = min(1 + sum(total < most_bytes for total in totals), len(seqs))
+        self.has_removed_text = True
+        db.execute(f"DELETE FROM records WHERE seq {IN_LIST}", [as_list(seqs[:count])])
+        return count
+
+    def _shrink(self, db: Connection, spare_bytes: int) -> None:
+        """Gives free pages back to the system, but for some that new records will soon need."""
+        used, pages = _pages(db)
+        surplus = pages - max(min(used + spare_bytes // PAGE_BYTES, self.limits.pages), used)
+        step = max(self.limits.batch_bytes // PAGE_BYTES, 1)
+        for left in range(surplus, 0, -step):
+            db.executescript(f"PRAGMA incremental_vacuum({min(left, step)})")
+            self._limit_log(db)
+
+    def _limit_log(self, db: Connection) -> None:
+        if self._file.log_bytes > self.limits.log_bytes // 4:
+            self._empty_log(db)
+
+    def _empty_log(self, db: Connection) -> bool:
+        # The first does most of the work, and keeps no other writer waiting.
+        db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+        is_blocked = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        self.has_removed_text = self.has_removed_text and bool(is_blocked)
+        return not is_blocked
+
+
+def load(path: str, records: Iterable[Stored]) -> int:
+    """Adds them to a file, which may be new, with no limit. Returns how many had an id that it did not have."""
+    file = DatabaseFile(path)
+    writer = Writer(file, Limits())
+    try:
+        with file.connection() as db:
+            db.execute("PRAGMA synchronous = OFF")
+        return sum(writer.add(batch) for batch in batches(records, _LOAD_BATCH_BYTES))
+    finally:
+        file.close()
+
+
+def batches(records: Iterable[Stored], most_bytes: int) -> Iterator[list[Stored]]:
+    batch: list[Stored] = []
+    size = 0
+    for stored in records:
+        if batch and size + stored.size > most_bytes:
+            yield batch
+            batch, size = [], 0
+        batch.append(stored)
+        size += stored.size
+    if batch:
+        yield batch
+
+
+def insert_rows(db: Connection, into: str, rows: Sequence[Sequence[Any]]) -> None:
+    """`into` is a table with its columns."""
+    if not rows:
+        return
+    marks, at_once = f"({','.join('?' * len(rows[0]))})", min(_MAX_PARAMETERS // len(rows[0]), 48)
+    for start in range(0, len(rows), at_once):
+        some = rows[start : start + at_once]
+        db.execute(f"INSERT INTO {into} VALUES {','.join([marks] * len(some))}", [*itertools.chain(*some)])
+
+
+def field_columns(fields: dict[str, Any]) -> tuple[Any, ...]:
+    """The values of `FIELD_COLUMNS`, whatever `redact` or a file put in the fields."""
+    tokens = counts_of(fields.get("tokens"))
+    return (
+        fields["id"],
+        fields["started_at"],
+        fields["model"],
+        _if_text(fields.get("api")),
+        _if_text(fields.get("state")),
+        _if_number(fields.get("status_code")),
+        _if_text(fields.get("run_id")),
+        _if_number(fields.get("duration_ms")),
+        _if_number(fields.get("ttft_ms")),
+        _if_number(fields.get("tokens_per_second")),
+        tokens["input"],
+        tokens["output"],
+        tokens["cached"],
+        tokens["cache_write"],
+        tokens["reasoning"],
+        as_cost(fields.get("cost")),
+        int(is_unpriced(fields)),
+    )
+
+
+class _Prepared:
+    """All the work on a record that needs no lock on the file."""
+
+    def __init__(self, stored: Stored) -> None:
+        fields = stored.fields()
+        fields["started_at"] = _if_number(fields["started_at"]) or 0
+        self.columns = field_columns(fields)
+        request, response = stored.request, stored.response
+        self.sizes = len(request), None if response is None else len(response)
+        self.pieces: dict[str, bytes] = {}
+        parts = (stored.head, stored.config, str(jsonlib.loads(stored.preview)).encode(), stored.annotations)
+        self._texts: list[Column] = [_as_column(part) for part in (*parts, stored.error)]
+        self._text_bytes = sum(len(part) for part in (*parts, stored.error) if part)
+        self._bodies = [self._body(request), self._body(response)]
+
+    def contents(self, seq: int, piece_ids: dict[str, int]) -> list[Any]:
+        texts, text_bytes = list(self._texts), self._text_bytes
+        for body in self._bodies:
+            if isinstance(body, list):
+                ids = as_list(map(piece_ids.__getitem__, body))
+                texts += None, ids
+                text_bytes += len(ids)
+            else:
+                texts += body, None
+        return [seq, padding_for(text_bytes), *self.sizes, *texts]
+
+    def _body(self, body: bytes | None) -> Column | list[str]:
+        """Its column, or the digests of its pieces."""
+        column = _as_column(body)
+        if body is None or isinstance(column, bytes) or len(body) < pieces.LEAST_CUT_BODY:
+            self._text_bytes += len(body or b"")
+            return column
+        parts = pieces.cut(body)
+        digests = list(map(pieces.digest_of, parts))
+        self.pieces.update(zip(digests, parts, strict=True))
+        return digests
+
+
+def _insert(db: Connection, prepared: list[_Prepared], first_seq: int, now: float) -> None:
+    piece_ids = _insert_pieces(db, prepared)
+    numbered = list(enumerate(prepared, first_seq))
+    insert_rows(db, f"records (seq, stored_at, {FIELD_COLUMNS})", [(seq, now, *one.columns) for seq, one in numbered])
+    insert_rows(db, f"contents ({_CONTENT_COLUMNS})", [one.contents(seq, piece_ids) for seq, one in numbered])
+
+
+def _insert_pieces(db: Connection, prepared: list[_Prepared]) -> dict[str, int]:
+    """Returns the id of each piece by its digest."""
+    texts = {digest: text for one in prepared for digest, text in one.pieces.items()}
+    if not texts:
+        return {}
+    known, last_id = db.execute(
+        f"""SELECT json_group_object(digest, id), (SELECT max(id) FROM piece_uses)
+        FROM piece_uses WHERE digest {IN_LIST}""",
+        [as_list(texts)],
+    ).fetchone()
+    ids: dict[str, int] = orjson.loads(known)
+    new = dict(zip([digest for digest in texts if digest not in ids], itertools.count((last_id or 0) + 1)))
+    rows = [(id, padding_for(len(texts[digest])), texts[digest].decode()) for digest, id in new.items()]
+    insert_rows(db, "pieces (id, padding, text)", rows)
+    ids |= new
+    uses = Counter(digest for one in prepared for digest in one.pieces)
+    db.execute(
+        """INSERT INTO piece_uses (id, digest, records)
+        SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]') FROM json_each(?)
+        WHERE true ON CONFLICT (id) DO UPDATE SET records = records + excluded.records""",
+        [as_list((ids[digest], digest, count) for digest, count in uses.items())],
+    )
+    return ids
+
+
+def _oldest(db: Connection, stored_until: float = math.inf) -> list[int]:
+    found = db.execute(
+        f"""SELECT json_group_array(seq) FROM (SELECT seq, stored_at FROM records ORDER BY seq
+        LIMIT {_MAX_REMOVED_AT_ONCE}) WHERE stored_at <= ?""",
+        [stored_until],
+    )
+    return sorted(orjson.loads(found.fetchone()[0]))
+
+
+def _pages(db: Connection) -> tuple[int, int]:
+    """Those in use, and all."""
+    pages = db.execute("PRAGMA page_count").fetchone()[0]
+    return pages - db.execute("PRAGMA freelist_count").fetchone()[0], pages
+
+
+def _as_column(data: bytes | None) -> Column:
+    """Text, unless SQLite's functions for text would misread it."""
+    if data is None or b"\0" in data:
+        return data
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
+
+
+def _if_text(value: Any) -> str | None:
+    return value if isinstance(value, str) else None
+
+
+def _if_number(value: Any) -> float | None:
+    return value if type(value) in (int, float) and abs(value) < 2**63 else None
