@@ -29,7 +29,7 @@ class Query:
         self.store, self.linked, self.in_flight, self.filter = store, linked, in_flight, filter
         self.pace = Pace()
         self.is_for_summaries = False
-        """Whether `view` will be asked for nothing that needs a stored record's bodies."""
+        """Whether `view` will be asked for nothing that needs the bodies of a record that is named by its number."""
         self._worker = worker
         self._members_at: Cursor | None = None
         """Where the store was when the filter's `members` were found."""
@@ -63,7 +63,7 @@ class Query:
             await self._wait_if_ended(exchange)
             if rendered:
                 return rendered[0]
-        if (stored := await self.store.get(key, self._needs_bodies)) is None:
+        if (stored := await self.store.get(key, self._needs_bodies or isinstance(key, str))) is None:
             return None
         if stored.id not in self.filter.members:
             await self._update_members(key)

@@ -142,9 +142,10 @@ class SqliteStore(RecordStore):
             cache.put(records := read_records(db, [int(seq)], with_bodies), with_bodies)
             return next(iter(records.items()))
 
-        cached = cache.get(key, with_bodies)
-        seq, found = cached if cached is not None else (await self.read(fetch, None) or (0, None))
-        return found if seq >= self.state.first_seq else None
+        found: tuple[int, Stored | None] | None = cache.get(key, with_bodies)
+        if found is None:
+            found = await self.read(fetch, (0, None))
+        return found[1] if found and found[0] >= self.state.first_seq else None
 
     async def preload(self, keys: Sequence[Key], with_bodies: bool = True) -> None:
         cache = self._cache
