@@ -1,5 +1,6 @@
 """The view of conversations: the list, and one run from top to bottom."""
 
+import contextlib
 import json
 import re
 
@@ -187,6 +188,20 @@ async def test_a_run_grows_as_it_happens_from_its_first_token(page, service):
         await expect(page.locator(".pending, .row[data-state=in_flight]")).to_have_count(0)
         await expect(page.locator(".step .text")).to_have_text(texts)
     await expect(page.locator(".row .badge")).to_have_text("2 exchanges")
+
+
+async def test_a_page_opened_beside_many_stalled_requests_lists_them_all(page, service):
+    async with contextlib.AsyncExitStack() as stack:
+        for number in range(8):
+            await stack.enter_async_context(service.streaming(f"question {number}"))
+        await visit(page, f"{service.ui}#view=conversations")
+        await expect(page.locator(".row[data-state=in_flight]")).to_have_count(8)
+
+
+async def test_a_prompt_that_is_too_short_to_cache_is_no_miss(page, service):
+    await read(page, service, (await record(service, agent_run(turns=3, size=0.01, misses=[1])))[0], 3)
+    await expect(step(page, 2).locator("> header")).to_contain_text("Too short to cache")
+    await expect(page.locator("#next-miss")).to_be_hidden()
 
 
 async def test_new_turns_are_followed_only_by_a_reader_at_the_end(page, service):

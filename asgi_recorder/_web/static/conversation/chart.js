@@ -6,7 +6,7 @@ import { bars, dots, HEIGHT, newPlot, unitAt } from "../common/plot.js";
 import { asNumber } from "../common/values.js";
 import { isFailure, isMiss, stepFacts } from "./step.js";
 
-const LEAST_WIDTH = 16;
+const LEAST_WIDTH = 12;
 const MOST_WITH_GAPS = 100;
 // A miss among hundreds of bars is narrower than a finger, so a pointer that is near one is taken to mean it.
 const REACH_PX = { mouse: 6, touch: 16 };

@@ -117,12 +117,17 @@ function header(step, record, { number, model }, onOpen) {
 function cacheView(step) {
   const { change, cache } = step;
   const kind = isMiss(step) ? ".miss" : "";
-  const reason = (kind && cache.reason) || (change && `The ${PARTS[change.part] ?? "prompt"} changed.`);
+  const reason = (kind && cache.reason) || (change && `The ${changedPart(change)} changed.`);
   if (!kind && !reason) return null;
   const { cached_tokens: found, expected_tokens: expected } = cache ?? {};
   const counts = kind && `${format.count(found)} of the ${format.count(expected)} tokens sent before were cached.`;
   const words = [kind && h("b", VERDICTS[cache.verdict]), " ", reason, " ", counts && h("span", counts)];
   return change ? h(`details.cache${kind}`, h("summary", words), difference(change)) : h(`p.cache${kind}`, words);
+}
+
+function changedPart({ part, pointer }) {
+  const setting = part === "settings" && pointer.split("/")[1];
+  return setting ? `setting ${setting}` : (PARTS[part] ?? "prompt");
 }
 
 /** The two excerpts, with what differs marked in whole words. */

@@ -2,7 +2,9 @@
 
 import { getJson } from "../common/api.js";
 
-const ASKED_AT_ONCE = 4;
+// A browser allows a host six connections, and a busy service has other work.
+const ASKED_AT_ONCE = 3;
+const MOST_ASKED_A_TIME = 24;
 
 /** By id: a promise of the exchange's changes, or of null. */
 const asked = new Map();
@@ -11,13 +13,13 @@ const asked = new Map();
 export async function unstored(traffic) {
   const rows = new Map([...traffic.rows].filter(([, row]) => !row.number));
   for (const id of asked.keys()) if (!rows.has(id)) asked.delete(id);
-  for (const id of [...rows.keys()].filter((id) => !asked.has(id)).slice(0, ASKED_AT_ONCE)) {
-    const signal = AbortSignal.timeout(10_000);
-    asked.set(
-      id,
-      getJson(`${id}/changes`, [], signal).catch(() => null),
-    );
-  }
+  const wanted = [...rows.keys()].filter((id) => !asked.has(id)).slice(0, MOST_ASKED_A_TIME);
+  while (wanted.length) await Promise.all(wanted.splice(0, ASKED_AT_ONCE).map(ask));
   const found = await Promise.all([...asked].map(async ([id, changes]) => ({ ...(await changes), ...rows.get(id) })));
   return found.filter((row) => "previous_id" in row);
+}
+
+function ask(id) {
+  if (!asked.has(id)) asked.set(id, getJson(`${id}/changes`, [], AbortSignal.timeout(10_000)).catch(() => null));
+  return asked.get(id);
 }
