@@ -8,7 +8,7 @@ import click
 
 from asgi_recorder._common.addresses import CannotListen, bind
 from example_app.app import create_app
-from example_app.demo_model import NAME, DownloadError, demo_model
+from example_app.demo_model import NAME, DownloadError, demo_config
 from gguf_engine._serve import serve
 
 
@@ -19,7 +19,7 @@ def main(port: int, model: str | None) -> None:
     """Runs a small service with a GGUF model mounted in it, and records the model's traffic."""
     try:
         with bind("127.0.0.1", port) as listener:
-            serve(create_app(model or demo_model()), listener, welcome)
+            serve(create_app(model or demo_config()), listener, welcome)
     except (CannotListen, DownloadError, ImportError, ValueError) as error:  # the last: a bad model or setting
         raise click.ClickException(str(error)) from None
 
@@ -35,7 +35,13 @@ def welcome(url: str) -> None:
   Dashboard   {url}/engines/requests/ui
   Feed        {url}/engines/requests
 
-Watch the feed in one terminal:
+Open this in a browser to start an agent, and watch its tools, its cache and its cost:
+
+  {url}/agent
+
+  The model and its cache are real. The order of the tools, their results and the prices are made up.
+
+Or watch the feed in one terminal:
 
   curl -N {url}/engines/requests/stream
 

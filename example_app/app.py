@@ -7,9 +7,13 @@ from pathlib import Path
 from starlette.applications import Starlette
 
 from asgi_recorder import Recorder, RecorderMiddleware
+from example_app.agent import agent_route
 from example_app.conversation import conversation_route
 from example_app.routes import routes
 from gguf_engine import create_app as create_engine
+
+PRICES = {"*": {"input": 3.0, "cached": 0.3, "output": 15.0}}
+"""Dollars per million tokens. They are made up, so that the dashboard has a cost to show for a local model."""
 
 
 def create_app(model: str | Path) -> Starlette:
@@ -22,11 +26,11 @@ def create_app(model: str | Path) -> Starlette:
             yield
 
     # allow_local opens the feed to this machine without a token: leave it out behind a proxy.
-    recorder = Recorder(allow_local=True)
-    app = Starlette(routes=[*routes, conversation_route(recorder)], lifespan=lifespan)
+    recorder = Recorder(allow_local=True, prices=PRICES)
+    app = Starlette(routes=[*routes, conversation_route(recorder), agent_route(recorder)], lifespan=lifespan)
     app.state.notes = []
     app.mount("/", engine)
 
-    # The one line. It needs a recorder of our own only because /ask records its outbound calls there too.
+    # The one line. It needs a recorder of our own only because /ask and /agent use it too.
     app.add_middleware(RecorderMiddleware, recorder=recorder)
     return app

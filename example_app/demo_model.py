@@ -1,8 +1,10 @@
 """The model that the example runs when it is given none: downloaded from its publisher, converted once, cached."""
 
+import json
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 from huggingface_hub import hf_hub_download
@@ -40,6 +42,17 @@ def demo_model() -> Path:
             finally:
                 partial.unlink(missing_ok=True)
     return target
+
+
+def demo_config() -> Path:
+    """The path of a config that serves the demo model with a chat template that can hold tools."""
+    model, template = demo_model(), Path(__file__).with_name("chat_template.jinja").read_text()
+    config: dict[str, Any] = {"name": model.stem, "parameters": {"model": model.name}, "template": {"chat": template}}
+    # One thread is enough for this model. Several spin while they wait for each other, and crawl beside a browser.
+    config["threads"] = 1
+    partial = model.with_suffix(f".{os.getpid()}.partial")
+    partial.write_text(json.dumps(config))
+    return partial.replace(model.with_suffix(".yaml"))
 
 
 def _download() -> Path:

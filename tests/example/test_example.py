@@ -3,6 +3,7 @@ import re
 import shlex
 import subprocess
 import sys
+import time
 
 import httpx2
 import openai
@@ -94,3 +95,22 @@ def test_a_client_that_offers_an_upgrade_keeps_its_body(example):
     offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAEAAEAA"}
     reply = httpx2.post(f"{example.url}/tokenize", json={"content": "Hello"}, headers=offer)
     assert reply.json()["tokens"]
+
+
+def test_the_agents_run_is_one_conversation_with_a_failed_tool_and_an_explained_miss(example):
+    started, again = (httpx2.get(f"{example.url}/agent", timeout=200) for _ in range(2))
+    assert started.headers["location"] == again.headers["location"]
+    page, id = started.headers["location"].split("#view=conversations&id=")
+    assert httpx2.get(f"{example.url}/{page}").status_code == 200
+
+    def finished():
+        time.sleep(0.5)
+        run = httpx2.get(f"{example.url}/engines/requests/conversations/{id}").json()
+        return run.get("count") == 7 and run
+
+    run = wait_until(finished, timeout=300)
+    assert (run["errors"], run["tool_errors"], run["misses"]) == (0, 1, 1)
+    assert run["cost"] > 0
+    verdicts = [exchange["cache"]["verdict"] for exchange in run["exchanges"][1:]]
+    assert verdicts == ["hit", "hit", "hit", "hit", "miss", "hit"]
+    assert "clock" in run["exchanges"][5]["cache"]["reason"]
