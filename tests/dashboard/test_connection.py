@@ -213,6 +213,14 @@ async def test_a_shared_store_shows_other_workers_records_and_says_when_redis_is
         await expect(page.locator("#notices")).to_be_empty()
         await page.request.post(other.url + CHAT, data=question("after"))
         await expect_listed(page, "after")
+
+        await page.get_by_role("button", name="Conversations").click()
+        await page.locator(".row").filter(has_text="1 exchange").click()
+        await expect(page.locator(".step")).to_have_count(1)
+        turns = [("user", "after"), ("assistant", "hello"), ("user", "and then?")]
+        messages = [{"role": role, "content": text} for role, text in turns]
+        await page.request.post(other.url + CHAT, data=question(messages=messages))
+        await expect(page.locator(".step")).to_have_count(2)
         await page.close()
 
 

@@ -199,7 +199,11 @@ async def test_a_page_opened_beside_many_stalled_requests_lists_them_all(page, s
 
 
 async def test_a_prompt_that_is_too_short_to_cache_is_no_miss(page, service):
-    await read(page, service, (await record(service, agent_run(turns=3, size=0.01, misses=[1])))[0], 3)
+    usage = {"prompt_tokens": 90, "prompt_tokens_details": {"cached_tokens": 0}}
+    for *texts, answer in [("Pick a city", "Porto"), ("Pick a city", "Porto", "Why?", "The river")]:
+        reply = json.loads(chat_reply(answer)) | {"model": "gpt-4o", "usage": usage}
+        id = await service.send(history(*texts) | {"model": "gpt-4o"}, reply)
+    await read(page, service, id, 2)
     await expect(step(page, 2).locator("> header")).to_contain_text("Too short to cache")
     await expect(page.locator("#next-miss")).to_be_hidden()
 
