@@ -77,6 +77,7 @@ class Index:
         digest = digest_of(stored, self.scanner)
         self.remove(stored.id)
         self._entries[stored.id] = entry = Entry(stored.id, digest)
+        self.scanner.indexed_records = len(self._entries)
         bisect.insort(self._in_order, entry, key=order_of)
         self._note_change(keys := keys_of(digest))
         self._table.add(keys, entry)
