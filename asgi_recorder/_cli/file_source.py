@@ -3,11 +3,9 @@
 import heapq
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import takewhile
 
-import click
-
-from asgi_recorder._cli.files import read_file
-from asgi_recorder._cli.output import say
+from asgi_recorder._cli.files import read_records
 from asgi_recorder._cli.source import Source, best_match
 from asgi_recorder._cli.spool import Spool
 from asgi_recorder._conversations.linked import LinkedRecords
@@ -18,8 +16,6 @@ from asgi_recorder._records.filters import Filter
 from asgi_recorder._records.record import Record, Stored, preview_of
 from asgi_recorder._records.stats import Stats
 from asgi_recorder.client._service import Parameters
-
-_MAX_REPORTED_LINES = 20
 
 
 class FileSource(Source):
@@ -51,10 +47,12 @@ class FileSource(Source):
         return chosen.write(self._matching(self.parameters), base_url)
 
     def conversations(self) -> list[Json]:
-        linked = self._linked
-        others = [(name, value) for name, value in self.parameters if name != "limit"]
-        matching = {stored.id for stored in self._matching(others)} if others else None
-        return [linked.totals(ids) for ids in linked.conversations(matching, Filter.parse(self.parameters).limit)]
+        linked, filter = self._linked, Filter.parse(self.parameters)
+        found = list(takewhile(lambda ids: filter.before not in ids, linked.conversations()))
+        if others := [(name, value) for name, value in self.parameters if name not in ("limit", "before")]:
+            matching = {stored.id for stored in self._matching(others)}
+            found = [ids for ids in found if not matching.isdisjoint(ids)]
+        return [linked.totals(ids) for ids in found[-(filter.limit or 0) :]]
 
     def conversation(self, id: str) -> Json:
         ids = self._linked.members([id])
@@ -104,7 +102,10 @@ class FileSource(Source):
         filter = Filter.parse(parameters)
         if filter.conversations:
             filter.members = set(self._linked.members(filter.conversations))
-        matching = (stored for stored in self._all if filter.matches(stored))
+        if filter.before:
+            self._allow_rereading()
+        records = self._spool.older_than(filter.before) if filter.before else self._all
+        matching = (stored for stored in records if filter.matches(stored))
         if filter.limit:
             newest = heapq.nlargest(filter.limit, enumerate(matching), lambda pair: (pair[1].started_at, pair[0]))
             return (stored for _, stored in reversed(newest))
@@ -116,29 +117,10 @@ def _distinct(paths: tuple[str, ...]) -> Iterator[Stored]:
     seen: set[str] = set()
     in_flight: dict[str, Stored] = {}
     for path in paths:
-        for stored in _read(path):
+        for stored in read_records(path):
             if stored.fields()["state"] == "in_flight":
                 in_flight[stored.id] = stored
             elif stored.id not in seen:
                 seen.add(stored.id)
                 yield stored
     yield from (stored for id, stored in in_flight.items() if id not in seen)
-
-
-def _read(path: str) -> Iterator[Stored]:
-    """A bad line costs no other. Only a file that has no good one is a mistake."""
-    name = "standard input" if path == "-" else path
-    unreported: list[str] = []
-    good = bad = 0
-    for item in read_file(path):
-        if isinstance(item, Stored):
-            good += 1
-            yield item
-        elif (bad := bad + 1) <= _MAX_REPORTED_LINES:
-            unreported.append(f"line {item.number}: {item.reason}")
-        while good and unreported:
-            say(f"{name}, {unreported.pop(0)}; skipped.")
-    if unreported:
-        raise click.ClickException(f"{name} holds no records; {unreported[0]}.")
-    if bad > _MAX_REPORTED_LINES:
-        say(f"{name}: {bad - _MAX_REPORTED_LINES} more bad lines were skipped.")

@@ -10,14 +10,16 @@ import contextlib
 import gzip
 import io
 import json
+import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 
+from asgi_recorder._cli.databases import HEADER, is_database, read_database, read_piped_database
 from asgi_recorder._cli.json_stream import (
     NOT_JSON,
     NOT_UTF8,
@@ -28,6 +30,7 @@ from asgi_recorder._cli.json_stream import (
     decode,
     first_undecoded,
 )
+from asgi_recorder._cli.output import say
 from asgi_recorder._common import jsonlib
 from asgi_recorder._records.importers import NotARecord, read_record, unwrap
 from asgi_recorder._records.record import Stored
@@ -44,58 +47,103 @@ _RECORD_START = re.compile(r'\{"id": ?"')
 _BLANKS = " \t\r\n\ufeff\x00\x1a\x1e"
 _LONG_LINE = 4 * 2**20
 _MAX_BREAKS_IN_LINE = 8
+_MAX_REPORTED_LINES = 20
+_GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
+_OTHER_PACKINGS = {b"PK\x03\x04": "zip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+
+OnShare = Callable[[float], None]
+"""Is told how much of a file has been read, from 0 to 1, if its size is known."""
 
 
-def read_file(path: str) -> Iterator[Stored | BadLine]:
-    number = 0
-    with _open(path) as file:
-        try:
-            while raw := file.readline(_LONG_LINE):
-                number += 1
-                if not raw.endswith("\n"):
-                    if len(raw) == _LONG_LINE and _HOLDS_A_LIST.match(raw):
-                        yield from _rest_as_stream(raw, file, number)
-                        return
-                    raw += file.readline(MAX_VALUE_CHARS + 1)
-                if len(raw) > MAX_VALUE_CHARS:
-                    raise TooLong
-                line = raw.strip(_BLANKS)
-                if not line or _NOISE.match(line):
-                    continue
-                line = line.removeprefix("data:").strip()
-                try:
-                    if first_undecoded(line) is not None:
-                        raise ValueError(NOT_UTF8)
-                    value = jsonlib.loads(line.removesuffix(","))
-                except ValueError:
-                    if _SPANS_LINES.match(line) and not raw.startswith(("data:", '{"id"')):
-                        yield from _rest_as_stream(raw, file, number)
-                        return
-                    yield from _damaged(line, number)
-                else:
-                    yield from _records(value, number)
-        except (EOFError, zlib.error, gzip.BadGzipFile):
-            yield BadLine(number + 1, "the compressed data is damaged or cut short from here")
-        except TooLong:
-            reason = f"{path} holds a value of over {MAX_VALUE_CHARS} characters, which is the limit."
-            raise click.ClickException(reason) from None
+def name_of(path: str) -> str:
+    return "standard input" if path == "-" else path
 
 
-@contextlib.contextmanager
-def _open(path: str) -> Iterator[io.TextIOWrapper]:
+def _ignore(share: float) -> None:
+    pass
+
+
+def read_records(path: str, on_share: OnShare = _ignore) -> Iterator[Stored]:
+    """A bad line costs no other. Only a file that has no good one is a mistake."""
+    name = name_of(path)
+    unreported: list[str] = []
+    good = bad = 0
+    for item in read_file(path, on_share):
+        if isinstance(item, Stored):
+            good += 1
+            yield item
+        elif (bad := bad + 1) <= _MAX_REPORTED_LINES:
+            unreported.append(f"line {item.number}: {item.reason}")
+        while good and unreported:
+            say(f"{name}, {unreported.pop(0)}; skipped.")
+    if unreported:
+        raise click.ClickException(f"{name} holds no records; {unreported[0]}.")
+    if bad > _MAX_REPORTED_LINES:
+        say(f"{name}: {bad - _MAX_REPORTED_LINES} more bad lines were skipped.")
+
+
+def read_file(path: str, on_share: OnShare = _ignore) -> Iterator[Stored | BadLine]:
+    name = name_of(path)
+    if is_database(path):
+        yield from read_database(path, name, on_share)
+        return
     with contextlib.ExitStack() as stack:
-        binary: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
-        if binary.peek(2).startswith(b"\x1f\x8b"):
-            binary = stack.enter_context(gzip.open(binary))
+        raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
+        size = os.fstat(raw.fileno()).st_size if raw.seekable() else 0
+        binary: Any = stack.enter_context(gzip.open(raw)) if raw.peek(2).startswith(b"\x1f\x8b") else raw
         try:
-            start = binary.peek(4)[:4]
-        except (EOFError, zlib.error, gzip.BadGzipFile):
-            raise click.ClickException(f"{path}: the compressed data is damaged.") from None
-        # PowerShell's `>` writes UTF-16. A crash may leave a run of zeros, which tells nothing.
-        is_marked = start.startswith(codecs.BOM_UTF32_LE) or start == codecs.BOM_UTF32_BE
-        encoding = json.detect_encoding(start) if is_marked or b"\0\0" not in start else "utf-8"
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
-        yield stack.enter_context(io.TextIOWrapper(binary, encoding, errors))
+            if (start := binary.peek(len(HEADER))).startswith(HEADER):
+                yield from read_piped_database(binary, name, on_share)
+                return
+        except _GZIP_ERRORS:
+            raise click.ClickException(f"{name}: the compressed data is damaged.") from None
+        if packing := next((kind for mark, kind in _OTHER_PACKINGS.items() if start.startswith(mark)), None):
+            raise click.ClickException(f"{name} is packed with {packing}. Unpack it first: only gzip is read.")
+        for item in _read_text(stack.enter_context(_as_text(binary, start[:4])), name):
+            if size:
+                on_share(min(raw.tell() / size, 1))
+            yield item
+
+
+def _read_text(file: io.TextIOWrapper, name: str) -> Iterator[Stored | BadLine]:
+    number = 0
+    try:
+        while raw := file.readline(_LONG_LINE):
+            number += 1
+            if not raw.endswith("\n"):
+                if len(raw) == _LONG_LINE and _HOLDS_A_LIST.match(raw):
+                    yield from _rest_as_stream(raw, file, number)
+                    return
+                raw += file.readline(MAX_VALUE_CHARS + 1)
+            if len(raw) > MAX_VALUE_CHARS:
+                raise TooLong
+            line = raw.strip(_BLANKS)
+            if not line or _NOISE.match(line):
+                continue
+            line = line.removeprefix("data:").strip()
+            try:
+                if first_undecoded(line) is not None:
+                    raise ValueError(NOT_UTF8)
+                value = jsonlib.loads(line.removesuffix(","))
+            except ValueError:
+                if _SPANS_LINES.match(line) and not raw.startswith(("data:", '{"id"')):
+                    yield from _rest_as_stream(raw, file, number)
+                    return
+                yield from _damaged(line, number)
+            else:
+                yield from _records(value, number)
+    except _GZIP_ERRORS:
+        yield BadLine(number + 1, "the compressed data is damaged or cut short from here")
+    except TooLong:
+        reason = f"{name} holds a value of over {MAX_VALUE_CHARS} characters, which is the limit."
+        raise click.ClickException(reason) from None
+
+
+def _as_text(binary: Any, start: bytes) -> io.TextIOWrapper:
+    # PowerShell's `>` writes UTF-16. A crash may leave a run of zeros, which tells nothing.
+    is_marked = start.startswith(codecs.BOM_UTF32_LE) or start == codecs.BOM_UTF32_BE
+    encoding = json.detect_encoding(start) if is_marked or b"\0\0" not in start else "utf-8"
+    return io.TextIOWrapper(binary, encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
 
 
 def _rest_as_stream(start: str, file: io.TextIOWrapper, number: int) -> Iterator[Stored | BadLine]:

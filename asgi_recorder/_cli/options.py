@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from asgi_recorder._cli.file_source import FileSource
+from asgi_recorder._cli.database_source import source_of_files
 from asgi_recorder._cli.source import ServiceSource
 from asgi_recorder._dialects import api_names
 from asgi_recorder._records.filters import BadParameter, Filter
@@ -22,6 +22,8 @@ _FILTERS = {
     "status": ("CODE", "Only a status such as 404, or a class such as 5xx."),
     "q": ("TEXT", "Only with this text in either body, in any case."),
     "since": ("TIME", "Only since an age such as 15m, an ISO 8601 time or Unix seconds."),
+    "until": ("TIME", "Only until this time, given as for --since."),
+    "before": ("ID", "Only older than this record. With --limit, it pages backwards."),
     "annotation": ("KEY=VALUE", "Only with this annotation."),
     "id": ("ID", "Only this record: its id, an end of that, or last."),
     "conversation": ("ID", "Only the conversation of this record: its id, an end of that, or last."),
@@ -70,7 +72,7 @@ def with_source(files: bool = True, filters: bool = True, model_flag: str = "--m
             except BadParameter as error:
                 flag = flags.get(error.name, ("--annotation",))[0]
                 raise click.UsageError(f"{flag}{str(error).removeprefix(error.name)}.") from None
-            source = FileSource(paths, parameters) if paths else ServiceSource(url, token, parameters)
+            source = source_of_files(paths, parameters) if paths else ServiceSource(url, token, parameters)
             click.get_current_context().call_on_close(source.close)
             return command(source, **rest)
 

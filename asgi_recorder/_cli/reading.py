@@ -10,7 +10,6 @@ from pathlib import Path
 import click
 
 from asgi_recorder._cli import conversation_views, views
-from asgi_recorder._cli.file_source import FileSource
 from asgi_recorder._cli.options import json_option, with_source
 from asgi_recorder._cli.output import console, say, wants_json, write_json
 from asgi_recorder._cli.source import Source
@@ -28,13 +27,18 @@ _DEGRADED = "The service cannot reach its shared store, so records may be missin
 def list_records(source: Source, as_json: bool | None) -> None:
     """List records, oldest first."""
     source.complete_ids()
+    oldest = None
     if wants_json(as_json):
         for record in source.records():
+            oldest = oldest or record
             write_json(record.to_dict())
     elif rows := source.rows():
+        oldest = rows[0][0]
         views.print_rows(console(), rows)
     else:
         _say_none(source)
+    if oldest and source.has_older_than(oldest):
+        say(f"Older records match too. --before {oldest.id} lists the next, --limit lists more, and export has all.")
 
 
 @click.command()
@@ -94,7 +98,7 @@ def export(source: Source, format: str | None, output: str | None, base_url: str
         try:
             _save(pieces, Path(output))
         except OSError as error:
-            is_input = isinstance(source, FileSource) and error.filename in source.paths
+            is_input = error.filename in source.paths
             raise click.ClickException(f"{error.filename if is_input else output}: {error.strerror}.") from None
     elif sys.stdout.isatty():
         for text in codecs.iterdecode(pieces, "utf-8", "replace"):

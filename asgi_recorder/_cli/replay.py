@@ -9,7 +9,7 @@ from contextlib import aclosing, closing
 import click
 
 from asgi_recorder._cli.comparison import Totals, as_json, as_text
-from asgi_recorder._cli.file_source import FileSource
+from asgi_recorder._cli.database_source import source_of_files
 from asgi_recorder._cli.options import json_option, with_source
 from asgi_recorder._cli.output import console, say, wants_json, write_json
 from asgi_recorder._cli.source import Source
@@ -17,7 +17,7 @@ from asgi_recorder._exports.resend import HEADER_NAME, is_base_url
 from asgi_recorder._records.record import Record
 from asgi_recorder._serving.replay import Replayed, Replayer
 
-_LOOKS_LIKE_A_FILE = re.compile(r"[/\\]|\.(?:jsonl?|ndjson|har|gz|txt|log)(?:\.\d+)?$", re.IGNORECASE)
+_LOOKS_LIKE_A_FILE = re.compile(r"[/\\]|\.(?:jsonl?|ndjson|har|gz|txt|log|db|sqlite3?)(?:\.\d+)?$", re.IGNORECASE)
 
 
 @click.command()
@@ -50,11 +50,11 @@ def replay(
         raise click.UsageError("--to must be an http or https URL with no user or query, such as http://host:11434.")
     replayer = Replayer(to, model, dict(map(_header, headers)), concurrency, timeout)
     if what == "-" or os.path.exists(what) or _LOOKS_LIKE_A_FILE.search(what):
-        with closing(FileSource((what,), source.parameters)) as file:
+        with closing(source_of_files((what,), source.parameters)) as file:
             file.complete_ids()
             records = list(file.records())
     else:
-        source.complete_conversation_ids(must_exist=True)
+        source.complete_related_ids(must_exist=True)
         records = [source.record(what)]
     if not records:
         raise click.ClickException("No record matches." if source.parameters else f"{what} holds no records.")

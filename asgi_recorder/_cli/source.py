@@ -11,8 +11,10 @@ from asgi_recorder._exports import FORMATS
 from asgi_recorder._exports.conversation import Json
 from asgi_recorder._records.importers import unwrap
 from asgi_recorder._records.record import Record, preview_of
-from asgi_recorder.client import Client
+from asgi_recorder.client import Client, ClientError
 from asgi_recorder.client._service import Parameters
+
+_PAGE = 2000
 
 
 class NoSuchRecord(click.ClickException):
@@ -21,6 +23,9 @@ class NoSuchRecord(click.ClickException):
 
 class Source(ABC):
     """A user may give a record's id, an end of it that no other has, or `last` for the newest record."""
+
+    paths: tuple[str, ...] = ()
+    """Of the files that it reads."""
 
     def __init__(self, parameters: Parameters) -> None:
         self.parameters = parameters
@@ -38,8 +43,8 @@ class Source(ABC):
         return self._find(given, []).id
 
     def complete_ids(self, must_exist: bool = False) -> None:
-        """Puts the whole id in place of each `--conversation` and `--id`."""
-        self.complete_conversation_ids(must_exist)
+        """Puts the whole id in place of each `--conversation`, `--before` and `--id`."""
+        self.complete_related_ids(must_exist)
         others = [(name, value) for name, value in self.parameters if name not in ("id", "limit")]
         ids = [value for name, value in self.parameters if name == "id"]
         self.parameters = [(name, value) for name, value in self.parameters if name != "id"]
@@ -49,11 +54,16 @@ class Source(ABC):
                 id = self._find(id, others).id
             self.parameters.append(("id", id))
 
-    def complete_conversation_ids(self, must_exist: bool) -> None:
+    def complete_related_ids(self, must_exist: bool) -> None:
+        """Those that name a record by which others are chosen. `--before` has no meaning without its record."""
         for position, (name, given) in enumerate(self.parameters):
-            if name == "conversation":
-                with _if_missing(must_exist):
+            if name in ("conversation", "before"):
+                with _if_missing(must_exist or name == "before"):
                     self.parameters[position] = name, self.whole_id(given)
+
+    def has_older_than(self, oldest: Record) -> bool:
+        """Whether the list that began with this record left out some that match."""
+        return False
 
     @abstractmethod
     def rows(self) -> list[tuple[Record, str]]:
@@ -119,6 +129,11 @@ class ServiceSource(Source):
     def rows(self) -> list[tuple[Record, str]]:
         return self._rows(self.parameters)
 
+    def has_older_than(self, oldest: Record) -> bool:
+        """With a database, a list has only the newest `max_records` unless it has a limit."""
+        is_limited = any(name in ("limit", "id") for name, _ in self.parameters)
+        return not is_limited and bool(self._older(self.parameters, oldest, 1))
+
     def export(self, format: str, base_url: str | None) -> Iterator[bytes]:
         client = self.client
         client._locate()
@@ -153,15 +168,34 @@ class ServiceSource(Source):
         return [(record, previews[record.id] or preview_of(record.api, record.request)) for record in records]
 
     def _with_id(self, given: str, parameters: Parameters) -> Record | None:
-        """A whole id costs one call. For an end of one, the list is read first."""
+        """A whole id costs one call. For an end of one, the list is read backwards until a page has it."""
 
         def fetch(id: str) -> Record | None:
             return best_match(list(self._records([*parameters, ("id", id)])), id)
 
         if record := fetch(given):
             return record
-        row = best_match([record for record, _ in self._rows(parameters)], given)
+        limits = [value for name, value in parameters if name == "limit"]
+        page = [record for record, _ in self._rows(parameters if limits else [*parameters, ("limit", str(_PAGE))])]
+        ending: list[Record] = []
+        while page:
+            ending += [record for record in page if record.id.endswith(given)]
+            is_found = any(record.id.endswith(f"-{given}") for record in ending) if given.isdigit() else bool(ending)
+            page = [] if is_found or limits or len(page) < _PAGE else self._older(parameters, page[0], _PAGE)
+        row = best_match(ending, given)
         return fetch(row.id) if row else None
+
+    def _older(self, parameters: Parameters, oldest: Record, count: int) -> list[Record]:
+        others = [(name, value) for name, value in parameters if name != "before"]
+        try:
+            rows = self._rows([*others, ("before", oldest.id), ("limit", str(count))])
+        except ClientError as error:
+            if error.status_code != 400:
+                raise
+            return []  # it has been evicted, and so have those before it
+        # A service that does not know `before` gives its newest again.
+        is_older = bool(rows) and rows[-1][0].started_at <= oldest.started_at and rows[-1][0].id != oldest.id
+        return [record for record, _ in rows] if is_older else []
 
     def _allow_rereading(self) -> None:
         """A service can be asked any number of times."""

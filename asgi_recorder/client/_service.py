@@ -42,6 +42,8 @@ class Filters(TypedDict, total=False):
     status: int | str | list[int | str] | None
     q: str | list[str] | None
     since: float | str | datetime | None
+    until: float | str | datetime | None
+    before: str | None
     limit: int | None
 
 

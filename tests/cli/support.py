@@ -14,6 +14,10 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+from asgi_recorder._records.importers import read_record
+from asgi_recorder._records.record import Stored
+from asgi_recorder._store.sqlite.writing import load
+from tests.support.asgi import CHAT, chat_reply, question
 from tests.support.parts import ROOT
 from tests.support.servers import wait_until
 
@@ -39,6 +43,26 @@ class Result:
 def write_records(path, *records):
     path.write_text("".join(json.dumps(record.to_dict()) + "\n" for record in records))
     return path
+
+
+def write_database(path, *records):
+    load(str(path), map(Stored.from_record, records))
+    return path
+
+
+def numbered(count, start=1_750_000_000.0, step=1):
+    """Exchanges of two models, oldest first, with the ids run-1, run-2 and so on."""
+
+    def record(number):
+        model, time = f"m{number % 2}", start + number * step
+        bodies = {
+            "request": question(f"question {number}", model).decode(),
+            "response": chat_reply(f"{number}").decode(),
+        }
+        fields = {"id": f"run-{number}", "model": model, "url": CHAT, "status_code": 200, "duration_ms": 5.0}
+        return read_record(fields | bodies | {"started_at": time, "timestamp": int(time)})
+
+    return [record(number) for number in range(1, count + 1)]
 
 
 class Terminal:

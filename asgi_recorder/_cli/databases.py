@@ -1,0 +1,90 @@
+"""A database among the files that a command reads. It is never written to."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from asgi_recorder._cli.spool import cannot_copy
+from asgi_recorder._cli.temporary import temporary_folder
+from asgi_recorder._records.record import Stored
+from asgi_recorder._runtime.token_file import token_file
+from asgi_recorder._store.sqlite.file import DatabaseFile
+from asgi_recorder._store.sqlite.problems import Unavailable
+from asgi_recorder._store.sqlite.reading import all_records, read_state
+
+HEADER = b"SQLite format 3\0"
+
+
+def default_database() -> Path:
+    return token_file().with_name("records.db")
+
+
+def is_database(path: str) -> bool:
+    """One that SQLite can open where it is: not compressed, and not in a pipe."""
+    if path == "-" or not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(len(HEADER)) == HEADER
+
+
+@contextlib.contextmanager
+def naming_problems(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Unavailable as problem:
+        raise cannot_read(name, str(problem)) from None
+
+
+def cannot_read(name: str, problem: str) -> click.ClickException:
+    """Advice to move a damaged file away is for a service that would write to it."""
+    return click.ClickException(f"{name} cannot be read: {problem.partition('. Move')[0]}.")
+
+
+def read_database(path: str, name: str, on_share: Callable[[float], None]) -> Iterator[Stored]:
+    with naming_problems(name), contextlib.closing(DatabaseFile(path, is_read_only=True)) as file:
+        with file.connection() as db:
+            total = read_state(db, None).records
+        for count, (_, stored) in enumerate(all_records(file), 1):
+            on_share(count / max(total, count))
+            yield stored
+
+
+def read_piped_database(data: BinaryIO, name: str, on_share: Callable[[float], None]) -> Iterator[Stored]:
+    with temporary_folder() as folder:
+        try:
+            with (folder / "copy.db").open("wb") as copy:
+                shutil.copyfileobj(data, copy)
+        except OSError as error:
+            raise (cannot_copy(error) if error.errno else error) from None  # gzip's own have no number
+        yield from read_database(str(folder / "copy.db"), name, on_share)
+
+
+class NewInDatabase:
+    """What a service writes to a database from now on."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self._file = path, DatabaseFile(path, is_read_only=True)
+        with naming_problems(path), self._file.connection() as db:
+            state = read_state(db, None)
+        self._file.close()  # `is_database` may open it again, which would drop a connection's locks
+        self._epoch, self._read_up_to, self._last_seq = state.epoch, state.last_seq, state.last_seq
+
+    def has_new(self) -> bool:
+        with self._file.connection() as db:
+            state = read_state(db, None)
+        if state.epoch != self._epoch:
+            self._epoch, self._read_up_to = state.epoch, 0
+        self._last_seq = state.last_seq
+        return self._last_seq > self._read_up_to
+
+    def read_new(self) -> Iterator[Stored]:
+        """Until `note_read`, it gives the same again."""
+        return (stored for _, stored in all_records(self._file, self._read_up_to))
+
+    def note_read(self) -> None:
+        self._read_up_to = self._last_seq

@@ -1,0 +1,144 @@
+"""`view`. One database is served where it is. Anything else is first copied into a temporary one."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import click
+from starlette.responses import RedirectResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from asgi_recorder._cli.databases import NewInDatabase, default_database, is_database, naming_problems
+from asgi_recorder._cli.files import name_of, read_records
+from asgi_recorder._cli.output import say
+from asgi_recorder._cli.pricing import Pricing
+from asgi_recorder._cli.progress import Progress
+from asgi_recorder._cli.serving import checking_settings, keywords, port_option, serve, take_port, token_option
+from asgi_recorder._cli.spool import Spool, cannot_copy
+from asgi_recorder._cli.temporary import temporary_folder
+from asgi_recorder._common.addresses import origin_of
+from asgi_recorder._exports.figures import counted
+from asgi_recorder._middleware import RecorderMiddleware
+from asgi_recorder._recorder import Recorder
+from asgi_recorder._records.record import Stored
+from asgi_recorder._settings import Settings, read_settings
+from asgi_recorder._store.sqlite.problems import Unavailable
+from asgi_recorder._store.sqlite.writing import load
+from asgi_recorder._web.replies import Refusal
+
+_NOT_RECORDING = {"redis_url": None, "save_to": None, "on_record": None, "otel": False, "include": ()}
+_FOLLOW_SECONDS = 0.2
+
+
+@click.command()
+@click.argument("files", nargs=-1, metavar="[FILE]...")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Whoever can reach this still needs the token.")
+@port_option
+@token_option
+def view(files: tuple[str, ...], host: str, port: int, token: str | None) -> None:
+    """Open files in the dashboard.
+
+    FILE is a database, JSONL, HAR or Docker's JSON, or - for standard input. It is never written to, and a database
+    shows live. With no FILE it is ASGI_RECORDER_DATABASE, or else the default database.
+    """
+    with checking_settings(token="--token"):
+        settings = read_settings(keywords(token=token) | _NOT_RECORDING)
+    files = files or (_default(settings),)
+    with take_port(host, port) as listener, contextlib.ExitStack() as opened:
+        if len(files) == 1 and is_database(files[0]):
+            database = files[0]
+        else:
+            with checking_settings():
+                pricing = Pricing(settings)
+            database = opened.enter_context(_copied(files, pricing))
+        path = settings.path or Settings.path
+        settings = dataclasses.replace(settings, database=database, path=path, cost=False)
+        with checking_settings(), naming_problems(database):
+            recorder = Recorder._from_settings(settings, is_read_only=True)
+        what = name_of(files[0]) if len(files) == 1 else counted(len(files), "file")
+        try:
+            listener.listen()
+        except OSError as error:  # another program took the port while the files were read
+            raise click.ClickException(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
+        say(f"showing {counted(recorder._store.held.records, 'record')} of {what} at {origin_of(listener)}")
+        serve(RecorderMiddleware(_to_dashboard(f"{path}/ui"), recorder=recorder), listener)
+
+
+def _default(settings: Settings) -> str:
+    path = settings.database or str(default_database())
+    if not os.path.exists(path):
+        raise click.ClickException(f"There is no database at {path}. Name a FILE, or - for standard input.")
+    return path
+
+
+@contextlib.contextmanager
+def _copied(files: tuple[str, ...], pricing: Pricing) -> Iterator[str]:
+    """Yields the path of the copy. Files may be in any order, and the feed numbers its records oldest first."""
+    for file in files:  # before the wait for any other
+        if file != "-":
+            os.stat(file)
+    followed = [NewInDatabase(file) for file in files if is_database(file)]
+    with temporary_folder() as folder:
+        copy = folder / "records.db"
+        with contextlib.closing(Spool()) as spool:
+            for file in files:
+                with Progress(f"reading {name_of(file)}") as progress:
+                    for stored in read_records(file, progress.set_share):
+                        spool.add(pricing.priced(stored))
+                        progress.count_record()
+            try:
+                load(str(copy), _with_progress(spool.oldest_first(), len(spool)))
+            except Unavailable as problem:
+                raise cannot_copy(problem) from None
+        with _following(followed, copy, pricing):
+            yield str(copy)
+
+
+def _with_progress(records: Iterable[Stored], total: int) -> Iterator[Stored]:
+    with Progress("indexing") as progress:
+        for count, stored in enumerate(records, 1):
+            progress.set_share(count / total)
+            progress.count_record()
+            yield stored
+
+
+@contextlib.contextmanager
+def _following(databases: list[NewInDatabase], copy: Path, pricing: Pricing) -> Iterator[None]:
+    stop = threading.Event()
+
+    def follow() -> None:
+        problems: dict[NewInDatabase, str] = {}
+        while databases and not stop.wait(_FOLLOW_SECONDS):
+            for database in databases:
+                try:
+                    if database.has_new():
+                        load(str(copy), map(pricing.priced, database.read_new()))
+                        database.note_read()
+                except Unavailable as problem:
+                    if problems.get(database) != str(problem):
+                        say(f"New records of {database.path} cannot be shown: {problem}.")
+                    problems[database] = str(problem)
+
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def _to_dashboard(address: str) -> ASGIApp:
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            for _ in ("startup", "shutdown"):
+                await send({"type": (await receive())["type"] + ".complete"})
+        elif scope["path"] == "/":
+            await RedirectResponse(address)(scope, receive, send)
+        else:
+            await Refusal(404, f"This only shows records, at {address}.").response(scope, receive, send)
+
+    return app
