@@ -13,7 +13,7 @@ from asgi_recorder._records.record import Record, Stored
 from asgi_recorder._runtime.loops import Pace, Waker
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._store.base import CannotDelete, Cursor, Key, RecordStore, Row, Selection
-from asgi_recorder._store.conversations import LinkedStore
+from asgi_recorder._store.conversations import Conversations
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ _PRELOADED = 250
 
 class Query:
     def __init__(
-        self, store: RecordStore, linked: LinkedStore, in_flight: dict[str, InFlight], worker: Worker, filter: Filter
+        self, store: RecordStore, linked: Conversations, in_flight: dict[str, InFlight], worker: Worker, filter: Filter
     ) -> None:
         self.store, self.linked, self.in_flight, self.filter = store, linked, in_flight, filter
         self.pace = Pace()
@@ -48,18 +48,13 @@ class Query:
         await self.pace.yield_if_due()
         # An exchange is in the store before it leaves the table, so in this order none is missed.
         if isinstance(key, str) and (exchange := self.in_flight.get(key)) and exchange.is_listed:
-            await self._update_members()
+            await self._add_if_member(key)
 
             def render_so_far() -> list[T]:
                 """In one step, so that no copy of the record waits for its turn in the worker."""
-                if (stored := exchange.record_so_far(follow)) is None:
-                    return []
-                if self.filter.conversations:
-                    self._add_if_member(stored)
-                return [render(stored)]
+                return [render(stored)] if (stored := exchange.record_so_far(follow)) else []
 
-            is_heavy = is_slow or exchange.may_block or bool(self.filter.conversations)
-            rendered = await self._worker.run(render_so_far, is_heavy=is_heavy)
+            rendered = await self._worker.run(render_so_far, is_heavy=is_slow or exchange.may_block)
             await self._wait_if_ended(exchange)
             if rendered:
                 return rendered[0]
@@ -117,12 +112,11 @@ class Query:
             await self.linked.forget_deleted()
         return selection.count
 
-    async def conversations(self, before: str | None = None) -> list[list[Step]]:
-        """Those in which any stored exchange matches, oldest first. `limit` counts conversations."""
+    async def conversations(self, before: str | None = None) -> AsyncIterator[Json]:
+        """Once awaited, the totals of those in which any stored exchange matches. `limit` counts conversations."""
         await self.catch_up()
         await self.linked.update()
-        matching = None if self.filter.keeps_all else {row.id for row in await self.store.query(self.filter)}
-        return await self.linked.conversations(matching, self.filter.limit, before)
+        return self.linked.listed(self.filter, before)
 
     async def conversation(self, id: str) -> list[Step]:
         """The stored exchanges of the conversation that this one is in, or will be in when it has ended."""
@@ -133,22 +127,18 @@ class Query:
     async def changes(self, id: str, against: Stored | None = None) -> Json | None:
         """From the exchange that it continues, or from `against`. `None` if it has gone."""
         await self.linked.update()
-        found = await self.view(id, lambda stored: (self.linked.step_of(stored, against), stored), is_slow=True)
-        if found is None:
+        if (stored := await self.view(id, lambda stored: stored)) is None:
             return None
-        exchange = await self.linked.exchange(*found, against)
+        exchange = await self.linked.exchange(await self.linked.step_of(stored, against), stored, against)
         return await self._worker.run(exchange.changes, is_heavy=exchange.is_heavy)
 
     async def _stored_relative(self, id: str) -> str:
         """For an exchange in flight, the one that it continues. Else the id itself."""
         if (exchange := self.in_flight.get(id)) is None or not exchange.is_listed:
             return id
-
-        def previous_id() -> str | None:
-            stored = exchange.record_so_far(None)
-            return self.linked.step_of(stored).previous_id if stored else None
-
-        return await self._worker.run(previous_id) or id
+        if (stored := await self._worker.run(exchange.record_so_far, None)) is None:
+            return id
+        return (await self.linked.step_of(stored)).previous_id or id
 
     async def _update_members(self, key: Key | None = None) -> None:
         """Keeps the filter `conversation` true as the store grows: for the record with this number, or for all."""
@@ -164,9 +154,11 @@ class Query:
         self._members_at, self._stored_members = cursor, found
         self.filter.members = asked.union(found)
 
-    def _add_if_member(self, in_flight: Stored) -> None:
-        if self.linked.step_of(in_flight).previous_id in self.filter.members:
-            self.filter.members.add(in_flight.id)
+    async def _add_if_member(self, in_flight_id: str) -> None:
+        if self.filter.conversations:
+            await self._update_members()
+            if await self._stored_relative(in_flight_id) in self.filter.members:
+                self.filter.members.add(in_flight_id)
 
     async def _wait_if_ended(self, exchange: InFlight) -> None:
         """Another thread is then storing it."""

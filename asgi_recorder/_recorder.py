@@ -22,7 +22,7 @@ from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Options, Settings, read_settings
 from asgi_recorder._store.base import RecordStore
-from asgi_recorder._store.conversations import LinkedStore
+from asgi_recorder._store.conversations import Conversations, IndexedConversations
 from asgi_recorder._store.memory import MemoryStore
 from asgi_recorder._web.feed import Feed
 
@@ -63,14 +63,17 @@ class Recorder:
         self._settings = settings
         self._faults, self._worker = faults, worker = Faults(), Worker()
         self._hub = hub = Hub(has_deltas=settings.record_bodies and not settings.redact)
+        conversations: Conversations | None = None
         if settings.redis_url:
             from asgi_recorder._store.redis import RedisStore
 
             self._store: RecordStore = RedisStore(settings, hub, worker, faults)
         elif settings.database:
+            from asgi_recorder._store.sqlite.conversations import FileConversations
             from asgi_recorder._store.sqlite.store import SqliteStore
 
-            self._store = SqliteStore(settings, hub, worker, faults, is_read_only)
+            self._store = database = SqliteStore(settings, hub, worker, faults, is_read_only)
+            conversations = FileConversations(database, worker, faults)
         else:
             self._store = MemoryStore(settings, hub, worker, faults)
 
@@ -94,7 +97,8 @@ class Recorder:
         capture.find_parent = spans.find_parent if spans else None
         if self._metrics:
             self._metrics.in_flight, capture.on_release = capture.levels, self._metrics.refresh
-        self._query = partial(Query, self._store, LinkedStore(self._store, worker, faults), capture.exchanges, worker)
+        conversations = conversations or IndexedConversations(self._store, worker, faults)
+        self._query = partial(Query, self._store, conversations, capture.exchanges, worker)
 
     @cached_property
     def _feed(self) -> Feed:

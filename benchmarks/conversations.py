@@ -6,13 +6,16 @@ import json
 import logging
 import random
 import statistics
+import tempfile
 import time
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 
 import anyio
 
+from asgi_recorder._store.sqlite.writing import load
 from benchmarks.stall import MIB, discard, longest_stall
+from tests.conversations.support import Traffic, Writer, assistant, user
 from tests.support.asgi import CHAT, call, chat_reply, get, listed, recorded
 from tests.support.runs import agent_run, interleaved, play, provider
 
@@ -95,6 +98,39 @@ async def index_kib(name, scale):
     return tracemalloc.get_traced_memory()[0] / count / 1024
 
 
+def write_database(path, count, turns):
+    """Chats of this many turns, ten at a time."""
+
+    def chat(seed):
+        write, history = Writer(seed), []
+        for _ in range(turns):
+            history += [user(write.text()), assistant(write.text(50))]
+            yield traffic.records.pop(traffic.send(history[:-1], history[-1]))
+
+    traffic, seeds = Traffic(), range(count // turns)
+    load(path, (one for start in seeds[::10] for one in interleaved(map(chat, seeds[start : start + 10]))))
+
+
+async def read_database(path):
+    """In a new process, as after a restart."""
+    logging.getLogger("asgi_recorder").setLevel(logging.ERROR)
+    anyio.current_time()
+    _, app = recorded(provider, database=path)
+    first, again = [await read(app, "/conversations?limit=50") for _ in range(2)]
+    old = await read(app, "/conversations/r-1000?turns=true")
+    return first, again, old, await longest_stall(get(app, "/conversations?limit=200", on_send=discard))
+
+
+def show_database(pool, count):
+    print(f"\nA database of {count:,} records that has no index yet: milliseconds, each in a new process\n")
+    print("| Chats of | First page of 50 | Again | An old one, with turns | Stall |\n" + "| --- " * 5 + "|")
+    for turns in (1, 5):
+        with tempfile.TemporaryDirectory() as folder:
+            write_database(path := f"{folder}/records.db", count, turns)
+            figures = pool.submit(run, read_database, path).result()
+            print(f"| {turns} turns | {' | '.join(f'{figure:,.0f}' for figure in figures)} |", flush=True)
+
+
 def run(case, *arguments):
     return asyncio.run(case(*arguments))
 
@@ -117,3 +153,5 @@ async def main(arguments):
                 figures.append(statistics.median(stalls))
             memory = f"{pool.submit(run, index_kib, *case).result():.1f}" if case[1] == 1 else ""
             print(f"| {case[0]} | {' | '.join(f'{figure:,.0f}' for figure in figures)} | {memory} |", flush=True)
+        if not arguments.case or "database" in arguments.case:
+            show_database(pool, 100_000)

@@ -74,10 +74,12 @@ class Index:
 
     def add(self, stored: Stored) -> None:
         """A finished record. It takes the place of one with the same id."""
-        digest = digest_of(stored, self.scanner)
-        self.remove(stored.id)
-        self._entries[stored.id] = entry = Entry(stored.id, digest)
         self.scanner.indexed_records = len(self._entries)
+        self.insert(stored.id, digest_of(stored, self.scanner))
+
+    def insert(self, id: str, digest: Digest) -> None:
+        self.remove(id)
+        self._entries[id] = entry = Entry(id, digest)
         bisect.insort(self._in_order, entry, key=order_of)
         self._note_change(keys := keys_of(digest))
         self._table.add(keys, entry)
@@ -134,6 +136,22 @@ class Index:
                 found.update(_tree(_line_of(entry)[-1]))
         return [entry.id for entry in sorted(found, key=order_of)]
 
+    def relatives_of(self, ids: Iterable[str]) -> set[str]:
+        """Their parents and children."""
+        self.link()
+        entries = [self._entries[id] for id in ids]
+        return {other.id for entry in entries for other in (entry.parent, *entry.children) if other}
+
+    def keys_read_by(self, ids: Iterable[str]) -> set[int]:
+        """Their links are right if it has all records that have one of these, or has been told of the crowd."""
+        self.link()
+        return {key for id in ids for key in self._entries[id].keys_read}
+
+    def note_crowd(self, key: int) -> None:
+        """More than `CROWD` records have this key, whether or not they are added."""
+        self._note_change([key])
+        self._table.crowds.add(key)
+
     def step(self, id: str) -> Step:
         self.link()
         return self._step(self._entries[id])
@@ -179,7 +197,7 @@ class Index:
     def _note_change(self, keys: Iterable[int]) -> None:
         """Called while the entry that comes or goes is not in the table. A crowd stays a crowd."""
         for key in keys:
-            if len(self._table.get(key)) <= CROWD:
+            if self._table.count(key) <= CROWD:
                 for reader in self._readers.get(key):
                     self._mark_stale(reader)
 

@@ -138,13 +138,13 @@ class _Search:
         Of a crowd, only those count that have this run's id, or whose sender sets them apart.
         """
         most = _SHORT_OPENING_CROWD if opening is not None and opening < _SHORT_OPENING_BYTES else CROWD
-        count = len(self._lookup(context))
+        count = self._count(context)
         is_greeting = opening is not None and opening < _GREETING_BYTES
-        if count <= most and not (is_greeting and len(self._lookup(follower_key(context))) > _GREETING_FOLLOWERS):
+        if count <= most and not (is_greeting and self._count(follower_key(context)) > _GREETING_FOLLOWERS):
             return self._earlier([context]), False
         twins = self._earlier([run_key(context, self._digest)]) if self._digest.run else []
         own_key = sender_key(context, self._digest)
-        if len(self._lookup(own_key)) <= min(most, count - 1):
+        if self._count(own_key) <= min(most, count - 1):
             twins += self._earlier([own_key])
         return twins, True
 
@@ -192,7 +192,7 @@ class _Search:
         )
 
     def _is_enough(self, evidence: _Evidence, entry: Entry, reply: Reply, said: Said, depth: int) -> bool:
-        if evidence.has_id and any(len(self._lookup(id)) == 1 for id in set(said.ids).intersection(reply.said.ids)):
+        if evidence.has_id and any(self._count(id) == 1 for id in set(said.ids).intersection(reply.said.ids)):
             return True
         ours, theirs = self._prompt.recent_up_to(depth)[:-1], entry.digest.prompt.asked
         alike = _alike_at_the_end(ours, theirs)
@@ -251,7 +251,7 @@ class _Search:
             return evidence.same_bytes >= _ENOUGH_ACROSS_RUNS and not self._is_common(reply.said)
         opening = self._opening_size(depth)
         is_telling = opening is None or opening + evidence.same_bytes >= _ENOUGH_ACROSS_RUNS
-        return is_telling and len(self._lookup(reply.context)) == 1
+        return is_telling and self._count(reply.context) == 1
 
     def _best(self, found: _Found, is_short_opening: bool) -> Entry | None:
         if not found:
@@ -285,13 +285,12 @@ class _Search:
     def _is_common(self, said: Said) -> bool:
         """Whether several exchanges said the same."""
         keys = [text.whole for text in said.texts[:1]] + [value for value, _ in said.values]
-        return all(len(self._lookup(key)) > 1 for key in keys)
+        return all(self._count(key) > 1 for key in keys)
 
     def _is_cut_or_extended(self, said: Said, reply: Said) -> bool:
         """Whether one text is the start of the other, and no other reply begins so."""
         return any(
-            (ours.begins_with_all_of(theirs) or theirs.begins_with_all_of(ours))
-            and len(self._lookup(theirs.head_key)) == 1
+            (ours.begins_with_all_of(theirs) or theirs.begins_with_all_of(ours)) and self._count(theirs.head_key) == 1
             for ours, theirs in itertools.product(said.texts, reply.texts)
         )
 
@@ -306,17 +305,17 @@ class _Search:
         if not (ours.said and theirs.said and ours.said[-1].has_other_ids(theirs.said[-1])):
             return False
         # Unless a server gave them, they may be those of a client that makes new ones for each request.
-        return any(self._lookup(id) for id in ours.said[-1].ids + theirs.said[-1].ids)
+        return any(self._count(id) for id in ours.said[-1].ids + theirs.said[-1].ids)
 
     def _has_other_servers_ids(self, entry: Entry, reply: Said, said: Said) -> bool:
         """Whether the history has the same call as another model made it, which happens when models are compared."""
         is_other_model = entry.digest.prompt.setup.model != self._prompt.setup.model
-        return is_other_model and bool(reply.id_styles) and any(map(self._lookup, said.id_styles))
+        return is_other_model and bool(reply.id_styles) and any(map(self._count, said.id_styles))
 
     def _has_other_past(self, entry: Entry, depth: int) -> bool:
         """Whether, before this depth, the history holds a stored exchange as it was, and that entry's does not."""
         for own_depth, context in self._prompt.said_contexts().items():
-            if own_depth > depth and self._lookup(context):
+            if own_depth > depth and self._count(context):
                 is_its_reply = any(reply.context == context for reply in entry.digest.replies)
                 return not is_its_reply and context not in entry.digest.prompt.said_contexts().values()
         return False
@@ -331,13 +330,12 @@ class _Search:
         self.keys_read.add(links_key(entry))
         return [child for child in entry.children[:CROWD] if child.order < self._entry.order]
 
-    def _lookup(self, key: int) -> Sequence[Entry]:
-        """Of a crowd, nothing may be used but that it is one."""
+    def _count(self, key: int) -> int:
         self.keys_read.add(key)
-        return self._table.get(key)
+        return min(self._table.count(key), CROWD + 1)
 
     def _earlier(self, keys: Iterable[int]) -> list[Entry]:
-        found = [entries for entries in map(self._lookup, keys) if len(entries) <= CROWD]
+        found = [self._table.get(key) for key in keys if self._count(key) <= CROWD]
         return [entry for entries in found for entry in entries if entry.order < self._entry.order]
 
 

@@ -80,15 +80,44 @@ def keys_of(digest: Digest) -> set[int]:
     return keys
 
 
+def likely_keys_of(digest: Digest) -> set[int]:
+    """Under which its parent is, unless its client has rewritten that reply. Empty if it continues nothing."""
+    if named := digest.reply_id if digest.is_fetch else digest.prompt.previous_reply_id:
+        return {reply_id_key(named)}
+    said_groups = [group for group in digest.prompt.recent if group.is_said]
+    ids = [id for group in said_groups[-2:] for said in group.said for id in said.ids]
+    return {*ids, *(group.context for group in said_groups)}
+
+
+def keys_sought_by(digest: Digest) -> set[int]:
+    """Its parent has one of these, unless that is several replies back. So a parent can find its children."""
+    keys, recent = likely_keys_of(digest), digest.prompt.recent
+    for at in [at for at, group in enumerate(recent) if group.is_said][-2:]:
+        context = recent[at].context
+        keys.update(key for said in recent[at].said for key in said.lookup_keys())
+        keys.add(sender_key(context, digest))
+        if digest.run:
+            keys.add(run_key(context, digest))
+        if at:
+            keys.add(asked_key(recent[at - 1].context))
+    return keys
+
+
 class Table:
     """Entries by keys. Most keys have one entry, which is then held without a list."""
 
     def __init__(self) -> None:
         self._entries: dict[int, Entry | list[Entry]] = {}
+        self.crowds: set[int] = set()
+        """Keys that are known to be a crowd's, though its entries are not all here."""
 
     def get(self, key: int) -> Sequence[Entry]:
         found = self._entries.get(key, ())
         return (found,) if isinstance(found, Entry) else found
+
+    def count(self, key: int) -> int:
+        """Of a crowd, any number above `CROWD`."""
+        return CROWD + 1 if key in self.crowds else len(self.get(key))
 
     def add(self, keys: Iterable[int], entry: Entry) -> None:
         for key in keys:

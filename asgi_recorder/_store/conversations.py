@@ -1,13 +1,13 @@
-"""The conversations of a store. Nothing is done until somebody asks, and then only for the records that are new.
+"""The conversations of a store. Nothing is done until somebody asks, and then only for the records that are new."""
 
-The index is touched in the worker's thread alone, a few milliseconds at a time, so it needs no lock.
-"""
-
-from collections.abc import Callable, Collection, Container
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Collection
 from typing import TypeVar
 
 from asgi_recorder._conversations.index import Index, Step
+from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._conversations.views import Exchange, Json, Totals
+from asgi_recorder._records.filters import Filter
 from asgi_recorder._records.record import HEAVY_BYTES, Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import SLICE_SECONDS, Pace
@@ -20,11 +20,76 @@ T = TypeVar("T")
 _BATCH_RECORDS = 16
 
 
-class LinkedStore:
+class Conversations(ABC):
     """Call `update` first. The other methods answer for the store as it was then."""
 
     def __init__(self, store: RecordStore, worker: Worker, faults: Faults) -> None:
         self._store, self._worker, self._faults = store, worker, faults
+
+    @property
+    @abstractmethod
+    def scanner(self) -> Scanner: ...
+
+    @property
+    def is_indexing(self) -> bool:
+        """Whether exchanges that are far apart in the store may not be linked yet."""
+        return False
+
+    @abstractmethod
+    async def update(self) -> None: ...
+
+    @abstractmethod
+    async def forget_deleted(self) -> None:
+        """Removes the hashes of deleted records at once, and adds nothing."""
+
+    @abstractmethod
+    def listed(self, filter: Filter, before: str | None) -> AsyncIterator[Json]:
+        """The totals of those in which any exchange matches, oldest first.
+
+        Of those that began before the conversation of `before`, the newest that the filter's `limit` allows.
+        """
+
+    @abstractmethod
+    async def conversation(self, id: str) -> list[Step]:
+        """Of any of its exchanges, oldest first. Empty if none has this id."""
+
+    @abstractmethod
+    async def members(self, ids: Collection[str]) -> list[str]:
+        """All exchanges in the conversations of these, oldest first."""
+
+    @abstractmethod
+    async def step_of(self, stored: Stored, against: Stored | None = None) -> Step:
+        """Also of an exchange in flight. With `against`, as if it continued that."""
+
+    @abstractmethod
+    async def totals(self, steps: list[Step], pace: Pace) -> Json:
+        """Empty if all its records have gone meanwhile."""
+
+    async def exchange_json(self, step: Step, with_turns: bool = False) -> Json | None:
+        """Its entry in a conversation's `exchanges`, or `None` if it has gone."""
+        return await self.view(step, lambda exchange: exchange.to_json(with_turns))
+
+    async def view(self, step: Step, render: Callable[[Exchange], T]) -> T | None:
+        """`render` of an exchange, or `None` if it has gone."""
+        if (stored := await self._store.get(step.id)) is None:
+            return None
+        exchange = await self.exchange(step, stored)
+        return await self._worker.run(render, exchange, is_heavy=exchange.is_heavy)
+
+    async def exchange(self, step: Step, stored: Stored, previous: Stored | None = None) -> Exchange:
+        if previous is None and step.previous_id:
+            previous = await self._store.get(step.previous_id)
+        return Exchange(step, stored, previous, self.scanner)
+
+
+class IndexedConversations(Conversations):
+    """Of a store in memory. The index has all its records.
+
+    It is touched in the worker's thread alone, a few milliseconds at a time, so it needs no lock.
+    """
+
+    def __init__(self, store: RecordStore, worker: Worker, faults: Faults) -> None:
+        super().__init__(store, worker, faults)
         self._empty()
         renew_after_fork(self._empty)
 
@@ -33,6 +98,10 @@ class LinkedStore:
         self._ids: dict[int, str] = {}
         """Of the records in the index, by their sequence numbers."""
         self._epoch = ""
+
+    @property
+    def scanner(self) -> Scanner:
+        return self._index.scanner
 
     async def update(self) -> None:
         cursor = self._store.cursor
@@ -51,57 +120,38 @@ class LinkedStore:
             pass
 
     async def forget_deleted(self) -> None:
-        """Removes the hashes of deleted records at once, and adds nothing."""
         if self._ids:
             await self._worker.run(self._keep_only, self._store.cursor, await self._store.numbers())
             await self._worker.run(self._index.scanner.clear)
 
-    async def conversations(
-        self, matching: Container[str] | None = None, limit: int | None = None, before: str | None = None
-    ) -> list[list[Step]]:
-        """As `Index.conversations` chooses them."""
+    async def listed(self, filter: Filter, before: str | None) -> AsyncIterator[Json]:
+        matching = None if filter.keeps_all else {row.id for row in await self._store.query(filter)}
 
         def find() -> list[list[Step]]:
-            return [list(map(self._index.step, ids)) for ids in self._index.conversations(matching, limit, before)]
+            conversations = self._index.conversations(matching, filter.limit, before)
+            return [list(map(self._index.step, ids)) for ids in conversations]
 
-        return await self._worker.run(find)
+        pace = Pace()
+        for steps in await self._worker.run(find):
+            if totals := await self.totals(steps, pace):
+                yield totals
 
     async def conversation(self, id: str) -> list[Step]:
-        """Of any of its exchanges, oldest first. Empty if none has this id."""
         return await self._worker.run(lambda: list(map(self._index.step, self._index.conversation_of(id))))
 
     async def members(self, ids: Collection[str]) -> list[str]:
-        """All exchanges in the conversations of these."""
         return await self._worker.run(self._index.conversation_of, *ids)
 
-    def step_of(self, stored: Stored, against: Stored | None = None) -> Step:
-        """Also of an exchange in flight. It must be called in the worker's thread."""
-        return self._index.step_of(stored, against)
+    async def step_of(self, stored: Stored, against: Stored | None = None) -> Step:
+        return await self._worker.run(self._index.step_of, stored, against)
 
     async def totals(self, steps: list[Step], pace: Pace) -> Json:
-        """Empty if all its records have gone meanwhile."""
         totals = Totals()
         for step in steps:
             await pace.yield_if_due()
             if stored := await self._store.get(step.id):
                 await self._worker.run(totals.add, step, stored, is_heavy=totals.is_heavy_for(stored))
         return totals.result()
-
-    async def exchange_json(self, step: Step, with_turns: bool = False) -> Json | None:
-        """Its entry in a conversation's `exchanges`, or `None` if it has gone."""
-        return await self.view(step, lambda exchange: exchange.to_json(with_turns))
-
-    async def view(self, step: Step, render: Callable[[Exchange], T]) -> T | None:
-        """`render` of an exchange, or `None` if it has gone."""
-        if (stored := await self._store.get(step.id)) is None:
-            return None
-        exchange = await self.exchange(step, stored)
-        return await self._worker.run(render, exchange, is_heavy=exchange.is_heavy)
-
-    async def exchange(self, step: Step, stored: Stored, previous: Stored | None = None) -> Exchange:
-        if previous is None and step.previous_id:
-            previous = await self._store.get(step.previous_id)
-        return Exchange(step, stored, previous, self._index.scanner)
 
     # These run in the worker's thread.
 

@@ -18,19 +18,19 @@ _NOT_STORED = "is the id of no stored exchange. It may have been evicted"
 async def conversations_reply(query: Query, request: Request, reader: Reader) -> ASGIApp:
     before = request.query_params.get("before") or None
     conversations = await query.conversations(before)
-    if before and not conversations and not await query.store.get(before):
+    if before and not await query.store.get(before):
         raise BadParameter("before", _NOT_STORED)
 
     async def produce(out: Writer) -> None:
         await out.write(b"[")
         separator = b""
-        for steps in conversations:
-            if totals := await query.linked.totals(steps, query.pace):
-                await out.write(separator + jsonlib.dumps(totals))
-                separator = b","
+        async for totals in conversations:
+            await out.write(separator + jsonlib.dumps(totals))
+            separator = b","
+            await query.pace.yield_if_due()
         await out.write(b"]")
 
-    return Streamed(reader, produce, "application/json", degraded_headers(query.store.degraded))
+    return Streamed(reader, produce, "application/json", _headers(query))
 
 
 async def conversation_reply(query: Query, request: Request, reader: Reader) -> ASGIApp:
@@ -53,7 +53,7 @@ async def conversation_reply(query: Query, request: Request, reader: Reader) -> 
                 separator = b",\n"
         await out.write(b"\n]}")
 
-    return Streamed(reader, produce, "application/json", degraded_headers(query.store.degraded))
+    return Streamed(reader, produce, "application/json", _headers(query))
 
 
 async def changes_reply(query: Query, request: Request, reader: Reader) -> ASGIApp:
@@ -65,3 +65,8 @@ async def changes_reply(query: Query, request: Request, reader: Reader) -> ASGIA
     if (changes := await query.changes(request.path_params["id"], other)) is None:
         raise Refusal(404, NO_RECORD)
     return streamed_json(reader, jsonlib.dumps(changes))
+
+
+def _headers(query: Query) -> dict[str, str]:
+    indexing = {"x-recorder-indexing": "true"} if query.linked.is_indexing else {}
+    return degraded_headers(query.store.degraded) | indexing

@@ -253,6 +253,11 @@ class SqliteStore(RecordStore):
 
     # These block.
 
+    def change(self, function: Callable[[Connection], object]) -> None:
+        """Writes what is not a record, such as an index. Raises `Unavailable`."""
+        self._upkeep.change(function)
+        self._keep_watch()
+
     def _write(self, records: list[Stored]) -> None:
         self._upkeep.write(records)
         self._update_state()

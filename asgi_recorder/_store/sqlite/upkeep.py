@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Collection
+from sqlite3 import Connection
 
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.log import Faults
@@ -96,6 +97,11 @@ class Upkeep:
         with contextlib.suppress(Unavailable):
             while not self._wipe() and time.monotonic() < deadline:
                 time.sleep(_RETRY_SECONDS)
+
+    def change(self, function: Callable[[Connection], object]) -> None:
+        """Raises `Unavailable`."""
+        with self._lock:
+            self._writer.change(function)
 
     def tidy(self) -> bool:
         """Removes what is over a limit, and wipes what was removed. True if there is more to do at once."""

@@ -8,7 +8,7 @@ import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
@@ -99,6 +99,17 @@ class Writer:
                 self._shrink(db, spare_bytes=0)
             self._limit_log(db)
         return len(prepared)
+
+    def change(self, function: Callable[[Connection], object]) -> None:
+        """Runs it in a transaction. What it adds counts towards the size limit."""
+        with self._file.connection() as db:
+            with transaction(db, "IMMEDIATE"):
+                function(db)
+                while self._evict_for_room(db, _pages(db)[0]):
+                    pass
+            if _pages(db)[1] > self.limits.pages:
+                self._shrink(db, spare_bytes=0)
+            self._limit_log(db)
 
     def delete(self, ids: Collection[str]) -> Iterator[None]:
         """Yields between its transactions, so that the caller can let others write."""
