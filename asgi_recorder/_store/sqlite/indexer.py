@@ -18,7 +18,7 @@ from asgi_recorder._store.sqlite.problems import Unavailable
 from asgi_recorder._store.sqlite.reading import State, read_numbers, read_records
 
 SMALL_FILE_RECORDS = 5000
-"""A file of no more is indexed whole before any answer that could depend on that."""
+"""A file of no more is indexed as far as an answer could depend on it."""
 REACH_RECORDS = 128
 """Of a larger one, at least this many records on each side of those in the answer."""
 

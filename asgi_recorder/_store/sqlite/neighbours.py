@@ -125,8 +125,10 @@ class Neighbours:
         if indexer.is_whole or not ids:
             return
         if indexer.state.records <= SMALL_FILE_RECORDS:
-            while indexer.advance():
-                pass
+            seqs, state = [self.seqs[id] for id in ids], indexer.state
+            low, high = (min(seqs), state.last_seq) if reach > 0 else (state.first_seq, state.last_seq)
+            if indexer.cover(low, high):
+                self._fetched_keys.clear()
             return
         blocks: set[int] = set()
         for id in ids:
