@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import logging
 
-from benchmarks import conversations, cost, dashboard, folding, harness, memory, readers, shared, sharing, stall
+from benchmarks import conversations, cost, dashboard, database, folding, harness, memory, readers, shared, sharing, stall
 
 PARTS = {
     "cost": cost.main,
@@ -16,6 +16,7 @@ PARTS = {
     "conversations": conversations.main,
     "dashboard": dashboard.main,
     "redis": shared.main,
+    "database": database.main,
 }
 
 parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)

@@ -1,0 +1,110 @@
+"""A database of 100,000 records and one of ten times that: how long reads take, and what writing costs a host."""
+
+import gc
+import random
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import anyio
+import psutil
+
+from asgi_recorder import Recorder, RecorderMiddleware
+from asgi_recorder._records.record import Stored
+from asgi_recorder._store.sqlite.writing import load
+from benchmarks import harness
+from benchmarks.stall import discard, longest_stall
+from tests.support.asgi import call, chat_reply, get, host, question
+from tests.support.runs import START
+
+SIZES = (100_000, 1_000_000)
+TRIES = 3
+WORDS = ["the", "of", "and", "model", "request", "answer", "because", "capital", "France", "naïve", '"quoted"', "\n"]
+
+
+def reads(count):
+    return {
+        "first page, 100 summaries (target 50 ms)": "?summary=true&limit=100",
+        "first page, 100 whole records (50 ms)": "?limit=100",
+        "the default list, 1,000 summaries": "?summary=true",
+        "a page from the middle": f"?summary=true&limit=100&before=r-{count // 2}",
+        "one record (50 ms)": f"/r-{count // 3}",
+        "a status that none has": "?status=418",
+        "stats (1 s for each 100,000)": "/stats",
+        "search, a word that one has (2 s for each 100,000)": f"?q=ticket{count // 7}x",
+        "search, common words in an order that none has": "?q=question+number+answer",
+    }
+
+
+async def records(count):
+    """Each is 1.7 KB: a real record's fields, with its own text, times and counts."""
+    recorder = Recorder(token="t")
+    await call(RecorderMiddleware(host(), recorder=recorder))
+    fields, rng = Stored.from_record((await recorder.records())[0]).fields(), random.Random(0)
+    texts = [" ".join(rng.choices(WORDS, k=60)) for _ in range(100)]
+    bodies = [(question(f"Question number @: {text}"), chat_reply(text)) for text in texts]
+
+    def make(number):
+        own = {"id": f"r-{number}", "model": f"model-{number % 5}", "started_at": START + number / 10}
+        own |= {name: round(rng.uniform(1, 5000), 3) for name in ("duration_ms", "ttft_ms", "tokens_per_second")}
+        request, response = rng.choice(bodies)
+        stored = Stored(fields | own, request.replace(b"@", b"ticket%dx" % number), response)
+        stored.note_preview("Question")
+        return stored
+
+    return map(make, range(count))
+
+
+async def reading(folder, count):
+    path, started = Path(folder, f"{count}.db"), time.perf_counter()
+    load(str(path), await records(count))
+    print(f"\n{count:,} records: {path.stat().st_size / 1e6:,.0f} MB, loaded in {time.perf_counter() - started:.0f} s.")
+    anyio.current_time()  # as the middleware does at start-up, which there is none of here
+    recorder = Recorder(token="t", allow_local=True, database=path, database_max_bytes=2**40)
+    app, process = RecorderMiddleware(host(), recorder=recorder), psutil.Process()
+    gc.collect()
+    memory = process.memory_info().rss
+    print(f"\n| Read | ms, median of {TRIES} | CPU, ms | Longest stall, ms (target 20) |\n| --- | --- | --- | --- |")
+    for name, route in reads(count).items():
+        times, cpu_times = [], []
+        for _ in range(TRIES):
+            started, cpu = time.perf_counter(), time.process_time()
+            assert (await get(app, route, on_send=discard)).status == 200
+            times.append((time.perf_counter() - started) * 1000)
+            cpu_times.append((time.process_time() - cpu) * 1000)
+        stall = await longest_stall(get(app, route, on_send=discard))
+        print(f"| {name} | {statistics.median(times):,.0f} | {statistics.median(cpu_times):,.0f} | {stall:.1f} |")
+    print(f"\nThe reader's memory grew by {(process.memory_info().rss - memory) / 1e6:.0f} MB.", flush=True)
+    recorder._flush()
+    path.unlink()
+
+
+async def writing(folder, stack, rounds):
+    data, count, sent = harness.request(200), 400, 0
+
+    async def run(server):
+        nonlocal sent
+        before = harness.cpu_seconds(server)
+        await harness.load(server.port, data, count)
+        if server is recording:
+            sent += count
+            assert harness.fetch(server, "/engines/requests/stats?limit=1")["recorder"]["dropped"]["database"] == 0
+        return (harness.cpu_seconds(server) - before) / count
+
+    with harness.host(None, stack) as bare, harness.host({"database": f"{folder}/{stack}.db"}, stack) as recording:
+        runs = {"bare": partial(run, bare), "database": partial(run, recording)}
+        await harness.interleave(runs, 2)
+        costs = await harness.interleave(runs, rounds)
+        assert harness.fetch(recording, "/engines/requests/stats")["total"]["count"] == sent
+    print(f"| {stack} | {harness.ratio(costs['bare'], costs['database'])} |", flush=True)
+
+
+async def main(arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        print("| Stack | 200 chunks: share of bare throughput per unit of CPU (target 0.65) |\n| --- | --- |")
+        for stack in arguments.stack or harness.STACKS:
+            await writing(folder, stack, arguments.rounds)
+        for count in SIZES:
+            await reading(folder, count)
