@@ -4,7 +4,19 @@ import argparse
 import asyncio
 import logging
 
-from benchmarks import conversations, cost, dashboard, database, folding, harness, memory, readers, shared, sharing, stall
+from benchmarks import (
+    conversations,
+    cost,
+    dashboard,
+    database,
+    folding,
+    harness,
+    memory,
+    readers,
+    shared,
+    sharing,
+    stall,
+)
 
 PARTS = {
     "cost": cost.main,

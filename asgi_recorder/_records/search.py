@@ -27,6 +27,9 @@ _JSON_IN_A_STRING = re.compile(rb'[{\[](?: |\\++[nrt])*+\\++(?:"|u0022)')
 _SPACED_JSON = re.compile(r'": |[{\[] | [}\]]|, ["{\[]')
 # A cut before these splits no character, no escape and no pair of surrogates.
 _SAFE_CUT = re.compile(rb"[ ,\xc2-\xf4]|(?<!\\)\\++(?!u[dD][c-fC-F])")
+_MAY_BE_SPACE = rb"(?:[\s\\\x1c-\x1f\x80-\xff]|(?<=[\\c])(?:u[0-9a-f]{4}|[fnrt]))"
+"""A byte or an escape that may be part of white space. An escaped backslash may end in "c"."""
+_NEIGHBOURS = re.compile(rb"([a-z0-9]{1,16}) (?=([a-z0-9]{1,16}))")
 _SPACE_OR_COMMA = re.compile(rb"[ ,]")
 
 _Ends = tuple[str, ...]
@@ -54,12 +57,19 @@ class Phrase:
         """A body that has the phrase has one spelling of each of these."""
         self.clues += [(char.encode(), json.dumps(char)[-6:-1].encode()) for char in caseless]
         del self.clues[_MAX_CLUES:]
+        self._neighbours = [
+            re.compile(b"%s(?:%s{0,32}?%s|%s{32})" % (first, _MAY_BE_SPACE, second, _MAY_BE_SPACE))
+            for first, second in _NEIGHBOURS.findall(re.sub(rb"ss+", b"#", self.as_typed))[:_MAX_CLUES]
+        ]
+        """Such a body also has each two words that a space parts, with only white space between them."""
 
     def is_in(self, body: bytes) -> bool:
         lowered = body.lower()
         if self.as_typed in lowered:
             return True
         if not all(any(spelling in lowered for spelling in clue) for clue in self.clues):
+            return False
+        if not all(pattern.search(lowered) for pattern in self._neighbours):
             return False
         if not self.as_typed.isascii() and body.isascii() and b"\\u" not in body:
             return False

@@ -9,7 +9,7 @@ from asgi_recorder._dialects.tokens import NAMES, Tokens, as_count
 from asgi_recorder._records.record import STATES
 
 MEASURES = ("duration_ms", "ttft_ms", "tokens_per_second")
-_TOKENS = ("input", "output", "cached", "cache_write")
+SUMMED_TOKENS = ("input", "output", "cached", "cache_write")
 _PERCENTILES = (50, 90, 95, 99)
 
 Percentiles = dict[str, float] | None
@@ -72,7 +72,7 @@ class Totals:
             "count": sum(self.states.values()),
             "errors": self.states["failed"],
             **self.states,
-            **{f"{name}_tokens": self.sums.tokens[name] for name in _TOKENS},
+            **{f"{name}_tokens": self.sums.tokens[name] for name in SUMMED_TOKENS},
             "cost": self.sums.cost,
             "unpriced": self.sums.unpriced,
             **self.percentiles,

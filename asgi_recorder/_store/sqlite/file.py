@@ -4,6 +4,7 @@ Only SQLite may open a file that exists: to close any other descriptor of it wou
 """
 
 import contextlib
+import json
 import os
 import secrets
 import sqlite3
@@ -51,7 +52,7 @@ class DatabaseFile:
                     db.close()
                     raise
                 self._give_back(db, identity)
-        except (sqlite3.Error, OSError, Unavailable) as error:
+        except (sqlite3.Error, OSError, json.JSONDecodeError, Unavailable) as error:
             problem = error if isinstance(error, Unavailable) else Unavailable.because_of(error)
             if str(problem) == DAMAGED:
                 self._damaged = identity

@@ -1,5 +1,6 @@
 """Why a file cannot be used, in one line that holds no recorded text."""
 
+import json
 import sqlite3
 
 NOT_OURS = "it is not a database of asgi-recorder, so it is left as it is"
@@ -28,8 +29,10 @@ class Unavailable(Exception):
         return str(self) == LOCKED
 
     @classmethod
-    def because_of(cls, error: sqlite3.Error | OSError) -> "Unavailable":
+    def because_of(cls, error: sqlite3.Error | OSError | json.JSONDecodeError) -> "Unavailable":
         if isinstance(error, OSError):
             return cls((error.strerror or type(error).__name__).lower())
+        if isinstance(error, json.JSONDecodeError) or "JSON" in str(error) or "decode to UTF-8" in str(error):
+            return cls(DAMAGED)  # SQLite does not check the text in a page
         code, name = getattr(error, "sqlite_errorcode", 0), getattr(error, "sqlite_errorname", type(error).__name__)
         return cls(_CAUSES.get(code & 0xFF, f"SQLite failed with {name}"))

@@ -20,7 +20,6 @@ from asgi_recorder._live.hub import Hub
 from asgi_recorder._records.captured import Captured, Packed
 from asgi_recorder._records.filters import Filter, Place
 from asgi_recorder._records.record import Stored
-from asgi_recorder._records.stats import Stats
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import Pace, result_of
 from asgi_recorder._runtime.process import renew_after_fork
@@ -42,7 +41,7 @@ from asgi_recorder._store.sqlite.reading import (
 )
 from asgi_recorder._store.sqlite.scan import FIRST, WINDOW_RECORDS, Scan
 from asgi_recorder._store.sqlite.selection import FileSelection
-from asgi_recorder._store.sqlite.stats import stats_of
+from asgi_recorder._store.sqlite.stats import FileStats
 from asgi_recorder._store.sqlite.upkeep import ClosingQueue, Upkeep
 
 T = TypeVar("T")
@@ -174,13 +173,17 @@ class SqliteStore(RecordStore):
         by_id = {fields["id"]: fields for fields in others if fields["id"] not in written}
         rows = list(map(row_of_fields, by_id.values()))
         lowest = (await self._select(scan, rows, filter.limit)).lowest if filter.limit else FIRST
-        others = [by_id[row.id] for row in rows if lowest <= row.place < scan.top]
-        has_left = threading.Event()
-        try:
-            found = await self.read(lambda db: stats_of(db, scan, lowest, others, has_left), None, is_slow=True)
-        finally:
-            has_left.set()
-        return found or Stats(others).result()
+        stats, high = FileStats(), scan.top
+        await self._worker.run(stats.add_fields, [by_id[row.id] for row in rows if lowest <= row.place < scan.top])
+
+        def add_range_below(db: Connection) -> Place:
+            low = max(scan.low_end(db, high, WINDOW_RECORDS), lowest)
+            stats.add_range(db, scan, low, high)
+            return low
+
+        while high > lowest:
+            high = await self.read(add_range_below, FIRST, scan.is_slow)
+        return await result_of(self._slow.submit(stats.result))
 
     async def delete(self, ids: Collection[str]) -> None:
         def delete() -> None:
@@ -245,7 +248,7 @@ class SqliteStore(RecordStore):
                 low_end = low or scan.low_end(db, high, count)
                 return low_end, scan.rows(db, low_end, high)
 
-            return await self.read(find, (low or FIRST, []), is_slow=scan.reads_contents)
+            return await self.read(find, (low or FIRST, []), scan.is_slow)
 
         selection = FileSelection(read, sorted(others, key=attrgetter("place")))
         await selection.find(scan.top, limit, min(limit or WINDOW_RECORDS, WINDOW_RECORDS))

@@ -115,6 +115,7 @@ async def test_the_files_keep_within_the_limit_and_the_oldest_go(path, worker, l
         await ask(app, f"<{number}> " + rng.randbytes(rng.randint(10, limit // 100)).hex())
         await asyncio.sleep(0.001)
         sizes.append(size_of(path))
+    stop(app)
     kept = [int(text[1:].partition(">")[0]) for text in await previews(app)]
     assert kept == list(range(kept[0], 300)) and kept[0] > 0 and (await memory(app))["evicted"] == kept[0]
     assert limit / 2 < max(*sizes, size_of(path)) <= limit
