@@ -61,10 +61,6 @@ class DatabaseSource(ServiceSource):
     def stats(self) -> Json:
         return {name: value for name, value in super().stats().items() if name != "recorder"}
 
-    def conversations(self) -> list[Json]:
-        found: list[Json] = self.client._get("conversations", [_NO_LIMIT, *self.parameters], list)
-        return found
-
     def _records(self, parameters: Parameters) -> Iterator[Record]:
         """The export has all that match, and comes a record at a time."""
         parts: list[bytes] = []

@@ -4,15 +4,17 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import click
 
+from asgi_recorder._cli.output import say
 from asgi_recorder._exports import FORMATS
 from asgi_recorder._exports.conversation import Json
 from asgi_recorder._records.importers import unwrap
 from asgi_recorder._records.record import Record, preview_of
 from asgi_recorder.client import Client, ClientError
-from asgi_recorder.client._service import Parameters
+from asgi_recorder.client._service import Parameters, segment
 
 _PAGE = 2000
 
@@ -150,16 +152,25 @@ class ServiceSource(Source):
         return answer
 
     def conversations(self) -> list[Json]:
-        return self.client._service.conversations(self.client._get("conversations", self.parameters, list))
+        return self.client._service.conversations(self._get_linked("conversations", self.parameters, list))
 
     def conversation(self, id: str) -> Json:
-        return self.client.conversation(id, turns=True)
+        found: Json = self._get_linked(f"conversations/{segment(id)}", [("turns", "true")], dict)
+        return found
 
     def changes(self, id: str, other: str | None) -> Json:
         return self.client.changes(id, other)
 
     def _records(self, parameters: Parameters) -> Iterator[Record]:
         return iter(self.client._service.records(self.client._get("", parameters, list)))
+
+    def _get_linked(self, route: str, query: Parameters, kind: type) -> Any:
+        """A list of conversations with no limit waits for the whole index."""
+        with self.client._open(self.client._request(route, query)) as response:
+            response.read()
+        if "x-recorder-indexing" in response.headers and (kind is dict or "limit" in dict(query)):
+            say("The database is not wholly indexed yet, so exchanges that lie far apart may not be linked.")
+        return self.client._service.value(response, kind)
 
     def _rows(self, parameters: Parameters) -> list[tuple[Record, str]]:
         groups = self.client._get("", [*parameters, ("summary", "true")], list)

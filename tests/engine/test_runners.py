@@ -4,10 +4,12 @@ import json
 import logging
 import re
 import signal
+import sqlite3
 import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import httpx2
@@ -122,6 +124,13 @@ def test_the_command_records_reports_its_devices_and_warns_of_a_second_copy(mode
 def test_the_command_can_leave_the_recorder_out(model_file):
     with spawn(*SERVE, model_file, "--no-record") as running, connect(running.url) as served:
         assert served.http.get("/engines/requests").status_code == 404
+
+
+def test_the_command_keeps_its_records_in_a_database(model_file, tmp_path):
+    with spawn(*SERVE, model_file, "--database", tmp_path / "db") as running:
+        httpx2.post(running.url + CHAT, json={"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}, timeout=60)
+    with closing(sqlite3.connect(tmp_path / "db")) as db:
+        assert db.execute("SELECT state FROM records").fetchall() == [("completed",)]
 
 
 def test_the_command_fails_in_a_sentence(tmp_path):
