@@ -8,6 +8,10 @@ export const addressedFilters = () => [...new URLSearchParams(location.search)];
 export const addressedView = () => (fragment().get("view") === "conversations" ? "conversations" : "requests");
 export const addressedId = () => fragment().get("id") || null;
 
+/** A page of a long history is the filter `before`. The newest page has none. */
+export const pageOf = (filters) => filters.find(([name]) => name === "before")?.[1] || null;
+export const withoutPage = (filters) => filters.filter(([name]) => name !== "before");
+
 /** A link to one exchange, for other people: no token and no filters. */
 export const linkTo = (view, id) => `${location.origin}${location.pathname}#${asFragment(view, id)}`;
 

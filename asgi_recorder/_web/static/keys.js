@@ -2,7 +2,7 @@
 
 import { byId } from "./common/dom.js";
 
-const BUTTONS = { p: "pause", t: "theme", "?": "help" };
+const BUTTONS = { p: "pause", t: "theme", "?": "help", ">": "older-page", "<": "newer-page" };
 const SCROLLS = ["ArrowDown", "ArrowUp", "PageDown", "PageUp", "End", "Home"];
 const DETAIL_BUTTONS = { Escape: "close", l: "copy-link", c: "copy-curl", m: "copy-markdown" };
 const JUMPS = { f: "next-failure", x: "next-miss", e: "newest" };

@@ -1,7 +1,7 @@
 // Joins the parts: the traffic, the views of it, the address and the buttons.
 
 import { copyAs, copyLink, deleteRecords, exportConversation, exportRecords, firstRequest } from "./actions.js";
-import { addressedFilters, addressedId, addressedView, amendAddress, writeAddress } from "./address.js";
+import { addressedFilters, addressedId, addressedView, amendAddress, pageOf, withoutPage, writeAddress } from "./address.js";
 import { setUpAppearance, switchTheme } from "./appearance.js";
 import { copy } from "./common/clipboard.js";
 import { ask, byId } from "./common/dom.js";
@@ -17,6 +17,7 @@ import { CONVERSATION_ROWS } from "./list/conversation-row.js";
 import { FilterBar } from "./list/filters.js";
 import { List } from "./list/list.js";
 import { Listed } from "./list/listed.js";
+import { Pager } from "./list/pager.js";
 import { REQUEST_ROWS } from "./list/row.js";
 import { showStatus, showTotals } from "./list/status.js";
 
@@ -29,6 +30,7 @@ const conversations = new Conversations(traffic, schedule);
 const list = new List(select);
 const charts = new Charts();
 const filterBar = new FilterBar(applyFilters);
+const pager = new Pager(setFilters);
 const finder = new Finder(byId("panel"));
 const detail = new Detail(traffic, finder, (name, value) => setFilters([[name, value]]));
 const reader = new Reader(traffic, finder, {
@@ -51,7 +53,7 @@ let view = null;
 let listed = null;
 let isScheduled = false;
 let paintedAt = 0;
-let seen = { stats: null, problem: null };
+let seen = { models: null, problem: null, page: null };
 
 function schedule() {
   if (!isScheduled) setTimeout(() => requestAnimationFrame(paint), paintedAt + PAINT_MS - performance.now());
@@ -66,12 +68,13 @@ function paint() {
   view.pane.paint();
   showRows();
   showStatus(traffic, view.source, listed);
+  pager.paint(view.source, listed.rows);
   filterBar.showHint(view.source.rejections);
 
-  const { stats, problem } = traffic;
-  if (stats && stats !== seen.stats) filterBar.offerModels(stats.models.map(({ model }) => model));
+  const { models, problem } = traffic;
+  if (models !== seen.models) filterBar.offerModels(models);
   if (problem !== seen.problem && [401, 403].includes(problem?.status)) promptForToken(problem, reload);
-  seen = { stats, problem };
+  Object.assign(seen, { models, problem });
 }
 
 /** Time alone changes what is in flight, and brings on what was put off. An idle page draws nothing. */
@@ -85,6 +88,10 @@ function showRows() {
     list.rows = listed.rows;
     if (view.source === traffic) charts.rows = listed.rows;
     showTotals(view.source, listed.rows, view.noun);
+  }
+  if (change === "replaced" && seen.page !== pageOf(view.source.filters)) {
+    seen.page = pageOf(view.source.filters);
+    list.scrollToTop();
   }
   if (change === "replaced" || list.selected !== view.pane.rowId) list.select(view.pane.rowId);
   list.paint();
@@ -111,7 +118,7 @@ function select(id, run) {
 }
 
 /** By default an open exchange leads to its place in its conversation, and back. */
-function go(name, id = view.pane.id, filters = view.source.asked) {
+function go(name, id = view.pane.id, filters = name === view.name ? view.source.asked : withoutPage(view.source.asked)) {
   writeAddress(name, filters, id);
   followAddress();
 }

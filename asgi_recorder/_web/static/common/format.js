@@ -10,6 +10,7 @@ const LEAST_COST = 1e-7;
 const CLOCK = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
 const DAY = new Intl.DateTimeFormat("en", { month: "short", day: "numeric" });
 const MOMENT = new Intl.DateTimeFormat("en", { dateStyle: "medium", timeStyle: "long", hourCycle: "h23" });
+const SPAN = new Intl.DateTimeFormat("en", { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
 
 export const count = (value) => (Number.isFinite(value) ? WHOLE.format(value) : NONE);
 export const shortCount = (value) => (value >= 10_000 ? SHORT.format(value) : count(value));
@@ -41,12 +42,20 @@ export function duration(ms) {
 
 export function bytes(size) {
   if (size < 1024) return `${size} B`;
-  const [value, unit] = size < 2 ** 20 ? [size / 1024, "KiB"] : [size / 2 ** 20, "MiB"];
+  const power = Math.min(Math.floor(Math.log2(size) / 10), 3);
+  const [value, unit] = [size / 1024 ** power, ["KiB", "MiB", "GiB"][power - 1]];
   return `${Number(value.toFixed(value < 100 ? 1 : 0))} ${unit}`;
 }
 
 export const clock = (seconds) => dated(CLOCK, seconds);
 export const moment = (seconds) => dated(MOMENT, seconds);
+
+/** Either end may be unknown. */
+export function span(start, end) {
+  const [from, to] = [dated(SPAN, start), dated(SPAN, end)];
+  if (from === NONE || to === NONE) return from === NONE ? `Until ${to}` : `Since ${from}`;
+  return SPAN.formatRange(start * 1000, end * 1000);
+}
 
 /** The day of a time, or "" if that is today. */
 export function otherDay(seconds) {

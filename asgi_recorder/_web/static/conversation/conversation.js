@@ -65,12 +65,13 @@ export class Conversation {
     this.isArriving = false;
   }
 
-  /** The traffic has no filters in this view, so a record that leaves it has left the store. */
+  /** The traffic has no filters in this view, so a record that leaves it has left the store, or its newest page. */
   #markGone() {
     const { rows, version } = this.#traffic;
     this.#trafficVersion = version;
     for (const [id, step] of this.#stored) {
       if (rows.has(id)) this.#seen.add(id);
+      else if (this.#seen.has(id) && !step.isGone && this.#traffic.isOnOlderPage(step)) this.#seen.delete(id);
       const isGone = this.#seen.has(id) && !rows.has(id);
       if (isGone === Boolean(step.isGone)) continue;
       this.#stored.set(id, { ...step, isGone });

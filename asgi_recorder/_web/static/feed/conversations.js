@@ -1,8 +1,10 @@
 // The conversations that match the filters, kept current. The list reads them as it reads the traffic.
 
-import { getJson } from "../common/api.js";
+import { request } from "../common/api.js";
 import { Refresher } from "./refresher.js";
 import { unstored } from "./unstored.js";
+
+const PAGE_SIZE = 100;
 
 export class Conversations {
   /** These are as in `Traffic`. A row has a `live` text while an exchange that continues it is in flight. */
@@ -13,6 +15,9 @@ export class Conversations {
   filters = [];
   rejections = [];
   isLoaded = false;
+  hasOlder = false;
+  oldest = null;
+  isIndexing = false;
 
   #traffic;
   #onChange;
@@ -25,6 +30,14 @@ export class Conversations {
 
   get state() {
     return this.#traffic.state;
+  }
+
+  get source() {
+    return this.#traffic.source;
+  }
+
+  get isInFile() {
+    return this.#traffic.isInFile;
   }
 
   get problem() {
@@ -46,17 +59,19 @@ export class Conversations {
     this.#refresher = null;
   }
 
-  /** An age leaves conversations out as time passes, so they are then asked for with each new stats too. */
+  /** An age, or an index that is being built, changes them as time passes. They are then asked for with each new stats too. */
   refresh() {
     const { stats } = this.#traffic;
-    this.#refresher?.refresh(stats !== this.#stats && this.filters.some(([name]) => name === "since"));
+    const changesWithTime = this.isIndexing || this.filters.some(([name]) => name === "since");
+    this.#refresher?.refresh(stats !== this.#stats && changesWithTime);
     this.#stats = stats;
   }
 
   async #load(signal) {
     // In this order, one that ends meanwhile is in at least one of the two.
     const coming = await unstored(this.#traffic);
-    const listed = await this.#fetch(signal);
+    const found = await this.#fetch(signal);
+    const listed = found.slice(-PAGE_SIZE);
     signal.throwIfAborted();
     const byPrevious = new Map(coming.map((row) => [row.previous_id, row]));
     const rows = new Map(listed.map((row) => [row.id, this.#asRow(row, byPrevious.get(row.last_id)?.live)]));
@@ -66,13 +81,15 @@ export class Conversations {
       rows.set(id, this.#asRow({ id, title: preview, count: 1, models: [model], started_at, run_id, unpriced: 0 }, live));
     }
     this.generation += this.isLoaded ? 0 : 1;
-    Object.assign(this, { rows, version: this.version + 1, isLoaded: true });
+    Object.assign(this, { rows, version: this.version + 1, isLoaded: true, hasOlder: found.length > PAGE_SIZE, oldest: listed[0] });
   }
 
   /** A filter that is refused, such as one that is half typed, is left out so that the others still hold. */
   async #fetch(signal) {
     try {
-      return await getJson("conversations", this.filters, signal);
+      const response = await request("conversations", [...this.filters, ["limit", PAGE_SIZE + 1]], { signal });
+      this.isIndexing = response.headers.has("x-recorder-indexing");
+      return await response.json();
     } catch (error) {
       if (signal.aborted || !this.filters.some(([name]) => name === error.param)) throw error;
       this.filters = this.filters.filter(([name]) => name !== error.param);

@@ -1,6 +1,8 @@
 // The summaries of the records that match the filters. All come from one event stream, and so from one worker.
+// Of a database, that stream begins with one page: the newest `max_records` that match.
 
 import { getJson, now, sleep } from "../common/api.js";
+import { withoutPage } from "../address.js";
 import { readFeed } from "./connection.js";
 import { LiveText } from "./live.js";
 
@@ -8,6 +10,8 @@ const RETRY_MS = 200;
 const MAX_RETRY_MS = 4000;
 const POLL_MS = 2000;
 const SLOW_ANSWER_MS = 10_000;
+// A page that follows the traffic grows by this many rows, and then loses its oldest.
+const SPARE_ROWS = 1000;
 const FINAL_STATUSES = [400, 401, 403];
 const AGE = /^(\d+(?:\.\d+)?)([smhd])$/;
 const SECONDS = { s: 1, m: 60, h: 3600, d: 86_400 };
@@ -29,7 +33,11 @@ export class Traffic {
   /** The `instance`, `scope` and `keepalive` of the worker that the rows came from. */
   source = null;
   stats = null;
+  /** The names of the store's models. */
+  models = [];
   isLoaded = false;
+  /** Whether records that are older than these rows match too. */
+  hasOlder = false;
   isDegraded = false;
   hasOtherWorkers = false;
   /** Records that were evicted before this page read them. */
@@ -41,11 +49,27 @@ export class Traffic {
   #loading = null;
   #lastEventId = null;
   #workers = new Set();
+  #isOlderKnown = false;
+  #modelsInFile = null;
 
   /** `onLoss({rows, unread, isRestart})` is told of records that have left the store. */
   constructor(onChange, onLoss) {
     this.#onChange = onChange;
     this.#onLoss = onLoss;
+  }
+
+  get isInFile() {
+    return Boolean(this.source?.database);
+  }
+
+  /** The stored row that the next older page ends before. */
+  get oldest() {
+    return this.#stored[0];
+  }
+
+  /** Whether a record may have no row only because it is on an older page. */
+  isOnOlderPage({ started_at }) {
+    return this.hasOlder && started_at <= this.oldest?.started_at;
   }
 
   /** Starts afresh. The old rows stay until the new ones are all here. */
@@ -81,6 +105,11 @@ export class Traffic {
     return true;
   }
 
+  get #stored() {
+    const stored = [...this.rows.values()].filter((row) => row.number);
+    return stored.sort((a, b) => a.started_at - b.started_at || a.number - b.number);
+  }
+
   #update(facts) {
     Object.assign(this, facts);
     this.#onChange();
@@ -88,6 +117,12 @@ export class Traffic {
 
   #put(row) {
     this.rows.set(row.id, row);
+    const pageSize = this.source.max_records;
+    if (this.isInFile && this.rows.size > pageSize + SPARE_ROWS) {
+      const surplus = this.#stored.slice(0, -pageSize);
+      for (const { id } of surplus) this.rows.delete(id);
+      this.hasOlder ||= surplus.length > 0;
+    }
     this.#update({ version: this.version + 1 });
   }
 
@@ -110,6 +145,7 @@ export class Traffic {
       } catch (problem) {
         if (signal.aborted) return;
         if (this.#dropFilter(problem)) continue;
+        if (problem.param === "before") return this.load(this.asked); // The record that this page ends at has gone.
         if (FINAL_STATUSES.includes(problem.status)) {
           this.suspend();
           return this.#update({ state: "refused", problem, rows: new Map(), generation: this.generation + 1 });
@@ -135,11 +171,35 @@ export class Traffic {
         this.#removeAged();
         // A failure here is the stream's too, and the stream reports it.
         const patience = AbortSignal.any([signal, AbortSignal.timeout(SLOW_ANSWER_MS)]);
-        const stats = await getJson("stats", [], patience).catch(() => null);
-        if (stats?.recorder && !this.isElsewhere(stats.recorder.instance)) this.#update({ stats });
+        // Stats of a whole database take too long to be asked for again and again.
+        const newest = this.isInFile ? [["limit", this.source.max_records]] : [];
+        const stats = await getJson("stats", newest, patience).catch(() => null);
+        if (stats?.recorder && !this.isElsewhere(stats.recorder.instance)) this.#takeStats(stats);
+        if (!this.#isOlderKnown) await this.#lookForOlder(signal);
+        if (this.isInFile) this.#modelsInFile ??= this.#loadModels();
       }
       await sleep(POLL_MS, signal);
     }
+  }
+
+  #takeStats(stats) {
+    const known = this.isInFile ? this.models : [];
+    this.#update({ stats, models: [...new Set([...known, ...stats.models.map(({ model }) => model)])] });
+  }
+
+  async #loadModels() {
+    const stats = await getJson("stats", []).catch(() => null);
+    if (stats?.recorder) this.#takeStats(stats);
+    else this.#modelsInFile = null;
+  }
+
+  /** A full page may be the last one, so the feed is asked. The button that pages does not wait for its answer. */
+  async #lookForOlder(signal) {
+    const asked = [...withoutPage(this.filters), ["before", this.oldest?.id], ["limit", 1], ["summary", "true"]];
+    const older = this.hasOlder && this.oldest ? await getJson("", asked, signal).catch(() => null) : [];
+    if (signal.aborted || !older) return;
+    this.#isOlderKnown = true;
+    this.#update({ hasOlder: older.length > 0, version: this.version + 1 });
   }
 
   /** The feed works out an age once, when it is asked. */
@@ -189,6 +249,8 @@ export class Traffic {
       const { rows, rejections, isRestart } = this.#loading;
       const lost = [...this.rows.values()].filter((row) => row.number && !rows.has(row.id));
       if (isRestart) this.#onLoss({ rows: lost, isRestart });
+      this.hasOlder = Boolean(source.database) && rows.size >= source.max_records;
+      this.#isOlderKnown = !this.hasOlder;
       Object.assign(this, { rows, rejections, isLoaded: true, generation: this.generation + (isRestart ? 0 : 1) });
     }
     this.#update({ source, state: "live", problem: null, isDegraded: degraded === true, version: this.version + 1 });
@@ -196,8 +258,8 @@ export class Traffic {
 
   #keepOnly({ numbers, ids }) {
     const held = new Set(ids);
-    for (const [first, last] of numbers ?? []) for (let number = first; number <= last; number += 1) held.add(number);
-    const isHeld = ({ id, number }) => (number ? numbers === null || held.has(number) : held.has(id));
+    const isInRange = (number) => numbers.some(([first, last]) => first <= number && number <= last);
+    const isHeld = ({ id, number }) => (number ? numbers === null || isInRange(number) : held.has(id));
     const gone = [...this.rows.values()].filter((row) => !isHeld(row));
     // One with no number may only have ended outside the filters.
     this.#onLoss({ rows: gone.filter((row) => row.number) });

@@ -1,9 +1,11 @@
 // The search box and the menus, as the feed's filters: a list of [name, value] pairs.
 
+import { pageOf } from "../address.js";
 import { byId, h, setText } from "../common/dom.js";
+import { TimeRange } from "./time-range.js";
 
 const TYPING_MS = 250;
-const NAME = String.raw`model|api|state|direction|status|since|id|instance|correlation_id|trace_id|run_id|conversation|q|annotation\.[^\s:]+`;
+const NAME = String.raw`model|api|state|direction|status|since|until|id|instance|correlation_id|trace_id|run_id|conversation|q|annotation\.[^\s:]+`;
 const TERM = new RegExp(String.raw`(?:^|\s)(${NAME}):("(?:[^"\\]|\\.)*"|\S+)`, "gi");
 const UNFINISHED = new RegExp(String.raw`(?:^|\s)(${NAME}):("(?:[^"\\]|\\.)*)?$`, "i");
 const LOWER_CASE_VALUES = ["api", "state", "direction"];
@@ -11,8 +13,11 @@ const IS_FILTER = new RegExp(`^(?:${NAME})$`);
 
 export class FilterBar {
   #search = byId("search");
-  #menus = [...byId("filters").querySelectorAll("select")];
+  #menus = [...byId("filters").querySelectorAll("select[name]")];
   #models = "[]";
+  #range;
+  /** The filter `before`, which goes when the others change. */
+  #page = { filters: [], isFor: "" };
 
   /** `onChange(run)` gets the same `run` for all that is typed until the user presses Enter or leaves the box. */
   constructor(onChange) {
@@ -31,6 +36,7 @@ export class FilterBar {
       run = Math.random();
     });
     for (const menu of this.#menus) menu.addEventListener("change", () => onChange());
+    this.#range = new TimeRange(() => onChange());
   }
 
   /** `rejections` are the feed's reasons for refusing filters. */
@@ -45,12 +51,13 @@ export class FilterBar {
   }
 
   get filters() {
-    const chosen = this.#menus.map((menu) => [menu.name, menu.value]);
-    return [...chosen, ...readSearch(this.#search.value)].filter(([, value]) => value);
+    const chosen = this.#chosen;
+    if (JSON.stringify(chosen) !== this.#page.isFor) this.#page.filters = [];
+    return [...chosen, ...this.#page.filters];
   }
 
   set filters(filters) {
-    const rest = filters.filter(([name, value]) => value && IS_FILTER.test(name));
+    const rest = this.#range.take(filters.filter(([name, value]) => value && IS_FILTER.test(name)));
     for (const menu of this.#menus) {
       const index = rest.findIndex(([name]) => name === menu.name);
       const value = rest[index]?.[1] ?? "";
@@ -60,11 +67,18 @@ export class FilterBar {
       else if (value) rest.splice(index, 1);
     }
     this.#search.value = writeSearch(rest);
+    const page = pageOf(filters);
+    this.#page = { filters: page ? [["before", page]] : [], isFor: JSON.stringify(this.#chosen) };
   }
 
   offerModels(models) {
     const menu = this.#menus[0];
     this.#fillModels([...models, menu.value]);
+  }
+
+  get #chosen() {
+    const menus = this.#menus.map((menu) => [menu.name, menu.value]);
+    return [...menus, ...this.#range.filters, ...readSearch(this.#search.value)].filter(([, value]) => value);
   }
 
   #fillModels(models) {

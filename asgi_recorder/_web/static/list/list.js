@@ -61,6 +61,10 @@ export class List {
     this.#longestMs = durations[Math.floor(durations.length * 0.98)] ?? 1;
   }
 
+  scrollToTop() {
+    this.#box.scrollTop = 0;
+  }
+
   select(id) {
     this.#selected = id;
     const top = this.#indexOf(id) * ROW_HEIGHT;
@@ -135,7 +139,8 @@ export class List {
   /** Unknown values go last either way. */
   #compare(a, b) {
     const [x, y] = [a, b].map((row) => asNumber(DERIVED[this.#sort.key]?.(row) ?? row[this.#sort.key]));
-    return (x === null) - (y === null) || this.#sort.sign * (x - y) || b.started_at - a.started_at;
+    const newerFirst = b.started_at - a.started_at || (b.number ?? 0) - (a.number ?? 0);
+    return (x === null) - (y === null) || this.#sort.sign * (x - y) || newerFirst;
   }
 
   #sortBy(key) {

@@ -37,7 +37,8 @@ export class Listed {
     if (!what || isDismissed) return "";
     if (!isRestart) return `Lost during the pause, by eviction or deletion: ${what}.`;
     const isShared = this.#traffic.source.scope === "shared";
-    return `${isShared ? "Redis was emptied" : "The service restarted, or another worker answered"}. Lost: ${what}.`;
+    const emptied = this.#traffic.isInFile ? "The database was replaced" : "Redis was emptied";
+    return `${isShared ? emptied : "The service restarted, or another worker answered"}. Lost: ${what}.`;
   }
 
   dismissLoss() {

@@ -1,5 +1,6 @@
 // What the page says about itself: the connection, whose records these are, and what was lost.
 
+import { withoutPage } from "../address.js";
 import { explain } from "../common/api.js";
 import { byId, fill, h, setText } from "../common/dom.js";
 import * as format from "../common/format.js";
@@ -28,12 +29,14 @@ export function showStatus(traffic, source, listed) {
   showRecorder(traffic);
 }
 
-export function showTotals({ filters, isLoaded }, rows, noun) {
+export function showTotals({ filters, isLoaded, hasOlder }, rows, noun) {
   if (!isLoaded && !rows.length) return setText(byId("totals"), "");
   const total = totalOf(rows);
   const { input, output } = total.tokens;
+  const chosen = withoutPage(filters);
+  const isOnePage = hasOlder || chosen.length < filters.length;
   const parts = [
-    format.plural(rows.length, filters.length ? `matching ${noun}` : noun),
+    format.plural(rows.length, chosen.length ? `matching ${noun}` : noun) + (isOnePage ? " on this page" : ""),
     input && `${format.shortCount(input)} tokens in`,
     cachedText(total),
     output && `${format.shortCount(output)} tokens out`,
@@ -43,34 +46,47 @@ export function showTotals({ filters, isLoaded }, rows, noun) {
 }
 
 /** An empty list means that there is nothing only while the feed and the store both answer. */
-function showEmpty({ state, isDegraded }, { isLoaded, filters }, isEmpty) {
+function showEmpty({ state, isDegraded, source }, { isLoaded, filters }, isEmpty) {
   if (state === "live" && !isLoaded) return;
-  const reason = isDegraded ? "unreachable" : filters.length ? "no-match" : "empty";
-  for (const id of ["unreachable", "no-match", "empty"]) byId(id).hidden = !(isEmpty && state === "live" && id === reason);
+  const reason = isDegraded ? "unreachable" : filters.length ? "no-match" : source?.database?.read_only ? "empty-file" : "empty";
+  for (const id of ["unreachable", "no-match", "empty-file", "empty"]) byId(id).hidden = !(isEmpty && state === "live" && id === reason);
 }
 
-function notices({ state, problem, isDegraded, hasOtherWorkers }, source) {
+function notices({ state, problem, isDegraded, hasOtherWorkers, isInFile, stats }, source) {
+  const cause = stats?.recorder.database?.problem;
+  const outage = isInFile ? `The database cannot be used${cause ? `: ${cause}` : ""}` : "Redis is unreachable";
   return [
     state === "live" && source.problem && `${explain(source.problem)} Trying again.`,
     state === "reconnecting" && `${explain(problem)} Trying again.`,
     state === "refused" &&
       (problem.status === 401 ? "The feed needs its token. Reload the page to be asked again." : problem.message),
-    isDegraded && "Redis is unreachable. Records may be missing from the list until it is back.",
-    hasOtherWorkers && "Several workers answer at this address, each with its own records. Set redis_url to see them all.",
+    isDegraded && `${outage}. Records may be missing from the list until it is back.`,
+    source.isIndexing && "The database is still being indexed. Until then, a conversation may be listed in parts.",
+    hasOtherWorkers && "Several workers answer at this address, each with its own records. Set database or redis_url to see them all.",
   ];
 }
 
-function showRecorder({ source, stats, missed, isDegraded }) {
+const memoryLevels = ({ records, max_records, bytes, max_bytes }) => [
+  `${format.count(records)} of ${format.count(max_records)} stored`,
+  `${format.bytes(bytes)} of ${format.bytes(max_bytes)}`,
+];
+
+const fileLevels = ({ records, database: { bytes, max_bytes } }) => [
+  `${format.count(records)} stored`,
+  max_bytes && `${format.bytes(bytes)} of ${format.bytes(max_bytes)} on disk`,
+];
+
+function showRecorder({ source, stats, missed, isDegraded, isInFile }) {
   const whose = source?.scope === "shared" ? "Finished records of all workers; in-flight rows of one" : "One process’s view";
-  setText(byId("scope"), source ? `${whose}: ${source.instance}` : "");
+  setText(byId("scope"), source?.database?.read_only ? "Read-only" : source ? `${whose}: ${source.instance}` : "");
+  byId("delete").hidden = Boolean(source?.database?.read_only);
   if (!stats) return setText(byId("memory"), "");
 
   const { recorder } = stats;
   const lost = Object.entries(recorder.dropped ?? {}).filter(([, count]) => count);
   const causes = lost.map(([cause, count]) => `${cause} ${format.count(count)}`).join(", ");
   const memory = [
-    !isDegraded && `${format.count(recorder.records)} of ${format.count(recorder.max_records)} stored`,
-    !isDegraded && `${format.bytes(recorder.bytes)} of ${format.bytes(recorder.max_bytes)}`,
+    ...(isDegraded ? [] : isInFile ? fileLevels(recorder) : memoryLevels(recorder)),
     recorder.evicted && `${format.count(recorder.evicted)} evicted`,
     missed && `${format.count(missed)} gone before this page read them`,
     lost.length && `${format.count(lost.reduce((sum, [, count]) => sum + count, 0))} dropped (${causes})`,

@@ -1,0 +1,66 @@
+// The menu of times, as the filters `since` and `until`: an age, or two moments from a dialog.
+
+import { ask, byId } from "../common/dom.js";
+import * as format from "../common/format.js";
+
+const ENDS = ["since", "until"];
+const MOMENT = /^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$/;
+
+export class TimeRange {
+  filters = [];
+  #menu = byId("range");
+  #chosen = byId("range-chosen");
+  #ages = [...this.#menu.options].map((option) => option.value).filter((value) => /^\d/.test(value));
+
+  constructor(onChange) {
+    this.#menu.addEventListener("change", async () => {
+      const { value } = this.#menu;
+      if (value !== "chosen") this.take(value === "choose" ? await this.#ask() : [["since", value]]);
+      onChange();
+    });
+    byId("range-dialog").addEventListener("input", checkOrder);
+    byId("range-form").addEventListener("submit", (event) => {
+      event.preventDefault();
+      byId("range-dialog").close("apply");
+    });
+    this.take([]);
+  }
+
+  /** Takes the filters that the menu can show, and returns the others. */
+  take(filters) {
+    const ends = filters.filter(([name, value]) => ENDS.includes(name) && value);
+    const { since, until } = Object.fromEntries(ends);
+    const isAge = ends.length === 1 && this.#ages.includes(since);
+    const isChosen = ends.length > 0 && ends.every(([, value]) => MOMENT.test(value) && Date.parse(value));
+    this.filters = isAge || isChosen ? ends : [];
+    if (isChosen) {
+      this.#chosen.textContent = format.span(Date.parse(since) / 1000, Date.parse(until) / 1000);
+      this.#menu.append(this.#chosen);
+    } else {
+      this.#chosen.remove();
+    }
+    this.#menu.value = isChosen ? "chosen" : isAge ? since : "";
+    this.#menu.title = isChosen ? this.#chosen.textContent : "";
+    return filters.filter((filter) => !this.filters.includes(filter));
+  }
+
+  /** The dialog is in the browser's time zone, and the filters are in UTC. */
+  async #ask() {
+    const known = Object.fromEntries(this.filters);
+    for (const name of ENDS) byId(`range-${name}`).value = MOMENT.test(known[name]) ? asLocal(known[name]) : "";
+    checkOrder();
+    if ((await ask(byId("range-dialog"))) !== "apply") return this.filters;
+    const given = ENDS.map((name) => [name, byId(`range-${name}`).value]).filter(([, value]) => value);
+    return given.map(([name, value]) => [name, new Date(value).toISOString().replace(".000", "")]);
+  }
+}
+
+function checkOrder() {
+  const [since, until] = ENDS.map((name) => byId(`range-${name}`));
+  until.setCustomValidity(since.value && until.value && until.value <= since.value ? "The end must be after the start." : "");
+}
+
+function asLocal(moment) {
+  const date = new Date(moment);
+  return new Date(date - date.getTimezoneOffset() * 60_000).toISOString().slice(0, 16);
+}
