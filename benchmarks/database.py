@@ -1,7 +1,9 @@
 """A database of 100,000 records and one of ten times that: how long reads take, and what writing costs a host."""
 
+import contextlib
 import gc
 import random
+import sqlite3
 import statistics
 import tempfile
 import time
@@ -20,6 +22,7 @@ from tests.support.asgi import call, chat_reply, get, host, question
 from tests.support.runs import START
 
 SIZES = (100_000, 1_000_000)
+LOADED = 5000
 TRIES = 3
 WORDS = ["the", "of", "and", "model", "request", "answer", "because", "capital", "France", "naïve", '"quoted"', "\n"]
 
@@ -33,7 +36,7 @@ def reads(count):
         "one record (50 ms)": f"/r-{count // 3}",
         "a status that none has": "?status=418",
         "stats (1 s for each 100,000)": "/stats",
-        "search, a word that one has (2 s for each 100,000)": f"?q=ticket{count // 7}x",
+        "search, a word that one in 5,000 has (2 s for each 100,000)": "?q=ticket77x",
         "search, common words in an order that none has": "?q=question+number+answer",
     }
 
@@ -47,7 +50,7 @@ async def records(count):
     bodies = [(question(f"Question number @: {text}"), chat_reply(text)) for text in texts]
 
     def make(number):
-        own = {"id": f"r-{number}", "model": f"model-{number % 5}", "started_at": START + number / 10}
+        own = {"id": f"r-{number}", "model": f"model-{number % 5}", "started_at": START + number}
         own |= {name: round(rng.uniform(1, 5000), 3) for name in ("duration_ms", "ttft_ms", "tokens_per_second")}
         request, response = rng.choice(bodies)
         stored = Stored(fields | own, request.replace(b"@", b"ticket%dx" % number), response)
@@ -57,10 +60,25 @@ async def records(count):
     return map(make, range(count))
 
 
+def multiply(path, count):
+    """Copies the records under new ids and times, which is several times quicker than to load more."""
+    id, started_at = "'r-' || (seq - 1 + :shift)", f"{START} + seq - 1 + :shift"
+    changes = {"seq": "seq + :shift", "id": id, "started_at": started_at}
+    changes["fields"] = f"json_set(fields, '$.id', {id}, '$.started_at', {started_at})"
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+        db.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -30000")
+        for table in ("records", "contents"):
+            columns = ", ".join(changes.get(name, name) for _, name, *_ in db.execute(f"PRAGMA table_info({table})"))
+            for shift in range(LOADED, count, LOADED):
+                db.execute(f"INSERT INTO {table} SELECT {columns} FROM {table} WHERE seq <= {LOADED}", {"shift": shift})
+        db.execute("UPDATE store SET last_seq = ?1, records = ?1", [count])
+
+
 async def reading(folder, count):
-    path, started = Path(folder, f"{count}.db"), time.perf_counter()
-    load(str(path), await records(count))
-    print(f"\n{count:,} records: {path.stat().st_size / 1e6:,.0f} MB, loaded in {time.perf_counter() - started:.0f} s.")
+    path = Path(folder, f"{count}.db")
+    load(str(path), await records(LOADED))
+    multiply(path, count)
+    print(f"\n{count:,} records: {path.stat().st_size / 1e6:,.0f} MB.")
     anyio.current_time()  # as the middleware does at start-up, which there is none of here
     recorder = Recorder(token="t", allow_local=True, database=path, database_max_bytes=2**40)
     app, process = RecorderMiddleware(host(), recorder=recorder), psutil.Process()

@@ -30,7 +30,8 @@ class DatabaseFile:
         self._idle: list[Connection] = []
         self._identity: Hashable = None
         """Of the file that the idle connections have open."""
-        self._damaged: Hashable = object()
+        self._damaged: Hashable = None
+        """The file's stamp when it was found damaged. It is not used again until that changes."""
         weakref.finalize(self, _close_all, self._idle).atexit = False
         with _forks.changed:
             _forks.files.add(self)
@@ -38,10 +39,9 @@ class DatabaseFile:
     @contextlib.contextmanager
     def connection(self) -> Iterator[Connection]:
         """For one thread, and for a second at most. All that can go wrong is raised as `Unavailable`."""
-        identity: Hashable = None
         try:
             identity = self._identify()
-            if identity == self._damaged:
+            if self._damaged and self._damaged == self._stamp():
                 raise Unavailable(DAMAGED)
             with _forks.held_back() as in_use:
                 db = self._take(identity) or self._connect()
@@ -55,11 +55,13 @@ class DatabaseFile:
         except (sqlite3.Error, OSError, json.JSONDecodeError, Unavailable) as error:
             problem = error if isinstance(error, Unavailable) else Unavailable.because_of(error)
             if str(problem) == DAMAGED:
-                self._damaged = identity
+                self.close()
+                self._damaged = self._stamp()
             raise problem from None
 
     def close(self) -> None:
-        """Of the connections that are not in use. The last one of all removes the files beside the database."""
+        """Those in use are closed when they come back. The last connection of all removes the files beside it."""
+        self._identity = None
         with _forks.held_back():
             self.close_idle()
 
@@ -91,15 +93,28 @@ class DatabaseFile:
     def _identify(self) -> Hashable:
         """Changes when the file is replaced, or when a read-only one must be opened in another way."""
         if not self.is_read_only and not os.path.exists(self.path):
-            os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
-            with contextlib.suppress(FileExistsError):
-                os.close(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            self._make_empty()
         status = os.stat(self.path)
         if not stat.S_ISREG(status.st_mode):
             raise Unavailable("it is not a file")
         if not self.is_read_only:
             return status.st_dev, status.st_ino
         return status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size, self._read_only_mode()
+
+    def _make_empty(self) -> None:
+        os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
+        # Of a database that was removed or moved away. Other workers may still have them open.
+        left_behind = [path for path in (f"{self.path}-wal", f"{self.path}-shm") if os.path.exists(path)]
+        with contextlib.suppress(FileExistsError, FileNotFoundError):
+            os.close(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            for path in left_behind:
+                os.unlink(path)
+
+    def _stamp(self) -> Hashable:
+        with contextlib.suppress(OSError):
+            status = os.stat(self.path)
+            return status.st_ino, status.st_mtime_ns, status.st_size
+        return None
 
     def _read_only_mode(self) -> str:
         """With a plain `mode=ro`, SQLite would make a log and its index, and leave them."""
@@ -146,8 +161,9 @@ class DatabaseFile:
             if application == schema.APPLICATION_ID:
                 _check_version(db)
                 return False
-            has_header_only = os.path.getsize(self.path) in (0, schema.PAGE_BYTES)
-            if has_header_only and not (application or changes or self.log_bytes or self.is_read_only):
+            size = os.path.getsize(self.path)
+            has_header_only = size == schema.PAGE_BYTES and not (application or changes or self.log_bytes)
+            if (has_header_only or not size) and not self.is_read_only:
                 return True
         with contextlib.closing(self._open(_UNTOUCHED)) as db:  # another worker may have just made the tables
             db.execute("PRAGMA writable_schema = ON")

@@ -5,6 +5,7 @@ from time import monotonic
 
 from asgi_recorder._live.hub import Hub
 from asgi_recorder._runtime.log import Faults, logger
+from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.problems import Unavailable
 
 NAME = "database"
@@ -15,8 +16,9 @@ _REPEAT_SECONDS = 60.0
 
 
 class Health:
-    def __init__(self, path: str, hub: Hub, faults: Faults) -> None:
-        self._path, self._hub, self._faults = path, hub, faults
+    def __init__(self, file: DatabaseFile, hub: Hub, faults: Faults) -> None:
+        self._path, self._hub, self._faults = file.path, hub, faults
+        self._is_written = not file.is_read_only
         self._problems: dict[str, str] = {}
         """By "reading" and "writing"."""
         self._logged_at: dict[str, float] = {}
@@ -37,12 +39,9 @@ class Health:
         self._problems[activity] = cause
         if is_new and monotonic() - self._logged_at.get(cause, -math.inf) > _REPEAT_SECONDS:
             self._logged_at[cause], self._owes_good_news = monotonic(), True
-            logger.error(
-                "asgi-recorder: the database %s cannot be used: %s. %s, and the service's traffic is not affected.",
-                self._path,
-                cause,
-                "Records wait while there is room" if problem.is_busy else "New records are dropped and counted",
-            )
+            effect = "Records wait while there is room" if problem.is_busy else "New records are dropped and counted"
+            ending = f" {effect}, and the service's traffic is not affected." if self._is_written else ""
+            logger.error("asgi-recorder: the database %s cannot be used: %s.%s", self._path, cause, ending)
         if is_new:
             self._hub.publish()
 

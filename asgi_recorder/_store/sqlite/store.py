@@ -4,6 +4,7 @@ A record waits in memory until the queue's thread has written it, which gives it
 subscribers, one more thread looks at the file ten times a second for what other workers have done.
 """
 
+import contextlib
 import itertools
 import math
 import secrets
@@ -42,14 +43,13 @@ from asgi_recorder._store.sqlite.reading import (
 from asgi_recorder._store.sqlite.scan import FIRST, WINDOW_RECORDS, Scan
 from asgi_recorder._store.sqlite.selection import FileSelection
 from asgi_recorder._store.sqlite.stats import FileStats
-from asgi_recorder._store.sqlite.upkeep import ClosingQueue, Upkeep
+from asgi_recorder._store.sqlite.upkeep import PATIENCE_SECONDS, RETRY_SECONDS, ClosingQueue, Upkeep
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 _TIDY_SECONDS = 0.5
 _OWN_WRITES_SECONDS = 0.25
-_BUSY_TRIES = 4
 
 
 class SqliteStore(RecordStore):
@@ -64,6 +64,7 @@ class SqliteStore(RecordStore):
         self.default_limit, self.is_read_only = settings.max_records, is_read_only
         self.file = DatabaseFile(settings.database or "", is_read_only)
         self.queue = ClosingQueue(NAME, self._write, faults, settings.max_bytes)
+        self.queue.has_subscribers = lambda: bool(hub.wakers)
         self.state = State(secrets.token_hex(6), 1, 0, 0, 0, 0, 0, 0)
         self._start()
         renew_after_fork(self._start)
@@ -76,7 +77,7 @@ class SqliteStore(RecordStore):
 
     def _start(self) -> None:
         self._unwritten, self._cache = Unwritten(self._settings), Cache()
-        self._health = Health(self.file.path, self._hub, self._faults)
+        self._health = Health(self.file, self._hub, self._faults)
         self._upkeep = Upkeep(self.file, self._settings, self._unwritten, self._health, self._faults)
         self.queue.close = self.file.close if self.is_read_only else self._upkeep.close
         self._quick = ThreadPoolExecutor(2, "asgi-recorder database reader")
@@ -270,15 +271,16 @@ class SqliteStore(RecordStore):
         self.queue.wait_until_written(deadline - time.monotonic())
 
     def _read(self, function: Callable[[Connection], T], default: T) -> T:
-        for tries_left in reversed(range(_BUSY_TRIES)):
+        patient_until = time.monotonic() + PATIENCE_SECONDS
+        while True:
             try:
                 with self.file.connection() as db:
                     return function(db)
             except Unavailable as problem:
-                if not (problem.is_busy and tries_left) or self.degraded:
+                if not problem.is_busy or self.degraded or time.monotonic() > patient_until:
                     self._health.fail("reading", problem)
-                    break
-        return default
+                    return default
+            time.sleep(RETRY_SECONDS)
 
     def _update_state(self) -> None:
         with self._updating:
@@ -307,7 +309,8 @@ class SqliteStore(RecordStore):
             if self._watcher is None and self._needs_watching:
                 name, arguments = "asgi-recorder database watcher", [weakref.ref(self)]
                 self._watcher = threading.Thread(target=SqliteStore._watch, args=arguments, name=name, daemon=True)
-                self._watcher.start()
+                with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
+                    self._watcher.start()
 
     @staticmethod
     def _watch(reference: "weakref.ref[SqliteStore]") -> None:
@@ -320,8 +323,9 @@ class SqliteStore(RecordStore):
     def _look(self) -> bool:
         """False when there is nothing more to watch for."""
         try:
-            is_due = time.monotonic() - self._tidied_at > _TIDY_SECONDS
-            if is_due and not self.is_read_only and self._upkeep.has_work and not self._upkeep.tidy():
+            has_work = not self.is_read_only and self._upkeep.has_work
+            is_due = has_work and time.monotonic() - self._tidied_at > _TIDY_SECONDS
+            if is_due and not self._upkeep.tidy():
                 self._tidied_at = time.monotonic()
             if is_due or self._hub.wakers:
                 self._update_state()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from sqlite3 import Connection
 
 from asgi_recorder._records.record import Stored
+from asgi_recorder._runtime.backlogs import linger
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.queues import WriteQueue
 from asgi_recorder._settings import Settings
@@ -17,16 +18,19 @@ from asgi_recorder._store.sqlite.problems import Unavailable
 from asgi_recorder._store.sqlite.schema import PAGE_BYTES
 from asgi_recorder._store.sqlite.writing import Limits, Writer, batches
 
-_PATIENCE_SECONDS = 2.0
+PATIENCE_SECONDS = 2.0
 """A lock that is held for less is taken for another worker's turn."""
-_RETRY_SECONDS = 0.02
+RETRY_SECONDS = 0.02
 _TRIM_SECONDS = 0.1
+_PAUSE_SECONDS = 0.1
+_SMALL_BATCH_BYTES = 256 * 1024
 
 
 class ClosingQueue(WriteQueue[Stored]):
     """It is flushed at shutdown, and then has the file put in order."""
 
     close: Callable[[], None]
+    has_subscribers: Callable[[], bool]
 
     def wait_until_written(self, timeout: float) -> bool:
         return super().flush(timeout)
@@ -35,6 +39,13 @@ class ClosingQueue(WriteQueue[Stored]):
         if is_written := self.wait_until_written(timeout):
             self.close()
         return is_written
+
+    def _write_batch(self) -> int:
+        """A transaction costs as much as ten small records, so under steady traffic more of them wait for the next."""
+        size = super()._write_batch()
+        if 0 < size < _SMALL_BATCH_BYTES and not self.has_subscribers():
+            self._write_now.wait(linger(_PAUSE_SECONDS))
+        return size
 
 
 class Upkeep:
@@ -80,23 +91,23 @@ class Upkeep:
         """Raises `Unavailable`."""
         with self._lock:  # so that each is either in the file, or will never be
             self._unwritten.remove(ids)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + PATIENCE_SECONDS
         steps = self._writer.delete(ids)
         while True:
             try:
                 with self._lock:
                     next(steps)
-                deadline = time.monotonic() + _PATIENCE_SECONDS
+                deadline = time.monotonic() + PATIENCE_SECONDS
             except StopIteration:
                 break
             except Unavailable as problem:
                 if not problem.is_busy or time.monotonic() > deadline:
                     raise
                 steps = self._writer.delete(ids)
-            time.sleep(_RETRY_SECONDS / 10)  # or this thread would take the lock again before any other
+            time.sleep(RETRY_SECONDS / 10)  # or this thread would take the lock again before any other
         with contextlib.suppress(Unavailable):
             while not self._wipe() and time.monotonic() < deadline:
-                time.sleep(_RETRY_SECONDS)
+                time.sleep(RETRY_SECONDS)
 
     def change(self, function: Callable[[Connection], object]) -> None:
         """Raises `Unavailable`."""
@@ -127,11 +138,12 @@ class Upkeep:
                 self._add([])
             if self._file.log_bytes:
                 self._writer.wipe()
+        self._may_be_too_large = False
         self._file.close()
         self._health.log_dropped()
 
     def _write_batch(self, batch: list[Stored]) -> None:
-        patient_until = time.monotonic() + _PATIENCE_SECONDS
+        patient_until = time.monotonic() + PATIENCE_SECONDS
         while True:
             try:
                 with self._lock:
@@ -144,7 +156,7 @@ class Upkeep:
                     raise
                 if time.monotonic() > patient_until:
                     self._health.fail("writing", problem)
-            time.sleep(_RETRY_SECONDS)
+            time.sleep(RETRY_SECONDS)
 
     def _add(self, records: list[Stored]) -> None:
         dropped = self.dropped_but_not_in_file

@@ -4,8 +4,10 @@ sqlite3 lets go of the GIL for each statement, in `executemany` too, and a busy 
 batch takes few statements, each with many rows.
 """
 
+import contextlib
 import itertools
 import math
+import sqlite3
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -30,11 +32,14 @@ _CONTENT_COLUMNS = (
     "seq, padding, request_bytes, response_bytes, "
     "fields, config, preview, annotations, error, request, request_pieces, response, response_pieces"
 )
-_MAX_PARAMETERS = 999
+_MANY_ROWS, _FEW_ROWS = 256, 48
+"""In one statement. SQLite keeps each size compiled, so there are few large ones."""
 _MAX_LOG_BYTES = 16 * 2**20
 _LOG_INDEX_BYTES = 32 * 1024
 """The `-shm` file takes this for each 4,096 pages of the log."""
 _MAX_REMOVED_AT_ONCE = 500
+_LEAST_RECORD_BYTES = 2 * PAGE_BYTES
+_SLOW_CHECKPOINT_SECONDS = 0.2
 _MAX_SPARE_BYTES = 2**20
 _LOAD_BATCH_BYTES = 4 * 2**20
 
@@ -67,6 +72,7 @@ class Writer:
 
     def __init__(self, file: DatabaseFile, limits: Limits) -> None:
         self._file, self.limits = file, limits
+        self._next_try_at = -math.inf
         self.has_removed_text = file.log_bytes > 0
         """Whether the files may still have some, until `wipe`. A writer that was killed may have left it."""
 
@@ -91,13 +97,14 @@ class Writer:
                 if self.limits.max_per_model:
                     self._keep_newest_of(db, {stored.model for stored in records})
                 used, pages = _pages(db)
-                room_to_make = sum(stored.size for stored in records)
+                room_to_make = 2 * sum(stored.size for stored in records)  # any more is left to `trim`
                 while used > self.limits.pages and room_to_make > 0 and (freed := self._evict_for_room(db, used)):
                     room_to_make -= freed
                     used, pages = _pages(db)
-            if pages > self.limits.pages:
-                self._shrink(db, spare_bytes=0)
-            self._limit_log(db)
+            with contextlib.suppress(sqlite3.OperationalError):  # the records are written, whatever happens here
+                if pages > self.limits.pages:
+                    self._shrink(db, spare_bytes=0)
+                self._limit_log(db)
         return len(prepared)
 
     def change(self, function: Callable[[Connection], object]) -> None:
@@ -176,9 +183,10 @@ class Writer:
         """As many as make up these bytes, were nothing in them shared. Returns how many of `seqs` that is."""
         if not seqs:
             return 0
+        seqs = seqs[: 1 + int(min(most_bytes / _LEAST_RECORD_BYTES, len(seqs)))]
         found = db.execute(
             f"""SELECT json_group_array(ifnull((
-                SELECT request_bytes + ifnull(response_bytes, 0) + {2 * PAGE_BYTES} FROM contents WHERE seq = value
+                SELECT request_bytes + ifnull(response_bytes, 0) + {_LEAST_RECORD_BYTES} FROM contents WHERE seq = value
             ), 0)) FROM json_each(?)""",
             [as_list(seqs)],
         )
@@ -198,8 +206,11 @@ class Writer:
             self._limit_log(db)
 
     def _limit_log(self, db: Connection) -> None:
-        if self._file.log_bytes > self.limits.log_bytes // 4:
-            self._empty_log(db)
+        """While another program keeps a read open, each try holds up all writers, so there is one a second."""
+        if self._file.log_bytes > self.limits.log_bytes // 4 and (started := time.monotonic()) > self._next_try_at:
+            is_empty = self._empty_log(db)
+            if not is_empty and time.monotonic() - started > _SLOW_CHECKPOINT_SECONDS:
+                self._next_try_at = time.monotonic() + 1
 
     def _empty_log(self, db: Connection) -> bool:
         # The first does most of the work, and keeps no other writer waiting.
@@ -238,10 +249,12 @@ def insert_rows(db: Connection, into: str, rows: Sequence[Sequence[Any]]) -> Non
     """`into` is a table with its columns."""
     if not rows:
         return
-    marks, at_once = f"({','.join('?' * len(rows[0]))})", min(_MAX_PARAMETERS // len(rows[0]), 48)
-    for start in range(0, len(rows), at_once):
-        some = rows[start : start + at_once]
+    marks, start = f"({','.join('?' * len(rows[0]))})", 0
+    most = db.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // len(rows[0])
+    while start < len(rows):
+        some = rows[start : start + min(_MANY_ROWS if len(rows) - start >= _MANY_ROWS else _FEW_ROWS, most)]
         db.execute(f"INSERT INTO {into} VALUES {','.join([marks] * len(some))}", [*itertools.chain(*some)])
+        start += len(some)
 
 
 def field_columns(fields: dict[str, Any]) -> tuple[Any, ...]:

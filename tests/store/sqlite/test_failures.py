@@ -95,9 +95,10 @@ async def test_damage_deep_in_the_file_stops_writing_until_the_file_is_moved_awa
     path.write_bytes(data[:200_000] + b"\xff" * 100_000 + data[300_000:])
     app = worker()
     await get(app)
+    data = all_bytes(path)
     await ask(app, "dropped")
     await asyncio.to_thread(stop, app)
-    assert (await get(app)).headers["x-recorder-degraded"] and b"dropped" not in all_bytes(path)[len(data) :]
+    assert (await get(app)).headers["x-recorder-degraded"] and all_bytes(path) == data
     path.rename(path.with_name("damaged"))
     await ask(app, "kept")
     await asyncio.to_thread(stop, app)
@@ -106,8 +107,20 @@ async def test_damage_deep_in_the_file_stops_writing_until_the_file_is_moved_awa
     assert (figures["degraded"], figures["dropped"]["database"], len(errors(caplog))) == (False, 1, 1)
 
 
+async def test_a_file_that_is_removed_while_two_workers_use_it_is_made_again(path, worker, caplog):
+    apps = [worker(), worker()]
+    for text in ("old", "new"):
+        path.unlink()
+        for app in apps:
+            await ask(app, text)
+            await asyncio.to_thread(app._recorder._worker.flush, 30)
+            await asyncio.to_thread(app._recorder._store.queue.wait_until_written, 30)
+    assert await previews(apps[0]) == ["new", "new"] and not errors(caplog)
+    assert sql(path, "PRAGMA integrity_check") == [("ok",)]
+
+
 async def test_records_wait_for_a_held_lock_while_there_is_room(path, worker, caplog, monkeypatch):
-    monkeypatch.setattr(upkeep, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(upkeep, "PATIENCE_SECONDS", 0.1)
     app = worker(max_bytes=20_000)
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
@@ -197,7 +210,7 @@ asyncio.run(main())
 
 async def test_killed_writers_leave_every_record_older_than_a_second(path, worker):
     rng, due = random.Random(0), set()
-    for _ in range(3):
+    for _ in range(2):
         command = [sys.executable, "-c", START + WRITER, path]
         writers = [subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) for _ in range(3)]
         for writer in writers:

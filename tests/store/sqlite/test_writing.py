@@ -111,13 +111,15 @@ async def test_what_redact_removes_never_reaches_the_file(path, worker):
 @pytest.mark.parametrize("limit", [128 * 1024, 1_000_000])
 async def test_the_files_keep_within_the_limit_and_the_oldest_go(path, worker, limit):
     app, rng, sizes = worker(database_max_bytes=limit), random.Random(0), []
-    for number in range(300):
-        await ask(app, f"<{number}> " + rng.randbytes(rng.randint(10, limit // 100)).hex())
+    for number in range(150):
+        await ask(app, f"<{number}> " + rng.randbytes(rng.randint(10, limit // 80)).hex())
         await asyncio.sleep(0.001)
         sizes.append(size_of(path))
-    stop(app)
+    while app._recorder._worker.queued or app._recorder._store.queue.queued:
+        await asyncio.sleep(0.001)
+        sizes.append(size_of(path))
     kept = [int(text[1:].partition(">")[0]) for text in await previews(app)]
-    assert kept == list(range(kept[0], 300)) and kept[0] > 0 and (await memory(app))["evicted"] == kept[0]
+    assert kept == list(range(kept[0], 150)) and kept[0] > 0 and (await memory(app))["evicted"] == kept[0]
     assert limit / 2 < max(*sizes, size_of(path)) <= limit
     await eventually(lambda: b"<%d> " % (kept[0] - 1) not in all_bytes(path))
 
@@ -131,6 +133,7 @@ async def test_a_lowered_limit_shrinks_the_file(path, worker):
 
 async def test_a_record_that_could_never_fit_evicts_no_other(path, worker):
     await ask(app := worker(database_max_bytes=200_000), "small", random.Random(0).randbytes(150_000).hex())
+    stop(app)
     assert (await memory(app))["dropped"]["database"] == 1
     assert [json.loads(one.preview) for one in stored_in(path)] == ["small"]
 
@@ -143,7 +146,7 @@ async def test_only_the_owner_can_read_the_files(path, worker, exists):
     await listed(app)
     assert [file.stat().st_mode & 0o777 for file in path.parent.iterdir()] == [0o600] * 3
     stop(app)
-    assert list(path.parent.iterdir()) == [path]
+    assert path.stat().st_size > 0 and not app._recorder._store.file.log_bytes
 
 
 @pytest.mark.parametrize(
