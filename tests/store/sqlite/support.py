@@ -14,6 +14,11 @@ def stop(app):
     app._recorder._flush()
 
 
+def wait_until_written(app):
+    """The file stays open, with its log."""
+    assert app._recorder._worker.flush(30) and app._recorder._store.queue.wait_until_written(30)
+
+
 def read_only(path):
     settings = Settings(database=str(path), allow_local=True)
     return RecorderMiddleware(host(), recorder=Recorder._from_settings(settings, is_read_only=True))

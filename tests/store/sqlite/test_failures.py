@@ -15,14 +15,24 @@ import pytest
 from asgi_recorder._store.sqlite import upkeep
 from asgi_recorder._store.sqlite.problems import Unavailable
 from asgi_recorder._store.sqlite.writing import load
-from tests.store.sqlite.support import all_bytes, ask, previews, read_only, record, sql, stop, stored_in
+from tests.store.sqlite.support import (
+    all_bytes,
+    ask,
+    previews,
+    read_only,
+    record,
+    sql,
+    stop,
+    stored_in,
+    wait_until_written,
+)
 from tests.support.asgi import FEED, call, get, listed, memory, question
 from tests.support.parts import ROOT
 from tests.support.servers import eventually
 
 START = """
 import asyncio, json, os, sys, time
-from tests.store.sqlite.support import ask, previews, stop
+from tests.store.sqlite.support import ask, previews, stop, wait_until_written
 from tests.support.asgi import memory, recorded
 path = sys.argv[1]
 """
@@ -113,8 +123,7 @@ async def test_a_file_that_is_removed_while_two_workers_use_it_is_made_again(pat
         path.unlink()
         for app in apps:
             await ask(app, text)
-            await asyncio.to_thread(app._recorder._worker.flush, 30)
-            await asyncio.to_thread(app._recorder._store.queue.wait_until_written, 30)
+            wait_until_written(app)
     assert await previews(apps[0]) == ["new", "new"] and not errors(caplog)
     assert sql(path, "PRAGMA integrity_check") == [("ok",)]
 
@@ -144,7 +153,7 @@ async def main():
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, -1))
     for number in range(30):
         await ask(app, os.urandom(4000).hex())
-        await memory(app)
+        wait_until_written(app)
     resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
     await ask(app, "last")
     stop(app)

@@ -12,7 +12,17 @@ import trio
 from asgi_recorder import Recorder
 from asgi_recorder._store.sqlite import selection, stats, store
 from asgi_recorder._store.sqlite.writing import load
-from tests.store.sqlite.support import all_bytes, ask, previews, read_only, record, sql, stop, stored_in
+from tests.store.sqlite.support import (
+    all_bytes,
+    ask,
+    previews,
+    read_only,
+    record,
+    sql,
+    stop,
+    stored_in,
+    wait_until_written,
+)
 from tests.support.asgi import FEED, call, chat_stream, get, host, listed, memory, recorded, subscribe
 from tests.support.servers import eventually
 
@@ -199,14 +209,14 @@ async def test_reading_alone_changes_no_file_and_follows_a_writer(path, worker):
     assert (await memory(reader))["database"]["read_only"]
     assert all_bytes(path) == before and list(path.parent.iterdir()) == [path]
     await ask(writer := worker(), "b")
-    await listed(writer)
+    wait_until_written(writer)
     assert await previews(reader) == ["", "b"]
     stop(reader)
 
 
 async def test_a_copy_with_a_log_and_no_index_is_read_whole(path, worker, tmp_path):
     await ask(app := worker(), "a")
-    await listed(app)
+    wait_until_written(app)
     (copy := tmp_path / "copy").mkdir()
     assert await (await asyncio.create_subprocess_exec("cp", path, f"{path}-wal", copy)).wait() == 0
     before = all_bytes(copy / path.name)

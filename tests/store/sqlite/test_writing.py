@@ -12,7 +12,17 @@ from asgi_recorder._records.record import Stored
 from asgi_recorder._store.sqlite import pieces
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.writing import Limits, Writer, load
-from tests.store.sqlite.support import all_bytes, ask, previews, record, size_of, sql, stop, stored_in
+from tests.store.sqlite.support import (
+    all_bytes,
+    ask,
+    previews,
+    record,
+    size_of,
+    sql,
+    stop,
+    stored_in,
+    wait_until_written,
+)
 from tests.support.asgi import FEED, call, listed, memory, question
 from tests.support.runs import agent_run, as_records, interleaved, play, provider
 from tests.support.servers import eventually
@@ -84,6 +94,7 @@ def test_no_copy_of_deleted_text_stays_when_sqlite_moves_rows(path):
 async def test_deleted_text_has_gone_when_the_reply_comes_though_its_history_stays(path, worker):
     app, other, history = worker(), worker(), "the same start. " * 2000
     await ask(app, history + "kept", history + "PRIVATE", "short and PRIVATE")
+    wait_until_written(app)
     assert len(await listed(app)) == len(await listed(other)) == 3 and b"PRIVATE" in all_bytes(path)
     assert (await call(other, "DELETE", f"{FEED}?q=private")).headers["x-recorder-count"] == "2"
     assert b"PRIVATE" not in all_bytes(path)
@@ -94,7 +105,7 @@ async def test_text_expires_with_no_traffic_and_after_a_restart(path, worker):
     await ask(app := worker(), "EARLIER")
     stop(app)
     await ask(app := worker(max_age=1), "LATER")
-    assert "LATER" in await previews(app)
+    wait_until_written(app)
     await eventually(lambda: not re.search(b"EARLIER|LATER", all_bytes(path)))
     assert await previews(app) == [] and (await memory(app))["evicted"] == 2
 
@@ -105,6 +116,7 @@ async def test_what_redact_removes_never_reaches_the_file(path, worker):
         return record
 
     await ask(app := worker(redact=redact), "PRIVATE")
+    wait_until_written(app)
     assert await previews(app) == ["removed"] and b"PRIVATE" not in all_bytes(path)
 
 
@@ -143,7 +155,7 @@ async def test_only_the_owner_can_read_the_files(path, worker, exists):
     if exists:
         path.touch(0o644)
     await ask(app := worker(), "a")
-    await listed(app)
+    wait_until_written(app)
     assert [file.stat().st_mode & 0o777 for file in path.parent.iterdir()] == [0o600] * 3
     stop(app)
     assert path.stat().st_size > 0 and not app._recorder._store.file.log_bytes
