@@ -123,7 +123,9 @@ async def test_a_time_range_is_an_age_or_two_local_times(page, start, tmp_path):
 
 async def test_view_shows_a_file_and_offers_no_delete(page, tmp_path):
     env = {"ASGI_RECORDER_MAX_RECORDS": "3", "ASGI_RECORDER_COST": "false"}
-    file = write_records(tmp_path / "history.jsonl", *numbered(5))
+    caught, *rest = numbered(5)
+    caught.state, caught.response, caught.duration_ms = "in_flight", None, None
+    file = write_records(tmp_path / "history.jsonl", caught, *rest)
     with spawn(*COMMAND, "view", file, "--port", "{port}", "--token", "t", env=env) as running:
         await visit(page, f"{running.url}/#token=t")
         assert page.url == f"{running.url}{FEED}/ui"
@@ -131,6 +133,7 @@ async def test_view_shows_a_file_and_offers_no_delete(page, tmp_path):
         await expect_listed(page, *questions(2, 1))
         await rows(page).last.click()
         await expect(page.locator("#panel")).to_contain_text("question 1")
+        await expect(rows(page).last.locator(".elapsed")).to_have_text("\u2013")
         await expect(page.locator("#scope")).to_have_text("Read-only")
         await expect(page.locator("#delete")).to_be_hidden()
         await page.goto("about:blank")

@@ -83,6 +83,7 @@ export class Exchange {
     if (this.#problem) return age > REFRESH_MS && (this.#problem.status !== 404 || row !== undefined);
     if (this.record.state !== "in_flight") return false;
     if (row && row.state !== "in_flight") return true;
+    if (row?.number) return false; // A file caught it in flight.
     const isBehind = !row || (row.live.heardAt > this.#loadedAt && (!row.live.isWhole || this.record.ttft_ms === null));
     return age > (isBehind ? CATCH_UP_MS : REFRESH_MS);
   }

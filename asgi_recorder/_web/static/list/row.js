@@ -18,9 +18,9 @@ const CUT_SHORT =
 export const stateName = (record) => STATES.get(record.state) ?? record.state;
 export const isCutShort = (record) => CUT_SHORT.test(record.finish_reason);
 
-/** Milliseconds that it took, or has taken so far. */
+/** Milliseconds that it took, or has taken so far. One that a file caught in flight has a number, and goes no further. */
 export function elapsed(record) {
-  return record.state === "in_flight"
+  return record.state === "in_flight" && !record.number
     ? Math.max(0, ((record.pausedAt ?? now()) - record.started_at) * 1000)
     : record.duration_ms;
 }
