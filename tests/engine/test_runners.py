@@ -127,10 +127,8 @@ def test_the_command_can_leave_the_recorder_out(model_file):
 
 
 def test_the_command_keeps_its_records_in_a_database(model_file, tmp_path):
-    with spawn(*SERVE, model_file, "--database", tmp_path / "db") as running:
-        httpx2.post(
-            running.url + CHAT, json={"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}, timeout=60
-        )
+    with spawn(*SERVE, model_file, "--database", tmp_path / "db") as running, connect(running.url) as served:
+        served.chat(max_tokens=1)
     with closing(sqlite3.connect(tmp_path / "db")) as db:
         assert db.execute("SELECT state FROM records").fetchall() == [("completed",)]
 
