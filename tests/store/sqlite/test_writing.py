@@ -77,14 +77,14 @@ def test_no_copy_of_deleted_text_stays_when_sqlite_moves_rows(path):
     rng = random.Random(0)
 
     def marked(number):
-        mark = f"<{number:04}>"
-        text = mark * rng.randint(1, rng.choice([20, 200, 3000]))
-        return record(str(number), request=text, response=mark, user_agent=mark, annotations={"note": mark})
+        """Short, since it is rows that share a page that SQLite moves."""
+        text = b"<%04d>" % number * rng.randint(1, rng.choice([5, 20, 60]))
+        return Stored({"id": str(number), "model": "m", "started_at": 0, "state": "completed"}, text)
 
-    load(str(path), map(marked, range(600)))
-    writer, left = Writer(file := DatabaseFile(str(path)), Limits()), rng.sample(range(600), 600)
+    load(str(path), map(marked, range(1000)))
+    writer, left = Writer(file := DatabaseFile(str(path)), Limits()), rng.sample(range(1000), 1000)
     while left:
-        list(writer.delete([str(left.pop()) for _ in range(20)]))
+        list(writer.delete([str(left.pop()) for _ in range(50)]))
         assert writer.wipe()
         assert set(map(int, re.findall(rb"<(\d{4})>", all_bytes(path)))) == set(left)
     file.close()
