@@ -29,14 +29,14 @@ class Pipeline:
         """A cheaper `accept`, for the fields of a small `Captured`. False asks for `accept` instead."""
         self.works_in_batches = not self._is_lazy and (settings.cost or (bool(store.queue) and not settings.redact))
         """Whether every exchange should come from the recorder's thread: list prices are slow, and a queue can wait."""
-        self._context, self._uses_list_prices = settings.build_context, settings.cost
+        self._context, self._defers_all = settings.build_context, settings.cost and self._is_lazy
         self._share = settings.max_bytes // settings.max_records
 
     def accept(self, captured: Captured, origin: Origin | None, is_deleted: bool, may_block: bool) -> bool:
         """False, with nothing done, asks for the call again from a thread that may block."""
         if self._is_lazy and (unread := self._as_unread(captured)):
             return is_deleted or self._store.add(unread, may_block)
-        if (captured.is_heavy or self._uses_list_prices) and not may_block:
+        if (captured.is_heavy or self._defers_all) and not may_block:
             return False
         stored = build_record(captured, self._limit, self._context)
         stored = stored if self._keeps_bodies else without_bodies(stored)

@@ -204,7 +204,7 @@ class InFlight:
             ending = end_time, is_complete, error and errors.from_exception(error, self._head[6], self._query or b"")
             self._origin = self._origin and self._origin._replace(loop=current_loop())
             if self._capture.pipeline.works_in_batches:
-                is_taken = self._capture.worker.defer_in_batch(self._hand_over, ending, True)
+                is_taken = self._capture.worker.defer_in_batch(partial(self._hand_over, ending))
             else:
                 is_taken = self._hand_over(ending, False) or self._capture.worker.defer(self._hand_over, ending, True)
             if not is_taken:

@@ -147,7 +147,7 @@ def _whole(value: Any) -> Any:
 def _from_har(entry: Any) -> Any:
     if not isinstance(fields := _at(entry, "_record"), dict):
         raise NotARecord("it is a HAR file that asgi-recorder did not write")
-    status = fields.get("status_code")
+    status = _whole(fields.get("status_code"))
     reply = "error" if isinstance(status, int) and status >= 400 and "error" not in fields else "response"
     request, text = _at(entry, "request", "postData", "text"), _at(entry, "response", "content", "text")
     return {"request": request, reply: text, **fields}

@@ -29,7 +29,7 @@ class Worker(Backlog):
     def _start(self) -> None:
         self._pool = ThreadPoolExecutor(1, "asgi-recorder")
         self._deferred: set[Future[Any]] = set()
-        self._batch: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._batch: deque[Callable[[bool], bool]] = deque()
         self._is_batch_due, self._next_batch_at = False, 0.0
         self._is_wanted = threading.Event()
         """Set when the batch is full or somebody waits for the thread."""
@@ -52,17 +52,23 @@ class Worker(Backlog):
         self._submit(function, *arguments)
         return True
 
-    def defer_in_batch(self, function: Callable[..., object], *arguments: Any) -> bool:
-        """As `defer`, but up to 40 ms later. Calls in a row cost much less, as the processor's caches are then warm."""
+    def defer_in_batch(self, call: Callable[[bool], bool]) -> bool:
+        """As `defer`, but up to 40 ms later. Calls in a row cost much less, as the processor's caches are then warm.
+
+        A call is told whether it may block, and returns False if it has to.
+        """
         if self.queued >= MAX_DEFERRED:
             return False
-        self._batch.append((function, arguments))
+        self._batch.append(call)
         if not self._is_batch_due:
             self._is_batch_due = True
             self._is_wanted.clear()
             self._submit(self._run_batch)
         elif len(self._batch) == _BATCH_CALLS:
             self._is_wanted.set()
+        # Beside a busy event loop the thread gets only part of the time, and would fall ever further behind.
+        if len(self._batch) > 4 * _BATCH_CALLS and (oldest := self._take_oldest()) and not oldest(False):
+            self._submit(oldest, True)
         return True
 
     def _run_batch(self) -> None:
@@ -70,8 +76,14 @@ class Worker(Backlog):
         self._is_batch_due, self._next_batch_at = False, time.monotonic() + _BATCH_SECONDS
         # Calls that come meanwhile are left to the next batch, so that a reader waits for no more than it needs.
         for _ in range(len(self._batch)):
-            function, arguments = self._batch.popleft()
-            function(*arguments)
+            if call := self._take_oldest():
+                call(True)
+
+    def _take_oldest(self) -> Callable[[bool], bool] | None:
+        try:
+            return self._batch.popleft()
+        except IndexError:
+            return None
 
     def _submit(self, function: Callable[..., object], *arguments: Any) -> None:
         flush_at_exit_of_pool_worker()

@@ -231,3 +231,14 @@ async def test_a_slow_redact_never_moves_to_the_loop_and_its_backlog_is_bounded(
     figures = await memory(app)
     assert (figures["dropped"]["backlog"], figures["in_flight"], figures["records"] + figures["evicted"]) == (5, 0, 20)
     assert any(record.truncated for record in await recorder.records()) and threading.get_ident() not in threads
+
+
+async def test_a_burst_loses_no_record_while_the_recorders_thread_is_held_up(monkeypatch):
+    monkeypatch.setattr("asgi_recorder._runtime.worker.MAX_DEFERRED", 100)
+    recorder, app = recorded(cost=True, record_bodies=False)
+    release = threading.Event()
+    recorder._worker.defer(release.wait, 30)
+    for number in range(300):
+        await call(app, body=question(model=str(number)))
+    release.set()
+    assert [record.model for record in await recorder.records()] == list(map(str, range(300)))

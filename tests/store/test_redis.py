@@ -33,7 +33,7 @@ async def send(app, models, text="hi"):
 
 
 async def written(app):
-    await app._recorder._capture.worker.catch_up()
+    await app._recorder._worker.catch_up()
     assert await asyncio.to_thread(app._recorder._store.queue.flush, 30)
 
 
@@ -196,6 +196,7 @@ async def test_overflow_is_counted_and_shown_by_every_worker(worker, valkey):
     async with subscribe(second) as subscriber:
         valkey.pause()
         await send(first, "a" * 30)
+        await first._recorder._worker.catch_up()
         valkey.resume()
         await written(first)
         lost = (await memory(first))["dropped"]["redis"]
