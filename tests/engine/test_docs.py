@@ -16,7 +16,7 @@ ENGINE, MODELS = ((ROOT / "docs" / f"{page}.md").read_text("utf-8") for page in 
 
 def test_every_keyword_is_a_flag_and_is_documented():
     keywords = set(inspect.signature(gguf_engine.create_app).parameters)
-    assert {option.name for option in serve_command.params} == keywords | {"host", "port", "no_record"}
+    assert {option.name for option in serve_command.params} == keywords | {"host", "port", "no_record", "database"}
     assert [name for name in keywords if f"`{name}`" not in ENGINE] == []
 
 
