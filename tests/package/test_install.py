@@ -22,7 +22,7 @@ PYTHONS = [
 ]
 THEIRS = {"idna", "sniffio", "typing-extensions"}
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = pytest.mark.timeout(1800)
 
 
 def run(*command, **options):
@@ -104,6 +104,7 @@ TEST_TOOLS = (
     "openai",
     "anthropic",
     "redis",
+    "genai-prices",
 )
 CORE_TESTS = [
     *(f"tests/{name}" for name in ("common", "wire", "folding", "dialects", "records", "capture", "web")),
