@@ -4,8 +4,7 @@ from typing import Any
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._dialects import dialect_for_reply, dialect_named, facts
-from asgi_recorder._dialects.paths import model_in
-from asgi_recorder._dialects.providers import Sale, is_local_engine, provider_at
+from asgi_recorder._dialects.providers import is_local_engine, provider_at, sale_of
 from asgi_recorder._records.record import Stored
 from asgi_recorder._records.stats import counts_of
 from asgi_recorder._settings import Settings
@@ -45,9 +44,7 @@ class Pricing:
         path, upstream = fields["url"], fields["upstream"]
         if self._list is None or stored.config or is_local_engine(path, upstream, reply, {}):
             return None
-        if not (provider := provider_at(path, upstream)):
+        if not provider_at(path, upstream):
             models = (answered_as,) if answered_as else ()
-        sale = Sale(
-            models if model_in(path) else models[::-1], (upstream or "").rpartition(":")[0], provider, dialect.provider
-        )
+        sale = sale_of(path, upstream, models, dialect.provider)
         return self._list.cost(sale, tokens, dialect.billed_apart(reply), dialect.price_tier(reply), stored.started_at)

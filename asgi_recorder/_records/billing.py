@@ -5,8 +5,7 @@ from typing import Any
 from asgi_recorder._dialects import dialect_for_reply
 from asgi_recorder._dialects.base import Dialect, Facts, Json
 from asgi_recorder._dialects.defaults import stated_cost, tokens_in_headers
-from asgi_recorder._dialects.paths import model_in
-from asgi_recorder._dialects.providers import Sale, is_local_engine, provider_at
+from asgi_recorder._dialects.providers import is_local_engine, sale_of
 from asgi_recorder._dialects.tokens import Tokens
 from asgi_recorder._records.captured import Captured
 from asgi_recorder._records.prices import Prices
@@ -67,8 +66,6 @@ class Billing:
     ) -> float | None:
         if self._list is None or is_local_engine(captured.path, upstream, reply, captured.response_headers):
             return None
-        host, provider = (upstream or "").rpartition(":")[0], provider_at(captured.path, upstream)
-        # The reply names the model, where the request may name a deployment. But Bedrock's ids tell the region too.
-        sale = Sale(models if model_in(captured.path) else models[::-1], host, provider, dialect.provider)
+        sale = sale_of(captured.path, upstream, models, dialect.provider)
         apart, tier = dialect.billed_apart(reply), dialect.price_tier(reply)
         return self._list.cost(sale, tokens, apart, tier, captured.started_at)
