@@ -7,14 +7,13 @@ import socket
 import threading
 from typing import Any, Self
 
+from asgi_recorder._capture import outbound
 from asgi_recorder._common.extras import needs_extra
 from asgi_recorder._recorder import Recorder
 from asgi_recorder._runtime.process import renew_after_fork
 
 with needs_extra("client", "asgi_recorder.transport"):
     import httpx2
-
-    from asgi_recorder._capture import outbound
 
 __all__ = ["AsyncRecordingTransport", "RecordingTransport"]
 
@@ -70,12 +69,8 @@ class RecordingTransport(httpx2.BaseTransport):
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         transport: httpx2.BaseTransport = self._transport or self._defaults.transport_for(request)
-        if (call := outbound.begin(self._capture, request)) is None:
-            return transport.handle_request(request)
-        with call.sending(is_async=False):
-            response = transport.handle_request(request)
-        call.receive(response, is_async=False)
-        return response
+        with outbound.Sending([self._capture], request, is_async=False) as sending:
+            return sending.receive(transport.handle_request(request))
 
     def __enter__(self) -> Self:
         if self._transport:
@@ -104,12 +99,8 @@ class AsyncRecordingTransport(httpx2.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         transport: httpx2.AsyncBaseTransport = self._transport or self._defaults.transport_for(request)
-        if (call := outbound.begin(self._capture, request)) is None:
-            return await transport.handle_async_request(request)
-        with call.sending(is_async=True):
-            response = await transport.handle_async_request(request)
-        call.receive(response, is_async=True)
-        return response
+        with outbound.Sending([self._capture], request, is_async=True) as sending:
+            return sending.receive(await transport.handle_async_request(request))
 
     async def __aenter__(self) -> Self:
         if self._transport:

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import httpx2
 
 from asgi_recorder._capture import outbound
+from asgi_recorder._capture.call import begin
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.addresses import is_loopback
 from asgi_recorder._dialects import known_paths
@@ -135,21 +136,24 @@ class Replayer:
             return Replayed(record, "refused", note=f"Its URL cannot be used: {error}.")
         # The ASGI_RECORDER_* variables were meant for the service.
         recorder = Recorder._from_settings(Settings(include=("*",), max_bytes=2**30, max_body_bytes=16 * 2**20))
-        call = outbound.begin(recorder._capture, request)
-        problem = await self._send(http, request, call) if call else None
+        problem = await self._send(http, request, recorder)
         if not (replayed := await recorder.records()):
             return Replayed(record, "failed", note="The new exchange could not be captured.")
         return _compare(record, replayed[0], problem)
 
-    async def _send(self, http: httpx2.AsyncClient, request: httpx2.Request, call: outbound.Call) -> str | None:
-        call.exchange.request_data(request.content, True)
+    async def _send(self, http: httpx2.AsyncClient, request: httpx2.Request, recorder: Recorder) -> str | None:
+        call = begin([recorder._capture], outbound.head_of(request))
+        if call is None:
+            return None
+        call.request_data(request.content, True)
         try:
             async with asyncio.timeout(self.timeout):
                 response = await http.send(request, stream=True)
                 try:
-                    call.receive(response, is_async=True)
-                    async for _ in response.aiter_raw():
-                        pass
+                    call.response_start(response.status_code, response.headers.raw)
+                    async for chunk in response.aiter_raw():
+                        call.response_data(chunk)
+                    call.end(complete=True)
                 finally:
                     await response.aclose()
         except (httpx2.HTTPError, TimeoutError) as error:

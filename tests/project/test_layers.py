@@ -43,7 +43,6 @@ NEED_EXTRAS = [
     "_records.list_prices",
     "_outputs.otel",
     "_outputs.prometheus",
-    "_capture.outbound",
     "_serving",
     "transport",
     "client",

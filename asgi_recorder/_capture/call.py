@@ -1,0 +1,151 @@
+"""One try of one outbound request, whichever library sends it, for all the recorders that select it.
+
+Nothing here fails a call.
+"""
+
+import _thread
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from asgi_recorder._capture.capture import Capture
+from asgi_recorder._capture.in_flight import InFlight
+
+Captures = Sequence[Capture[InFlight]]
+
+
+class Head(NamedTuple):
+    """A request without its body."""
+
+    method: str
+    scheme: str
+    host: str
+    """Without the brackets of an IPv6 address."""
+    port: int | None
+    path: str
+    """With its percent-escapes decoded."""
+    query: bytes
+    headers: list[tuple[bytes, bytes]]
+    """With names in lower case."""
+
+    @property
+    def server(self) -> tuple[str, int]:
+        return self.host, self.port or (443 if self.scheme == "https" else 80)
+
+
+class Claim:
+    """While it is entered, these recorders have been offered this request, and the layers below leave it to them.
+
+    An httpx client may send through a transport of ours, and that through aiohttp.
+    """
+
+    def __init__(self, captures: Captures, head: Head) -> None:
+        self.captures, self.head = captures, head
+
+    def __enter__(self) -> None:
+        self._outer = _claims.get()
+        _claims.set((*self._outer, self))
+
+    def __exit__(self, *details: object) -> None:
+        self.captures = ()  # a task that was started meanwhile keeps its copy of the context
+        # `reset` would raise when the garbage collector closes a coroutine, in another context.
+        if self in _claims.get():
+            _claims.set(self._outer)
+
+    def covers(self, capture: Capture[InFlight], head: Head) -> bool:
+        return capture in self.captures and (head.server, head.path) == (self.head.server, self.head.path)
+
+
+_claims: ContextVar[tuple[Claim, ...]] = ContextVar("asgi_recorder_claims", default=())
+
+
+def begin(captures: Captures, head: Head) -> "Call | None":
+    """`None` if no recorder selects the request."""
+    host, port = server = head.server
+    scope = {
+        "type": "http",
+        "method": head.method,
+        "scheme": head.scheme,
+        "server": server,
+        "root_path": "",
+        "path": head.path,
+        "query_string": head.query,
+        "headers": head.headers,
+    }
+    upstream = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    claims, exchanges = _claims.get(), []
+    for capture in captures:
+        if claims and any(claim.covers(capture, head) for claim in claims):
+            continue
+        try:
+            if capture.selects_outbound(scope):
+                exchanges.append(InFlight().begin(capture, scope, upstream))
+        except Exception as error:
+            capture.faults.report("internal", error)
+    return Call(exchanges) if exchanges else None
+
+
+class Call:
+    """Takes the bytes as they are on the wire, less the chunked framing. No method raises or waits.
+
+    If it is dropped before `end`, as with a response that is never closed, it ends as one that the caller left.
+    """
+
+    def __init__(self, exchanges: list[InFlight]) -> None:
+        self.exchanges = exchanges
+        self._finalizer = weakref.finalize(self, _end_abandoned, exchanges)
+        self._finalizer.atexit = False
+
+    def request_data(self, chunk: bytes | bytearray | memoryview, is_last: bool) -> None:
+        for exchange in self.exchanges:
+            exchange.request_data(bytes(chunk), is_last)
+
+    def response_start(self, status: int, headers: Iterable[tuple[bytes, bytes]], is_decoded: bool = False) -> None:
+        """`is_decoded`: the library has undone the body's Content-Encoding before `response_data` gets it."""
+        kept = [(name, value) for name, value in headers if not (is_decoded and name.lower() == b"content-encoding")]
+        for exchange in self.exchanges:
+            exchange.response_start(status, kept)
+
+    def response_data(self, chunk: bytes | bytearray | memoryview) -> None:
+        # Drained before the caller has the chunk, since the time that the caller then takes is not the model's.
+        for exchange in self.exchanges:
+            if exchange.response_data(bytes(chunk)):
+                exchange.drain()
+
+    def end(self, error: BaseException | None = None, complete: bool = False) -> None:
+        """The first call counts. A cancellation or an interrupt is the caller leaving, not a failure."""
+        if self._finalizer.detach():
+            for exchange in self.exchanges:
+                exchange.end(complete, _for_record(error) if isinstance(error, Exception) else None)
+
+    def abandon(self, error: Exception) -> None:
+        """A fault of ours costs the record and nothing else."""
+        if self._finalizer.detach():
+            for exchange in self.exchanges:
+                exchange.abandon(error)
+
+
+def _for_record(error: Exception) -> Exception:
+    """h11 quotes a header that it refuses, whatever its name. Many network errors have no message."""
+    message = ""
+    with contextlib.suppress(Exception):
+        message = str(error)
+    if type(error).__name__ == "LocalProtocolError":
+        message = message.partition(" b'")[0].partition(' b"')[0]
+    stand_in: Exception = _error_class(type(error).__name__)(message or type(error).__name__)
+    return stand_in
+
+
+def _end_abandoned(exchanges: list[InFlight]) -> None:
+    # The garbage collector may have interrupted code that holds one of our locks, or those of `threading`.
+    with contextlib.suppress(RuntimeError):
+        for exchange in exchanges:
+            _thread.start_new_thread(exchange.end, ())
+
+
+@functools.lru_cache(64)
+def _error_class(name: str) -> Any:
+    return type(name, (Exception,), {})

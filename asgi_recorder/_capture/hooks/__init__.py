@@ -1,0 +1,101 @@
+"""Hooks the HTTP libraries of this process, for as long as a recorder is attached."""
+
+import contextlib
+import importlib
+import re
+import sys
+import threading
+from collections.abc import Callable
+
+from asgi_recorder._capture.capture import Capture
+from asgi_recorder._capture.hooks import httpx
+from asgi_recorder._capture.hooks.hook import Hook, Library
+from asgi_recorder._capture.hooks.imports import ImportWatcher
+from asgi_recorder._capture.in_flight import InFlight
+from asgi_recorder._runtime.log import logger
+from asgi_recorder._runtime.process import renew_after_fork
+
+LIBRARIES = {
+    library.name: library
+    for library in (
+        httpx.HTTPX2,
+        httpx.HTTPX,
+    )
+}
+
+
+class _Hooks:
+    def __init__(self) -> None:
+        self._attached: dict[object, Capture[InFlight]] = {}
+        self._hooks: dict[str, Hook] = {}
+        self._refused: set[str] = set()
+        self._watcher = ImportWatcher(LIBRARIES, self._install)
+        self._renew_lock()
+        renew_after_fork(self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()  # a finalizer may detach, in the middle of anything
+
+    def attach(self, capture: Capture[InFlight]) -> Callable[[], None]:
+        key = object()
+        with self._lock:
+            self._attached[key] = capture
+            self._watcher.start()
+            self._update()
+        for name in LIBRARIES:
+            if sys.modules.get(name):
+                with contextlib.suppress(Exception):
+                    importlib.import_module(name)  # waits, if another thread is in the middle of importing it
+                self._install(name)
+        return lambda: self._detach(key)
+
+    def _detach(self, key: object) -> None:
+        with self._lock:
+            if self._attached.pop(key, None) is None:
+                return
+            self._update()
+            if not self._attached:
+                self._watcher.stop()
+                while self._hooks:
+                    self._hooks.popitem()[1].remove()
+
+    def _captures(self) -> tuple[Capture[InFlight], ...]:
+        return tuple(dict.fromkeys(list(self._attached.values())))
+
+    def _update(self) -> None:
+        for hook in list(self._hooks.values()):
+            hook.captures = self._captures()
+
+    def _install(self, name: str) -> None:
+        with self._lock:
+            module = sys.modules.get(name)
+            # `httpx2.alias_httpx()` gives one module both names.
+            if not self._attached or name in self._hooks or getattr(module, "__name__", None) != name:
+                return
+            library, hook = LIBRARIES[name], Hook(self._captures())
+            version = str(getattr(module, "__version__", "of an unknown version"))
+            if not library.oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) < library.too_new:
+                return self._refuse(library, version, "")
+            try:
+                library.install(module, hook)
+            except Exception as error:
+                hook.remove()
+                return self._refuse(library, version, f" ({type(error).__name__}: {error})")
+            self._hooks[name] = hook
+        return None
+
+    def _refuse(self, library: Library, version: str, fault: str) -> None:
+        if library.name not in self._refused:
+            self._refused.add(library.name)
+            logger.warning(
+                "asgi-recorder: calls through %s %s are not recorded%s. Versions from %d.%d and below %d.%d are known.",
+                *(library.name, version, fault, *library.oldest, *library.too_new),
+            )
+
+
+_hooks = _Hooks()
+
+
+def attach(capture: Capture[InFlight]) -> Callable[[], None]:
+    """Has `capture` record the process's calls until the result is called. Attached twice, it gets each call once."""
+    return _hooks.attach(capture)
