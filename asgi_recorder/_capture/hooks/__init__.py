@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 
 from asgi_recorder._capture.capture import Capture
-from asgi_recorder._capture.hooks import httpx
+from asgi_recorder._capture.hooks import aiohttp, httpx, urllib3
 from asgi_recorder._capture.hooks.hook import Hook, Library
 from asgi_recorder._capture.hooks.imports import ImportWatcher
 from asgi_recorder._capture.in_flight import InFlight
@@ -20,6 +20,8 @@ LIBRARIES = {
     for library in (
         httpx.HTTPX2,
         httpx.HTTPX,
+        aiohttp.AIOHTTP,
+        urllib3.URLLIB3,
     )
 }
 

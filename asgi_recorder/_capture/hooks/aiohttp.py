@@ -1,0 +1,204 @@
+"""The hook for aiohttp.
+
+A session asks its connector for a connection once for each try, below redirects, retries and client middlewares.
+`connect` is the only method that is patched in a class. The later steps are wrapped on the objects of a selected
+request, so other requests pay nothing for them. OpenTelemetry and vcrpy patch the session, above all this.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from asgi_recorder._capture.call import Call, Head
+from asgi_recorder._capture.hooks.hook import Hook, Library
+from asgi_recorder._capture.hooks.messages import without_secrets
+
+
+class _Try:
+    """It holds neither the request nor the response, which are freed as soon as they would be without it."""
+
+    def __init__(self, call: Call, library: Any, connector: Any) -> None:
+        self.call, self._library, self._connector = call, library, connector
+        self._timer: Any = None
+        self._writer: Any = None
+        self._content: Any = None
+        self._unwrap: Callable[[], None] | None = None
+        self._is_whole = self._decompresses = False
+
+    def take_request(self, request: Any) -> None:
+        self._timer, body = request._timer, request.body
+        if isinstance(body, self._library.BytesPayload):
+            body = body._value
+        if isinstance(body, bytes | bytearray | memoryview):
+            self._is_whole = True
+            self.call.request_data(body, True)
+
+    def take_connection(self, request: Any, connection: Any) -> None:
+        _wrap_once(connection.protocol, "set_response_params", self._set_response_params)
+        _wrap_once(request, "send", self._send)
+        if not self._is_whole:
+            _wrap_once(request, "write_bytes", self._write_bytes)
+
+    def guard(self, step: Callable[..., object], *args: Any) -> None:
+        try:
+            step(*args)
+        except Exception as error:
+            self.call.abandon(error)
+
+    def end(self, error: BaseException | None = None, complete: bool = False) -> None:
+        if not (self._is_whole or (self._writer and self._writer._eof)):
+            for exchange in self.call.exchanges:
+                exchange.annotate({}, is_cut=True)
+        if not (complete or isinstance(error, Exception)) and getattr(self._timer, "_cancelled", False):
+            error = TimeoutError()  # the total timeout works by cancelling the task
+        if self._unwrap:
+            self._unwrap()
+        self._writer = self._content = self._unwrap = None
+        self.call.end(without_secrets(error), complete)
+
+    def _set_response_params(self, original: Any, **options: Any) -> None:
+        self._decompresses = options.get("auto_decompress", True)
+        original(**options)
+
+    def _write_bytes(self, original: Any, writer: Any, *args: Any, **options: Any) -> Any:
+        self.guard(self._tee_upload, writer)
+        return original(writer, *args, **options)
+
+    def _tee_upload(self, writer: Any) -> None:
+        trace, call = writer._on_chunk_sent, self.call
+
+        async def on_chunk_sent(chunk: Any) -> None:
+            if isinstance(chunk, bytes | bytearray | memoryview):
+                call.request_data(chunk, False)
+            if trace:
+                await trace(chunk)
+
+        self._writer, writer._on_chunk_sent = writer, on_chunk_sent
+
+    async def _send(self, original: Any, *args: Any, **options: Any) -> Any:
+        response = await self.step(original(*args, **options))
+        self.guard(_wrap_once, response, "start", partial(self._start, response))
+        return response
+
+    async def _start(self, response: Any, original: Any, *args: Any, **options: Any) -> Any:
+        result = await self.step(original(*args, **options))
+        self.guard(self._tee_response, response)
+        return result
+
+    async def step(self, awaitable: Any) -> Any:
+        try:
+            return await awaitable
+        except GeneratorExit:
+            raise  # from the garbage collector, where only the `Call` itself can end the record safely
+        except BaseException as error:
+            self.guard(self.end, error)
+            raise
+
+    def _tee_response(self, response: Any) -> None:
+        """The body is copied as it arrives, so no way to read it matters, nor how late the caller does so."""
+        self._content = content = response.content
+        if hasattr(content, "total_compressed_bytes"):
+            is_decoded = content.total_compressed_bytes is not None
+        else:
+            encoding = response.headers.get("Content-Encoding", "").lower()
+            is_decoded = self._decompresses and encoding in ("gzip", "deflate", "br")
+        self.call.response_start(response.status, response.raw_headers, is_decoded)
+        for chunk in getattr(content, "_buffer", ()):
+            self.call.response_data(chunk)
+        if content.is_eof() or content.exception():
+            return self._finish()
+        buffer, callbacks = _Buffer(content._buffer), _EofCallbacks(content._eof_callbacks)
+        buffer.on_append, callbacks.on_clear = partial(self.guard, self.call.response_data), self._on_clear
+        content._buffer, content._eof_callbacks = buffer, callbacks
+        self._unwrap = _wrap_once(response.connection.protocol, "connection_lost", self._connection_lost)
+        return None
+
+    def _connection_lost(self, original: Any, error: Exception | None) -> None:
+        """A session that is closed does not tell the readers of its unfinished responses."""
+        self._unwrap = None
+        original(error)
+        if self._content is not None:
+            self.guard(self.end)
+
+    def _on_clear(self) -> None:
+        if self._content is not None:
+            self.guard(self._finish)
+
+    def _finish(self) -> None:
+        error = self._content.exception()
+        # A response that is released or closed gives its reader an error of this very class.
+        if error and (type(error) is self._library.ClientConnectionError or self._connector.closed):
+            self.end()
+        else:
+            self.end(error, complete=not error)
+
+
+class _Buffer(deque[bytes]):
+    """A `StreamReader` has slots, so its methods cannot be wrapped. It appends each chunk here."""
+
+    on_append: Callable[[bytes], None]
+
+    def append(self, chunk: bytes) -> None:
+        super().append(chunk)
+        self.on_append(chunk)
+
+
+class _EofCallbacks(list[Any]):
+    """A `StreamReader` clears these when its body ends in any way. It calls them only if the body is whole."""
+
+    on_clear: Callable[[], None]
+
+    def clear(self) -> None:
+        self.on_clear()
+        super().clear()
+
+
+def _wrap_once(target: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """The next call of this object's method goes to `wrapper`, with the method as its first argument.
+
+    The result undoes that, if no call has come.
+    """
+    original, own = getattr(target, name), vars(target).get(name)
+
+    def unwrap() -> None:
+        delattr(target, name) if own is None else setattr(target, name, own)
+
+    def once(*args: Any, **options: Any) -> Any:
+        unwrap()
+        return wrapper(original, *args, **options)
+
+    setattr(target, name, once)
+    return unwrap
+
+
+def _head(request: Any) -> Head:
+    url = request.url
+    headers = [(name.lower().encode(), value.encode(errors="replace")) for name, value in request.headers.items()]
+    if request.compress:  # the body is copied before that
+        headers = [header for header in headers if header[0] != b"content-encoding"]
+    return Head(request.method, url.scheme, url.raw_host, url.port, url.path, url.raw_query_string.encode(), headers)
+
+
+def _install(library: Any, hook: Hook) -> None:
+    def wrap(original: Any) -> Any:
+        async def connect(self: Any, req: Any, *args: Any, **options: Any) -> Any:
+            try:
+                call = hook.begin(_head(req)) if hook.wants(req.method, req.url.path) else None
+            except Exception as error:
+                call = None
+                hook.report(error)
+            if call is None:
+                return await original(self, req, *args, **options)
+            attempt = _Try(call, library, self)
+            attempt.guard(attempt.take_request, req)
+            connection = await attempt.step(original(self, req, *args, **options))
+            attempt.guard(attempt.take_connection, req, connection)
+            return connection
+
+        return connect
+
+    hook.patch(library.BaseConnector, "connect", wrap)
+
+
+AIOHTTP = Library("aiohttp", (3, 9), (4, 0), _install)

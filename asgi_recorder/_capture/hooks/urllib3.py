@@ -1,0 +1,166 @@
+"""The hook for urllib3, and so for requests and botocore.
+
+A pool makes each try in `_make_request`, below redirects and retries. OpenTelemetry patches `urlopen` above it, and
+vcrpy the connections below it, so they and we come and go in any order.
+"""
+
+import io
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from asgi_recorder._capture.call import Call, Head
+from asgi_recorder._capture.hooks.hook import Hook, Library
+from asgi_recorder._capture.hooks.http_client import tee_response
+from asgi_recorder._capture.hooks.messages import without_secrets
+
+
+class _Try:
+    def __init__(self, call: Call, url: str) -> None:
+        self.call, self.url = call, url
+        self._is_sent = self._has_response = False
+
+    def tee_body(self, body: Any) -> Any:
+        """Returns what to send in its place."""
+        if hasattr(body, "read"):
+            return (_TextUpload if isinstance(body, io.TextIOBase) else _Upload)(body, self)
+        try:
+            whole = _as_bytes(b"" if body is None else body)
+        except TypeError:
+            return self.tee_chunks(body) if isinstance(body, Iterable) else body
+        self.sent(whole, is_last=True)
+        return body
+
+    def tee_chunks(self, chunks: Iterable[Any]) -> Iterator[Any]:
+        for chunk in chunks:
+            self.sent(chunk)
+            yield chunk
+        self.sent(b"", is_last=True)
+
+    def sent(self, chunk: Any, is_last: bool = False) -> None:
+        self._is_sent = is_last
+        try:
+            self.call.request_data(_as_bytes(chunk) if chunk else b"", is_last)
+        except TypeError:
+            pass  # urllib3 refuses the chunk, and its error ends the record
+        except Exception as error:
+            self.call.abandon(error)
+
+    def receive(self, response: Any, owner: object = None) -> None:
+        if self._has_response:
+            return
+        self._has_response = True
+        try:
+            self._mark_if_cut()
+            if not tee_response(self.call, response, owner):  # a cassette or a mock has answered
+                for exchange in self.call.exchanges:
+                    exchange.discard()
+        except Exception as error:
+            self.call.abandon(error)
+
+    def fail(self, error: BaseException) -> None:
+        self._mark_if_cut()
+        self.call.end(without_secrets(error))
+
+    def _mark_if_cut(self) -> None:
+        if not self._is_sent:
+            for exchange in self.call.exchanges:
+                exchange.annotate({}, is_cut=True)
+
+
+class _Upload:
+    def __init__(self, file: Any, attempt: _Try) -> None:
+        self._file, self._try = file, attempt
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._try.tee_chunks(self._file)
+
+    def read(self, *size: Any) -> Any:
+        chunk = self._file.read(*size)
+        self._try.sent(chunk, is_last=not (chunk and size))
+        return chunk
+
+
+@io.TextIOBase.register
+class _TextUpload(_Upload):
+    """urllib3 encodes what it reads from a file of this class."""
+
+
+def _as_bytes(data: Any) -> bytes:
+    if isinstance(data, str):
+        return data.encode(errors="replace")
+    return data if isinstance(data, bytes) else memoryview(data).tobytes()
+
+
+def _header_bytes(text: Any) -> bytes:
+    return text if isinstance(text, bytes) else str(text).encode("latin-1", "replace")
+
+
+def _begin(hook: Hook, pool: Any, method: str, url: str, headers: Any) -> Call | None:
+    if url.startswith("/"):
+        parts, (path, _, query) = None, url.partition("?")
+    else:  # as it is sent to a proxy, whose pool this is
+        parts = urlsplit(url)
+        path, query = parts.path, parts.query
+    if not hook.wants(method, path := unquote(path)):
+        return None
+    scheme, host, port = (parts.scheme, parts.hostname, parts.port) if parts else (pool.scheme, pool.host, pool.port)
+    # The last test is for the value by which a caller has urllib3 leave a header out.
+    pairs = [
+        (_header_bytes(name).lower(), data)
+        for name, value in (headers or {}).items()
+        if (data := _header_bytes(value)) != b"@@@SKIP_HEADER@@@"
+    ]
+    return hook.begin(Head(method, scheme, host or "", port, path, query.encode(errors="replace"), pairs))
+
+
+_current: ContextVar[_Try | None] = ContextVar("asgi_recorder_urllib3_try", default=None)
+
+
+def _install(library: Any, hook: Hook) -> None:
+    def wrap_request(original: Any) -> Any:
+        def make_request(self: Any, conn: Any, method: str, url: str, *args: Any, **options: Any) -> Any:
+            call = None
+            try:
+                if call := _begin(hook, self, method, url, options.get("headers")):
+                    attempt = _Try(call, url)
+                    if (body := attempt.tee_body(options.get("body"))) is not None:
+                        options["body"] = body
+            except Exception as error:
+                call.abandon(error) if call else hook.report(error)
+                call = None
+            if call is None:
+                return original(self, conn, method, url, *args, **options)
+            token = _current.set(attempt)
+            try:
+                response = original(self, conn, method, url, *args, **options)
+            except BaseException as error:
+                attempt.fail(error)
+                raise
+            finally:
+                _current.reset(token)
+            attempt.receive(response)  # version 1 returns the response of `http.client`, unread
+            return response
+
+        return make_request
+
+    def wrap_response(original: Any) -> Any:
+        """Version 2 makes its response inside `_make_request`, and may read the whole body as it does so."""
+
+        def init(self: Any, *args: Any, **options: Any) -> None:
+            # An upload may itself make requests.
+            if (attempt := _current.get()) and options.get("request_url") == attempt.url:
+                attempt.receive(options.get("original_response"), self)
+            original(self, *args, **options)
+
+        return init
+
+    hook.patch(library.connectionpool.HTTPConnectionPool, "_make_request", wrap_request)
+    hook.patch(library.response.HTTPResponse, "__init__", wrap_response)
+
+
+URLLIB3 = Library("urllib3", (1, 26), (3, 0), _install)
