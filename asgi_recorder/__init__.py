@@ -1,6 +1,6 @@
 """See what really goes over the wire of an OpenAI-style API: `app.add_middleware(RecorderMiddleware)`."""
 
-from asgi_recorder._capture.asgi import annotate
+from asgi_recorder._capture.inbound import annotate
 from asgi_recorder._dialects import default_include as _default_include
 from asgi_recorder._middleware import RecorderMiddleware
 from asgi_recorder._recorder import Recorder

@@ -6,8 +6,9 @@ from typing import Unpack
 import anyio.to_thread
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from asgi_recorder._capture.asgi import Tap, current, is_read_once
+from asgi_recorder._capture.asgi import Tap, is_read_once
 from asgi_recorder._capture.in_flight import CLOSED
+from asgi_recorder._capture.inbound import Inbound, current
 from asgi_recorder._capture.selection import is_below, route_path
 from asgi_recorder._recorder import Recorder
 from asgi_recorder._records.errors import IncompleteReply
@@ -50,21 +51,26 @@ class RecorderMiddleware:
         if tap is None:
             if route is not None and self._feed:
                 return await self._feed.serve(route, scope, receive, send)
-            return await self.app(scope, receive, send)
+            if (outer := current.get()) and outer.is_serving(scope):
+                return await self.app(scope, receive, send)
+        else:
+            tap.server_receive, tap.server_send = receive, send
+            receive, send = tap.receive, tap.send
 
-        tap.server_receive, tap.server_send = receive, send
-        token = current.set(tap)
+        inbound = Inbound()
+        inbound.scope, inbound.capture, inbound.tap = scope, self._capture, tap
+        inbound.path, inbound.root_path = scope.get("path", ""), scope.get("root_path")
+        token = current.set(inbound)
         try:
-            await self.app(scope, tap.receive, tap.send)
-        except Exception as error:
-            tap.end(error=error)
-            raise
-        except BaseException:
-            tap.end()
+            await self.app(scope, receive, send)
+        except BaseException as error:
+            if tap:
+                tap.end(error=error if isinstance(error, Exception) else None)
             raise
         finally:
-            if tap.state is not CLOSED:
+            if tap and tap.state is not CLOSED:
                 tap.end(error=IncompleteReply("The app returned without finishing its reply."))
+            inbound.scope = inbound.annotations = None
             current.reset(token)
 
     def _feed_route(self, scope: Scope, base: str) -> str | None:

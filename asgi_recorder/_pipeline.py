@@ -34,7 +34,7 @@ class Pipeline:
 
     def accept(self, captured: Captured, origin: Origin | None, is_deleted: bool, may_block: bool) -> bool:
         """False, with nothing done, asks for the call again from a thread that may block."""
-        if self._is_lazy and (unread := self._as_unread(captured)):
+        if self._is_lazy and origin is None and (unread := self._as_unread(captured)):
             return is_deleted or self._store.add(unread, may_block)
         if (captured.is_heavy or self._defers_all) and not may_block:
             return False
@@ -86,6 +86,9 @@ class Pipeline:
             return None
 
     def _write_outputs(self, kept: Stored | None, stored: Stored, origin: Origin) -> None:
+        if kept:
+            for collect in origin.collectors:
+                collect(kept)
         for output in self.outputs:
             try:
                 if kept or output.counts_every_exchange:

@@ -1,7 +1,8 @@
 """The handle that users hold. It makes every part, and gives each the others that it uses."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import weakref
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager
 from functools import cached_property, partial
 from typing import Any, Self, Unpack
 
@@ -51,6 +52,12 @@ class Recorder:
             await query.place_before()
             yield NewRecords(query, waker)
 
+    def capture(self) -> AbstractContextManager[Sequence[Record]]:
+        """Records the model calls of the whole process while it is open, and gives those that have finished."""
+        from asgi_recorder._capture.block import Block
+
+        return Block(self._capture)
+
     @classmethod
     def _from_settings(cls, settings: Settings, is_read_only: bool = False) -> Self:
         """Obeys no `ASGI_RECORDER_*` variable. `is_read_only` is for a `database`, and may raise `Unavailable`."""
@@ -99,6 +106,13 @@ class Recorder:
             self._metrics.in_flight, capture.on_release = capture.levels, self._metrics.refresh
         conversations = conversations or IndexedConversations(self._store, worker, faults)
         self._query = partial(Query, self._store, conversations, capture.exchanges, worker)
+        if settings.outbound and not is_read_only:
+            from asgi_recorder._capture import hooks
+
+            detach = hooks.attach(capture)
+            # One that writes its records somewhere is of use even when nobody holds it.
+            if not (outputs or self._store.queue):
+                weakref.finalize(self, detach).atexit = False
 
     @cached_property
     def _feed(self) -> Feed:

@@ -44,6 +44,7 @@ class Options(TypedDict, total=False):
     path: str | None
     include: str | Iterable[str] | Callable[[Scope], bool]
     exclude: str | Iterable[str] | Callable[[Scope], bool] | None
+    outbound: bool
     max_records: int
     max_records_per_model: int | None
     max_bytes: int
@@ -188,6 +189,7 @@ class Settings:
     path: str | None = _setting("/engines/requests", _url_path, optional=True)
     include: Rule = field(default_factory=default_include, metadata={"kind": _rule, "optional": False})
     exclude: Rule = _setting((), _rule)
+    outbound: bool = _setting(False, _flag)
     max_records: int = _setting(1000, _count)
     max_records_per_model: int | None = _setting(None, _count)
     max_bytes: int = _setting(64 * 2**20, _count)

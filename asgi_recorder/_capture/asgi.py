@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Collection, Iterable
-from contextvars import ContextVar
 from time import perf_counter
 from typing import Any, TypeGuard
 
@@ -10,17 +9,6 @@ from starlette.types import Message, Receive, Send
 
 from asgi_recorder._capture.in_flight import REPLYING, SENDING_LAST, InFlight
 from asgi_recorder._records.captured import CHUNK_OVERHEAD
-
-current: ContextVar[InFlight | None] = ContextVar("asgi_recorder", default=None)
-
-
-def annotate(**values: Any) -> None:
-    """Adds JSON values to the record of the request being served. Does nothing where there is none.
-
-    A dict under the key `config` becomes the `config` of the model's group.
-    """
-    if exchange := current.get():
-        exchange.annotate(values)
 
 
 def is_read_once(headers: Any) -> TypeGuard[Iterable[Any]]:

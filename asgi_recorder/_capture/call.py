@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from asgi_recorder._capture.capture import Capture
+from asgi_recorder._capture.cause import begin_call
 from asgi_recorder._capture.in_flight import InFlight
 
 Captures = Sequence[Capture[InFlight]]
@@ -82,7 +83,7 @@ def begin(captures: Captures, head: Head) -> "Call | None":
             continue
         try:
             if capture.selects_outbound(scope):
-                exchanges.append(InFlight().begin(capture, scope, upstream))
+                exchanges.append(begin_call(capture, scope, upstream))
         except Exception as error:
             capture.faults.report("internal", error)
     return Call(exchanges) if exchanges else None

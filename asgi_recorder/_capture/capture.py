@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
-from asgi_recorder._capture.selection import selector
+from asgi_recorder._capture.selection import excluder, selector
 from asgi_recorder._live.hub import Hub
-from asgi_recorder._outputs.base import Origin
+from asgi_recorder._outputs.base import Collector, Origin
 from asgi_recorder._pipeline import Pipeline
 from asgi_recorder._records import headers
 from asgi_recorder._records.captured import OVERHEAD, Headers
@@ -47,6 +47,9 @@ class Capture(Generic[E]):
         self.selects, self.selects_outbound = (
             _sampled(selector(settings.include, settings.exclude, is_outbound), share) for is_outbound in (False, True)
         )
+        self.excludes = excluder(settings.exclude)
+        self.collectors: list[Collector] = []
+        """One for each `capture()` block that is open."""
         self.find_parent: Callable[[Any, Headers], Any] | None = None
         """For spans: given the parent found so far and the request's headers, in the request's own context."""
         self.on_release: Callable[[], None] | None = None
@@ -69,8 +72,10 @@ class Capture(Generic[E]):
 
     def origin(self, headers: Headers, known: Origin | None = None) -> Origin:
         """For the outputs. Called when a request starts, and again when its reply does."""
-        is_sampled = known.is_sampled if known else self._sample_rate == 1 or _chance() < self._sample_rate
-        return Origin(is_sampled, None, self.find_parent and self.find_parent(known and known.parent_span, headers))
+        parent = self.find_parent and self.find_parent(known and known.parent_span, headers)
+        if known:
+            return Origin(known.is_sampled, None, parent, known.collectors)
+        return Origin(self._sample_rate == 1 or _chance() < self._sample_rate, None, parent)
 
     def levels(self) -> tuple[int, int]:
         """The exchanges in flight, and the bytes that are reserved for them."""

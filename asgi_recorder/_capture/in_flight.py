@@ -16,6 +16,7 @@ from typing import Any, Self
 from asgi_recorder._capture.capture import FIRST_ALLOWANCE, Capture
 from asgi_recorder._capture.reading import Reading
 from asgi_recorder._live.hub import Follow
+from asgi_recorder._outputs.base import Collector, Origin
 from asgi_recorder._records import errors
 from asgi_recorder._records.annotations import Annotations
 from asgi_recorder._records.captured import CHUNK_OVERHEAD, OVERHEAD, Captured, Decoded, Headers, is_heavy
@@ -32,7 +33,8 @@ from asgi_recorder._records.headers import (
     is_rate_limit,
     pick_query,
 )
-from asgi_recorder._records.record import Stored
+from asgi_recorder._records.record import Stored, label, url_of
+from asgi_recorder._records.run_ids import sent_run_id
 from asgi_recorder._runtime.loops import SLICE_SECONDS, current_loop
 from asgi_recorder._runtime.process import process
 
@@ -62,7 +64,9 @@ class InFlight:
         *("_added", "_annotations", "_checkpoint", "_query", "_reply", "_request", "_response"),
     )
 
-    def begin(self, capture: "Capture[InFlight]", scope: Any, upstream: str | None = None) -> Self:
+    def begin(
+        self, capture: "Capture[InFlight]", scope: Any, upstream: str | None = None, is_recorded: bool = True
+    ) -> Self:
         """For a request that `capture.selects` chose. An `upstream` makes it outbound. This call may raise.
 
         It is not `__init__`, since Python calls that by a slower way.
@@ -111,10 +115,25 @@ class InFlight:
         self._reading: Reading | None = None
         self._origin = capture.origin(kept) if capture.has_outputs else None
         self.is_deleted = False
-        self.state = RECEIVING
         self._capture = capture
-        capture.exchanges[id] = self
+        if is_recorded:
+            self.state = RECEIVING
+            capture.exchanges[id] = self
+        else:
+            self.state, self._query = CLOSED, None
         return self
+
+    def set_cause(self, cause: "InFlight", annotations: Annotations | None, shows_url: bool) -> None:
+        """Of a call that has just begun. Its record is also scrubbed of the cause's keys, which may be annotated."""
+        id, path, headers, method, root, _, prints, *_ = cause._head
+        limit, reserve = self._capture.body_limit, partial(self._capture.reserve, self.id)
+        self._annotations = annotations.copy(limit, reserve) if annotations else Annotations(limit)
+        url = url_of(root, path) if shows_url else None
+        self._annotations.cause = id, label("".join(method)), url, sent_run_id(headers) or id
+        self._head = (*self._head[:6], fingerprints.join(self._head[6], prints), *self._head[7:])
+
+    def collect_in(self, collectors: list[Collector]) -> None:
+        self._origin = (self._origin or Origin(True, None, None))._replace(collectors=tuple(collectors))
 
     # What the carrier calls.
 
@@ -178,8 +197,8 @@ class InFlight:
         for follow in reading.follows:
             follow.notify()
 
-    def annotate(self, values: dict[str, Any], is_cut: bool = False) -> None:
-        """`is_cut` marks the record as truncated."""
+    def annotate(self, values: dict[str, Any], is_cut: bool = False) -> Annotations | None:
+        """`is_cut` marks the record as truncated. Returns all that it has been given so far."""
         try:
             if self.state < ENDED:
                 self._annotations = annotations = self._annotations or Annotations(self._capture.body_limit)
@@ -187,6 +206,7 @@ class InFlight:
                 annotations.truncated |= is_cut
         except Exception as error:
             self.abandon(error)
+        return self._annotations
 
     def end(self, is_complete: bool = False, error: BaseException | None = None) -> None:
         """`is_complete`: the last byte was sent. With neither argument, the client left. The first call counts."""
@@ -196,7 +216,7 @@ class InFlight:
                 return
         end_time, self.state = perf_counter(), ENDED
         try:
-            is_plain = not (self._reading or self._annotations or self.is_deleted or error)
+            is_plain = not (self._reading or self._annotations or self._origin or self.is_deleted or error)
             if is_plain and self._capture.add_small(
                 self._head + self._reply + (self._request, self._response, end_time, is_complete)
             ):
@@ -308,7 +328,7 @@ class InFlight:
         self, reply: tuple[int, Headers], bodies: list[Any], ending: tuple[Any, ...], size: int = 0
     ) -> Captured:
         notes = self._annotations
-        added = (notes.to_json(), notes.config, notes.truncated) if notes else (b"{}", None, False)
+        added = (notes.to_json(), notes.config, notes.truncated, notes.cause) if notes else (b"{}", None, False, None)
         size += OVERHEAD + (notes.size if notes else 0)
         return Captured._make((*self._head, *reply, *bodies, *ending, *added, size))
 

@@ -16,8 +16,12 @@ def selector(include: Rule, exclude: Rule, is_outbound: bool) -> Callable[[Scope
     included = include if callable(include) else _including(include, is_outbound)
     if not exclude:
         return included
-    excluded = exclude if callable(exclude) else _matching(exclude)
+    excluded = excluder(exclude)
     return lambda scope: included(scope) and not excluded(scope)
+
+
+def excluder(exclude: Rule) -> Callable[[Scope], object]:
+    return exclude if callable(exclude) else _matching(exclude) if exclude else lambda scope: False
 
 
 def is_below(path: str, base: str) -> bool:

@@ -28,6 +28,7 @@ _FILTERS = {
     "id": ("ID", "Only this record: its id, an end of that, or last."),
     "conversation": ("ID", "Only the conversation of this record: its id, an end of that, or last."),
     "run_id": ("ID", "Only from this run."),
+    "cause": ("ID", "Only the calls that were made during this inbound request."),
     "correlation_id": ("ID", "Only with this X-Correlation-ID or X-Request-ID."),
     "trace_id": ("ID", "Only from this trace."),
     "instance": ("HOST:PID", "Only from this process."),

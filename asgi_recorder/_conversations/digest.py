@@ -12,7 +12,7 @@ from asgi_recorder._dialects.base import Dialect, Json
 from asgi_recorder._dialects.content import as_list, member
 from asgi_recorder._dialects.providers import is_local_engine
 from asgi_recorder._dialects.turns import Part, ToolResult
-from asgi_recorder._records.record import Stored
+from asgi_recorder._records.record import Stored, named_run
 from asgi_recorder._records.stats import counts_of
 
 RECENT_GROUPS = 8
@@ -124,7 +124,7 @@ def digest_of(stored: Stored, scanner: Scanner) -> Digest:
         stored.started_at,
         is_listed=bool(dialect.input_keys or prompt.whole),
         is_fetch=fields.get("method") == "GET",
-        run=_hash_if_any(fields.get("run_id")),
+        run=_hash_if_any(named_run(fields)),
         prompt=prompt,
         reply_id=_hash_if_any(reader.reply_id(reply)),
         replies=tuple(Reply(combine(context, said.gist), said) for said in all_said if not said.is_empty),

@@ -1,10 +1,13 @@
 """The interface of what takes finished records out of the process."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.queues import WriteQueue
+
+Collector = Callable[[Stored], None]
 
 
 class Origin(NamedTuple):
@@ -14,6 +17,8 @@ class Origin(NamedTuple):
     loop: Any
     """The event loop that served it."""
     parent_span: Any
+    collectors: tuple[Collector, ...] = ()
+    """Of the `capture()` blocks that were open when it began."""
 
 
 class Output(ABC):

@@ -12,7 +12,7 @@ from asgi_recorder._outputs import genai
 from asgi_recorder._outputs.base import Origin, Output
 from asgi_recorder._outputs.genai_content import content_attributes
 from asgi_recorder._records.captured import Headers
-from asgi_recorder._records.record import Stored, label
+from asgi_recorder._records.record import Stored, label, named_run
 from asgi_recorder._records.stats import as_cost, counts_of
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.queues import WriteQueue
@@ -88,7 +88,7 @@ def _attributes(stored: Stored, fields: dict[str, Any]) -> dict[str, Any]:
     return {
         "gen_ai.operation.name": operation,
         "gen_ai.provider.name": provider,
-        "gen_ai.conversation.id": _word(fields.get("run_id")),
+        "gen_ai.conversation.id": _word(named_run(fields)),
         "gen_ai.request.model": stored.model,
         "gen_ai.request.stream": fields["streamed"] or None,
         **dict(_setting(name, value) for name, value in dialect.settings(dialect.opened(request)).items()),

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from asgi_recorder._common import jsonlib
+from asgi_recorder._records.captured import Cause
 from asgi_recorder._records.record import MAX_CONFIG_BYTES, MAX_LABEL_CHARS
 from asgi_recorder._wire.media import cut_media
 from asgi_recorder._wire.shorten import shorten
@@ -36,15 +37,22 @@ class Annotations:
         self.size = 0
         self.truncated = False
         self.config: bytes | None = None
+        self.cause: Cause | None = None
+
+    def copy(self, limit: int, reserve: Callable[[int], bool]) -> "Annotations":
+        copy = Annotations(limit)
+        copy.truncated, copy.config = self.truncated, self.config
+        for key, data in self._members.copy().items():
+            copy._add(key, data, reserve)
+        return copy
 
     def update(self, values: dict[str, Any], reserve: Callable[[int], bool]) -> None:
         self.config = take_config(values) or self.config
         for key, value in values.items():
-            self._add(key, value, reserve)
+            key = key[:MAX_LABEL_CHARS]
+            self._add(key, cut_media(_written({key: value}, 2)), reserve)
 
-    def _add(self, key: str, value: Any, reserve: Callable[[int], bool]) -> None:
-        key = key[:MAX_LABEL_CHARS]
-        data = cut_media(_written({key: value}, 2))
+    def _add(self, key: str, data: bytes, reserve: Callable[[int], bool]) -> None:
         others = self.size - len(self._members.get(key, b""))
         if others + len(data) > self._limit:
             # Room is left for the small values that tend to follow a large one.

@@ -1,6 +1,7 @@
 """From what was captured to its record, and the reduced forms of a record. Pure functions."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._dialects import OTHER, dialect_for_exchange, dialect_for_path, dialect_named, facts
@@ -12,7 +13,7 @@ from asgi_recorder._records.captured import Captured, Decoded
 from asgi_recorder._records.credentials.scrub import without_secrets
 from asgi_recorder._records.headers import SIGNED, header_fields
 from asgi_recorder._records.outcome import outcome_of, speed_of
-from asgi_recorder._records.record import MAX_LABEL_CHARS, Record, Stored, label
+from asgi_recorder._records.record import Record, Stored, label, url_of
 from asgi_recorder._records.run_ids import RunIds
 from asgi_recorder._runtime.process import process
 from asgi_recorder._wire.shorten import shorten
@@ -50,7 +51,7 @@ def build_record(captured: Captured, limit: int, context: BuildContext) -> Store
         "id": captured.id,
         "model": label(model or found.model or "unknown"),
         "method": label(captured.method),
-        "url": _url(captured.root_path, captured.path),
+        "url": url_of(captured.root_path, captured.path),
         "timestamp": int(captured.started_at),
         "status_code": status,
         "api": dialect.name,
@@ -70,9 +71,12 @@ def build_record(captured: Captured, limit: int, context: BuildContext) -> Store
         "cost": cost,
         "tokens_per_second": speed_of(response, dialect, found.usage, captured.end_time or 0) if is_timed else None,
         "finish_reason": found.finish_reason and label(found.finish_reason),
-        "run_id": context.run_ids.find(captured.annotations, captured.request_headers, dialect, asked),
+        "run_id": context.run_ids.find(captured.annotations, captured, dialect, asked),
         **({"signed": True} if SIGNED in captured.request_headers else {}),
     }
+    if captured.cause:
+        id, method, url, _ = captured.cause
+        fields["cause"] = {"id": id, "method": method} | ({} if url is None else {"url": url})
     body = None if status >= 400 else response.data
     stored = Stored(fields, request.data, body, error and shorten(error, limit), captured.annotations, captured.config)
     if stored.size > _PREVIEW_FROM_BYTES and not request.is_cut:
@@ -84,7 +88,7 @@ def run_id_after_redact(record: Record, captured: Captured, run_ids: RunIds) -> 
     """Taken again from what `redact` left of the annotations and the request."""
     annotations = jsonlib.dumps({"run_id": record.annotations.get("run_id")})
     request = jsonlib.loads_object(record.request) if isinstance(record.request, str | bytes) else {}
-    return run_ids.find(annotations, captured.request_headers, dialect_named(str(record.api)), request)
+    return run_ids.find(annotations, captured, dialect_named(str(record.api)), request)
 
 
 def without_bodies(stored: Stored) -> Stored:
@@ -96,9 +100,10 @@ def without_bodies(stored: Stored) -> Stored:
 def without_text(stored: Stored) -> Stored:
     """What may be shown of a record that `redact` has not passed: nothing that it might have removed."""
     bare = without_bodies(stored)
-    return Stored(
-        stored.fields() | header_fields({}, {}) | {"query": {}, "run_id": None}, b"", bare.response, bare.error
-    )
+    fields: dict[str, Any] = stored.fields() | header_fields({}, {}) | {"query": {}, "run_id": None}
+    if isinstance(cause := fields.get("cause"), dict):
+        cause.pop("url", None)
+    return Stored(fields, b"", bare.response, bare.error)
 
 
 def as_started(stored: Stored) -> Stored:
@@ -126,13 +131,6 @@ def _decode(captured: Captured, dialect: Dialect, limit: int) -> tuple[Decoded, 
     request.read(list(captured.request))
     response.read(list(captured.response))
     return request.finish(), response.finish()
-
-
-def _url(root: str | None, path: str) -> str:
-    if root and not path.startswith(root):  # as in a mount of Starlette before 0.33
-        path = root.rstrip("/") + path
-    # The end of a path names its API.
-    return label(path if len(path) <= MAX_LABEL_CHARS else f"{path[: MAX_LABEL_CHARS - 35]}...{path[-32:]}")
 
 
 def _milliseconds(seconds: float | None) -> float | None:

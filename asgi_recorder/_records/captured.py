@@ -17,6 +17,8 @@ CHUNK_OVERHEAD = 80
 _PACKED_OVERHEAD = 1000
 
 Headers = dict[bytes, bytes]
+Cause = tuple[str, str, str | None, str]
+"""Of the inbound request during which a call was made: its id, method, URL, and the `run_id` that it gives."""
 Chunks = Sequence[Any]
 """A body as it was sent: a reading of `perf_counter`, then the chunk that was sent at that time, and so on."""
 
@@ -68,6 +70,7 @@ class Captured(NamedTuple):
     config: bytes | None = None
     is_cut: bool = False
     """Whether an annotation was cut, or something was sent that could not be seen, such as a file by its path."""
+    cause: Cause | None = None
     size: int = 0
 
     @property

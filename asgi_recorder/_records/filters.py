@@ -10,10 +10,10 @@ from typing import Any
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._dialects import api_names
-from asgi_recorder._records.record import DIRECTIONS, STATES, Stored, label
+from asgi_recorder._records.record import DIRECTIONS, STATES, Stored, cause_id, label
 from asgi_recorder._records.search import Phrase
 
-_EXACT = ("id", "model", "api", "state", "direction", "instance", "correlation_id", "trace_id", "run_id")
+_EXACT = ("id", "model", "api", "state", "direction", "instance", "correlation_id", "trace_id", "run_id", "cause")
 NAMES = (*_EXACT, "conversation", "status", "q", "since", "until", "before", "limit")
 _ANNOTATION = "annotation."
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -114,6 +114,8 @@ class Filter:
             fields = stored.fields()
             if self.statuses and fields["status_code"] not in self.statuses:
                 return False
+            if "cause" in self.exact:
+                fields["cause"] = cause_id(fields)
             if any(fields.get(name) not in values for name, values in self.exact.items()):
                 return False
         if self.annotations and not self.matches_annotations(stored.annotations):

@@ -68,11 +68,12 @@ class Record:
     reply_headers: dict[str, str] = field(default_factory=dict)
     run_id: str | None = None
     signed: bool = False
+    cause: dict[str, str] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The record as the feed sends it."""
         fields = dict(zip(_FIELDS, _values(self), strict=True))
-        for name in ("response", "error"):
+        for name in ("response", "error", "cause"):
             if fields[name] is None:
                 del fields[name]
         for name in ("abridged", "signed"):
@@ -94,9 +95,27 @@ def label(text: str, limit: int = MAX_LABEL_CHARS) -> str:
     return jsonlib.fix_surrogates(text if len(text) <= limit else text[: limit - 3] + "...")
 
 
+def url_of(root: str | None, path: str) -> str:
+    if root and not path.startswith(root):  # as in a mount of Starlette before 0.33
+        path = root.rstrip("/") + path
+    # The end of a path names its API.
+    return label(path if len(path) <= MAX_LABEL_CHARS else f"{path[: MAX_LABEL_CHARS - 35]}...{path[-32:]}")
+
+
 def header_value(text: str) -> str:
     """Only plain text may be long, so that a record's fields fit a line of the feed once JSON has escaped them."""
     return label(text, MAX_HEADER_CHARS if text.isascii() and text.isprintable() else MAX_LABEL_CHARS)
+
+
+def cause_id(fields: dict[str, Any]) -> str | None:
+    """A file or `redact` may have put anything in a record's `cause`."""
+    id = cause.get("id") if isinstance(cause := fields.get("cause"), dict) else None
+    return id if isinstance(id, str) else None
+
+
+def named_run(fields: dict[str, Any]) -> Any:
+    """The `run_id`, unless it is only the id of the record's cause. One conversation may span many of those."""
+    return None if (run_id := fields.get("run_id")) == cause_id(fields) else run_id
 
 
 def preview_of(api: str, request: bytes | str) -> str:
@@ -275,7 +294,7 @@ _TYPES: tuple[tuple[tuple[str, ...], Any], ...] = (
     (("started_at",), int | float),
     (("duration_ms", "ttft_ms", "tokens_per_second", "cost"), int | float | None),
     (("annotations",), dict),
-    (("usage", "tokens"), dict | None),
+    (("usage", "tokens", "cause"), dict | None),
     (("run_id",), str | None),
 )
 

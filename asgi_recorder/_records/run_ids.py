@@ -1,4 +1,4 @@
-"""A record's `run_id`: from an annotation, else from an id that the client sends anyway."""
+"""A record's `run_id`: from an annotation, else from an id that the client sends anyway, else from its cause."""
 
 import hashlib
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._dialects.base import Dialect, Json
-from asgi_recorder._records.captured import Headers
+from asgi_recorder._records.captured import Captured, Headers
 from asgi_recorder._records.credentials.fields import REMOVED
 from asgi_recorder._records.headers import RUN_HEADERS
 from asgi_recorder._records.record import MAX_LABEL_CHARS
@@ -31,16 +31,21 @@ class RunIds:
     def digest(self, value: bytes) -> bytes:
         return hashlib.blake2s(value.strip(), digest_size=10, key=self._key).hexdigest().encode()
 
-    def find(self, annotations: bytes, headers: Headers, dialect: Dialect, request: Json) -> str | None:
-        """The headers that may hold a credential are digests already."""
+    def find(self, annotations: bytes, captured: Captured, dialect: Dialect, request: Json) -> str | None:
         given = jsonlib.loads_object(annotations).get("run_id") if b'"run_id"' in annotations else None
-        sent = next(filter(None, map(headers.get, RUN_HEADERS)), b"")
-        found = _as_text(given) or sent.decode(errors="replace").strip() or dialect.run_id(request)
+        found = _as_text(given) or sent_run_id(captured.request_headers) or dialect.run_id(request)
         if not found and (session := _as_text(dialect.session_id(request))):
             return self.digest(session.encode(errors="replace")).decode()
+        if not found and captured.cause:
+            found = captured.cause[3]
         if not found or REMOVED in found:
             return None
         return plain_run_id(found) or self.digest(found.encode(errors="replace")).decode()
+
+
+def sent_run_id(headers: Headers) -> str:
+    """Of the headers that were kept, in which those that may hold a credential are digests already."""
+    return next(filter(None, map(headers.get, RUN_HEADERS)), b"").decode(errors="replace").strip()
 
 
 def plain_run_id(value: Any) -> str | None:

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from asgi_recorder._capture.asgi import current
+from asgi_recorder._capture.inbound import current
 from asgi_recorder._capture.selection import route_path
 from asgi_recorder._common import jsonlib
 from asgi_recorder._dialects.turns import to_plain
@@ -80,8 +80,8 @@ class Feed:
     async def serve(self, route: str, scope: Scope, receive: Receive, send: Send) -> None:
         """`route` is the path below the feed's own."""
         # Mounted in a host that records every path, the feed would otherwise fill with its own replies.
-        if exchange := current.get():
-            exchange.discard()
+        if (inbound := current.get()) and inbound.tap:
+            inbound.tap.discard()
         with ExitStack() as until_sent:
             try:
                 reply = await self._reply(route, Request(dict(scope), receive), until_sent)

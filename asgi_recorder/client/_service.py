@@ -38,6 +38,7 @@ class Filters(TypedDict, total=False):
     trace_id: str | list[str] | None
     conversation: str | list[str] | None
     run_id: str | list[str] | None
+    cause: str | list[str] | None
     annotation: dict[str, Any] | None
     status: int | str | list[int | str] | None
     q: str | list[str] | None

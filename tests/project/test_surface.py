@@ -21,12 +21,12 @@ PUBLIC = {
 KEYWORDS = """path include exclude max_records max_records_per_model max_bytes max_age max_body_bytes max_subscribers
 keepalive max_stream_seconds token allow_local authorize redact record_bodies sample_rate on_record save_to
 save_max_bytes save_backups metrics metrics_token otel otel_content redis_url redis_prefix cost prices
-database database_max_bytes"""
+database database_max_bytes outbound"""
 ENGINE_KEYWORDS = """model gpu_layers context_size parallel threads main_gpu tensor_split n_cpu_moe speculate backend
 llama_server max_loaded idle_timeout api_key max_queue max_request_bytes max_stored_bytes"""
 FIELDS = """id model method url request response error timestamp status_code user_agent origin api state direction
 instance upstream headers query streamed truncated started_at duration_ms ttft_ms usage tokens_per_second finish_reason
-annotations correlation_id trace_id abridged tokens cost reply_headers run_id signed"""
+annotations correlation_id trace_id abridged tokens cost reply_headers run_id signed cause"""
 
 
 def public(thing):
@@ -49,7 +49,7 @@ def test_every_other_module_is_private():
 def test_the_keywords_fields_and_methods():
     assert set(Options.__annotations__) == {item.name for item in dataclasses.fields(Settings)} == set(KEYWORDS.split())
     assert public(Record) == {*FIELDS.split(), "to_dict", "from_dict"}
-    assert public(Recorder()) == {"app", "records", "subscribe"}
+    assert public(Recorder()) == {"app", "capture", "records", "subscribe"}
     methods = {"records", "record", "stats", "conversations", "conversation", "changes", "follow"}
     assert (public(client.Client), public(client.AsyncClient)) == (methods | {"close"}, methods | {"aclose"})
     assert list(inspect.signature(gguf_engine.create_app).parameters) == ENGINE_KEYWORDS.split()

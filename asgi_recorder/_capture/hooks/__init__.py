@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 
 from asgi_recorder._capture.capture import Capture
-from asgi_recorder._capture.hooks import aiohttp, httpx, urllib3
+from asgi_recorder._capture.hooks import aiohttp, httpx, threads, urllib3
 from asgi_recorder._capture.hooks.hook import Hook, Library
 from asgi_recorder._capture.hooks.imports import ImportWatcher
 from asgi_recorder._capture.in_flight import InFlight
@@ -43,6 +43,8 @@ class _Hooks:
         with self._lock:
             self._attached[key] = capture
             self._watcher.start()
+            if threads.__name__ not in self._hooks:
+                threads.install(self._hooks.setdefault(threads.__name__, Hook(())))
             self._update()
         for name in LIBRARIES:
             if sys.modules.get(name):

@@ -1,0 +1,35 @@
+"""Begins the exchange of an outbound call, and ties it to the inbound request during which it is made."""
+
+from starlette.types import Scope
+
+from asgi_recorder._capture.asgi import is_read_once
+from asgi_recorder._capture.capture import Capture
+from asgi_recorder._capture.in_flight import InFlight
+from asgi_recorder._capture.inbound import Inbound, current
+
+
+def begin_call(capture: Capture[InFlight], scope: Scope, upstream: str) -> InFlight:
+    """For a call that `capture.selects_outbound` chose. This may raise."""
+    call = InFlight().begin(capture, scope, upstream)
+    try:
+        if capture.collectors:
+            call.collect_in(capture.collectors)
+        if (inbound := current.get()) and (served := inbound.scope) is not None:
+            served = {**served, "path": inbound.path, "root_path": inbound.root_path or ""}
+            is_excluded = any(one.excludes(served) for one in {capture, inbound.capture})
+            call.set_cause(_exchange_of(inbound, served), inbound.annotations, shows_url=not is_excluded)
+    except BaseException:
+        call.discard()
+        raise
+    return call
+
+
+def _exchange_of(inbound: Inbound, scope: Scope) -> InFlight:
+    if known := inbound.tap or inbound.unrecorded:
+        return known
+    if is_read_once(scope.get("headers")):
+        scope["headers"] = ()
+    made = InFlight().begin(inbound.capture, scope, is_recorded=False)
+    # In one step, since two threads of the request may be here at once.
+    first: InFlight = vars(inbound).setdefault("unrecorded", made)
+    return first

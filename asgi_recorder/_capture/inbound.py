@@ -1,0 +1,63 @@
+"""The request that the host is serving, recorded or not, for `annotate` and for the calls that are made during it."""
+
+from contextvars import ContextVar
+from typing import Any
+
+from starlette.types import Scope
+
+from asgi_recorder._capture.capture import Capture
+from asgi_recorder._capture.in_flight import ENDED, SENDING_LAST, InFlight
+from asgi_recorder._records.annotations import Annotations
+
+_UNRECORDED_LIMIT = 64 * 1024
+"""Of the annotations of a request that is not recorded, and so has no part of `max_bytes`."""
+
+
+class Inbound:
+    """The middleware sets the first five attributes. It has no `__init__`, since one is made for every request."""
+
+    scope: Scope | None
+    """`None` once the app has returned. The host's tasks and timers may keep this object for much longer."""
+    path: str
+    root_path: str | None
+    """Both as they came. Routers change them in the scope."""
+    capture: Capture[InFlight]
+    tap: InFlight | None
+    annotations: Annotations | None = None
+    unrecorded: InFlight | None = None
+    """Stands in for the tap once a call needs an id for its cause."""
+
+    def is_serving(self, scope: Scope) -> bool:
+        """Whether a recorder further in is handling this same request. uvicorn may pass on the last one's context."""
+        if (own := self.scope) is None:
+            return False
+        return own.get("headers") is scope.get("headers") or bool(self.tap and self.tap.state < SENDING_LAST)
+
+    def annotate(self, values: dict[str, Any]) -> None:
+        if self.tap and self.tap.state < ENDED:
+            self.annotations = self.tap.annotate(values)
+        elif self.scope is not None:
+            try:
+                # The tap's are copied, since its record may not have been made yet.
+                if self.tap and self.annotations:
+                    self.annotations = self.annotations.copy(self.capture.body_limit, _always)
+                self.annotations = self.annotations or Annotations(min(self.capture.body_limit, _UNRECORDED_LIMIT))
+                self.annotations.update(values, _always)
+            except Exception as error:
+                self.capture.faults.report("internal", error)
+
+
+current: ContextVar[Inbound | None] = ContextVar("asgi_recorder", default=None)
+
+
+def annotate(**values: Any) -> None:
+    """Adds JSON values to the record of the request being served, and to those of the calls that it goes on to make.
+
+    Does nothing where there is no request. A dict under the key `config` becomes the `config` of the model's group.
+    """
+    if inbound := current.get():
+        inbound.annotate(values)
+
+
+def _always(growth: int) -> bool:
+    return True
