@@ -1,6 +1,7 @@
 // One exchange, open beside the list.
 
 import { now } from "../common/api.js";
+import { causeOf } from "../common/cause.js";
 import { button, byId, h } from "../common/dom.js";
 import { Exchange } from "./exchange.js";
 import { clock } from "../common/format.js";
@@ -155,7 +156,10 @@ export class Detail {
     const state = summary.state !== "completed" && !isUnknown && stateName(summary);
     const facts = [doubt, state, `${summary.method} ${endpoint(summary)}`, clock(summary.started_at)];
     const badge = isUnknown ? h("span.badge", "?") : statusBadge(summary);
-    patch(byId("title"), badge, h("h2", h("bdi", summary.model)), h("p", facts.filter(Boolean).join(" · ")));
+    const cause = causeOf(summary);
+    const toCalls = cause && button(".link", `All calls of ${cause.name}`, () => this.#onFilter("cause", cause.id));
+    const lines = [h("p", facts.filter(Boolean).join(" · ")), cause && h("p.cause", toCalls)];
+    patch(byId("title"), badge, h("h2", h("bdi", summary.model)), lines);
     showTiming(byId("timing"), isUnknown ? { ...summary, pausedAt: this.#seenInFlightAt } : summary);
 
     if (record) byId("tab-prompt").hidden = record.annotations?.prompt == null;

@@ -1,5 +1,6 @@
 // What each tab shows of an exchange.
 
+import { causeOf } from "../common/cause.js";
 import { copy } from "../common/clipboard.js";
 import { button, h } from "../common/dom.js";
 import { foldedText } from "./folding.js";
@@ -92,6 +93,7 @@ function detailsTab({ record, json, status }, onFilter) {
     const isFilter = !/^(?:[[{]|null$)/.test(value) && text.length <= 200 && !/[\s:]/.test(key);
     return [key, isFilter ? filter(`annotation.${key}`, text) : codeBlock(text)];
   };
+  const cause = causeOf(record);
   const isLastHeard = record.state === "in_flight" && status !== "in_flight";
   return [
     section("Exchange", [
@@ -105,6 +107,8 @@ function detailsTab({ record, json, status }, onFilter) {
       ["Streamed", record.streamed ? "yes" : "no"],
       ["Direction", record.direction],
       ["Upstream", record.upstream],
+      ["Made during", cause?.name],
+      ["Cause", filter("cause", cause?.id)],
       ["Instance", filter("instance", record.instance)],
       ["Run id", filter("run_id", record.run_id)],
       ["Correlation id", filter("correlation_id", record.correlation_id)],

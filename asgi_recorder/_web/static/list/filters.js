@@ -5,7 +5,7 @@ import { byId, h, setText } from "../common/dom.js";
 import { TimeRange } from "./time-range.js";
 
 const TYPING_MS = 250;
-const NAME = String.raw`model|api|state|direction|status|since|until|id|instance|correlation_id|trace_id|run_id|conversation|q|annotation\.[^\s:]+`;
+const NAME = String.raw`model|api|state|direction|status|since|until|id|instance|correlation_id|trace_id|run_id|cause|conversation|q|annotation\.[^\s:]+`;
 const TERM = new RegExp(String.raw`(?:^|\s)(${NAME}):("(?:[^"\\]|\\.)*"|\S+)`, "gi");
 const UNFINISHED = new RegExp(String.raw`(?:^|\s)(${NAME}):("(?:[^"\\]|\\.)*)?$`, "i");
 const LOWER_CASE_VALUES = ["api", "state", "direction"];

@@ -2,6 +2,7 @@
 
 import { withoutPage } from "../address.js";
 import { explain } from "../common/api.js";
+import { causeOf, timeText } from "../common/cause.js";
 import { byId, fill, h, setText } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { cachedText, costText, totalOf, unpricedText } from "../common/tokens.js";
@@ -35,8 +36,11 @@ export function showTotals({ filters, isLoaded, hasOlder }, rows, noun) {
   const { input, output } = total.tokens;
   const chosen = withoutPage(filters);
   const isOnePage = hasOlder || chosen.length < filters.length;
+  const cause = chosen.filter(([name]) => name === "cause").length === 1 && rows.length > 0 && causeOf(rows[0]);
+  const counted = format.plural(rows.length, `${chosen.length > (cause ? 1 : 0) ? "matching " : ""}${cause ? "call" : noun}`);
   const parts = [
-    format.plural(rows.length, chosen.length ? `matching ${noun}` : noun) + (isOnePage ? " on this page" : ""),
+    counted + (cause ? ` of ${cause.name}` : "") + (isOnePage ? " on this page" : ""),
+    cause && timeText(rows),
     input && `${format.shortCount(input)} tokens in`,
     cachedText(total),
     output && `${format.shortCount(output)} tokens out`,
