@@ -13,6 +13,7 @@ from asgi_recorder._cli.output import say
 from asgi_recorder._cli.proxy import proxy
 from asgi_recorder._cli.reading import export, list_records, show, stats
 from asgi_recorder._cli.replay import replay
+from asgi_recorder._cli.run.command import run_command
 from asgi_recorder._cli.tail import tail
 from asgi_recorder._cli.view import view
 from asgi_recorder.client import ClientError
@@ -56,7 +57,7 @@ def _options_named(name: str, commands: Iterable[click.Command]) -> list[click.O
 
 @click.group(
     cls=_Group,
-    commands=[list_records, show, conversations, diff, tail, stats, export, view, replay, proxy],
+    commands=[list_records, show, conversations, diff, tail, stats, export, view, replay, proxy, run_command],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="asgi-recorder")

@@ -1,4 +1,4 @@
-"""What `proxy` and `view` share: their settings, their socket and their server."""
+"""What `proxy`, `run` and `view` share: their settings, their socket and their server."""
 
 import asyncio
 import contextlib
@@ -51,11 +51,11 @@ def serve(app: ASGIApp, listener: socket.socket, **options: Any) -> None:
     from asgi_recorder._common.server import Server
 
     logging.basicConfig(level=logging.WARNING, format="%(message)s", stream=sys.stderr)
-    logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
+    logging.getLogger("uvicorn.error").addFilter(is_worth_logging)
     Server(app, log_config=None, access_log=False, proxy_headers=False, server_header=False, **options).run([listener])
 
 
-def _is_worth_logging(record: logging.LogRecord) -> bool:
+def is_worth_logging(record: logging.LogRecord) -> bool:
     """A reply that the upstream or Ctrl-C cut short is no fault of ours."""
     is_cancelled = record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError)
     return not is_cancelled and not any(

@@ -30,14 +30,9 @@ class Proxy:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             path = scope["path"]
-            scope[CLIENT_TRANSPORT] = receive.__self__.transport  # type: ignore[attr-defined]  # uvicorn's
-            if not path.startswith("/"):
-                return await Refusal(400, "This is a reverse proxy: ask it for a path.").response(scope, receive, send)
-            is_feed = self._feed_path and is_below(path, self._feed_path)
-            if scope["method"] == "GET" and dict(scope["headers"]).get(b"upgrade", b"").lower() == b"websocket":
-                # On this status Codex goes to HTTP at once. On any other it first tries again for seconds.
-                refusal = Refusal(426, "This proxy carries no WebSockets: send the request over HTTP.")
+            if refusal := admit(scope, receive):
                 return await refusal.response(scope, receive, send)
+            is_feed = self._feed_path and is_below(path, self._feed_path)
             if self._prefix and not is_feed and not is_below(path, self._prefix):
                 # Before the recorder sees it, so that `/responses` below `/v1` is known for what it is.
                 scope = {
@@ -55,11 +50,27 @@ class Proxy:
                 kind = (await receive())["type"]
                 self._upstream.close()
                 await send({"type": kind + ".complete"})
-        elif self._is_private and _is_rebound(dict(scope["headers"])):
-            refusal = Refusal(403, "A browser must reach this proxy by a local name, such as localhost.")
+        elif self._is_private and (refusal := refuse_rebound(scope)):
             await refusal.response(scope, receive, send)
         else:
             await Relay(self._upstream, scope, receive, send).run()
+
+
+def admit(scope: Scope, receive: Receive) -> Refusal | None:
+    """Makes a request ready for a `Relay`, unless none could carry it. `receive` must be uvicorn's own."""
+    scope[CLIENT_TRANSPORT] = receive.__self__.transport  # type: ignore[attr-defined]
+    if not scope["path"].startswith("/"):
+        return Refusal(400, "This is a reverse proxy: ask it for a path.")
+    if scope["method"] == "GET" and dict(scope["headers"]).get(b"upgrade", b"").lower() == b"websocket":
+        # On this status Codex goes to HTTP at once. On any other it first tries again for seconds.
+        return Refusal(426, "This proxy carries no WebSockets: send the request over HTTP.")
+    return None
+
+
+def refuse_rebound(scope: Scope) -> Refusal | None:
+    if _is_rebound(dict(scope["headers"])):
+        return Refusal(403, "A browser must reach this proxy by a local name, such as localhost.")
+    return None
 
 
 def _is_rebound(headers: dict[bytes, bytes]) -> bool:

@@ -124,8 +124,9 @@ class Relay:
     def _head(self) -> bytes:
         scope = self._scope
         query = b"?" + scope["query_string"] if scope["query_string"] else b""
-        lines = [b"%s %s%s HTTP/1.1" % (scope["method"].encode(), scope["raw_path"], query)]
-        lines.append(b"host: " + self._upstream.authority)
+        target = self._upstream.target_prefix + scope["raw_path"] + query
+        lines = [b"%s %s HTTP/1.1" % (scope["method"].encode(), target), b"host: " + self._upstream.authority]
+        lines += self._upstream.own_headers
         lines += map(b": ".join, _end_to_end(scope["headers"], _OURS))
         if self._is_chunked:
             lines.append(b"transfer-encoding: chunked")

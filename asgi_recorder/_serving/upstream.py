@@ -23,6 +23,9 @@ class Upstream:
         self.prefix = parts.path.rstrip("/")
         self.host = parts.hostname or ""
         self.port = parts.port or (443 if parts.scheme == "https" else 80)
+        self.address = f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        self.target_prefix, self.own_headers = b"", list[bytes]()
+        """What an HTTP proxy on the way needs before each request's path, and among its header lines."""
         self._tls: ssl.SSLContext | None = httpx2.create_ssl_context() if parts.scheme == "https" else None
         self._idle: list[tuple[Connection, float]] = []
         """Each with the time when its last reply ended."""
@@ -45,9 +48,12 @@ class Upstream:
         return None
 
     async def connect(self) -> Connection:
-        connection = await connect(self.host, self.port, self._tls)
+        connection = await self._open()
         connection.max_unread_bytes = _MAX_UNREAD_BYTES
         return connection
+
+    async def _open(self) -> Connection:
+        return await connect(self.host, self.port, self._tls)
 
     def release(self, connection: Connection) -> None:
         if not connection.is_reusable:

@@ -163,7 +163,7 @@ def test_commands_in_examples_have_only_real_flags(line):
 
 @pytest.mark.parametrize(
     "line",
-    [line for line in shell_lines("asgi-recorder", "curl") if not re.search(r" (tail|view|proxy|replay|-N)\b", line)],
+    [one for one in shell_lines("asgi-recorder", "curl") if not re.search(r" (tail|view|proxy|replay|run|-N)\b", one)],
 )
 def test_commands_that_read_a_service_or_a_file_run(line, world, tmp_path):
     localise, _, env = world

@@ -1,0 +1,117 @@
+"""What `run` says once the program has ended."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+
+from asgi_recorder._cli.databases import default_database
+from asgi_recorder._cli.serving import is_worth_logging
+from asgi_recorder._conversations.cache import is_missed
+from asgi_recorder._exports import figures
+from asgi_recorder._exports.figures import counted
+from asgi_recorder._recorder import Recorder
+from asgi_recorder._records.filters import Filter
+from asgi_recorder._records.record import Record
+from asgi_recorder._records.stats import Sums
+from asgi_recorder._settings import Settings
+
+_MAX_LOG_LINES = 20
+_MAX_IDS = 100_000
+_LINKING_SECONDS = 5.0
+
+
+class HeldLog(logging.Handler):
+    """Keeps the log off the program's screen."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.lines: dict[str, None] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = record.getMessage().removeprefix("asgi-recorder: ").partition("\n")[0]
+        # uvicorn tells of an open dashboard that it cuts off, and `run` prints the link itself.
+        is_noise = line.startswith(("Cancel ", "the dashboard is at")) or not is_worth_logging(record)
+        if record.exc_info and record.exc_info[0]:
+            line += f": {record.exc_info[0].__name__}"
+        if not is_noise and len(self.lines) < _MAX_LOG_LINES:
+            self.lines[line] = None
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        logging.getLogger().addHandler(self)
+        logging.captureWarnings(True)
+        try:
+            yield
+        finally:
+            logging.captureWarnings(False)
+            logging.getLogger().removeHandler(self)
+
+
+class Tally:
+    """This run's calls. The database may also have those of other runs, earlier or under way."""
+
+    def __init__(self) -> None:
+        self.calls, self._states = 0, Counter[str]()
+        self._sums, self._ids = Sums(), set[str]()
+        self._first, self._last = math.inf, -math.inf
+
+    def add(self, record: Record) -> None:
+        self.calls += 1
+        self._states[record.state] += 1
+        self._sums.add({"state": record.state, "cost": record.cost, "tokens": record.tokens})
+        self._first, self._last = min(self._first, record.started_at), max(self._last, record.started_at)
+        if len(self._ids) < _MAX_IDS:
+            self._ids.add(record.id)
+
+    def totals(self, recorder: Recorder) -> str:
+        misses, is_exact = asyncio.run(self._count_misses(recorder))
+        tokens = figures.tokens_in_words(self._sums.tokens)
+        cost = figures.total_cost(self._sums.cost, self._sums.unpriced, "call")
+        unusual = [f"{count:,} {state}" for state, count in self._states.items() if state != "completed"]
+        parts = (
+            counted(self.calls, "call") + (f" ({', '.join(unusual)})" if unusual else ""),
+            f"tokens: {tokens}" if tokens else "no tokens reported",
+            cost and f"cost {cost}",
+            f"{'' if is_exact else 'at least '}{misses:,} cache {'miss' if misses == 1 else 'misses'}",
+        )
+        return "; ".join(filter(None, parts))
+
+    def how_to_open(self, settings: Settings, is_default_for_view: bool) -> list[str]:
+        if not (file := settings.database or settings.save_to):
+            return ["they are in Redis" if settings.redis_url else "they were not kept: give --database or --save"]
+        name = shlex.quote(file)
+        view = "" if is_default_for_view and file == str(default_database()) else f" {name}"
+        times = f"--since {math.floor(self._first * 1000) / 1000} --until {math.ceil(self._last * 1000) / 1000}"
+        return [f"open them with: asgi-recorder view{view}", f"or list them: asgi-recorder list --file {name} {times}"]
+
+    async def _count_misses(self, recorder: Recorder) -> tuple[int, bool]:
+        """Also whether every call was looked at."""
+        query, unseen, misses, found = recorder._query(Filter()), self._ids.copy(), 0, 0
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LINKING_SECONDS):
+                await query.catch_up()
+                await query.linked.update()
+                while unseen:
+                    id = unseen.pop()
+                    steps = [step for step in await query.linked.conversation(id) if step.id in unseen or step.id == id]
+                    unseen.difference_update(step.id for step in steps)
+                    misses, found = misses + sum(map(is_missed, steps)), found + len(steps)
+                    await query.pace.yield_if_due()
+        return misses, found == self.calls
+
+
+def why_none(command: tuple[str, ...], left_alone: dict[str, str], unrecorded: int) -> list[str]:
+    causes = [f"{name} was not redirected, since {reason}" for name, reason in left_alone.items()]
+    if unrecorded:
+        causes.append(f"{counted(unrecorded, 'request')} passed the proxy unrecorded: see ASGI_RECORDER_INCLUDE")
+    if any(word.rpartition("/")[2] == "codex" for part in command for word in part.split()):
+        causes.append("""Codex reads no variable: run sh -c 'codex -c openai_base_url="$OPENAI_BASE_URL"'""")
+    causes += (
+        "the program may take its base URL from its code or settings, not from a variable such as OPENAI_BASE_URL",
+        "a Python program is hooked only if it can import asgi_recorder, and uses httpx, aiohttp, requests or urllib3",
+    )
+    return ["no model calls were seen. If there were any, the cause may be:", *(f"- {cause}" for cause in causes)]
