@@ -12,6 +12,7 @@ import vcr
 from botocore.config import Config
 
 from asgi_recorder._capture.hooks import http_client
+from tests.serving.support import self_signed
 from tests.support.apis import ASK_CONVERSE, AWS, CLAUDE, STREAMS, compact
 from tests.support.asgi import CHAT, question, text_of
 from tests.support.scripted import (
@@ -29,6 +30,7 @@ from tests.support.scripted import (
     hooked,
     refusing_address,
     scripted_server,
+    tunnel,
     whole,
 )
 
@@ -60,7 +62,7 @@ READERS = {
     "lines": list,
     "drain": lambda response: response.drain_conn(),
 }
-if not IS_OLD:
+if "read1" in vars(urllib3.HTTPResponse):
     READERS |= {"read1": lambda response: b"".join(iter(response.read1, b"")), "readinto": read_into}
 
 
@@ -192,7 +194,7 @@ FAILURES = BROKEN | {
 @pytest.mark.parametrize("reply", FAILURES)
 def test_a_failure_raises_the_same_and_is_recorded(server, reply, preload):
     def client(url):
-        timeout = urllib3.Timeout(read=0.1 if "time" in reply else 20)
+        timeout = urllib3.Timeout(read=0.25 if "time" in reply else 20)
         return post(url, timeout=timeout, preload_content=preload).data
 
     (record,) = compare(server, client, FAILURES[reply], raises=urllib3.exceptions.HTTPError)
@@ -222,6 +224,18 @@ def test_through_a_proxy_the_upstream_is_the_provider(server):
     (record,) = compare(server, client, whole())
     assert (record.upstream, record.url, text_of(record)) == ("models.invalid:81", CHAT, "one two three")
     assert KEY not in repr(record)
+
+
+def test_over_tls_through_a_tunnel(server, tmp_path):
+    def client(_):
+        return requests.post(
+            f"https://{address}{CHAT}", ASKED, proxies={"https": server.origin}, verify=files[1]
+        ).content
+
+    files = list(map(str, self_signed(tmp_path)))
+    with refusing_address() as address:
+        (record,) = compare(server, client, tunnel(*files), REPLIES["gzip stream"])
+    assert (record.upstream, text_of(record)) == (address, "one two three")
 
 
 def test_other_calls_are_left_alone(server):

@@ -6,6 +6,7 @@ import inspect
 import re
 import socket
 import socketserver
+import ssl
 import threading
 import time
 import zlib
@@ -62,21 +63,35 @@ BROKEN = {
 }
 
 
+def tunnel(key, certificate):
+    """A proxy's reply to CONNECT, after which this server plays the provider."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    return [b"HTTP/1.1 200 OK\r\n\r\n", context]
+
+
 class _Handler(socketserver.StreamRequestHandler):
     disable_nagle_algorithm = True
     timeout = 20
 
     def handle(self):
-        number = self.server.connections = self.server.connections + 1
-        with contextlib.suppress(OSError, ValueError):
+        number = None
+        with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as stack:
             while request := self._read_request():
+                if not number:  # connections are counted by their first whole request, whose order is fixed
+                    number = self.server.connections = self.server.connections + 1
                 self.server.requests.append((number, request))
                 for step in self.server.replies.pop(0):
                     if step is HANG:
                         self.rfile.read()
                     if step in (HANG, CLOSE):
                         return
-                    self.wfile.write(step) if isinstance(step, bytes) else time.sleep(step)
+                    if isinstance(step, ssl.SSLContext):
+                        self.finish()
+                        self.request = stack.enter_context(step.wrap_socket(self.request, server_side=True))
+                        self.setup()
+                    else:
+                        self.wfile.write(step) if isinstance(step, bytes) else time.sleep(step)
 
     def _read_request(self):
         request = b"".join(iter(lambda: self.rfile.readline().removeprefix(b"\r\n"), b""))
@@ -91,7 +106,10 @@ class _Handler(socketserver.StreamRequestHandler):
 
 
 class Server(socketserver.ThreadingTCPServer):
-    """Answers each request with the next of `replies`. A reply's steps are bytes, seconds, `HANG` or `CLOSE`."""
+    """Answers each request with the next of `replies`.
+
+    A reply's steps are bytes, seconds, `HANG`, `CLOSE`, or a context with which to start TLS.
+    """
 
     daemon_threads = True
 
@@ -155,8 +173,10 @@ def compare(server, client, *replies, raises=None, **options):
     expected = outcome(client, server.url), server.requests
     assert isinstance(expected[0], Raised) == bool(raises), expected[0]
     assert not raises or issubclass(expected[0].kind, raises), expected[0]
-    assert not server.replies
+    wait_until(lambda: not server.replies, 5)
     server.play(*replies)
     with hooked(**options) as records:
-        assert (outcome(client, server.url), server.requests) == expected
+        seen = outcome(client, server.url), server.requests
+        wait_until(lambda: not server.replies, 5)
+    assert seen == expected, f"{seen}\n{expected}"
     return records

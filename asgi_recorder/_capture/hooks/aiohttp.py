@@ -5,6 +5,7 @@ A session asks its connector for a connection once for each try, below redirects
 request, so other requests pay nothing for them. OpenTelemetry and vcrpy patch the session, above all this.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -25,6 +26,7 @@ class _Try:
         self._content: Any = None
         self._unwrap: Callable[[], None] | None = None
         self._is_whole = self._decompresses = False
+        self._unsent: float = math.inf
 
     def take_request(self, request: Any) -> None:
         self._timer, body = request._timer, request.body
@@ -33,6 +35,8 @@ class _Try:
         if isinstance(body, bytes | bytearray | memoryview):
             self._is_whole = True
             self.call.request_data(body, True)
+        elif (length := request.headers.get("Content-Length", "")).isdecimal():
+            self._unsent = int(length)  # a reply may come before the writer has found the end of its file
 
     def take_connection(self, request: Any, connection: Any) -> None:
         _wrap_once(connection.protocol, "set_response_params", self._set_response_params)
@@ -57,24 +61,29 @@ class _Try:
         self._writer = self._content = self._unwrap = None
         self.call.end(without_secrets(error), complete)
 
-    def _set_response_params(self, original: Any, **options: Any) -> None:
+    def _set_response_params(self, original: Any, *args: Any, **options: Any) -> Any:
         self._decompresses = options.get("auto_decompress", True)
-        original(**options)
+        return original(*args, **options)
 
     def _write_bytes(self, original: Any, writer: Any, *args: Any, **options: Any) -> Any:
         self.guard(self._tee_upload, writer)
         return original(writer, *args, **options)
 
     def _tee_upload(self, writer: Any) -> None:
-        trace, call = writer._on_chunk_sent, self.call
+        trace = writer._on_chunk_sent
 
         async def on_chunk_sent(chunk: Any) -> None:
-            if isinstance(chunk, bytes | bytearray | memoryview):
-                call.request_data(chunk, False)
+            if isinstance(chunk, bytes | bytearray | memoryview) and not self._is_whole:
+                self.guard(self._take_upload, bytes(chunk))
             if trace:
                 await trace(chunk)
 
         self._writer, writer._on_chunk_sent = writer, on_chunk_sent
+
+    def _take_upload(self, chunk: bytes) -> None:
+        self._unsent -= len(chunk)
+        self._is_whole = self._unsent <= 0
+        self.call.request_data(chunk, self._is_whole)
 
     async def _send(self, original: Any, *args: Any, **options: Any) -> Any:
         response = await self.step(original(*args, **options))
@@ -108,6 +117,8 @@ class _Try:
             self.call.response_data(chunk)
         if content.is_eof() or content.exception():
             return self._finish()
+        if (type(content._buffer), type(content._eof_callbacks)) != (deque, list):
+            raise TypeError("This version of aiohttp holds a reply in a way that is not known.")
         buffer, callbacks = _Buffer(content._buffer), _EofCallbacks(content._eof_callbacks)
         buffer.on_append, callbacks.on_clear = partial(self.guard, self.call.response_data), self._on_clear
         content._buffer, content._eof_callbacks = buffer, callbacks
