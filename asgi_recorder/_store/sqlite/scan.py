@@ -30,8 +30,6 @@ class Scan:
         self.top = min(filter.before_place, (filter.until, math.inf))
         self._searches = [Search(phrase) for phrase in filter.texts]
         self.is_slow = bool(filter.texts or filter.annotations)
-        self.goes_by_time = not (self.is_slow or filter.conversations or "id" in filter.exact)
-        """Whether SQLite comes to the rows of `matching` oldest first."""
         self._indexed: list[Condition] = []
         # A `+` keeps SQLite from an index that does not give the order of time.
         self._others: list[Condition] = [("+seq BETWEEN ? AND ?", [state.first_seq, state.last_seq])]

@@ -1,4 +1,4 @@
-"""Finds a phrase in the file. SQLite tells which texts have it as it was typed, and which cannot have it at all.
+"""Finds a phrase in the file. SQLite tells which texts cannot have it, for want of one of its words.
 
 Only the rest are read here, and a piece that several bodies share is read once.
 """
@@ -10,6 +10,7 @@ import orjson
 
 from asgi_recorder._records.pieces import Piece, SharedBody
 from asgi_recorder._records.search import CachingPhrase, Phrase
+from asgi_recorder._store.sqlite import word_order
 from asgi_recorder._store.sqlite.file import transaction
 from asgi_recorder._store.sqlite.pieces import LEAST_CUT_BODY
 from asgi_recorder._store.sqlite.problems import DAMAGED, Unavailable
@@ -20,7 +21,11 @@ _MAX_PATTERN_BYTES = 64
 """LIKE may take as long as the text times the pattern."""
 _RECORDS_AT_ONCE = 200
 _MAX_HELD_BYTES = 4 * 2**20
-_HAS_IT, _TOO_LONG = 1, 2
+_QUICK_TEST_SPEED = 8
+_MAX_PIECES_JOINED = 128
+"""A regular expression keeps the GIL until it is done."""
+_TOO_LONG = b"\1"
+"""In place of a body that must be read with its record."""
 
 _Cut = dict[int, list[list[int]]]
 """By a record's number, the ids of the pieces of each body that has some."""
@@ -29,6 +34,7 @@ _Cut = dict[int, list[list[int]]]
 class Search:
     def __init__(self, phrase: Phrase) -> None:
         self._phrase, self._is_first_clue_rare = phrase, True
+        self._word_order = word_order.pattern_of(phrase)
         self._patterns: dict[str, str | None] = {"typed": None}
         if len(phrase.as_typed) <= _MAX_PATTERN_BYTES and b"\0" not in phrase.as_typed:
             escaped = phrase.as_typed.decode().replace("\\", "\\\\").replace("%", "\\%").replace("_", "\\_")
@@ -63,18 +69,24 @@ class Search:
         return left
 
     def _among(self, db: Connection, seqs: list[int]) -> Iterator[int]:
-        found = db.execute(
-            f"""SELECT json_group_array(json_array(
-                seq, request_pieces, response_pieces, {", ".join(map(self._verdict_on, _BODIES))}))
-            FROM contents WHERE seq IN (SELECT value FROM json_each(:seqs))""",
+        # A text column has no NUL. To part texts with it is several times quicker than to put them in JSON.
+        lists = ", ".join(f"CAST(group_concat({self._to_read(body)}, char(0)) AS BLOB)" for body in _BODIES)
+        pieces, *bodies = db.execute(
+            f"""SELECT json_group_array(json_array(seq, request_pieces, response_pieces)), {lists}
+            FROM json_each(:seqs) CROSS JOIN contents ON seq = value""",
             self._patterns | {"seqs": as_list(seqs)},
-        )
+        ).fetchone()
+        if not (rows := orjson.loads(pieces)):
+            return
+        columns = [(joined or b"").split(b"\0") for joined in bodies]
+        if any(len(column) != len(rows) for column in columns):
+            raise Unavailable(DAMAGED)
         too_long, cut = [], {}
-        for seq, request, response, *verdicts in orjson.loads(found.fetchone()[0]):
-            if _HAS_IT in verdicts or any(self._phrase.is_in(text.encode()) for text in verdicts if type(text) is str):
-                yield seq
-            elif _TOO_LONG in verdicts:
+        for (seq, request, response), texts in zip(rows, zip(*columns, strict=True), strict=True):
+            if _TOO_LONG in texts:
                 too_long.append(seq)
+            elif any(map(self._is_in, filter(None, texts))):
+                yield seq
             elif request or response:
                 cut[seq] = [orjson.loads(ids) for ids in (request, response) if ids]
         while too_long:
@@ -84,12 +96,16 @@ class Search:
         if cut:
             yield from self._among_cut(db, cut)
 
-    def _verdict_on(self, body: str) -> str:
-        """SQL for one of the two verdicts, or else the text if it must be read, or else NULL."""
-        has_clues = " AND ".join([f"{body} IS NOT NULL", *(_like_any(body, names) for names in self._clues)])
-        return f"""CASE WHEN typeof({body}) = 'blob' THEN {_TOO_LONG} WHEN {has_clues} THEN CASE
-            WHEN {body} LIKE :typed ESCAPE '\\' THEN {_HAS_IT}
-            WHEN length({body}) > {LEAST_CUT_BODY} THEN {_TOO_LONG} ELSE {body} END END"""
+    def _to_read(self, body: str) -> str:
+        """SQL for the text, which is empty if it cannot have the phrase."""
+        has_clue = _like_any(body, self._clues[0]) if self._clues else f"{body} IS NOT NULL"
+        is_short = f"length({body}) <= {LEAST_CUT_BODY}" if body == "error" else "true"  # the others would be in pieces
+        return f"""CASE WHEN typeof({body}) = 'blob' THEN char(1)
+            WHEN {has_clue} THEN CASE WHEN {is_short} THEN {body} ELSE char(1) END ELSE '' END"""
+
+    def _is_in(self, text: bytes) -> bool:
+        lowered = text.lower()
+        return bool(self._word_order.search(lowered)) and (self._phrase.as_typed in lowered or self._phrase.is_in(text))
 
     def _among_cut(self, db: Connection, cut: _Cut) -> Iterator[int]:
         with_phrase = self._pieces_where(db, cut, "text LIKE :typed ESCAPE '\\'")
@@ -120,7 +136,7 @@ class Search:
 
 class _HeldPieces:
     def __init__(self, phrase: Phrase) -> None:
-        self._phrase = CachingPhrase(phrase.text)
+        self._phrase, self._word_order = CachingPhrase(phrase.text), word_order.pattern_of(phrase)
         self._pieces: dict[int, Piece] = {}
         self.size = 0
 
@@ -132,7 +148,12 @@ class _HeldPieces:
                 self.size += len(data)
             if missing - self._pieces.keys():
                 raise Unavailable(DAMAGED)
-        return self._phrase.is_in_shared(SharedBody(map(self._pieces.__getitem__, ids), 0))
+        body = SharedBody(map(self._pieces.__getitem__, ids), 0)
+        # The quick test reads all of a body, and the full one only what is new in it.
+        is_mostly_new = len(ids) <= min(_QUICK_TEST_SPEED * len(missing), _MAX_PIECES_JOINED)
+        if is_mostly_new and not self._word_order.search(bytes(body).lower()):
+            return False
+        return self._phrase.is_in_shared(body)
 
 
 def _like_any(column: str, names: Iterable[str]) -> str:

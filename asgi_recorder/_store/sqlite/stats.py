@@ -17,8 +17,8 @@ from asgi_recorder._records.stats import MEASURES, SUMMED_TOKENS, Totals, percen
 from asgi_recorder._store.sqlite.scan import Scan
 from asgi_recorder._store.sqlite.writing import FIELD_COLUMNS, field_columns
 
-_COLUMNS = ["model", "state", "unpriced", "cost", *(f"{name}_tokens" for name in SUMMED_TOKENS), *MEASURES]
-_POSITIONS = [FIELD_COLUMNS.split(", ").index(name) for name in _COLUMNS]
+_SUMMED = ["unpriced", "cost", *(f"{name}_tokens" for name in SUMMED_TOKENS)]
+_FIELD_NAMES = FIELD_COLUMNS.split(", ")
 _RUN_VALUES = 8192
 """To sort these takes about a millisecond."""
 _MAX_RUNS_IN_MEMORY = 64
@@ -37,16 +37,24 @@ class FileStats:
         self._values = _Values()
 
     def add_fields(self, records: Iterable[dict[str, Any]]) -> None:
-        self._add([columns[at] for at in _POSITIONS] for columns in map(field_columns, records))
+        for fields in reversed(list(records)):
+            row = dict(zip(_FIELD_NAMES, field_columns(fields), strict=True))
+            measures = [[] if row[name] is None else [row[name]] for name in MEASURES]
+            self._add(row["model"], row["state"], 1, [row[name] for name in _SUMMED], measures)
 
     def add_range(self, db: Connection, scan: Scan, low: Place, high: Place) -> None:
         where, parameters = scan.matching(db, low, high)
-        lists = ", ".join(f"json_group_array({name})" for name in _COLUMNS)
-        rows = f"records WHERE {where}"
-        if not scan.goes_by_time:  # models are listed in the order in which they first come
-            rows = f"(SELECT * FROM {rows} ORDER BY started_at, seq)"
-        found = db.execute(f"SELECT {lists} FROM {rows}", parameters).fetchone()
-        self._add(zip(*map(orjson.loads, found), strict=True))
+        # `seq` is that of the row with the least `started_at`. Models are listed in the order in which they first come.
+        found = db.execute(
+            f"""SELECT json_group_array(json_array(model, state, count, json(sums), {", ".join(MEASURES)})) FROM (
+                SELECT model, state, count(*) AS count, min(started_at) AS first, seq,
+                    json_array({", ".join(map(_sum_of, _SUMMED))}) AS sums,
+                    {", ".join(f"ifnull(group_concat({name}), '') AS {name}" for name in MEASURES)}
+                FROM records WHERE {where} GROUP BY +model, state ORDER BY first DESC, seq DESC)""",
+            parameters,
+        )
+        for model, state, count, sums, *measures in orjson.loads(found.fetchone()[0]):
+            self._add(model, state, count, sums, [orjson.loads(f"[{values}]") for values in measures])
 
     def result(self) -> dict[str, Any]:
         runs = self._values.runs()
@@ -57,19 +65,17 @@ class FileStats:
         models = [{"model": model, **totals.result()} for model, totals in reversed(self._models.items())]
         return {"models": models, "total": self._total.result()}
 
-    def _add(self, rows: Iterable[Sequence[Any]]) -> None:
-        groups: defaultdict[tuple[str, str], list[Sequence[Any]]] = defaultdict(list)
-        for row in rows:
-            groups[row[0], row[1]].append(row)
-        for (model, state), group in reversed(groups.items()):
-            _, _, unpriced, cost, *rest = zip(*group, strict=True)
-            tokens = {name: _sum(values) for name, values in zip(SUMMED_TOKENS, rest, strict=False)}
-            self._models[model] = self._models.pop(model) if model in self._models else Totals()
-            for totals in (self._models[model], self._total):
-                totals.add_group(state, len(group), tokens, _sum(cost), sum(unpriced))
-            if state == "completed":
-                for name, values in zip(MEASURES, rest[len(SUMMED_TOKENS) :], strict=True):
-                    self._values.add((model, name), [value for value in values if value is not None])
+    def _add(self, model: str, state: str, count: int, sums: list[Any], measures: list[list[float]]) -> None:
+        unpriced, cost, *counts = sums
+        tokens = {
+            name: None if total is None else int(total) for name, total in zip(SUMMED_TOKENS, counts, strict=True)
+        }
+        self._models[model] = self._models.pop(model) if model in self._models else Totals()
+        for totals in (self._models[model], self._total):
+            totals.add_group(state, count, tokens, cost, int(unpriced))
+        if state == "completed":
+            for name, values in zip(MEASURES, measures, strict=True):
+                self._values.add((model, name), values)
 
 
 class _Values:
@@ -83,7 +89,7 @@ class _Values:
         """Of each run there, its key and its length."""
 
     def add(self, key: tuple[str, str], values: list[float]) -> None:
-        self._unsorted[key].extend(values)
+        self._unsorted[key].fromlist(values)
         if len(self._unsorted[key]) < _RUN_VALUES:
             return
         run = array("d", sorted(self._unsorted.pop(key)))
@@ -109,9 +115,9 @@ class _Values:
         return runs
 
 
-def _sum(values: Sequence[Any]) -> Any:
-    """`None` if all are."""
-    return None if values.count(None) == len(values) else sum(filter(None, values))
+def _sum_of(column: str) -> str:
+    """SQLite's sum of integers fails where it overflows, and a reply may claim any count."""
+    return f"sum({column} + 0.0)"
 
 
 def _percentiles_of(runs: list[Run]) -> dict[str, float] | None:

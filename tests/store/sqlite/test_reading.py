@@ -10,7 +10,8 @@ import pytest
 import trio
 
 from asgi_recorder import Recorder
-from asgi_recorder._store.sqlite import selection, stats, store
+from asgi_recorder._records.search import Phrase
+from asgi_recorder._store.sqlite import selection, stats, store, word_order
 from asgi_recorder._store.sqlite.writing import load
 from tests.store.sqlite.support import (
     all_bytes,
@@ -94,6 +95,30 @@ async def test_every_filter_gives_what_the_memory_store_gives(path, worker, smal
             assert (await get(app, route + query)).body == (await get(expected, route + query)).body, route + query
         ours, theirs = [(await get(one, f"/stats?{query}")).json() for one in (app, expected)]
         assert (ours["total"], ours["models"]) == (theirs["total"], theirs["models"]), query
+
+
+def test_the_quick_test_of_word_order_never_rules_out_a_match():
+    rng, matches = random.Random(0), 0
+    words = ["abc", "The", "n", "tot", "u00e9", "0", "Straße", "pass", "naïve", "nai\u0308ve", "世界", '"q"', "C:\\new"]
+    gaps = [" ", " ", "\n", "\r\n\t", "\xa0", "\u3000", " " * 40, "\n" * 17, "", ", ", '": ']
+    for _ in range(2000):
+        parts = [part for _ in range(8) for part in (rng.choice(words), rng.choice(gaps))]
+        body = "".join(parts)
+        start = rng.randrange(len(body))
+        phrase = Phrase(body[start : start + rng.randrange(1, 70)].upper())
+        for _ in range(rng.randrange(4)):
+            body = json.dumps({"text": body}, ensure_ascii=rng.random() < 0.5)
+            body = body.replace("\\\\", "\\u005C") if rng.random() < 0.2 else body
+        if phrase.is_in(body.encode()):
+            matches += 1
+            assert word_order.pattern_of(phrase).search(body.encode().lower()), (phrase.text, body)
+    assert matches > 1000
+    assert not word_order.pattern_of(Phrase("a b c")).search(rb"a b\nd b c")
+
+
+async def test_stats_add_up_counts_that_overflow_sqlites_integers(path, worker):
+    load(str(path), [record(f"r{number}", tokens={"input": 2**53 - 1}) for number in range(1100)])
+    assert (await get(worker(), "/stats")).json()["total"]["input_tokens"] == pytest.approx(1100 * 2**53)
 
 
 @pytest.mark.parametrize("has_database", [True, False])
