@@ -1,10 +1,17 @@
-"""A database of 100,000 records and one of ten times that: how long reads take, and what writing costs a host."""
+"""A database of 100,000 records and one of ten times that: how long reads take, and what writing costs a host.
 
+`python -m benchmarks.database COUNT [FILE]` measures the reads at one size. It keeps a FILE, and uses it again.
+"""
+
+import asyncio
 import contextlib
 import gc
+import logging
+import os
 import random
 import sqlite3
 import statistics
+import sys
 import tempfile
 import time
 from functools import partial
@@ -24,6 +31,8 @@ from tests.support.runs import START
 SIZES = (100_000, 1_000_000)
 LOADED = 5000
 TRIES = 3
+LONG_SECONDS = 3
+"""A read that takes longer is tried once."""
 WORDS = ["the", "of", "and", "model", "request", "answer", "because", "capital", "France", "naïve", '"quoted"', "\n"]
 
 
@@ -35,9 +44,12 @@ def reads(count):
         "a page from the middle": f"?summary=true&limit=100&before=r-{count // 2}",
         "one record (50 ms)": f"/r-{count // 3}",
         "a status that none has": "?status=418",
+        "the calls of one cause": f"?cause=c-{count // 24}",
         "stats (1 s for each 100,000)": "/stats",
         "search, a word that one in 5,000 has (2 s for each 100,000)": "?q=ticket77x",
         "search, common words in an order that none has": "?q=question+number+answer",
+        # Last, since it begins to index the file in the background.
+        "first page of conversations (1 s)": "/conversations?limit=50",
     }
 
 
@@ -52,6 +64,8 @@ async def records(count):
     def make(number):
         own = {"id": f"r-{number}", "model": f"model-{number % 5}", "started_at": START + number}
         own |= {name: round(rng.uniform(1, 5000), 3) for name in ("duration_ms", "ttft_ms", "tokens_per_second")}
+        if number % 4 == 0:
+            own |= {"direction": "outbound", "cause": {"id": f"c-{number // 8}", "method": "POST", "url": "/ask"}}
         request, response = rng.choice(bodies)
         stored = Stored(fields | own, request.replace(b"@", b"ticket%dx" % number), response)
         stored.note_preview("Question")
@@ -63,8 +77,10 @@ async def records(count):
 def multiply(path, count):
     """Copies the records under new ids and times, which is several times quicker than to load more."""
     id, started_at = "'r-' || (seq - 1 + :shift)", f"{START} + seq - 1 + :shift"
+    cause_id = "'c-' || ((seq - 1 + :shift) / 8)"
     changes = {"seq": "seq + :shift", "id": id, "started_at": started_at}
-    changes["fields"] = f"json_set(fields, '$.id', {id}, '$.started_at', {started_at})"
+    changes["cause_id"] = f"CASE WHEN cause_id IS NOT NULL THEN {cause_id} END"
+    changes["fields"] = f"json_replace(fields, '$.id', {id}, '$.started_at', {started_at}, '$.cause.id', {cause_id})"
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
         db.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -30000")
         for table in ("records", "contents"):
@@ -74,29 +90,46 @@ def multiply(path, count):
         db.execute("UPDATE store SET last_seq = ?1, records = ?1", [count])
 
 
-async def reading(folder, count):
-    path = Path(folder, f"{count}.db")
-    load(str(path), await records(LOADED))
-    multiply(path, count)
+async def prepare(path, count):
+    """It is then as a service that nobody has asked about conversations left it, and in the system's cache."""
+    if not path.exists():
+        load(str(path), await records(LOADED))
+        multiply(path, count)
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+        assert db.execute("SELECT max(seq) FROM records").fetchone() == (count,), (
+            f"{path} has another number of records"
+        )
+        db.execute("DROP TRIGGER IF EXISTS links_record_deleted")
+        for table in ("links_state", "links_records", "links_keys"):
+            db.execute(f"DROP TABLE IF EXISTS {table}")
+    with path.open("r+b") as file:
+        os.fsync(file)  # or the first read would share the disk with the writing of gigabytes
+        while file.read(2**22):
+            pass
+
+
+async def reading(path, count):
+    await prepare(path, count)
     print(f"\n{count:,} records: {path.stat().st_size / 1e6:,.0f} MB.")
     anyio.current_time()  # as the middleware does at start-up, which there is none of here
     recorder = Recorder(token="t", allow_local=True, database=path, database_max_bytes=2**40)
     app, process = RecorderMiddleware(host(), recorder=recorder), psutil.Process()
     gc.collect()
     memory = process.memory_info().rss
-    print(f"\n| Read | ms, median of {TRIES} | CPU, ms | Longest stall, ms (target 20) |\n| --- | --- | --- | --- |")
+    print(f"\n| Read | ms, first | ms, median of up to {TRIES} | CPU, ms | Longest stall, ms (target 20) |")
+    print("| --- | --- | --- | --- | --- |")
     for name, route in reads(count).items():
         times, cpu_times = [], []
-        for _ in range(TRIES):
+        while len(times) < TRIES and sum(times) < LONG_SECONDS * 1000:
             started, cpu = time.perf_counter(), time.process_time()
             assert (await get(app, route, on_send=discard)).status == 200
             times.append((time.perf_counter() - started) * 1000)
             cpu_times.append((time.process_time() - cpu) * 1000)
         stall = await longest_stall(get(app, route, on_send=discard))
-        print(f"| {name} | {statistics.median(times):,.0f} | {statistics.median(cpu_times):,.0f} | {stall:.1f} |")
+        figures = " | ".join(f"{ms:,.0f}" for ms in (times[0], statistics.median(times), statistics.median(cpu_times)))
+        print(f"| {name} | {figures} | {stall:.1f} |", flush=True)
     print(f"\nThe reader's memory grew by {(process.memory_info().rss - memory) / 1e6:.0f} MB.", flush=True)
     recorder._flush()
-    path.unlink()
 
 
 async def writing(folder, stack, rounds):
@@ -125,4 +158,12 @@ async def main(arguments):
         for stack in arguments.stack or harness.STACKS:
             await writing(folder, stack, arguments.rounds)
         for count in SIZES:
-            await reading(folder, count)
+            await reading(path := Path(folder, f"{count}.db"), count)
+            path.unlink()
+
+
+if __name__ == "__main__":
+    logging.getLogger("asgi_recorder").setLevel(logging.ERROR)
+    print(harness.machine())
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(reading(Path(sys.argv[2] if sys.argv[2:] else f"{folder}/records.db"), int(sys.argv[1])))

@@ -5,18 +5,13 @@ from typing import Any
 from asgi_recorder._common import jsonlib
 from asgi_recorder._dialects import dialect_for_reply, dialect_named, facts
 from asgi_recorder._dialects.providers import is_local_engine, provider_at, sale_of
+from asgi_recorder._records.billing import Billing
 from asgi_recorder._records.record import Stored
 from asgi_recorder._records.stats import counts_of
-from asgi_recorder._settings import Settings
 
 
-class Pricing:
-    def __init__(self, settings: Settings) -> None:
-        self._prices, self._list = settings.prices, None
-        if settings.cost:
-            from asgi_recorder._records.list_prices import ListPrices
-
-            self._list = ListPrices()
+class Pricing(Billing):
+    """The same prices, for a record that has lost its headers."""
 
     def priced(self, stored: Stored) -> Stored:
         """A stored cost never changes."""

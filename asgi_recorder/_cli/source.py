@@ -165,10 +165,10 @@ class ServiceSource(Source):
         return iter(self.client._service.records(self.client._get("", parameters, list)))
 
     def _get_linked(self, route: str, query: Parameters, kind: type) -> Any:
-        """A list of conversations with no limit waits for the whole index."""
+        """A list of conversations with no limit or cause waits for the whole index."""
         with self.client._open(self.client._request(route, query)) as response:
             response.read()
-        if "x-recorder-indexing" in response.headers and (kind is dict or "limit" in dict(query)):
+        if "x-recorder-indexing" in response.headers and (kind is dict or {"limit", "cause"} & dict(query).keys()):
             say("The database is not wholly indexed yet, so exchanges that lie far apart may not be linked.")
         return self.client._service.value(response, kind)
 

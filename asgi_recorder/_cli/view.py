@@ -52,7 +52,7 @@ def view(files: tuple[str, ...], host: str, port: int, token: str | None) -> Non
             database = files[0]
         else:
             with checking_settings():
-                pricing = Pricing(settings)
+                pricing = Pricing(settings.prices, settings.cost)
             database = opened.enter_context(_copied(files, pricing))
         path = settings.path or Settings.path
         settings = dataclasses.replace(settings, database=database, path=path, cost=False)

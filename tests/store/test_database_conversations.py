@@ -115,6 +115,18 @@ async def test_a_run_spans_workers_and_restarts_and_leaves_nothing_when_deleted(
     assert query(path, "SELECT * FROM links_keys UNION ALL SELECT * FROM links_records") == []
 
 
+@pytest.mark.parametrize(("before", "deleted"), [(1, 4), (2, 9), (9, 5), (8, 56), (12, 56)])
+async def test_a_run_is_whole_from_either_side_of_deleted_exchanges(path, start, before, deleted):
+    traffic, write, history, ids = Traffic(), Writer(), [], []
+    for _ in range(before + deleted + 2):
+        history += user(write.text()), assistant(write.text())
+        ids.append(traffic.send(history[:-1], history[-1]))
+    del ids[before : before + deleted]
+    load(path, map(traffic.records.get, ids))
+    for id in (ids[0], ids[-1]):
+        assert [one["id"] for one in (await answer(start(), f"/conversations/{id}"))["exchanges"]] == ids
+
+
 def far_apart(count):
     """Single questions, between the two exchanges of one conversation."""
     traffic, write = Traffic(), Writer()

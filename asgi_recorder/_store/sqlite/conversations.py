@@ -77,7 +77,7 @@ class FileConversations(Conversations):
         end = await self._start_of(before) if before else filter.before_place
         if end is None:
             return
-        if not filter.limit:
+        if not (filter.limit or "cause" in filter.exact):
             while await self._run(self._indexer.advance, False):
                 pass
         found = await self._find_newest(filter, end)

@@ -52,7 +52,7 @@ class DatabaseFile:
                     db.close()
                     raise
                 self._give_back(db, identity)
-        except (sqlite3.Error, OSError, json.JSONDecodeError, Unavailable) as error:
+        except (sqlite3.Error, OSError, json.JSONDecodeError, UnicodeDecodeError, Unavailable) as error:
             problem = error if isinstance(error, Unavailable) else Unavailable.because_of(error)
             if str(problem) == DAMAGED:
                 self.close()

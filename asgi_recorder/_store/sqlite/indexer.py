@@ -13,7 +13,14 @@ from asgi_recorder._conversations.table import keys_of, keys_sought_by
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._store.sqlite.file import DatabaseFile
-from asgi_recorder._store.sqlite.link_keys import Change, KeysInFile, TemporaryKeys, held_key, sought_key
+from asgi_recorder._store.sqlite.link_keys import (
+    Change,
+    KeysInFile,
+    TemporaryKeys,
+    held_key,
+    shared_contexts,
+    sought_key,
+)
 from asgi_recorder._store.sqlite.problems import Unavailable
 from asgi_recorder._store.sqlite.reading import State, read_numbers, read_records
 
@@ -136,7 +143,10 @@ class Indexer:
 
     def _add(self, seqs: list[int]) -> None:
         keys = {
-            seq: {*map(held_key, keys_of(digest)), *map(sought_key, keys_sought_by(digest))}
+            seq: {
+                *map(held_key, keys_of(digest)),
+                *map(sought_key, (*keys_sought_by(digest), *shared_contexts(digest))),
+            }
             for seq, _, digest in self.digests(seqs)
         }
         if keys and not self._try_to_write(lambda: self.keys.add(keys)):

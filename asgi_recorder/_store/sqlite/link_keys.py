@@ -11,15 +11,17 @@ from typing import Any
 
 import orjson
 
+from asgi_recorder._conversations.digest import Digest
 from asgi_recorder._conversations.fingerprints import combine
 from asgi_recorder._store.sqlite.file import DatabaseFile, transaction
 from asgi_recorder._store.sqlite.reading import as_list
 
-VERSION = combine(1, -(2**62))
+VERSION = combine(2, -(2**62))
 """Raise the first number when a fingerprint changes. It also differs on a Python that combines hashes otherwise."""
 
 _KEY_BITS = 46
 """SQLite writes that in six bytes. A chance match costs only the reading of one more record."""
+_SHARED_EVERY = 8
 
 _TABLES = {
     "links_state": "(version INTEGER NOT NULL, records INTEGER NOT NULL)",
@@ -51,6 +53,19 @@ def held_key(key: int) -> int:
 def sought_key(key: int) -> int:
     """Under which the records are that look for it."""
     return -1 - held_key(key)
+
+
+def shared_contexts(digest: Digest) -> list[int]:
+    """Of every eighth reply of its history, counted from the start, and latest first.
+
+    An exchange that continues it has the first of these too, even where those between them have been deleted.
+    """
+    prompt = digest.prompt
+    return [
+        context
+        for depth, context in prompt.said_contexts().items()
+        if (prompt.group_count - 1 - depth) // 2 % _SHARED_EVERY == 0
+    ]
 
 
 class KeysInFile:

@@ -11,7 +11,7 @@ from asgi_recorder._conversations.index import Index, Step
 from asgi_recorder._conversations.table import CROWD, keys_of, likely_keys_of
 from asgi_recorder._records.record import Stored
 from asgi_recorder._store.sqlite.indexer import REACH_RECORDS, SMALL_FILE_RECORDS, Indexer
-from asgi_recorder._store.sqlite.link_keys import held_key, sought_key
+from asgi_recorder._store.sqlite.link_keys import held_key, shared_contexts, sought_key
 from asgi_recorder._store.sqlite.reading import find_places
 
 _MAX_SEEKERS = 1024
@@ -82,7 +82,7 @@ class Neighbours:
     def _expand(self, waiting: set[str]) -> None:
         while waiting:
             self._settle(waiting)
-            self._settle(self._load_seekers(waiting))
+            self._settle(self._load_seekers(waiting, is_across_gaps=True))
             self._expanded |= waiting
             # An exchange that was only looked at may seem to be a child, for want of its true parent.
             self._settle(self.index.relatives_of(waiting))
@@ -107,10 +107,13 @@ class Neighbours:
         self.load(seq for seqs in found.values() if len(seqs) <= CROWD for seq in seqs)
         self._fetched_keys |= keys
 
-    def _load_seekers(self, ids: Collection[str]) -> list[str]:
+    def _load_seekers(self, ids: Collection[str], is_across_gaps: bool = False) -> list[str]:
         """The exchanges that look for a fingerprint which one of these has, and which is not that of a crowd."""
         self._cover(ids, REACH_RECORDS)
-        holders = self._find_holders({key for id in ids for key in keys_of(self._digests[id])})
+        held = {key for id in ids for key in keys_of(self._digests[id])}
+        if is_across_gaps:
+            held.update(context for id in ids for context in shared_contexts(self._digests[id])[:1])
+        holders = self._find_holders(held)
         keys = [sought_key(key) for key, seqs in holders.items() if len(seqs) <= CROWD]
         found = self._indexer.keys.find(keys, self._indexer.state.first_seq, _MAX_SEEKERS)
         return self.load(seq for seqs in found.values() for seq in seqs)

@@ -14,9 +14,10 @@ from asgi_recorder._store.sqlite.search import Search
 FIRST: Place = (-math.inf, 0)
 WINDOW_RECORDS = 2000
 
-_COLUMNS = ("id", "model", "api", "state", "run_id")
+_COLUMNS = {name: name for name in ("id", "model", "api", "state", "run_id")} | {"cause": "cause_id"}
+"""By the name of the filter."""
 _ANNOTATIONS_AT_ONCE = 200
-_INDEXED = ("run_id", "model")
+_INDEXED = ("cause", "run_id", "model")
 
 Condition = tuple[str, list[Any]]
 """SQL and its parameters."""
@@ -39,10 +40,10 @@ class Scan:
             self._indexed.append((f"id {IN_LIST}", [as_list(filter.exact["id"])]))
         for name in _INDEXED:
             if not self._indexed and len(filter.exact.get(name, ())) == 1:
-                self._indexed.append((f"{name} = ?", [*filter.exact[name]]))
+                self._indexed.append((f"{_COLUMNS[name]} = ?", [*filter.exact[name]]))
         for name, values in filter.exact.items():
             field = f"(SELECT json_extract(fields, '$.{name}') FROM contents WHERE contents.seq = records.seq)"
-            self._others.append((f"{'+' + name if name in _COLUMNS else field} {IN_LIST}", [as_list(values)]))
+            self._others.append((f"{'+' + _COLUMNS[name] if name in _COLUMNS else field} {IN_LIST}", [as_list(values)]))
         if filter.statuses:
             self._others.append((f"status_code {IN_LIST}", [as_list(filter.statuses)]))
 
@@ -71,7 +72,7 @@ class Scan:
         where, parameters = self.matching(db, low, high)
         found = db.execute(
             f"""SELECT json_group_array(
-                json_array(json_extract(fields, '$.started_at', '$.id', '$.model'), seq, config))
+                json_array(json_extract(fields, '$.started_at', '$.id', '$.model'), seq, CAST(config AS TEXT)))
             FROM contents WHERE seq IN (SELECT seq FROM records WHERE {where})""",
             parameters,
         )
@@ -91,7 +92,7 @@ class Scan:
         matching = []
         for start in range(0, len(seqs), _ANNOTATIONS_AT_ONCE):
             found = db.execute(
-                f"""SELECT json_group_object(seq, annotations) FROM contents
+                f"""SELECT json_group_object(seq, CAST(annotations AS TEXT)) FROM contents
                 WHERE seq {IN_LIST} AND annotations != '{{}}'""",
                 [as_list(seqs[start : start + _ANNOTATIONS_AT_ONCE])],
             )

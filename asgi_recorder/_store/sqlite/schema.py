@@ -32,6 +32,7 @@ TABLES = (
     state TEXT,
     status_code INTEGER,
     run_id TEXT,
+    cause_id TEXT,  -- of the inbound request during which an outbound call was made
     duration_ms REAL,
     ttft_ms REAL,
     tokens_per_second REAL,
@@ -46,6 +47,7 @@ TABLES = (
     "CREATE INDEX records_by_time ON records (started_at)",
     "CREATE INDEX records_by_model ON records (model, started_at)",
     "CREATE INDEX records_by_run ON records (run_id, started_at) WHERE run_id IS NOT NULL",
+    "CREATE INDEX records_by_cause ON records (cause_id, started_at) WHERE cause_id IS NOT NULL",
     """CREATE TABLE contents (
     seq INTEGER PRIMARY KEY,
     padding BLOB,  -- zeros, which keep the text out of the part of a row that SQLite may leave copies of

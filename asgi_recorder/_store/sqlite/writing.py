@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from asgi_recorder._common import jsonlib
-from asgi_recorder._records.record import Stored
+from asgi_recorder._records.record import Stored, cause_id
 from asgi_recorder._records.stats import as_cost, counts_of, is_unpriced
 from asgi_recorder._store.sqlite import pieces
 from asgi_recorder._store.sqlite.file import DatabaseFile, transaction
@@ -25,7 +25,7 @@ from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
 from asgi_recorder._store.sqlite.schema import PAGE_BYTES, padding_for
 
 FIELD_COLUMNS = (
-    "id, started_at, model, api, state, status_code, run_id, duration_ms, ttft_ms, tokens_per_second, "
+    "id, started_at, model, api, state, status_code, run_id, cause_id, duration_ms, ttft_ms, tokens_per_second, "
     "input_tokens, output_tokens, cached_tokens, cache_write_tokens, reasoning_tokens, cost, unpriced"
 )
 _CONTENT_COLUMNS = (
@@ -268,6 +268,7 @@ def field_columns(fields: dict[str, Any]) -> tuple[Any, ...]:
         _if_text(fields.get("state")),
         _if_number(fields.get("status_code")),
         _if_text(fields.get("run_id")),
+        cause_id(fields),
         _if_number(fields.get("duration_ms")),
         _if_number(fields.get("ttft_ms")),
         _if_number(fields.get("tokens_per_second")),

@@ -117,6 +117,18 @@ async def test_damage_deep_in_the_file_stops_writing_until_the_file_is_moved_awa
     assert (figures["degraded"], figures["dropped"]["database"], len(errors(caplog))) == (False, 1, 1)
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(b"config TEXT", b"confix TEXT"), (b"TABLE pieces", b"\x8d\xffBLE pieces"), (b'"method"', b"\xff" * 8)],
+    ids=["a column's name", "a statement", "a record"],
+)
+def test_damage_that_sqlite_does_not_call_so_is_named(path, old, new):
+    load(str(path), [record("a")])
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(Unavailable, match="it is damaged"):
+        stored_in(path)
+
+
 async def test_a_file_that_is_removed_while_two_workers_use_it_is_made_again(path, worker, caplog):
     apps = [worker(), worker()]
     for text in ("old", "new"):

@@ -26,6 +26,7 @@ RECORDS = [
         (
             None,
             {"id": "b", "started_at": 1790000001.0, "tokens": TOKENS, "cost": 0.5, "run_id": "run"}
+            | {"direction": "outbound", "cause": {"id": "a", "method": "POST", "url": "/ask"}}
             | {"request": question(HISTORY + "More.").decode(), "response": "not\0text"},
         ),
         (

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import sqlite3
 import tracemalloc
 from urllib.parse import quote
 
@@ -50,6 +51,7 @@ def varied_records(count):
             cost=rng.choice([None, 0.25]),
             run_id=rng.choice([None, "one", "two"]),
             trace_id=rng.choice([None, "t"]),
+            cause=[None, {"id": "r1", "method": "GET"}, {"id": "7"}, {"id": 7}, {}][number % 5],
             annotations=rng.choice([{}, {"user": "ann"}, {"user": 7, "ok": True}]),
         )
 
@@ -86,6 +88,7 @@ async def test_every_filter_gives_what_the_memory_store_gives(path, worker, smal
     queries = [
         *("", "limit=1", "limit=23", "model=é", "model=a&model=Z&limit=9", "status=4xx", "state=completed&api=other"),
         *("run_id=one", "run_id=one&model=b", "trace_id=t", "direction=outbound", "id=r3&id=r40&id=none"),
+        *("cause=r1", "cause=7&model=a", "cause=r1&cause=7&limit=9", "cause=r1&run_id=one", "cause=none"),
         *("annotation.user=ann", "annotation.user=7&annotation.ok=true", "q=lorem&q=words&limit=5"),
         *("since=1790000010.123456&until=1790000020.123456", "before=r17", "before=r50&limit=4&model=a"),
         *(f"q={quote(phrase)}" for phrase in phrases),
@@ -114,6 +117,25 @@ def test_the_quick_test_of_word_order_never_rules_out_a_match():
             assert word_order.pattern_of(phrase).search(body.encode().lower()), (phrase.text, body)
     assert matches > 1000
     assert not word_order.pattern_of(Phrase("a b c")).search(rb"a b\nd b c")
+
+
+@pytest.mark.parametrize(("method", "route"), [("GET", ""), ("GET", "/stats"), ("GET", "/export"), ("DELETE", "")])
+async def test_the_calls_of_one_cause_are_found_with_no_look_at_the_rest(path, worker, monkeypatch, method, route):
+    causes = [{"id": f"c{number // 2}"} for number in range(1000)]
+    load(str(path), [record(f"r{at}", started_at=float(at), cause=cause) for at, cause in enumerate(causes)])
+    steps, connect = [], sqlite3.connect
+
+    def counting(*arguments, **options):
+        (db := connect(*arguments, **options)).set_progress_handler(lambda: steps.append(1), 1)
+        return db
+
+    monkeypatch.setattr(sqlite3, "connect", counting)
+    app = worker()
+    steps.clear()
+    assert (await call(app, method, f"{FEED}{route}?cause=c250")).status < 300
+    assert 0 < len(steps) < 3 * len(causes)
+    left = [one["id"] for one in await listed(app, "?cause=c250&cause=c0")]
+    assert left == (["r0", "r1"] if method == "DELETE" else ["r0", "r1", "r500", "r501"])
 
 
 async def test_stats_add_up_counts_that_overflow_sqlites_integers(path, worker):
