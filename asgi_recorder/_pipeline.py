@@ -13,6 +13,7 @@ from asgi_recorder._records.build import build_record, run_id_after_redact, with
 from asgi_recorder._records.captured import Captured, Decoded, Packed, held_by
 from asgi_recorder._records.record import Stored
 from asgi_recorder._runtime.log import Faults
+from asgi_recorder._runtime.own_work import is_own_work
 from asgi_recorder._settings import Redact, Settings
 from asgi_recorder._store.base import SMALL_BYTES, RecordStore
 
@@ -68,6 +69,7 @@ class Pipeline:
         return unread if unread.size <= self._share else None
 
     def _redacted(self, stored: Stored, captured: Captured, redact: Redact) -> Stored | None:
+        token = is_own_work.set(True)
         try:
             original = stored.to_record()
             if stored.config:
@@ -84,6 +86,8 @@ class Pipeline:
         except Exception as error:
             self._faults.report("redact", error)
             return None
+        finally:
+            is_own_work.reset(token)
 
     def _write_outputs(self, kept: Stored | None, stored: Stored, origin: Origin) -> None:
         if kept:

@@ -11,6 +11,7 @@ from benchmarks import (
     database,
     folding,
     harness,
+    hooks,
     memory,
     readers,
     shared,
@@ -20,6 +21,7 @@ from benchmarks import (
 
 PARTS = {
     "cost": cost.main,
+    "hooks": hooks.main,
     "folding": folding.main,
     "stall": stall.main,
     "memory": memory.main,

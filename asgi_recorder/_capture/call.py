@@ -6,6 +6,7 @@ Nothing here fails a call.
 import _thread
 import contextlib
 import functools
+import re
 import weakref
 from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
@@ -14,8 +15,12 @@ from typing import Any, NamedTuple
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.cause import begin_call
 from asgi_recorder._capture.in_flight import InFlight
+from asgi_recorder._runtime import garbage
 
 Captures = Sequence[Capture[InFlight]]
+
+_CARRIES_RECORDS = re.compile(b"OTel-OTLP-Exporter|^asgi-recorder-client$")
+"""The user agents that export spans and read the feed. With a wide `include`, each record would lead to another."""
 
 
 class Head(NamedTuple):
@@ -65,6 +70,9 @@ _claims: ContextVar[tuple[Claim, ...]] = ContextVar("asgi_recorder_claims", defa
 
 def begin(captures: Captures, head: Head) -> "Call | None":
     """`None` if no recorder selects the request."""
+    for name, value in head.headers:
+        if name == b"user-agent" and _CARRIES_RECORDS.search(value):
+            return None
     host, port = server = head.server
     scope = {
         "type": "http",
@@ -99,10 +107,16 @@ class Call:
         self.exchanges = exchanges
         self._finalizer = weakref.finalize(self, _end_abandoned, exchanges)
         self._finalizer.atexit = False
+        garbage.watch()
 
     def request_data(self, chunk: bytes | bytearray | memoryview, is_last: bool) -> None:
         for exchange in self.exchanges:
             exchange.request_data(bytes(chunk), is_last)
+
+    def request_cut(self) -> None:
+        """The reply or an error came before the whole body was sent."""
+        for exchange in self.exchanges:
+            exchange.annotate({}, is_cut=True)
 
     def response_start(self, status: int, headers: Iterable[tuple[bytes, bytes]], is_decoded: bool = False) -> None:
         """`is_decoded`: the library has undone the body's Content-Encoding before `response_data` gets it."""
@@ -118,7 +132,9 @@ class Call:
 
     def end(self, error: BaseException | None = None, complete: bool = False) -> None:
         """The first call counts. A cancellation or an interrupt is the caller leaving, not a failure."""
-        if self._finalizer.detach():
+        if not (complete or isinstance(error, Exception)) and garbage.is_collecting():
+            self._finalizer()  # a generator that was dropped closes its response
+        elif self._finalizer.detach():
             for exchange in self.exchanges:
                 exchange.end(complete, _for_record(error) if isinstance(error, Exception) else None)
 

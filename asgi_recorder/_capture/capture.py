@@ -42,6 +42,11 @@ class Capture(Generic[E]):
         self.request_headers, self.query_names = headers.RequestHeaders(), headers.query_names()
         self.add_small, self.has_outputs = pipeline.add_small, bool(pipeline.outputs)
         self.run_ids = settings.build_context.run_ids
+        self.may_select_outbound: Callable[[Any], object] = bool
+        """For a scope that has only a method and a path. A rule that is a function needs the whole one."""
+        if not callable(settings.include):
+            exclude = () if callable(settings.exclude) else settings.exclude
+            self.may_select_outbound = selector(settings.include, exclude, True)
         counts_all = any(output.counts_every_exchange for output in pipeline.outputs)
         share, self._sample_rate = (1.0, settings.sample_rate) if counts_all else (settings.sample_rate, 1.0)
         self.selects, self.selects_outbound = (

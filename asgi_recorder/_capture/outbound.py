@@ -45,6 +45,7 @@ class Sending:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._call and error is not None:
+            self._mark_if_cut(self._call)
             self._call.end(error)
         if self._upload is not None and self._request.stream is self._upload:
             self._request.stream = self._upload._stream
@@ -67,7 +68,12 @@ class Sending:
             kind = _stream_class(_AsyncUpload if self._is_async else _Upload, library)
             self._request.stream = self._upload = kind(stream, call)
 
+    def _mark_if_cut(self, call: Call) -> None:
+        if self._upload is not None and not self._upload.is_whole:
+            call.request_cut()
+
     def _take_response(self, call: Call, response: Any) -> None:
+        self._mark_if_cut(call)
         # A mock or a cache has read the body already, and so decoded it.
         call.response_start(response.status_code, response.headers.raw, is_decoded=response.is_stream_consumed)
         if response.is_stream_consumed:
@@ -92,6 +98,8 @@ def _stream_class(tee: type, library: Any) -> Any:
 
 
 class _Tee:
+    is_whole = False
+
     def __init__(self, stream: Any, call: Call) -> None:
         self._stream = stream
         self._call = call
@@ -106,6 +114,7 @@ class _Upload(_Tee):
         for chunk in self._stream:
             self._call.request_data(chunk, False)
             yield chunk
+        self.is_whole = True
         self._call.request_data(b"", True)
 
     def close(self) -> None:
@@ -118,6 +127,7 @@ class _AsyncUpload(_Tee):
             async for chunk in chunks:
                 self._call.request_data(chunk, False)
                 yield chunk
+        self.is_whole = True
         self._call.request_data(b"", True)
 
     async def aclose(self) -> None:

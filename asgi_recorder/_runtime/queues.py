@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from asgi_recorder._runtime.backlogs import Backlog, flush_at_exit_of_pool_worker, linger
 from asgi_recorder._runtime.log import Faults
+from asgi_recorder._runtime.own_work import is_own_work
 from asgi_recorder._runtime.process import renew_after_fork
 
 T = TypeVar("T")
@@ -68,6 +69,7 @@ class WriteQueue(Backlog, Generic[T]):
             self._thread.start()
 
     def _run(self) -> None:
+        is_own_work.set(True)  # an async callback gets a copy of this context
         while True:
             with self._changed:
                 if not self._changed.wait_for(lambda: self._queue, _IDLE_SECONDS):

@@ -80,7 +80,7 @@ class Service:
         token = token or parse_qs(parts.fragment).get("token", [""])[0] or unquote(parts.password or "")
         variable = os.environ.get("ASGI_RECORDER_TOKEN", "").strip()
         token = token or (variable if variable.lower() != "none" else None) or (read_token() if self.is_local else None)
-        self.headers = {b"accept": b"application/json"}
+        self.headers = {b"accept": b"application/json", b"user-agent": b"asgi-recorder-client"}
         if token := (token or "").strip():
             if not token.isprintable():
                 raise ValueError("token must be printable text")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from asgi_recorder._capture.call import Call, Captures, Head, begin
+from asgi_recorder._runtime.own_work import is_own_work
 
 _INHERITED = object()
 
@@ -40,7 +41,11 @@ class Hook:
 
     def wants(self, method: str, path: str) -> bool:
         """Whether `begin` is worth its cost. This is all that most requests pay. `path` is as in `Head`."""
-        return bool(self.captures)
+        scope = {"method": method, "path": path}
+        for capture in self.captures:
+            if capture.may_select_outbound(scope):
+                return not is_own_work.get()
+        return False
 
     def begin(self, head: Head) -> Call | None:
         return begin(self.captures, head)
