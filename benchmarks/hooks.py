@@ -21,7 +21,7 @@ from benchmarks import harness
 
 HEADERS = {"Authorization": "Bearer made-up", "Accept": "application/json", "Content-Type": "application/json"}
 BODY = b'{"item": 1}'
-PATH = "/api/v2/orders/12345/items"
+PATH = "/other"
 WHOLE_CALLS, CALLS_ALONE = 100, 2000
 
 

@@ -5,13 +5,13 @@ Nothing here fails a call.
 
 import _thread
 import contextlib
-import functools
 import re
 import weakref
 from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from asgi_recorder._capture.call_errors import for_record
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.cause import begin_call
 from asgi_recorder._capture.in_flight import InFlight
@@ -136,7 +136,7 @@ class Call:
             self._finalizer()  # a generator that was dropped closes its response
         elif self._finalizer.detach():
             for exchange in self.exchanges:
-                exchange.end(complete, _for_record(error) if isinstance(error, Exception) else None)
+                exchange.end(complete, for_record(error) if isinstance(error, Exception) else None)
 
     def abandon(self, error: Exception) -> None:
         """A fault of ours costs the record and nothing else."""
@@ -145,24 +145,8 @@ class Call:
                 exchange.abandon(error)
 
 
-def _for_record(error: Exception) -> Exception:
-    """h11 quotes a header that it refuses, whatever its name. Many network errors have no message."""
-    message = ""
-    with contextlib.suppress(Exception):
-        message = str(error)
-    if type(error).__name__ == "LocalProtocolError":
-        message = message.partition(" b'")[0].partition(' b"')[0]
-    stand_in: Exception = _error_class(type(error).__name__)(message or type(error).__name__)
-    return stand_in
-
-
 def _end_abandoned(exchanges: list[InFlight]) -> None:
     # The garbage collector may have interrupted code that holds one of our locks, or those of `threading`.
     with contextlib.suppress(RuntimeError):
         for exchange in exchanges:
             _thread.start_new_thread(exchange.end, ())
-
-
-@functools.lru_cache(64)
-def _error_class(name: str) -> Any:
-    return type(name, (Exception,), {})

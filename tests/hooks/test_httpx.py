@@ -246,6 +246,15 @@ def test_a_refused_connection_is_recorded(server, http):
     assert (record.upstream, error_type(record)) == (address, "ConnectError")
 
 
+def test_an_error_copied_from_aiohttp_is_recorded_without_what_it_quotes(library):
+    def fail(request):
+        raise library.ReadError("RawResponseMessage(code=200, headers=<CIMultiDictProxy('Set-Cookie': 'marker')>)")
+
+    with hooked() as records, pytest.raises(library.ReadError, match="marker"):
+        library.Client(transport=library.MockTransport(fail)).post(f"http://mock{CHAT}")
+    assert [(error_type(one), "marker" in one.error) for one in records] == [("ReadError", False)]
+
+
 @pytest.mark.parametrize("options", [{}, {"include": lambda scope: (b"x-wanted", b"1") in scope["headers"]}])
 def test_other_calls_are_never_read(server, http, options):
     async def client(url):

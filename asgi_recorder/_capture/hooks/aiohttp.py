@@ -13,7 +13,6 @@ from typing import Any
 
 from asgi_recorder._capture.call import Call, Head
 from asgi_recorder._capture.hooks.hook import Hook, Library
-from asgi_recorder._capture.hooks.messages import without_secrets
 
 
 class _Try:
@@ -52,14 +51,13 @@ class _Try:
 
     def end(self, error: BaseException | None = None, complete: bool = False) -> None:
         if not (self._is_whole or (self._writer and self._writer._eof)):
-            for exchange in self.call.exchanges:
-                exchange.annotate({}, is_cut=True)
+            self.call.request_cut()
         if not (complete or isinstance(error, Exception)) and getattr(self._timer, "_cancelled", False):
             error = TimeoutError()  # the total timeout works by cancelling the task
         if self._unwrap:
             self._unwrap()
         self._writer = self._content = self._unwrap = None
-        self.call.end(without_secrets(error), complete)
+        self.call.end(error, complete)
 
     def _set_response_params(self, original: Any, *args: Any, **options: Any) -> Any:
         self._decompresses = options.get("auto_decompress", True)

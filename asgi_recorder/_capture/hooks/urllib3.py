@@ -13,7 +13,6 @@ from urllib.parse import unquote, urlsplit
 from asgi_recorder._capture.call import Call, Head
 from asgi_recorder._capture.hooks.hook import Hook, Library
 from asgi_recorder._capture.hooks.http_client import tee_response
-from asgi_recorder._capture.hooks.messages import without_secrets
 
 
 class _Try:
@@ -61,12 +60,11 @@ class _Try:
 
     def fail(self, error: BaseException) -> None:
         self._mark_if_cut()
-        self.call.end(without_secrets(error))
+        self.call.end(error)
 
     def _mark_if_cut(self) -> None:
         if not self._is_sent:
-            for exchange in self.call.exchanges:
-                exchange.annotate({}, is_cut=True)
+            self.call.request_cut()
 
 
 class _Upload:
