@@ -62,7 +62,7 @@ def _options_named(name: str, commands: Iterable[click.Command]) -> list[click.O
 )
 @click.version_option(package_name="asgi-recorder")
 def commands() -> None:
-    """See what really went over the wire of an OpenAI-style API.
+    """See what really went over the wire of a model's API.
 
     A terminal gets tables and conversations. A pipe gets JSON, one record a line.
     """

@@ -30,6 +30,7 @@ def proxy(upstream: str, host: str, port: int, database: str | None, save: str |
             "UPSTREAM must be an http or https URL with no user or query, such as http://host:11434."
         )
     target = Upstream(upstream)
+    target.load_tls()
     options = keywords(save_to=save, token=token, database=database)
     if database == "none":
         options["database"] = None

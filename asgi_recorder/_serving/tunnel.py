@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import ipaddress
+import ssl
 from collections.abc import Mapping
 from urllib.parse import unquote, urlsplit
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
@@ -47,21 +48,20 @@ class _BehindProxy(Upstream):
         super().__init__(url)
         self._proxy = host, port
         self._login = [b"proxy-authorization: Basic " + base64.b64encode(user.encode())] if user else []
-        if not self._tls:
+        if not self.is_https:
             self.target_prefix, self.own_headers = self.origin.encode(), self._login
 
     async def _open(self) -> Connection:
+        tls = self.load_tls()
         try:
             connection = await connect(*self._proxy)
         except OSError as error:
             reason = cause(error)
         else:
-            return await self._tunnel(connection)
+            return await self._tunnel(connection, tls) if tls else connection
         raise OSError(f"the proxy {self._proxy[0]}:{self._proxy[1]} cannot be reached: {reason}")
 
-    async def _tunnel(self, connection: Connection) -> Connection:
-        if not self._tls:
-            return connection
+    async def _tunnel(self, connection: Connection, tls: ssl.SSLContext) -> Connection:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(connection.close)
             async with asyncio.timeout(CONNECT_SECONDS):
@@ -75,6 +75,6 @@ class _BehindProxy(Upstream):
                     answer = f"status {connection.status}" if connection.status else connection.failure
                     raise OSError(f"the proxy {self._proxy[0]}:{self._proxy[1]} refused the tunnel: {answer}")
                 connection.begin()
-                await connection.start_tls(self._tls, self.host)
+                await connection.start_tls(tls, self.host)
             on_failure.pop_all()
         return connection

@@ -26,11 +26,18 @@ class Upstream:
         self.address = f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
         self.target_prefix, self.own_headers = b"", list[bytes]()
         """What an HTTP proxy on the way needs before each request's path, and among its header lines."""
-        self._tls: ssl.SSLContext | None = httpx2.create_ssl_context() if parts.scheme == "https" else None
+        self.is_https = parts.scheme == "https"
+        self._tls: ssl.SSLContext | None = None
         self._idle: list[tuple[Connection, float]] = []
         """Each with the time when its last reply ended."""
         self._safe_seconds, self._safe_until = _IDLE_SECONDS, 0.0
         """How long a connection may have been idle, given that the upstream has lately closed one sooner."""
+
+    def load_tls(self) -> ssl.SSLContext | None:
+        """Not in the constructor: it is slow, and most of `run`'s upstreams are never called."""
+        if self.is_https and not self._tls:
+            self._tls = httpx2.create_ssl_context()
+        return self._tls
 
     def reuse(self, can_repeat: bool) -> Connection | None:
         """An idle connection. A request that cannot be sent twice gets none that may be about to close."""
@@ -53,7 +60,7 @@ class Upstream:
         return connection
 
     async def _open(self) -> Connection:
-        return await connect(self.host, self.port, self._tls)
+        return await connect(self.host, self.port, self.load_tls())
 
     def release(self, connection: Connection) -> None:
         if not connection.is_reusable:

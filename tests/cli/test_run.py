@@ -29,13 +29,14 @@ PRELUDE = """
 import os, subprocess, sys
 import httpx2
 
+HEADERS = {"authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+
 def body(text, **more):
     return {"model": "gpt-4o", "messages": [{"role": "user", "content": text}], **more}
 
 def ask(text, url=None):
     url = url or os.environ["OPENAI_BASE_URL"]
-    headers = {"authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
-    httpx2.post(url + "/chat/completions", json=body(text), headers=headers, verify=False).raise_for_status()
+    httpx2.post(url + "/chat/completions", json=body(text), headers=HEADERS, verify=False).raise_for_status()
 """
 
 
@@ -120,7 +121,8 @@ def test_hooked_and_proxied_calls_are_recorded_once_alike_and_without_their_key(
     del run.env["ASGI_RECORDER_COST"]
     script = run.script(f"""
 print(os.environ["OPENAI_BASE_URL"], os.environ["PYTHONPATH"])
-ask("hooked")
+import requests
+requests.post(os.environ["OPENAI_BASE_URL"] + "/chat/completions", json=body("hooked"), headers=HEADERS)
 ask("hooked, but given the proxy", sys.argv[1])
 os.system({curl("system")!r})
 subprocess.run({curl("inherited")!r}, shell=True)

@@ -108,6 +108,9 @@ def cli(given):
     with serving(b"/ui", "asgi-recorder", "proxy", given["service"], "--port", given["port"]):
         assert "hello" in retrying(lambda: post(given["port"]))
         assert "capital of France" in run("asgi-recorder", "list", "--url", f"http://127.0.0.1:{given['port']}").stdout
+    # Only a Python that the wheel's start-up hook has reached imports the package unasked.
+    is_hooked = "import sys; sys.exit('asgi_recorder' not in sys.modules)"
+    assert run("asgi-recorder", "run", "--database", "none", "--", sys.executable, "-c", is_hooked).returncode == 0
 
 
 def engine(given, model="model", *flags):

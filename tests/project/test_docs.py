@@ -72,7 +72,7 @@ def test_every_keyword_field_filter_and_route_is_documented():
 
 
 def test_every_command_and_flag_is_documented():
-    assert not undocumented(flags(commands), "command-line", "outbound")
+    assert not undocumented(flags(commands), "command-line", "outbound", "run")
     # The engine's page lists keywords, and says that each is a flag too.
     keywords = {f"--{name.replace('_', '-')}" for name in inspect.signature(gguf_engine.create_app).parameters}
     assert not undocumented(set(flags(engine_commands)) - keywords, "engine", "models")

@@ -130,7 +130,7 @@ def _open_proxies(
         if (origin := f"{parts.scheme}://{parts.netloc}") not in listeners:
             try:
                 upstream = upstream_for(origin, os.environ)
-            except (ValueError, OSError) as error:
+            except ValueError as error:
                 targets.left_alone[name] = str(error)
                 continue
             listeners[origin] = opened.enter_context(_listening(0))

@@ -16,7 +16,7 @@ from asgi_recorder._exports.figures import counted
 from asgi_recorder._recorder import Recorder
 from asgi_recorder._records.filters import Filter
 from asgi_recorder._records.record import Record
-from asgi_recorder._records.stats import Sums
+from asgi_recorder._records.stats import Sums, counts_of
 from asgi_recorder._settings import Settings
 
 _MAX_LOG_LINES = 20
@@ -57,6 +57,8 @@ class Tally:
     def __init__(self) -> None:
         self.calls, self._states = 0, Counter[str]()
         self._sums, self._ids = Sums(), set[str]()
+        self._may_have_missed = 0
+        """The calls that report their cached tokens. `_ids` has theirs."""
         self._first, self._last = math.inf, -math.inf
 
     def add(self, record: Record) -> None:
@@ -64,19 +66,22 @@ class Tally:
         self._states[record.state] += 1
         self._sums.add({"state": record.state, "cost": record.cost, "tokens": record.tokens})
         self._first, self._last = min(self._first, record.started_at), max(self._last, record.started_at)
-        if len(self._ids) < _MAX_IDS:
-            self._ids.add(record.id)
+        if counts_of(record.tokens)["cached"] is not None:
+            self._may_have_missed += 1
+            if len(self._ids) < _MAX_IDS:
+                self._ids.add(record.id)
 
     def totals(self, recorder: Recorder) -> str:
-        misses, is_exact = asyncio.run(self._count_misses(recorder))
+        misses, is_exact = asyncio.run(self._count_misses(recorder)) if self._ids else (0, True)
         tokens = figures.tokens_in_words(self._sums.tokens)
         cost = figures.total_cost(self._sums.cost, self._sums.unpriced, "call")
         unusual = [f"{count:,} {state}" for state, count in self._states.items() if state != "completed"]
+        missed = f"{misses:,} cache {'miss' if misses == 1 else 'misses'}"
         parts = (
             counted(self.calls, "call") + (f" ({', '.join(unusual)})" if unusual else ""),
             f"tokens: {tokens}" if tokens else "no tokens reported",
             cost and f"cost {cost}",
-            f"{'' if is_exact else 'at least '}{misses:,} cache {'miss' if misses == 1 else 'misses'}",
+            missed if is_exact else f"{missed} among the calls that could be checked",
         )
         return "; ".join(filter(None, parts))
 
@@ -101,7 +106,7 @@ class Tally:
                     unseen.difference_update(step.id for step in steps)
                     misses, found = misses + sum(map(is_missed, steps)), found + len(steps)
                     await query.pace.yield_if_due()
-        return misses, found == self.calls
+        return misses, found == self._may_have_missed
 
 
 def why_none(command: tuple[str, ...], left_alone: dict[str, str], unrecorded: int) -> list[str]:
