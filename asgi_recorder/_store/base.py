@@ -8,6 +8,7 @@ import bisect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Collection, Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -75,6 +76,14 @@ class Selection:
     async def pages(self, model: str | None = None) -> AsyncIterator[list[Row]]:
         """At least one."""
         yield [row for row in self._all if model is None or row.model == model]
+
+    async def among(self, ids: set[str]) -> set[str]:
+        """Those of the ids that it has."""
+        return ids & self._ids
+
+    @cached_property
+    def _ids(self) -> set[str]:
+        return {row.id for row in self._all}
 
 
 class CannotDelete(Exception):

@@ -62,16 +62,17 @@ class _Export:
 
     async def write_by_conversation(self, selection: Selection, document: Document) -> None:
         """An exchange in flight that continues a stored one is left out, as it is from the conversation's JSON."""
-        query, rows = self._query, [row async for page in selection.pages() for row in page]
-        wanted = {row.id for row in rows}
+        query = self._query
         await query.linked.update()
-        done: set[str] = set()
-        for row in rows:
-            if row.id in done:
+        written: set[str] = set()
+        async for row in (row async for page in selection.pages() for row in page):
+            if row.id in written:
+                written.remove(row.id)
                 continue
             steps = await query.linked.conversation(row.id)
-            done.update(step.id for step in steps)
             if len(steps) > 1:
+                wanted = await selection.among({step.id for step in steps})
+                written |= wanted - {row.id}
                 await self._write_conversation(steps, wanted, document)
             elif steps or not await query.conversation(row.id):
                 await self.write_whole(row)

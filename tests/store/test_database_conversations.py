@@ -68,7 +68,7 @@ async def assert_as_in_memory(app, traffic, samples=25):
 @pytest.mark.parametrize("is_read_only", [False, True])
 async def test_the_answers_are_those_of_an_index_of_all_records(path, start, is_read_only, monkeypatch):
     monkeypatch.setattr(conversations, "_PAGE_RECORDS", 16)
-    monkeypatch.setattr(conversations, "_MAX_HELD_TOTALS", 8)
+    monkeypatch.setattr("asgi_recorder._store.sqlite.found._MAX_HELD_TOTALS", 8)
     monkeypatch.setattr(conversations, "_MAX_NEIGHBOURS", 50)
     monkeypatch.setattr(indexer, "_MAX_DIGESTS", 50)
     traffic, _, rng = mixed_traffic(1)
@@ -125,6 +125,20 @@ async def test_a_run_is_whole_from_either_side_of_deleted_exchanges(path, start,
     load(path, map(traffic.records.get, ids))
     for id in (ids[0], ids[-1]):
         assert [one["id"] for one in (await answer(start(), f"/conversations/{id}"))["exchanges"]] == ids
+
+
+async def test_an_export_by_conversation_is_that_of_the_memory_store(path, start):
+    traffic, write, histories = Traffic(), Writer(), [[], [], []]
+    for number in range(12):
+        (history := histories[number % 3]).extend([user(f"turn{number // 3} {write.text()}"), assistant(write.text())])
+        traffic.send(history[:-1], history[-1])
+    load(path, traffic.records.values())
+    app, (recorder, expected), ids = start(), recorded(), list(traffic.records)
+    for stored in traffic.records.values():
+        recorder._store.add(stored)
+    for filters in ("", "limit=5", "q=turn2", f"before={ids[7]}", f"id={ids[3]}&id={ids[9]}", f"conversation={ids[1]}"):
+        ours, theirs = [(await get(one, f"/export?format=markdown&{filters}")).body for one in (app, expected)]
+        assert ours == theirs and b"turn" in ours, filters
 
 
 def far_apart(count):

@@ -7,10 +7,10 @@ import dataclasses
 import threading
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Collection, Container
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from asgi_recorder._conversations.index import Step
 from asgi_recorder._conversations.scanner import Scanner
@@ -22,10 +22,12 @@ from asgi_recorder._runtime.loops import Pace, result_of
 from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._store.conversations import Conversations
+from asgi_recorder._store.sqlite.found import Found, Page
 from asgi_recorder._store.sqlite.indexer import SMALL_FILE_RECORDS, Indexer
 from asgi_recorder._store.sqlite.neighbours import Neighbours
 from asgi_recorder._store.sqlite.problems import Unavailable
 from asgi_recorder._store.sqlite.reading import find_places
+from asgi_recorder._store.sqlite.scan import FIRST
 from asgi_recorder._store.sqlite.store import SqliteStore
 
 T = TypeVar("T")
@@ -33,16 +35,8 @@ T = TypeVar("T")
 _PAGE_RECORDS = 128
 _MAX_NEIGHBOURS = 2048
 """A list begins a new index when it has more."""
-_MAX_HELD_TOTALS = 1000
 _HEAD_START_SECONDS = 1.0
 """For the question that began it."""
-
-
-class _Found(NamedTuple):
-    place: Place
-    """Of its first exchange."""
-    totals: Json | None
-    """`None` if they must be worked out again."""
 
 
 class FileConversations(Conversations):
@@ -80,11 +74,13 @@ class FileConversations(Conversations):
         if not (filter.limit or "cause" in filter.exact):
             while await self._run(self._indexer.advance, False):
                 pass
-        found = await self._find_newest(filter, end)
-        for start in range(0, len(found), _PAGE_RECORDS):
-            page = found[start : start + _PAGE_RECORDS]
+        found = await result_of(self._thread.submit(Found))
+        start: Place | None = await self._find_newest(filter, end, found)
+        while start:
+            page = await self._run(partial(found.page, start, _PAGE_RECORDS), Page({}, None))
             for totals in await self._run(partial(self._totals_of, page), list[Json]()):
                 yield totals
+            start = page.next
 
     async def conversation(self, id: str) -> list[Step]:
         def find() -> list[Step]:
@@ -112,9 +108,18 @@ class FileConversations(Conversations):
         members = await self.members([id])
         return await self._store.place_of(members[0]) if members else None
 
-    async def _find_newest(self, filter: Filter, end: Place) -> list[_Found]:
-        """Goes back through the records that match, until none that is left can be in a newer conversation."""
-        found: dict[float, _Found] = {}
+    async def _find_newest(self, filter: Filter, end: Place, found: Found) -> Place:
+        """Goes back through the records that match, until none that is left can be in a newer conversation.
+
+        Returns where the list starts.
+        """
+
+        def add(seqs: list[int], neighbours: Neighbours) -> Place:
+            new = self._conversations_with(seqs, neighbours, found)
+            found.add({seq: totals for seq, totals in new.items() if (totals["started_at"], seq) < end})
+            return found.start_of_newest(filter.limit)
+
+        start = FIRST
         neighbours = Neighbours(self._indexer)
         top = end if filter.keeps_all else filter.before_place
         count = min(filter.limit or _PAGE_RECORDS, _PAGE_RECORDS)
@@ -124,16 +129,9 @@ class FileConversations(Conversations):
             seqs = [seq for seq in seqs if seq <= self._indexer.state.last_seq]
             if len(neighbours.seqs) > _MAX_NEIGHBOURS:
                 neighbours = Neighbours(self._indexer)
-            for one in await self._run(partial(self._conversations_with, seqs, neighbours, found), list[_Found]()):
-                if one.place < end:
-                    found[one.place[1]] = one if len(found) < _MAX_HELD_TOTALS else _Found(one.place, None)
-            top = selection.lowest
-            if filter.limit and len(found) >= filter.limit:
-                newest = sorted(found.values(), key=_place_of)[-filter.limit :]
-                if top <= newest[0].place or selection.count < count:
-                    return newest
-            elif selection.count < count:
-                return sorted(found.values(), key=_place_of)
+            start, top = await self._run(partial(add, seqs, neighbours), start), selection.lowest
+            if top <= start or selection.count < count:
+                return start
 
     async def _run(self, function: Callable[[], T], default: T) -> T:
         """`default` if the file cannot be read. The store's own reads report that."""
@@ -157,25 +155,22 @@ class FileConversations(Conversations):
         return neighbours, neighbours.index.conversation_of(*stored)
 
     def _conversations_with(
-        self, seqs: list[int], neighbours: Neighbours, known: Container[float] = ()
-    ) -> list[_Found]:
-        """Those that have one of these records, but for the `known` ones, by the numbers of their first exchanges."""
-        neighbours.load(seqs)
-        wanted = set(seqs)
+        self, seqs: Iterable[int], neighbours: Neighbours, known: Found | None = None
+    ) -> dict[int, Json]:
+        """The totals of those that have one of these records and are not known, by their first exchanges' numbers."""
+        neighbours.load(wanted := set(seqs))
         ids = {id for id, seq in neighbours.seqs.items() if seq in wanted}
         neighbours.link_conversations_of(ids)
-        conversations = [
-            list(map(neighbours.index.step, members))
-            for members in neighbours.index.conversations(ids)
-            if neighbours.seqs[members[0]] not in known
-        ]
-        all_totals = self._add_up(conversations, neighbours.seqs)
-        return [_Found((totals["started_at"], neighbours.seqs[totals["id"]]), totals) for totals in all_totals]
+        by_seq = {neighbours.seqs[members[0]]: members for members in neighbours.index.conversations(ids)}
+        skipped = known.among(by_seq) if known else ()
+        steps = [list(map(neighbours.index.step, members)) for seq, members in by_seq.items() if seq not in skipped]
+        return {neighbours.seqs[totals["id"]]: totals for totals in self._add_up(steps, neighbours.seqs)}
 
-    def _totals_of(self, page: list[_Found]) -> list[Json]:
-        seqs = [int(one.place[1]) for one in page if one.totals is None]
-        again = {one.place: one.totals for one in self._conversations_with(seqs, Neighbours(self._indexer))}
-        return list(filter(None, (one.totals or again.get(one.place) for one in page)))
+    def _totals_of(self, page: Page) -> list[Json]:
+        again = self._conversations_with(
+            [seq for seq, one in page.totals.items() if not one], Neighbours(self._indexer)
+        )
+        return list(filter(None, (totals or again.get(seq) for seq, totals in page.totals.items())))
 
     def _add_up(self, conversations: list[list[Step]], seqs: dict[str, int]) -> list[Json]:
         """A conversation whose records have all gone is left out."""
@@ -211,7 +206,3 @@ class FileConversations(Conversations):
                 return
             del self
             time.sleep(min(time.monotonic() - start, 1.0))
-
-
-def _place_of(found: _Found) -> Place:
-    return found.place

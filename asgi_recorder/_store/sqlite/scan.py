@@ -1,5 +1,6 @@
 """Finds the records that match a filter, in a range of places at a time, so that no read holds the file for long."""
 
+import dataclasses
 import math
 from sqlite3 import Connection
 from typing import Any
@@ -27,7 +28,7 @@ class Scan:
     """Sees no record that came after `state`. A range includes its low end, and not its high one."""
 
     def __init__(self, filter: Filter, state: State) -> None:
-        self._filter, self._lowest = filter, (filter.since, 0)
+        self._filter, self._state, self._lowest = filter, state, (filter.since, 0)
         self.top = min(filter.before_place, (filter.until, math.inf))
         self._searches = [Search(phrase) for phrase in filter.texts]
         self.is_slow = bool(filter.texts or filter.annotations)
@@ -46,6 +47,10 @@ class Scan:
             self._others.append((f"{'+' + _COLUMNS[name] if name in _COLUMNS else field} {IN_LIST}", [as_list(values)]))
         if filter.statuses:
             self._others.append((f"status_code {IN_LIST}", [as_list(filter.statuses)]))
+
+    def of_ids(self, ids: set[str]) -> "Scan":
+        exact = self._filter.exact
+        return Scan(dataclasses.replace(self._filter, exact=exact | {"id": ids & exact.get("id", ids)}), self._state)
 
     def low_end(self, db: Connection, high: Place, count: int) -> Place:
         """Of the range below `high` that has at most this many records to look at."""

@@ -12,6 +12,8 @@ _MAX_KEPT_ROWS = 5000
 
 Read = Callable[[Place | None, Place, int], Awaitable[tuple[Place, list[Row]]]]
 """Takes a range's low and high end, and gives its low end and its rows. With no low end, the count sets it."""
+ReadIds = Callable[[set[str]], Awaitable[list[Row]]]
+"""Gives the rows of those that match."""
 
 
 class _Page(NamedTuple):
@@ -23,9 +25,9 @@ class _Page(NamedTuple):
 
 
 class FileSelection(Selection):
-    def __init__(self, read: Read, others: list[Row]) -> None:
+    def __init__(self, read: Read, read_ids: ReadIds, others: list[Row]) -> None:
         super().__init__([])
-        self._read, self._others = read, others
+        self._read, self._read_ids, self._others = read, read_ids, others
         self._pages: list[_Page] = []
         """Newest first."""
 
@@ -48,6 +50,10 @@ class FileSelection(Selection):
             if model is None or model in models:
                 rows = rows or (await self._rows(low, high, 0))[1]
                 yield [row for row in rows if model is None or row.model == model]
+
+    async def among(self, ids: set[str]) -> set[str]:
+        top = self._pages[0].high if self._pages else FIRST
+        return ids & {row.id for row in await self._read_ids(ids) + self._others if self.lowest <= row.place < top}
 
     async def _rows(self, low: Place | None, high: Place, count: int) -> tuple[Place, list[Row]]:
         low, rows = await self._read(low, high, count)

@@ -251,7 +251,10 @@ class SqliteStore(RecordStore):
 
             return await self.read(find, (low or FIRST, []), scan.is_slow)
 
-        selection = FileSelection(read, sorted(others, key=attrgetter("place")))
+        async def read_ids(ids: set[str]) -> list[Row]:
+            return await self.read(lambda db: scan.of_ids(ids).rows(db, FIRST, scan.top), list[Row](), scan.is_slow)
+
+        selection = FileSelection(read, read_ids, sorted(others, key=attrgetter("place")))
         await selection.find(scan.top, limit, min(limit or WINDOW_RECORDS, WINDOW_RECORDS))
         return selection
 
