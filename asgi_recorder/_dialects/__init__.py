@@ -20,6 +20,7 @@ from asgi_recorder._dialects.ollama import Ollama
 from asgi_recorder._dialects.paths import Path, matcher
 from asgi_recorder._dialects.providers import KEY_HEADERS, provider_at
 from asgi_recorder._dialects.responses import Responses
+from asgi_recorder._folding.fold import Fold
 from asgi_recorder._folding.stream import StreamFolder
 
 OTHER = Dialect()
@@ -46,7 +47,10 @@ def dialect_named(api: str) -> Dialect:
 def dialect_for_path(path: str) -> Dialect:
     """The one that reads the bodies. On a path of several APIs, `dialect_for_exchange` may then name another."""
     path = path.rstrip("/")
-    return next((dialect for dialect in DIALECTS.values() if _matchers(dialect)[0](path)), OTHER)
+    for dialect in DIALECTS.values():
+        if _matchers(dialect)[0](path):
+            return dialect
+    return OTHER
 
 
 def dialect_for_exchange(path: str, request: Json, reply: Any) -> Dialect:
@@ -83,7 +87,7 @@ def framings_for(dialect: Dialect, status: int) -> tuple[type[StreamFolder], ...
 
 
 def new_folder(dialect: Dialect, framing: type[StreamFolder], limit: int) -> StreamFolder:
-    return framing([fold for other in _from(dialect) if framing in other.framings for fold in other.folds], limit)
+    return framing(_folds(dialect, framing, tuple(DIALECTS.values())), limit)
 
 
 def content_reader(dialect: Dialect) -> Content:
@@ -126,6 +130,12 @@ def reported_error(dialect: Dialect, reply: Any) -> Json | None:
 def _matchers(dialect: Dialect) -> tuple[Callable[[str], object], Callable[[str], object]]:
     """For all its paths, and for those that no other API has."""
     return matcher(dialect.paths), matcher(path for path in dialect.paths if not (path.is_mixed or path.is_common))
+
+
+@functools.cache
+def _folds(dialect: Dialect, framing: type[StreamFolder], registered: tuple[Dialect, ...]) -> tuple[type[Fold], ...]:
+    """`registered` is only a key, so that a new dialect is seen."""
+    return tuple(fold for other in _from(dialect) if framing in other.framings for fold in other.folds)
 
 
 def _from(dialect: Dialect) -> Iterable[Dialect]:

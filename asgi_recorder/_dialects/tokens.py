@@ -29,6 +29,8 @@ def counts_reasoning_apart(usage: Usage) -> bool:
 
     A gateway may estimate the reasoning, which then exceeds the output that holds it by a little.
     """
+    if not usage.get("reasoning_tokens"):
+        return False
     input, output, _, _, reasoning, stated = (as_count(usage.get(name)) or 0 for name in _USAGE_NAMES)
     return reasoning > output * _MOST_OVERESTIMATE or (reasoning > 0 and stated == input + output + reasoning)
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from io import BytesIO
+from itertools import repeat
 
 import orjson
 
@@ -35,14 +37,16 @@ class SseFolder(LineFolder, RunFolder):
         if self._lines.skipping:
             self._skip_oversize(data)
         if lines := self._lines.feed(data):
-            *frames, rest = _split_frames(lines)
+            is_long = len(self._held) + len(lines) > LONG_LINE
+            frames = _split_frames(lines)
+            rest = frames.pop()
             if frames:
                 self.read_frames(frames)
             if rest:
                 for line in rest[:-1].split(b"\n"):
                     self._read_line(line)
-            # With a watcher, frames come one at a time, and comparing with the last one saves work.
-            if self._fold is not None and (self.signals.on_delta is None or len(lines) > LONG_LINE):
+            # While frames come one at a time, comparing with the last one saves work.
+            if self._fold is not None and is_long:
                 self._fold.forget_events()
         if self._lines.skipping:
             self._budget.truncated = self.signals.has_gap = True
@@ -106,7 +110,9 @@ class SseFolder(LineFolder, RunFolder):
 
 
 def _split_frames(lines: bytes) -> list[bytes]:
-    """`lines.split(b"\\n\\n")`. A search for one byte is ten times as fast, and serves where each frame is one line."""
-    parts = lines.split(b"\n")
-    frames = parts[::2]
-    return frames if len(parts) % 2 and not any(parts[1::2]) and all(frames[:-1]) else lines.split(b"\n\n")
+    """`lines.split(b"\\n\\n")`. `readlines` searches several times as fast, and serves where each frame is one line."""
+    if len(lines) > LONG_LINE:
+        parts = BytesIO(lines).readlines()
+        if parts[1::2].count(b"\n") * 2 == len(parts):
+            return [*map(bytes.removesuffix, parts[::2], repeat(b"\n")), b""]
+    return lines.split(b"\n\n")

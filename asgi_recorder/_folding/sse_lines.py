@@ -25,7 +25,6 @@ DECODER = json.JSONDecoder(strict=False)
 class LineFolder(StreamFolder):
     def __init__(self, folds: Sequence[type[Fold]], limit: int) -> None:
         super().__init__(folds, limit)
-        self._type_prefixes = tuple(prefix for fold in folds for prefix in fold.type_prefixes)
         self._name = b""
         self._held = bytearray()
         """The lines of a value that is not whole yet, as they came."""
@@ -36,7 +35,7 @@ class LineFolder(StreamFolder):
     def _take_value(self, name: bytes, value: Any) -> bool:
         """Folds in the JSON data of the event with this name. False if its shape is unknown."""
         if type(value) is dict:
-            if "type" not in value and name.startswith(self._type_prefixes):
+            if name and "type" not in value and any(name.startswith(fold.type_prefixes) for fold in self._folds):
                 value["type"] = name.decode("utf-8", "replace")
             return self.take(value, name == b"error") or _is_keep_alive(name)
         if name == b"error":
