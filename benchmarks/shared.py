@@ -13,13 +13,13 @@ from tests.support.valkey import Valkey
 
 WORKERS = 4
 RECORDS = 100_000
-CONNECTIONS = 32
+CONNECTIONS = harness.CONNECTIONS * WORKERS
 
 
 @contextlib.contextmanager
-def workers(options, stack):
-    with harness.host(options, stack, ("--workers", str(WORKERS))) as server:
-        wait_until(lambda: server.output.count("startup complete") == WORKERS, 120)
+def workers(options, stack, count=WORKERS):
+    with harness.host(options, stack, ("--workers", str(count))) as server:
+        wait_until(lambda: server.output.count("startup complete") == count, 120)
         yield server
 
 
@@ -62,35 +62,43 @@ async def completeness(valkey):
     valkey.client.flushall()
 
 
-async def cost(valkey, name, data, count, stack, rounds):
+async def cost(valkey, name, data, count, stack, processes, rounds):
     sent, valkey_costs = 0, []
 
     async def run(server):
         nonlocal sent
         before = harness.tree_cpu_seconds(server), valkey_cpu(valkey)
-        await harness.load(server.port, data, count, CONNECTIONS)
+        await harness.load(server.port, data, count, harness.CONNECTIONS * processes)
         if server is shared:
             sent += count
             await written(valkey, "cost", sent)
             valkey_costs.append((valkey_cpu(valkey) - before[1]) / count)
         return (harness.tree_cpu_seconds(server) - before[0]) / count
 
-    with workers(None, stack) as bare, workers({"redis_url": valkey.url, "redis_prefix": "cost"}, stack) as shared:
+    options = {"redis_url": valkey.url, "redis_prefix": "cost"}
+    with workers(None, stack, processes) as bare, workers(options, stack, processes) as shared:
         runs = {"bare": partial(run, bare), "shared": partial(run, shared)}
         await harness.interleave(runs, 2)
         costs = await harness.interleave(runs, rounds)
     assert int(valkey.client.hget("cost:v1:meta", "dropped")) == 0
     valkey.client.flushall()
     share = harness.ratio(costs["bare"], costs["shared"])
-    print(f"| {name} | {stack} | {share} | {statistics.median(valkey_costs[2:]) * 1e6:.0f} |", flush=True)
+    print(f"| {name} | {stack} | {processes} | {share} | {statistics.median(valkey_costs[2:]) * 1e6:.0f} |", flush=True)
 
 
 async def main(arguments):
+    stream = "200 chunks (target 0.65)", harness.request(200), 400
+    # With one worker, it is measured as the database is.
+    cases = [(*stream, stack, processes) for stack in arguments.stack or harness.STACKS for processes in (WORKERS, 1)]
+    cases += [
+        ("one small reply", harness.request(), 4000, "httptools", WORKERS),
+        ("20 KB prompt", harness.request(prompt_bytes=20_000), 2000, "httptools", WORKERS),
+    ]
     with tempfile.TemporaryDirectory() as folder, Valkey(folder) as valkey:
-        await completeness(valkey)
-        print("| Case | Stack | Share of bare throughput per unit of worker CPU | Valkey's CPU per record, µs |")
-        print("| --- " * 4 + "|")
-        for stack in arguments.stack or harness.STACKS:
-            await cost(valkey, "200 chunks (target 0.65)", harness.request(200), 400, stack, arguments.rounds)
-        await cost(valkey, "one small reply", harness.request(), 4000, "httptools", arguments.rounds)
-        await cost(valkey, "20 KB prompt", harness.request(prompt_bytes=20_000), 2000, "httptools", arguments.rounds)
+        if not arguments.case:
+            await completeness(valkey)
+        print("| Case | Stack | Workers | Share of bare throughput per unit of their CPU | Valkey's µs per record |")
+        print("| --- " * 5 + "|")
+        for case in cases:
+            if not arguments.case or any(word in case[0] for word in arguments.case):
+                await cost(valkey, *case, arguments.rounds)

@@ -66,18 +66,17 @@ def read_record(fields: Any) -> Record:
     if record.started_at > _YEAR_5000:
         record.started_at /= 1000
     record.usage = record.usage and {name: _whole(value) for name, value in record.usage.items()}
+    is_current = "tokens" in fields and "api" in known
+    request, reply = ({}, {}) if is_current else _parsed(record)
     if "api" not in known:
-        request, reply = (
-            jsonlib.loads_object(record.request),
-            jsonlib.loads_object(record.response or record.error or ""),
-        )
-        dialect = dialect_for_exchange(record.url, request, reply or record.response or None)
+        answer = reply if record.response else jsonlib.loads_object(record.error or "")
+        dialect = dialect_for_exchange(record.url, request, answer or record.response or None)
         record.api = dialect.name
         record.streamed = record.streamed or request.get("stream") is True
-        found = facts(dialect, jsonlib.loads_object(record.response or ""))
+        found = facts(dialect, reply)
         record.usage, record.finish_reason = record.usage or found.usage, record.finish_reason or found.finish_reason
     if "tokens" not in fields:
-        derived = _derived(record)
+        derived = _derived(record, request, reply)
         record = dataclasses.replace(record, **{name: derived[name] for name in derived.keys() - known.keys()})
     record.tokens = record.tokens and {name: _whole(value) for name, value in record.tokens.items()}
     if "state" not in known:
@@ -94,18 +93,23 @@ def upgraded(stored: Stored) -> Stored:
     """A record that an earlier release stored, with the fields that can be derived from its bodies."""
     if "tokens" in (fields := stored.fields()):
         return stored
-    fields |= _derived(stored.to_record())
+    record = stored.to_record()
+    fields |= _derived(record, *_parsed(record))
     return Stored(fields, stored.request, stored.response, stored.error, stored.annotations, stored.config)
 
 
-def _derived(record: Record) -> dict[str, Any]:
+def _parsed(record: Record) -> tuple[dict[str, Any], dict[str, Any]]:
+    return jsonlib.loads_object(record.request), jsonlib.loads_object(record.response or "")
+
+
+def _derived(record: Record, request: dict[str, Any], reply: dict[str, Any]) -> dict[str, Any]:
     """Its `usage` serves where its reply was cut or not kept."""
-    dialect, reply = dialect_named(record.api), jsonlib.loads_object(record.response or "") or _folded(record)
+    dialect, reply = dialect_named(record.api), reply or _folded(record)
     tokens = facts(dialect, reply).tokens
     if tokens is None and type(record.usage) is dict:
         tokens = from_usage(record.usage, dialect.is_cache_apart)
     run_id = plain_run_id(record.annotations.get("run_id"))
-    run_id = run_id or plain_run_id(dialect.run_id(jsonlib.loads_object(record.request)))
+    run_id = run_id or plain_run_id(dialect.run_id(request))
     return {"tokens": tokens, "cost": stated_cost(reply, {}), "reply_headers": {}, "run_id": run_id}
 
 

@@ -71,6 +71,20 @@ def test_an_endless_stream_stops_growing_and_its_ending_still_counts(api, make):
     assert held <= 1.2 * size + 2000
 
 
+@pytest.mark.parametrize("indent", [None, 0], ids=["one line", "many lines"])
+def test_a_large_event_that_came_in_small_pieces_is_not_held(indent):
+    data = b"data: %b\n\n" % json.dumps({**text("a"), "extra": ["b" * 50] * 4000}, indent=indent).encode()
+    folder = sse_folder("chat", LIMIT)
+    tracemalloc.start()
+    try:
+        for start in range(0, len(data), 500):
+            folder.feed(data[start : start + 500])
+        assert content(folder) == "a"
+        assert traced_memory() < 1.2 * folder.size
+    finally:
+        tracemalloc.stop()
+
+
 def test_endless_usage_keys_leave_the_counts():
     folder = feed("chat", [sse(*({**chunk(), "usage": {**USAGE, f"key{n}": n}} for n in range(3000)))])
     assert folder.size < 20_000
