@@ -93,6 +93,17 @@ def test_each_extra_works_by_itself(version, source, extra, install, sources, gi
     run(python, *isolated, Path(__file__).with_name("user.py"), *arguments, cwd=tmp_path, timeout=240)
 
 
+@pytest.mark.xdist_group(PYTHONS[0])
+def test_an_old_pip_installs_an_extra_from_a_local_git_url(install, sources):
+    """pip 23.2 refuses `git+file:///PATH` after a name, so the README names a host."""
+    # uv installs the dependencies, which is quicker. pip still resolves them.
+    python = install(PYTHONS[0], "pip==23.2.1", "hatchling", f"asgi-recorder[cli] @ {sources['wheel']}")
+    uv("pip", "uninstall", "--python", python, "asgi-recorder")
+    requirement = f"asgi-recorder[cli] @ {ROOT.as_uri().replace('file://', 'git+file://localhost')}"
+    run(python, "-m", "pip", "install", "--no-build-isolation", "--no-index", "--no-compile", requirement)
+    assert "proxy" in run(python.with_name("asgi-recorder"), "--help")
+
+
 TEST_TOOLS = (
     "pytest",
     "pytest-asyncio",
