@@ -1,4 +1,4 @@
-"""See what really goes over the wire of an OpenAI-style API: `app.add_middleware(RecorderMiddleware)`."""
+"""See what really goes over the wire of a model's API: `app.add_middleware(RecorderMiddleware)`."""
 
 from asgi_recorder._capture.inbound import annotate
 from asgi_recorder._dialects import default_include as _default_include
