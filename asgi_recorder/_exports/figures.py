@@ -125,6 +125,7 @@ def overview(record: Record) -> Facts:
         record.ttft_ms is not None and f"first token after {duration(record.ttft_ms)}",
         record.tokens_per_second is not None and f"{record.tokens_per_second:.1f} tokens/s",
     )
+    cause = record.cause if isinstance(record.cause, dict) else {}
     rows = [
         ("Model", record.model),
         ("Request", f"{record.method} {record.url}" + (f" to {record.upstream}" if record.upstream else "")),
@@ -136,6 +137,7 @@ def overview(record: Record) -> Facts:
         ("Cache", cache_in_words(record.tokens)),
         ("Cost", cost_of(record)),
         ("Run", record.run_id or ""),
+        ("Cause", " ".join(str(cause[name]) for name in ("id", "method", "url") if name in cause)),
         ("Client", record.user_agent),
         ("Origin", record.origin),
         ("Instance", record.instance),

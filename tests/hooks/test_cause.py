@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio.to_thread
@@ -217,3 +219,16 @@ async def test_a_transport_and_a_second_middleware_keep_the_outer_cause():
         await call(RecorderMiddleware(app, recorder=recorder))
     inbound, outbound = await recorder.records()
     assert outbound.cause["id"] == inbound.id
+
+
+@pytest.mark.parametrize("format", ["jsonl", "har"])
+async def test_the_cause_is_exported_and_the_command_line_filters_by_it(ask, format, tmp_path):
+    recorder, app = recorded(doing(ask))
+    with recorder.capture() as calls:
+        for path in ("/one", "/two"):
+            await call(app, target=path)
+    (tmp_path / "calls").write_bytes((await get(app, f"/export?format={format}")).body)
+    id = calls[0].cause["id"]
+    command = [sys.executable, "-m", "asgi_recorder", "export", "--file", tmp_path / "calls", "--cause", id]
+    shown = subprocess.run([*command, "--format", "markdown"], capture_output=True, text=True, check=True).stdout
+    assert f"{id} POST /one" in shown and "/two" not in shown
