@@ -49,6 +49,11 @@ class Pipeline:
             self._write_outputs(kept, stored, origin)
         return kept is None or is_deleted or self._store.add(kept, may_block)
 
+    def accept_made(self, stored: Stored) -> None:
+        """A record that another process has made, sampled and redacted. It may block."""
+        self._write_outputs(stored, stored, Origin(True, None, None))
+        self._store.add(stored, True)
+
     def record_so_far(self, captured: Captured) -> Stored:
         """Of an exchange in flight, as far as it may be shown."""
         stored = build_record(captured, self._limit, self._context)

@@ -14,7 +14,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from asgi_recorder._cli.databases import NewInDatabase, default_database, is_database, naming_problems
 from asgi_recorder._cli.files import name_of, read_records
 from asgi_recorder._cli.output import say
-from asgi_recorder._cli.pricing import Pricing
 from asgi_recorder._cli.progress import Progress
 from asgi_recorder._cli.serving import checking_settings, keywords, port_option, serve, take_port, token_option
 from asgi_recorder._cli.spool import Spool, cannot_copy
@@ -23,7 +22,9 @@ from asgi_recorder._common.addresses import origin_of
 from asgi_recorder._exports.figures import counted
 from asgi_recorder._middleware import RecorderMiddleware
 from asgi_recorder._recorder import Recorder
+from asgi_recorder._records.late_prices import Pricing
 from asgi_recorder._records.record import Stored
+from asgi_recorder._serving.lifespan import answer_lifespan
 from asgi_recorder._settings import Settings, read_settings
 from asgi_recorder._store.sqlite.problems import Unavailable
 from asgi_recorder._store.sqlite.writing import load
@@ -134,8 +135,7 @@ def _following(databases: list[NewInDatabase], copy: Path, pricing: Pricing) -> 
 def _to_dashboard(address: str) -> ASGIApp:
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            for _ in ("startup", "shutdown"):
-                await send({"type": (await receive())["type"] + ".complete"})
+            await answer_lifespan(receive, send)
         elif scope["path"] == "/":
             await RedirectResponse(address)(scope, receive, send)
         else:

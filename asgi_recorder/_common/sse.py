@@ -71,8 +71,6 @@ class Decoder:
     def __init__(self, max_event_bytes: int = MAX_EVENT_BYTES) -> None:
         self.last_id: str | None = None
         """What a reconnection sends as `Last-Event-ID`. An event that was cut off does not change it."""
-        self.retry: int | None = None
-        """The reconnection delay that the server asked for, in milliseconds."""
         self.overflowed = False
         self._lines = Lines(max_event_bytes)
         self._id: str | None = None
@@ -116,8 +114,6 @@ class Decoder:
             self._name = value.decode("utf-8", "replace")
         elif field == b"id" and 0 not in value:
             self._id = value.decode("utf-8", "replace") or None
-        elif field == b"retry" and value.isdigit() and len(value) < 20:
-            self.retry = int(value)
 
     def _end_event(self, events: list[Event]) -> None:
         self.last_id = self._id

@@ -1,11 +1,11 @@
 """What an exchange used and cost. A reply that is fetched again uses nothing more."""
 
-from typing import Any
+from typing import Any, Protocol
 
 from asgi_recorder._dialects import dialect_for_reply
 from asgi_recorder._dialects.base import Dialect, Facts, Json
 from asgi_recorder._dialects.defaults import stated_cost, tokens_in_headers
-from asgi_recorder._dialects.providers import is_local_engine, sale_of
+from asgi_recorder._dialects.providers import Sale, is_local_engine, sale_of
 from asgi_recorder._dialects.tokens import Tokens
 from asgi_recorder._records.captured import Captured
 from asgi_recorder._records.prices import Prices
@@ -14,13 +14,20 @@ from asgi_recorder._records.record import label
 _MAX_COUNTED = 4096
 
 
+class PriceList(Protocol):
+    def cost(
+        self, sale: Sale, tokens: Tokens, apart: dict[str, int | None], tier: dict[str, str], started_at: float, /
+    ) -> float | None: ...
+
+
 class Billing:
     def __init__(self, prices: Prices | None = None, uses_list: bool = False) -> None:
-        self._prices, self._list = prices, None
+        self._prices = prices
+        self.price_list: PriceList | None = None
         if uses_list:
             from asgi_recorder._records.list_prices import ListPrices
 
-            self._list = ListPrices()
+            self.price_list = ListPrices()
         self._counted: dict[int, str] = {}
         """By the hash of the id of a reply that can be fetched again: the record that has its tokens."""
 
@@ -64,8 +71,8 @@ class Billing:
         reply: Any,
         tokens: Tokens,
     ) -> float | None:
-        if self._list is None or is_local_engine(captured.path, upstream, reply, captured.response_headers):
+        if self.price_list is None or is_local_engine(captured.path, upstream, reply, captured.response_headers):
             return None
         sale = sale_of(captured.path, upstream, models, dialect.provider)
         apart, tier = dialect.billed_apart(reply), dialect.price_tier(reply)
-        return self._list.cost(sale, tokens, apart, tier, captured.started_at)
+        return self.price_list.cost(sale, tokens, apart, tier, captured.started_at)

@@ -8,6 +8,7 @@ from starlette.types import Receive, Scope, Send
 from asgi_recorder._capture.asgi import Tap
 from asgi_recorder._capture.selection import is_below
 from asgi_recorder._recorder import Recorder
+from asgi_recorder._serving.lifespan import answer_lifespan
 from asgi_recorder._serving.proxy import admit, refuse_rebound
 from asgi_recorder._serving.relay import Relay, UpstreamFailed
 from asgi_recorder._serving.upstream import Upstream
@@ -25,11 +26,7 @@ class Gateway:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            for _ in ("startup", "shutdown"):
-                kind = (await receive())["type"]
-                for one in self._upstreams.values():
-                    one.close()
-                await send({"type": kind + ".complete"})
+            await answer_lifespan(receive, send, *(one.close for one in self._upstreams.values()))
         elif (upstream := self._upstreams.get(scope["server"][1])) is None:
             await self._serve_feed(scope, receive, send)
         elif refusal := admit(scope, receive) or refuse_rebound(scope):

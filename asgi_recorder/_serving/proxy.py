@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 from asgi_recorder._capture.selection import is_below
 from asgi_recorder._middleware import RecorderMiddleware
 from asgi_recorder._recorder import Recorder
+from asgi_recorder._serving.lifespan import answer_lifespan
 from asgi_recorder._serving.relay import CLIENT_TRANSPORT, Relay, UpstreamFailed
 from asgi_recorder._serving.upstream import Upstream
 from asgi_recorder._web.replies import Refusal
@@ -46,10 +47,7 @@ class Proxy:
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            for _ in ("startup", "shutdown"):
-                kind = (await receive())["type"]
-                self._upstream.close()
-                await send({"type": kind + ".complete"})
+            await answer_lifespan(receive, send, self._upstream.close)
         elif self._is_private and (refusal := refuse_rebound(scope)):
             await refusal.response(scope, receive, send)
         else:

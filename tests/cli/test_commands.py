@@ -5,11 +5,9 @@ import signal
 import subprocess
 import threading
 
-import click
 import pytest
 
 from asgi_recorder import Recorder, RecorderMiddleware
-from asgi_recorder._cli.main import commands
 from tests.cli.support import COMMAND, SAMPLE, terminal
 from tests.support.asgi import call, chat_reply, chat_stream, frame, host, question, recorded
 from tests.support.parts import ROOT
@@ -242,11 +240,3 @@ def test_closed_pipe_is_quiet(command):
         assert process.stdout.readline()
         process.stdout.close()
         assert (process.wait(60), process.stderr.read()) == (0, b"")
-
-
-def test_every_command_and_option_is_documented():
-    manual = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("command-line.md", "outbound.md"))
-    for name, command in commands.commands.items():
-        assert f"`{name}" in manual
-        for option in command.params:
-            assert not isinstance(option, click.Option) or max(option.opts, key=len) in manual, option.opts

@@ -56,10 +56,6 @@ def test_the_id_of_a_cut_off_event_is_not_resumed_from():
     assert decode([b"id: 1\ndata: a\n\nid: 2\ndata: b"])[1].last_id == "1"
 
 
-def test_retry_takes_only_digits():
-    assert decode([b"retry: 25\nretry: -1\nretry: 1_0\nretry:\nretry: " + b"9" * 5000 + b"\n"])[1].retry == 25
-
-
 @pytest.mark.parametrize("large", [b"data: " + b"x" * 50 + b"\ndata: y\n", b"data: 12345678\n" * 9])
 def test_an_event_over_the_cap_is_skipped_whole(large):
     for pieces in every_cut(b"data: a\n\n" + large + b"\ndata: b\n\n"):

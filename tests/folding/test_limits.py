@@ -77,8 +77,8 @@ def test_a_large_event_that_came_in_small_pieces_is_not_held(indent):
     folder = sse_folder("chat", LIMIT)
     tracemalloc.start()
     try:
-        for start in range(0, len(data), 500):
-            folder.feed(data[start : start + 500])
+        for at in range(0, len(data), 500):
+            folder.feed(data[at : at + 500])
         assert content(folder) == "a"
         assert traced_memory() < 1.2 * folder.size
     finally:

@@ -46,7 +46,7 @@ def start() -> None:
     sender.deliver(b"")  # a sandbox may forbid it
 
     hub, worker, faults = Hub(has_deltas=False), _InPlace(), _SentFaults(sender)
-    settings.build_context.billing._list = sender.prices  # type: ignore[assignment]
+    settings.build_context.billing.price_list = sender.prices
     pipeline = Pipeline(settings, _NoStore(settings, hub, worker, faults), [sender], hub, faults)
     capture = Capture[InFlight](settings, pipeline, hub, worker, faults)
     # A call to the proxy, whose address a script may have passed on as an argument, is recorded there.

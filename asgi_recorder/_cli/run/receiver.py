@@ -14,7 +14,6 @@ from typing import Any
 from asgi_recorder._cli.run import handover
 from asgi_recorder._common import jsonlib
 from asgi_recorder._dialects.providers import Sale
-from asgi_recorder._outputs.base import Origin
 from asgi_recorder._recorder import Recorder
 from asgi_recorder._records.record import Record, Stored
 from asgi_recorder._runtime.log import logger
@@ -66,13 +65,11 @@ def _receive(recorder: Recorder, listener: socket.socket, stop: socket.socket) -
 def _take(recorder: Recorder, message: dict[str, Any]) -> None:
     if "log" in message:
         return logger.warning("%s", message["log"])
-    record, prices = Record.from_dict(message["record"]), recorder._settings.build_context.billing._list
+    record, prices = Record.from_dict(message["record"]), recorder._settings.build_context.billing.price_list
     if prices and message["price"] and record.cost is None and record.tokens:
         (models, *place), *rest = message["price"]
         cost = prices.cost(Sale(tuple(models), *place), *rest)
         # A reply that was fetched again has no tokens of its own.
         record.cost = cost and (round(cost, 12) if any(record.tokens.values()) else 0.0)
     stored = Stored.from_record(record, config=message["config"] and jsonlib.dumps(message["config"]))
-    recorder._capture.pipeline._write_outputs(stored, stored, Origin(True, None, None))
-    recorder._store.add(stored, True)
-    return None
+    return recorder._capture.pipeline.accept_made(stored)

@@ -37,9 +37,10 @@ class Pricing(Billing):
         # A record lacks the headers by which some local engines are known. But only an engine gives a `config`, and
         # unless the address names a provider, the name that the client asked for is no evidence.
         path, upstream = fields["url"], fields["upstream"]
-        if self._list is None or stored.config or is_local_engine(path, upstream, reply, {}):
+        if self.price_list is None or stored.config or is_local_engine(path, upstream, reply, {}):
             return None
         if not provider_at(path, upstream):
             models = (answered_as,) if answered_as else ()
         sale = sale_of(path, upstream, models, dialect.provider)
-        return self._list.cost(sale, tokens, dialect.billed_apart(reply), dialect.price_tier(reply), stored.started_at)
+        apart, tier = dialect.billed_apart(reply), dialect.price_tier(reply)
+        return self.price_list.cost(sale, tokens, apart, tier, stored.started_at)
