@@ -19,7 +19,6 @@ from asgi_recorder._cli.databases import read_database
 from asgi_recorder._cli.run.variables import NAMES, bypassing_proxies, find_targets
 from tests.cli.support import COMMAND, Terminal
 from tests.support.asgi import CHAT, DONE, FEED, chunk, question, read_request
-from tests.support.docs import blocks
 from tests.support.parts import ROOT, program
 from tests.support.servers import free_port, serve
 
@@ -385,10 +384,3 @@ def test_a_program_reaches_our_proxy_without_the_users():
     assert bypassing_proxies({"NO_PROXY": "own"}) == bypassing_proxies({"ALL_PROXY": "p", "NO_PROXY": "*"}) == {}
     changed = bypassing_proxies({"http_proxy": "p", "NO_PROXY": "own"})
     assert changed == {"NO_PROXY": "own,127.0.0.1", "no_proxy": "own,127.0.0.1"}
-
-
-def test_the_manuals_example_runs(run):
-    (example,) = [block.code for block in blocks("sh") if block.page == "run.md"]
-    (run.folder / "agent.py").write_text(PRELUDE + "ask('hi')")
-    subprocess.run(["sh", "-ec", example], cwd=run.folder, env=run.env, check=True, capture_output=True, timeout=120)
-    assert run.texts() == ["hi"]

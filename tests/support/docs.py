@@ -7,7 +7,7 @@ from tests.support.parts import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-_BLOCK = re.compile(r"^(<!-- not run -->\n)?```(\w+)\n(.*?)^```$|^#+ (.*?)$", re.MULTILINE | re.DOTALL)
+_BLOCK = re.compile(r"^(<!-- run by [^>]+ -->\n)?```(\w+)\n(.*?)^```$|^#+ (.*?)$", re.MULTILINE | re.DOTALL)
 
 
 class Block(NamedTuple):
@@ -17,13 +17,13 @@ class Block(NamedTuple):
     code: str
 
 
-def blocks(language):
-    """All but those marked as not run."""
+def blocks(language=None):
+    """All but those that are marked as having a test of their own."""
     for page in PAGES:
         heading = ""
         for skipped, found, code, title in _BLOCK.findall(page.read_text()):
             heading = title or heading
-            if found == language and not skipped:
+            if found and language in (found, None) and not skipped:
                 yield Block(page.name, heading, found, code)
 
 
