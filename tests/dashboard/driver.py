@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import shutil
 from dataclasses import dataclass
 
 import pytest
@@ -26,7 +27,9 @@ def launch(playwright, name="chromium"):
         return playwright.firefox.launch(
             channel="moz-firefox", executable_path=program("firefox-esr"), firefox_user_prefs=preferences
         )
-    return playwright.chromium.launch(executable_path=program("chromium"), args=[*_QUIET, "--disable-gpu"])
+    # The headless build opens a page for half the CPU.
+    chromium = shutil.which("chromium-headless-shell") or program("chromium")
+    return playwright.chromium.launch(executable_path=chromium, args=[*_QUIET, "--disable-gpu"])
 
 
 def as_bytes(body):

@@ -60,13 +60,13 @@ app = Starlette(routes=[Route(CHAT, Chat(), methods=["POST"])])
 AFTER = """
 from starlette.testclient import TestClient
 
-with TestClient(app) as client:
+with TestClient(app) as visitor:
     asked = {"model": "m", "messages": [{"role": "user", "content": "a@b.example"}], "max_tokens": 2}
-    assert client.post(CHAT, json=asked).status_code == 200
+    assert visitor.post(CHAT, json=asked).status_code == 200
     if "ask" in globals():
-        assert client.get("/ask?q=Hi").status_code == 200
-        (call,) = client.portal.call(lambda: recorder.records(direction="outbound"))
-        assert client.portal.call(calls_of_the_same_request, call) == [call] and call.annotations == {"user": "u-17"}
+        assert visitor.get("/ask?q=Hi").status_code == 200
+        (call,) = visitor.portal.call(lambda: recorder.records(direction="outbound"))
+        assert visitor.portal.call(calls_of_the_same_request, call) == [call] and call.annotations == {"user": "u-17"}
 """
 STAND_INS = {
     "claude": """#!/bin/sh
@@ -111,10 +111,8 @@ def world(tmp_path_factory):
         files = dict.fromkeys(("history.jsonl", "history.jsonl.1", "small.jsonl"), jsonl.content)
         files |= {"history.jsonl.1.gz": compress(jsonl.content), "small.har": har.content}
         files |= {"from-a-colleague.har": har.content, **{name: text.encode() for name, text in STAND_INS.items()}}
-        files |= {
-            "your_app.py": files["agent.py"],
-            "history.db": (ROOT / "tests/store/sqlite/version-1.db").read_bytes(),
-        }
+        files["your_app.py"] = files["agent.py"]
+        files["history.db"] = (ROOT / "tests/store/sqlite/version-1.db").read_bytes()
         for name, content in files.items():
             (folder / name).write_bytes(content)
         (folder / "claude").chmod(0o700)
@@ -163,6 +161,8 @@ LINES = [one for one in dict.fromkeys(shell_lines()) if not any(re.match(start, 
 
 @pytest.mark.parametrize("line", [line for _, line in LINES if not re.match(f"{SERVES}|{FOLLOWS}", line)])
 def test_a_command_that_ends_succeeds(line, world):
+    if line.startswith(("curl ", "jq ")):
+        program(line.split()[0])
     command = world.localise(line).replace("curl ", "curl --fail ", 1)
     options = {"cwd": world.folder, "env": world.env, "capture_output": True, "text": True, "timeout": 200}
     result = subprocess.run(command, shell=True, **options)
