@@ -9,6 +9,9 @@ from asgi_recorder._dialects.providers import PRICE_LISTS, Sale
 from asgi_recorder._dialects.tokens import Tokens
 
 with needs_extra("cost", "cost=True"):
+    # The library would import these two in our thread, and a child forked meanwhile would hang on them.
+    import genai_prices.decompose
+    import genai_prices.validation  # noqa: F401
     from genai_prices import Usage
     from genai_prices.data_snapshot import find_provider_by_id, get_snapshot
     from genai_prices.types import ModelInfo, Provider

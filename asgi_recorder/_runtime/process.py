@@ -4,12 +4,16 @@ import itertools
 import os
 import secrets
 import socket
+import threading
 import weakref
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
 _renewals: "weakref.WeakKeyDictionary[object, Callable[[Any], None]]" = weakref.WeakKeyDictionary()
+
+no_fork = threading.RLock()
+"""Hold it around an import in a background thread. A child forked meanwhile would wait for that import for ever."""
 
 
 def renew_after_fork(method: Callable[[], None]) -> None:
@@ -40,4 +44,5 @@ class _Process:
 process = _Process()
 
 if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release)
     os.register_at_fork(after_in_child=_renew_all)

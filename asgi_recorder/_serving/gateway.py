@@ -26,7 +26,7 @@ class Gateway:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await answer_lifespan(receive, send, *(one.close for one in self._upstreams.values()))
+            await answer_lifespan(receive, send, self._close)
         elif (upstream := self._upstreams.get(scope["server"][1])) is None:
             await self._serve_feed(scope, receive, send)
         elif refusal := admit(scope, receive) or refuse_rebound(scope):
@@ -35,6 +35,10 @@ class Gateway:
             # Returning with the reply unfinished makes the server drop the client, as the upstream dropped us.
             with contextlib.suppress(UpstreamFailed):
                 await self._relay(upstream, scope, receive, send)
+
+    def _close(self) -> None:
+        for upstream in self._upstreams.values():
+            upstream.close()
 
     async def _relay(self, upstream: Upstream, scope: Scope, receive: Receive, send: Send) -> None:
         if (tap := self._begin(upstream, scope)) is None:

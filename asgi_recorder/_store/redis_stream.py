@@ -4,6 +4,8 @@ The layout is at the top of `redis.lua`. Users' streams outlive our releases: a 
 in the keys, and a reader for the old one.
 """
 
+# A first connection would import this in our thread, and a child forked meanwhile would hang on it.
+import encodings.idna  # noqa: F401
 import hashlib
 import math
 import secrets

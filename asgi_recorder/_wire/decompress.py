@@ -4,6 +4,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+from asgi_recorder._runtime.process import no_fork
+
 PIECE_BYTES = 64 * 1024
 
 _MAX_CODINGS = 3
@@ -52,7 +54,8 @@ class _Brotli:
     window = 16 * 2**20
 
     def __init__(self) -> None:
-        import brotli
+        with no_fork:
+            import brotli
 
         self._decoder = brotli.Decompressor()
 
@@ -70,7 +73,8 @@ class _Zstd:
     window = _ZSTD_WINDOW
 
     def __init__(self) -> None:
-        import zstandard
+        with no_fork:
+            import zstandard
 
         self._context = zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW)
         self._decoder = self._context.decompressobj()

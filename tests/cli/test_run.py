@@ -296,8 +296,11 @@ def test_each_signal_arrives_once_and_a_death_by_signal_is_repeated(run):
 
 
 def test_killing_run_kills_the_program(run):
-    with tempfile.TemporaryDirectory() as run.env["TMPDIR"], run.started("sh", "-c", "echo; exec sleep 100") as process:
+    command = ("--", "python", "-I", "-c", REPORT_SIGNALS)
+    with tempfile.TemporaryDirectory() as run.env["TMPDIR"], run.started(*command) as process:
         process.stdout.readline()
+        process.send_signal(signal.SIGUSR1)  # `run` passes it on once it has finished starting the program
+        assert process.stdout.readline() == "SIGUSR1\n"
         process.kill()
         assert process.communicate(timeout=30)[0] == ""  # the pipe ends only when the program has
 

@@ -45,7 +45,7 @@ def test_a_stopped_remote_server_fails_its_streams_and_the_health_check(model_fi
             *_, error, _ = filter(None, lines)
         try:
             assert json.loads(error[6:])["error"]["code"] == "runner_died"
-            assert served.http.get("/health").status_code == 503
+            wait_until(lambda: served.http.get("/health").status_code == 503)
         finally:
             psutil.Process(running.process.pid).resume()
         wait_until(lambda: served.health()["status"] == "ok")

@@ -195,14 +195,12 @@ def in_any_order(ours, theirs, call):
 @pytest.fixture(scope="module")
 def instrumentors(tmp_path_factory):
     """Those for aiohttp and urllib3 pin an older OpenTelemetry than the lock has, so they are installed apart."""
-    import opentelemetry.instrumentation
-
     folder = tmp_path_factory.mktemp("instrumentations")
     pins = [f"opentelemetry-instrumentation-{name}==0.66b2" for name in ("aiohttp-client", "urllib3")]
     subprocess.run(
         [sys.executable, "-m", "uv", "pip", "install", "-q", "--no-deps", "--target", folder, *pins], check=True
     )
-    opentelemetry.instrumentation.__path__.append(str(folder / "opentelemetry" / "instrumentation"))
+    sys.path.append(str(folder))
     from opentelemetry.instrumentation.aiohttp_client import AioHttpClientInstrumentor
     from opentelemetry.instrumentation.urllib3 import URLLib3Instrumentor
 

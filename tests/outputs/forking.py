@@ -10,8 +10,10 @@ import threading
 import httpx2
 
 from asgi_recorder import Recorder, RecorderMiddleware
+from asgi_recorder._runtime.process import no_fork
 from asgi_recorder.transport import RecordingTransport
 from tests.support.asgi import CHAT, chat_reply, get, host, listed, question, subscribe
+from tests.support.servers import wait_until
 
 recorder = Recorder(allow_local=True, on_record=repr)
 app = RecorderMiddleware(host(), recorder=recorder)
@@ -67,6 +69,23 @@ def at_any_moment():
     for thread in threads:
         thread.join()
     print("first", *sent)
+
+
+def imports_in_threads():
+    """Prints what the recorder's threads import with nothing to hold a fork back."""
+    found = []
+
+    def note(event, arguments):
+        if event == "import" and threading.current_thread() is not threading.main_thread() and not no_fork._is_owned():
+            found.append(arguments[0])
+
+    sys.addaudithook(note)
+    ask_at_length("gpt-4o")
+    for coding in ("br", "zstd"):
+        http.post(f"http://mock{CHAT}", content=b"x" * 300_000, headers={"content-encoding": coding})
+    wait_until(lambda: "zstandard" in sys.modules and os.path.getsize(os.environ["ASGI_RECORDER_SAVE_TO"]))
+    asyncio.run(check_feed("gpt-4o"))
+    print("imported:", *found)
 
 
 def in_pools(method):

@@ -51,6 +51,13 @@ def test_a_fork_at_any_moment_with_redis(history, tmp_path):
     assert sum(name.startswith("child") for name in sent) == 16
 
 
+@pytest.mark.parametrize("store", ["redis_url", "database"])
+def test_no_thread_imports_while_the_host_may_fork(history, tmp_path, store):
+    with Valkey(tmp_path) as valkey:
+        where = {"redis_url": valkey.url, "database": tmp_path / "records.db"}[store]
+        assert run(history, "imports_in_threads", cost=True, **{store: where}) == ["imported:"]
+
+
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_the_workers_of_a_pool_write_their_last_records(history, method):
     assert run(history, "in_pools", method) == saved(history)
