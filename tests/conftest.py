@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -12,6 +13,11 @@ from tests.support.servers import spawn, wait_until
 # A shell ignores Ctrl-C for what it starts in the background, and the programs under test would inherit that.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """The tests import a great deal, which every full collection would go through again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,1 +1,1 @@
-"""What leaves the process: callbacks, a history file, Prometheus and OpenTelemetry. Each is one keyword."""
+"""What leaves the process: callbacks, a JSONL file, Prometheus and OpenTelemetry. Each is one keyword."""

@@ -148,6 +148,7 @@ async def test_deep_nesting_is_kept_as_text(depth):
     assert (await memory(app))["dropped"]["internal"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [IMAGE, TEXT], ids=["image", "text"])
 async def test_200_uploads_of_20_mb_at_once(parts):
     _, app = recorded()
@@ -161,6 +162,7 @@ async def test_200_uploads_of_20_mb_at_once(parts):
     assert (await memory(app))["in_flight_bytes"] == 0
 
 
+@pytest.mark.slow
 async def test_10_000_exchanges_in_flight():
     finish = asyncio.Event()
     recorder, app = recorded(host(chunk("a"), finish.wait, DONE), max_bytes=8 * MIB, max_records=10_000)

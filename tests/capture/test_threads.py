@@ -149,6 +149,7 @@ async def test_a_look_at_any_line_of_the_capture_leaves_the_record_true(kind):
     assert line > 70
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", REPLIES)
 @pytest.mark.parametrize("burst", [1, 100])
 async def test_traffic_at_any_line_of_a_look_leaves_the_record_true(kind, burst):

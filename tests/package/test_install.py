@@ -80,9 +80,17 @@ def given(tmp_path_factory):
         }
 
 
-@pytest.mark.parametrize("extra", ["core", *PROJECT["optional-dependencies"]])
-@pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.parametrize("version", in_one_process(PYTHONS))
+def installs():
+    """Each Python gets the core and all extras at once, and a share of the extras by themselves."""
+    extras = [name for name in PROJECT["optional-dependencies"] if name != "all"]
+    for index, version in enumerate(PYTHONS):
+        cases = [("git", "core"), *(("wheel", name) for name in ("core", *extras[index :: len(PYTHONS)], "all"))]
+        if index == 0:
+            cases.append(("git", "all"))
+        yield from (pytest.param(version, *case, marks=pytest.mark.xdist_group(version)) for case in cases)
+
+
+@pytest.mark.parametrize(("version", "source", "extra"), list(installs()))
 def test_each_extra_works_by_itself(version, source, extra, install, sources, given, tmp_path):
     python = install(version, f"asgi-recorder{'' if extra == 'core' else f'[{extra}]'} @ {sources[source]}")
     if extra == "core":
@@ -126,6 +134,7 @@ CORE_TESTS = [
         "tests/test_settings.py",
     ),
     "--ignore=tests/capture/test_transport.py",
+    *("-m", "not slow"),
 ]
 
 

@@ -30,22 +30,32 @@ FILTERS = {
     "correlation_id": "other",
     "trace_id": "other",
     "status": "5xx",
+    "run_id": "other",
+    "cause": "other",
+    "conversation": "{id}",
     "q": "other",
     "since": "2200-01-01",
+    "until": "2000-01-01",
+    "before": "{id}",
     "annotation.user": "other",
     "limit": "1",
 }
 CHOICES = {
-    "api": "chat completions responses messages embeddings rerank other",
+    "api": "chat completions responses messages gemini ollama bedrock embeddings rerank other",
     "state": "in_flight completed failed disconnected",
     "direction": "inbound outbound",
 }
+ROUTES_WITH_FIELDS = (
+    *("", "/{id}", "/{id}?summary=true", "/stats", "/{id}/turns", "/{id}/turns?settings=true", "/{id}/changes"),
+    *("/conversations", "/conversations/{id}", "/conversations/{id}?turns=true"),
+)
 FEED_ROUTES = (
-    *("", "?summary=true", "/{id}", "/{id}?summary=true", "/stats", "/metrics", "/ui", "/export"),
-    *(f"/export?format={name}" for name in ("jsonl", "har", "markdown", "curl")),
+    *ROUTES_WITH_FIELDS,
+    *("?summary=true", "/metrics", "/ui", "/export", "/{id}/changes?against=none"),
+    *(f"/export?format={name}" for name in ("jsonl", "har", "markdown", "html", "curl")),
     *(f"?{name}={value}" for name, values in CHOICES.items() for value in values.split()),
 )
-STREAM_FLAGS = ("include_existing", "live", "full", "summary")
+STREAM_FLAGS = ("include_existing", "live", "full", "summary", "updates")
 
 
 def signature(name, function):
@@ -131,10 +141,11 @@ async def feed():
         reply = await get(app, route.format(id=first.id))
         kind = reply.headers["content-type"].partition(";")[0]
         facts.append(f"feed GET {route or '/'} gives {reply.status} {kind}")
-        if route in ("", "/{id}", "/{id}?summary=true", "/stats"):
+        if route in ROUTES_WITH_FIELDS:
             facts += [f"feed GET {route or '/'} has {key}" for key in keys(json.loads(reply.body))]
     for name, value in FILTERS.items():
-        counts = len(await listed(app, f"?{name}={value}")), len(await recorder.records(**{name: value}))
+        given = value.format(id=first.id)
+        counts = len(await listed(app, f"?{name}={given}")), len(await recorder.records(**{name: given}))
         facts.append(f"filter {name}={value} leaves {counts[0]} of 2 in the feed, and {counts[1]} in records()")
     for flag in STREAM_FLAGS:
         # A flag that the route did not know would be ignored, whatever its value.
@@ -163,7 +174,7 @@ async def engine():
     app = create_app("m", llama_server="http://127.0.0.1:0", api_key="key")
     facts = []
     for path in {route.path for route in app.routes} - {"/health"}:
-        for method in ("GET", "POST"):
+        for method in ("GET", "POST", "DELETE"):
             if (await call(app, method, path.replace("{name:path}", "m"))).status == 401:
                 facts.append(f"engine {method} {path}")
     # It needs no key, so a GET would ask that server.

@@ -1,8 +1,9 @@
-"""What release 5f09e25 offered keeps working, and what it stored keeps opening.
+"""What a release offered keeps working, and what it stored keeps opening.
 
-That release's code made the files in `released/`, so never make them anew with later code. One recorder wrote
-`history.jsonl` and a Redis stream together, and `redis.jsonl` holds the commands that put the stream's keys back.
-`models.jsonl` is what the release read from `models.yaml`.
+Each release adds its lines to `released/surface.txt`, and none is ever removed. The code of release 5f09e25 made the
+other files there, so never make them anew with later code. One recorder wrote `history.jsonl` and a Redis stream
+together, and `redis.jsonl` holds the commands that put the stream's keys back. `models.jsonl` is what that release read
+from `models.yaml`. The database's sample and its tests are in `tests/store/sqlite`.
 """
 
 import json

@@ -172,11 +172,13 @@ async def test_a_stalled_watcher_is_told_of_its_gap_and_costs_the_others_no_text
         for piece in pieces:
             if piece == pieces[-1]:
                 slow.reading.set()
-                await slow.until("delta")
+                # A delta from the middle of its backlog shows that it has taken that, and so has room again.
+                while (await slow.until("delta"))[-1].data["text"] != pieces[20]:
+                    pass
             step.release()
             delta = (await quick.until("delta"))[-1].data
             assert (delta["text"], "gap" in delta) == (piece, False)
         *deltas, finished = await slow.until("new_request")
     await task
-    assert [delta.data.get("gap") for delta in deltas[-2:]] == [None, True] and len(deltas) < 45
+    assert [delta.data.get("gap") for delta in deltas[-2:]] == [None, True] and len(deltas) < 25
     assert json.loads(finished.record["response"])["choices"][0]["message"]["content"] == "".join(pieces)
