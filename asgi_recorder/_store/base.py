@@ -7,9 +7,10 @@ keeps no record in memory, and a gap in the numbers is what it missed.
 import bisect
 import math
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import AsyncIterator, Collection, Sequence
 from functools import cached_property
-from operator import attrgetter
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from asgi_recorder._records.captured import Captured, Packed
@@ -156,9 +157,14 @@ class RecordStore(ABC):
 
     async def select(self, filter: Filter, others: list[Row], limit: int | None) -> Selection:
         """The newest that match. `others` are those in flight that do, some of which may have been stored since."""
-        rows = {row.id: row for row in others + await self.query(filter)}
-        earlier = [row for row in rows.values() if row.place < filter.before_place]
-        return Selection(sorted(earlier, key=attrgetter("place"))[-(limit or 0) :])
+        by_id, pace, place = {}, Pace(), itemgetter(0)
+        for row in others + await self.query(filter):
+            await pace.yield_if_due()
+            by_id[row.id] = row.place, row
+        placed = sorted(by_id.values(), key=place)
+        await pace.yield_if_due()
+        earlier = placed[: bisect_left(placed, filter.before_place, key=place)]
+        return Selection([row for _, row in earlier[-(limit or 0) :]])
 
     async def stats(self, filter: Filter, others: list[dict[str, Any]]) -> dict[str, Any]:
         """Of what `select` gives. `others` are fields."""
