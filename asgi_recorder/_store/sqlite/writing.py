@@ -35,6 +35,8 @@ _CONTENT_COLUMNS = (
 _MANY_ROWS, _FEW_ROWS = 256, 48
 """In one statement. SQLite keeps each size compiled, so there are few large ones."""
 _MAX_LOG_BYTES = 16 * 2**20
+_SMALL_LOG_BYTES = 128 * PAGE_BYTES
+"""Any transaction changes a few dozen pages, which is much of a log that is smaller than this."""
 _LOG_INDEX_BYTES = 32 * 1024
 """The `-shm` file takes this for each 4,096 pages of the log."""
 _MAX_REMOVED_AT_ONCE = 500
@@ -79,7 +81,10 @@ class Writer:
     def add(self, records: Sequence[Stored], dropped: int = 0) -> int:
         """Returns how many were new. `dropped` is added to the file's count."""
         prepared = {stored.id: _Prepared(stored) for stored in records}
+        size = sum(stored.size for stored in records)
         with self._file.connection() as db:
+            if size > self.limits.batch_bytes or self.limits.log_bytes < _SMALL_LOG_BYTES:
+                self._make_room(db, prepared.values())
             with transaction(db, "IMMEDIATE"):
                 last_seq, last_time, known = db.execute(
                     f"""SELECT last_seq, (SELECT stored_at FROM records ORDER BY seq DESC LIMIT 1),
@@ -97,7 +102,7 @@ class Writer:
                 if self.limits.max_per_model:
                     self._keep_newest_of(db, {stored.model for stored in records})
                 used, pages = _pages(db)
-                room_to_make = 2 * sum(stored.size for stored in records)  # any more is left to `trim`
+                room_to_make = 2 * size  # any more is left to `trim`
                 while used > self.limits.pages and room_to_make > 0 and (freed := self._evict_for_room(db, used)):
                     room_to_make -= freed
                     used, pages = _pages(db)
@@ -159,6 +164,14 @@ class Writer:
         with self._file.connection() as db:
             return self._empty_log(db)
 
+    def _make_room(self, db: Connection, prepared: Collection["_Prepared"]) -> None:
+        """Evicts beforehand, where the log has no room for both the new records and the zeros over the old."""
+        while True:
+            self._limit_log(db, share=0)
+            with transaction(db, "IMMEDIATE"):
+                if not self._evict_for_room(db, _pages(db)[0] + _pages_needed(db, prepared)):
+                    return
+
     def _keep_newest_of(self, db: Connection, models: Iterable[str]) -> None:
         surplus = "SELECT seq FROM records WHERE model = ? ORDER BY started_at DESC, seq DESC LIMIT ? OFFSET ?"
         for model in models:
@@ -205,9 +218,9 @@ class Writer:
             db.executescript(f"PRAGMA incremental_vacuum({min(left, step)})")
             self._limit_log(db)
 
-    def _limit_log(self, db: Connection) -> None:
+    def _limit_log(self, db: Connection, share: float = 0.25) -> None:
         """While another program keeps a read open, each try holds up all writers, so there is one a second."""
-        if self._file.log_bytes > self.limits.log_bytes // 4 and (started := time.monotonic()) > self._next_try_at:
+        if self._file.log_bytes > self.limits.log_bytes * share and (started := time.monotonic()) > self._next_try_at:
             is_empty = self._empty_log(db)
             if not is_empty and time.monotonic() - started > _SLOW_CHECKPOINT_SECONDS:
                 self._next_try_at = time.monotonic() + 1
@@ -294,11 +307,11 @@ class _Prepared:
         self.pieces: dict[str, bytes] = {}
         parts = (stored.head, stored.config, str(jsonlib.loads(stored.preview)).encode(), stored.annotations)
         self._texts: list[Column] = [_as_column(part) for part in (*parts, stored.error)]
-        self._text_bytes = sum(len(part) for part in (*parts, stored.error) if part)
+        self.text_bytes = sum(len(part) for part in (*parts, stored.error) if part)
         self._bodies = [self._body(request), self._body(response)]
 
     def contents(self, seq: int, piece_ids: dict[str, int]) -> list[Any]:
-        texts, text_bytes = list(self._texts), self._text_bytes
+        texts, text_bytes = list(self._texts), self.text_bytes
         for body in self._bodies:
             if isinstance(body, list):
                 ids = as_list(map(piece_ids.__getitem__, body))
@@ -312,7 +325,7 @@ class _Prepared:
         """Its column, or the digests of its pieces."""
         column = _as_column(body)
         if body is None or isinstance(column, bytes) or len(body) < pieces.LEAST_CUT_BODY:
-            self._text_bytes += len(body or b"")
+            self.text_bytes += len(body or b"")
             return column
         parts = pieces.cut(body)
         digests = list(map(pieces.digest_of, parts))
@@ -350,6 +363,15 @@ def _insert_pieces(db: Connection, prepared: list[_Prepared]) -> dict[str, int]:
         [as_list((ids[digest], digest, count) for digest, count in uses.items())],
     )
     return ids
+
+
+def _pages_needed(db: Connection, prepared: Collection[_Prepared]) -> int:
+    """About as many as these records would add to the file."""
+    sizes = {digest: len(text) for one in prepared for digest, text in one.pieces.items()}
+    found = db.execute(f"SELECT json_group_array(digest) FROM piece_uses WHERE digest {IN_LIST}", [as_list(sizes)])
+    for digest in orjson.loads(found.fetchone()[0]):
+        del sizes[digest]
+    return sum(size // PAGE_BYTES + 2 for size in (*sizes.values(), *(one.text_bytes for one in prepared)))
 
 
 def _oldest(db: Connection, stored_until: float = math.inf) -> list[int]:

@@ -11,7 +11,7 @@ from asgi_recorder import Recorder
 from asgi_recorder._records.record import Stored
 from asgi_recorder._store.sqlite import pieces
 from asgi_recorder._store.sqlite.file import DatabaseFile
-from asgi_recorder._store.sqlite.writing import Limits, Writer, load
+from asgi_recorder._store.sqlite.writing import Limits, Writer, batches, load
 from tests.store.sqlite.support import (
     all_bytes,
     ask,
@@ -134,6 +134,30 @@ async def test_the_files_keep_within_the_limit_and_the_oldest_go(path, worker, l
     assert kept == list(range(kept[0], 150)) and kept[0] > 0 and (await memory(app))["evicted"] == kept[0]
     assert limit / 2 < max(*sizes, size_of(path)) <= limit
     await eventually(lambda: b"<%d> " % (kept[0] - 1) not in all_bytes(path))
+
+
+@pytest.mark.parametrize("limit", [128 * 1024, 512 * 1024])
+def test_the_files_keep_within_the_limit_when_the_log_is_at_its_longest(path, limit):
+    class Measuring(Writer):
+        def _empty_log(self, db):
+            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+            sizes.append(size_of(path))
+            return super()._empty_log(db)
+
+    writer, rng, sizes = Measuring(file := DatabaseFile(str(path)), Limits(limit)), random.Random(0), []
+    records = [record(f"r{n}", request=rng.randbytes(rng.randint(10, limit // 21)).hex()) for n in range(100)]
+    for batch in batches(records, writer.limits.batch_bytes):
+        writer.add(batch)
+    file.close()
+    assert limit / 2 < max(sizes) <= limit
+
+
+def test_a_large_record_evicts_nothing_for_text_that_the_file_has(path):
+    writer, text = Writer(file := DatabaseFile(str(path)), Limits(1_000_000)), random.Random(0).randbytes(175_000).hex()
+    for number in range(5):
+        writer.add([record(f"r{number}", request=f"{text} {number}")])
+    file.close()
+    assert len(stored_in(path)) == 5
 
 
 async def test_a_lowered_limit_shrinks_the_file(path, worker):
