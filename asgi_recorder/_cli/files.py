@@ -44,6 +44,7 @@ _NOISE = re.compile(
 _SPANS_LINES = re.compile(r"\[|\{\s*$|\{\s*\"log\"|\{.*[\[{]$")
 _HOLDS_A_LIST = re.compile(r'\s*(?:\[|\{\s*"(?:log|count)")')
 _RECORD_START = re.compile(r'\{"id": ?"')
+_IN_EVERY_RECORD = {"model", "method", "url", "timestamp", "status_code"}
 _BLANKS = " \t\r\n\ufeff\x00\x1a\x1e"
 _LONG_LINE = 4 * 2**20
 _MAX_BREAKS_IN_LINE = 8
@@ -164,7 +165,9 @@ def _damaged(line: str, number: int) -> Iterator[Stored | BadLine]:
         except (ValueError, RecursionError):
             reason = NOT_JSON
         if not reason and isinstance(value, dict):
-            yield from (item for item in _records(value, number) if not breaks or isinstance(item, Stored))
+            # After a break, an object with an id may be a part of the torn record, such as its `cause`.
+            if not breaks or "id" not in value or value.keys() >= _IN_EVERY_RECORD:
+                yield from (item for item in _records(value, number) if not breaks or isinstance(item, Stored))
             position = _skip(line, end)
             continue
         if not breaks:

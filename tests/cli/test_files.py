@@ -146,6 +146,16 @@ def test_line_torn_anywhere_costs_no_other_even_with_no_line_end_after_it(tmp_pa
             assert (bad.number, [stored.id for stored in good]) == (1, IDS[1:]), (cut, after)
 
 
+def test_an_object_inside_a_torn_line_is_not_taken_for_a_record(tmp_path):
+    cause = {"id": "inbound", "method": "POST", "url": "/ask"}
+    first = json.dumps(VALUES[0] | {"cause": cause, "annotations": {"page": {"id": "p", "url": "/p"}}})
+    for cut in range(first.index('"annotations"'), len(first)):
+        for after in ("\n", ""):
+            (tmp_path / "f").write_text(first[:cut] + after + LINES[1], "utf-8")
+            bad, *good = files.read_file(str(tmp_path / "f"))
+            assert (bad.number, [stored.id for stored in good]) == (1, IDS[1:2]), (cut, after)
+
+
 def test_break_in_a_long_document_is_reported_at_its_own_line(listing):
     lines = json.dumps(VALUES, indent=2).split("\n")
     lines[9] = "oops"
