@@ -7,7 +7,6 @@ keeps no record in memory, and a gap in the numbers is what it missed.
 import bisect
 import math
 from abc import ABC, abstractmethod
-from bisect import bisect_left
 from collections.abc import AsyncIterator, Collection, Sequence
 from functools import cached_property
 from operator import itemgetter
@@ -163,7 +162,7 @@ class RecordStore(ABC):
             by_id[row.id] = row.place, row
         placed = sorted(by_id.values(), key=place)
         await pace.yield_if_due()
-        earlier = placed[: bisect_left(placed, filter.before_place, key=place)]
+        earlier = placed[: bisect.bisect_left(placed, filter.before_place, key=place)]
         return Selection([row for _, row in earlier[-(limit or 0) :]])
 
     async def stats(self, filter: Filter, others: list[dict[str, Any]]) -> dict[str, Any]:

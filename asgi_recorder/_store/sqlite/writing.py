@@ -345,13 +345,8 @@ def _insert_pieces(db: Connection, prepared: list[_Prepared]) -> dict[str, int]:
     texts = {digest: text for one in prepared for digest, text in one.pieces.items()}
     if not texts:
         return {}
-    known, last_id = db.execute(
-        f"""SELECT json_group_object(digest, id), (SELECT max(id) FROM piece_uses)
-        FROM piece_uses WHERE digest {IN_LIST}""",
-        [as_list(texts)],
-    ).fetchone()
-    ids: dict[str, int] = orjson.loads(known)
-    new = dict(zip([digest for digest in texts if digest not in ids], itertools.count((last_id or 0) + 1)))
+    ids, last_id = _find_pieces(db, texts)
+    new = dict(zip([digest for digest in texts if digest not in ids], itertools.count(last_id + 1)))
     rows = [(id, padding_for(len(texts[digest])), texts[digest].decode()) for digest, id in new.items()]
     insert_rows(db, "pieces (id, padding, text)", rows)
     ids |= new
@@ -365,13 +360,22 @@ def _insert_pieces(db: Connection, prepared: list[_Prepared]) -> dict[str, int]:
     return ids
 
 
+def _find_pieces(db: Connection, digests: Collection[str]) -> tuple[dict[str, int], int]:
+    """The ids of those that the file has, by digest, and the highest id of any piece."""
+    known, last_id = db.execute(
+        f"""SELECT json_group_object(digest, id), (SELECT max(id) FROM piece_uses)
+        FROM piece_uses WHERE digest {IN_LIST}""",
+        [as_list(digests)],
+    ).fetchone()
+    return orjson.loads(known), last_id or 0
+
+
 def _pages_needed(db: Connection, prepared: Collection[_Prepared]) -> int:
     """About as many as these records would add to the file."""
     sizes = {digest: len(text) for one in prepared for digest, text in one.pieces.items()}
-    found = db.execute(f"SELECT json_group_array(digest) FROM piece_uses WHERE digest {IN_LIST}", [as_list(sizes)])
-    for digest in orjson.loads(found.fetchone()[0]):
-        del sizes[digest]
-    return sum(size // PAGE_BYTES + 2 for size in (*sizes.values(), *(one.text_bytes for one in prepared)))
+    known, _ = _find_pieces(db, sizes)
+    new = [size for digest, size in sizes.items() if digest not in known]
+    return sum(size // PAGE_BYTES + 2 for size in new + [one.text_bytes for one in prepared])
 
 
 def _oldest(db: Connection, stored_until: float = math.inf) -> list[int]:
