@@ -122,15 +122,19 @@ async def test_the_oldest_go_for_a_limit(make, limit, kept):
     assert (await ids(store), figures["records"], figures["evicted"]) == (kept, len(kept), 6 - len(kept))
 
 
-async def test_old_records_go(make):
-    store = make(max_age=0.5)
+@pytest.mark.parametrize("refreshes", [True, False])
+async def test_an_old_record_that_has_left_the_list_has_gone_everywhere(make, refreshes):
+    store = make(max_age=0.7)
     await add(store, "a")
 
     async def is_empty():
-        return await ids(store) == ""
+        if refreshes:
+            await store.refresh()
+        return not await store.query(Filter())
 
     await eventually(is_empty)
-    assert store.cursor.seq == 1 and await store.get("a") is None
+    assert (await store.get("a"), await store.get(1), await store.numbers()) == (None, None, [])
+    assert (store.cursor.seq, store.held.records) == (1, 0)
 
 
 async def test_a_subscriber_is_woken_for_a_new_record(make, hub):

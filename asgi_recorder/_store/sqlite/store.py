@@ -236,12 +236,13 @@ class SqliteStore(RecordStore):
     async def _begin(self, filter: Filter, ids: list[str]) -> tuple[Scan, set[str]]:
         """A scan of the file as it is now, and those of the ids that it will come to."""
 
-        def begin(db: Connection) -> tuple[State, set[str]]:
-            state = read_state(db, self._max_age)
-            return state, {id for id, (_, seq) in find_places(db, ids).items() if seq <= state.last_seq}
+        def begin() -> tuple[Scan, set[str]]:
+            self._update_state()  # a record that the scan leaves out as expired must be gone for `get` too
+            state = self.state
+            places = self._read(lambda db: find_places(db, ids), dict[str, tuple[float, int]]())
+            return Scan(filter, state), {id for id, (_, seq) in places.items() if seq <= state.last_seq}
 
-        state, written = await self.read(begin, (self.state, set[str]()))
-        return Scan(filter, state), written
+        return await result_of(self._quick.submit(begin))
 
     async def _select(self, scan: Scan, others: Collection[Row], limit: int | None) -> Selection:
         async def read(low: Place | None, high: Place, count: int) -> tuple[Place, list[Row]]:
