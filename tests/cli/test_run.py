@@ -383,6 +383,33 @@ def test_a_variable_is_not_set_where_that_would_move_the_calls(tmp_path, monkeyp
     }
 
 
+@pytest.mark.parametrize(
+    ("settings", "is_redirected"),
+    [
+        (None, False),
+        ('{"security": {"auth": {"selectedType": ""}}}', False),
+        ('{"security": {"auth": {\n  // "selectedType": "vertex-ai"\n}}}', False),
+        ('{"$schema":"https://own/s.json","security":{"auth":{"selectedType":"gemini-api-key"}}}', True),
+        ('\ufeff{"security": {"auth": {\r\n  "selectedType": "oauth-personal"\r\n}}}', True),
+    ],
+)
+def test_gemini_cli_gets_a_base_url_only_with_a_saved_sign_in(settings, is_redirected, tmp_path, monkeypatch):
+    def redirects(*command, **environ):
+        return "GOOGLE_GEMINI_BASE_URL" in find_targets(environ, command).urls
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("gemini").touch(0o755)
+    Path(".gemini").mkdir()
+    if settings:
+        Path(".gemini/settings.json").write_bytes(settings.encode())
+    for command in (["gemini"], ["sh", "-c", "/opt/gemini -p hi"], ["npx", "@google/gemini-cli@latest"]):
+        assert redirects(*command) is is_redirected
+    assert redirects("./script", PATH=str(tmp_path)) is is_redirected
+    assert not redirects("gemini", GEMINI_CLI_HOME=str(tmp_path / "other"))
+    assert redirects("node", "gemini.js") and redirects("gemini", GOOGLE_GEMINI_BASE_URL="http://own")
+
+
 def test_a_program_reaches_our_proxy_without_the_users():
     assert bypassing_proxies({"NO_PROXY": "own"}) == bypassing_proxies({"ALL_PROXY": "p", "NO_PROXY": "*"}) == {}
     changed = bypassing_proxies({"http_proxy": "p", "NO_PROXY": "own"})

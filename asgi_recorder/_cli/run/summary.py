@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from asgi_recorder._cli.databases import default_database
+from asgi_recorder._cli.run.variables import names_program
 from asgi_recorder._cli.serving import is_worth_logging
 from asgi_recorder._conversations.cache import is_missed
 from asgi_recorder._exports import figures
@@ -113,7 +114,7 @@ def why_none(command: tuple[str, ...], left_alone: dict[str, str], unrecorded: i
     causes = [f"{name} was not redirected, since {reason}" for name, reason in left_alone.items()]
     if unrecorded:
         causes.append(f"{counted(unrecorded, 'request')} passed the proxy unrecorded: see ASGI_RECORDER_INCLUDE")
-    if any(word.rpartition("/")[2] == "codex" for part in command for word in part.split()):
+    if names_program(command, "codex"):
         causes.append("""Codex reads no variable: run sh -c 'codex -c openai_base_url="$OPENAI_BASE_URL"'""")
     causes += (
         "the program may take its base URL from its code or settings, not from a variable such as OPENAI_BASE_URL",

@@ -4,7 +4,9 @@ The rule: a call must reach the server that it would have reached without `run`.
 """
 
 import contextlib
+import os
 import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +33,8 @@ NAMES = (*_DEFAULTS, *_ONLY_IF_SET)
 
 _SIGNED_HOST = re.compile(r"(bedrock|sagemaker|execute-api|aws-external).*\.(amazonaws\.com(\.cn)?|api\.aws)$")
 _DOTENV_LINE = re.compile(r"^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=", re.MULTILINE)
+_GEMINI_SIGN_IN = re.compile(rb'^(?![ \t]*//).*"selectedType"\s*:\s*"\w', re.MULTILINE)
+"""The file is JSON with comments."""
 
 
 class Targets(NamedTuple):
@@ -52,6 +56,9 @@ def find_targets(environ: Mapping[str, str], command: tuple[str, ...]) -> Target
             if rival := next((one for one in (name, *rivals) if one in elsewhere), None):
                 found.left_alone[name] = f"{'it' if rival == name else rival} is set{elsewhere[rival]}"
                 continue
+            if name == "GOOGLE_GEMINI_BASE_URL" and _would_stop_gemini_cli(environ, command):
+                found.left_alone[name] = "Gemini CLI refuses it until a sign-in is saved: start gemini and choose one"
+                continue
         url = _ollama_url(url) if name == "OLLAMA_HOST" else url
         if name == "OLLAMA_HOST" and re.search(r"\bollama (serve|start)\b", " ".join(command)):
             found.left_alone[name] = "Ollama's server would listen there"
@@ -70,6 +77,25 @@ def bypassing_proxies(environ: Mapping[str, str]) -> dict[str, str]:
         return {}
     given = {name: environ.get(name) or environ.get(name.swapcase(), "") for name in ("NO_PROXY", "no_proxy")}
     return {name: f"{value},127.0.0.1".lstrip(",") for name, value in given.items() if value.strip() != "*"}
+
+
+def names_program(command: tuple[str, ...], *programs: str) -> bool:
+    """Also inside a shell's `-c`, and as a package with a version."""
+    return any(word.rpartition("/")[2].partition("@")[0] in programs for part in command for word in part.split())
+
+
+def _would_stop_gemini_cli(environ: Mapping[str, str], command: tuple[str, ...]) -> bool:
+    """With no sign-in saved it infers one from the variables, and from a base URL it infers one that it then rejects.
+
+    Any script may start it, so it is enough that it is installed.
+    """
+    if not (names_program(command, "gemini", "gemini-cli") or shutil.which("gemini", path=environ.get("PATH", ""))):
+        return False
+    settings = Path(environ.get("GEMINI_CLI_HOME") or os.path.expanduser("~"), ".gemini/settings.json")
+    try:
+        return not _GEMINI_SIGN_IN.search(settings.read_bytes())
+    except OSError:
+        return True
 
 
 def _in_dotenv_files() -> dict[str, str]:
