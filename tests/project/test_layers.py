@@ -110,5 +110,8 @@ def test_the_engine_uses_only_the_recorders_public_names_and_the_common_layer():
 def test_nothing_outside_the_dialects_names_an_api():
     named = re.compile("|".join(f'"{name}"' for name in DIALECTS))
     outside = [module for module in FILES if package_of(module) == "asgi_recorder" and part_of(module) != "_dialects"]
-    naming = [module for module in outside if named.search(FILES[module].read_text())]
-    assert naming == ["asgi_recorder._exports.transcript"]  # where "embeddings" is the heading of vectors
+    naming = {(module, name) for module in outside for name in named.findall(FILES[module].read_text())}
+    assert naming == {
+        ("asgi_recorder._cli.run.variables", '"gemini"'),  # the name of a program
+        ("asgi_recorder._exports.transcript", '"embeddings"'),  # the heading of vectors
+    }
