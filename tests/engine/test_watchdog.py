@@ -37,9 +37,9 @@ def test_a_stopped_runner_is_replaced_and_a_request_that_it_never_read_is_answer
 
 
 def test_a_stopped_remote_server_fails_its_streams_and_the_health_check(model_file, monkeypatch):
-    monkeypatch.setattr(launch, "REMOTE_PATIENCE", 0.1)
     server = [program("llama-server"), "-m", model_file, "--port", "{port}", "-np", 1, "-c", 2**16, "-t", 1]
     with spawn(*server) as running, engine("m", llama_server=running.url) as served:
+        monkeypatch.setattr(launch, "REMOTE_PATIENCE", 0.1)  # not before: the server may need longer to load
         with served.endless() as lines:
             psutil.Process(running.process.pid).suspend()
             *_, error, _ = filter(None, lines)
