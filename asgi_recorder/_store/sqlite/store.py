@@ -79,10 +79,10 @@ class SqliteStore(RecordStore):
         self._unwritten, self._cache = Unwritten(self._settings), Cache()
         self._health = Health(self.file, self._hub, self._faults)
         self._upkeep = Upkeep(self.file, self._settings, self._unwritten, self._health, self._faults)
-        self.queue.close = self.file.close if self.is_read_only else self._upkeep.close
+        self.queue.close = self.file.close if self.is_read_only else self._close
         self._quick = ThreadPoolExecutor(2, "asgi-recorder database reader")
         self._slow = ThreadPoolExecutor(2, "asgi-recorder database search")
-        self._updating, self._starting = threading.Lock(), threading.Lock()
+        self._updating, self._starting, self._looking = threading.Lock(), threading.Lock(), threading.Lock()
         self._watcher: threading.Thread | None = None
         self._tidied_at = -math.inf
         self._gaps: tuple[object, list[tuple[int, int]]] = (None, [])
@@ -271,6 +271,12 @@ class SqliteStore(RecordStore):
         self._update_state()
         self._keep_watch()
 
+    def _close(self) -> None:
+        """The watcher must not open the file again at once: uvicorn ends by a signal, so nothing would close it."""
+        with self._looking:
+            self._upkeep.close()
+            self._tidied_at = time.monotonic()
+
     def _wait_for_own_writes(self, deadline: float) -> None:
         self.queue.wait_until_written(deadline - time.monotonic())
 
@@ -327,12 +333,13 @@ class SqliteStore(RecordStore):
     def _look(self) -> bool:
         """False when there is nothing more to watch for."""
         try:
-            has_work = not self.is_read_only and self._upkeep.has_work
-            is_due = has_work and time.monotonic() - self._tidied_at > _TIDY_SECONDS
-            if is_due and not self._upkeep.tidy():
-                self._tidied_at = time.monotonic()
-            if is_due or self._hub.wakers:
-                self._update_state()
+            with self._looking:
+                has_work = not self.is_read_only and self._upkeep.has_work
+                is_due = has_work and time.monotonic() - self._tidied_at > _TIDY_SECONDS
+                if is_due and not self._upkeep.tidy():
+                    self._tidied_at = time.monotonic()
+                if is_due or self._hub.wakers:
+                    self._update_state()
         except Exception as error:
             self._faults.log("the database could not be watched", error)
         with self._starting:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import re
+import time
 
 import pytest
 
@@ -108,6 +109,16 @@ async def test_text_expires_with_no_traffic_and_after_a_restart(path, worker):
     wait_until_written(app)
     await eventually(lambda: not re.search(b"EARLIER|LATER", all_bytes(path)))
     assert await previews(app) == [] and (await memory(app))["evicted"] == 2
+
+
+async def test_upkeep_does_not_open_the_file_again_as_a_slow_shutdown_ends(path, worker, monkeypatch):
+    wipe = Writer.wipe
+    monkeypatch.setattr(Writer, "wipe", lambda writer: time.sleep(0.3) or wipe(writer))
+    monkeypatch.setattr("asgi_recorder._store.sqlite.store._TIDY_SECONDS", 60)
+    await ask(app := worker(max_age=600), "a")
+    stop(app)
+    await asyncio.sleep(0.3)
+    assert list(path.parent.glob(f"{path.name}*")) == [path]
 
 
 async def test_what_redact_removes_never_reaches_the_file(path, worker):
