@@ -160,6 +160,9 @@ async def test_a_credential_in_a_shared_request_goes_when_its_records_are_read()
 
 async def test_max_bytes_bounds_real_memory():
     exchanges = list(in_turn([run(SMALL, seed, 40) for seed in range(8)]))
+    warm = recorded(provider)[1]  # what a process makes once, at its first exchanges, is not the store's
+    for exchange in exchanges[:16]:
+        await send(warm, exchange)
     tracemalloc.start()
     try:
         recorder, app = recorded(provider, max_bytes=MIB)
