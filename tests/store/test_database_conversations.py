@@ -4,12 +4,13 @@ import contextlib
 import hashlib
 import random
 import sqlite3
+import time
 
 import pytest
 
 from asgi_recorder import Recorder, RecorderMiddleware
 from asgi_recorder._settings import read_settings
-from asgi_recorder._store.sqlite import conversations, indexer, link_keys, neighbours
+from asgi_recorder._store.sqlite import conversations, indexer, link_keys, neighbours, writing
 from asgi_recorder._store.sqlite.writing import load
 from tests.conversations import test_recorded
 from tests.conversations.support import Traffic, Writer, assistant, user
@@ -94,6 +95,13 @@ async def test_the_recorded_runs_link_as_they_do_in_memory(start):
     assert sum(count - 1 for _, count in found[0]) >= 102
     for one in await answer(apps[0], "/conversations"):
         assert (await answer(apps[0], f"/conversations/{one['id']}"))["count"] == one["count"]
+
+
+async def test_a_run_is_whole_although_the_disk_is_slow(start, monkeypatch):
+    add = writing.Writer.add
+    monkeypatch.setattr(writing.Writer, "add", lambda *arguments: time.sleep(0.6) or add(*arguments))
+    await play(app := start(), agent_run(turns=4, size=0.05))
+    assert [one["count"] for one in await answer(app, "/conversations")] == [4]
 
 
 async def test_a_run_spans_workers_and_restarts_and_leaves_nothing_when_deleted(path, start):

@@ -61,6 +61,7 @@ class FileConversations(Conversations):
         return not self._indexer.is_whole and self._indexer.state.records > SMALL_FILE_RECORDS
 
     async def update(self) -> None:
+        await self._store.wait_for_backlog()
         await self._run(lambda: self._indexer.update(self._store.state), None)
 
     async def forget_deleted(self) -> None:

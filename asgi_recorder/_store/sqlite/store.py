@@ -50,6 +50,7 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.1
 _TIDY_SECONDS = 0.5
 _OWN_WRITES_SECONDS = 0.25
+_BACKLOG_SECONDS = 5.0
 
 
 class SqliteStore(RecordStore):
@@ -102,6 +103,15 @@ class SqliteStore(RecordStore):
             await result_of(self._quick.submit(self._wait_for_own_writes, time.monotonic() + _OWN_WRITES_SECONDS))
         await result_of(self._quick.submit(self._update_state))
         self._keep_watch()
+
+    async def wait_for_backlog(self) -> None:
+        """For a reader that sees only the file, and so must wait longer for this worker's records than a list does."""
+        if not (self.queue.queued and (waiting := self._unwritten.all())):
+            return
+        newest, deadline = waiting[-1].id, time.monotonic() + _BACKLOG_SECONDS
+        while newest in self._unwritten and self.queue.queued and not self.degraded and time.monotonic() < deadline:
+            await self.refresh()
+        await result_of(self._quick.submit(self._update_state))
 
     async def read(self, function: Callable[[Connection], T], default: T, is_slow: bool = False) -> T:
         """`function` of a connection, in a thread. `default` if the file cannot be read, and the store is degraded."""
