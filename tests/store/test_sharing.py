@@ -41,6 +41,7 @@ async def test_six_runs_of_150_turns_stay_in_the_default_store_within_16_mib():
     try:
         recorder, app = recorded(runs.provider)
         await runs.play(app, (one._replace(request=bytes(memoryview(one.request))) for one in exchanges))
+        await recorder._worker.catch_up()
         gc.collect()
         real = tracemalloc.get_traced_memory()[0]
     finally:
@@ -168,6 +169,7 @@ async def test_max_bytes_bounds_real_memory():
         recorder, app = recorded(provider, max_bytes=MIB)
         for exchange in exchanges:
             await send(app, exchange._replace(request=bytes(memoryview(exchange.request))))
+        await recorder._worker.catch_up()
         gc.collect()
         real = tracemalloc.get_traced_memory()[0]
     finally:
