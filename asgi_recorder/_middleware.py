@@ -6,12 +6,12 @@ from typing import Unpack
 import anyio.to_thread
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from asgi_recorder._build.errors import IncompleteReply
 from asgi_recorder._capture.asgi import Tap, is_read_once
 from asgi_recorder._capture.in_flight import CLOSED
 from asgi_recorder._capture.inbound import Inbound, current
 from asgi_recorder._capture.selection import is_below, route_path
 from asgi_recorder._recorder import Recorder
-from asgi_recorder._records.errors import IncompleteReply
 from asgi_recorder._runtime.backlogs import flush_where_atexit_is_skipped
 from asgi_recorder._runtime.log import logger
 from asgi_recorder._settings import Options

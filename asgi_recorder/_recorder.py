@@ -10,20 +10,20 @@ from starlette.types import ASGIApp
 
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.in_flight import InFlight
-from asgi_recorder._live.hub import Hub
+from asgi_recorder._capture.pipeline import Pipeline
 from asgi_recorder._outputs.base import Output
 from asgi_recorder._outputs.callbacks import Callback
 from asgi_recorder._outputs.history import History
-from asgi_recorder._pipeline import Pipeline
-from asgi_recorder._query import NewRecords, Query
-from asgi_recorder._records.filters import Filter
-from asgi_recorder._records.record import Record, Stored
+from asgi_recorder._reader.reader import NewRecords, Query
+from asgi_recorder._record.filters import Filter
+from asgi_recorder._record.record import Record, Stored
 from asgi_recorder._runtime.backlogs import flush_all
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Options, Settings, read_settings
 from asgi_recorder._store.base import RecordStore
 from asgi_recorder._store.conversations import Conversations, IndexedConversations
+from asgi_recorder._store.hub import Hub
 from asgi_recorder._store.memory import MemoryStore
 from asgi_recorder._web.feed import Feed
 

@@ -15,14 +15,14 @@ from typing import Any, TypedDict
 from starlette.requests import Request
 from starlette.types import Scope
 
+from asgi_recorder._apis import default_include
+from asgi_recorder._build.build import BuildContext
+from asgi_recorder._build.redact_text import RedactText
+from asgi_recorder._build.run_ids import RunIds
 from asgi_recorder._common import jsonlib
-from asgi_recorder._dialects import default_include
-from asgi_recorder._records.billing import Billing
-from asgi_recorder._records.build import BuildContext
-from asgi_recorder._records.prices import Prices
-from asgi_recorder._records.record import Record
-from asgi_recorder._records.redact_text import RedactText
-from asgi_recorder._records.run_ids import RunIds
+from asgi_recorder._cost.billing import Billing
+from asgi_recorder._cost.prices import Prices
+from asgi_recorder._record.record import Record
 from asgi_recorder._runtime.log import logger
 
 _PREFIX = "ASGI_RECORDER_"

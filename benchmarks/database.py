@@ -21,7 +21,7 @@ import anyio
 import psutil
 
 from asgi_recorder import Recorder, RecorderMiddleware
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from asgi_recorder._store.sqlite.writing import load
 from benchmarks import harness
 from benchmarks.stall import discard, longest_stall

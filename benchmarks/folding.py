@@ -5,8 +5,8 @@ import random
 import time
 from functools import partial
 
-from asgi_recorder._dialects import dialect_for_path
-from asgi_recorder._records.body_reader import BodyReader
+from asgi_recorder._apis import dialect_for_path
+from asgi_recorder._build.body_reader import BodyReader
 from benchmarks import harness
 from benchmarks.hosts import WORDS, frames
 from tests.support.apis import STREAMS, aws_frame, aws_prelude

@@ -20,8 +20,8 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from asgi_recorder import Recorder, RecorderMiddleware, annotate
+from asgi_recorder._build.credentials.fields import REMOVED
 from asgi_recorder._exports.resend import what_is_missing
-from asgi_recorder._records.credentials.fields import REMOVED
 from asgi_recorder.transport import AsyncRecordingTransport
 from tests.dialects.streams import cut_at_random
 from tests.support.asgi import CHAT, DONE, call, chat_reply, chunk, frame, get, host, question, read_request, recorded

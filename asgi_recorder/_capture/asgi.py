@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 from starlette.types import Message, Receive, Send
 
 from asgi_recorder._capture.in_flight import REPLYING, SENDING_LAST, InFlight
-from asgi_recorder._records.captured import CHUNK_OVERHEAD
+from asgi_recorder._record.captured import CHUNK_OVERHEAD
 
 
 def is_read_once(headers: Any) -> TypeGuard[Iterable[Any]]:

@@ -8,7 +8,7 @@ from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.hooks.attached import attach
 from asgi_recorder._capture.in_flight import InFlight
 from asgi_recorder._outputs.collected import Calls
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 
 _CATCH_UP_SECONDS = 30.0
 

@@ -5,16 +5,16 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
+from asgi_recorder._build import headers
+from asgi_recorder._capture.pipeline import Pipeline
 from asgi_recorder._capture.selection import excluder, selector
-from asgi_recorder._live.hub import Hub
 from asgi_recorder._outputs.base import Collector, Origin
-from asgi_recorder._pipeline import Pipeline
-from asgi_recorder._records import headers
-from asgi_recorder._records.captured import OVERHEAD, Headers
+from asgi_recorder._record.captured import OVERHEAD, Headers
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
+from asgi_recorder._store.hub import Hub
 
 
 class Exchange(Protocol):

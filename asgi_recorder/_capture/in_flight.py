@@ -13,17 +13,12 @@ from functools import partial
 from time import perf_counter, time
 from typing import Any, Self
 
-from asgi_recorder._capture.capture import FIRST_ALLOWANCE, Capture
-from asgi_recorder._capture.reading import Reading
-from asgi_recorder._live.hub import Follow
-from asgi_recorder._outputs.base import Collector, Origin
-from asgi_recorder._records import errors
-from asgi_recorder._records.annotations import Annotations
-from asgi_recorder._records.captured import CHUNK_OVERHEAD, OVERHEAD, Captured, Decoded, Headers, is_heavy
-from asgi_recorder._records.credentials import fingerprints
-from asgi_recorder._records.credentials.find import is_signature, is_signed_query
-from asgi_recorder._records.credentials.fingerprints import of_known_header
-from asgi_recorder._records.headers import (
+from asgi_recorder._build import errors
+from asgi_recorder._build.annotations import Annotations
+from asgi_recorder._build.credentials import fingerprints
+from asgi_recorder._build.credentials.find import is_signature, is_signed_query
+from asgi_recorder._build.credentials.fingerprints import of_known_header
+from asgi_recorder._build.headers import (
     CREDENTIAL,
     KEY,
     MAX_VALUE_BYTES,
@@ -36,10 +31,15 @@ from asgi_recorder._records.headers import (
     is_rate_limit,
     pick_query,
 )
-from asgi_recorder._records.record import Stored, label, url_of
-from asgi_recorder._records.run_ids import sent_run_id
+from asgi_recorder._build.run_ids import sent_run_id
+from asgi_recorder._capture.capture import FIRST_ALLOWANCE, Capture
+from asgi_recorder._capture.reading import Reading
+from asgi_recorder._outputs.base import Collector, Origin
+from asgi_recorder._record.captured import CHUNK_OVERHEAD, OVERHEAD, Captured, Decoded, Headers, is_heavy
+from asgi_recorder._record.record import Stored, label, url_of
 from asgi_recorder._runtime.loops import SLICE_SECONDS, current_loop
 from asgi_recorder._runtime.process import process
+from asgi_recorder._store.hub import Follow
 
 _NO_REPLY: tuple[int, Headers] = (0, {})
 _NO_BODY = Decoded(b"", None, False, 0, (), False)

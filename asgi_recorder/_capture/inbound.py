@@ -5,9 +5,9 @@ from typing import Any
 
 from starlette.types import Scope
 
+from asgi_recorder._build.annotations import Annotations
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.in_flight import ENDED, SENDING_LAST, InFlight
-from asgi_recorder._records.annotations import Annotations
 
 _UNRECORDED_LIMIT = 64 * 1024
 """Of the annotations of a request that is not recorded, and so has no part of `max_bytes`."""

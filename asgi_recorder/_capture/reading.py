@@ -5,13 +5,13 @@ from threading import Lock
 from time import perf_counter
 from typing import Any
 
+from asgi_recorder._apis import dialect_for_path
+from asgi_recorder._apis.folding.fold import Delta
+from asgi_recorder._build.body_reader import BodyReader
 from asgi_recorder._capture.capture import Capture
-from asgi_recorder._dialects import dialect_for_path
-from asgi_recorder._folding.fold import Delta
-from asgi_recorder._live.hub import Follow
-from asgi_recorder._records.body_reader import BodyReader
-from asgi_recorder._records.captured import Decoded, Headers, held_by, may_be_stream
+from asgi_recorder._record.captured import Decoded, Headers, held_by, may_be_stream
 from asgi_recorder._runtime.loops import SLICE_SECONDS
+from asgi_recorder._store.hub import Follow
 from asgi_recorder._wire.media import may_hold_large_media
 
 Start = tuple[int | None, Headers]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 
 from starlette.types import Scope
 
-from asgi_recorder._dialects import default_include, known_paths
-from asgi_recorder._dialects.paths import matcher
+from asgi_recorder._apis import default_include, known_paths
+from asgi_recorder._apis.paths import matcher
 from asgi_recorder._settings import Rule
 
 

@@ -12,7 +12,7 @@ from asgi_recorder._cli.views import speed
 from asgi_recorder._conversations.text_diff import differences
 from asgi_recorder._exports.figures import cached_share, cost_of, count, duration
 from asgi_recorder._exports.printable import one_line, printable
-from asgi_recorder._records.record import Record, preview_of
+from asgi_recorder._record.record import Record, preview_of
 from asgi_recorder._serving.replay import Replayed, reply_text
 
 OUTCOMES = {"same": "green", "different": "yellow", "failed": "red", "refused": "red"}

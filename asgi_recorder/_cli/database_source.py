@@ -9,6 +9,7 @@ import anyio.from_thread
 import httpx2
 from starlette.types import Message, Receive, Scope, Send
 
+from asgi_recorder._build.importers import read_record
 from asgi_recorder._cli.databases import cannot_read, is_database, naming_problems
 from asgi_recorder._cli.file_source import FileSource
 from asgi_recorder._cli.in_process import InProcessTransport
@@ -17,10 +18,9 @@ from asgi_recorder._cli.source import ServiceSource, Source, best_match
 from asgi_recorder._common import jsonlib
 from asgi_recorder._exports.conversation import Json
 from asgi_recorder._exports.resend import DEFAULT_ORIGIN
+from asgi_recorder._record.record import Record, Stored, preview_of
+from asgi_recorder._record.stats import Stats
 from asgi_recorder._recorder import Recorder
-from asgi_recorder._records.importers import read_record
-from asgi_recorder._records.record import Record, Stored, preview_of
-from asgi_recorder._records.stats import Stats
 from asgi_recorder._runtime.log import logger
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.sqlite.file import DatabaseFile

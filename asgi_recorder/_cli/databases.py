@@ -12,7 +12,7 @@ import click
 
 from asgi_recorder._cli.spool import cannot_copy
 from asgi_recorder._cli.temporary import temporary_folder
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.token_file import token_file
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.problems import Unavailable

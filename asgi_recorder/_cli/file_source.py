@@ -13,9 +13,9 @@ from asgi_recorder._conversations.linked import LinkedRecords
 from asgi_recorder._exports import FORMATS, Document, Format
 from asgi_recorder._exports.conversation import Json, Outline
 from asgi_recorder._exports.resend import DEFAULT_ORIGIN
-from asgi_recorder._records.filters import Filter
-from asgi_recorder._records.record import Record, Stored, preview_of
-from asgi_recorder._records.stats import Stats
+from asgi_recorder._record.filters import Filter
+from asgi_recorder._record.record import Record, Stored, preview_of
+from asgi_recorder._record.stats import Stats
 from asgi_recorder.client._service import Parameters
 
 

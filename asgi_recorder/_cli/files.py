@@ -19,6 +19,7 @@ from typing import Any
 
 import click
 
+from asgi_recorder._build.importers import NotARecord, read_record, unwrap
 from asgi_recorder._cli.databases import HEADER, is_database, read_database, read_piped_database
 from asgi_recorder._cli.json_stream import (
     NOT_JSON,
@@ -32,8 +33,7 @@ from asgi_recorder._cli.json_stream import (
 )
 from asgi_recorder._cli.output import say
 from asgi_recorder._common import jsonlib
-from asgi_recorder._records.importers import NotARecord, read_record, unwrap
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 
 MAX_VALUE_CHARS = 512 * 2**20
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
+from asgi_recorder._apis import api_names
 from asgi_recorder._cli.database_source import source_of_files
 from asgi_recorder._cli.source import ServiceSource
-from asgi_recorder._dialects import api_names
-from asgi_recorder._records.filters import BadParameter, Filter
-from asgi_recorder._records.record import DIRECTIONS, STATES
-from asgi_recorder._records.times import in_local_zone
+from asgi_recorder._record.filters import BadParameter, Filter
+from asgi_recorder._record.record import DIRECTIONS, STATES
+from asgi_recorder._record.times import in_local_zone
 
 Command = Callable[..., Any]
 

@@ -5,7 +5,7 @@ import os
 
 from asgi_recorder._cli.databases import is_database, naming_problems
 from asgi_recorder._cli.serving import checking_settings, keywords
-from asgi_recorder._records.late_prices import Pricing
+from asgi_recorder._cost.late_prices import Pricing
 from asgi_recorder._settings import read_settings
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.reading import read_records

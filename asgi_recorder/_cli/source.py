@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
+from asgi_recorder._build.importers import unwrap
 from asgi_recorder._cli.output import say
 from asgi_recorder._exports import FORMATS
 from asgi_recorder._exports.conversation import Json
-from asgi_recorder._records.importers import unwrap
-from asgi_recorder._records.record import Record, preview_of
+from asgi_recorder._record.record import Record, preview_of
 from asgi_recorder.client import Client, ClientError
 from asgi_recorder.client._service import Parameters, segment
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import click
 
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 
 _MAX_IN_MEMORY = 8 * 2**20
 _ADD = """

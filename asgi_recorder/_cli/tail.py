@@ -12,15 +12,15 @@ import click
 from rich.console import Console
 from rich.text import Text
 
+from asgi_recorder._apis import turns
 from asgi_recorder._cli.options import json_option, with_source
 from asgi_recorder._cli.output import console, say, wants_json, write_json
 from asgi_recorder._cli.source import ServiceSource
 from asgi_recorder._cli.views import record_row, tail_layout
-from asgi_recorder._dialects import turns
 from asgi_recorder._exports.figures import counted
 from asgi_recorder._exports.printable import one_line, printable
-from asgi_recorder._records.record import Record, preview_of
-from asgi_recorder._records.turns import turns_of
+from asgi_recorder._record.record import Record, preview_of
+from asgi_recorder._record.turns import turns_of
 from asgi_recorder.client._follower import Notice
 
 _MAX_UNDER_WAY = 10_000

@@ -20,11 +20,11 @@ from asgi_recorder._cli.serving import checking_settings, keywords, port_option,
 from asgi_recorder._cli.spool import Spool, cannot_copy
 from asgi_recorder._cli.temporary import temporary_folder
 from asgi_recorder._common.addresses import origin_of
+from asgi_recorder._cost.late_prices import Pricing
 from asgi_recorder._exports.figures import counted
 from asgi_recorder._middleware import RecorderMiddleware
+from asgi_recorder._record.record import Stored
 from asgi_recorder._recorder import Recorder
-from asgi_recorder._records.late_prices import Pricing
-from asgi_recorder._records.record import Stored
 from asgi_recorder._settings import Settings, read_settings
 from asgi_recorder._store.sqlite.problems import Unavailable
 from asgi_recorder._store.sqlite.writing import load

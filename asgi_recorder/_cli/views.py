@@ -7,14 +7,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from asgi_recorder._build.errors import error_message
 from asgi_recorder._cli.pricing import how_to_get_prices
 from asgi_recorder._cli.rows import GAP, Column, Layout, Row, local_time, print_table
 from asgi_recorder._exports import figures
 from asgi_recorder._exports.figures import duration
 from asgi_recorder._exports.printable import one_line, printable
 from asgi_recorder._exports.transcript import Section, transcript
-from asgi_recorder._records.errors import error_message
-from asgi_recorder._records.record import Record
+from asgi_recorder._record.record import Record
 
 _STATE_STYLES = {"completed": "green", "failed": "red", "disconnected": "yellow", "in_flight": "cyan"}
 _ROLE_STYLES = {"user": "blue", "assistant": "green", "system": "magenta", "tool": "yellow", "error": "red"}

@@ -1,9 +1,9 @@
 """Whether the server's cache served a prompt, by its own counts, and if not, what can be seen to be the cause."""
 
+from asgi_recorder._apis import caches
 from asgi_recorder._conversations.differences import Change
 from asgi_recorder._conversations.digest import Digest
 from asgi_recorder._conversations.index import Step
-from asgi_recorder._dialects import caches
 
 MISSES = ("miss", "partial")
 

@@ -2,9 +2,9 @@
 
 import re
 
+from asgi_recorder._apis.turns import Part, Reasoning, Text, ToolResult
 from asgi_recorder._conversations.fingerprints import END_OF_REASONING
 from asgi_recorder._conversations.request import Request
-from asgi_recorder._dialects.turns import Part, Reasoning, Text, ToolResult
 
 _CLOCK = re.compile(
     r"\d{1,2}:\d\d(:\d\d(\.\d+)?)?"

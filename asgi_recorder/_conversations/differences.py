@@ -8,13 +8,13 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from asgi_recorder._apis import caches
+from asgi_recorder._apis.content import as_list, member, omitted
+from asgi_recorder._apis.turns import as_text, json_text
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations import causes
 from asgi_recorder._conversations.request import Path, Request, Values
 from asgi_recorder._conversations.text_diff import changed_lines, common_length
-from asgi_recorder._dialects import caches
-from asgi_recorder._dialects.content import as_list, member, omitted
-from asgi_recorder._dialects.turns import as_text, json_text
 
 _LEAD_CHARS, _EXCERPT_CHARS, _ANCHOR_CHARS = 40, 120, 64
 _CUT = re.compile(r"\.\.\.\[truncated \d{1,18} chars\]")

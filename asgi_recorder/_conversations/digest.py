@@ -3,18 +3,18 @@
 from array import array
 from typing import NamedTuple
 
+from asgi_recorder._apis import OTHER, caches, content_reader, dialect_for_reply, dialect_named
+from asgi_recorder._apis.base import Dialect, Json
+from asgi_recorder._apis.content import as_list, member
+from asgi_recorder._apis.providers import is_local_engine
+from asgi_recorder._apis.turns import Part, ToolResult
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.fingerprints import Said, combine, hash_json
 from asgi_recorder._conversations.layout import Group, History, Layout, parse_items
 from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._conversations.users import Users, users_of
-from asgi_recorder._dialects import OTHER, caches, content_reader, dialect_for_reply, dialect_named
-from asgi_recorder._dialects.base import Dialect, Json
-from asgi_recorder._dialects.content import as_list, member
-from asgi_recorder._dialects.providers import is_local_engine
-from asgi_recorder._dialects.turns import Part, ToolResult
-from asgi_recorder._records.record import Stored, named_run
-from asgi_recorder._records.stats import counts_of
+from asgi_recorder._record.record import Stored, named_run
+from asgi_recorder._record.stats import counts_of
 
 RECENT_GROUPS = 8
 """A reply that a client has rewritten is looked for in this many groups at the end of a history."""

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from asgi_recorder._apis import caches
+from asgi_recorder._apis.turns import Media, Part, Reasoning, Refusal, Text, ToolCall, ToolResult
 from asgi_recorder._common import jsonlib
-from asgi_recorder._dialects import caches
-from asgi_recorder._dialects.turns import Media, Part, Reasoning, Refusal, Text, ToolCall, ToolResult
 
 END_OF_REASONING = "</think>"
 

@@ -16,7 +16,7 @@ from asgi_recorder._conversations.layout import Group
 from asgi_recorder._conversations.links import Link, link_of
 from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._conversations.table import CROWD, Entry, Order, Table, keys_of, links_key, order_of
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 
 
 class Step(NamedTuple):

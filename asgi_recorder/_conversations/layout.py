@@ -7,11 +7,11 @@ groups: the items in a row that the assistant said, or that it was asked by user
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from asgi_recorder._apis import caches, content_reader
+from asgi_recorder._apis.base import Dialect
+from asgi_recorder._apis.turns import Data, Text, ToolResult, Turn
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.fingerprints import Said, Sketch, combine, hash_bytes, hash_json, plain_question
-from asgi_recorder._dialects import caches, content_reader
-from asgi_recorder._dialects.base import Dialect
-from asgi_recorder._dialects.turns import Data, Text, ToolResult, Turn
 
 SYSTEM_ROLES = ("system", "developer")
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterable
 
 from asgi_recorder._conversations.index import Index
 from asgi_recorder._conversations.views import Exchange, Json, Totals
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 
 
 class LinkedRecords:

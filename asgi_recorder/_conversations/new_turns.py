@@ -1,12 +1,12 @@
 """The turns that an exchange adds to its conversation. Only the bytes that are new are read."""
 
+from asgi_recorder._apis.turns import Part, Text, ToolCall, Turn
 from asgi_recorder._conversations.index import Step
 from asgi_recorder._conversations.layout import Group
 from asgi_recorder._conversations.request import Request
 from asgi_recorder._conversations.scanner import Scanner
-from asgi_recorder._dialects.turns import Part, Text, ToolCall, Turn
-from asgi_recorder._records.record import Record, Stored
-from asgi_recorder._records.turns import name_results, response_turns, turns_of
+from asgi_recorder._record.record import Record, Stored
+from asgi_recorder._record.turns import name_results, response_turns, turns_of
 
 
 def new_turns(step: Step, stored: Stored, previous: Stored | None, scanner: Scanner) -> list[Turn]:

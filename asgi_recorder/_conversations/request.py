@@ -4,13 +4,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from asgi_recorder._apis.content import full_length
+from asgi_recorder._apis.turns import Part, Turn
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.digest import Prompt
 from asgi_recorder._conversations.layout import Group, Layout, Member, parse_items
 from asgi_recorder._conversations.scanner import Scanner
-from asgi_recorder._dialects.content import full_length
-from asgi_recorder._dialects.turns import Part, Turn
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 
 Path = tuple[str | int, ...]
 Values = list[tuple[Path, Any]]

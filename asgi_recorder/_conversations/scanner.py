@@ -15,12 +15,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 from zlib import crc32
 
+from asgi_recorder._apis import caches, content_reader, dialect_for_request
+from asgi_recorder._apis.base import Dialect
+from asgi_recorder._apis.content import member
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.fingerprints import hash_bytes
 from asgi_recorder._conversations.layout import SYSTEM_ROLES, Group, History, Item, Layout, Member, next_group
-from asgi_recorder._dialects import caches, content_reader, dialect_for_request
-from asgi_recorder._dialects.base import Dialect
-from asgi_recorder._dialects.content import member
 
 _HEAD_BYTES = 1024
 """A value is looked up by its first bytes, since its end is not yet known."""

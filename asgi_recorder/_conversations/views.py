@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from asgi_recorder._apis import caches
+from asgi_recorder._apis.turns import ToolResult, Turn, to_plain
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations import cache
 from asgi_recorder._conversations.differences import Change, first_change
@@ -9,10 +11,8 @@ from asgi_recorder._conversations.index import Step
 from asgi_recorder._conversations.new_turns import needs_whole_history, new_turns
 from asgi_recorder._conversations.request import Request
 from asgi_recorder._conversations.scanner import Scanner
-from asgi_recorder._dialects import caches
-from asgi_recorder._dialects.turns import ToolResult, Turn, to_plain
-from asgi_recorder._records.record import Stored
-from asgi_recorder._records.stats import Sums
+from asgi_recorder._record.record import Stored
+from asgi_recorder._record.stats import Sums
 
 Json = dict[str, Any]
 

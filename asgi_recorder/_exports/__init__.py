@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from asgi_recorder._exports import curl, har, html, jsonl, markdown
 from asgi_recorder._exports.conversation import Json, Outline
-from asgi_recorder._records.filters import Filter
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.filters import Filter
+from asgi_recorder._record.record import Stored
 
 
 class Document(NamedTuple):

@@ -3,14 +3,14 @@
 from enum import Enum
 from typing import Any, NamedTuple
 
-from asgi_recorder._dialects.tokens import Tokens
+from asgi_recorder._apis.tokens import Tokens
 from asgi_recorder._exports import figures
 from asgi_recorder._exports.differences import Difference, difference_from_json, tools_in_words
 from asgi_recorder._exports.figures import Facts, counted, known, listed, plural
 from asgi_recorder._exports.json_turns import turn_from_json
 from asgi_recorder._exports.transcript import Section, sections_for_reading
-from asgi_recorder._records.record import Record
-from asgi_recorder._records.stats import counts_of
+from asgi_recorder._record.record import Record
+from asgi_recorder._record.stats import counts_of
 
 Json = dict[str, Any]
 

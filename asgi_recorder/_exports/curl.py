@@ -5,7 +5,7 @@ import shlex
 
 from asgi_recorder._exports import resend
 from asgi_recorder._exports.printable import one_line
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 
 _MAX_ARGUMENT_BYTES = 100_000  # Linux refuses an argument of 128 KiB; a shell's own printf takes any size
 _NOT_PLAIN = re.compile(rb"[^\n\x20-\x5b\x5d-\x7e]")

@@ -4,8 +4,8 @@ import math
 from datetime import UTC, datetime
 from typing import Any
 
-from asgi_recorder._records.record import Record
-from asgi_recorder._records.stats import as_cost, counts_of, is_unpriced
+from asgi_recorder._record.record import Record
+from asgi_recorder._record.stats import as_cost, counts_of, is_unpriced
 
 Facts = list[tuple[str, str]]
 """Labels of our own, each with a value that may be recorded text."""

@@ -8,7 +8,7 @@ from asgi_recorder._common import jsonlib
 from asgi_recorder._exports import resend
 from asgi_recorder._exports.figures import moment, start_of
 from asgi_recorder._exports.printable import printable_json
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 
 
 def _version() -> str:

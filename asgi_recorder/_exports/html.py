@@ -11,7 +11,7 @@ from asgi_recorder._exports.differences import INCOMPLETE, Difference, sign_of
 from asgi_recorder._exports.figures import Facts, plural
 from asgi_recorder._exports.printable import one_line, printable
 from asgi_recorder._exports.transcript import Section, transcript
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 
 _STYLE = (files("asgi_recorder._exports") / "page.css").read_text("utf-8")
 _STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
+from asgi_recorder._apis import turns as parts
+from asgi_recorder._apis.turns import JsonText, Part, Turn
 from asgi_recorder._common import jsonlib
-from asgi_recorder._dialects import turns as parts
-from asgi_recorder._dialects.turns import JsonText, Part, Turn
 
 _PART_CLASSES: dict[str, Any] = {kind.type: kind for kind in Part.__subclasses__()}
 

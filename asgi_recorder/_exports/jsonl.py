@@ -4,7 +4,7 @@ Every line stands alone, so files can be appended to, joined and cut.
 """
 
 from asgi_recorder._exports.printable import printable_json
-from asgi_recorder._records.record import JSONL_VERSION, Stored
+from asgi_recorder._record.record import JSONL_VERSION, Stored
 
 
 def line(stored: Stored) -> bytes:

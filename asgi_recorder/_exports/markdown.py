@@ -7,7 +7,7 @@ from asgi_recorder._exports.differences import INCOMPLETE, Difference, carets, s
 from asgi_recorder._exports.figures import Facts, overview
 from asgi_recorder._exports.printable import one_line, printable
 from asgi_recorder._exports.transcript import Section, transcript
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 
 _BACKTICKS = re.compile("`+")
 _PLAIN_WORDS = re.compile(r"[a-z]+(?: [a-z0-9]+){0,2}")

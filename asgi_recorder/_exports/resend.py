@@ -3,12 +3,12 @@
 import re
 from urllib.parse import quote, urlencode, urlsplit
 
+from asgi_recorder._apis import key_header_of
+from asgi_recorder._apis.paths import model_span
+from asgi_recorder._build.credentials.fields import were_removed
 from asgi_recorder._common import jsonlib
-from asgi_recorder._dialects import key_header_of
-from asgi_recorder._dialects.paths import model_span
 from asgi_recorder._exports.printable import one_line
-from asgi_recorder._records.credentials.fields import were_removed
-from asgi_recorder._records.record import MAX_HEADER_CHARS, MAX_LABEL_CHARS, Record
+from asgi_recorder._record.record import MAX_HEADER_CHARS, MAX_LABEL_CHARS, Record
 
 DEFAULT_ORIGIN = "http://127.0.0.1:8000"
 SIGNED = "it had an AWS signature, which is never recorded and holds only for its own host and time"

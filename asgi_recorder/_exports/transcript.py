@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from asgi_recorder._apis import turns as parts
+from asgi_recorder._apis.turns import JsonText, Part, Turn
 from asgi_recorder._common import jsonlib
-from asgi_recorder._dialects import turns as parts
-from asgi_recorder._dialects.turns import JsonText, Part, Turn
 from asgi_recorder._exports.figures import counted
-from asgi_recorder._records.record import Record
-from asgi_recorder._records.turns import turns_of
+from asgi_recorder._record.record import Record
+from asgi_recorder._record.turns import turns_of
 
 # A JSON string, which may be cut off, with the colon that makes it a key.
 _STRING = re.compile(r'"((?:[^"\\]++|\\[^u]|\\u[0-9a-fA-F]{4})*+)(?:"(\s*:)?|(?:\\u?\w{0,3})?\Z)')

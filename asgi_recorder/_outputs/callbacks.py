@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 
 from asgi_recorder._outputs.base import Origin, Output
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.queues import WriteQueue
 from asgi_recorder._settings import OnRecord, Settings

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import overload
 
-from asgi_recorder._records.record import Record, Stored
+from asgi_recorder._record.record import Record, Stored
 
 
 class Calls(Sequence[Record]):

@@ -6,9 +6,9 @@ These conventions are still in development. We follow `open-telemetry/semantic-c
 
 from typing import Any
 
-from asgi_recorder._dialects import dialect_named, provider_of
-from asgi_recorder._records import errors
-from asgi_recorder._records.record import Stored
+from asgi_recorder._apis import dialect_named, provider_of
+from asgi_recorder._build import errors
+from asgi_recorder._record.record import Stored
 
 DURATION_BUCKETS = tuple(0.01 * 2**step for step in range(14))
 FIRST_TOKEN_BUCKETS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)

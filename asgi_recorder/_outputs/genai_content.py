@@ -4,14 +4,14 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from asgi_recorder._apis import dialect_for_request, dialect_named
+from asgi_recorder._apis import turns as parts
+from asgi_recorder._apis.content import member
+from asgi_recorder._apis.turns import Part, ToolDefinition, Turn
 from asgi_recorder._common import jsonlib
-from asgi_recorder._dialects import dialect_for_request, dialect_named
-from asgi_recorder._dialects import turns as parts
-from asgi_recorder._dialects.content import member
-from asgi_recorder._dialects.turns import Part, ToolDefinition, Turn
 from asgi_recorder._exports.transcript import text_of
-from asgi_recorder._records.record import Record
-from asgi_recorder._records.turns import turns_of
+from asgi_recorder._record.record import Record
+from asgi_recorder._record.turns import turns_of
 
 _ROLES = {"developer": "system", "other": "user"}
 _FINISH_REASONS = {

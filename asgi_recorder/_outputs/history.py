@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from asgi_recorder._exports import jsonl
 from asgi_recorder._outputs.base import Origin, Output
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.queues import WriteQueue
 from asgi_recorder._settings import Settings

@@ -5,15 +5,15 @@ The span is made afterwards, with the exchange's own times, in a queue's thread.
 
 from typing import Any
 
+from asgi_recorder._apis import dialect_for_reply, dialect_named
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.extras import needs_extra
-from asgi_recorder._dialects import dialect_for_reply, dialect_named
 from asgi_recorder._outputs import genai
 from asgi_recorder._outputs.base import Origin, Output
 from asgi_recorder._outputs.genai_content import content_attributes
-from asgi_recorder._records.captured import Headers
-from asgi_recorder._records.record import Stored, label, named_run
-from asgi_recorder._records.stats import as_cost, counts_of
+from asgi_recorder._record.captured import Headers
+from asgi_recorder._record.record import Stored, label, named_run
+from asgi_recorder._record.stats import as_cost, counts_of
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.queues import WriteQueue
 from asgi_recorder._settings import Settings

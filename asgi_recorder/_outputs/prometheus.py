@@ -17,8 +17,8 @@ from typing import Any
 from asgi_recorder._common.extras import needs_extra
 from asgi_recorder._outputs import genai
 from asgi_recorder._outputs.base import Origin, Output
-from asgi_recorder._records.record import Stored
-from asgi_recorder._records.stats import as_cost, counts_of, is_uncounted, is_unpriced
+from asgi_recorder._record.record import Stored
+from asgi_recorder._record.stats import as_cost, counts_of, is_uncounted, is_unpriced
 from asgi_recorder._runtime.log import Faults, logger
 from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._store.base import RecordStore

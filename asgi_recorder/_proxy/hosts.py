@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from asgi_recorder._dialects.providers import MODEL_HOSTS
+from asgi_recorder._apis.providers import MODEL_HOSTS
 from asgi_recorder._proxy.client_hello import ClientHello
 from asgi_recorder._proxy.requests import Origin
 

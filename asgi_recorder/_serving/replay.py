@@ -11,20 +11,20 @@ from urllib.parse import urlsplit
 
 import httpx2
 
+from asgi_recorder._apis import known_paths
+from asgi_recorder._apis.paths import model_in, model_span
+from asgi_recorder._apis.turns import Embedding, Turn
+from asgi_recorder._build.errors import error_message
 from asgi_recorder._capture import outbound
 from asgi_recorder._capture.call import begin
 from asgi_recorder._capture.cause import CaptureSink
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.addresses import is_loopback
-from asgi_recorder._dialects import known_paths
-from asgi_recorder._dialects.paths import model_in, model_span
-from asgi_recorder._dialects.turns import Embedding, Turn
 from asgi_recorder._exports import resend
 from asgi_recorder._exports.transcript import sections
+from asgi_recorder._record.record import Record
+from asgi_recorder._record.turns import turns_of
 from asgi_recorder._recorder import Recorder
-from asgi_recorder._records.errors import error_message
-from asgi_recorder._records.record import Record
-from asgi_recorder._records.turns import turns_of
 from asgi_recorder._serving.failures import cause
 from asgi_recorder._settings import Settings
 

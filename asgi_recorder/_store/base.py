@@ -12,10 +12,10 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from asgi_recorder._records.captured import Captured, Packed
-from asgi_recorder._records.filters import LAST, Filter, Place
-from asgi_recorder._records.record import Stored
-from asgi_recorder._records.stats import Stats
+from asgi_recorder._record.captured import Captured, Packed
+from asgi_recorder._record.filters import LAST, Filter, Place
+from asgi_recorder._record.record import Stored
+from asgi_recorder._record.stats import Stats
 from asgi_recorder._runtime.loops import Pace
 from asgi_recorder._runtime.queues import WriteQueue
 from asgi_recorder._runtime.worker import Worker

@@ -7,8 +7,8 @@ from typing import TypeVar
 from asgi_recorder._conversations.index import Index, Step
 from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._conversations.views import Exchange, Json, Totals
-from asgi_recorder._records.filters import Filter
-from asgi_recorder._records.record import HEAVY_BYTES, Stored
+from asgi_recorder._record.filters import Filter
+from asgi_recorder._record.record import HEAVY_BYTES, Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import SLICE_SECONDS, Pace
 from asgi_recorder._runtime.process import renew_after_fork

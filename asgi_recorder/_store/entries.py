@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from asgi_recorder._records.captured import Captured, Chunks, Packed
-from asgi_recorder._records.pieces import SharedBody
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.captured import Captured, Chunks, Packed
+from asgi_recorder._record.pieces import SharedBody
+from asgi_recorder._record.record import Stored
 from asgi_recorder._store.pool import Pool, PooledBody
 
 LEAST_SHARED_EXCHANGE = 32 * 1024

@@ -10,12 +10,11 @@ from collections.abc import Collection
 from time import monotonic, perf_counter
 from typing import Any
 
-from asgi_recorder._live.hub import Hub
-from asgi_recorder._records.build import build_record
-from asgi_recorder._records.captured import Captured, Packed, pack
-from asgi_recorder._records.filters import Filter
-from asgi_recorder._records.record import HEAVY_BYTES, Stored
-from asgi_recorder._records.search import CachingPhrase
+from asgi_recorder._build.build import build_record
+from asgi_recorder._record.captured import Captured, Packed, pack
+from asgi_recorder._record.filters import Filter
+from asgi_recorder._record.record import HEAVY_BYTES, Stored
+from asgi_recorder._record.search import CachingPhrase
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import SLICE_SECONDS, Pace
 from asgi_recorder._runtime.process import process, renew_after_fork
@@ -30,6 +29,7 @@ from asgi_recorder._store.entries import (
     pooled_bodies,
     shared,
 )
+from asgi_recorder._store.hub import Hub
 from asgi_recorder._store.pool import Pool
 
 _BATCH = 64

@@ -6,8 +6,8 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 
-from asgi_recorder._records.matching import Match, Parts, Samples, find_shared, samples_of
-from asgi_recorder._records.pieces import Piece, SharedBody
+from asgi_recorder._record.matching import Match, Parts, Samples, find_shared, samples_of
+from asgi_recorder._record.pieces import Piece, SharedBody
 
 _LEAST_SPLIT = 1024
 """A shorter part of a piece is copied, and the piece stays whole."""

@@ -15,11 +15,10 @@ from typing import Any
 
 import anyio
 
-from asgi_recorder._live.hub import Hub
-from asgi_recorder._records.captured import Captured, Packed
-from asgi_recorder._records.filters import Filter
-from asgi_recorder._records.record import Stored
-from asgi_recorder._records.seen_elsewhere import RecentCalls
+from asgi_recorder._cost.seen_elsewhere import RecentCalls
+from asgi_recorder._record.captured import Captured, Packed
+from asgi_recorder._record.filters import Filter
+from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults, logger
 from asgi_recorder._runtime.loops import Pace, result_of
 from asgi_recorder._runtime.process import renew_after_fork
@@ -27,6 +26,7 @@ from asgi_recorder._runtime.queues import WriteQueue
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.base import CannotDelete, Cursor, Held, Key, RecordStore, Row
+from asgi_recorder._store.hub import Hub
 from asgi_recorder._store.memory import MemoryStore
 from asgi_recorder._store.redis_stream import RedisStream, State
 

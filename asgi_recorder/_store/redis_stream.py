@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from importlib.resources import files
 from typing import Any, NamedTuple
 
+from asgi_recorder._build.importers import upgraded
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.extras import needs_extra
-from asgi_recorder._records.importers import upgraded
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.process import process
 from asgi_recorder._settings import Settings
 

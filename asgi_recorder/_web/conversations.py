@@ -5,8 +5,8 @@ from starlette.types import ASGIApp
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.views import Exchange
-from asgi_recorder._query import Query
-from asgi_recorder._records.filters import BadParameter
+from asgi_recorder._reader.reader import Query
+from asgi_recorder._record.filters import BadParameter
 from asgi_recorder._web.exchanges import write_exchange
 from asgi_recorder._web.readers import Reader
 from asgi_recorder._web.replies import NO_RECORD, Refusal, degraded_headers, flag

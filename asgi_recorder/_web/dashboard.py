@@ -8,8 +8,8 @@ from urllib.parse import quote
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
+from asgi_recorder._apis import api_names
 from asgi_recorder._capture.selection import route_path
-from asgi_recorder._dialects import api_names
 from asgi_recorder._web.replies import HEADERS, Refusal
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 import anyio
 
+from asgi_recorder._build.build import as_started
 from asgi_recorder._capture.in_flight import REPLYING
 from asgi_recorder._common import jsonlib, sse
-from asgi_recorder._live.hub import Follow, Hub, Watcher
-from asgi_recorder._query import NUMBERS_AT_ONCE, Query
-from asgi_recorder._records.build import as_started
-from asgi_recorder._records.record import Stored
+from asgi_recorder._reader.reader import NUMBERS_AT_ONCE, Query
+from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import process
 from asgi_recorder._store.base import Key
+from asgi_recorder._store.hub import Follow, Hub, Watcher
 from asgi_recorder._web.frames import FrameCache, event_data
 from asgi_recorder._web.readers import SMALL_BYTES, Render
 from asgi_recorder._web.streaming import Writer

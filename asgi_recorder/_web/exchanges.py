@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from asgi_recorder._conversations.index import Step
 from asgi_recorder._conversations.views import Exchange
-from asgi_recorder._query import Query
+from asgi_recorder._reader.reader import Query
 from asgi_recorder._web.readers import Render
 from asgi_recorder._web.streaming import Writer
 

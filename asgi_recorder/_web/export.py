@@ -11,9 +11,9 @@ from asgi_recorder._conversations.views import Exchange
 from asgi_recorder._exports import FORMATS, Document, Format
 from asgi_recorder._exports.conversation import Outline
 from asgi_recorder._exports.resend import DEFAULT_ORIGIN, is_base_url
-from asgi_recorder._query import Query
-from asgi_recorder._records.filters import BadParameter
-from asgi_recorder._records.record import Stored
+from asgi_recorder._reader.reader import Query
+from asgi_recorder._record.filters import BadParameter
+from asgi_recorder._record.record import Stored
 from asgi_recorder._store.base import Row, Selection
 from asgi_recorder._web.exchanges import write_exchange
 from asgi_recorder._web.readers import Reader

@@ -11,20 +11,20 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from asgi_recorder._apis.turns import to_plain
 from asgi_recorder._capture.inbound import current
 from asgi_recorder._capture.selection import route_path
 from asgi_recorder._common import jsonlib
-from asgi_recorder._dialects.turns import to_plain
-from asgi_recorder._live.hub import Hub
-from asgi_recorder._query import Query
-from asgi_recorder._records.filters import BadParameter, Filter, is_filter
-from asgi_recorder._records.record import Stored
-from asgi_recorder._records.turns import turns_of
+from asgi_recorder._reader.reader import Query
+from asgi_recorder._record.filters import BadParameter, Filter, is_filter
+from asgi_recorder._record.record import Stored
+from asgi_recorder._record.turns import turns_of
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import process
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.base import CannotDelete
+from asgi_recorder._store.hub import Hub
 from asgi_recorder._web.access import Access, has_token
 from asgi_recorder._web.conversations import changes_reply, conversation_reply, conversations_reply
 from asgi_recorder._web.dashboard import dashboard_reply, to_dashboard

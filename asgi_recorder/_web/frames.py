@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 
 from asgi_recorder._common import jsonlib, sse
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._wire.shorten import fair_share, shorten
 

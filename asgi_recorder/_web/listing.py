@@ -4,7 +4,7 @@ from functools import partial
 
 from starlette.types import ASGIApp
 
-from asgi_recorder._query import Query
+from asgi_recorder._reader.reader import Query
 from asgi_recorder._web.frames import group_head
 from asgi_recorder._web.readers import Reader, Render
 from asgi_recorder._web.replies import degraded_headers

@@ -13,7 +13,7 @@ from time import monotonic
 
 import anyio
 
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.loops import Waker
 from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._settings import Settings

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from asgi_recorder._common import jsonlib
-from asgi_recorder._records.filters import BadParameter
+from asgi_recorder._record.filters import BadParameter
 from asgi_recorder._runtime.process import process
 
 HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}

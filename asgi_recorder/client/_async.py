@@ -7,7 +7,7 @@ from typing import Any, Self, Unpack
 import anyio
 import httpx2
 
-from asgi_recorder._records.record import Record
+from asgi_recorder._record.record import Record
 from asgi_recorder.client._errors import ClientError
 from asgi_recorder.client._follower import Follower, Notice, OnGap, log_gap
 from asgi_recorder.client._service import PROBE, Filters, Parameters, Service, checked_id, parameters, segment

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from asgi_recorder._build.errors import error_message
 from asgi_recorder._exports.printable import one_line
-from asgi_recorder._records.errors import error_message
 
 MAX_ERROR_BYTES = 64 * 1024
 """Read of a refusal's body."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import httpx2
 
 from asgi_recorder._common import jsonlib, sse
-from asgi_recorder._records.record import Record
+from asgi_recorder._record.record import Record
 from asgi_recorder._runtime.log import logger
 from asgi_recorder.client._errors import ClientError
 from asgi_recorder.client._service import Parameters, Service

@@ -9,12 +9,12 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import httpx2
 
+from asgi_recorder._build.importers import NotARecord, read_record, unwrap
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.addresses import is_loopback
 from asgi_recorder._exports.resend import DEFAULT_ORIGIN, is_base_url
-from asgi_recorder._records.filters import Filter, as_parameters
-from asgi_recorder._records.importers import NotARecord, read_record, unwrap
-from asgi_recorder._records.record import Record
+from asgi_recorder._record.filters import Filter, as_parameters
+from asgi_recorder._record.record import Record
 from asgi_recorder._runtime.token_file import read_token
 from asgi_recorder._serving.failures import cause
 from asgi_recorder.client._errors import ClientError, explanation

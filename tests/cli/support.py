@@ -14,8 +14,8 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from asgi_recorder._records.importers import read_record
-from asgi_recorder._records.record import Stored
+from asgi_recorder._build.importers import read_record
+from asgi_recorder._record.record import Stored
 from asgi_recorder._store.sqlite.writing import load
 from tests.support.asgi import CHAT, chat_reply, question
 from tests.support.parts import ROOT

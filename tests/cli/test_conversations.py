@@ -13,7 +13,7 @@ import pytest
 from asgi_recorder import Record
 from asgi_recorder._cli import files, json_stream, spool
 from asgi_recorder._exports import FORMATS
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from tests.cli.support import COMMAND, SAMPLE, terminal, write_records
 from tests.support.asgi import recorded
 from tests.support.runs import agent_run, as_records, interleaved, play, provider

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
+from asgi_recorder._build.importers import read_record
 from asgi_recorder._cli import files, json_stream
 from asgi_recorder._exports import FORMATS
-from asgi_recorder._records.importers import read_record
 from tests.cli.support import COMMAND, SAMPLE
 
 TEXT = SAMPLE.read_text("utf-8")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from asgi_recorder import Record
 from asgi_recorder._conversations.linked import LinkedRecords
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 
 START = 1_790_000_000.0
 

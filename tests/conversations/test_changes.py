@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from tests.conversations.support import APIS, Traffic, Writer, assistant, result, user
 
 WRITE = Writer()

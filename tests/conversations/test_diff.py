@@ -6,10 +6,10 @@ import random
 
 import pytest
 
+from asgi_recorder._apis.turns import to_plain
 from asgi_recorder._conversations.text_diff import changed_lines, differences
-from asgi_recorder._dialects.turns import to_plain
-from asgi_recorder._records.record import Stored
-from asgi_recorder._records.turns import turns_of
+from asgi_recorder._record.record import Stored
+from asgi_recorder._record.turns import turns_of
 from tests.conversations.support import APIS, Traffic, assistant, user
 from tests.conversations.test_changes import AFTER, BEFORE, SAID, two_turns
 

@@ -12,7 +12,7 @@ from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations import scanner
 from asgi_recorder._conversations.layout import Group
 from asgi_recorder._conversations.table import Entry
-from asgi_recorder._records.record import Stored, preview_of
+from asgi_recorder._record.record import Stored, preview_of
 from tests.conversations.support import APIS, REPLIES, Traffic, Writer, assistant, request_in, result, user
 from tests.support.asgi import CHAT, FEED, call, chat_reply, get, listed, memory, recorded
 from tests.support.runs import agent_run, play, provider

@@ -6,9 +6,9 @@ import random
 
 import pytest
 
+from asgi_recorder._apis import dialect_named
 from asgi_recorder._conversations.index import Index
 from asgi_recorder._conversations.scanner import Scanner
-from asgi_recorder._dialects import dialect_named
 from tests.conversations.support import APIS, Call, Traffic, Writer, assistant, request_in, result, user
 from tests.support.asgi import call as asgi_call
 from tests.support.asgi import chat_reply, get, host, recorded

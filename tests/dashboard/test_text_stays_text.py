@@ -5,8 +5,8 @@ import json
 from playwright.async_api import expect
 
 from asgi_recorder import Record
-from asgi_recorder._dialects.turns import to_plain
-from asgi_recorder._records.turns import turns_of
+from asgi_recorder._apis.turns import to_plain
+from asgi_recorder._record.turns import turns_of
 from tests.dashboard.driver import in_browser, rows, show, visit, watch_requests
 from tests.dashboard.test_conversation import CONVERSATIONS
 from tests.support.asgi import FEED, chunk, get, recorded

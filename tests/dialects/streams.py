@@ -3,9 +3,9 @@
 import json
 import random
 
-from asgi_recorder._dialects import dialect_for_path, dialect_named, new_folder
-from asgi_recorder._folding.sse import SseFolder
-from asgi_recorder._records.body_reader import BodyReader
+from asgi_recorder._apis import dialect_for_path, dialect_named, new_folder
+from asgi_recorder._apis.folding.sse import SseFolder
+from asgi_recorder._build.body_reader import BodyReader
 
 LIMIT = 2 * 2**20
 DONE = b"data: [DONE]\n\n"

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from asgi_recorder._dialects import dialect_named, facts
-from asgi_recorder._dialects.base import Facts
+from asgi_recorder._apis import dialect_named, facts
+from asgi_recorder._apis.base import Facts
 from tests.dialects.streams import DONE, call, chunk, deltas, fold, message, sse, text
 
 USAGE = {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5}

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from asgi_recorder._dialects import dialect_named, facts
-from asgi_recorder._records.record import preview_of
+from asgi_recorder._apis import dialect_named, facts
+from asgi_recorder._record.record import preview_of
 
 
 def counts(input, output, **more):

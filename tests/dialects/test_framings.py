@@ -8,7 +8,7 @@ import tracemalloc
 
 import pytest
 
-from asgi_recorder._dialects.turns import Error
+from asgi_recorder._apis.turns import Error
 from tests.dialects.generated import with_wrong_bytes, with_wrong_value
 from tests.dialects.streams import body_after, cut_at_random, reader_for
 from tests.support.apis import AWS, STREAMS, aws_frame, aws_prelude, compact, record_of, replied, said

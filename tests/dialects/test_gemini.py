@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from asgi_recorder._dialects.turns import ToolCall, ToolResult, to_plain
-from asgi_recorder._records.turns import turns_of
+from asgi_recorder._apis.turns import ToolCall, ToolResult, to_plain
+from asgi_recorder._record.turns import turns_of
 from tests.dialects.streams import body_after
 from tests.support.apis import ASK_GEMINI, GEMINI, gemini_array, gemini_event, gemini_sse, record_of, replied, said
 

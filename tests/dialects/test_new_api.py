@@ -6,13 +6,13 @@ import json
 import pytest
 
 from asgi_recorder import Record
-from asgi_recorder._dialects import DIALECTS, register
-from asgi_recorder._dialects.base import Dialect
-from asgi_recorder._dialects.paths import Path
-from asgi_recorder._dialects.turns import Text, Turn
-from asgi_recorder._folding import values
-from asgi_recorder._folding.fold import Fold
-from asgi_recorder._folding.stream import StreamFolder
+from asgi_recorder._apis import DIALECTS, register
+from asgi_recorder._apis.base import Dialect
+from asgi_recorder._apis.folding import values
+from asgi_recorder._apis.folding.fold import Fold
+from asgi_recorder._apis.folding.stream import StreamFolder
+from asgi_recorder._apis.paths import Path
+from asgi_recorder._apis.turns import Text, Turn
 from tests.support.asgi import call, get, host, listed, recorded, subscribe
 
 

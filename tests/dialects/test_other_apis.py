@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from asgi_recorder._dialects.turns import Reasoning, ToolCall
-from asgi_recorder._folding.stream import UNKNOWN_KEY
-from asgi_recorder._records.record import preview_of
-from asgi_recorder._records.turns import turns_of
+from asgi_recorder._apis.folding.stream import UNKNOWN_KEY
+from asgi_recorder._apis.turns import Reasoning, ToolCall
+from asgi_recorder._record.record import preview_of
+from asgi_recorder._record.turns import turns_of
 from tests.dialects.streams import body_after, cut_at_random
 from tests.support.apis import record_of, replied, said
 from tests.support.parts import ROOT, shared

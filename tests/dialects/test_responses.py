@@ -5,7 +5,7 @@ import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
-from asgi_recorder._folding.stream import UNKNOWN_KEY
+from asgi_recorder._apis.folding.stream import UNKNOWN_KEY
 from tests.dialects.streams import deltas, feed, fold, sse
 
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from asgi_recorder._dialects import OTHER, dialect_for_path, dialect_named, facts
-from asgi_recorder._folding.stream import UNKNOWN_KEY
+from asgi_recorder._apis import OTHER, dialect_for_path, dialect_named, facts
+from asgi_recorder._apis.folding.stream import UNKNOWN_KEY
 from tests.dialects.streams import feed, fold
 from tests.support.parts import ROOT, shared
 

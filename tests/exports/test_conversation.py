@@ -10,9 +10,9 @@ from markdown_it import MarkdownIt
 from playwright.async_api import async_playwright
 
 from asgi_recorder import Record
-from asgi_recorder._dialects.turns import to_plain
+from asgi_recorder._apis.turns import to_plain
 from asgi_recorder._exports.json_turns import turn_from_json
-from asgi_recorder._records.turns import turns_of
+from asgi_recorder._record.turns import turns_of
 from tests.dashboard.driver import launch
 from tests.exports.test_formats import AWKWARD, has_controls
 from tests.support.asgi import CHAT, call, get, listed, recorded

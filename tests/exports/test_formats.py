@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 
 from asgi_recorder import Record
 from asgi_recorder._exports import FORMATS
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from tests.support.asgi import call, chat_stream, get, host, listed, question, read_request, recorded, text_of
 from tests.support.parts import program
 from tests.support.servers import serve

@@ -4,9 +4,9 @@ import random
 import pytest
 
 from asgi_recorder import Record
+from asgi_recorder._build.errors import error_message
 from asgi_recorder._exports.figures import overview
 from asgi_recorder._exports.transcript import transcript
-from asgi_recorder._records.errors import error_message
 from tests.support.asgi import call, host, recorded
 from tests.support.parts import shared
 

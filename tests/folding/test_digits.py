@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from asgi_recorder._apis.turns import ToolCall
 from asgi_recorder._common import jsonlib
-from asgi_recorder._dialects.turns import ToolCall
 from tests.support.apis import STREAMS, aws_frame, compact, gemini_event, ollama_event, record_of, replied
 
 ARGUMENTS = b'{"iccid":89014103211118510720,"amount":19.90,"tiny":1E-7,"long":0.12345678901234567890,"zero":-0}'

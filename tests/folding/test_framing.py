@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from asgi_recorder._dialects import dialect_for_path
-from asgi_recorder._folding.stream import UNKNOWN_KEY
+from asgi_recorder._apis import dialect_for_path
+from asgi_recorder._apis.folding.stream import UNKNOWN_KEY
 from tests.dialects.streams import DONE, LIMIT, fold, frame, message, sse, sse_folder, text
 
 WORDS = ["你", "😀", "\u2028", "a", "b", "c"]

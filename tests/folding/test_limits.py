@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from asgi_recorder._dialects import dialect_named, facts
+from asgi_recorder._apis import dialect_named, facts
 from tests.dialects.streams import DONE, LIMIT, call, chunk, feed, fold, frame, sse, sse_folder, text
 from tests.dialects.test_messages import START, delta, start
 from tests.dialects.test_responses import CREATED, event, message, said

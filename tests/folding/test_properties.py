@@ -10,10 +10,10 @@ from httpx2 import Client, MockTransport, Response
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
+from asgi_recorder._apis import dialect_named, facts
+from asgi_recorder._apis.folding.sse import _split_frames
 from asgi_recorder._common.jsonlib import dumps
-from asgi_recorder._dialects import dialect_named, facts
-from asgi_recorder._folding.sse import _split_frames
-from asgi_recorder._records.record import preview_of
+from asgi_recorder._record.record import preview_of
 from tests.dialects.generated import MAKERS, chat, framed, messages, with_wrong_bytes, with_wrong_value
 from tests.dialects.streams import LIMIT, cut_at_random, feed, outcome, sse, sse_folder
 

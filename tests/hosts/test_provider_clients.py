@@ -12,7 +12,7 @@ from botocore.config import Config
 from botocore.exceptions import ClientError, EventStreamError
 from google import genai
 
-from asgi_recorder._dialects.turns import ToolCall
+from asgi_recorder._apis.turns import ToolCall
 from asgi_recorder.client import Client
 from tests.serving.support import proxy_to
 from tests.support import apis

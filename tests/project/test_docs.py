@@ -10,7 +10,7 @@ import pytest
 import gguf_engine
 from asgi_recorder import Record, Recorder
 from asgi_recorder._cli.main import commands
-from asgi_recorder._records.filters import NAMES as FILTERS
+from asgi_recorder._record.filters import NAMES as FILTERS
 from asgi_recorder._settings import Settings
 from gguf_engine._cli import cli as engine_commands
 from tests.project.test_surface import PUBLIC

@@ -6,7 +6,7 @@ import importlib.util
 import re
 import sys
 
-from asgi_recorder._dialects import DIALECTS
+from asgi_recorder._apis import DIALECTS
 from tests.support.parts import ROOT
 
 # A module may import from its own part, and from those before it.
@@ -14,18 +14,17 @@ LAYERS = [
     "_common",
     "_runtime",
     "_wire",
-    "_folding",
-    "_dialects",
-    "_records",
+    "_apis",
+    "_record",
+    "_cost",
+    "_build",
     "_settings",
     "_conversations",
-    "_live",
     "_store",
     "_exports",
     "_outputs",
-    "_pipeline",
     "_capture",
-    "_query",
+    "_reader",
     "_web",
     "_recorder",
     "_middleware",
@@ -42,7 +41,7 @@ NEED_EXTRAS = [
     "_common.http_reply",
     "_common.server",
     "_store.redis_stream",
-    "_records.list_prices",
+    "_cost.list_prices",
     "_outputs.otel",
     "_outputs.prometheus",
     "_serving",
@@ -124,7 +123,7 @@ def test_the_engine_uses_only_the_recorders_public_names_and_the_common_layer():
 
 def test_nothing_outside_the_dialects_names_an_api():
     named = re.compile("|".join(f'"{name}"' for name in DIALECTS))
-    outside = [module for module in FILES if package_of(module) == "asgi_recorder" and part_of(module) != "_dialects"]
+    outside = [module for module in FILES if package_of(module) == "asgi_recorder" and part_of(module) != "_apis"]
     naming = {(module, name) for module in outside for name in named.findall(FILES[module].read_text())}
     assert naming == {
         ("asgi_recorder._cli.run.remarks", '"ollama"'),  # the name of a program

@@ -11,9 +11,9 @@ import pydantic
 import pytest
 
 from asgi_recorder import Recorder
-from asgi_recorder._dialects import billed
-from asgi_recorder._dialects.sales import regional_factor, sale_of
-from asgi_recorder._records.stats import Stats
+from asgi_recorder._apis import billed
+from asgi_recorder._apis.sales import regional_factor, sale_of
+from asgi_recorder._record.stats import Stats
 from asgi_recorder.transport import AsyncRecordingTransport
 from tests.support.apis import AWS, aws_chunks, claude_events, compact, gemini_events, gemini_sse
 from tests.support.parts import shared

@@ -6,8 +6,8 @@ import genai_prices
 import pytest
 
 from asgi_recorder import Recorder
-from asgi_recorder._records.importers import read_record
-from asgi_recorder._records.list_prices import ListPrices
+from asgi_recorder._build.importers import read_record
+from asgi_recorder._cost.list_prices import ListPrices
 from tests.support.apis import BEDROCK, CLAUDE, GEMINI, record_of
 from tests.support.asgi import CHAT, question
 

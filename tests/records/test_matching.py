@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from asgi_recorder._records.matching import Parts, find_shared, samples_of
+from asgi_recorder._record.matching import Parts, find_shared, samples_of
 
 
 class Earlier(NamedTuple):

@@ -7,8 +7,8 @@ import json
 import pytest
 
 from asgi_recorder import annotate
-from asgi_recorder._records.importers import read_record
-from asgi_recorder._records.turns import turns_of
+from asgi_recorder._build.importers import read_record
+from asgi_recorder._record.turns import turns_of
 from tests.dialects.test_traffic import NAMES
 from tests.support import apis
 from tests.support.asgi import CHAT, DONE, call, chunk, frame, get, host, read_request, recorded

@@ -4,9 +4,9 @@ from itertools import pairwise
 
 import pytest
 
-from asgi_recorder._records import search
-from asgi_recorder._records.pieces import Piece, SharedBody
-from asgi_recorder._records.search import CachingPhrase, Phrase
+from asgi_recorder._record import search
+from asgi_recorder._record.pieces import Piece, SharedBody
+from asgi_recorder._record.search import CachingPhrase, Phrase
 
 WORDS = [
     "Straße",

@@ -3,8 +3,8 @@
 import pytest
 
 from asgi_recorder import Record
-from asgi_recorder._records.importers import read_record, upgraded
-from asgi_recorder._records.record import Stored
+from asgi_recorder._build.importers import read_record, upgraded
+from asgi_recorder._record.record import Stored
 from tests.support.apis import BEDROCK, GEMINI, STREAMS, record_of
 from tests.support.asgi import CHAT, question
 

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from asgi_recorder import Record
-from asgi_recorder._live.hub import Hub
-from asgi_recorder._records.filters import Filter
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.filters import Filter
+from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
+from asgi_recorder._store.hub import Hub
 from asgi_recorder._store.memory import MemoryStore
 from asgi_recorder._store.redis import RedisStore
 from asgi_recorder._store.sqlite.store import SqliteStore

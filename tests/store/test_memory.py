@@ -6,7 +6,7 @@ from http import HTTPMethod
 import pytest
 
 from asgi_recorder import RecorderMiddleware
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from tests.support.asgi import CHAT, call, chat_reply, chat_stream, host, listed, memory, question, recorded, text_of
 from tests.support.servers import eventually
 

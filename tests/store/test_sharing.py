@@ -6,8 +6,8 @@ from zlib import crc32
 
 import pytest
 
-from asgi_recorder._records import search
-from asgi_recorder._records.pieces import SharedBody
+from asgi_recorder._record import search
+from asgi_recorder._record.pieces import SharedBody
 from asgi_recorder._store import memory as memory_store
 from tests.store.histories import SHAPES, Shape, in_turn, provider, run, send
 from tests.support import runs

@@ -7,8 +7,8 @@ import struct
 import zlib
 from typing import NamedTuple
 
-from asgi_recorder._dialects.turns import Text
-from asgi_recorder._records.turns import turns_of
+from asgi_recorder._apis.turns import Text
+from asgi_recorder._record.turns import turns_of
 from tests.support.asgi import call, host, recorded
 
 AWS = "application/vnd.amazon.eventstream"

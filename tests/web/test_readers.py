@@ -7,7 +7,7 @@ import tracemalloc
 
 import pytest
 
-from asgi_recorder._live import hub
+from asgi_recorder._store import hub
 from asgi_recorder._web import readers
 from tests.support.asgi import DONE, call, chunk, get, host, listed, question, recorded, subscribe
 from tests.support.servers import eventually

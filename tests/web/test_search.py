@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from asgi_recorder._records import search
-from asgi_recorder._records.search import Phrase
+from asgi_recorder._record import search
+from asgi_recorder._record.search import Phrase
 from tests.support.asgi import call, question, recorded
 
 

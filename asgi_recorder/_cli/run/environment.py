@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from asgi_recorder._apis.providers import BASE_URL_VARIABLE
 from asgi_recorder._cli.run import handover
-from asgi_recorder._dialects.providers import BASE_URL_VARIABLE
 from asgi_recorder._proxy import trust
 from asgi_recorder._proxy.requests import Origin
 from asgi_recorder._proxy.user_proxies import covers, entries_of

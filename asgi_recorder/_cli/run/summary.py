@@ -14,10 +14,10 @@ from asgi_recorder._cli.serving import is_worth_logging
 from asgi_recorder._conversations.cache import is_missed
 from asgi_recorder._exports import figures
 from asgi_recorder._exports.figures import counted
+from asgi_recorder._record.filters import Filter
+from asgi_recorder._record.record import Record
+from asgi_recorder._record.stats import Sums, counts_of
 from asgi_recorder._recorder import Recorder
-from asgi_recorder._records.filters import Filter
-from asgi_recorder._records.record import Record
-from asgi_recorder._records.stats import Sums, counts_of
 from asgi_recorder._settings import Settings
 
 _MAX_LOG_LINES = 20

@@ -11,20 +11,20 @@ from pathlib import Path
 
 import psutil
 
+from asgi_recorder._apis import OTHER, known_paths
 from asgi_recorder._capture.cause import CaptureSink
 from asgi_recorder._capture.selection import selector
 from asgi_recorder._cli.run import environment, handover
 from asgi_recorder._cli.run.processes import Processes
 from asgi_recorder._cli.run.reports import Reports
 from asgi_recorder._cli.serving import take_port
-from asgi_recorder._dialects import OTHER, known_paths
 from asgi_recorder._proxy.forward import ForwardProxy
 from asgi_recorder._proxy.hosts import Hosts
 from asgi_recorder._proxy.serving import FeedServer, Listener, until
 from asgi_recorder._proxy.trust import Trust
 from asgi_recorder._proxy.user_proxies import UserProxies
+from asgi_recorder._record.record import Stored
 from asgi_recorder._recorder import Recorder
-from asgi_recorder._records.record import Stored
 from asgi_recorder._settings import Rule
 
 _LAST_BYTES_SECONDS, _LAST_BYTES_BESIDE_SURVIVORS_SECONDS = 5.0, 0.3

@@ -15,8 +15,8 @@ from typing import TypeVar
 from asgi_recorder._conversations.index import Step
 from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._conversations.views import Json, Totals
-from asgi_recorder._records.filters import Filter, Place
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.filters import Filter, Place
+from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import Pace, result_of
 from asgi_recorder._runtime.process import renew_after_fork

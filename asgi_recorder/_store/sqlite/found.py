@@ -7,7 +7,7 @@ from typing import NamedTuple
 import orjson
 
 from asgi_recorder._conversations.views import Json
-from asgi_recorder._records.filters import Place
+from asgi_recorder._record.filters import Place
 from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
 from asgi_recorder._store.sqlite.scan import FIRST
 from asgi_recorder._store.sqlite.writing import insert_rows

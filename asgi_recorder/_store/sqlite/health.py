@@ -3,8 +3,8 @@
 import math
 from time import monotonic
 
-from asgi_recorder._live.hub import Hub
 from asgi_recorder._runtime.log import Faults, logger
+from asgi_recorder._store.hub import Hub
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.problems import Unavailable
 

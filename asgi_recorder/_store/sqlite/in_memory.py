@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Collection
 from time import monotonic
 
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from asgi_recorder._settings import Settings
 
 _MAX_CACHE_BYTES = 4 * 2**20

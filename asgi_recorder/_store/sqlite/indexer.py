@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from asgi_recorder._conversations.digest import Digest, digest_of
 from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._conversations.table import keys_of, keys_sought_by
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.link_keys import (

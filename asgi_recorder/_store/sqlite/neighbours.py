@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from asgi_recorder._conversations.digest import Digest
 from asgi_recorder._conversations.index import Index, Step
 from asgi_recorder._conversations.table import CROWD, keys_of, likely_keys_of
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from asgi_recorder._store.sqlite.indexer import REACH_RECORDS, SMALL_FILE_RECORDS, Indexer
 from asgi_recorder._store.sqlite.link_keys import held_key, shared_contexts, sought_key
 from asgi_recorder._store.sqlite.reading import find_places

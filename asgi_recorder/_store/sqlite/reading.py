@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.problems import Cause, Unavailable
 from asgi_recorder._store.sqlite.schema import PAGE_BYTES

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from asgi_recorder._records.filters import Filter, Place
+from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._store.base import Row
 from asgi_recorder._store.sqlite.reading import IN_LIST, State, as_list
 from asgi_recorder._store.sqlite.search import Search

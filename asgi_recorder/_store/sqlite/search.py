@@ -8,8 +8,8 @@ from sqlite3 import Connection
 
 import orjson
 
-from asgi_recorder._records.pieces import Piece, SharedBody
-from asgi_recorder._records.search import CachingPhrase, Phrase
+from asgi_recorder._record.pieces import Piece, SharedBody
+from asgi_recorder._record.search import CachingPhrase, Phrase
 from asgi_recorder._store.sqlite import word_order
 from asgi_recorder._store.sqlite.file import transaction
 from asgi_recorder._store.sqlite.pieces import LEAST_CUT_BODY

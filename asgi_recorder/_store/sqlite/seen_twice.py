@@ -5,8 +5,8 @@ from sqlite3 import Connection
 
 import orjson
 
-from asgi_recorder._records.record import Stored
-from asgi_recorder._records.seen_elsewhere import MAX_RECENT, RecentCalls
+from asgi_recorder._cost.seen_elsewhere import MAX_RECENT, RecentCalls
+from asgi_recorder._record.record import Stored
 
 _SENT_MARKS = ('"proxy_to":', '"direction":"outbound"')
 _IS_SENT = " OR ".join(f"instr(fields, '{mark}')" for mark in _SENT_MARKS)

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from operator import attrgetter
 from typing import NamedTuple
 
-from asgi_recorder._records.filters import Place
+from asgi_recorder._record.filters import Place
 from asgi_recorder._store.base import Row, Selection
 from asgi_recorder._store.sqlite.scan import FIRST, WINDOW_RECORDS
 

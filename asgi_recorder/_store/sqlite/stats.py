@@ -12,8 +12,8 @@ from typing import IO, Any
 
 import orjson
 
-from asgi_recorder._records.filters import Place
-from asgi_recorder._records.stats import MEASURES, SUMMED_TOKENS, Totals, is_uncounted, percentiles
+from asgi_recorder._record.filters import Place
+from asgi_recorder._record.stats import MEASURES, SUMMED_TOKENS, Totals, is_uncounted, percentiles
 from asgi_recorder._store.sqlite.scan import Scan
 from asgi_recorder._store.sqlite.writing import FIELD_COLUMNS, field_columns
 

@@ -17,16 +17,16 @@ from operator import attrgetter
 from sqlite3 import Connection
 from typing import Any, TypeVar
 
-from asgi_recorder._live.hub import Hub
-from asgi_recorder._records.captured import Captured, Packed
-from asgi_recorder._records.filters import Filter, Place
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.captured import Captured, Packed
+from asgi_recorder._record.filters import Filter, Place
+from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import Pace, result_of
 from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.base import CannotDelete, Cursor, Held, Key, RecordStore, Row, Selection, row_of_fields
+from asgi_recorder._store.hub import Hub
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.health import NAME, Health
 from asgi_recorder._store.sqlite.in_memory import Cache, Unwritten

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Collection
 from sqlite3 import Connection
 
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.backlogs import linger
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.queues import WriteQueue

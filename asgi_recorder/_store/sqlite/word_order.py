@@ -3,7 +3,7 @@
 import re
 import string
 
-from asgi_recorder._records.search import Phrase
+from asgi_recorder._record.search import Phrase
 
 _MAX_WORDS = 5
 """Each more multiplies the ways in which a text can nearly match."""

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import orjson
 
 from asgi_recorder._common import jsonlib
-from asgi_recorder._records.record import Stored, cause_id
-from asgi_recorder._records.stats import as_cost, counts_of, is_unpriced
+from asgi_recorder._record.record import Stored, cause_id
+from asgi_recorder._record.stats import as_cost, counts_of, is_unpriced
 from asgi_recorder._store.sqlite import pieces
 from asgi_recorder._store.sqlite.file import DatabaseFile, transaction
 from asgi_recorder._store.sqlite.problems import Cause, Unavailable

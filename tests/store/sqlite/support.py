@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from asgi_recorder import Record, Recorder, RecorderMiddleware
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.reading import all_records

@@ -11,7 +11,7 @@ import pytest
 import trio
 
 from asgi_recorder import Recorder
-from asgi_recorder._records.search import Phrase
+from asgi_recorder._record.search import Phrase
 from asgi_recorder._store.sqlite import selection, stats, store, word_order
 from asgi_recorder._store.sqlite.writing import load
 from tests.store.sqlite.support import (

@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from asgi_recorder import Recorder
-from asgi_recorder._records.record import Stored
+from asgi_recorder._record.record import Stored
 from asgi_recorder._store.sqlite import pieces, upkeep
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.writing import Limits, Writer, batches, load

@@ -1,0 +1,185 @@
+"""What the recorder needs to know of one API."""
+
+from typing import Any, ClassVar, NamedTuple
+
+from asgi_recorder._apis import defaults
+from asgi_recorder._apis.content import Content, as_list, first, member
+from asgi_recorder._apis.folding.deltas import as_label
+from asgi_recorder._apis.folding.fold import Fold
+from asgi_recorder._apis.folding.sse import SseFolder
+from asgi_recorder._apis.folding.stream import StreamFolder
+from asgi_recorder._apis.paths import Path, model_in
+from asgi_recorder._apis.session import Session
+from asgi_recorder._apis.tokens import Tokens, Usage, tokens_besides_reasoning
+from asgi_recorder._apis.turns import Part, ToolDefinition, Turn, as_text, json_text
+from asgi_recorder._common.jsonlib import fix_surrogates
+
+Json = dict[str, Any]
+
+
+class Facts(NamedTuple):
+    model: str | None = None
+    usage: Usage | None = None
+    tokens: Tokens | None = None
+    finish_reason: str | None = None
+
+
+class Dialect:
+    """One API. A subclass says where its API differs from these defaults, which also serve for `other` traffic.
+
+    Its methods are given JSON objects as they were sent, in which any member may have any type.
+    """
+
+    name: ClassVar[str] = "other"
+    """A record's `api`."""
+    paths: ClassVar[tuple[Path, ...]] = ()
+    """These are recorded by default."""
+    headers: ClassVar[tuple[str, ...]] = ()
+    query: ClassVar[tuple[str, ...]] = ("api-version", "beta")
+    """The request headers and query parameters that a replay needs. Never list one that may hold a credential."""
+    key_header: ClassVar[tuple[str, str]] = ("authorization", "Bearer ")
+    """The header that carries an API key, and what stands before the key."""
+    operation: ClassVar[str] = "other"
+    provider: ClassVar[str] = "openai"
+    """Its names in OpenTelemetry's conventions."""
+    framings: ClassVar[tuple[type[StreamFolder], ...]] = (SseFolder,)
+    folds: ClassVar[tuple[type[Fold], ...]] = ()
+    session: ClassVar[type[Session] | None] = None
+    """What finds its calls in a WebSocket."""
+    input_keys: ClassVar[tuple[str, ...]] = ()
+    """The members of a request that `request_turns` reads. The others are its settings."""
+    tool_keys: ClassVar[tuple[str, ...]] = ("tools", "functions")
+    system_keys: ClassVar[tuple[str, ...]] = ("system",)
+    """Those of `input_keys` that hold the system prompt, where that is not one of the messages."""
+    envelope_key: ClassVar[str] = ""
+    """The member in which some clients wrap the whole request. `opened` takes it out."""
+    output_keys: ClassVar[tuple[str, ...]] = ()
+    """The members of a reply that hold what was generated."""
+    credential_fields: ClassVar[tuple[str, ...]] = ()
+    """Where its bodies hold credentials, as keys joined by dots. A list on the way stands for each of its items."""
+
+    is_cache_apart: ClassVar[bool] = False
+    """Whether its count of input tokens leaves out those that were read from the cache or written to it."""
+    can_be_fetched: ClassVar[bool] = False
+    """Whether a GET gives a reply again, with its usage."""
+    has_closing_event: ClassVar[bool] = True
+    """Without one, a stream is whole at its finish reason, and a client may leave there."""
+
+    # A record's fields.
+
+    def has_shape(self, path: str, request: Json, reply: Any) -> bool:
+        """Whether an exchange on one of its mixed or common paths is of this API. See `dialect_for_exchange`."""
+        return type(reply) is dict and self.claims_reply(reply)
+
+    def operation_of(self, url: str) -> str:
+        return self.operation
+
+    def run_id(self, request: Json) -> str:
+        """An id of the run that the client sends in the body."""
+        return ""
+
+    def session_id(self, request: Json) -> Any:
+        """The same, where the name may as well be that of a login's credential."""
+        return request.get("session_id") or request.get("litellm_session_id")
+
+    def requested_model(self, path: str, request: Json) -> str:
+        return as_label(request.get("model")) or model_in(path)
+
+    def preview(self, request: Json) -> str:
+        """The beginning of the last thing that the user asked, on one line."""
+        return defaults.preview(request)
+
+    def served_model(self, reply: Json) -> str:
+        return fix_surrogates(as_label(reply.get("model")) or as_label(reply.get("modelVersion")))
+
+    def usage(self, reply: Json) -> Usage | None:
+        """A count that the server did not report is never made up."""
+        return defaults.usage(reply)
+
+    def tokens(self, reply: Json, usage: Usage) -> Tokens | None:
+        return defaults.tokens(reply, usage)
+
+    def is_background(self, reply: Json) -> bool | None:
+        """Whether a reply that can be fetched was made after its call had returned. `None` if it does not say."""
+        return None
+
+    def reply_id(self, reply: Json) -> str:
+        return as_label(reply.get("id"))
+
+    def previous_reply_id(self, request: Json) -> str:
+        """The `reply_id` of the exchange that a request continues, where the server keeps the history."""
+        return ""
+
+    def finish_reasons(self, reply: Json) -> list[str]:
+        """One for each choice that has ended."""
+        keys = ("stop_reason", "finish_reason", "done_reason", "stop_type")
+        return [reason for key in keys if (reason := as_label(reply.get(key)))][:1]
+
+    def reported_error(self, reply: Json) -> Any:
+        """What a reply says has gone wrong, whatever its status. Something false if nothing has."""
+        return reply.get("error") or ("error" in (reply.get("type"), reply.get("object")) and reply)
+
+    def is_finished(self, reply: Json) -> bool:
+        """Whether a folded reply is whole, though its stream had no closing event."""
+        return bool(self.finish_reasons(reply))
+
+    def timed_tokens(self, reply: Json, usage: Usage) -> int | None:
+        """How many tokens a stream generated from its first on, for one choice and with no pause for a tool.
+
+        `None` where that cannot be told.
+        """
+        return tokens_besides_reasoning(usage)
+
+    def reported_speed(self, reply: Json) -> Any:
+        """Tokens a second, where the server measures them, as llama.cpp does in every API."""
+        timings = reply.get("timings")
+        return None if member(timings, "predicted_n") in (0, 1) else member(timings, "predicted_per_second")
+
+    # Turns.
+
+    def opened(self, request: Json) -> Json:
+        """The request that `input_keys`, `tool_keys` and the methods below are about."""
+        inner = request.get(self.envelope_key) if self.envelope_key else None
+        return inner if isinstance(inner, dict) else request
+
+    def request_turns(self, request: Json, content: Content) -> list[Turn]:
+        return []
+
+    def claims_reply(self, reply: Json) -> bool:
+        """Whether a reply has this API's shape."""
+        return False
+
+    def reply_turns(self, reply: Json, request: Json, content: Content) -> list[Turn]:
+        """Of a reply that it claims."""
+        return []
+
+    def read_block(self, kind: str, block: Json, content: Content) -> list[Part] | None:
+        """The parts of a content block with this `type`, or `None` if this API has no such block."""
+        return None
+
+    def tools(self, request: Json) -> list[Any]:
+        return [tool for key in self.tool_keys for tool in as_list(request.get(key))]
+
+    def tool_definition(self, tool: Any) -> ToolDefinition:
+        spec = next((inner for key in ("function", "custom") if isinstance(inner := member(tool, key), dict)), tool)
+        if not isinstance(spec, dict):
+            return ToolDefinition(as_text(spec), "", "", json_text(spec))
+        if spec is not tool:
+            spec = spec | {
+                key: value for key, value in tool.items() if key not in (*spec, "type", "function", "custom")
+            }
+        others = {key: value for key, value in spec.items() if key not in ("name", "description", "type")}
+        schema = as_text(first(spec, "parameters", "input_schema") or others or None)
+        return ToolDefinition(
+            as_text(first(spec, "name", "type")), as_text(spec.get("description")), schema, json_text(spec)
+        )
+
+    def settings(self, request: Json) -> Json:
+        """A request's settings, by their names under `gen_ai.request` in OpenTelemetry's conventions."""
+        same = ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
+        return {name: request.get(name) for name in same} | {
+            "max_tokens": first(request, "max_output_tokens", "max_completion_tokens", "max_tokens"),
+            "stop_sequences": request.get("stop") or request.get("stop_sequences"),
+            "choice.count": request.get("n"),
+            "reasoning.level": member(request.get("reasoning"), "effort") or request.get("reasoning_effort"),
+        }

@@ -1,0 +1,218 @@
+"""What chat and text completions share: chunks that each carry a list of choices.
+
+Most of a chunk repeats the one before. Merging the same values twice changes nothing, so the parts of a chunk and
+of a choice that are not deltas are compared with the last ones, in C, and are merged only when they differ.
+"""
+
+import re
+from abc import abstractmethod
+from typing import Any, ClassVar, Generic, TypeVar
+
+from asgi_recorder._apis.folding.budget import Budget
+from asgi_recorder._apis.folding.deltas import TEXT_KINDS, add_per_token, as_index
+from asgi_recorder._apis.folding.fold import Fold, Signals
+from asgi_recorder._apis.folding.values import Fields, Table, is_empty
+
+_FIRST_WINS = frozenset({"id", "created", "model"})
+_WITHOUT_CHOICES = ("usage", "timings", "x_groq", "citations", "search_results", "prompt_filter_results", "cost")
+_PER_TOKEN = ("token_ids", "output_ids")
+
+
+class Choice:
+    __slots__ = ("fields", "finish_reason", "index")
+    overhead = 700
+
+    def __init__(self, budget: Budget, index: int) -> None:
+        self.index = index
+        self.fields = Fields(budget)
+        self.finish_reason: str | None = None
+
+
+C = TypeVar("C", bound=Choice)
+
+
+class ChoicesFold(Fold, Generic[C]):
+    content_keys = ("choices",)
+    padding = re.compile(rb'(?:,"(?:obfuscation|p)":"\w*")?\}')
+    object_name: ClassVar[str]
+    choice_type: type[C]
+
+    def __init__(self, budget: Budget, signals: Signals) -> None:
+        super().__init__(budget, signals)
+        self.choices: Table[int, C] = Table(budget, 40, self.choice_type.overhead)
+        self._last_head: dict[str, Any] | None = None
+        self._last_choice: dict[str, Any] | None = None
+        self._identified = False
+        self._highest = -1
+        self._one_after_another = True
+
+    @abstractmethod
+    def add_delta(self, choice: C, chunk: dict[str, Any]) -> None:
+        """Takes the generated content out of one choice of a chunk."""
+
+    @abstractmethod
+    def content(self, choice: C) -> dict[str, Any]: ...
+
+    def apply(self, event: dict[str, Any]) -> bool:
+        chunks = event.get("choices")
+        if type(chunks) is not list:
+            if chunks is not None or not self._is_trailer(event):
+                return False
+            chunks = ()
+        for chunk in chunks:
+            if type(chunk) is not dict and chunk is not None:
+                return False
+        event["choices"] = None
+        event.pop("obfuscation", None)
+        if "p" in event and type(event["p"]) is str:
+            del event["p"]
+        if self._identified:
+            event["id"] = event["created"] = None
+        if event != self._last_head:
+            self._merge_head(event)
+        if len(chunks) == 1 and chunks[0]:
+            self._add_choice(chunks[0], 0)
+            return True
+        for position, chunk in enumerate(chunks):
+            if chunk:
+                self._last_choice = None
+                self._add_choice(chunk, position)
+        self.repeatable = self._last_choice = None
+        return True
+
+    def forget_events(self) -> None:
+        self._last_head = self._last_choice = None
+
+    def reply(self) -> dict[str, Any]:
+        reply = self.head.value()
+        reply["object"] = self.object_name
+        choices = [self._value(self.choices[index]) for index in sorted(self.choices)]
+        reply["choices"] = [_joined(choices) | {"index": 0}] if self._index_counts_pieces() else choices
+        return self.with_usage(reply)
+
+    def _is_trailer(self, event: dict[str, Any]) -> bool:
+        """Whether an event without choices still describes the reply."""
+        if "type" in event:
+            return event["type"] == "usage" and "usage" in event
+        if "id" in event and event["id"] == self.head.entries.get("id"):
+            return True
+        return "choices" in event or any(key in event for key in _WITHOUT_CHOICES)
+
+    def _merge_head(self, event: dict[str, Any]) -> None:
+        last, self._last_head = self._last_head or {}, event
+        head = self.head
+        for key, value in event.items():
+            if key == "choices" or (key in last and last[key] == value):
+                continue
+            if key in _FIRST_WINS:
+                if not head.entries.get(key):
+                    head.set(key, value, force=True)
+            elif key == "usage" and value:
+                self.add_usage(value)
+            else:
+                head.merge(key, value, force=key in ("timings", "object"))
+                if key == "x_groq" and type(value) is dict:
+                    self.add_usage(value.get("usage"))
+        if error := error_beside_choices(event):
+            self.signals.fail({"error": error})
+        self._identified = bool(head.entries.get("id") and head.entries.get("created"))
+
+    def _add_choice(self, chunk: dict[str, Any], position: int) -> None:
+        index = chunk.get("index")
+        choice = self.choices.get(index) if type(index) is int else None
+        if choice is None:
+            index = as_index(index)
+            choice = self._choice(position if index is None else index)
+        if choice.index < self._highest and not chunk.get("finish_reason"):
+            self._one_after_another = False
+        self.add_delta(choice, chunk)
+        if logprobs := chunk.pop("logprobs", None):
+            add_per_token(choice.fields, "logprobs", logprobs)
+            self.repeatable = None
+        bare = len(chunk) == 2 and "index" in chunk and chunk.get("finish_reason", "") is None
+        if not bare and chunk != self._last_choice:
+            self._merge_choice(choice, chunk)
+
+    def _choice(self, index: int) -> C:
+        choice = self.choices.get(index)
+        if choice is None:
+            if self._highest >= 0 and self.choices[self._highest].finish_reason:
+                self._one_after_another = False
+            choice = self.choices.open(index, lambda budget: self.choice_type(budget, index), force=not self.choices)
+            if index in self.choices:
+                self._highest = max(self._highest, index)
+        return choice
+
+    def _merge_choice(self, choice: C, chunk: dict[str, Any]) -> None:
+        self._last_choice = chunk
+        if error := error_of_choice(chunk):
+            self.signals.fail({"error": error})
+        for key, value in chunk.items():
+            if key == "finish_reason":
+                if value and type(value) is str and value != "null":
+                    choice.finish_reason = value[:64]
+            elif key in _PER_TOKEN and value:
+                add_per_token(choice.fields, key, value)
+                self.repeatable = self._last_choice = None
+            elif key == "usage":
+                self.add_usage(value)
+            elif key != "index":
+                choice.fields.merge(key, value)
+
+    def _value(self, choice: C) -> dict[str, Any]:
+        value = {"index": choice.index, **self.content(choice), "logprobs": None, "finish_reason": choice.finish_reason}
+        for key, extra in choice.fields.value().items():
+            if value.get(key) is None:
+                value[key] = extra
+        return value
+
+    def _index_counts_pieces(self) -> bool:
+        """Some servers put the number of the token or block in `index`. Their "choices" follow one another and share
+        one finish reason, where real ones have one each."""
+        if not self._one_after_another or (len(self.choices) == 1 and 0 in self.choices):
+            return False
+        finished = [choice.index for choice in self.choices.values() if choice.finish_reason]
+        return len(finished) == 1 and (self.signals.closed or (finished == [self._highest] and len(self.choices) > 3))
+
+
+def error_beside_choices(chunk: dict[str, Any]) -> Any:
+    """Groq's and MiniMax's, in a chunk or a whole reply."""
+    groq, minimax = chunk.get("x_groq"), chunk.get("base_resp")
+    return (type(groq) is dict and groq.get("error")) or (
+        type(minimax) is dict and minimax.get("status_code") and minimax
+    )
+
+
+def error_of_choice(choice: dict[str, Any]) -> Any:
+    has_failed = choice.get("finish_reason") == "error"
+    return choice.get("error") or (has_failed and {"message": 'A choice ended with finish_reason "error".'})
+
+
+def first_choice(event: dict[str, Any]) -> dict[str, Any] | None:
+    """A chunk's first choice; empty if its list is; `None` if the event is not a chunk."""
+    choices = event.get("choices")
+    if type(choices) is not list:
+        return None
+    if not choices:
+        return {}
+    return choices[0] if type(choices[0]) is dict else None
+
+
+def _joined(pieces: list[dict[str, Any]], depth: int = 2) -> dict[str, Any]:
+    columns: dict[str, list[Any]] = {}
+    for piece in pieces:
+        for key, value in piece.items():
+            columns.setdefault(key, []).append(value)
+    joined: dict[str, Any] = {}
+    for key, column in columns.items():
+        values = [value for value in column if not is_empty(value)] or column[:1]
+        kinds = set(map(type, values))
+        if kinds == {str} and key in TEXT_KINDS:
+            joined[key] = "".join(values)
+        elif kinds == {list}:
+            joined[key] = [item for value in values for item in value]
+        elif kinds == {dict} and depth:
+            joined[key] = _joined(values, depth - 1)
+        else:
+            joined[key] = values[-1]
+    return joined

@@ -1,0 +1,157 @@
+"""Reads an event stream line by line, also where the server does not follow the standard.
+
+A client's decoder follows the standard and waits for a blank line. A recorder must also read servers that leave it
+out, send bare JSON lines, or label a whole reply as a stream. So a line that is a whole JSON object counts at once,
+and only one that is not waits to be joined with the lines after it.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from asgi_recorder._apis.folding.fold import Fold
+from asgi_recorder._apis.folding.stream import KEEP_ALIVES, StreamFolder
+from asgi_recorder._common.jsonlib import loads_keeping_digits
+from asgi_recorder._wire.media import cut_media
+
+LONG_LINE = 1024
+"""Inline media is cut out of a line longer than this before it is parsed."""
+
+_BETWEEN_VALUES = re.compile(r"[\s,]*(?:data:\s*)?")
+DECODER = json.JSONDecoder(strict=False)
+
+
+class LineFolder(StreamFolder):
+    def __init__(self, folds: Sequence[type[Fold]], limit: int) -> None:
+        super().__init__(folds, limit)
+        self._name = b""
+        self._held = bytearray()
+        """The lines of a value that is not whole yet, as they came."""
+        self._skipping = False
+        self._kept = False
+        """Whether lines of this frame were kept as text."""
+
+    def _take_value(self, name: bytes, value: Any) -> bool:
+        """Folds in the JSON data of the event with this name. False if its shape is unknown."""
+        if type(value) is dict:
+            if name and "type" not in value and any(name.startswith(fold.type_prefixes) for fold in self._folds):
+                value["type"] = name.decode("utf-8", "replace")
+            return self.take(value, name == b"error") or _is_keep_alive(name)
+        if name == b"error":
+            self.signals.fail({"error": value[0] if type(value) is list and len(value) == 1 else value})
+            return True
+        if type(value) is not list or not value or any(type(event) is not dict for event in value):
+            return False
+        # Google wraps errors, and some gateways whole streams, in an array.
+        results = [self._take_value(name, event) for event in value]
+        return all(results)
+
+    def _take_text(self, name: bytes, data: bytes) -> bool:
+        """The same for data that is not a JSON object or array."""
+        if data.startswith(b"[DONE]") or data == b'"[DONE]"':
+            self.signals.closed = True
+        elif name == b"error":
+            self.signals.fail({"error": {"message": data.decode("utf-8", "replace")}})
+        else:
+            return _is_keep_alive(name) or _is_keep_alive(data)
+        return True
+
+    def _read_line(self, line: bytes) -> None:
+        if len(line) > LONG_LINE:
+            line = cut_media(line)
+        if line.startswith(b"data:"):
+            self._read_data(line[5:], line)
+        elif not line:
+            self._end_frame()
+        elif line.startswith(b"event:"):
+            self._flush()
+            self._name = line[6:106].strip()
+            self._kept = False
+        elif line.startswith(b"error:"):
+            self._flush()
+            self._name = b"error"
+            self._read_data(line[6:], line)
+        elif not line.startswith((b":", b"id:", b"retry:")):
+            self._read_data(line, line)
+
+    def _end_frame(self) -> None:
+        self._flush()
+        if self._kept:
+            self.keep(b"\n")
+        self._name = b""
+        self._skipping = self._kept = False
+
+    def _read_data(self, data: bytes, line: bytes) -> None:
+        data = data.strip()
+        if data[:1] not in (b"{", b"["):
+            if self._held or self._skipping:
+                self._hold(line)
+            elif data and not self._take_text(self._name, data):
+                self._keep_frame(line)
+            return
+        if data == b"[DONE]":
+            self._flush()
+            self._take_text(self._name, data)
+            return
+        # After a comma, colon or bracket, even a whole object is a member of the value that is held.
+        if self._held[-4:].rstrip().endswith((b",", b":", b"[")):
+            self._hold(line)
+            return
+        try:
+            value = loads_keeping_digits(data)
+        except ValueError:
+            self._hold(line)
+            return
+        self._flush()
+        self._skipping = False
+        if not self._take_value(self._name, value):
+            self._keep_frame(line)
+
+    def _hold(self, line: bytes) -> None:
+        if self._skipping or not self.fits(len(self._held) + len(line)):
+            self._held.clear()
+            self._skipping = True
+        else:
+            self._held += line
+            self._held.append(10)
+
+    def _flush(self) -> None:
+        if not self._held:
+            return
+        raw = bytes(self._held[:-1])
+        self._held.clear()
+        data = raw.removeprefix(b"data:").removeprefix(b"error:").replace(b"\ndata: ", b"\n").replace(b"\ndata:", b"\n")
+        try:
+            value = loads_keeping_digits(data)
+        except ValueError:
+            rest = self._read_run_together(data)
+            if rest and not self._take_text(self._name, rest):
+                self._keep_frame(raw if rest is data else rest)
+        else:
+            if not self._take_value(self._name, value):
+                self._keep_frame(raw)
+
+    def _read_run_together(self, data: bytes) -> bytes:
+        """Reads values that follow one another with no line end, and returns the rest."""
+        text = data.decode("utf-8", "replace")
+        done = 0
+        while between := _BETWEEN_VALUES.match(text, done):
+            try:
+                value, end = DECODER.raw_decode(text, between.end())
+            except (ValueError, RecursionError):
+                done = between.end() if done else 0
+                break
+            if not self._take_value(self._name, value):
+                break
+            done = end
+        return text[done:].strip().encode() if done else data
+
+    def _keep_frame(self, raw: bytes) -> None:
+        name = b"event: %b\n" % self._name if self._name and not self._kept else b""
+        self.keep(name + raw + b"\n")
+        self._kept = True
+
+
+def _is_keep_alive(word: bytes) -> bool:
+    return len(word) < 12 and word.decode("latin-1").lower() in KEEP_ALIVES

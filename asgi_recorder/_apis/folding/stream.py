@@ -1,0 +1,120 @@
+"""One stream's way from bytes to its reply: a framing finds the events, and a fold builds the reply from them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from asgi_recorder._apis.folding.budget import Budget
+from asgi_recorder._apis.folding.fold import Fold, Signals
+from asgi_recorder._apis.folding.values import Text
+from asgi_recorder._common.sse import MAX_EVENT_BYTES
+
+UNKNOWN_KEY = "unrecognized_events"
+"""Where a reply keeps, as text, the frames whose shape was not known."""
+KEEP_ALIVES = ("ping", "keepalive", "keep-alive", "keep_alive", "heartbeat")
+
+_MIN_EVENT_BYTES = 64 * 1024
+_OWN_SIZE = 1200
+
+
+class StreamFolder(ABC):
+    """Folds a streamed reply into the object that the same call returns unstreamed.
+
+    A subclass is one framing: it cuts the bytes into events, and calls `take`, or `keep` for what it cannot read. No
+    bytes may make it raise, and within the limit the result must not depend on how they are cut.
+    """
+
+    def __init__(self, folds: Sequence[type[Fold]], limit: int) -> None:
+        """The first of `folds` that claims an event folds the stream."""
+        self.signals = Signals()
+        self.max_event_bytes = max(limit, MAX_EVENT_BYTES)
+        """The most that a framing may hold of one unfinished event."""
+        self._folds = folds
+        self._budget = Budget(limit)
+        self._fold: Fold | None = None
+        self._unknown: Text | None = None
+
+    @staticmethod
+    @abstractmethod
+    def recognizes(content_type: bytes, start: bytes) -> bool | None:
+        """Whether a body of this type, in lower case, has this framing. `None` asks for more of its `start`."""
+
+    @abstractmethod
+    def feed(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Ends the body."""
+
+    @property
+    @abstractmethod
+    def unfinished_bytes(self) -> int: ...
+
+    def feed_after_gap(self, data: bytes) -> None:  # noqa: B027
+        """Takes bytes that follow some that were skipped, if the framing can find the next event in them."""
+
+    @property
+    def truncated(self) -> bool:
+        return self._budget.truncated
+
+    @property
+    def size(self) -> int:
+        """An estimate of the bytes held."""
+        return _OWN_SIZE + self._budget.size + self.unfinished_bytes + len(self.signals.error or b"")
+
+    def set_limit(self, limit: int) -> None:
+        """A lower limit stops growth and drops nothing that is folded. It also caps an unfinished event."""
+        if limit < self._budget.limit:
+            self.max_event_bytes = max(limit, _MIN_EVENT_BYTES)
+        self._budget.limit = limit
+
+    def reply(self) -> Any:
+        """The reply so far: an object; the raw text if no event had a known shape; `None` if nothing came."""
+        unknown = self._unknown.value() if self._unknown else ""
+        if self._fold is None:
+            return unknown or None
+        reply = self._fold.reply()
+        if unknown:
+            reply[UNKNOWN_KEY] = unknown
+        return reply
+
+    def take(self, event: dict[str, Any], is_error: bool = False) -> bool:
+        """Folds an event in. False if its shape is unknown."""
+        if error := event.get("error"):
+            # An error beside content is kept apart from it, since errors are shown where bodies are not.
+            has_content = any(key in event for fold in self._folds for key in fold.content_keys)
+            self.signals.fail({"error": error} if has_content else event)
+        elif is_error:
+            self.signals.fail(event)
+        if self._fold is None and (kind := next((kind for kind in self._folds if kind.claims(event)), None)):
+            self._fold = kind(self._budget, self.signals)
+        if (fold := self._fold) is not None:
+            fold.repeatable = None
+            try:
+                if fold.apply(event):
+                    return True
+            except RecursionError:  # from comparing two values that are nested a thousand deep
+                fold.forget_events()
+                return False
+        if "error" in (event.get("type"), event.get("object")):
+            self.signals.fail(event)
+            return True
+        return bool(error) or is_error or not event or event.get("type") in KEEP_ALIVES
+
+    def keep(self, raw: bytes) -> None:
+        """Keeps, as text, bytes that were not understood."""
+        if self._unknown is None:
+            self._unknown = Text(self._budget)
+        # Beside a known reply, unknown frames must leave room for its text.
+        if self._fold is not None and (len(self._unknown.data) + len(raw)) * 4 > self._budget.limit:
+            room = max(self._budget.limit // 4 - len(self._unknown.data), 0)
+            self._unknown.add(raw[:room].decode("utf-8", "replace"))
+            self._unknown.cut = self._budget.truncated = True
+        else:
+            self._unknown.add(raw.decode("utf-8", "replace"))
+
+    def fits(self, size: int) -> bool:
+        """Whether this much of one event may be held. If not, the reply is marked as truncated."""
+        if size > self.max_event_bytes:
+            self._budget.truncated = self.signals.has_gap = True
+        return size <= self.max_event_bytes

@@ -1,0 +1,332 @@
+"""The tree that a reply grows in.
+
+Every node counts itself against a `Budget` before it grows, and can give back what it took. Text is held as UTF-8
+and other values as serialised JSON, so the bytes counted are the bytes held. `value()` builds plain objects and
+changes nothing. The overheads are CPython's object sizes, rounded up.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from asgi_recorder._apis.folding.budget import Budget
+from asgi_recorder._common.jsonlib import dumps, fix_surrogates, loads_keeping_digits, trimmed
+from asgi_recorder._wire.media import KEPT_CHARS, marker
+
+MAX_LABEL_CHARS = 4096
+
+_ENTRY_OVERHEAD = 130
+_MOST_FORCED = 1024
+_MISSING = object()
+_MARKER = re.compile(r"\.\.\.\[truncated (\d{1,12}) chars\]")
+
+N = TypeVar("N", bound="Node")
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+def is_empty(value: Any) -> bool:
+    """Whether a value is a placeholder. Zero and `false` are real values."""
+    return not value and not isinstance(value, int | float)
+
+
+class Node(ABC):
+    __slots__ = ("budget",)
+    overhead = 140
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+
+    @abstractmethod
+    def value(self) -> Any: ...
+
+    @abstractmethod
+    def release(self) -> None:
+        """Gives back the room of what it holds. Its own overhead is its owner's to give back."""
+
+
+class Text(Node):
+    """A string that arrives in fragments. Once cut for the limit it stays cut, so it never has a gap."""
+
+    __slots__ = ("cut", "data")
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.data = bytearray()
+        self.cut = False
+
+    def replace(self, text: str) -> None:
+        self.release()
+        self.cut = False
+        self.add(text)
+
+    def add(self, text: str) -> None:
+        if self.cut:
+            return
+        try:
+            data = text.encode()
+        except UnicodeEncodeError:
+            data = text.encode("utf-8", "surrogatepass")
+        budget = self.budget
+        if len(data) > budget.room and data:
+            budget.drop_per_token()
+            if len(data) > budget.room:
+                end = max(budget.room, 0)
+                while data[end] & 0xC0 == 0x80:
+                    end -= 1
+                # Other text must not slip into the few bytes that a split character leaves.
+                budget.take(max(budget.room, 0) - end, force=True)
+                data = data[:end]
+                self.cut = True
+        budget.room -= len(data)
+        self.data += data
+
+    def value(self) -> str:
+        try:
+            return self.data.decode()
+        except UnicodeDecodeError:
+            return fix_surrogates(self.data.decode("utf-8", "surrogatepass"))
+
+    def release(self) -> None:
+        self.budget.room += len(self.data)
+        self.data.clear()
+
+
+class Media(Node):
+    """Base64 that arrives in fragments: its beginning and its length. A long fragment has been cut already."""
+
+    __slots__ = ("_length", "_start")
+    overhead = 140 + 4 * KEPT_CHARS
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self._start = ""
+        self._length = 0
+
+    def add(self, text: str) -> None:
+        if cut := _MARKER.fullmatch(text, KEPT_CHARS):
+            text = text[:KEPT_CHARS]
+            self._length += int(cut[1])
+        self._start += text[: KEPT_CHARS - len(self._start)]
+        self._length += len(text)
+
+    def value(self) -> str:
+        removed = self._length - len(self._start)
+        return self._start + marker(removed) if removed else self._start
+
+    def release(self) -> None:
+        self._start, self._length = "", 0
+
+
+class Items(Node):
+    """A list whose members arrive whole."""
+
+    __slots__ = ("_data",)
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self._data = bytearray()
+
+    def add(self, items: list[Any]) -> None:
+        """Appends, except that objects which repeat the whole list so far count once."""
+        data = _members(items)
+        if isinstance(items[0], dict) and data.startswith(self._data):
+            data = data[len(self._data) :]
+        if self.budget.take(len(data)):
+            self._data += data
+
+    def append(self, item: Any) -> None:
+        data = _members([item])
+        if self.budget.take(len(data)):
+            self._data += data
+
+    def value(self) -> Any:
+        return loads_keeping_digits(b"[%b]" % bytes(self._data[1:]))
+
+    def release(self) -> None:
+        self.budget.take(-len(self._data))
+        self._data.clear()
+
+
+class PerToken(Items):
+    """A list with a member for each token. It is dropped first when room is short."""
+
+    __slots__ = ()
+    overhead = 240
+
+    def add(self, items: list[Any]) -> None:
+        budget = self.budget
+        if budget.per_token_dropped:
+            return
+        data = _members(items)
+        if len(data) > budget.room:
+            budget.drop_per_token()
+            return
+        budget.room -= len(data)
+        budget.per_token[id(self._data)] = self._data
+        self._data += data
+
+    def release(self) -> None:
+        self.budget.room += len(self._data)
+        self.budget.per_token.pop(id(self._data), None)
+        self._data.clear()
+
+
+class Fields(Node):
+    """An object. Each entry is a node, a small scalar, or any other value as JSON bytes."""
+
+    __slots__ = ("entries",)
+    overhead = 260
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.entries: dict[str, Any] = {}
+
+    def set(self, key: str, value: Any, force: bool = False) -> None:
+        """With `force`, which is for a fixed set of keys, a small value is kept past the limit too."""
+        self._put(key, _packed(value), force)
+
+    def merge(self, key: str, value: Any, force: bool = False, depth: int = 3) -> None:
+        """Takes a value that stands whole in its event: the latest wins, unless it is empty. Objects merge."""
+        old = self.entries.get(key, _MISSING)
+        if old is not _MISSING and is_empty(value):
+            return
+        new = _packed(value)
+        if new == old:
+            return
+        if type(value) is dict and depth and not force:
+            if type(old) is bytes and old.startswith(b'{"'):
+                self._merge_object(key, loads_keeping_digits(old), depth)
+            if type(self.entries.get(key)) is Fields:
+                self._merge_object(key, value, depth)
+                return
+        self._put(key, new, force)
+
+    def node(self, key: str, kind: type[N], force: bool = False) -> N | None:
+        """The node of that kind at `key`, made in place of whatever else is there. `None` if there is no room."""
+        node = self.entries.get(key)
+        if type(node) is kind:
+            return node
+        node = kind(self.budget)
+        return node if self._put(key, node, force) else None
+
+    def detach(self, key: str) -> Any:
+        """Removes an entry. What a node holds stays counted, so that it can be attached elsewhere."""
+        old = self.entries.pop(key)
+        size, overhead = _cost(old)
+        self.budget.take(-size - _key_size(key), -overhead - _ENTRY_OVERHEAD)
+        return old
+
+    def discard(self, key: str) -> None:
+        if key in self.entries and type(old := self.detach(key)) not in _PACKED:
+            old.release()
+
+    def attach(self, key: str, node: Node) -> None:
+        self._put(key, node, True)
+
+    def has(self, key: str) -> bool:
+        """Whether `key` holds more than a placeholder."""
+        value = self.entries.get(key)
+        return bool(value.data) if type(value) is Text else value not in (None, "", b"[]", b"{}")
+
+    def value(self) -> dict[str, Any]:
+        return {
+            key: loads_keeping_digits(entry)
+            if type(entry) is bytes
+            else entry
+            if type(entry) in _SCALARS
+            else entry.value()
+            for key, entry in self.entries.items()
+        }
+
+    def release(self) -> None:
+        for key in list(self.entries):
+            self.discard(key)
+
+    def _merge_object(self, key: str, value: dict[str, Any], depth: int) -> None:
+        if child := self.node(key, Fields):
+            for name, item in value.items():
+                child.merge(name, item, depth=depth - 1)
+
+    def _put(self, key: str, new: Any, force: bool) -> bool:
+        old = self.entries.get(key, _MISSING)
+        size, overhead = _cost(new)
+        force = force and size <= _MOST_FORCED
+        if old is _MISSING:
+            size += _key_size(key)
+            overhead += _ENTRY_OVERHEAD
+        else:
+            old_size, old_overhead = _cost(old)
+            size -= old_size
+            overhead -= old_overhead
+        if not self.budget.take(size, overhead, force):
+            return False
+        self.entries[key] = new
+        if old is not _MISSING and type(old) not in _PACKED:
+            old.release()
+        return True
+
+
+class Label:
+    """A short string that is replaced whole, such as a name or an id."""
+
+    __slots__ = ("_budget", "text")
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self.text = ""
+
+    def set(self, text: str) -> bool:
+        """False, with nothing changed, if it does not fit."""
+        if len(text) > MAX_LABEL_CHARS or not self._budget.take(_key_size(text) - _key_size(self.text)):
+            self._budget.truncated = True
+            return False
+        self.text = text
+        return True
+
+
+class Table(dict[K, V], Generic[K, V]):
+    """A fold's own objects by key, such as its choices. Each counts as `size` bytes of reply and its `overhead`."""
+
+    __slots__ = ("_budget", "_overhead", "_size")
+
+    def __init__(self, budget: Budget, size: int, overhead: int) -> None:
+        self._budget, self._size, self._overhead = budget, size, overhead
+
+    def open(self, key: K, make: Callable[[Budget], V], force: bool = False) -> V:
+        """A new member. Without room it is not added and keeps nothing, so its tokens and errors are still seen."""
+        if not self._budget.take(self._size, self._overhead, force):
+            return make(Budget(0))
+        self[key] = member = make(self._budget)
+        return member
+
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_PACKED = _SCALARS | {bytes}
+
+
+def _packed(value: Any) -> Any:
+    kind = type(value)
+    if kind is str:
+        if len(value) <= KEPT_CHARS and value.isascii():
+            return value
+    elif kind in _SCALARS and (kind is not int or value.bit_length() <= 64):
+        return value
+    return trimmed(dumps(value))
+
+
+def _members(items: list[Any]) -> bytes:
+    """The members as JSON, each after a comma."""
+    return b"," + dumps(items)[1:-1]
+
+
+def _cost(entry: Any) -> tuple[int, int]:
+    kind = type(entry)
+    if kind is str or kind is bytes:
+        return len(entry) + 2, 0
+    return (4, 0) if kind in _SCALARS else (2, entry.overhead)
+
+
+def _key_size(key: str) -> int:
+    return 4 + (len(key) if key.isascii() else 4 * len(key))

@@ -1,0 +1,80 @@
+"""Ollama's own `/api/chat` and `/api/generate`."""
+
+from typing import Any
+
+from asgi_recorder._apis.base import Dialect, Json
+from asgi_recorder._apis.chat.message import message_parts, message_turns
+from asgi_recorder._apis.content import Content, as_list, first, member, placed, placed_items
+from asgi_recorder._apis.folding.ndjson import NdjsonFolder
+from asgi_recorder._apis.folding.sse import SseFolder
+from asgi_recorder._apis.ollama.fold import OllamaFold, is_reply
+from asgi_recorder._apis.paths import Path
+from asgi_recorder._apis.tokens import Usage, as_count
+from asgi_recorder._apis.turns import Turn
+
+_OWN_SETTINGS = ("options", "keep_alive", "think")
+
+
+class Ollama(Dialect):
+    name = provider = "ollama"
+    paths = (Path("/api/chat", is_common=True), Path("/api/generate", is_common=True))
+    operation = "chat"
+    framings = (NdjsonFolder, SseFolder)
+    folds = (OllamaFold,)
+    input_keys = ("system", "messages", "prompt", "suffix", "images")
+    tool_keys = ("tools",)
+    output_keys = ("message", "response", "thinking")
+
+    def has_shape(self, path: str, request: Json, reply: Any) -> bool:
+        if type(reply) is dict:
+            return is_reply(reply) or (bool(request.get("model")) and type(reply.get("error")) is str)
+        return reply is None and bool(request.get("model")) and any(key in request for key in _OWN_SETTINGS)
+
+    def operation_of(self, url: str) -> str:
+        return "text_completion" if url.rstrip("/").endswith("/generate") else self.operation
+
+    def timed_tokens(self, reply: Json, usage: Usage) -> int | None:
+        """A tool call comes whole, so the tokens of one that comes first precede the first chunk."""
+        return None if member(reply.get("message"), "tool_calls") else usage["output_tokens"]
+
+    def reported_speed(self, reply: Json) -> Any:
+        count, nanoseconds = as_count(reply.get("eval_count")), as_count(reply.get("eval_duration"))
+        return count / nanoseconds * 1e9 if count and count > 1 and nanoseconds else None
+
+    def request_turns(self, request: Json, content: Content) -> list[Turn]:
+        turns = content.turn("system", request.get("system") or None)
+        for message, place in placed_items(request, "messages"):
+            turns += placed(message_turns(_as_chat(message), content), place)
+        if request.get("prompt") or request.get("images"):
+            asked = _as_chat({"content": request.get("prompt"), "images": request.get("images")})
+            turns.append(Turn("user", message_parts(asked, content), label="prompt"))
+        return turns + content.turn("user", request.get("suffix") or None, "suffix")
+
+    def claims_reply(self, reply: Json) -> bool:
+        return is_reply(reply)
+
+    def reply_turns(self, reply: Json, request: Json, content: Content) -> list[Turn]:
+        message = reply.get("message")
+        if not isinstance(message, dict):
+            message = {
+                "content": reply.get("response"),
+                "thinking": reply.get("thinking"),
+                "images": reply.get("image"),
+            }
+        return [Turn("assistant", message_parts(_as_chat(message), content))]
+
+    def settings(self, request: Json) -> Json:
+        options = request["options"] if isinstance(request.get("options"), dict) else {}
+        own = {"max_tokens": options.get("num_predict"), "reasoning.level": request.get("think")}
+        return super().settings(options) | own
+
+
+def _as_chat(message: Any) -> Any:
+    """Its images are bare base64, and a result names its tool."""
+    if not isinstance(message, dict):
+        return message
+    images = [
+        {"type": "image_url", "image_url": image} if isinstance(image, str) else image
+        for image in as_list(message.get("images"))
+    ]
+    return message | {"images": images, "name": first(message, "name", "tool_name")}

@@ -1,0 +1,1 @@
+"""Makes the record of what was captured: bodies, credentials, headers and outcome. No I/O."""

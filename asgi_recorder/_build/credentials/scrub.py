@@ -1,0 +1,175 @@
+"""Takes the values of secrets out of a record, but for the conversation's own text."""
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from asgi_recorder._common import jsonlib
+from asgi_recorder._apis import DIALECTS, OTHER, dialect_for_reply, dialect_named
+from asgi_recorder._apis.folding.deltas import objects
+from asgi_recorder._record.captured import Captured, Decoded
+from asgi_recorder._build.credentials import find
+from asgi_recorder._build.credentials.fields import REMOVED, envelope_keys, parse_and_remove
+from asgi_recorder._build.credentials.fingerprints import recover
+from asgi_recorder._record.record import MAX_CONFIG_BYTES, Stored
+from asgi_recorder._wire.rewrite import rewritten
+from asgi_recorder._wire.shorten import shorten
+
+_OUR_OWN = ("id", "api", "state", "direction", "instance", "usage", "tokens", "key_header")
+_GAP = "\udfff"
+"""Stands for `REMOVED` until the end, so that a secret that is a part of those words cannot make a text grow."""
+
+
+class Scrubber:
+    def __init__(self, secrets: Iterable[str]) -> None:
+        self._forms = find.longest_first(form for secret in secrets for form in (secret, *find.escaped_forms(secret)))
+
+    def text(self, text: str) -> str:
+        given = text
+        for form in self._forms if len(text) >= find.SHORTEST else ():
+            if (start := form[: find.SHORTEST]) in text:
+                text = text.replace(form, _GAP)
+                # A limit may have cut the text inside a secret.
+                before, found, rest = text.rpartition(start)
+                if found and form.startswith(found + rest.removesuffix("...")):
+                    text = before + _GAP
+        return text if text == given else text.replace(_GAP, REMOVED)
+
+    def value(self, value: Any, depth: int = jsonlib.MAX_DEPTH) -> Any:
+        if isinstance(value, dict | list) and not depth:
+            value = jsonlib.dumps(value).decode()
+        if isinstance(value, dict):
+            return {self.text(key): self.value(item, depth - 1) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.value(item, depth - 1) for item in value]
+        return self.text(value) if isinstance(value, str) else value
+
+    def json(self, data: bytes, limit: int, spared: Collection[str] = ()) -> bytes:
+        """Leaves the members named in `spared`, but for their items' errors. The same bytes if it finds nothing."""
+        try:
+            value = jsonlib.loads(data)
+            if (scrubbed := self._members(value, spared)) == value:
+                return data
+            data = rewritten(data, scrubbed)
+        except (ValueError, RecursionError):
+            data = data if spared else self.text(data.decode(errors="replace")).encode()
+        return shorten(data, limit)
+
+    def _members(self, value: Any, spared: Collection[str]) -> Any:
+        if not spared or not isinstance(value, dict):
+            return value if spared else self.value(value)
+        return {key: self._member(key, item, spared) for key, item in value.items()}
+
+    def _member(self, key: str, item: Any, spared: Collection[str]) -> Any:
+        if key in spared:
+            return self._errors(item)
+        if isinstance(item, dict) and key in envelope_keys():
+            return {name: one if name in spared else self.value(one) for name, one in item.items()}
+        return self.value(item)
+
+    def _errors(self, items: Any) -> Any:
+        if not isinstance(items, list):
+            return items
+        return [
+            item | {"error": self.value(item["error"])} if isinstance(item, dict) and "error" in item else item
+            for item in items
+        ]
+
+
+def without_secrets(
+    stored: Stored,
+    api: str,
+    captured: Captured,
+    request: Decoded,
+    response: Decoded,
+    limit: int,
+    digest: Callable[[bytes], bytes],
+) -> Stored:
+    secrets = [*request.secrets, *response.secrets, *_out_of_place(captured)]
+    if stored.error:  # a gateway's error may quote its own key for the provider
+        secrets += find.by_shape(stored.error)
+    if stored.config or stored.annotations != b"{}":
+        stored = _without_annotated(stored, secrets, limit)
+    if captured.fingerprints:
+        searched = _all_but_conversation(stored, api, captured, request.value, response.value)
+        secrets += recover(captured.fingerprints, searched)
+    if not (secrets := find.long_enough(secrets)):
+        return stored
+    return _scrubbed(stored, Scrubber(secrets), _generated_keys(api, response.value), limit, digest)
+
+
+def _out_of_place(captured: Captured) -> list[str]:
+    """The keys that a client or a server has put in the path, or in a header that is kept."""
+    headers = b"\n".join((*captured.request_headers.values(), *captured.response_headers.values())).decode("latin-1")
+    _, _, cause_url, cause_run = captured.cause or (None,) * 4
+    in_paths = find.in_text(f"{captured.root_path or ''}\n{captured.path}\n{cause_url or ''}")
+    return [*find.in_text(f"{headers}\n{cause_run or ''}"), *(key.partition("/")[0] for key in in_paths)]
+
+
+def _without_annotated(stored: Stored, secrets: list[str], limit: int) -> Stored:
+    """Hosts annotate with whole sets of settings or headers. Adds the credentials among them to `secrets`."""
+    annotations, _, found = parse_and_remove(stored.annotations)
+    config, _, in_config = parse_and_remove(stored.config or b"{}")
+    if not (found or in_config):
+        return stored
+    secrets += (*found, *in_config)
+    bodies = stored.request, stored.response, stored.error, shorten(annotations, limit)
+    return Stored(stored.fields(), *bodies, stored.config and shorten(config, MAX_CONFIG_BYTES))
+
+
+def _all_but_conversation(stored: Stored, api: str, captured: Captured, request: Any, reply: Any) -> bytes:
+    """As it was before any label was cut, and without JSON's escapes."""
+    asked, generated = _asked_keys(tuple(DIALECTS.values())), _generated_keys(api, reply)
+    values = [stored.error and jsonlib.loads(stored.error), captured.root_path, captured.path, captured.query]
+    values.append(captured.cause)
+    if type(request) is dict:
+        wrapped = {key: inner for key in envelope_keys() if type(inner := request.get(key)) is dict}
+        for body in (request, *wrapped.values()):
+            values.append({key: value for key, value in body.items() if key not in asked and key not in wrapped})
+    if type(reply) is dict:
+        values.append({key: value for key, value in reply.items() if key not in generated})
+        values += [item.get("error") for key in generated if key in reply for item in objects(reply[key])]
+    written = b"".join((jsonlib.dumps(values), stored.config or b"", stored.annotations))
+    headers = (*captured.request_headers.values(), *captured.response_headers.values())
+    return b"".join((*headers, written.replace(b"\\\\", b"\\").replace(b'\\"', b'"')))
+
+
+def _scrubbed(
+    stored: Stored, scrubber: Scrubber, generated: Collection[str], limit: int, digest: Callable[[bytes], bytes]
+) -> Stored:
+    """A body of no known API is left whole, since nothing tells which part of it is a conversation."""
+    asked = _asked_keys(tuple(DIALECTS.values()))
+    given = stored.fields()
+    fields = {name: value if name in _OUR_OWN else scrubber.value(value) for name, value in given.items()}
+    if fields["run_id"] != given["run_id"]:  # it must still tell its run from others
+        fields["run_id"] = digest(given["run_id"].encode()).decode()
+    is_known, response = fields["api"] != OTHER.name, stored.response
+    if response and (is_known or stored.error):
+        response = scrubber.json(response, limit, () if stored.error and _is_bare_error(response) else generated)
+    return Stored(
+        fields,
+        scrubber.json(stored.request, limit, asked) if is_known else stored.request,
+        response,
+        stored.error and scrubber.json(stored.error, limit),
+        scrubber.json(stored.annotations, limit),
+        stored.config and scrubber.json(stored.config, MAX_CONFIG_BYTES),
+    )
+
+
+def _is_bare_error(response: bytes) -> bool:
+    is_json = response.lstrip().startswith((b"{", b"["))
+    return is_json and dialect_for_reply(OTHER, jsonlib.loads_object(response)) is OTHER
+
+
+@functools.cache
+def _asked_keys(dialects: Sequence[Any]) -> frozenset[str]:
+    """Those of a request's conversation, in any API, since gateways mix them."""
+    return frozenset(key for dialect in dialects for key in (*dialect.tool_keys, *dialect.input_keys))
+
+
+def _generated_keys(api: str, reply: Any) -> tuple[str, ...]:
+    """Only where it has an API's shape: elsewhere a `message` may be a server's complaint about a key."""
+    if type(reply) is not dict:
+        return ()
+    dialect = dialect_for_reply(dialect_named(api), reply)
+    return (*dialect.tool_keys, *dialect.output_keys) if dialect.claims_reply(reply) else ()

@@ -1,0 +1,147 @@
+"""The few headers and query parameters that are kept."""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+from urllib.parse import parse_qsl
+
+from asgi_recorder._apis import DIALECTS
+from asgi_recorder._apis.defaults import COUNTS_IN_HEADERS
+from asgi_recorder._apis.providers import SERVER_HEADERS
+from asgi_recorder._build import shapes
+from asgi_recorder._build.credentials.find import MAX_QUERY_BYTES, is_credential
+from asgi_recorder._record.record import MAX_HEADER_CHARS, MAX_LABEL_CHARS, header_value, label
+
+SHORT_VALUE_BYTES = MAX_LABEL_CHARS
+MAX_VALUE_BYTES = MAX_HEADER_CHARS + 1
+"""Most values are cut shorter in the record. Until then, a secret that is quoted in one must be whole to be known."""
+CREDENTIAL = b"credential"
+KEY = b"key"
+"""Among the kept headers of a request, the name of the one that carried its API key."""
+SIGNED = b"signed"
+"""Stands among the kept headers of a request that has an AWS signature."""
+WEBSOCKET = b"websocket"
+"""Likewise, of a call that was made over a WebSocket."""
+
+RUN_HEADERS = {
+    # Best first, each with whether it is kept only as a digest: in a web app, such a name may be a login's.
+    b"x-claude-code-session-id": False,
+    b"x-litellm-session-id": False,
+    b"helicone-session-id": False,
+    b"x-parent-session-id": True,
+    b"session-id": True,
+    b"session_id": True,
+    b"x-session-id": True,
+    b"x-opencode-session": True,
+    b"x-session-affinity": True,
+    b"x-codex-parent-thread-id": False,
+    b"thread-id": False,
+    b"thread_id": False,
+    b"x-litellm-trace-id": False,
+}
+SESSION_HEADERS = frozenset(name for name, is_digested in RUN_HEADERS.items() if is_digested)
+
+_FOR_CORRELATION = (b"x-correlation-id", b"x-request-id")
+_FOR_FIELDS = (*_FOR_CORRELATION, b"user-agent", b"x-request-origin", b"traceparent", b"content-encoding", *RUN_HEADERS)
+_NOT_SHOWN = frozenset((*_FOR_FIELDS, KEY, SIGNED, WEBSOCKET))
+_KEY_HEADERS = (b"api-key", b"x-api-key", b"x-goog-api-key", b"authorization")
+"""Best first, and before any other, such as a gateway's. SDKs send `authorization` beside their provider's own."""
+_KEY_HEADER = re.compile(rb"(?!proxy-|x-amz-|.*[cx]srf)[a-z0-9_-]{0,48}(?:key|auth|authorization|token)")
+_MAX_REMEMBERED_NAMES = 512
+_MAX_NAME_BYTES = 128
+_TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+
+_FOR_READING = (b"x-correlation-id", b"content-type", b"content-encoding", b"content-length", *SERVER_HEADERS)
+_MAX_REPLY_CHARS = 128
+_MAX_LIMITS = 32
+_LIMITS = (b"x-ratelimit-", b"anthropic-ratelimit-", b"ratelimit-")
+_LIMIT_NAME = re.compile(rb"[\w.-]{1,80}")
+
+RESPONSE_HEADERS = frozenset(
+    (
+        *_FOR_READING,
+        *(b"retry-after", b"retry-after-ms", b"x-should-retry"),
+        *(b"x-request-id", b"request-id", b"apim-request-id", b"x-amzn-requestid", b"x-litellm-call-id"),
+        *(b"x-amzn-errortype", b"x-litellm-response-cost", *COUNTS_IN_HEADERS.values()),
+    )
+)
+
+
+def is_rate_limit(name: bytes, kept: int) -> bool:
+    """Of a reply's header in lower case, beside so many that are kept already."""
+    return name.startswith(_LIMITS) and kept < _MAX_LIMITS and bool(_LIMIT_NAME.fullmatch(name))
+
+
+class RequestHeaders:
+    def __init__(self) -> None:
+        self.known: dict[bytes, bytes | None] = {}
+        """What `use_of` has lately said."""
+        # Those of every dialect are kept on every path, since gateways pass them from one API to another.
+        self._lists = {name.encode() for dialect in DIALECTS.values() for name in dialect.headers}
+        self._kept = {*_FOR_FIELDS, b"content-type", *self._lists}
+
+    def use_of(self, name: bytes) -> bytes | None:
+        """For a name in any case: the name to keep it under, or `KEY` or `CREDENTIAL`, or `None` to drop it."""
+        lower = name[-_MAX_NAME_BYTES:].lower()
+        use = lower if lower in self._kept else CREDENTIAL if is_credential(lower.decode("latin-1")) else None
+        if use is CREDENTIAL and _KEY_HEADER.fullmatch(lower):
+            use = KEY
+        if len(self.known) >= _MAX_REMEMBERED_NAMES:
+            self.known.clear()
+        if len(name) <= _MAX_NAME_BYTES:
+            self.known[name] = use
+        return use
+
+    def value_to_keep(self, name: bytes, earlier: bytes | None, value: bytes) -> bytes:
+        """For one that is long or repeated. A replay needs every line of a dialect's header."""
+        return (b"%s, %s" % (earlier, value) if earlier and name in self._lists else value)[:MAX_VALUE_BYTES]
+
+
+def better_key_header(one: bytes, other: bytes) -> bytes:
+    return next((name for name in _KEY_HEADERS if name in (one.lower(), other.lower())), one)
+
+
+def query_names() -> tuple[str, ...]:
+    return tuple({name: None for dialect in DIALECTS.values() for name in dialect.query})
+
+
+def pick_query(query: bytes, names: Collection[str]) -> dict[str, str] | None:
+    text = query[:MAX_QUERY_BYTES].decode("latin-1")
+    if not any(map(text.__contains__, names)):
+        return None
+    return {
+        name: kept for name, value in parse_qsl(text) if name in names and (kept := shapes.query_value(name, value))
+    }
+
+
+def header_fields(request: dict[bytes, bytes], response: dict[bytes, bytes]) -> dict[str, Any]:
+    """The fields of a record that come from the headers that were kept."""
+    ids = [headers[name] for headers in (request, response) for name in _FOR_CORRELATION if headers.get(name)]
+    trace = _TRACEPARENT.match(request.get(b"traceparent", b"").strip())
+    fields = {
+        "user_agent": header_text(request.get(b"user-agent", b"")),
+        "origin": shapes.origin(header_text(request.get(b"x-request-origin", b""))),
+        "headers": {
+            name: label(value) if name == "content-type" else header_value(value)
+            for name, value in _in_shape(request, _NOT_SHOWN, shapes.request_header)
+        },
+        "reply_headers": {
+            name: label(value, _MAX_REPLY_CHARS)
+            for name, value in _in_shape(response, _FOR_READING, shapes.reply_header)
+        },
+        "correlation_id": (shapes.identifier(header_text(ids[0])) or None) if ids else None,
+        "trace_id": trace[1].decode() if trace else None,
+    }
+    return fields | {"key_header": request[KEY].lower().decode()} if KEY in request else fields
+
+
+def header_text(value: bytes) -> str:
+    return label(value.decode(errors="replace"))
+
+
+def _in_shape(
+    headers: dict[bytes, bytes], left_out: Collection[bytes], shape: Callable[[str, str], str]
+) -> Iterator[tuple[str, str]]:
+    for name, value in headers.items():
+        if name not in left_out and (kept := shape(name.decode(), value.decode(errors="replace").strip())):
+            yield name.decode(), kept

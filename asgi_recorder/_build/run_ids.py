@@ -1,0 +1,62 @@
+"""A record's `run_id`: from an annotation, else from an id that the client sends anyway, else from its cause."""
+
+import hashlib
+import re
+import secrets
+from functools import cached_property
+from typing import Any
+
+from asgi_recorder._common import jsonlib
+from asgi_recorder._apis.base import Dialect, Json
+from asgi_recorder._build import shapes
+from asgi_recorder._record.captured import Captured, Headers
+from asgi_recorder._build.credentials.fields import REMOVED
+from asgi_recorder._build.headers import RUN_HEADERS
+from asgi_recorder._record.record import MAX_LABEL_CHARS
+from asgi_recorder._runtime.token_file import read_token
+
+_LOOKS_LIKE_A_KEY = re.compile(r"(?:sk-|sess-|eyJ|AIza|AKIA|ASIA|ghp_|ya29\.|Bearer )\S{12}")
+_OWN_KEY = secrets.token_bytes(32)
+
+
+class RunIds:
+    def __init__(self, token: str | None) -> None:
+        self._token = token
+
+    @cached_property
+    def _key(self) -> bytes:
+        """From the feed's token, which all workers have, so that they agree."""
+        token = self._token or read_token()
+        return hashlib.sha256(b"run_id " + token.encode()).digest() if token else _OWN_KEY
+
+    def digest(self, value: bytes) -> bytes:
+        return hashlib.blake2s(value.strip(), digest_size=10, key=self._key).hexdigest().encode()
+
+    def find(self, annotations: bytes, captured: Captured, dialect: Dialect, request: Json) -> str | None:
+        given = jsonlib.loads_object(annotations).get("run_id") if b'"run_id"' in annotations else None
+        found = _as_text(given) or sent_run_id(captured.request_headers) or dialect.run_id(request)
+        if not found and (session := _as_text(dialect.session_id(request))):
+            return self.digest(session.encode(errors="replace")).decode()
+        if not found and captured.cause:
+            found = captured.cause[3]
+        if not found or REMOVED in found:
+            return None
+        return plain_run_id(found) or self.digest(found.encode(errors="replace")).decode()
+
+
+def sent_run_id(headers: Headers) -> str:
+    """Of the headers that were kept, in which those that may hold a credential are digests already."""
+    sent = next(filter(None, map(headers.get, RUN_HEADERS)), None)
+    return shapes.identifier(sent.decode(errors="replace").strip()) if sent else ""
+
+
+def plain_run_id(value: Any) -> str | None:
+    """`None` for one that may be kept only as a digest."""
+    text = _as_text(value)
+    return (
+        None if len(text) > MAX_LABEL_CHARS or _LOOKS_LIKE_A_KEY.match(text) else jsonlib.fix_surrogates(text) or None
+    )
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else str(value) if type(value) is int else ""

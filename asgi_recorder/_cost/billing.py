@@ -1,0 +1,157 @@
+"""What an exchange used and cost. A reply that is fetched again uses nothing more."""
+
+import math
+from typing import Any, NamedTuple, Protocol
+
+from asgi_recorder._apis import dialect_for_reply
+from asgi_recorder._apis.base import Dialect, Facts, Json
+from asgi_recorder._apis.bills import Cost, Line, cost_in_headers, named, read_bill, stated_cost
+from asgi_recorder._apis.defaults import tokens_in_headers
+from asgi_recorder._apis.providers import is_local_engine
+from asgi_recorder._apis.sales import Sale, sale_of
+from asgi_recorder._apis.tokens import Tokens
+from asgi_recorder._cost.prices import Prices
+from asgi_recorder._record.captured import Captured, Decoded
+from asgi_recorder._record.record import label
+
+CUT_SHORT = "the output of a reply that was cut short"
+
+_MAX_COUNTED = 4096
+_MAX_REASONS = 3
+
+
+class PriceList(Protocol):
+    def cost(self, sale: Sale, line: Line, tiers: dict[str, str], started_at: float, /) -> Cost | None: ...
+
+
+class Charge(NamedTuple):
+    tokens: Tokens | None
+    cost: Cost = Cost(None)
+
+    def fields(self) -> dict[str, Any]:
+        dollars, reasons = self.cost.dollars, list(dict.fromkeys(self.cost.missing))
+        missing = ", ".join(reasons[:_MAX_REASONS]) + (" and more" if len(reasons) > _MAX_REASONS else "")
+        fields = {"tokens": self.tokens, "cost": dollars and round(dollars, 12)}
+        return fields | {"cost_missing": label(missing)} if missing else fields
+
+
+class Use(NamedTuple):
+    """What a price is worked out from."""
+
+    reply: Json
+    tokens: Tokens | None
+    models: tuple[str, ...]
+    """The request's name, then the reply's."""
+    sale: Sale | None
+    """`None` where no list price applies."""
+    started_at: float
+    is_cut_short: bool
+    in_headers: float | None = None
+    is_streamed: bool = False
+
+
+class Billing:
+    def __init__(self, prices: Prices | None = None, uses_list: bool = False) -> None:
+        self._prices = prices
+        self.price_list: PriceList | None = None
+        if uses_list:
+            from asgi_recorder._cost.list_prices import ListPrices
+
+            self.price_list = ListPrices()
+        self._counted: dict[int, str] = {}
+        """By the hash of the id of a reply that can be fetched again: the record that has its tokens."""
+
+    def charge(
+        self, captured: Captured, upstream: str | None, dialect: Dialect, model: str, response: Decoded, found: Facts
+    ) -> Charge:
+        reply, headers = response.value if type(response.value) is dict else {}, captured.response_headers
+        tokens = found.tokens
+        if not tokens or tokens["output"] is None:
+            tokens = tokens_in_headers(headers) or tokens
+        dialect = dialect_for_reply(dialect, reply)
+        is_cut_short = _lacks_final_counts(captured, response, dialect, tokens is not None)
+        if captured.end_time is None:
+            return Charge(without_output(tokens) if is_cut_short else tokens)
+        models, sale = tuple(label(name) for name in (model, found.model) if name), None
+        if self.price_list and not is_local_engine(captured.path, upstream, reply, headers):
+            sale = sale_of(captured.path, upstream, models, dialect.provider)
+        stated = cost_in_headers(headers), response.streamed
+        charge = self.charge_for(Use(reply, tokens, models, sale, captured.started_at, is_cut_short, *stated))
+        if tokens and self._is_counted(captured, dialect, reply):
+            return Charge(dict.fromkeys(tokens, 0), Cost(None if charge.cost.dollars is None else 0.0))
+        return charge
+
+    def charge_for(self, use: Use) -> Charge:
+        if use.is_cut_short:
+            use = use._replace(tokens=without_output(use.tokens))
+        cost = self._cost(use) or Cost(None)
+        return Charge(use.tokens, Cost(cost.dollars, (CUT_SHORT, *cost.missing)) if use.is_cut_short else cost)
+
+    def _cost(self, use: Use) -> Cost | None:
+        own = self._worked_out(use, self._prices) if self._prices and self._prices.has(use.models) else None
+        if own and own.dollars is not None:
+            return own
+        if stated := stated_cost(use.reply):
+            return stated
+        if use.in_headers and not use.is_streamed:
+            return Cost(use.in_headers)
+        cost = own or (self._worked_out(use, None) if use.sale else None)
+        # A stream's headers are sent before it is generated, so they hold only what was spent until then.
+        if use.in_headers and use.in_headers > ((cost and cost.dollars) or 0):
+            return Cost(use.in_headers, ("what was spent after the reply's headers",))
+        return cost
+
+    def _worked_out(self, use: Use, prices: Prices | None) -> Cost | None:
+        """From the user's prices, or else the list's. Another model that took part may have either."""
+        if not (tokens := use.tokens) or (tokens["input"] is None and tokens["output"] is None):
+            return None
+        bill = read_bill(use.reply, tokens, " ".join(use.models).lower())
+        costs = [self._cost_of_line(use, line, bill.tiers, prices) for line in bill.lines]
+        if costs[0] is None or costs[0].dollars is None:
+            return costs[0]
+        missing = ["the input, which was not reported"] if tokens["input"] is None else []
+        if tokens["output"] is None and use.reply.get("choices") and not use.is_cut_short:
+            missing.append("the output, which was not reported")
+        for line, cost in zip(bill.lines, costs, strict=True):
+            missing += cost.missing if cost else [f"the tokens of {named(line.model)}"]
+        return Cost(math.fsum(cost.dollars or 0 for cost in costs if cost), (*missing, *bill.missing))
+
+    def _cost_of_line(self, use: Use, line: Line, tiers: dict[str, str], prices: Prices | None) -> Cost | None:
+        if not line.model:
+            models, sale = use.models, use.sale
+        else:
+            models, prices = (label(line.model),), self._prices
+            sale = use.sale and use.sale._replace(models=models)
+        if prices and prices.has(models):
+            return prices.cost(models, line, tiers)
+        return self.price_list.cost(sale, line, tiers, use.started_at) if self.price_list and sale else None
+
+    def _is_counted(self, captured: Captured, dialect: Dialect, reply: Json) -> bool:
+        """Records may be made in any order, and more than once. The first that is made has the tokens."""
+        if not dialect.can_be_fetched or not (id := dialect.reply_id(reply)):
+            return False
+        is_fetch, is_background = captured.method == "GET", dialect.is_background(reply)
+        if is_background is False:  # the call that made it had its tokens
+            return is_fetch
+        if len(self._counted) >= _MAX_COUNTED:
+            self._counted = dict(list(self._counted.items())[_MAX_COUNTED // 4 :])
+        is_first = self._counted.setdefault(hash(id), captured.id) == captured.id
+        return not is_first and (is_fetch or bool(is_background))
+
+
+def _lacks_final_counts(captured: Captured, response: Decoded, dialect: Dialect, has_counts: bool) -> bool:
+    """Whether a model was at work on a reply that has not come to its end. `dialect` is that of the reply."""
+    if not 0 < captured.status < 400:
+        return False
+    if not response.streamed:
+        return not (captured.is_complete or has_counts or type(response.value) is dict or not dialect.folds)
+    if type(reply := response.value) is dict and dialect.is_finished(reply):
+        return not has_counts and not (response.closed or captured.is_complete)
+    if response.closed and not response.error:
+        return False
+    return has_counts or response.first_token_at is not None
+
+
+def without_output(tokens: Tokens | None) -> Tokens | None:
+    """Until a stream ends, its count of output is a placeholder or a part."""
+    return tokens | {"output": None, "reasoning": None} if tokens and tokens["input"] is not None else None

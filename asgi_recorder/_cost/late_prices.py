@@ -1,0 +1,56 @@
+"""A cost for a record of a file that has none."""
+
+from typing import Any
+
+from asgi_recorder._apis import dialect_for_reply, dialect_named, facts
+from asgi_recorder._apis.bills import Cost
+from asgi_recorder._apis.providers import is_local_engine, provider_at
+from asgi_recorder._apis.sales import sale_of
+from asgi_recorder._common import jsonlib
+from asgi_recorder._cost.billing import CUT_SHORT, Billing, Charge, Use
+from asgi_recorder._cost.prices import Prices
+from asgi_recorder._record.record import Stored
+from asgi_recorder._record.stats import counts_of
+
+
+class Pricing:
+    """The same prices, for a record that has lost its headers. The list is loaded when a record first needs it."""
+
+    def __init__(self, prices: Prices | None, uses_list: bool) -> None:
+        self._prices, self.uses_list = prices, uses_list
+        self._billing = Billing(prices)
+        self.has_prices = bool(prices or uses_list)
+
+    def priced(self, stored: Stored) -> Stored:
+        """A stored cost never changes."""
+        fields = stored.fields()
+        if fields.get("cost") is not None or fields["state"] == "in_flight":
+            return stored
+        if not self.has_prices or not any(counts_of(fields.get("tokens")).values()):
+            return stored
+        charge = self._charge(stored, fields)
+        if charge.cost.dollars is None:
+            return stored
+        return stored.with_fields(fields | charge.fields())
+
+    def _charge(self, stored: Stored, fields: dict[str, Any]) -> Charge:
+        tokens, reply = counts_of(fields["tokens"]), jsonlib.loads_object(stored.response or b"")
+        dialect = dialect_for_reply(dialect_named(fields["api"]), reply)
+        answered_as = facts(dialect, reply).model
+        models, sale = tuple(name for name in (stored.model, answered_as) if name), None
+
+        # A record lacks the headers by which some local engines are known. But only an engine gives a `config`, and
+        # unless the address names a provider, the name that the client asked for is no evidence.
+        path, upstream = fields["url"], fields.get("upstream") or fields.get("proxy_to")
+        sold = models if provider_at(path, upstream) else (answered_as,) if answered_as else ()
+        if self.uses_list and sold and not stored.config and not is_local_engine(path, upstream, reply, {}):
+            sale = sale_of(path, upstream, sold, dialect.provider)
+            if not self._billing.price_list:
+                self._billing = Billing(self._prices, uses_list=True)
+        is_cut_short = fields.get("streamed") and fields["state"] != "completed" and not fields.get("finish_reason")
+        is_cut_short = bool(is_cut_short or CUT_SHORT in (fields.get("cost_missing") or ""))
+        charge = self._billing.charge_for(Use(reply, tokens, models, sale, stored.started_at, is_cut_short))
+        if reply or charge.cost.dollars is None:
+            return charge
+        missing = (*charge.cost.missing, "any tools or tier, since the reply was not kept")
+        return Charge(charge.tokens, Cost(charge.cost.dollars, missing))

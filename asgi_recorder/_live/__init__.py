@@ -1,1 +1,0 @@
-"""Wakes subscribers, and holds the deltas that they have not read."""

@@ -1,0 +1,1 @@
+"""Every question about the records. Routes, commands and `Recorder` all ask it here."""

@@ -1,0 +1,1 @@
+"""The forms of an exchange, and what is asked of them: filters, search, stats and turns. No I/O."""

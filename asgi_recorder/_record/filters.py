@@ -1,0 +1,160 @@
+"""The filters that every way of reading records shares."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from asgi_recorder._apis import api_names
+from asgi_recorder._common import jsonlib
+from asgi_recorder._record.record import DIRECTIONS, STATES, Stored, cause_id, label
+from asgi_recorder._record.search import Phrase
+from asgi_recorder._record.times import as_seconds
+
+_EXACT = ("id", "model", "api", "state", "direction", "instance", "correlation_id", "trace_id", "run_id", "cause")
+NAMES = (*_EXACT, "conversation", "status", "q", "since", "until", "before", "limit")
+_ANNOTATION = "annotation."
+_MAX_VALUE_CHARS = 4096
+_MAX_FILTERS = 64
+_QUICK_SEARCH_BYTES = 32 * 1024
+
+Place = tuple[float, float]
+"""Where a record stands in a list: when it started, and then its number in the store, or infinity if it has none."""
+LAST: Place = (math.inf, math.inf)
+
+
+class BadParameter(ValueError):
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"{name} {reason}")
+        self.name = name
+
+
+def is_filter(name: str) -> bool:
+    return name in NAMES or name.startswith(_ANNOTATION)
+
+
+@dataclass
+class Filter:
+    """Different filters must all hold. One that is given twice holds for either value; `q` needs both."""
+
+    exact: dict[str, set[str]] = field(default_factory=dict)
+    annotations: dict[str, set[str]] = field(default_factory=dict)
+    conversations: set[str] = field(default_factory=set)
+    """The ids by which conversations were asked for."""
+    members: set[str] = field(default_factory=set)
+    """The ids of those conversations' exchanges. Whoever knows the links sets them before `matches` is called."""
+    statuses: set[int] = field(default_factory=set)
+    texts: list[Phrase] = field(default_factory=list)
+    since: float = -math.inf
+    until: float = math.inf
+    before: str | None = None
+    """A record's id."""
+    before_place: Place = LAST
+    """That record's. Whoever has the records sets it. Of those that started at the same time, `matches` keeps all."""
+    limit: int | None = None
+
+    @classmethod
+    def parse(cls, parameters: Iterable[tuple[str, str]]) -> "Filter":
+        self = cls()
+        for count, (name, value) in enumerate(parameters):
+            if not is_filter(name) or name == _ANNOTATION:
+                raise BadParameter(label(name), "is not a filter")
+            if count >= _MAX_FILTERS and name != "limit":
+                raise BadParameter(name, f"is one filter more than the {_MAX_FILTERS} allowed")
+            if name in _EXACT:
+                choices = {"api": api_names(), "state": STATES, "direction": DIRECTIONS}.get(name)
+                if choices and value not in choices:
+                    raise BadParameter(name, f"must be one of {', '.join(choices)}")
+                self.exact.setdefault(name, set()).add(label(value))
+            elif len(value) > _MAX_VALUE_CHARS:
+                raise BadParameter(name, f"must be at most {_MAX_VALUE_CHARS} characters")
+            elif name == "conversation":
+                self.conversations.add(value)
+            elif name == "status":
+                self.statuses.update(_statuses(value))
+            elif name == "q":
+                self.texts.append(Phrase(value))
+            elif name == "since":
+                self.since = _moment(name, value)
+            elif name == "until":
+                self.until = _moment(name, value)
+            elif name == "before":
+                self.before = value
+            elif name == "limit":
+                if not re.fullmatch(r"[0-9]{1,18}", value) or not int(value):
+                    raise BadParameter(name, "must be a whole number above 0")
+                self.limit = int(value)
+            else:
+                self.annotations.setdefault(name.removeprefix(_ANNOTATION), set()).add(value)
+        return self
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> "Filter":
+        return cls.parse(as_parameters(keywords))
+
+    @property
+    def keeps_all(self) -> bool:
+        """But for `limit` and `before`, which are about a list."""
+        return self == Filter(limit=self.limit, before=self.before, before_place=self.before_place)
+
+    def is_heavy_for(self, stored: Stored) -> bool:
+        """Whether reading the record with this filter should be kept off the event loop."""
+        return stored.size > _QUICK_SEARCH_BYTES if self.texts else stored.is_heavy
+
+    def matches(self, stored: Stored) -> bool:
+        """Every filter but `limit`, which is about a list."""
+        if not self.since <= stored.started_at <= min(self.until, self.before_place[0]):
+            return False
+        if self.conversations and stored.id not in self.members:
+            return False
+        if self.exact or self.statuses:
+            fields = stored.fields()
+            if self.statuses and fields["status_code"] not in self.statuses:
+                return False
+            if "cause" in self.exact:
+                fields["cause"] = cause_id(fields)
+            if any(fields.get(name) not in values for name, values in self.exact.items()):
+                return False
+        if self.annotations and not self.matches_annotations(stored.annotations):
+            return False
+        return all(stored.contains(text) for text in self.texts)
+
+    def matches_annotations(self, annotations: bytes) -> bool:
+        found = jsonlib.loads_object(annotations)
+        return all(key in found and _as_text(found[key]) in values for key, values in self.annotations.items())
+
+
+def as_parameters(keywords: dict[str, Any]) -> list[tuple[str, str]]:
+    """Python keywords as query parameters: `None` is left out, a list repeats, `annotation={...}` spreads."""
+    parameters = []
+    for name, value in keywords.items():
+        if name == "annotation" and isinstance(value, dict):
+            parameters += [(_ANNOTATION + key, _as_text(item)) for key, item in value.items()]
+        elif value is not None:
+            values = value if isinstance(value, list | tuple | set) else [value]
+            parameters += [
+                (name, _as_text(item.timestamp() if isinstance(item, datetime) else item)) for item in values
+            ]
+    return parameters
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else jsonlib.dumps(value).decode()
+
+
+def _statuses(value: str) -> range:
+    if re.fullmatch(r"[1-5]xx", value, re.IGNORECASE):
+        return range(int(value[0]) * 100, int(value[0]) * 100 + 100)
+    if re.fullmatch(r"0|[1-5][0-9][0-9]", value):
+        return range(int(value), int(value) + 1)
+    raise BadParameter("status", "must be a code such as 404 or a class such as 5xx")
+
+
+def _moment(name: str, value: str) -> float:
+    try:
+        return as_seconds(value, is_end=name == "until")
+    except ValueError:
+        forms = "an age such as 15m, a date such as 2026-12-30, today, yesterday, an ISO 8601 time or Unix seconds"
+        raise BadParameter(name, f"must be {forms}") from None
