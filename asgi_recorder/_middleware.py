@@ -27,9 +27,9 @@ class RecorderMiddleware:
             if recorder is not None and options:
                 raise TypeError(f"asgi-recorder: give {', '.join(options)} to the Recorder, not beside it")
             recorder = Recorder(**options) if recorder is None else recorder
-            self._recorder, self._capture, self._path = recorder, recorder._capture, recorder._settings.path
+            self._recorder, self._capture, self._path = recorder, recorder._parts.capture, recorder._parts.settings.path
             self._selects = self._capture.selects
-            self._feed = recorder._feed if self._path else None
+            self._feed = recorder._parts.feed if self._path else None
         except Exception as error:
             # Starlette builds its middleware inside the lifespan call, where uvicorn would swallow this.
             self._problem = str(error)
@@ -94,7 +94,7 @@ class RecorderMiddleware:
                 anyio.current_time()
             if self._feed:
                 self._feed.link.log()
-        if not is_lifespan or not self._recorder._queues:
+        if not is_lifespan or not self._recorder._parts.queues:
             return await self.app(scope, receive, send)
 
         flush_where_atexit_is_skipped()  # the host's own shutdown code may make the first call
@@ -103,7 +103,7 @@ class RecorderMiddleware:
             message = await receive()
             # Before the host shuts down, while the pools that `on_record` uses are still open.
             if message["type"] == "lifespan.shutdown":
-                await anyio.to_thread.run_sync(self._recorder._flush)
+                await anyio.to_thread.run_sync(self._recorder._parts.flush)
             return message
 
         await self.app(scope, receive_and_flush, send)

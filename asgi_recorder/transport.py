@@ -57,7 +57,7 @@ class RecordingTransport(httpx2.BaseTransport):
 
     def __init__(self, recorder: Recorder, transport: httpx2.BaseTransport | None = None) -> None:
         _check(recorder, transport, "handle_request")
-        self._sinks = [CaptureSink(recorder._capture)]
+        self._sinks = [CaptureSink(recorder._parts.capture)]
         self._transport = transport
         self._defaults = _Defaults("")
 
@@ -87,7 +87,7 @@ class AsyncRecordingTransport(httpx2.AsyncBaseTransport):
 
     def __init__(self, recorder: Recorder, transport: httpx2.AsyncBaseTransport | None = None) -> None:
         _check(recorder, transport, "handle_async_request")
-        self._sinks = [CaptureSink(recorder._capture)]
+        self._sinks = [CaptureSink(recorder._parts.capture)]
         self._transport = transport
         self._defaults = _Defaults("Async")
 

@@ -129,7 +129,7 @@ async def reading(path, count):
         figures = " | ".join(f"{ms:,.0f}" for ms in (times[0], statistics.median(times), statistics.median(cpu_times)))
         print(f"| {name} | {figures} | {stall:.1f} |", flush=True)
     print(f"\nThe reader's memory grew by {(process.memory_info().rss - memory) / 1e6:.0f} MB.", flush=True)
-    recorder._flush()
+    recorder._parts.flush()
 
 
 async def writing(folder, stack, rounds):

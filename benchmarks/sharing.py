@@ -67,7 +67,7 @@ def fresh(exchange):
 async def cpu_seconds(recorder, app, exchange):
     before = time.process_time()
     await send(app, exchange)
-    await recorder._worker.catch_up()
+    await recorder._parts.worker.catch_up()
     return time.process_time() - before
 
 
@@ -91,11 +91,11 @@ async def held(exchanges):
     recorder, app = recorded(provider)
     for exchange in exchanges:
         await send(app, fresh(exchange))
-        await recorder._worker.catch_up()
+        await recorder._parts.worker.catch_up()
     gc.collect()
     real = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    return recorder._store.held.records, recorder._store.held.bytes, real
+    return recorder._parts.store.held.records, recorder._parts.store.held.bytes, real
 
 
 async def reads():

@@ -169,7 +169,7 @@ async def test_a_marker_in_any_place_is_in_no_output(seed, tmp_path, spans, capl
             markers = await plant_in_every_place(recorder, seed)
             for _ in markers:
                 await feed.until("new_request")
-        await asyncio.to_thread(recorder._flush)
+        await asyncio.to_thread(recorder._parts.flush)
         texts = [
             await all_that_is_shown(app),
             (await get(app, "/metrics")).body.decode(),
@@ -179,7 +179,7 @@ async def test_a_marker_in_any_place_is_in_no_output(seed, tmp_path, spans, capl
             repr(valkey.client.xrange("asgi-recorder:v1:records")),
             "".join(span.to_json() for span in spans.get_finished_spans()),
         ]
-        recorder._store._stream._client.close()
+        recorder._parts.store._stream._client.close()
     assert all("credential removed" in text for text in texts)
     assert [marker for marker in markers if any(marker in text for text in [*texts, caplog.text])] == []
 
@@ -189,7 +189,7 @@ async def test_the_store_holds_no_key_of_an_exchange_that_nobody_has_read():
     secret, marker = new_marker(rng)
     for carrier in CARRIERS[:12] * 3:
         await exchange(recorder, rng, carrier(secret))
-    found, waiting = {}, [recorder._store, recorder._capture]
+    found, waiting = {}, [recorder._parts.store, recorder._parts.capture]
     while waiting:
         if id(one := waiting.pop()) not in found and not isinstance(one, type | types.ModuleType | types.FunctionType):
             found[id(one)] = one

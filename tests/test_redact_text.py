@@ -123,7 +123,7 @@ async def test_it_is_given_every_field_in_flight_and_afterwards(options, tmp_pat
     with pytest.raises(LookupError):
         await task
     await eventually(lambda: given)
-    await asyncio.to_thread(recorder._flush)
+    await asyncio.to_thread(recorder._parts.flush)
     shown += await all_that_is_shown(wrapped) + (await get(wrapped, "/metrics")).body.decode() + repr(given)
     assert (given[0].model, given[0].url, given[0].user_agent) == ("[email]", f"/[email]{CHAT}", "[email]")
     assert "corp" not in shown and b"corp" not in (tmp_path / "records.jsonl").read_bytes()

@@ -20,7 +20,7 @@ from asgi_recorder._exports.conversation import Json
 from asgi_recorder._exports.resend import DEFAULT_ORIGIN
 from asgi_recorder._record.record import Record, Stored, preview_of
 from asgi_recorder._record.stats import Stats
-from asgi_recorder._recorder import Recorder
+from asgi_recorder._recorder import Parts
 from asgi_recorder._runtime.log import logger
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.sqlite.file import DatabaseFile
@@ -42,14 +42,14 @@ class DatabaseSource(ServiceSource):
         super().__init__(DEFAULT_ORIGIN, secrets.token_hex(), parameters)
         self.paths = (path,)
         with naming_problems(path):
-            self._recorder = Recorder._from_settings(Settings(database=path, token=self._token), is_read_only=True)
+            self._recorder = Parts(Settings(database=path, token=self._token), is_read_only=True)
 
     @cached_property
     def client(self) -> Client:
         # This feed has no dashboard to announce, and a problem of its file ends the command.
         logger.disabled = True
         self._opened.callback(setattr, logger, "disabled", False)
-        self._opened.callback(self._recorder._flush)
+        self._opened.callback(self._recorder.flush)
         portal = self._opened.enter_context(anyio.from_thread.start_blocking_portal())
         http = httpx2.Client(transport=InProcessTransport(self._serve, portal), trust_env=False)
         return Client(self._url, self._token, http_client=self._opened.enter_context(http))
@@ -98,12 +98,12 @@ class DatabaseSource(ServiceSource):
         problems: list[str] = []
 
         async def send_if_sound(message: Message) -> None:
-            if problem := self._recorder._store.figures()["database"]["problem"]:
+            if problem := self._recorder.store.figures()["database"]["problem"]:
                 problems.append(problem)
             if not problems:
                 await send(message)
 
-        await self._recorder._feed.serve(scope["path"].removeprefix(FEED_PATH), scope, receive, send_if_sound)
+        await self._recorder.feed.serve(scope["path"].removeprefix(FEED_PATH), scope, receive, send_if_sound)
         if problems:
             raise cannot_read(self.paths[0], problems[0])
 

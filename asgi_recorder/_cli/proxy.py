@@ -11,7 +11,8 @@ from asgi_recorder._cli.output import say
 from asgi_recorder._cli.serving import checking_settings, keywords, log_to_stderr, port_option, take_port, token_option
 from asgi_recorder._common.addresses import is_loopback, origin_of
 from asgi_recorder._exports.resend import is_base_url
-from asgi_recorder._recorder import Recorder
+from asgi_recorder._recorder import Parts
+from asgi_recorder._settings import read_settings
 from asgi_recorder._web.access import Access
 
 
@@ -46,10 +47,10 @@ def proxy(upstream: str, host: str, port: int, database: str | None, save: str |
         if target_port == port and (is_loopback(target_host) or target_host in (host, "0.0.0.0")):
             raise click.UsageError(f"UPSTREAM is the proxy's own address: choose another --port than {port}.")
         with checking_settings(save_to="--save", database="--database"):
-            recorder = Recorder(**options)
+            recorder = Parts(read_settings(options))
 
-        if recorder._settings.path:
-            Access(recorder._settings, recorder._faults)  # writes the token's file, which clients read as they connect
+        if recorder.settings.path:
+            Access(recorder.settings, recorder.faults)  # writes the token's file, which clients read as they connect
         listener.listen()  # the URL is shown before the proxy starts
         say(f"recording {upstream} at {origin_of(listener)}{target.prefix}")
         if not is_loopback(address):
@@ -64,7 +65,7 @@ def proxy(upstream: str, host: str, port: int, database: str | None, save: str |
         try:
             run_loop(serve())
         finally:
-            recorder._flush()
+            recorder.flush()
     signal.raise_signal(received[0])
 
 

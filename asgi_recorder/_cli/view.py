@@ -24,7 +24,7 @@ from asgi_recorder._cost.late_prices import Pricing
 from asgi_recorder._exports.figures import counted
 from asgi_recorder._middleware import RecorderMiddleware
 from asgi_recorder._record.record import Stored
-from asgi_recorder._recorder import Recorder
+from asgi_recorder._recorder import Parts, Recorder
 from asgi_recorder._settings import Settings, read_settings
 from asgi_recorder._store.sqlite.problems import Unavailable
 from asgi_recorder._store.sqlite.writing import load
@@ -54,18 +54,18 @@ def view(files: tuple[str, ...], host: str, port: int, token: str | None) -> Non
         path = settings.path or Settings.path
         settings = dataclasses.replace(settings, database=database, path=path, cost=False)
         with checking_settings(), naming_problems(database):
-            recorder = Recorder._from_settings(settings, is_read_only=True)
+            recorder = Parts(settings, is_read_only=True)
         more = f" and {counted(len(files) - _MAX_NAMED, 'more file')}" if len(files) > _MAX_NAMED else ""
         what = ", ".join(map(name_of, files[:_MAX_NAMED])) + more
         try:
             listener.listen()
         except OSError as error:  # another program took the port while the files were read
             raise click.ClickException(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
-        say(f"showing {counted(recorder._store.held.records, 'record')} of {what} at {origin_of(listener)}")
+        say(f"showing {counted(recorder.store.held.records, 'record')} of {what} at {origin_of(listener)}")
         if lacks_prices(database):
             say(how_to_get_prices(is_service=False))
-        recorder._feed.file_name = ", ".join(os.path.basename(name_of(file)) for file in files[:_MAX_NAMED]) + more
-        serve(RecorderMiddleware(_to_dashboard(f"{path}/ui"), recorder=recorder), listener)
+        recorder.feed.file_name = ", ".join(os.path.basename(name_of(file)) for file in files[:_MAX_NAMED]) + more
+        serve(RecorderMiddleware(_to_dashboard(f"{path}/ui"), recorder=Recorder._of(recorder)), listener)
 
 
 def _default(settings: Settings) -> str:

@@ -15,7 +15,7 @@ from asgi_recorder._proxy.relay import Relay, hang_up, read_request
 from asgi_recorder._proxy.requests import BadRequest, Request
 from asgi_recorder._proxy.serving import FeedServer, Listener, error_body, own_reply, until
 from asgi_recorder._proxy.upstream import Upstream
-from asgi_recorder._recorder import Recorder
+from asgi_recorder._recorder import Parts
 from asgi_recorder._serving.failures import cause
 
 _HOP_BY_HOP = frozenset(
@@ -30,14 +30,14 @@ _GRACE_SECONDS = 5.0
 
 
 class ReverseProxy:
-    def __init__(self, upstream: Upstream, recorder: Recorder, is_private: bool) -> None:
+    def __init__(self, upstream: Upstream, recorder: Parts, is_private: bool) -> None:
         """`is_private` says that it listens on loopback alone."""
-        self._upstream, self._is_private, self._faults = upstream, is_private, recorder._faults
-        self._sinks = [CaptureSink(recorder._capture, is_inbound=True)]
+        self._upstream, self._is_private, self._faults = upstream, is_private, recorder.faults
+        self._sinks = [CaptureSink(recorder.capture, is_inbound=True)]
         # A connection cannot be taken back from uvicorn, so each serves one request for the feed.
         self._feed = FeedServer(recorder, keeps_alive=False)
         self._under_way = 0
-        recorder._settings.build_context.upstream = f"{upstream.origin.host}:{upstream.origin.port}"
+        recorder.settings.build_context.upstream = f"{upstream.origin.host}:{upstream.origin.port}"
 
     async def serve(self, listening: socket.socket, stop: asyncio.Event) -> None:
         await (listener := Listener(self._serve_client, self._faults)).start(listening)

@@ -17,7 +17,7 @@ from uvicorn.server import ServerState
 from asgi_recorder._capture.selection import is_below
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.stream import Stream
-from asgi_recorder._recorder import Recorder
+from asgi_recorder._recorder import Parts
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._web.replies import Refusal, error_of
 
@@ -102,9 +102,9 @@ class _Accepted(Stream):
 class FeedServer:
     """uvicorn's side of the connections that ask for the feed or the dashboard."""
 
-    def __init__(self, recorder: Recorder, keeps_alive: bool) -> None:
-        self._path = recorder._settings.path
-        self._feed = recorder._feed if self._path else None
+    def __init__(self, recorder: Parts, keeps_alive: bool) -> None:
+        self._path = recorder.settings.path
+        self._feed = recorder.feed if self._path else None
         options: Any = {"log_config": None, "access_log": False, "proxy_headers": False, "ws": "none"}
         self._config = uvicorn.Config(self._app, interface="asgi3", lifespan="off", http=HttpToolsProtocol, **options)
         self._config.load()

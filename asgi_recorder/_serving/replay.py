@@ -24,7 +24,7 @@ from asgi_recorder._exports import resend
 from asgi_recorder._exports.transcript import sections
 from asgi_recorder._record.record import Record
 from asgi_recorder._record.turns import turns_of
-from asgi_recorder._recorder import Recorder
+from asgi_recorder._recorder import Parts
 from asgi_recorder._serving.failures import cause
 from asgi_recorder._settings import Settings
 
@@ -137,14 +137,14 @@ class Replayer:
         except httpx2.InvalidURL as error:
             return Replayed(record, "refused", note=f"Its URL cannot be used: {error}.")
         # The ASGI_RECORDER_* variables were meant for the service.
-        recorder = Recorder._from_settings(Settings(include=("*",), max_bytes=2**30, max_body_bytes=16 * 2**20))
+        recorder = Parts(Settings(include=("*",), max_bytes=2**30, max_body_bytes=16 * 2**20))
         problem = await self._send(http, request, recorder)
         if not (replayed := await recorder.records()):
             return Replayed(record, "failed", note="The new exchange could not be captured.")
         return _compare(record, replayed[0], problem)
 
-    async def _send(self, http: httpx2.AsyncClient, request: httpx2.Request, recorder: Recorder) -> str | None:
-        call = begin([CaptureSink(recorder._capture)], outbound.head_of(request))
+    async def _send(self, http: httpx2.AsyncClient, request: httpx2.Request, recorder: Parts) -> str | None:
+        call = begin([CaptureSink(recorder.capture)], outbound.head_of(request))
         if call is None:
             return None
         call.request_data(request.content, True)

@@ -168,9 +168,9 @@ async def test_10_000_exchanges_in_flight():
     recorder, app = recorded(host(chunk("a"), finish.wait, DONE), max_bytes=8 * MIB, max_records=10_000)
     with traced():
         tasks = [asyncio.create_task(call(app, body=question(f"{n} " * 2000))) for n in range(10_000)]
-        await eventually(lambda: len(recorder._capture.exchanges) == 10_000)
+        await eventually(lambda: len(recorder._parts.capture.exchanges) == 10_000)
         assert held_by_the_recorder() < 8 * MIB + 10_000 * 8 * 1024
-    assert recorder._capture.levels()[1] <= 8 * MIB + 10_000 * 4096
+    assert recorder._parts.capture.levels()[1] <= 8 * MIB + 10_000 * 4096
     finish.set()
     assert {reply.body for reply in await asyncio.gather(*tasks)} == {chunk("a") + DONE}
     last = (await recorder.records(limit=1))[0]
@@ -202,7 +202,7 @@ async def test_the_store_counts_no_less_than_it_holds(app, is_read):
             await call(wrapped, headers={"user-agent": "agent/1", "content-type": "application/json"})
         if is_read:
             await listed(wrapped, "?summary=true")
-        assert held_by_the_recorder() <= recorder._store.held.bytes
+        assert held_by_the_recorder() <= recorder._parts.store.held.bytes
 
 
 async def test_a_subscriber_that_never_reads_pins_nothing():
@@ -228,7 +228,7 @@ async def test_a_slow_redact_never_moves_to_the_loop_and_its_backlog_is_bounded(
     recorder, app = recorded(redact=redact, max_bytes=2**22)
     for _ in range(25):
         await call(app, body=question("word " * 80_000))
-    assert recorder._capture.levels()[0] == 20
+    assert recorder._parts.capture.levels()[0] == 20
     release.set()
     figures = await memory(app)
     assert (figures["dropped"]["backlog"], figures["in_flight"], figures["records"] + figures["evicted"]) == (5, 0, 20)
@@ -239,7 +239,7 @@ async def test_a_burst_loses_no_record_while_the_recorders_thread_is_held_up(mon
     monkeypatch.setattr("asgi_recorder._runtime.worker.MAX_DEFERRED", 100)
     recorder, app = recorded(cost=True, record_bodies=False)
     release = threading.Event()
-    recorder._worker.defer(release.wait, 30)
+    recorder._parts.worker.defer(release.wait, 30)
     for number in range(300):
         await call(app, body=question(model=str(number)))
     release.set()

@@ -61,7 +61,7 @@ PARTS = [
     "_capture.in_flight.InFlight.response_start",
     "_capture.capture.Capture.reserve",
     "_capture.capture.Capture.release",
-    "_pipeline.Pipeline.accept",
+    "_capture.pipeline.Pipeline.accept",
     "_pipeline.build_record",
     "_record.captured.Packed",
     "_build.build.without_secrets",
@@ -147,11 +147,11 @@ async def test_a_broken_part_costs_records_and_is_logged_once(part, monkeypatch,
             wrapped = await transcript(app, lambda app, recorder=recorder: RecorderMiddleware(app, recorder=recorder))
             assert wrapped == await transcript(app, lambda app: app)
         await recorder.records()
-        await asyncio.to_thread(recorder._flush)
+        await asyncio.to_thread(recorder._parts.flush)
         assert caplog.text.count("(internal): RuntimeError") <= 1 and QUOTE not in caplog.text
         noticed += caplog.text.count("(internal): RuntimeError")
         if "release" not in part:
-            assert (recorder._capture.exchanges, recorder._capture.levels()[1]) == ({}, 0)
+            assert (recorder._parts.capture.exchanges, recorder._parts.capture.levels()[1]) == ({}, 0)
     assert noticed
 
 

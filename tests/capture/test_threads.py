@@ -93,10 +93,10 @@ class Traffic:
                 self._context.run(self._call.send, None)
 
     def holds_the_store(self):
-        return self.recorder._store._lock.locked() or self.recorder._capture.lock.locked()
+        return self.recorder._parts.store._lock.locked() or self.recorder._parts.capture.lock.locked()
 
     def holds_a_lock(self):
-        exchanges = self.recorder._capture.exchanges.values()
+        exchanges = self.recorder._parts.capture.exchanges.values()
         return self.holds_the_store() or any(map(makes_readers_wait, exchanges))
 
     async def check(self, where):
@@ -194,7 +194,7 @@ async def test_a_watcher_that_finds_an_exchange_locked_is_woken_by_the_next_chun
     async with subscribe(app, "?live=true") as subscriber:
         request = asyncio.create_task(call(app))
         await subscriber.until("delta")
-        (exchange,) = recorder._capture.exchanges.values()
+        (exchange,) = recorder._parts.capture.exchanges.values()
         proceed.set()
         await asyncio.sleep(0)  # "b" is sent, and the watcher is about to wake
         with exchange._reading.lock:

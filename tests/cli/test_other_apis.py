@@ -43,7 +43,7 @@ def played(tmp_path_factory):
         patch.setattr(trace, "_TRACER_PROVIDER", tracing)
         recorder, app = recorded(provider, include=["*"], cost=True, metrics=True, otel=True, otel_content=True)
         records = asyncio.run(play())
-        recorder._flush()
+        recorder._parts.flush()
     spans = {span.attributes["asgi_recorder.record.id"]: span.attributes for span in exporter.get_finished_spans()}
     return SimpleNamespace(
         app=app,

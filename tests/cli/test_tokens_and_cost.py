@@ -35,7 +35,7 @@ def run():
         patch.setattr(trace, "_TRACER_PROVIDER", tracing)
         recorder, app = recorded(provider, metrics=True, otel=True, prices=PRICES)
         asyncio.run(play(app, [Exchange(question("Fix the failing test", MODEL), reply, TOKENS, [])] * 50))
-        recorder._flush()
+        recorder._parts.flush()
     with serve(app, lifespan="off") as url:
         yield app, url, spans.get_finished_spans()
 

@@ -130,7 +130,7 @@ def test_httpx_as_an_alias_of_httpx2_and_a_fork_while_another_thread_attaches(se
 
 def test_hooks_nest_and_come_off_with_the_last(server):
     before, first, second = methods(), Recorder(), Recorder()
-    detaches = [hooks.attach(recorder._capture) for recorder in (first, second, first)]
+    detaches = [hooks.attach(recorder._parts.capture) for recorder in (first, second, first)]
     server.play(*[whole()] * 4)
     for detach in detaches:
         assert methods() != before
@@ -264,7 +264,7 @@ async def test_a_model_call_that_a_callback_makes_is_not_recorded(server, kind):
     with recorder.capture() as calls:
         await post_with_aiohttp(server.url)
         await asyncio.to_thread(wait_until, lambda: len(server.requests) == 2 and len(calls))
-        assert not recorder._capture.exchanges
+        assert not recorder._parts.capture.exchanges
     assert len(await recorder.records()) == 1
 
 

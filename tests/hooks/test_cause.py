@@ -72,7 +72,7 @@ async def test_a_recorded_cause_has_its_records_id_and_is_a_filter(ask, store, t
     with recorder.capture():
         await call(app)
         await call(app)
-    recorder._flush()
+    recorder._parts.flush()
     inbound, _ = await recorder.records(direction="inbound")
     found = await recorder.records(cause=inbound.id)
     assert [one.cause for one in found] == [{"id": inbound.id, "method": "POST", "url": CHAT}] * 2

@@ -211,7 +211,7 @@ def test_the_garbage_collector_may_close_a_stream_while_our_lock_is_held(server,
             cycle = [read(http)]
             cycle.append(cycle)
             next(cycle[0])
-            with recorder._capture.lock:
+            with recorder._parts.capture.lock:
                 del cycle
                 gc.collect()
 
@@ -295,7 +295,7 @@ async def test_a_transport_of_ours_records_no_call_twice_and_another_recorders_g
 async def test_a_call_that_sampling_left_out_gets_no_second_chance_below(monkeypatch):
     monkeypatch.setattr("asgi_recorder._capture.capture._chance", iter([0.9, 0.1]).__next__)
     recorder, mock = Recorder(sample_rate=0.5), httpx2.MockTransport(lambda request: httpx2.Response(200))
-    detach = attach(recorder._capture)
+    detach = attach(recorder._parts.capture)
     try:
         with httpx2.Client(transport=RecordingTransport(recorder, mock)) as http:
             http.post(f"http://mock/first{CHAT}")

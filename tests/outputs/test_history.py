@@ -15,7 +15,7 @@ from tests.support.parts import ROOT
 async def save(app, *models):
     for model in models:
         await call(app, body=question(model=model))
-    await asyncio.to_thread(app._recorder._flush)
+    await asyncio.to_thread(app._recorder._parts.flush)
 
 
 def models(*paths):

@@ -48,7 +48,7 @@ async def test_a_failing_callback_is_counted_and_logged_once(callback, caplog):
     recorder, app = recorded(on_record=callback)
     for _ in range(3):
         await call(app)
-    await eventually(lambda: recorder._faults.counts["on_record"] == 3)
+    await eventually(lambda: recorder._parts.faults.counts["on_record"] == 3)
     assert caplog.text.count("a record was lost") == 1 and len(await recorder.records()) == 3
 
 

@@ -32,7 +32,7 @@ def spans(monkeypatch):
         await Response()(scope, receive, send)
 
     async def arrived(recorder):
-        await asyncio.to_thread(recorder._flush)
+        await asyncio.to_thread(recorder._parts.flush)
         return [span for span in arrived.all if "gen_ai.operation.name" in attributes(span)]
 
     arrived.all = []

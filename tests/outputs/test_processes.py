@@ -64,7 +64,7 @@ def test_the_workers_of_a_pool_write_their_last_records(history, method):
 
 
 def test_a_child_that_has_the_history_open_does_not_keep_it_locked(history):
-    (output,) = Recorder(save_to=history)._capture.pipeline.outputs
+    (output,) = Recorder(save_to=history)._parts.capture.pipeline.outputs
     with output._locked() as (descriptor, _):
         inherited = os.dup(descriptor)
     with open(inherited), history.open() as other:

@@ -137,8 +137,8 @@ def prometheus(_):
 def otel(_):
     recorder = Recorder(otel=True)
     asyncio.run(call(RecorderMiddleware(host, recorder=recorder), "POST", "/v1/chat/completions"))
-    recorder._flush()
-    assert not any(recorder._faults.counts.values())
+    recorder._parts.flush()
+    assert not any(recorder._parts.faults.counts.values())
 
 
 def cost(_):

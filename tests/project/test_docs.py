@@ -35,7 +35,7 @@ def test_every_keyword_field_filter_and_route_is_documented():
     assert not undocumented([item.name for item in dataclasses.fields(Settings)], "configuration")
     assert not undocumented([item.name for item in dataclasses.fields(Record) if item.name != "abridged"], "feed")
     assert not undocumented(
-        [*FILTERS, *(f"{{path}}/{route}" for route in [*Recorder()._feed._routes, "ui"] if route)], "feed"
+        [*FILTERS, *(f"{{path}}/{route}" for route in [*Recorder()._parts.feed._routes, "ui"] if route)], "feed"
     )
     assert not undocumented(" ".join(PUBLIC.values()).split(), *(page.stem for page in PAGES[1:-1]))
 

@@ -89,7 +89,7 @@ async def test_a_service_that_calls_itself_counts_each_call_once_whichever_recor
         for _ in range(3):
             await http.post(f"http://self{CHAT}", content=question(model="m"))
     await call(app, body=question(model="m"))  # the same again, from somebody else
-    ids = list(recorder._store._seqs) if recorder._store.cursor else []
+    ids = list(recorder._parts.store._seqs) if recorder._parts.store.cursor else []
     for id in ids if first == "inbound" else reversed(ids):
         await get(app, f"/{id}")
     assert len(ids) == 7 and await spent(app) == (4, 4000, 400, 0)

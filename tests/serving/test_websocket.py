@@ -25,7 +25,7 @@ class Socket:
         self.recorder, self.random = Recorder(**options), random.Random(0)
         head = Head("GET", "https", "api.openai.com", 443, path, b"", [(b"authorization", f"Bearer {KEY}".encode())])
         agreed = [(b"sec-websocket-extensions", b"permessage-deflate")] if deflate else []
-        self.tap = websocket.WebSocketTap.open([CaptureSink(self.recorder._capture)], head, agreed)
+        self.tap = websocket.WebSocketTap.open([CaptureSink(self.recorder._parts.capture)], head, agreed)
         self.extensions = [[PerMessageDeflate(False, deflate[0], 15, deflate[1])] if deflate else [] for _ in range(2)]
 
     def create(self, **more):
@@ -176,7 +176,7 @@ async def test_no_message_breaks_the_session():
     socket.tap.close(False)
     records = await socket.recorder.records()
     assert records and "in_flight" not in {one.state for one in records}
-    assert not any(socket.recorder._faults.counts.values())
+    assert not any(socket.recorder._parts.faults.counts.values())
 
 
 def test_other_sockets_are_not_read():

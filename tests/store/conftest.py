@@ -26,7 +26,7 @@ def closing(valkey):
 def worker(valkey, closing):
     def make(app=None, **options):
         recorder, wrapped = recorded(app, **{"redis_url": valkey.url} | options)
-        closing(recorder._store)
+        closing(recorder._parts.store)
         return wrapped
 
     return make

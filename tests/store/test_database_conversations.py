@@ -9,6 +9,7 @@ import time
 import pytest
 
 from asgi_recorder import Recorder, RecorderMiddleware
+from asgi_recorder._recorder import Parts
 from asgi_recorder._settings import read_settings
 from asgi_recorder._store.sqlite import conversations, indexer, link_keys, neighbours, writing
 from asgi_recorder._store.sqlite.writing import load
@@ -32,12 +33,12 @@ def start(path):
 
     def start(is_read_only=False, **options):
         settings = read_settings({"database": path, "allow_local": True, "max_records": 5} | options)
-        recorders.append(recorder := Recorder._from_settings(settings, is_read_only=is_read_only))
+        recorders.append(recorder := Recorder._of(Parts(settings, is_read_only=is_read_only)))
         return RecorderMiddleware(provider, recorder=recorder)
 
     yield start
     for recorder in recorders:
-        recorder._flush()
+        recorder._parts.flush()
 
 
 def query(path, sql):
@@ -143,7 +144,7 @@ async def test_an_export_by_conversation_is_that_of_the_memory_store(path, start
     load(path, traffic.records.values())
     app, (recorder, expected), ids = start(), recorded(), list(traffic.records)
     for stored in traffic.records.values():
-        recorder._store.add(stored)
+        recorder._parts.store.add(stored)
     for filters in ("", "limit=5", "q=turn2", f"before={ids[7]}", f"id={ids[3]}&id={ids[9]}", f"conversation={ids[1]}"):
         ours, theirs = [(await get(one, f"/export?format=markdown&{filters}")).body for one in (app, expected)]
         assert ours == theirs and b"turn" in ours, filters

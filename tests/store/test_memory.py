@@ -30,14 +30,14 @@ async def test_nothing_is_kept_for_a_model_whose_records_have_gone():
     recorder, app = recorded(max_records=10, max_records_per_model=2)
     for number in range(500):
         await call(app, body=question(model=str(number)))
-    assert len(await recorder.records()) == len(recorder._store._by_model) == 10
+    assert len(await recorder.records()) == len(recorder._parts.store._by_model) == 10
 
 
 async def test_bytes_bound_the_store_and_are_counted_as_held():
     _, app = recorded(host(chat_reply("a " * 10_000)), max_bytes=300_000)
     for _ in range(40):
         await call(app, body=question("😀 ".encode().decode() + "b " * 5000))
-        assert app._recorder._store.held.bytes <= 300_000
+        assert app._recorder._parts.store.held.bytes <= 300_000
     records = await listed(app)
     assert 7 <= len(records) <= 10 and not any(record["truncated"] for record in records)
     assert len(records) * 30_000 < (await memory(app))["bytes"] <= 300_000
@@ -63,7 +63,7 @@ async def test_a_body_too_large_for_a_small_store_is_shortened_rather_than_lost(
 async def test_old_records_leave_memory_with_no_request_to_notice():
     recorder, app = recorded(max_age=0.3)
     await call(app)
-    store = recorder._store
+    store = recorder._parts.store
     assert store.held.bytes > 0
     await eventually(lambda: store.held.bytes == 0)
     assert await listed(app) == []
@@ -116,13 +116,13 @@ async def test_small_exchanges_that_nobody_read_keep_their_order_numbers_and_cou
     for number in range(2500):
         await call(app, body=question("large " * 2000 * (number % 1300 == 7), str(number)), method=HTTPMethod.POST)
     assert [record.model for record in await recorder.records()] == list(map(str, range(2500 - max_records, 2500)))
-    assert ((await memory(app))["evicted"], recorder._store.cursor.seq) == (2500 - max_records, 2500)
+    assert ((await memory(app))["evicted"], recorder._parts.store.cursor.seq) == (2500 - max_records, 2500)
 
 
 async def test_no_credential_stays_in_memory_while_a_small_exchange_waits_to_be_read():
     recorder, app = recorded(host(headers=[(b"set-cookie", b"s3cr3t")]))
     await call(app, target=CHAT + "?key=s3cr3t", headers={"authorization": "s3cr3t", "user-agent": "agent"})
-    held, pending = {}, [recorder._store, recorder._capture]
+    held, pending = {}, [recorder._parts.store, recorder._parts.capture]
     while pending:
         if id(item := pending.pop()) not in held and not callable(item):
             held[id(item)] = item

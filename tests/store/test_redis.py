@@ -33,8 +33,8 @@ async def send(app, models, text="hi"):
 
 
 async def written(app):
-    await app._recorder._worker.catch_up()
-    assert await asyncio.to_thread(app._recorder._store.queue.flush, 30)
+    await app._recorder._parts.worker.catch_up()
+    assert await asyncio.to_thread(app._recorder._parts.store.queue.flush, 30)
 
 
 async def models(app, query=""):
@@ -158,8 +158,8 @@ async def test_a_stream_of_format_1_opens(worker, valkey):
 async def test_a_batch_that_is_sent_twice_counts_once(worker, valkey):
     recorder, app = recorded()
     await send(app, "a")
-    stream = RedisStream(valkey.url, recorder._settings)
-    records = [await recorder._store.get(1)]
+    stream = RedisStream(valkey.url, recorder._parts.settings)
+    records = [await recorder._parts.store.get(1)]
     assert [stream.add(batch, records, 0).records for batch in (1, 1, 2, 1)] == [1, 1, 2, 2]
     stream._client.close()
 
@@ -196,7 +196,7 @@ async def test_overflow_is_counted_and_shown_by_every_worker(worker, valkey):
     async with subscribe(second) as subscriber:
         valkey.pause()
         await send(first, "a" * 30)
-        await first._recorder._worker.catch_up()
+        await first._recorder._parts.worker.catch_up()
         valkey.resume()
         await written(first)
         lost = (await memory(first))["dropped"]["redis"]
@@ -272,6 +272,6 @@ def test_uvicorn_workers_lose_and_repeat_nothing_while_the_server_is_killed_and_
 
 def test_a_batch_is_one_send(valkey):
     """Each send costs a wait for the GIL, and with one a record a busy worker's queue overflows."""
-    connection = RedisStream(valkey.url, Recorder()._settings)._client.connection_pool.make_connection()
+    connection = RedisStream(valkey.url, Recorder()._parts.settings)._client.connection_pool.make_connection()
     (piece,) = connection.pack_command("EVALSHA", *[b"x" * 20_000] * 50)
     assert piece.startswith(b"*51\r\n") and piece.count(b"x") == 1_000_000

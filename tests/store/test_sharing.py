@@ -18,8 +18,8 @@ SMALL = Shape(clock=True, marks=2, same_rules=True, rules_bytes=6000, turn_bytes
 
 
 async def stored_records(recorder):
-    await recorder._worker.catch_up()
-    store = recorder._store
+    await recorder._parts.worker.catch_up()
+    store = recorder._parts.store
     for seq in await store.numbers():
         if stored := await store.get(seq):
             yield stored
@@ -41,12 +41,12 @@ async def test_six_runs_of_150_turns_stay_in_the_default_store_within_16_mib():
     try:
         recorder, app = recorded(runs.provider)
         await runs.play(app, (one._replace(request=bytes(memoryview(one.request))) for one in exchanges))
-        await recorder._worker.catch_up()
+        await recorder._parts.worker.catch_up()
         gc.collect()
         real = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert real < 1.05 * recorder._store.held.bytes < 16 * MIB
+    assert real < 1.05 * recorder._parts.store.held.bytes < 16 * MIB
     assert [crc32(one.request) async for one in stored_records(recorder)] == [crc32(one.request) for one in exchanges]
     figures = await memory(app)
     assert (figures["records"], figures["evicted"]) == (900, 0) and figures["bytes"] < 16 * MIB
@@ -61,7 +61,7 @@ async def share_held(shape, count=3, turns=30, after_each=None, **options):
         if after_each:
             await after_each(app)
     assert [one.request async for one in stored_records(recorder)] == [one.request for one in exchanges]
-    return recorder._store.held.bytes / sum(len(one.request) for one in exchanges)
+    return recorder._parts.store.held.bytes / sum(len(one.request) for one in exchanges)
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -111,10 +111,10 @@ async def test_every_request_reads_back_whatever_is_evicted_deleted_expired_or_r
     options = {"max_records": rng.choice((15, 1000)), "max_bytes": rng.choice((400_000, 8 * MIB)), "max_age": 10_000}
     recorder, app = recorded(provider, redact=redact if seed % 2 else None, **options)
     shapes = [dataclasses.replace(shape, rules_bytes=6000, turn_bytes=2000) for shape in SHAPES.values()]
-    store, sent = recorder._store, {}
+    store, sent = recorder._parts.store, {}
     for exchange in runs.interleaved([run(rng.choice(shapes), number, 35) for number in range(3)], seed):
         await send(app, exchange)
-        await recorder._worker.catch_up()
+        await recorder._parts.worker.catch_up()
         text = exchange.request.decode()
         sent[store.cursor.seq] = (hide(text) if seed % 2 and len(text) % 3 == 0 else text).encode()
         now[0] += rng.choice((0, 0, 1000))
@@ -142,11 +142,13 @@ async def test_the_text_of_a_record_that_has_gone_leaves_memory_though_the_rest_
     await send(app, first._replace(request=first.request[:at] + b"PRIVATE" + first.request[at:]))
     for exchange in rest[:3]:
         await send(app, exchange)
-    assert b"PRIVATE" in all_bytes_in(recorder._store) and recorder._store.held.bytes < 2 * len(first.request)
+    assert b"PRIVATE" in all_bytes_in(recorder._parts.store) and recorder._parts.store.held.bytes < 2 * len(
+        first.request
+    )
     if how == "deleted":
         await call(app, "DELETE", f"{FEED}?q=private")
     await send(app, rest[3])
-    assert b"PRIVATE" not in all_bytes_in(recorder._store)
+    assert b"PRIVATE" not in all_bytes_in(recorder._parts.store)
     assert [record["request"].encode() for record in await listed(app)] == [one.request for one in rest]
 
 
@@ -155,8 +157,8 @@ async def test_a_credential_in_a_shared_request_goes_when_its_records_are_read()
     servers = b'{"mcp_servers":[{"authorization_token":"s3cr3t-t0ken"}],'
     for exchange in run(Shape(), 0, 10):
         await send(app, exchange._replace(request=servers + exchange.request[1:]))
-    assert len(await listed(app)) == 10 and recorder._store.held.bytes < 200_000
-    assert b"s3cr3t-t0ken" not in all_bytes_in(recorder._store)
+    assert len(await listed(app)) == 10 and recorder._parts.store.held.bytes < 200_000
+    assert b"s3cr3t-t0ken" not in all_bytes_in(recorder._parts.store)
 
 
 async def test_max_bytes_bounds_real_memory():
@@ -169,12 +171,12 @@ async def test_max_bytes_bounds_real_memory():
         recorder, app = recorded(provider, max_bytes=MIB)
         for exchange in exchanges:
             await send(app, exchange._replace(request=bytes(memoryview(exchange.request))))
-        await recorder._worker.catch_up()
+        await recorder._parts.worker.catch_up()
         gc.collect()
         real = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert recorder._store.held.evicted > 0 and 0.8 * MIB < real < 1.1 * MIB
+    assert recorder._parts.store.held.evicted > 0 and 0.8 * MIB < real < 1.1 * MIB
 
 
 async def test_summaries_filters_and_stats_join_no_request(monkeypatch):

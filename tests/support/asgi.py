@@ -63,6 +63,9 @@ def host(*steps, status=200, content_type=None, headers=()):
     start = [*([(b"content-type", content_type.encode())] if content_type else []), *headers]
 
     async def app(scope, receive, send):
+        if scope["type"] == "lifespan":
+            for _ in ("startup", "shutdown"):
+                await send({"type": (await receive())["type"] + ".complete"})
         if scope["type"] != "http":
             return
         while (await receive()).get("more_body"):
@@ -224,3 +227,17 @@ async def subscribe(app, query="", headers=None, connected=True):
     finally:
         leave.set()
         subscriber.reply = await task
+
+
+async def shut_down(app):
+    """Goes through the lifespan, whose end waits until all that has ended is written. The app may be used again."""
+    kinds = iter(["lifespan.startup", "lifespan.shutdown"])
+
+    async def receive():
+        return {"type": next(kinds)}
+
+    async def send(message):
+        assert message["type"].endswith(".complete"), message
+
+    await app({"type": "lifespan"}, receive, send)
+    assert next(kinds, None) is None, "the host ignores the lifespan"

@@ -143,13 +143,13 @@ def refusing_address():
 def hooked(faults=0, **options):
     """Yields a list, which has the records, oldest first, after the block. All of them must have ended."""
     recorder, records, reported = Recorder(**options), [], []
-    recorder._capture.faults.report = lambda kind, error: reported.append(error)
-    detach = attach(recorder._capture)
+    recorder._parts.capture.faults.report = lambda kind, error: reported.append(error)
+    detach = attach(recorder._parts.capture)
     try:
         yield records
     finally:
         detach()
-    wait_until(lambda: not recorder._capture.exchanges, 5)
+    wait_until(lambda: not recorder._parts.capture.exchanges, 5)
     assert len(reported) == faults, reported
     records += sorted(asyncio.run(recorder.records()), key=lambda record: record.started_at)
 

@@ -12,7 +12,7 @@ from asgi_recorder._exports import FORMATS
 from tests.cli.support import numbered, write_database
 from tests.support.asgi import DONE, FEED, call, chat_reply, chunk, get, host, listed, question, recorded, subscribe
 
-ROUTES = [*Recorder(token="t")._feed._routes, "metrics"]
+ROUTES = [*Recorder(token="t")._parts.feed._routes, "metrics"]
 DEMANDS = {"annotation.team": "acme", "model": "acme-model", "correlation_id": "acme-request"}
 EVERYTHING = "turns=true&settings=true&include_existing=true&live=true&updates=true&full=true"
 
@@ -46,7 +46,7 @@ async def tenants(request, tmp_path):
     assert len(await recorder.records(conversation=ids["acme"][0])) == 4
     ids["rival"].append(await send(recorder, "rival", ["The rival's own question"], "The rival's own answer"))
     yield recorder, app, ids
-    recorder._flush()
+    recorder._parts.flush()
 
 
 @pytest.mark.parametrize("demand", [f"{name}={value}" for name, value in DEMANDS.items()])
@@ -141,7 +141,7 @@ async def test_export_and_delete_take_all_that_match_and_a_list_says_that_it_is_
     assert (exported.headers["x-recorder-count"], len(exported.body.splitlines())) == ("13", 13)
     assert (await call(app, "DELETE", f"{FEED}?model=m1")).headers["x-recorder-count"] == "13"
     assert await listed(app, "?model=m1") == []
-    recorder._flush()
+    recorder._parts.flush()
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ async def test_yesterday_is_a_whole_day(tmp_path):
     recorder, app = recorded(database=write_database(tmp_path / "db", *records))
     exported = await get(app, "/export?since=yesterday&until=Yesterday")
     assert [json.loads(line)["id"] for line in exported.body.splitlines()] == ["run-2", "run-3"]
-    recorder._flush()
+    recorder._parts.flush()
 
 
 @pytest.mark.parametrize("value", ["20261340", "2026", "3600", "202612301500", "1798588800000", "2026-12", "tomorrow"])

@@ -33,7 +33,7 @@ from asgi_recorder._cli.run.summary import HeldLog, Tally
 from asgi_recorder._cli.run.watcher import Watcher
 from asgi_recorder._cli.serving import checking_settings, keywords, take_port
 from asgi_recorder._proxy.serving import run_loop
-from asgi_recorder._recorder import Recorder
+from asgi_recorder._recorder import Parts
 from asgi_recorder._runtime.token_file import read_token, shared_token
 from asgi_recorder._settings import read_settings
 
@@ -76,7 +76,7 @@ async def _serve(options: Options, control: socket.socket, inherited: set[int]) 
         recorder = _make_recorder(options, tally)
         # The program alone has these two, so that the other end of a pipe learns when it closes them.
         release(0)
-        if not (recorder._settings.save_to or "").startswith(("/dev/", "/proc/")):
+        if not (recorder.settings.save_to or "").startswith(("/dev/", "/proc/")):
             release(1, instead=2)
         parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_PARENT_BYTES else "/tmp"
         folder = Path(tempfile.mkdtemp(prefix="asgi-recorder-", dir=parent)).absolute()
@@ -85,7 +85,7 @@ async def _serve(options: Options, control: socket.socket, inherited: set[int]) 
         async with watcher.recording(dashboard):
             _tell(
                 control,
-                lines=[*log.take(), *remarks.at_start(recorder._settings, dashboard, watcher)],
+                lines=[*log.take(), *remarks.at_start(recorder.settings, dashboard, watcher)],
                 variables=watcher.variables,
             )
             await asyncio.to_thread(_wait_for_end, control)
@@ -104,7 +104,7 @@ async def _serve(options: Options, control: socket.socket, inherited: set[int]) 
     os._exit(0)  # without waiting for a thread that is looking up a name
 
 
-def _make_recorder(options: Options, tally: Tally) -> Recorder:
+def _make_recorder(options: Options, tally: Tally) -> Parts:
     given: dict[str, Any] = keywords(save_to=options.save, database=options.database)
     if options.database == "none":
         given["database"] = None
@@ -120,16 +120,16 @@ def _make_recorder(options: Options, tally: Tally) -> Recorder:
         )
         if file or settings.redis_url:  # these two would remove the records of other runs and services
             settings = dataclasses.replace(settings, max_age=None, max_records_per_model=None)
-        recorder = Recorder._from_settings(settings)
-        if not file or not (problem := recorder._store.figures()["database"]["problem"]):
+        recorder = Parts(settings)
+        if not file or not (problem := recorder.store.figures()["database"]["problem"]):
             return recorder
     raise click.UsageError(f"The database {file} cannot be used: {problem}. Give --database another file, or none.")
 
 
-def _finish(recorder: Recorder, tally: Tally) -> list[str]:
-    recorder._flush()
-    lines = [tally.totals(recorder), *tally.how_to_open(recorder._settings)] if tally.calls else []
-    recorder._flush()
+def _finish(recorder: Parts, tally: Tally) -> list[str]:
+    recorder.flush()
+    lines = [tally.totals(recorder), *tally.how_to_open(recorder.settings)] if tally.calls else []
+    recorder.flush()
     atexit._run_exitfuncs()  # such as a tracer provider's, since `os._exit` will not
     with contextlib.suppress(AttributeError, OSError):
         sys.stdout.flush()

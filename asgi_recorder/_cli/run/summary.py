@@ -17,7 +17,7 @@ from asgi_recorder._exports.figures import counted
 from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Record
 from asgi_recorder._record.stats import Sums, counts_of
-from asgi_recorder._recorder import Recorder
+from asgi_recorder._recorder import Parts
 from asgi_recorder._settings import Settings
 
 _MAX_LOG_LINES = 20
@@ -76,7 +76,7 @@ class Tally:
             if len(self._ids) < _MAX_IDS:
                 self._ids.add(record.id)
 
-    def totals(self, recorder: Recorder) -> str:
+    def totals(self, recorder: Parts) -> str:
         misses, is_exact = asyncio.run(self._count_misses(recorder)) if self._ids else (0, True)
         tokens = figures.total_tokens(self._sums.tokens, self._sums.uncounted, "call")
         cost = figures.total_cost(self._sums.cost, self._sums.unpriced, "call")
@@ -98,9 +98,9 @@ class Tally:
         times = f"--since {math.floor(self._first * 1000) / 1000} --until {math.ceil(self._last * 1000) / 1000}"
         return [f"open them with: asgi-recorder view{view}", f"or list them: asgi-recorder list --file {name} {times}"]
 
-    async def _count_misses(self, recorder: Recorder) -> tuple[int, bool]:
+    async def _count_misses(self, recorder: Parts) -> tuple[int, bool]:
         """Also whether every call was looked at."""
-        query, unseen, misses, found = recorder._query(Filter()), self._ids.copy(), 0, 0
+        query, unseen, misses, found = recorder.query(Filter()), self._ids.copy(), 0, 0
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LINKING_SECONDS):
                 await query.catch_up()

@@ -24,7 +24,7 @@ from asgi_recorder._proxy.serving import FeedServer, Listener, until
 from asgi_recorder._proxy.trust import Trust
 from asgi_recorder._proxy.user_proxies import UserProxies
 from asgi_recorder._record.record import Stored
-from asgi_recorder._recorder import Recorder
+from asgi_recorder._recorder import Parts
 from asgi_recorder._settings import Rule
 
 _LAST_BYTES_SECONDS, _LAST_BYTES_BESIDE_SURVIVORS_SECONDS = 5.0, 0.3
@@ -32,13 +32,13 @@ _SURVIVOR_POLL_SECONDS = 0.5
 
 
 class Watcher:
-    def __init__(self, recorder: Recorder, intercept: tuple[str, ...], command: tuple[str, ...], folder: Path) -> None:
+    def __init__(self, recorder: Parts, intercept: tuple[str, ...], command: tuple[str, ...], folder: Path) -> None:
         self._recorder, self._folder = recorder, folder
         self.dotenv = environment.read_dotenv()
         self.exported = environment.base_urls(os.environ)
         self.hosts = Hosts([*(origin.address for origin in self.exported if origin.scheme == "https"), *intercept])
         self.intercept = intercept
-        self._sinks = [CaptureSink(recorder._capture)]
+        self._sinks = [CaptureSink(recorder.capture)]
         self.reports = Reports(self._sinks, self.hosts)
         self.proxy: ForwardProxy | None = None
         self.why_no_proxy = ""
@@ -51,10 +51,10 @@ class Watcher:
     @contextlib.asynccontextmanager
     async def recording(self, dashboard: socket.socket) -> AsyncIterator[None]:
         """At its end, the records are whole, and the proxy only passes traffic on."""
-        plan = handover.Plan(paths=_paths(self._recorder._settings.include), port=None, added={})
+        plan = handover.Plan(paths=_paths(self._recorder.settings.include), port=None, added={})
         await self._start_proxy(plan)
         (self._folder / handover.PLAN).write_text(json.dumps(plan), "ascii")
-        reports, address = Listener(self.reports.serve, self._recorder._faults), self._folder / handover.SOCKET
+        reports, address = Listener(self.reports.serve, self._recorder.faults), self._folder / handover.SOCKET
         (listening := socket.socket(socket.AF_UNIX)).bind(str(address))
         address.chmod(0o600)
         await reports.start(listening)
@@ -102,7 +102,7 @@ class Watcher:
         self.variables |= roots | environment.for_proxy(os.environ, *urls, self.hosts.globs)
         plan["added"] = {name: file for name, file in roots.items() if not os.environ.get(name)}
         plan["added"] |= {} if proxies.by_scheme["http"] else {"http_proxy": f"127.0.0.1:{port}"}
-        self._clients = Listener(proxy.serve, self._recorder._faults)
+        self._clients = Listener(proxy.serve, self._recorder.faults)
         await self._clients.start(listening)
 
     async def _has_port(self, port: int) -> bool:
@@ -111,7 +111,7 @@ class Watcher:
 
     async def _end_calls(self, reports: Listener) -> None:
         """What the program sent last may not have been read yet."""
-        exchanges = self._recorder._capture.exchanges
+        exchanges = self._recorder.capture.exchanges
         await asyncio.sleep(0.01)
         if exchanges or reports.tasks:
             seconds = _LAST_BYTES_BESIDE_SURVIVORS_SECONDS if self.is_needed else _LAST_BYTES_SECONDS
@@ -130,13 +130,13 @@ def _paths(include: Rule) -> str:
     return "|".join(re.escape(glob).replace(r"\*", ".*").replace(r"\?", ".") + "$" for glob in globs)
 
 
-def _leave_out_other_apis(recorder: Recorder) -> None:
+def _leave_out_other_apis(recorder: Parts) -> None:
     """Any app may have a path such as `/api/chat`. Only the bodies tell whether it is a model's."""
-    selects = selector(recorder._settings.include, (), is_outbound=False)
+    selects = selector(recorder.settings.include, (), is_outbound=False)
 
     def is_unwanted(stored: Stored) -> bool:
         fields = stored.fields()
         return fields["api"] == OTHER.name and not selects({"method": fields["method"], "path": fields["url"]})
 
-    if not callable(recorder._settings.include):
-        recorder._capture.pipeline.is_unwanted = is_unwanted
+    if not callable(recorder.settings.include):
+        recorder.capture.pipeline.is_unwanted = is_unwanted

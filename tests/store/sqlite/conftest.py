@@ -21,4 +21,4 @@ def worker(path):
 
     yield make
     for recorder in recorders:
-        recorder._flush()
+        recorder._parts.flush()

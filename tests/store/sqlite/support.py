@@ -6,6 +6,7 @@ import sys
 
 from asgi_recorder import Record, Recorder, RecorderMiddleware
 from asgi_recorder._record.record import Stored
+from asgi_recorder._recorder import Parts
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.reading import all_records
@@ -29,16 +30,16 @@ def run(code, path, under=()):
 
 
 def stop(app):
-    app._recorder._flush()
+    app._recorder._parts.flush()
 
 
 def wait_until_written(app):
-    assert app._recorder._worker.flush(30) and app._recorder._store.queue.wait_until_written(30)
+    assert app._recorder._parts.worker.flush(30) and app._recorder._parts.store.queue.wait_until_written(30)
 
 
 def read_only(path):
     settings = Settings(database=str(path), allow_local=True)
-    return RecorderMiddleware(host(), recorder=Recorder._from_settings(settings, is_read_only=True))
+    return RecorderMiddleware(host(), recorder=Recorder._of(Parts(settings, is_read_only=True)))
 
 
 def record(id, **fields):

@@ -71,7 +71,7 @@ async def test_every_filter_gives_what_the_memory_store_gives(path, worker, smal
     load(str(path), records)
     recorder, expected = recorded()
     for stored in records:
-        recorder._store.add(stored)
+        recorder._parts.store.add(stored)
     app = worker()
     phrases = [
         "STRASSE",
@@ -148,7 +148,7 @@ async def test_stats_add_up_counts_that_overflow_sqlites_integers(path, worker):
 async def test_before_pages_backwards_through_records_that_started_together(path, worker, has_database):
     app = worker() if has_database else recorded()[1]
     for number in range(10):
-        app._recorder._store.add(record(f"r{number}", started_at=float(number // 4)))
+        app._recorder._parts.store.add(record(f"r{number}", started_at=float(number // 4)))
     pages = [await listed(app, "?limit=3")]
     while pages[-1]:
         pages.append(await listed(app, f"?limit=3&before={pages[-1][0]['id']}"))
@@ -241,12 +241,12 @@ def test_it_is_read_on_trio(path):
 
     async def read():
         async with recorder.subscribe() as new:
-            recorder._store.add(record("b"))
+            recorder._parts.store.add(record("b"))
             with trio.fail_after(30):
                 return [(await anext(new)).id, *(one.id for one in await recorder.records())]
 
     assert trio.run(read) == ["b", "a", "b"]
-    recorder._flush()
+    recorder._parts.flush()
 
 
 async def test_reading_alone_changes_no_file_and_follows_a_writer(path, worker):

@@ -127,7 +127,7 @@ async def test_the_files_keep_within_the_limit_and_the_oldest_go(path, worker, l
         await ask(app, f"<{number}> " + rng.randbytes(rng.randint(10, limit // 80)).hex())
         await asyncio.sleep(0.001)
         sizes.append(size_of(path))
-    while app._recorder._worker.queued or app._recorder._store.queue.queued:
+    while app._recorder._parts.worker.queued or app._recorder._parts.store.queue.queued:
         await asyncio.sleep(0.001)
         sizes.append(size_of(path))
     kept = [int(text[1:].partition(">")[0]) for text in await previews(app)]
@@ -169,7 +169,7 @@ async def test_a_burst_of_more_than_max_bytes_waits_for_a_slow_disk(path, worker
     texts = [rng.randbytes(100_000).hex(" ", 4) for _ in range(26)]
     for number, text in enumerate(texts):
         await ask(app, text)
-        await eventually(lambda sent=number + 1: app._recorder._store.queue.queued >= min(sent, 17))
+        await eventually(lambda sent=number + 1: app._recorder._parts.store.queue.queued >= min(sent, 17))
     is_sent.set()
     stop(app)
     assert [one.request for one in stored_in(path)] == list(map(question, texts))
@@ -199,7 +199,7 @@ async def test_only_the_owner_can_read_the_files(path, worker, exists):
         wait_until_written(app)
         assert [file.stat().st_mode & 0o777 for file in path.parent.iterdir()] == [0o600] * 3
     stop(app)
-    assert path.stat().st_size > 0 and not app._recorder._store.file.log_bytes
+    assert path.stat().st_size > 0 and not app._recorder._parts.store.file.log_bytes
 
 
 @pytest.mark.parametrize(

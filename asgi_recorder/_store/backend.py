@@ -1,0 +1,170 @@
+"""What a kind of store has to do. Every method blocks, and `BufferedStore` decides where and when it is called.
+
+A backend gives each record the next sequence number, and a number is all that a reader holds. So a reader that stalls
+keeps no record in memory, and a gap in the numbers is what it missed.
+
+Changes are made one at a time, and so are calls of `sync`. Reads may come at any moment beside them. Any method may
+raise `Unavailable`. One that could take long is a generator, and holds no connection or lock between its steps.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
+
+from asgi_recorder._record.filters import Filter, Place
+from asgi_recorder._record.record import Stored
+from asgi_recorder._record.stats import Stats
+
+
+class Unavailable(Exception):
+    """Its text says why, in words that hold no recorded text and no password."""
+
+    def __init__(self, cause: str, is_temporary: bool = False) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
+        self.is_temporary = is_temporary
+        """Whether records should wait for the same call to work. Otherwise they are dropped."""
+
+
+class State(NamedTuple):
+    epoch: str
+    """Names one run of sequence numbers. A backend that may give out a number again takes a new one."""
+    first_seq: int = 1
+    """Records below it have gone or expired."""
+    last_seq: int = 0
+    records: int = 0
+    bytes: int = 0
+    evicted: int = 0
+    """Records that left for a limit."""
+    deletions: int = 0
+    """Changes with each `delete`, by any process."""
+    dropped: int = 0
+    """The sum of all that `write` was told were lost."""
+
+    @property
+    def holes(self) -> int:
+        """How many numbers from the first record's on have none."""
+        return self.last_seq - self.first_seq + 1 - self.records
+
+
+class Row(NamedTuple):
+    """What a list needs of a record before it fetches it."""
+
+    started_at: float
+    key: int | str
+    """Its sequence number, or its id while it has none."""
+    id: str
+    model: str
+    config: bytes | None
+
+    @classmethod
+    def of(cls, key: int | str, stored: Stored) -> "Row":
+        return cls(stored.started_at, key, stored.id, stored.model, stored.config)
+
+    @property
+    def place(self) -> Place:
+        return self.started_at, self.key if isinstance(self.key, int) else math.inf
+
+
+class Tables(Protocol):
+    """Room beside the records for SQLite tables that can be made again from them. Both give a `sqlite3.Connection`."""
+
+    def connection(self) -> AbstractContextManager[Any]:
+        """For reading, and for a second at most, since writers wait."""
+
+    def change(self, function: Callable[[Any], object]) -> None:
+        """Runs it in one transaction. What it adds counts towards the size limit."""
+
+
+class Backend(ABC):
+    name = "memory"
+    """What its dropped records are counted under."""
+    title = "the memory store"
+    """What the log calls it."""
+    is_shared = False
+    """Whether other processes use it too. Records then wait in a queue for it, and subscribers have it polled."""
+    is_in_memory = True
+    """Whether its reads need no I/O. If it is shared too, it has a copy that only `sync` brings up to date."""
+    is_read_only = False
+    default_limit: int | None = None
+    """Of a list, where it has more records than one should."""
+    tables: Tables | None = None
+
+    @abstractmethod
+    def sync(self) -> State:
+        """Makes the reads that follow see what has expired, and what other processes have done."""
+
+    # Changes.
+
+    @abstractmethod
+    def write(self, records: Sequence[Stored], lost: int) -> None:
+        """Adds them within its limits. After a failure it may be given some again, and adds each once.
+
+        `lost` records came before these and will never reach it.
+        """
+
+    @abstractmethod
+    def delete(self, ids: Collection[str]) -> None:
+        """Their text is gone when it returns."""
+
+    @property
+    def needs_tidying(self) -> bool:
+        return False
+
+    def tidy(self) -> bool:
+        """Does a little of what no request asks for, such as removing expired records. True if there is more."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """At shutdown, when all is written. It may yet be used again."""
+
+    # Reads. A range of places includes its low end, and not its high one.
+
+    @abstractmethod
+    def numbers(self, after: int, limit: int | None) -> list[int]:
+        """Of the records that it has, in order."""
+
+    @abstractmethod
+    def places(self, ids: Collection[str]) -> dict[str, Place]:
+        """Of those that it has."""
+
+    @abstractmethod
+    def read(self, seqs: Sequence[int], with_bodies: bool = True) -> dict[int, Stored | None]:
+        """The first of them, and as many more as it is cheap to hold. `None` stands for one that has gone.
+
+        Without bodies, a record may be good for its fields, its annotations and its summary alone.
+        """
+
+    def ranges(self, state: State) -> list[tuple[int, int]]:
+        """The first and last of each run of `numbers`. Where there are very many, the oldest may be joined."""
+        seqs = {seq for seq in self.numbers(state.first_seq - 1, None) if seq <= state.last_seq}
+        firsts, lasts = (sorted(seq for seq in seqs if seq + step not in seqs) for step in (-1, 1))
+        return list(zip(firsts, lasts, strict=True))
+
+    def select(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[tuple[Place, list[Row]]]:
+        """The records of `state` that match, the newest range first: its low end, and its rows oldest first."""
+        rows = (Row.of(seq, stored) for seq, stored in self._matching(filter, state, low, high))
+        yield low, sorted(rows, key=attrgetter("place"))
+
+    def stats(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[Stats]:
+        """Of what `select` gives, in any number of parts."""
+        stats = Stats()
+        for _, stored in self._matching(filter, state, low, high):
+            stats.add(stored.fields())
+        yield stats
+
+    def figures(self, state: State) -> dict[str, Any]:
+        """Its own, for the `stats` route."""
+        return {}
+
+    def _matching(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[tuple[int, Stored]]:
+        """Reads every record, or every one that the filter names. A backend with indexes has no use for it."""
+        named = filter.members if filter.conversations else filter.exact.get("id")
+        seqs = self.numbers(0, None) if named is None else [int(seq) for _, seq in self.places(named).values()]
+        for seq in seqs:
+            stored = self.read([seq])[seq] if state.first_seq <= seq <= state.last_seq else None
+            if stored and low <= (stored.started_at, seq) < high and filter.matches(stored):
+                yield seq, stored
