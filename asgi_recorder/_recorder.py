@@ -41,7 +41,7 @@ class Recorder:
 
     async def records(self, **filters: Any) -> list[Record]:
         """The records that match the feed's filters, oldest first, those in flight included."""
-        return [record async for record in self._parts.query(Filter.from_keywords(filters)).each(Stored.to_record)]
+        return await self._parts.records(Filter.from_keywords(filters))
 
     @asynccontextmanager
     async def subscribe(self, **filters: Any) -> AsyncIterator[AsyncIterator[Record]]:
@@ -122,6 +122,9 @@ class Parts:
         """Made on first use, so that a recorder that serves nothing needs no token."""
         metrics = self._metrics.text if self._metrics else None
         return Feed(self.settings, self.query, self.hub, self.worker, self.faults, self.capture.levels, metrics)
+
+    async def records(self, filter: Filter) -> list[Record]:
+        return [record async for record in self.query(filter).each(Stored.to_record)]
 
     def flush(self) -> None:
         """Waits, for a few seconds at most, until all that has ended is written."""

@@ -22,6 +22,7 @@ from asgi_recorder._common import jsonlib
 from asgi_recorder._common.addresses import is_loopback
 from asgi_recorder._exports import resend
 from asgi_recorder._exports.transcript import sections
+from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Record
 from asgi_recorder._record.turns import turns_of
 from asgi_recorder._recorder import Parts
@@ -139,7 +140,7 @@ class Replayer:
         # The ASGI_RECORDER_* variables were meant for the service.
         recorder = Parts(Settings(include=("*",), max_bytes=2**30, max_body_bytes=16 * 2**20))
         problem = await self._send(http, request, recorder)
-        if not (replayed := await recorder.records()):
+        if not (replayed := await recorder.records(Filter())):
             return Replayed(record, "failed", note="The new exchange could not be captured.")
         return _compare(record, replayed[0], problem)
 
