@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 
 from asgi_recorder._capture.call import Sinks
+from asgi_recorder._common.failures import cause
 from asgi_recorder._common.stream import Stream, wait_for
 from asgi_recorder._proxy.client_hello import HANDSHAKE, ClientHello, read_hello
 from asgi_recorder._proxy.connecting import connect, secure, while_waiting
@@ -22,7 +23,6 @@ from asgi_recorder._proxy.requests import BadRequest, Origin, Request
 from asgi_recorder._proxy.serving import error_body, own_reply
 from asgi_recorder._proxy.trust import Trust
 from asgi_recorder._proxy.user_proxies import TunnelRefused, UserProxies, open_proxy, open_tunnel
-from asgi_recorder._serving.failures import cause
 
 _LOGIN = b"proxy-authorization"
 _URL = re.compile(rb"(https?://[^/?]*)(.*)", re.IGNORECASE)

@@ -7,13 +7,13 @@ import ssl
 from typing import Any
 from weakref import WeakSet
 
+from asgi_recorder._common.failures import cause
 from asgi_recorder._common.stream import Stream, wait_for
 from asgi_recorder._common.tls import Tls
 from asgi_recorder._proxy.client_hello import ClientHello
 from asgi_recorder._proxy.hosts import REFUSED, Hosts
 from asgi_recorder._proxy.requests import Origin
 from asgi_recorder._proxy.trust import Trust
-from asgi_recorder._serving.failures import cause
 
 _HANDSHAKE, _CERTIFICATE_REQUEST = 22, 13
 _HOST = re.compile(r"[\w:-]{1,63}(\.[\w-]{1,63})*\.?", re.ASCII)

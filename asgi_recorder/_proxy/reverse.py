@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from asgi_recorder._capture.cause import CaptureSink
 from asgi_recorder._capture.selection import is_below
+from asgi_recorder._common.failures import cause
 from asgi_recorder._common.http_reply import Headers, ReplyParser
 from asgi_recorder._common.stream import Stream
 from asgi_recorder._proxy.relay import Relay, hang_up, read_request
@@ -16,7 +17,6 @@ from asgi_recorder._proxy.requests import BadRequest, Request
 from asgi_recorder._proxy.serving import FeedServer, Listener, error_body, own_reply, until
 from asgi_recorder._proxy.upstream import Upstream
 from asgi_recorder._recorder import Parts
-from asgi_recorder._serving.failures import cause
 
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding "

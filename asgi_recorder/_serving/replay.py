@@ -20,13 +20,13 @@ from asgi_recorder._capture.call import begin
 from asgi_recorder._capture.cause import CaptureSink
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.addresses import is_loopback
+from asgi_recorder._common.failures import cause
 from asgi_recorder._exports import resend
 from asgi_recorder._exports.transcript import sections
 from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Record
 from asgi_recorder._record.turns import turns_of
 from asgi_recorder._recorder import Parts
-from asgi_recorder._serving.failures import cause
 from asgi_recorder._settings import Settings
 
 _VERSION = re.compile(r"/v\d[a-z0-9]*(?=/|$)")

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import httpx2
 
 from asgi_recorder._common import jsonlib, sse
-from asgi_recorder._record.record import Record
 from asgi_recorder._runtime.log import logger
 from asgi_recorder.client._errors import ClientError
-from asgi_recorder.client._service import Parameters, Service
+from asgi_recorder.client._service import Http, Parameters, Service, read_json
 
 RENEW_SECONDS = 60.0
 """A server that recycles its workers waits for open connections, so none is kept for longer than this."""
@@ -44,16 +43,16 @@ class Follower:
         self._has_begun = self._is_connected = False
         self._failures = 0
 
-    def request(self, http: httpx2.Client | httpx2.AsyncClient) -> httpx2.Request:
-        headers = self._service.headers | {b"accept": b"text/event-stream", b"cache-control": b"no-cache"}
-        if self._last_id:
-            headers[b"last-event-id"] = self._last_id.encode()
+    def request(self, http: Http) -> httpx2.Request:
         existing = [("include_existing", "true")] * (self._include_existing and not self._has_begun)
         # Docker Model Runner sends no ids or keep-alives: its silence is no fault, and leaving would lose records.
         read_timeout = None if self._has_begun and not self._last_id else RENEW_SECONDS
         timeout = httpx2.Timeout(http.timeout.connect, read=read_timeout)
-        query = (*self._parameters, *existing)
-        return http.build_request("GET", self._service.url(), params=query, headers=headers, timeout=timeout)
+        request = self._service.request(http, "", self._parameters + existing, timeout=timeout)
+        request.headers.update({b"accept": b"text/event-stream", b"cache-control": b"no-cache"})
+        if self._last_id:
+            request.headers.update({b"last-event-id": self._last_id.encode()})
+        return request
 
     def open(self, response: httpx2.Response) -> None:
         if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
@@ -97,7 +96,7 @@ class Follower:
     def _notices(self, name: str, data: bytes) -> Iterator[Notice]:
         if name in _RECORD_EVENTS:
             try:
-                records: list[Record] = self._service.records(jsonlib.loads(data))
+                records = self._service.records(read_json(data))
             except (ValueError, ClientError):
                 yield Notice("gap", 1)
             else:

@@ -1,10 +1,10 @@
 """Where a feed is, what to send it and how to read its answers: all that the two clients share."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
-from typing import Any, TypedDict
+from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import httpx2
@@ -12,50 +12,24 @@ import httpx2
 from asgi_recorder._build.importers import NotARecord, read_record, unwrap
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.addresses import is_loopback
+from asgi_recorder._common.failures import cause
 from asgi_recorder._exports.resend import DEFAULT_ORIGIN, is_base_url
-from asgi_recorder._record.filters import Filter, as_parameters
 from asgi_recorder._record.record import Record
 from asgi_recorder._runtime.token_file import read_token
-from asgi_recorder._serving.failures import cause
 from asgi_recorder.client._errors import ClientError, explanation
 
 FEED_PATH = "/engines/requests"
-PROBE = [("limit", "1"), ("summary", "true")]
-_ALL = 10**15
 
 Parameters = list[tuple[str, str]]
+Http = httpx2.Client | httpx2.AsyncClient
 
 
-class Filters(TypedDict, total=False):
-    """The feed's filters. A list means any of its values, but for `q`, where it means all."""
-
-    id: str | list[str] | None
-    model: str | list[str] | None
-    api: str | list[str] | None
-    state: str | list[str] | None
-    direction: str | None
-    instance: str | list[str] | None
-    correlation_id: str | list[str] | None
-    trace_id: str | list[str] | None
-    conversation: str | list[str] | None
-    run_id: str | list[str] | None
-    cause: str | list[str] | None
-    annotation: dict[str, Any] | None
-    status: int | str | list[int | str] | None
-    q: str | list[str] | None
-    since: float | str | datetime | None
-    until: float | str | datetime | None
-    before: str | None
-    limit: int | None
-
-
-def parameters(filters: Any, wants_all: bool = False) -> Parameters:
-    """Checked here, since the feed ignores a name that it does not know."""
-    if wants_all and filters.get("limit") is None:  # a database's list would be only its newest page
-        filters = {**filters, "limit": _ALL}
-    found = as_parameters(filters)
-    Filter.parse(found)
-    return found
+def read_json(data: bytes) -> Any:
+    """Raises `ValueError`. Not orjson, which rounds a whole number of over 64 bits."""
+    try:
+        return json.loads(data.decode("utf-8-sig", "replace"), strict=False)
+    except RecursionError:
+        raise ValueError("JSON nested too deeply") from None
 
 
 def checked_id(id: str) -> str:
@@ -98,11 +72,17 @@ class Service:
         elif base.endswith(FEED_PATH):
             self.candidates = [base]
 
+    def request(self, http: Http, route: str, query: Parameters, **options: Any) -> httpx2.Request:
+        return http.build_request("GET", self.url(route), params=(*query,), headers=self.headers, **options)
+
+    def probe(self, http: Http) -> httpx2.Request | None:
+        """What to send, and `settle` the answer to, while it is not known where the feed is."""
+        return self.request(http, "", [("limit", "1"), ("summary", "true")]) if len(self.candidates) > 1 else None
+
     def settle(self, probe: httpx2.Response) -> None:
-        """Takes the answer of the first candidate to `PROBE`."""
         is_feed = probe.status_code == 200 and probe.content.lstrip().startswith(b"[")
         if not is_feed and probe.status_code not in (200, 404, 405):
-            self.check(probe, probe.content)
+            raise self.refusal(probe, probe.content)
         self.candidates = self.candidates[:1] if is_feed else self.candidates[-1:]
 
     @property
@@ -122,21 +102,19 @@ class Service:
         except httpx2.RequestError as error:
             raise ClientError(f"The connection to {self.origin} failed: {cause(error)}.") from error
 
-    def check(self, response: httpx2.Response, body: bytes) -> None:
+    def refusal(self, response: httpx2.Response, body: bytes) -> ClientError:
         status = response.status_code
-        if status == 200:
-            return
         if response.is_redirect:
             message = f"{self.url()} redirects to {explanation(response.headers.get('location', '').encode())}."
         elif status == 404 and not _is_about_a_record(body):
             message = f"There is no recorder's feed at {self.url()} (404)."
         else:
             message = f"{self.origin} answered {status}: {explanation(body) or response.reason_phrase}"
-        raise ClientError(message, status)
+        return ClientError(message, status)
 
     def value(self, response: httpx2.Response, kind: type) -> Any:
         try:
-            value = jsonlib.loads(response.content)
+            value = read_json(response.content)
         except ValueError:
             value = None
         if not isinstance(value, kind):

@@ -1,16 +1,22 @@
 """Any event stream as an iterator of typed values."""
 
 import dataclasses
-from collections.abc import AsyncGenerator, Callable, Collection, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Generator, Iterator
 from contextlib import aclosing
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import httpx2
 
 from asgi_recorder._common import jsonlib, sse
 from asgi_recorder.client._errors import MAX_ERROR_BYTES, StreamError, explanation
+from asgi_recorder.client._service import read_json
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    import typing_extensions
+
+    T = typing_extensions.TypeVar("T", default=Any)  # `typing` has defaults from Python 3.13
+else:
+    T = TypeVar("T")
 
 _ERROR_EVENTS = ("error", "response.failed")
 
@@ -19,7 +25,12 @@ class _Reader(Generic[T]):
     """All of a stream but its I/O."""
 
     def __init__(
-        self, response: httpx2.Response, cast_to: Any, events: Collection[str] | None, max_event_bytes: int
+        self,
+        response: httpx2.Response,
+        cast_to: type[T] | Callable[[Any], T] | None = None,
+        *,
+        events: Collection[str] | None = None,
+        max_event_bytes: int = sse.MAX_EVENT_BYTES,
     ) -> None:
         self.response = response
         self.event = "message"
@@ -35,6 +46,11 @@ class _Reader(Generic[T]):
         self._is_refused = not response.is_success
         self._is_stream = response.headers.get("content-type", "").lower().startswith("text/event-stream")
         self._start = bytearray()  # kept until the reply proves to be a stream
+        self._iterator = self._read()
+
+    def _read(self) -> Any:
+        """A generator of the values."""
+        raise NotImplementedError
 
     def _feed(self, chunk: bytes) -> Iterator[T]:
         if self._is_refused or not self._is_stream:
@@ -59,7 +75,7 @@ class _Reader(Generic[T]):
 
     def _values(self, data: bytes) -> Iterator[Any]:
         try:
-            value, is_json = jsonlib.loads(data), True
+            value, is_json = read_json(data), True
         except ValueError:
             value, is_json = data.decode(errors="replace"), False
         is_error = isinstance(value, dict) and (value.get("error") or value.get("type") in _ERROR_EVENTS)
@@ -83,49 +99,16 @@ class _Reader(Generic[T]):
             raise StreamError(f"{what}: {explanation(body)}", status, jsonlib.loads_object(body) or explanation(body))
 
 
-class Stream(_Reader[T]):
+class Stream(_Reader[T], Iterator[T]):
     """The values of an event stream, until `[DONE]` or its end. The response is closed however the stream ends.
 
     `cast_to` is a pydantic model, a dataclass, any function of the JSON value, or `str` for the data as it is.
     Without it, values are JSON where they can be, and text otherwise. `events` keeps only events of those names.
     """
 
-    @overload
-    def __init__(
-        self: "Stream[Any]",
-        response: httpx2.Response,
-        cast_to: None = None,
-        *,
-        events: Collection[str] | None = None,
-        max_event_bytes: int = ...,
-    ) -> None: ...
-
-    @overload
-    def __init__(
-        self,
-        response: httpx2.Response,
-        cast_to: type[T] | Callable[[Any], T],
-        *,
-        events: Collection[str] | None = None,
-        max_event_bytes: int = ...,
-    ) -> None: ...
-
-    def __init__(
-        self,
-        response: httpx2.Response,
-        cast_to: Any = None,
-        *,
-        events: Collection[str] | None = None,
-        max_event_bytes: int = sse.MAX_EVENT_BYTES,
-    ) -> None:
-        super().__init__(response, cast_to, events, max_event_bytes)
-        self._iterator = self._read()
-
-    def __iter__(self) -> Self:
-        return self
-
     def __next__(self) -> T:
-        return next(self._iterator)
+        value: T = next(self._iterator)
+        return value
 
     def __enter__(self) -> Self:
         return self
@@ -148,45 +131,12 @@ class Stream(_Reader[T]):
             self.response.close()
 
 
-class AsyncStream(_Reader[T]):
+class AsyncStream(_Reader[T], AsyncIterator[T]):
     """`Stream`, for `async for` and `async with`."""
 
-    @overload
-    def __init__(
-        self: "AsyncStream[Any]",
-        response: httpx2.Response,
-        cast_to: None = None,
-        *,
-        events: Collection[str] | None = None,
-        max_event_bytes: int = ...,
-    ) -> None: ...
-
-    @overload
-    def __init__(
-        self,
-        response: httpx2.Response,
-        cast_to: type[T] | Callable[[Any], T],
-        *,
-        events: Collection[str] | None = None,
-        max_event_bytes: int = ...,
-    ) -> None: ...
-
-    def __init__(
-        self,
-        response: httpx2.Response,
-        cast_to: Any = None,
-        *,
-        events: Collection[str] | None = None,
-        max_event_bytes: int = sse.MAX_EVENT_BYTES,
-    ) -> None:
-        super().__init__(response, cast_to, events, max_event_bytes)
-        self._iterator = self._read()
-
-    def __aiter__(self) -> Self:
-        return self
-
     async def __anext__(self) -> T:
-        return await anext(self._iterator)
+        value: T = await anext(self._iterator)
+        return value
 
     async def __aenter__(self) -> Self:
         return self

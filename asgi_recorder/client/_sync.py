@@ -1,16 +1,85 @@
-"""The client that blocks. `_async.py` is the same, line for line, with `await`."""
+"""The client that blocks."""
 
+import functools
 import time
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
-from typing import Any, Self, Unpack
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 import httpx2
 
 from asgi_recorder._record.record import Record
+from asgi_recorder.client import _questions as questions
 from asgi_recorder.client._errors import ClientError
 from asgi_recorder.client._follower import Follower, Notice, OnGap, log_gap
-from asgi_recorder.client._service import PROBE, Filters, Parameters, Service, checked_id, parameters, segment
+from asgi_recorder.client._questions import Filters, Question, parameters
+from asgi_recorder.client._service import Parameters, Service
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Connection:
+    """The requests to one feed, for `Client` and the command line. What fails raises `ClientError`."""
+
+    def __init__(
+        self, url: str | None, token: str | None, timeout: float | None = 30.0, http: httpx2.Client | None = None
+    ) -> None:
+        self.service = Service(url, token)
+        self._is_own = http is None
+        # HTTP_PROXY must not be handed the token of a local service.
+        self._http = http or httpx2.Client(timeout=timeout, trust_env=not self.service.is_local)
+
+    def close(self) -> None:
+        if self._is_own:
+            self._http.close()
+
+    def locate(self) -> Service:
+        if probe := self.service.probe(self._http):
+            with self.service.reaching():
+                self.service.settle(self._http.send(probe))
+        return self.service
+
+    def open(self, route: str, query: Parameters) -> AbstractContextManager[httpx2.Response]:
+        return self._send(self.locate().request(self._http, route, query))
+
+    def get(self, route: str, query: Parameters) -> httpx2.Response:
+        with self.open(route, query) as response:
+            response.read()
+        return response
+
+    def notices(self, filters: Parameters, include_existing: bool, live: bool) -> Generator[Notice, None, None]:
+        follower = Follower(self.locate(), filters, include_existing, live)
+        while not self._http.is_closed:
+            failure = None
+            try:
+                with self._send(follower.request(self._http)) as response:
+                    follower.open(response)
+                    for chunk in response.iter_bytes():
+                        yield from follower.feed(chunk)
+                        if follower.is_due:
+                            break
+            except ClientError as error:
+                failure = error
+            yield from follower.close(failure)
+            time.sleep(follower.delay)
+
+    @contextmanager
+    def _send(self, request: httpx2.Request) -> Iterator[httpx2.Response]:
+        with self.service.reaching(), closing(self._http.send(request, stream=True)) as response:
+            if response.status_code != 200:
+                raise self.service.refusal(response, response.read())
+            yield response
+
+
+def _method(make: Callable[Concatenate[Service, P], Question[T]]) -> Callable[Concatenate["Client", P], T]:
+    @functools.wraps(make)
+    def ask(client: "Client", /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        connection = client._connection
+        question = make(connection.service, *arguments, **keywords)
+        return question.read(connection.service.value(connection.get(question.route, question.query), question.kind))
+
+    return ask
 
 
 class Client:
@@ -29,10 +98,7 @@ class Client:
         timeout: float | None = 30.0,
         http_client: httpx2.Client | None = None,
     ) -> None:
-        self._service = Service(url, token)
-        self._is_own = http_client is None
-        # HTTP_PROXY must not be handed the token of a local service.
-        self._http = http_client or httpx2.Client(timeout=timeout, trust_env=not self._service.is_local)
+        self._connection = Connection(url, token, timeout, http_client)
 
     def __enter__(self) -> Self:
         return self
@@ -41,37 +107,14 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        if self._is_own:
-            self._http.close()
+        self._connection.close()
 
-    def records(self, **filters: Unpack[Filters]) -> list[Record]:
-        """All records that match, or the newest `limit`, oldest first, those in flight included."""
-        return self._service.records(self._get("", parameters(filters, wants_all=True), list))
-
-    def record(self, id: str) -> Record:
-        """One record. Once it is evicted, this raises `ClientError` with the status 404."""
-        return self._service.records(self._get(segment(id), [], dict))[0]
-
-    def stats(self, **filters: Unpack[Filters]) -> dict[str, Any]:
-        """The JSON of the feed's `stats` route."""
-        stats: dict[str, Any] = self._get("stats", parameters(filters), dict)
-        return stats
-
-    def conversations(self, **filters: Unpack[Filters]) -> list[dict[str, Any]]:
-        """The totals of each conversation in which any exchange matches, oldest first."""
-        return self._service.conversations(self._get("conversations", parameters(filters), list))
-
-    def conversation(self, id: str, *, turns: bool = False) -> dict[str, Any]:
-        """The conversation of any exchange, with its `exchanges`. With `turns`, each has those that are new in it."""
-        query = [("turns", "true")] if turns else []
-        found: dict[str, Any] = self._get(f"conversations/{segment(id)}", query, dict)
-        return found
-
-    def changes(self, id: str, other: str | None = None) -> dict[str, Any]:
-        """How an exchange's prompt differs from that of the one it continues, or of `other`, and how the cache did."""
-        query = [] if other is None else [("against", checked_id(other))]
-        found: dict[str, Any] = self._get(f"{segment(id)}/changes", query, dict)
-        return found
+    records = _method(questions.records)
+    record = _method(questions.record)
+    stats = _method(questions.stats)
+    conversations = _method(questions.conversations)
+    conversation = _method(questions.conversation)
+    changes = _method(questions.changes)
 
     def follow(
         self, *, include_existing: bool = False, on_gap: OnGap = log_gap, **filters: Unpack[Filters]
@@ -81,51 +124,31 @@ class Client:
         `on_gap` is given the number of records that were evicted unread, or `None` if that is unknown, as after a
         restart. By default a warning is logged. In a `with` block the subscription has begun on entry.
         """
-        return Following(self._notices(parameters(filters), include_existing, live=False), on_gap)
+        return Following(self._connection.notices(parameters(filters), include_existing, live=False), on_gap)
+
+    # Until the command line uses `Connection`.
+
+    @property
+    def _service(self) -> Service:
+        return self._connection.service
 
     def _locate(self) -> None:
-        if len(self._service.candidates) > 1:
-            with self._service.reaching():
-                probe = self._http.get(self._service.url(), params=(*PROBE,), headers=self._service.headers)
-            self._service.settle(probe)
+        self._connection.locate()
 
-    def _request(self, route: str, query: Parameters) -> httpx2.Request:
-        self._locate()
-        return self._http.build_request(
-            "GET", self._service.url(route), params=(*query,), headers=self._service.headers
-        )
+    def _request(self, route: str, query: Parameters) -> tuple[str, Parameters]:
+        return route, query
 
-    @contextmanager
-    def _open(self, request: httpx2.Request) -> Iterator[httpx2.Response]:
-        with self._service.reaching(), closing(self._http.send(request, stream=True)) as response:
-            if response.status_code != 200:
-                self._service.check(response, response.read())
-            yield response
+    def _open(self, request: tuple[str, Parameters]) -> AbstractContextManager[httpx2.Response]:
+        return self._connection.open(*request)
 
     def _get(self, route: str, query: Parameters, kind: type) -> Any:
-        with self._open(self._request(route, query)) as response:
-            response.read()
-        return self._service.value(response, kind)
+        return self._service.value(self._connection.get(route, query), kind)
 
     def _notices(self, filters: Parameters, include_existing: bool, live: bool) -> Generator[Notice, None, None]:
-        self._locate()
-        follower = Follower(self._service, filters, include_existing, live)
-        while not self._http.is_closed:
-            failure = None
-            try:
-                with self._open(follower.request(self._http)) as response:
-                    follower.open(response)
-                    for chunk in response.iter_bytes():
-                        yield from follower.feed(chunk)
-                        if follower.is_due:
-                            break
-            except ClientError as error:
-                failure = error
-            yield from follower.close(failure)
-            time.sleep(follower.delay)
+        return self._connection.notices(filters, include_existing, live)
 
 
-class Following:
+class Following(Iterator[Record]):
     """What `Client.follow` returns: an iterator of records, and a context manager that closes it."""
 
     def __init__(self, notices: Generator[Notice, None, None], on_gap: OnGap) -> None:
@@ -139,9 +162,6 @@ class Following:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Record:
         while True:

@@ -3,6 +3,7 @@ import contextlib
 import inspect
 import json
 import os
+import socket
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from asgi_recorder import Recorder, RecorderMiddleware
+from asgi_recorder import Recorder, RecorderMiddleware, annotate
 from asgi_recorder.client import AsyncClient, Client, ClientError, _follower
 from asgi_recorder.client._service import Service
 from tests.support.asgi import call, frame, host, question, recorded, text_of
@@ -43,7 +44,7 @@ async def kit(request):
             async def client(self, *arguments, **options):
                 return await self.enter(request.param(*arguments, **options))
 
-            async def scripted(self, *replies):
+            async def scripted(self, *replies, url="http://mock"):
                 """A client whose connections get these replies in turn, and the requests that it made."""
                 replies, asked = iter(replies), []
 
@@ -57,7 +58,7 @@ async def kit(request):
                 http = (httpx2.Client if request.param is Client else httpx2.AsyncClient)(
                     transport=httpx2.MockTransport(answer)
                 )
-                return await self.client("http://mock", http_client=await self.enter(http)), asked
+                return await self.client(url, http_client=await self.enter(http)), asked
 
         yield Kit()
 
@@ -113,6 +114,34 @@ async def test_records_are_the_recorders_own_oldest_first(kit):
             await done(client.records(modle="a"))
 
 
+async def test_huge_numbers_in_annotations_keep_their_digits(kit):
+    values = {"iccid": 89014103211118510720, "below": [-(2**70)], "share": 1e-7}
+    inner = host()
+
+    async def annotating(scope, receive, send):
+        annotate(**values)
+        await inner(scope, receive, send)
+
+    _, app = recorded(annotating)
+    await send(app, "a")
+    with serve(app, lifespan="off", timeout_graceful_shutdown=0) as url:
+        client = await kit.client(url)
+        (listed,) = await done(client.records())
+        (followed,) = await take(await kit.enter(client.follow(include_existing=True)), 1)
+        for record in (listed, followed, await done(client.record(listed.id))):
+            assert json.dumps(record.annotations) == json.dumps(values)
+
+
+def test_both_clients_have_the_same_methods_with_the_same_parameters():
+    def methods(client):
+        names = [name for name in dir(client) if not name.startswith("_") and "close" not in name]
+        return {name: list(inspect.signature(getattr(client, name)).parameters) for name in names}
+
+    with Client() as client:
+        assert methods(client) == methods(AsyncClient())
+        assert methods(client)["changes"] == ["id", "other"]
+
+
 @pytest.mark.parametrize(
     "path", ["/llm", "/llm/engines/requests/", "/llm/engines/requests/ui", "/admin/feed", "/admin/feed/ui#token=t"]
 )
@@ -133,7 +162,16 @@ async def test_generated_token_is_used_on_loopback_alone(kit):
             await done((await kit.client(url, "wrong")).records())
     assert caught.value.status_code == 401
     for elsewhere in ("http://example.com", "http://localhost.example.com", "http://127.0.0.1@example.com"):
-        assert b"authorization" not in Service(elsewhere, None).headers
+        client, asked = await kit.scripted(b"[]", url=elsewhere)
+        assert await done(client.records()) == []
+        assert "authorization" not in asked[0].headers
+
+
+async def test_a_service_that_does_not_answer_in_time_is_named(kit):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        client = await kit.client(f"127.0.0.1:{silent.getsockname()[1]}", timeout=0.05)
+        with pytest.raises(ClientError, match=r"failed: it took too long\.$"):
+            await done(client.stats())
 
 
 async def test_mistakes_are_named_without_the_password(kit):
@@ -271,14 +309,15 @@ def test_types_are_what_a_checker_sees(tmp_path):
         "from typing import Any, assert_type\n"
         "import httpx2\n"
         "from asgi_recorder import Record\n"
-        "from asgi_recorder.client import AsyncStream, Client, Stream\n"
+        "from asgi_recorder.client import AsyncClient, AsyncStream, Client, Stream\n"
         "async def use(response: httpx2.Response) -> None:\n"
         "    assert_type(next(Stream(response, Record)), Record)\n"
         "    assert_type(next(Stream(response)), Any)\n"
         "    assert_type(await anext(AsyncStream(response, str)), str)\n"
         "    assert_type(next(Client().follow(status='5xx')), Record)\n"
+        "    assert_type(await AsyncClient().records(), list[Record])\n"
         "    Client().records(modle='m')\n"
     )
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "--output=json", script]
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | {"MYPYPATH": str(ROOT)})
-    assert [json.loads(line)["line"] for line in result.stdout.splitlines() if line.strip()] == [10]
+    assert [json.loads(line)["line"] for line in result.stdout.splitlines() if line.strip()] == [11]

@@ -59,6 +59,7 @@ def read(request):
         (b"data: plain words\n\ndata:\n\n", ["plain words", ""]),
         (b"data: 1\n\ndata: [DONE]\n\ndata: 2\n\n", [1]),
         (b"data: [DONE] is a word\n\ndata: 1\n\ndata: 2", ["[DONE] is a word", 1]),
+        (b"data: [89014103211118510721]\n\n", [[89014103211118510721]]),
         (b'data: {"error":null}\n\n', [{"error": None}]),
     ],
 )

@@ -2,8 +2,6 @@
 
 import os
 
-import httpx2
-
 
 def cause(error: BaseException) -> str:
     """The plainest words in a chain of network errors, whose own messages are often empty."""
@@ -13,6 +11,7 @@ def cause(error: BaseException) -> str:
             link = link.exceptions[0]
         if isinstance(link, ConnectionError) and link.errno:
             return os.strerror(link.errno).lower()
+        if isinstance(link, TimeoutError):
+            return "it took too long"
         link = link and (link.__cause__ or link.__context__)
-    is_timeout = isinstance(error, httpx2.TimeoutException | TimeoutError)
-    return "it took too long" if is_timeout else str(error).rstrip(".") or type(error).__name__
+    return str(error).rstrip(".") or type(error).__name__

@@ -1,0 +1,85 @@
+"""What can be asked of a feed, without the I/O. Both clients make a method of each function that gives a `Question`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic, TypedDict, TypeVar, Unpack
+
+from asgi_recorder._record.filters import Filter, as_parameters
+from asgi_recorder._record.record import Record
+from asgi_recorder.client._service import Parameters, Service, checked_id, segment
+
+T = TypeVar("T")
+
+_ALL = 10**15
+
+
+class Filters(TypedDict, total=False):
+    """The feed's filters. A list means any of its values, but for `q`, where it means all."""
+
+    id: str | list[str] | None
+    model: str | list[str] | None
+    api: str | list[str] | None
+    state: str | list[str] | None
+    direction: str | None
+    instance: str | list[str] | None
+    correlation_id: str | list[str] | None
+    trace_id: str | list[str] | None
+    conversation: str | list[str] | None
+    run_id: str | list[str] | None
+    cause: str | list[str] | None
+    annotation: dict[str, Any] | None
+    status: int | str | list[int | str] | None
+    q: str | list[str] | None
+    since: float | str | datetime | None
+    until: float | str | datetime | None
+    before: str | None
+    limit: int | None
+
+
+@dataclass(frozen=True)
+class Question(Generic[T]):
+    route: str
+    query: Parameters
+    kind: type = dict
+    """Of the answer's JSON."""
+    read: Callable[[Any], T] = lambda value: value
+
+
+def parameters(filters: Any) -> Parameters:
+    """Checked here, since the feed ignores a name that it does not know."""
+    found = as_parameters(filters)
+    Filter.parse(found)
+    return found
+
+
+def records(service: Service, **filters: Unpack[Filters]) -> Question[list[Record]]:
+    """All records that match, or the newest `limit`, oldest first, those in flight included."""
+    if filters.get("limit") is None:  # a database's list would be only its newest page
+        filters["limit"] = _ALL
+    return Question("", parameters(filters), list, service.records)
+
+
+def record(service: Service, id: str) -> Question[Record]:
+    """One record. Once it is evicted, this raises `ClientError` with the status 404."""
+    return Question(segment(id), [], read=lambda value: service.records(value)[0])
+
+
+def stats(service: Service, **filters: Unpack[Filters]) -> Question[dict[str, Any]]:
+    """The JSON of the feed's `stats` route."""
+    return Question("stats", parameters(filters))
+
+
+def conversations(service: Service, **filters: Unpack[Filters]) -> Question[list[dict[str, Any]]]:
+    """The totals of each conversation in which any exchange matches, oldest first."""
+    return Question("conversations", parameters(filters), list, service.conversations)
+
+
+def conversation(service: Service, id: str, *, turns: bool = False) -> Question[dict[str, Any]]:
+    """The conversation of any exchange, with its `exchanges`. With `turns`, each has those that are new in it."""
+    return Question(f"conversations/{segment(id)}", [("turns", "true")] if turns else [])
+
+
+def changes(service: Service, id: str, other: str | None = None) -> Question[dict[str, Any]]:
+    """How an exchange's prompt differs from that of the one it continues, or of `other`, and how the cache did."""
+    return Question(f"{segment(id)}/changes", [] if other is None else [("against", checked_id(other))])
