@@ -10,12 +10,12 @@ from typing import Any, TypeVar, cast
 
 import orjson
 
-from asgi_recorder._common.http_client import Connection
 from gguf_engine._errors import RequestError, RunnerLost, UnparsedReply
 from gguf_engine._fitting.fixes import Fix
 from gguf_engine._models.templates import Template
 from gguf_engine._runners import http
 from gguf_engine._runners.control_tokens import ControlTokens
+from gguf_engine._runners.http import Connection
 from gguf_engine._runners.process import Process
 from gguf_engine._runners.slots import Slots
 
