@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
-from asgi_recorder._common import jsonlib
 from asgi_recorder._apis import framings_for, new_folder
 from asgi_recorder._apis.base import Dialect
 from asgi_recorder._apis.folding.fold import Delta
 from asgi_recorder._apis.folding.stream import StreamFolder
-from asgi_recorder._record.captured import Decoded, Headers
 from asgi_recorder._build.credentials import fields
 from asgi_recorder._build.headers import header_text
+from asgi_recorder._common import jsonlib
+from asgi_recorder._record.captured import Decoded, Headers
 from asgi_recorder._wire.clip import Clip
 from asgi_recorder._wire.decompress import PIECE_BYTES, Decompressor, Undecodable
 from asgi_recorder._wire.media import MediaCutter, cut_media

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from asgi_recorder._common import jsonlib
 from asgi_recorder._build.credentials import find
 from asgi_recorder._build.credentials.fields import without_users
 from asgi_recorder._build.credentials.fingerprints import Fingerprints, recover
 from asgi_recorder._build.credentials.scrub import Scrubber
 from asgi_recorder._build.headers import query_names
+from asgi_recorder._common import jsonlib
 
 _MAX_CODE_CHARS = 64
 _MAX_MESSAGE_CHARS = 4096

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from asgi_recorder._common import jsonlib
 from asgi_recorder._apis import dialect_for_reply, reported_error
 from asgi_recorder._apis.base import Dialect
 from asgi_recorder._apis.tokens import Usage
 from asgi_recorder._build import errors
+from asgi_recorder._common import jsonlib
 from asgi_recorder._record.captured import Captured, Decoded
 
 

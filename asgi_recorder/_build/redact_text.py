@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from asgi_recorder._common import jsonlib
 from asgi_recorder._apis.folding.deltas import objects
+from asgi_recorder._common import jsonlib
 from asgi_recorder._record.record import MAX_CONFIG_BYTES, MAX_LABEL_CHARS, Stored, label, named_run
 from asgi_recorder._wire.rewrite import Edit, quoted, rewritten, spliced
 from asgi_recorder._wire.shorten import shorten

@@ -6,12 +6,12 @@ import secrets
 from functools import cached_property
 from typing import Any
 
-from asgi_recorder._common import jsonlib
 from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._build import shapes
-from asgi_recorder._record.captured import Captured, Headers
 from asgi_recorder._build.credentials.fields import REMOVED
 from asgi_recorder._build.headers import RUN_HEADERS
+from asgi_recorder._common import jsonlib
+from asgi_recorder._record.captured import Captured, Headers
 from asgi_recorder._record.record import MAX_LABEL_CHARS
 from asgi_recorder._runtime.token_file import read_token
 

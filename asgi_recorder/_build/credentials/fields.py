@@ -9,11 +9,11 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from asgi_recorder._common import jsonlib
 from asgi_recorder._apis import DIALECTS, dialect_for_reply
 from asgi_recorder._apis.base import Dialect
 from asgi_recorder._build.credentials import find, names
 from asgi_recorder._build.credentials.names import Kind
+from asgi_recorder._common import jsonlib
 from asgi_recorder._wire.rewrite import rewritten
 
 REMOVED = "[credential removed]"

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from asgi_recorder._common import jsonlib
 from asgi_recorder._apis import DIALECTS, OTHER, dialect_for_reply, dialect_named
 from asgi_recorder._apis.folding.deltas import objects
-from asgi_recorder._record.captured import Captured, Decoded
 from asgi_recorder._build.credentials import find
 from asgi_recorder._build.credentials.fields import REMOVED, envelope_keys, parse_and_remove
 from asgi_recorder._build.credentials.fingerprints import recover
+from asgi_recorder._common import jsonlib
+from asgi_recorder._record.captured import Captured, Decoded
 from asgi_recorder._record.record import MAX_CONFIG_BYTES, Stored
 from asgi_recorder._wire.rewrite import rewritten
 from asgi_recorder._wire.shorten import shorten
