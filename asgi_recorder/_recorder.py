@@ -14,6 +14,7 @@ from asgi_recorder._capture.pipeline import Pipeline
 from asgi_recorder._outputs.base import Output
 from asgi_recorder._outputs.callbacks import Callback
 from asgi_recorder._outputs.history import History
+from asgi_recorder._reader.conversations import Conversations
 from asgi_recorder._reader.reader import NewRecords, Query
 from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Record, Stored
@@ -21,10 +22,9 @@ from asgi_recorder._runtime.backlogs import flush_all
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Options, Settings, read_settings
-from asgi_recorder._store.base import RecordStore
-from asgi_recorder._store.conversations import Conversations, IndexedConversations
+from asgi_recorder._store.buffered import BufferedStore
+from asgi_recorder._store.choice import open_backend
 from asgi_recorder._store.hub import Hub
-from asgi_recorder._store.memory import MemoryStore
 from asgi_recorder._web.feed import Feed
 
 
@@ -73,19 +73,7 @@ class Parts:
         self.settings = settings
         self.faults, self.worker = faults, worker = Faults(), Worker()
         self.hub = hub = Hub(has_deltas=settings.record_bodies and not settings.redact)
-        conversations: Conversations | None = None
-        if settings.redis_url:
-            from asgi_recorder._store.redis import RedisStore
-
-            self.store: RecordStore = RedisStore(settings, hub, worker, faults)
-        elif settings.database:
-            from asgi_recorder._store.sqlite.conversations import FileConversations
-            from asgi_recorder._store.sqlite.store import SqliteStore
-
-            self.store = database = SqliteStore(settings, hub, worker, faults, is_read_only)
-            conversations = FileConversations(database, worker, faults)
-        else:
-            self.store = MemoryStore(settings, hub, worker, faults)
+        self.store = BufferedStore(partial(open_backend, settings, is_read_only), settings, hub, faults)
 
         outputs: list[Output] = [Callback(callback, settings, faults) for callback in settings.on_record]
         if settings.save_to:
@@ -100,14 +88,14 @@ class Parts:
             from asgi_recorder._outputs.otel import Spans
 
             outputs.append(spans := Spans(settings, faults))
-        self.queues = [part.queue for part in (*outputs, self.store) if part.queue]
+        self.queues = list(filter(None, [*(output.queue for output in outputs), self.store.queue]))
 
         pipeline = Pipeline(settings, self.store, outputs, hub, faults)
         self.capture = capture = Capture[InFlight](settings, pipeline, hub, worker, faults)
         capture.find_parent = spans.find_parent if spans else None
         if self._metrics:
             self._metrics.in_flight, capture.on_release = capture.levels, self._metrics.refresh
-        conversations = conversations or IndexedConversations(self.store, worker, faults)
+        conversations = Conversations(self.store, worker, faults)
         self.query = partial(Query, self.store, conversations, capture.exchanges, worker)
         if settings.outbound and not is_read_only:
             from asgi_recorder._capture.hooks.attached import attach

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import anyio
 
-from asgi_recorder._store.sqlite.writing import load
+from asgi_recorder._store.sqlite.backend import load
 from benchmarks.stall import MIB, discard, longest_stall
 from tests.conversations.support import Traffic, Writer, assistant, user
 from tests.support.asgi import CHAT, call, chat_reply, get, listed, recorded

@@ -22,7 +22,7 @@ import psutil
 
 from asgi_recorder import Recorder, RecorderMiddleware
 from asgi_recorder._record.record import Stored
-from asgi_recorder._store.sqlite.writing import load
+from asgi_recorder._store.sqlite.backend import load
 from benchmarks import harness
 from benchmarks.stall import discard, longest_stall
 from tests.support.asgi import call, chat_reply, get, host, question

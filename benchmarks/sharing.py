@@ -95,7 +95,7 @@ async def held(exchanges):
     gc.collect()
     real = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    return recorder._parts.store.held.records, recorder._parts.store.held.bytes, real
+    return recorder._parts.store.state.records, recorder._parts.store.held.bytes, real
 
 
 async def reads():

@@ -40,7 +40,7 @@ class Capture(Generic[E]):
         self.pipeline, self.hub, self.worker, self.faults = pipeline, hub, worker, faults
         self.body_limit = settings.body_limit
         self.request_headers, self.query_names = headers.RequestHeaders(), headers.query_names()
-        self.add_small, self.has_outputs = pipeline.add_small, bool(pipeline.outputs)
+        self.has_outputs = bool(pipeline.outputs)
         self.run_ids = settings.build_context.run_ids
         self.may_select_outbound: Callable[[Any], object] = bool
         """For a scope that has only a method and a path. A rule that is a function needs the whole one."""

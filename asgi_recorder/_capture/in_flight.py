@@ -225,11 +225,6 @@ class InFlight:
                 return
         end_time, self.state = perf_counter(), ENDED
         try:
-            is_plain = not (self._reading or self._annotations or self._origin or self.is_deleted or error)
-            if is_plain and self._capture.add_small(
-                self._head + self._reply + (self._request, self._response, end_time, is_complete)
-            ):
-                return self._close()
             ending = end_time, is_complete, error and errors.from_exception(error, self._head[6], self._query or b"")
             self._origin = self._origin and self._origin._replace(loop=current_loop())
             if self._capture.pipeline.works_in_batches:

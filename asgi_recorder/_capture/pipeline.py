@@ -10,39 +10,33 @@ from asgi_recorder._build.build import build_record, run_id_after_redact, withou
 from asgi_recorder._build.redact_text import RedactText, with_text_redacted
 from asgi_recorder._common import jsonlib
 from asgi_recorder._outputs.base import Origin, Output
-from asgi_recorder._record.captured import Captured, Decoded, Packed, held_by
+from asgi_recorder._record.captured import Captured, Decoded
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.own_work import is_own_work
 from asgi_recorder._settings import Redact, Settings, unchanged
-from asgi_recorder._store.base import SMALL_BYTES, RecordStore
+from asgi_recorder._store.buffered import BufferedStore
 from asgi_recorder._store.hub import Hub
 
 
 class Pipeline:
     def __init__(
-        self, settings: Settings, store: RecordStore, outputs: Sequence[Output], hub: Hub, faults: Faults
+        self, settings: Settings, store: BufferedStore, outputs: Sequence[Output], hub: Hub, faults: Faults
     ) -> None:
         self.outputs = outputs
         self._store, self._hub, self._faults = store, hub, faults
         self._redact, self._keeps_bodies, self._limit = settings.redact, settings.record_bodies, settings.body_limit
         self._redact_text = settings.redact_text
-        self._is_lazy = store.takes_captured and settings.record_bodies and not settings.redact and not outputs
-        self.add_small = store.add_small if self._is_lazy and self._limit >= SMALL_BYTES else lambda fields: False
-        """A cheaper `accept`, for the fields of a small `Captured`. False asks for `accept` instead."""
-        self.works_in_batches = not self._is_lazy and (settings.cost or (bool(store.queue) and not settings.redact))
+        self.works_in_batches = settings.cost or (bool(store.queue) and not settings.redact)
         """Whether every exchange should come from the recorder's thread: list prices are slow, and a queue can wait."""
-        self._context, self._defers_all = settings.build_context, settings.cost and self._is_lazy
+        self._context = settings.build_context
         self.is_unwanted: Callable[[Stored], bool] | None = None
         """For what can be told only from a whole record. It is asked only where there is an output."""
         self._is_metered = any(output.counts_every_exchange for output in outputs)
-        self._share = settings.max_bytes // settings.max_records
 
     def accept(self, captured: Captured, origin: Origin | None, is_deleted: bool, may_block: bool) -> bool:
         """False, with nothing done, asks for the call again from a thread that may block."""
-        if self._is_lazy and origin is None and (unread := self._as_unread(captured)):
-            return is_deleted or self._store.add(unread, may_block)
-        if (captured.is_heavy or self._defers_all) and not may_block:
+        if captured.is_heavy and not may_block:
             return False
         stored = build_record(captured, self._limit, self._context, is_kept=False)
         if self.is_unwanted and self.is_unwanted(stored):
@@ -57,26 +51,14 @@ class Pipeline:
         kept = kept and self._context.kept.count_once(kept, whole, captured)
         if origin:
             self._write_outputs(kept, metered, origin)
-        return kept is None or is_deleted or self._store.add(kept, may_block)
+        if kept and not is_deleted:
+            self._store.add(kept, may_block)
+        return True
 
     def record_so_far(self, captured: Captured) -> Stored:
         """Of an exchange in flight, as far as it may be shown."""
         stored = build_record(captured, self._limit, self._context)
         return self._bare(stored) if self._redact else stored if self._keeps_bodies else without_bodies(stored)
-
-    def _as_unread(self, captured: Captured) -> Captured | Packed | None:
-        """What the store may hold until somebody asks. `None` if that is much more than the record would be."""
-        if isinstance(captured.response, Decoded):
-            return None
-        if captured.size > self._limit and max(held_by(captured.request), held_by(captured.response)) > self._limit:
-            return None
-        if captured.size <= SMALL_BYTES:
-            return captured.packed()
-        if not captured.is_stream:
-            return captured
-        unread = captured if self._hub.wakers else captured.packed()
-        # A stream over its share would soon be folded for room, and that fragments the heap.
-        return unread if unread.size <= self._share else None
 
     def _redacted(self, stored: Stored, captured: Captured) -> Stored | None:
         try:

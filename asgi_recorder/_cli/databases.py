@@ -14,8 +14,8 @@ from asgi_recorder._cli.spool import cannot_copy
 from asgi_recorder._cli.temporary import temporary_folder
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.token_file import token_file
+from asgi_recorder._store.backend import Unavailable
 from asgi_recorder._store.sqlite.file import DatabaseFile
-from asgi_recorder._store.sqlite.problems import Unavailable
 from asgi_recorder._store.sqlite.reading import all_records, read_state
 
 HEADER = b"SQLite format 3\0"

@@ -36,10 +36,7 @@ class FileSource(Source):
         return sorted(rows, key=lambda row: row[0].started_at)
 
     def stats(self) -> Json:
-        stats = Stats()
-        for stored in self._matching(self.parameters):
-            stats.add(stored.fields())
-        return stats.result()
+        return Stats(stored.fields() for stored in self._matching(self.parameters)).result()
 
     def export(self, format: str, base_url: str | None) -> Iterator[bytes]:
         chosen, base_url = FORMATS[format], base_url or DEFAULT_ORIGIN

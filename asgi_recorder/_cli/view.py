@@ -26,8 +26,8 @@ from asgi_recorder._middleware import RecorderMiddleware
 from asgi_recorder._record.record import Stored
 from asgi_recorder._recorder import Parts, Recorder
 from asgi_recorder._settings import Settings, read_settings
-from asgi_recorder._store.sqlite.problems import Unavailable
-from asgi_recorder._store.sqlite.writing import load
+from asgi_recorder._store.backend import Unavailable
+from asgi_recorder._store.sqlite.backend import load
 from asgi_recorder._web.replies import Refusal
 
 _NOT_RECORDING = {"redis_url": None, "save_to": None, "on_record": None, "otel": False, "include": ()}
@@ -61,7 +61,7 @@ def view(files: tuple[str, ...], host: str, port: int, token: str | None) -> Non
             listener.listen()
         except OSError as error:  # another program took the port while the files were read
             raise click.ClickException(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
-        say(f"showing {counted(recorder.store.held.records, 'record')} of {what} at {origin_of(listener)}")
+        say(f"showing {counted(recorder.store.state.records, 'record')} of {what} at {origin_of(listener)}")
         if lacks_prices(database):
             say(how_to_get_prices(is_service=False))
         recorder.feed.file_name = ", ".join(os.path.basename(name_of(file)) for file in files[:_MAX_NAMED]) + more

@@ -21,7 +21,7 @@ from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import as_cost, counts_of, is_uncounted, is_unpriced
 from asgi_recorder._runtime.log import Faults, logger
 from asgi_recorder._runtime.process import renew_after_fork
-from asgi_recorder._store.base import RecordStore
+from asgi_recorder._store.buffered import BufferedStore
 
 with needs_extra("prometheus", "metrics=True"):
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
@@ -160,7 +160,7 @@ def _remove_gauges_of_dead_workers(folder: str) -> None:
 class Metrics(Output):
     counts_every_exchange = True
 
-    def __init__(self, store: RecordStore, faults: Faults) -> None:
+    def __init__(self, store: BufferedStore, faults: Faults) -> None:
         self.in_flight: Callable[[], tuple[int, int]] = lambda: (0, 0)
         """The exchanges under way, and their bytes."""
         self._store, self._faults = store, faults
@@ -188,7 +188,7 @@ class Metrics(Output):
             if self._folder and monotonic() >= self._next_sweep:
                 self._next_sweep = monotonic() + _SWEEP_SECONDS
                 _remove_gauges_of_dead_workers(self._folder)
-            held = self._store.held
+            held = self._store.state
             levels = (held.records, held.bytes, *self.in_flight())
             for instruments in self._instruments:
                 self._move(instruments.evicted, held.evicted)

@@ -9,13 +9,15 @@ from asgi_recorder._capture.in_flight import ENDED, InFlight
 from asgi_recorder._conversations.index import Step
 from asgi_recorder._conversations.subset import steps_among
 from asgi_recorder._conversations.views import Json
+from asgi_recorder._reader.conversations import Conversations
 from asgi_recorder._record.filters import BadParameter, Filter
 from asgi_recorder._record.record import Record, Stored
 from asgi_recorder._runtime.loops import Pace, Waker
 from asgi_recorder._runtime.worker import Worker
-from asgi_recorder._store.base import CannotDelete, Cursor, Key, RecordStore, Row, Selection
-from asgi_recorder._store.conversations import Conversations
+from asgi_recorder._store.backend import Row
+from asgi_recorder._store.buffered import BufferedStore, CannotDelete, Cursor, Key
 from asgi_recorder._store.hub import Follow
+from asgi_recorder._store.selection import Selection
 
 T = TypeVar("T")
 
@@ -26,7 +28,12 @@ _PRELOADED = 250
 
 class Query:
     def __init__(
-        self, store: RecordStore, linked: Conversations, in_flight: dict[str, InFlight], worker: Worker, filter: Filter
+        self,
+        store: BufferedStore,
+        linked: Conversations,
+        in_flight: dict[str, InFlight],
+        worker: Worker,
+        filter: Filter,
     ) -> None:
         self.store, self.linked, self.in_flight, self.filter = store, linked, in_flight, filter
         self.pace = Pace()

@@ -22,6 +22,7 @@ _QUICK_SEARCH_BYTES = 32 * 1024
 
 Place = tuple[float, float]
 """Where a record stands in a list: when it started, and then its number in the store, or infinity if it has none."""
+FIRST: Place = (-math.inf, 0)
 LAST: Place = (math.inf, math.inf)
 
 

@@ -1,47 +1,61 @@
-"""A body as a sequence of pieces that other bodies may have too.
+"""Cuts a long body into pieces, at places that depend on the text nearby and not on where in the body it stands.
 
-A body has the whole of each of its pieces, so it keeps no byte of another's text alive. To share part of a piece, the
-piece is split in place. That changes no body's bytes, and takes one assignment, so reading needs no lock.
+So the same history gives the same pieces in each later request, in any worker and after a restart, with no earlier body
+to compare it with. A backend holds each piece once. A body has the whole of each of its pieces, so none keeps the text
+of a deleted one.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable
+from itertools import accumulate
 
-from asgi_recorder._record.matching import Parts
+LEAST_CUT_BODY = 8192
+LEAST_PIECE = 2048
+"""One may be shorter, but never two in a row before the last."""
 
-
-class Piece:
-    __slots__ = ("content", "holders")
-
-    def __init__(self, content: bytes) -> None:
-        self.content: bytes | tuple[Piece, ...] = content
-        self.holders = 0
-        """How many held bodies and pieces have it. The store counts them."""
+_MOST_PIECE = 8192
+_END_OF_KEY = b'":'
+_PLACES_IN_TEXT = (b"\\n\\n", b"\\n", b"\n", b". ", b" ", b"\\", b",")
 
 
 class SharedBody:
     __slots__ = ("_size", "pieces")
 
-    def __init__(self, pieces: Iterable[Piece], size: int) -> None:
+    def __init__(self, pieces: Iterable[bytes], size: int) -> None:
         self.pieces, self._size = tuple(pieces), size
 
     def __len__(self) -> int:
         return self._size
 
     def __bytes__(self) -> bytes:
-        return b"".join(self.leaves()[1])
+        return b"".join(self.pieces)
 
     def slice(self, start: int, stop: int) -> bytes:
-        stop = min(stop, self._size)
-        return Parts(self.leaves()[1]).slice(start, stop) if start < stop else b""
+        edges = [0, *accumulate(map(len, self.pieces))]
+        first = bisect_right(edges, start) - 1
+        return b"".join(self.pieces[first : bisect_right(edges, stop)])[start - edges[first] : stop - edges[first]]
 
-    def leaves(self) -> tuple[list[Piece], list[bytes]]:
-        """Its pieces with each split one replaced by its parts, and their bytes."""
-        pieces, parts, waiting = [], [], list(reversed(self.pieces))
-        while waiting:
-            piece = waiting.pop()
-            if isinstance(content := piece.content, bytes):
-                pieces.append(piece)
-                parts.append(content)
-            else:
-                waiting += reversed(content)
-        return pieces, parts
+
+def cut(body: bytes) -> list[bytes]:
+    """If the body is UTF-8, so is each piece."""
+    pieces, start = [], 0
+    while start < len(body):
+        end = _end_of_piece(body, start)
+        pieces.append(body[start:end])
+        start = end
+    return pieces
+
+
+def _end_of_piece(body: bytes, start: int) -> int:
+    """A long string starts a piece, so that it is cut in the same places whatever comes before it."""
+    least, most = start + LEAST_PIECE, start + _MOST_PIECE
+    if (end := body.find(_END_OF_KEY, least, most)) >= 0:
+        return end
+    if least < len(body) and (end := body.rfind(_END_OF_KEY, start + 1, least + 1)) >= 0:
+        return end
+    if most >= len(body):
+        return len(body)
+    for place in _PLACES_IN_TEXT:
+        if (end := body.find(place, least + LEAST_PIECE, most)) >= 0:
+            return end
+    return next((end for end in range(most, most - 4, -1) if body[end] & 0xC0 != 0x80), most)  # between characters

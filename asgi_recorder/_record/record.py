@@ -1,5 +1,6 @@
 """A record in its two forms: `Record` for users, and `Stored`, the compact bytes that the recorder holds."""
 
+import copy
 import dataclasses
 import operator
 from dataclasses import dataclass, field
@@ -212,7 +213,7 @@ class Stored:
 
     def contains(self, phrase: Phrase) -> bool:
         return any(
-            phrase.is_in_shared(body) if isinstance(body, SharedBody) else phrase.is_in(body)
+            phrase.is_in_pieces(body.pieces) if isinstance(body, SharedBody) else phrase.is_in(body)
             for body in (self._request, self._response, self.error)
             if body
         )
@@ -222,9 +223,11 @@ class Stored:
         if data == self._request:
             self._request = data
 
-    def share_bodies(self, request: SharedBody | None, response: SharedBody | None) -> None:
-        """Holds each that is given in place of its own, whose bytes it must have."""
-        self._request, self._response = request or self._request, response or self._response
+    def with_bodies(self, request: bytes | SharedBody, response: bytes | SharedBody | None) -> "Stored":
+        """The same record, with its bodies held in another way."""
+        same = copy.copy(self)
+        same._request, same._response = request, response
+        return same
 
     def note_preview(self, text: str) -> None:
         """From a caller that has parsed the request, so that `to_summary` need not."""

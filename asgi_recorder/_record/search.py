@@ -4,20 +4,27 @@ That text has the body's JSON escapes undone, and again inside a string that hol
 The body is never parsed, so one that was cut is searched too. It is read a piece at a time, in linear time.
 """
 
-import functools
 import json
 import re
+import string
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 from asgi_recorder._common import jsonlib
-from asgi_recorder._record.pieces import SharedBody
+from asgi_recorder._record.pieces import LEAST_PIECE
 
 _PIECE_BYTES = 32 * 1024
-_MAX_CLUES = 8
 _MAX_ESCAPINGS = 3
-_LEAST_SEAM_SIDE = 256
-_MAX_CACHED_SEAM_BYTES = 4 * 2**20
+_MAX_WINDOWS = 100_000
+"""That one `Search` remembers."""
+
+# These keep a match of the quick test shorter than `LEAST_PIECE`.
+_MAX_WORDS = 5
+"""Each more also multiplies the ways in which a text can nearly match."""
+_MAX_STRETCH_BYTES = 128
+_MAX_GAP = 32
+_MAX_WORD_CHARS = 16
 
 _WHITE_SPACE = [char for char in map(chr, range(0x3001)) if char.isspace() and char != " "]
 _SPACES = re.compile("  +")
@@ -27,15 +34,13 @@ _JSON_IN_A_STRING = re.compile(rb'[{\[](?: |\\++[nrt])*+\\++(?:"|u0022)')
 _SPACED_JSON = re.compile(r'": |[{\[] | [}\]]|, ["{\[]')
 # A cut before these splits no character, no escape and no pair of surrogates.
 _SAFE_CUT = re.compile(rb"[ ,\xc2-\xf4]|(?<!\\)\\++(?!u[dD][c-fC-F])")
-_MAY_BE_SPACE = rb"(?:[\s\\\x1c-\x1f\x80-\xff]|(?<=[\\c])(?:u[0-9a-f]{4}|[fnrt]))"
-"""A byte or an escape that may be part of white space. An escaped backslash may end in "c"."""
-_NEIGHBOURS = re.compile(rb"([a-z0-9]{1,16}) (?=([a-z0-9]{1,16}))")
-_SPACE_OR_COMMA = re.compile(rb"[ ,]")
+_IN_WORD = (string.ascii_lowercase + string.digits).encode()
+_IN_GAP = rb"(?:[^a-z0-9]|(?<=[\\c])(?:u[0-9a-f]{4}|[bfnrt]))"
+"""A byte or an escape between two words. An escaped backslash may end in "c"."""
+# No encoder escapes an ASCII letter or digit, but "ss" may stand for an escaped "ß".
+_HAS_OTHER_SPELLINGS = re.compile(rb"ss+|[\x80-\xff]+")
 
-_Ends = tuple[str, ...]
-"""The last characters that were read: as they are, with one escaping undone, and so on."""
-_Section = tuple[bytes, int, int]
-"""A range of some bytes. It begins and ends at a safe cut, so no clue lies across its ends."""
+ReadPieces = Callable[[Collection[Any]], Mapping[Any, bytes]]
 
 
 class Phrase:
@@ -48,128 +53,94 @@ class Phrase:
         self._ignores_spaces = bool(_SPACED_JSON.search(folded))
         self._has_spaces = " " in folded
         self._normal_form = self._normalized(folded)
-        self.as_typed = folded.encode()
-        """A body that has these bytes, with its ASCII letters in any case, has the phrase."""
-        # No encoder escapes an ASCII letter or digit, but "ss" may stand for an escaped "ß".
-        words = set(re.findall(rb"[a-z0-9]+", re.sub(rb"ss+", b" ", self.as_typed)))
-        caseless = {char for char in folded if _has_one_form(char)}
-        self.clues: list[tuple[bytes, ...]] = [(word,) for word in sorted(words, key=len, reverse=True)]
-        """A body that has the phrase has one spelling of each of these."""
-        self.clues += [(char.encode(), json.dumps(char)[-6:-1].encode()) for char in caseless]
-        del self.clues[_MAX_CLUES:]
-        self._neighbours = [
-            re.compile(b"%s(?:%s{0,32}?%s|%s{32})" % (first, _MAY_BE_SPACE, second, _MAY_BE_SPACE))
-            for first, second in _NEIGHBOURS.findall(re.sub(rb"ss+", b"#", self.as_typed))[:_MAX_CLUES]
-        ]
-        """Such a body also has each two words that a space parts, with only white space between them."""
+        self._longest_word = max(folded.split(" "), key=len)[:_MAX_WORD_CHARS]
+        self._as_typed = folded.encode()
+        self._pattern = _quick_pattern(folded)
 
     def is_in(self, body: bytes) -> bool:
         lowered = body.lower()
-        if self.as_typed in lowered:
+        if self._as_typed in lowered:
             return True
-        if not all(any(spelling in lowered for spelling in clue) for clue in self.clues):
+        if (self._pattern and not self._pattern.search(lowered)) or _lacks_letters_of(self._as_typed, body):
             return False
-        if not all(pattern.search(lowered) for pattern in self._neighbours):
-            return False
-        if not self.as_typed.isascii() and body.isascii() and b"\\u" not in body:
-            return False
-        return self._read(body, 0, len(body), _no_ends(_has_json_in_a_string(body))) is None
+        return self._shows(self._normal_form, body, _MAX_ESCAPINGS if _JSON_IN_A_STRING.search(body) else 1)
 
-    def is_in_shared(self, body: SharedBody) -> bool:
-        return self.is_in(bytes(body))
+    def may_be_in(self, text: bytes) -> bool:
+        """A quick test. If a body has the phrase, a part of it no longer than `LEAST_PIECE` passes this."""
+        if self._pattern:
+            return bool(self._pattern.search(text.lower()))
+        word = self._longest_word
+        return not _lacks_letters_of(word.encode(), text) and self._shows(word, text, _MAX_ESCAPINGS)
 
-    def _read(self, data: bytes, start: int, stop: int, before: _Ends) -> _Ends | None:
-        """`None` if the phrase is found."""
-        ends = list(before)
-        for piece in _pieces(data[start:stop]):
+    def is_in_pieces(self, pieces: Sequence[bytes]) -> bool:
+        return self.is_in(b"".join(pieces))
+
+    def _shows(self, sought: str, body: bytes, escapings: int) -> bool:
+        ends = [""] * (escapings + 1)  # of what was read: as it is, with one escaping undone, and so on
+        for piece in _pieces(body):
             for undone, end in enumerate(ends):
                 piece = _unescaped(piece) if undone else piece
                 text = self._normalized(end + piece.casefold())
-                if self._normal_form in text:
-                    return None
-                ends[undone] = text[-len(self._normal_form) :]
-        return tuple(ends)
+                if sought in text:
+                    return True
+                ends[undone] = text[-len(sought) :]
+        return False
 
     def _normalized(self, text: str) -> str:
         text = unicodedata.normalize("NFC", _collapsed(text) if self._has_spaces else text)
         return text.replace(" ", "") if self._ignores_spaces else text
 
 
-class CachingPhrase(Phrase):
-    """Reads once what several bodies share. It keeps their text alive, so it is for one pass over a store."""
+class Search(Phrase):
+    """Reads once what several bodies share. It may keep their text alive, so it is for one pass over a store.
+
+    A window is a piece with the start of what follows it. A body is read whole only if one of its windows may have the
+    phrase, and none is known to.
+    """
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._clear()
+        self._tested: set[Hashable] = set()
+        self._possible: set[Hashable] = set()
+        self._certain: set[Hashable] = set()
 
-    def _clear(self) -> None:
-        self._has_any = functools.cache(_has_any)
-        self._has_json_in_a_string = functools.cache(_has_json_in_a_string)
-        # Of another phrase, since a cycle would keep the text until Python next collects garbage.
-        self._read_once = functools.cache(Phrase(self.text)._read)
-        self._seams: dict[bytes, bytes] = {}
-        self._seam_bytes = 0
-
-    def is_in_shared(self, body: SharedBody) -> bool:
-        parts = body.leaves()[1]
-        if len(parts) == 1:
-            return self.is_in(parts[0])
-        if self._seam_bytes > _MAX_CACHED_SEAM_BYTES:
-            self._clear()
-        sections = self._sections(parts)
-        for spellings in self.clues:
-            if not any(self._has_any(data, spellings) for data, _, _ in sections):
-                return False
-        if any(self._has_any(data, (self.as_typed,)) for data, _, _ in sections):
+    def is_in_pieces(self, pieces: Sequence[Any], read: ReadPieces | None = None) -> bool:
+        """With `read`, the pieces are keys, and that gives their text."""
+        if len(self._tested) > _MAX_WINDOWS:
+            self._tested, self._possible, self._certain = set(), set(), set()
+        read = read or (lambda some: {piece: piece for piece in some})
+        windows = {*zip(pieces, pieces[1:], pieces[2:], strict=False), tuple(pieces[-2:]), tuple(pieces[-1:])}
+        new = windows - self._tested
+        texts = read({piece for window in new for piece in window}) if new else {}
+        for window in new:
+            text = texts[window[0]] + b"".join(texts[piece] for piece in window[1:])[:LEAST_PIECE]
+            if self.may_be_in(text):
+                # A backslash at its start may be the second of a pair.
+                (self._certain if self.is_in(text.lstrip(b"\\")) else self._possible).add(window)
+        self._tested |= new
+        if not windows.isdisjoint(self._certain):
             return True
-        ends = _no_ends(any(self._has_json_in_a_string(data) for data, _, _ in sections))
-        for section in sections:
-            after = self._read_once(*section, ends)
-            if after is None:
-                return True
-            ends = after
-        return False
-
-    def _sections(self, parts: list[bytes]) -> list[_Section]:
-        """The middle of each part, which is the same in every body that has the part, and the seams between those."""
-        sections: list[_Section] = []
-        seam: list[bytes] = []
-        for part in parts:
-            start, stop = _middle(part)
-            if start < stop:
-                sections += self._seam([*seam, part[:start]]), (part, start, stop)
-                seam = [part[stop:]]
-            else:
-                seam.append(part)
-        return [*sections, self._seam(seam)]
-
-    def _seam(self, parts: list[bytes]) -> _Section:
-        data = b"".join(parts)
-        if data not in self._seams:
-            self._seams[data] = data
-            self._seam_bytes += len(data)
-        return self._seams[data], 0, len(data)
+        return not windows.isdisjoint(self._possible) and self.is_in(b"".join(map(read(pieces).__getitem__, pieces)))
 
 
-def _middle(part: bytes) -> tuple[int, int]:
-    """From a space or comma near its start to one near its end. The range is empty if there are none."""
-    low, high = _LEAST_SEAM_SIDE, max(len(part) - _LEAST_SEAM_SIDE, 0)
-    first = _SPACE_OR_COMMA.search(part, low, high)
-    return (first.start(), max(part.rfind(b" ", low, high), part.rfind(b",", low, high))) if first else (0, 0)
+def _quick_pattern(folded: str) -> re.Pattern[bytes] | None:
+    """It is found in every body that has the phrase, once that is in lower case."""
+    if char := next(filter(_has_one_form, folded), None):
+        return re.compile(b"%s|%s" % (char.encode(), json.dumps(char)[-6:-1].encode()))
+    stretch = max(_HAS_OTHER_SPELLINGS.split(folded.encode()), key=len)[:_MAX_STRETCH_BYTES]
+    if not (words := re.findall(rb"[a-z0-9]+", stretch)[:_MAX_WORDS]):
+        return None
+    pattern = words.pop()
+    for word in reversed(words):
+        # Most places are ruled out by the next letter, at a tenth of the cost of the gap.
+        not_another_word = b"(?! ?[%s])" % _IN_WORD.replace(pattern[:1], b"")
+        rest = b"%s{0,%d}?%s|%s{%d}" % (_IN_GAP, _MAX_GAP, pattern, _IN_GAP, _MAX_GAP)
+        pattern = b"%s%s(?:%s)" % (word, not_another_word, rest)
+    return re.compile(pattern)
 
 
-def _has_any(data: bytes, spellings: tuple[bytes, ...]) -> bool:
-    lowered = data.lower()
-    return any(spelling in lowered for spelling in spellings)
-
-
-def _has_json_in_a_string(data: bytes) -> bool:
-    return bool(_JSON_IN_A_STRING.search(data))
-
-
-def _no_ends(has_json_in_a_string: bool) -> _Ends:
-    escapings = _MAX_ESCAPINGS if has_json_in_a_string else 1
-    return ("",) * (escapings + 1)
+def _lacks_letters_of(sought: bytes, body: bytes) -> bool:
+    return not sought.isascii() and body.isascii() and b"\\u" not in body
 
 
 def _has_one_form(char: str) -> bool:

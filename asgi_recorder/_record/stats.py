@@ -1,18 +1,23 @@
 """Counts, tokens, cost and percentiles per model, over any records."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any
+from array import array
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
+from typing import Any, NamedTuple
 
 from asgi_recorder._apis.tokens import NAMES, Tokens, as_count
+from asgi_recorder._record.filters import LAST, Place
 from asgi_recorder._record.record import STATES
 
 MEASURES = ("duration_ms", "ttft_ms", "tokens_per_second")
 SUMMED_TOKENS = ("input", "output", "cached", "cache_write")
 _PERCENTILES = (50, 90, 95, 99)
-
-Percentiles = dict[str, float] | None
+_LEAST_RUN = 512
+_SORTED_AT_ONCE = 4096
+"""To sort keeps the GIL, and these take about half a millisecond."""
 
 
 def counts_of(tokens: Any) -> Tokens:
@@ -22,6 +27,10 @@ def counts_of(tokens: Any) -> Tokens:
 
 def as_cost(value: Any) -> float | None:
     return value if (type(value) is int or isinstance(value, float)) and 0 <= value < 2**53 else None
+
+
+def as_number(value: Any) -> float | None:
+    return value if type(value) in (int, float) and abs(value) < 2**63 else None
 
 
 def is_unpriced(fields: dict[str, Any]) -> bool:
@@ -54,84 +63,123 @@ class Sums:
         self.unpriced = self.uncounted = 0
 
     def add(self, fields: dict[str, Any]) -> None:
-        self.add_sums(counts_of(fields.get("tokens")), as_cost(fields.get("cost")), is_unpriced(fields))
-        self.uncounted += is_uncounted(fields)
+        self.add_sums(*_sums_of(fields))
 
-    def add_sums(self, tokens: Tokens, cost: float | None, unpriced: int) -> None:
+    def add_sums(self, tokens: Tokens, cost: float | None, unpriced: int, uncounted: int) -> None:
         for name, count in tokens.items():
             if count is not None:
                 self.tokens[name] = (self.tokens[name] or 0) + count
         if cost is not None:
             self.cost = round((self.cost or 0) + cost, 12)
         self.unpriced += unpriced
+        self.uncounted += uncounted
 
 
-class Totals:
-    """One model's part of the stats, or that of all."""
+class Group(NamedTuple):
+    """Some records of one model in one state, added up."""
 
-    def __init__(self) -> None:
-        self.states = dict.fromkeys(STATES, 0)
-        self.sums = Sums()
-        self.percentiles: dict[str, Percentiles] = dict.fromkeys(MEASURES)
+    model: str
+    state: str
+    records: int
+    first: Place
+    tokens: Tokens
+    cost: float | None
+    unpriced: int
+    uncounted: int
+    measures: Sequence[Sequence[float]]
+    """The values of each of `MEASURES`."""
 
-    def add_group(
-        self, state: str, count: int, tokens: Tokens, cost: float | None, unpriced: int, uncounted: int = 0
-    ) -> None:
-        self.states[state] = self.states.get(state, 0) + count
-        self.sums.add_sums(tokens, cost, unpriced)
-        self.sums.uncounted += uncounted
-
-    def result(self) -> dict[str, Any]:
-        return {
-            "count": sum(self.states.values()),
-            "errors": self.states["failed"],
-            **self.states,
-            **{f"{name}_tokens": self.sums.tokens[name] for name in SUMMED_TOKENS},
-            "cost": self.sums.cost,
-            "unpriced": self.sums.unpriced,
-            "uncounted": self.sums.uncounted,
-            **self.percentiles,
-        }
-
-
-class _Tally(Totals):
-    def __init__(self) -> None:
-        super().__init__()
-        self._measures: dict[str, list[float]] = {name: [] for name in MEASURES}
-
-    def add(self, fields: dict[str, Any]) -> None:
-        self.states[fields["state"]] = self.states.get(fields["state"], 0) + 1
-        self.sums.add(fields)
-        # A refusal that took a millisecond says nothing about how fast the model is.
-        if fields["state"] == "completed":
-            for name, values in self._measures.items():
-                if fields.get(name) is not None:
-                    values.append(fields[name])
-
-    def result(self) -> dict[str, Any]:
-        for name, values in self._measures.items():
-            values.sort()
-            self.percentiles[name] = percentiles(len(values), values.__getitem__)
-        return super().result()
+    @classmethod
+    def of(cls, fields: dict[str, Any], seq: float = math.inf) -> "Group":
+        """Of one record, whose fields are as in the feed's JSON."""
+        measures = [[] if (value := as_number(fields.get(name))) is None else [value] for name in MEASURES]
+        return cls(fields["model"], fields["state"], 1, (fields["started_at"], seq), *_sums_of(fields), measures)
 
 
 class Stats:
-    def __init__(self, records: Iterable[dict[str, Any]] = ()) -> None:
-        self._models: defaultdict[str, _Tally] = defaultdict(_Tally)
-        self._total = _Tally()
-        for fields in records:
-            self.add(fields)
+    """Percentiles are exact, so it holds 8 bytes for each measure of each completed record."""
 
-    def add(self, fields: dict[str, Any]) -> None:
-        """Takes a record's fields, as in the feed's JSON."""
-        self._models[fields["model"]].add(fields)
-        self._total.add(fields)
+    def __init__(self, records: Iterable[dict[str, Any]] = ()) -> None:
+        self._models: dict[str, _Totals] = {}
+        self.add(map(Group.of, records))
+
+    def add(self, groups: Iterable[Group]) -> None:
+        for group in groups:
+            if group.model not in self._models:
+                self._models[group.model] = _Totals()
+            self._models[group.model].add(group)
 
     def result(self) -> dict[str, Any]:
-        models = [{"model": model, **tally.result()} for model, tally in self._models.items()]
-        return {"models": models, "total": self._total.result()}
+        """Models are in the order in which they first come."""
+        models = sorted(self._models.items(), key=lambda item: item[1].first)
+        return {
+            "models": [{"model": model, **_json_of([totals])} for model, totals in models],
+            "total": _json_of([totals for _, totals in models]),
+        }
 
 
-def percentiles(count: int, value_at: Callable[[int], float]) -> Percentiles:
-    """Of sorted values. By nearest rank, so each is a value that was really measured."""
-    return {f"p{rank}": value_at(math.ceil(rank * count / 100) - 1) for rank in _PERCENTILES} if count else None
+class _Totals:
+    def __init__(self) -> None:
+        self.first, self.states, self.sums = LAST, Counter[str](), Sums()
+        self._unsorted: dict[str, list[float]] = {name: [] for name in MEASURES}
+        self._runs: dict[str, list[Sequence[float]]] = {name: [] for name in MEASURES}
+
+    def add(self, group: Group) -> None:
+        self.first = min(self.first, group.first)
+        self.states[group.state] += group.records
+        self.sums.add_sums(group.tokens, group.cost, group.unpriced, group.uncounted)
+        # A refusal that took a millisecond says nothing about how fast the model is.
+        for name, values in zip(MEASURES, group.measures, strict=True) if group.state == "completed" else ():
+            self._unsorted[name] += values
+            if len(self._unsorted[name]) >= _LEAST_RUN:
+                self.runs(name)
+
+    def runs(self, name: str) -> list[Sequence[float]]:
+        """All values of a measure, in lists that are each sorted."""
+        if self._unsorted[name]:
+            self._runs[name].append(array("d", sorted(self._unsorted[name])))
+            self._unsorted[name] = []
+        return self._runs[name]
+
+
+def _sums_of(fields: dict[str, Any]) -> tuple[Tokens, float | None, int, int]:
+    return counts_of(fields.get("tokens")), as_cost(fields.get("cost")), is_unpriced(fields), is_uncounted(fields)
+
+
+def _json_of(models: list[_Totals]) -> dict[str, Any]:
+    states, sums = Counter(dict.fromkeys(STATES, 0)), Sums()
+    for one in models:
+        states.update(one.states)
+        sums.add_sums(one.sums.tokens, one.sums.cost, one.sums.unpriced, one.sums.uncounted)
+    return {
+        "count": states.total(),
+        "errors": states["failed"],
+        **states,
+        **{f"{name}_tokens": sums.tokens[name] for name in SUMMED_TOKENS},
+        "cost": sums.cost,
+        "unpriced": sums.unpriced,
+        "uncounted": sums.uncounted,
+        **{name: _percentiles([run for one in models for run in one.runs(name)]) for name in MEASURES},
+    }
+
+
+def _percentiles(runs: list[Sequence[float]]) -> dict[str, float] | None:
+    """By nearest rank, so each is a value that was really measured."""
+    count = sum(map(len, runs))
+    return {f"p{rank}": _value_at(runs, math.ceil(rank * count / 100) - 1) for rank in _PERCENTILES} if count else None
+
+
+def _value_at(runs: list[Sequence[float]], index: int) -> float:
+    """Of the list that merging the runs would give. It halves the range of values until few are left in it."""
+    above, up_to = math.nextafter(min(run[0] for run in runs), -math.inf), max(run[-1] for run in runs)
+    starts, ends = [0] * len(runs), list(map(len, runs))
+    while sum(ends) - sum(starts) > _SORTED_AT_ONCE:
+        if not above < (middle := (above + up_to) / 2) < up_to:
+            return up_to
+        places = list(map(bisect_right, runs, repeat(middle), starts, ends))
+        if sum(places) > index:
+            up_to, ends = middle, places
+        else:
+            above, starts = middle, places
+    left = chain.from_iterable(run[start:end] for run, start, end in zip(runs, starts, ends, strict=True))
+    return sorted(left)[index - sum(starts)]

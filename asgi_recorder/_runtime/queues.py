@@ -86,12 +86,19 @@ class WriteQueue(Backlog, Generic[T]):
             # Waking once for many records costs far less.
             self._write_now.wait(linger(_LINGER_SECONDS))
             self._write_now.clear()
-            while self._write_batch() >= self.batch_bytes:
+            while self._write_batch():
                 pass
+            self._write_now.wait(linger(self._pause_seconds()))
 
-    def _write_batch(self) -> int:
-        items, size = [], 0
-        while self._queue and size < self.batch_bytes:
+    def _pause_seconds(self) -> float:
+        """After a batch, on top of the wait before the next."""
+        return 0.0
+
+    def _write_batch(self) -> bool:
+        """True if it was full."""
+        items: list[T] = []
+        size, is_full = 0, False
+        while self._queue and not (is_full := bool(items) and size + self._queue[0][1] > self.batch_bytes):
             item, item_size = self._queue.popleft()
             items.append(item)
             size += item_size
@@ -104,4 +111,4 @@ class WriteQueue(Backlog, Generic[T]):
             self._bytes -= size
             self._written += len(items)
             self._changed.notify_all()
-        return size
+        return is_full

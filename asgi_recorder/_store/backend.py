@@ -3,20 +3,26 @@
 A backend gives each record the next sequence number, and a number is all that a reader holds. So a reader that stalls
 keeps no record in memory, and a gap in the numbers is what it missed.
 
-Changes are made one at a time, and so are calls of `sync`. Reads may come at any moment beside them. Any method may
-raise `Unavailable`. One that could take long is a generator, and holds no connection or lock between its steps.
+Changes are made one at a time, and so are calls of `sync`. Only a shared backend is synced during a change. Reads may
+come at any moment beside either. Any method may raise `Unavailable`. One that could take long is a generator, and holds
+no connection or lock between its steps.
 """
 
+import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.record import Stored
-from asgi_recorder._record.stats import Stats
+from asgi_recorder._record.search import Search
+from asgi_recorder._record.stats import Group
+
+_GROUPS_AT_ONCE = 250
 
 
 class Unavailable(Exception):
@@ -48,6 +54,11 @@ class State(NamedTuple):
     def holes(self) -> int:
         """How many numbers from the first record's on have none."""
         return self.last_seq - self.first_seq + 1 - self.records
+
+    @property
+    def gaps(self) -> object:
+        """Changes when a record goes that was not the oldest."""
+        return self.epoch, self.deletions, self.holes
 
 
 class Row(NamedTuple):
@@ -91,6 +102,8 @@ class Backend(ABC):
     is_read_only = False
     default_limit: int | None = None
     """Of a list, where it has more records than one should."""
+    batch_bytes = 2**20
+    """The most that one `write` is given, unless that is a single record."""
     tables: Tables | None = None
 
     @abstractmethod
@@ -112,10 +125,11 @@ class Backend(ABC):
 
     @property
     def needs_tidying(self) -> bool:
+        """While it does, `tidy` and `sync` are called twice a second."""
         return False
 
     def tidy(self) -> bool:
-        """Does a little of what no request asks for, such as removing expired records. True if there is more."""
+        """Does a little of what no request asks for, such as keeping to a lowered limit. True if there is more."""
         return False
 
     def close(self) -> None:  # noqa: B027
@@ -145,23 +159,26 @@ class Backend(ABC):
         return list(zip(firsts, lasts, strict=True))
 
     def select(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[tuple[Place, list[Row]]]:
-        """The records of `state` that match, the newest range first: its low end, and its rows oldest first."""
+        """The records of `state` that match, the newest range first: its low end, and its rows oldest first.
+
+        The caller stops when it has the filter's `limit`.
+        """
         rows = (Row.of(seq, stored) for seq, stored in self._matching(filter, state, low, high))
         yield low, sorted(rows, key=attrgetter("place"))
 
-    def stats(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[Stats]:
-        """Of what `select` gives, in any number of parts."""
-        stats = Stats()
-        for _, stored in self._matching(filter, state, low, high):
-            stats.add(stored.fields())
-        yield stats
+    def aggregate(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[list[Group]]:
+        """The same records added up, in any number of groups."""
+        matching = self._matching(filter, state, low, high)
+        while groups := [Group.of(stored.fields(), seq) for seq, stored in islice(matching, _GROUPS_AT_ONCE)]:
+            yield groups
 
-    def figures(self, state: State) -> dict[str, Any]:
+    def figures(self) -> dict[str, Any]:
         """Its own, for the `stats` route."""
         return {}
 
     def _matching(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[tuple[int, Stored]]:
         """Reads every record, or every one that the filter names. A backend with indexes has no use for it."""
+        filter = dataclasses.replace(filter, texts=[Search(phrase.text) for phrase in filter.texts])
         named = filter.members if filter.conversations else filter.exact.get("id")
         seqs = self.numbers(0, None) if named is None else [int(seq) for _, seq in self.places(named).values()]
         for seq in seqs:

@@ -1,256 +1,196 @@
 """`redis_url`: one feed for many workers.
 
-A finished record goes to Redis. Reads are answered from a copy in this worker's memory, under Redis's sequence
-numbers, which also serves during an outage. The copy is brought up to date by `refresh`, and kept so by one thread
-while the worker has subscribers. A worker that nobody asks reads nothing.
+Records go to a stream in Redis. Reads are answered from a copy in this worker's memory, under Redis's sequence numbers,
+which also serves during an outage.
+
+The layout is at the top of `redis.lua`. Users' streams outlive our releases: a change to it needs a new version
+in the keys, and a reader for the old one.
 """
 
-import itertools
-import threading
-import time
-from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
-from typing import Any
+# A first connection would import this in our thread, and a child forked meanwhile would hang on it.
+import contextlib
+import encodings.idna  # noqa: F401
+import hashlib
+import math
+import secrets
+from collections.abc import Collection, Iterator, Sequence
+from importlib.resources import files
+from typing import Any, NamedTuple
 
-import anyio
-
+from asgi_recorder._build.importers import upgraded
+from asgi_recorder._common import jsonlib
+from asgi_recorder._common.extras import needs_extra
 from asgi_recorder._cost.seen_elsewhere import RecentCalls
-from asgi_recorder._record.captured import Captured, Packed
-from asgi_recorder._record.filters import Filter
+from asgi_recorder._record.filters import Place
 from asgi_recorder._record.record import Stored
-from asgi_recorder._runtime.log import Faults, logger
-from asgi_recorder._runtime.loops import Pace, result_of
-from asgi_recorder._runtime.process import renew_after_fork
-from asgi_recorder._runtime.queues import WriteQueue
-from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
-from asgi_recorder._store.base import CannotDelete, Cursor, Held, Key, RecordStore, Row
-from asgi_recorder._store.hub import Hub
-from asgi_recorder._store.memory import MemoryStore
-from asgi_recorder._store.redis_stream import RedisStream, State
+from asgi_recorder._store.backend import Backend, State, Unavailable
+from asgi_recorder._store.memory import MemoryBackend
 
-_RETRY_SECONDS = 0.5
-_OWN_WRITES_SECONDS = 0.5
-_DEGRADED_WAIT_SECONDS = 0.25
-_START = "0-0"
+with needs_extra("redis", "redis_url"):
+    import redis
+    from redis.backoff import NoBackoff
+    from redis.connection import Encoder, PythonRespSerializer  # type: ignore[attr-defined]
+    from redis.retry import Retry
 
+FORMAT_VERSION = 1
 
-class _Copy(MemoryStore):
-    """Its numbers are given to it."""
-
-    state: State | None = None
-    """Of Redis, when the copy was last whole."""
-    _epoch: str | None = None
-
-    @cached_property
-    def _recent(self) -> RecentCalls:
-        return RecentCalls()
-
-    @property
-    def cursor(self) -> Cursor:
-        return Cursor(self._epoch, self._last_seq) if self._epoch else super().cursor
-
-    def seqs_of(self, ids: Collection[str]) -> list[int]:
-        return [seq for id in ids if (seq := self._seqs.get(id))]
-
-    def update(self, stream: RedisStream) -> None:
-        state = stream.state()
-        before = self.state if self.state and self.state.epoch == state.epoch else None
-        if self._epoch != state.epoch:
-            self._retain(set())
-            self._last_seq, self._epoch = 0, state.epoch
-        elif before is None or before.deletes != state.deletes:
-            self._retain(stream.seqs())
-        with self._lock:
-            while self._entries and (oldest := next(iter(self._entries))) < state.first_seq:
-                self._remove(oldest)
-        for page in stream.pages(before.last_id if before else _START, state):
-            with self._lock:
-                for seq, age, stored in page:
-                    if seq > self._last_seq:
-                        self._insert(seq, self._recent.count_once(stored), age)
-                self._evict()
-            self._hub.publish()
-        self._last_seq, self.state = max(self._last_seq, state.last_seq), state
-        self._hub.publish()
-
-    def _retain(self, seqs: set[int]) -> None:
-        with self._lock:
-            for seq in self._entries.keys() - seqs:
-                self._remove(seq)
+_SCRIPT = files(__package__).joinpath("redis.lua").read_bytes()
+_TIMEOUT_SECONDS = 2.0
+_PAGE_BYTES = 2 * 2**20
+_PAGE_RECORDS = 200
+_BODIES = ("request", "response", "error", "annotations", "config")
 
 
-class RedisStore(RecordStore):
-    queue: WriteQueue[Stored]
+class _Stream(NamedTuple):
+    """As the script tells of it."""
 
-    def __init__(self, settings: Settings, hub: Hub, worker: Worker, faults: Faults) -> None:
-        self._settings, self._hub, self._worker, self._faults = settings, hub, worker, faults
-        self.queue = WriteQueue("redis", self._write, faults, settings.max_bytes)
-        self._start()
-        renew_after_fork(self._start)
-
-    def _start(self) -> None:
-        self._stream = RedisStream(self._settings.redis_url or "", self._settings)
-        self._copy = _Copy(self._settings, self._hub, self._worker, self._faults)
-        self._waiting: dict[str, Stored] = {}
-        """The records in the queue, which have no number yet."""
-        self._batches = itertools.count(1)
-        self._reported_lost = self._faults.counts["redis"]
-        self._reading = threading.Lock()
-        self._writing = threading.Lock()
-        self._starting = threading.Lock()
-        self._follower: threading.Thread | None = None
-        self._reader = ThreadPoolExecutor(1, "asgi-recorder redis reader")
-        self._refreshed_at = 0.0
-        self._failing: set[str] = set()
-
-    def add(self, entry: Stored | Captured | Packed, may_block: bool = False) -> bool:
-        assert isinstance(entry, Stored)
-        self._waiting[entry.id] = entry
-        if not self.queue.put(entry, entry.size):
-            self._waiting.pop(entry.id, None)
-        return True
-
-    async def refresh(self) -> None:
-        """While Redis is known to be away, a reader hardly waits for it."""
-        with anyio.move_on_after(_DEGRADED_WAIT_SECONDS if self.degraded else None):
-            await result_of(self._reader.submit(self._refresh, time.monotonic()))
-        with self._starting:
-            if self._hub.wakers and not (self._follower and self._follower.is_alive()):
-                self._follower = threading.Thread(target=self._follow, name="asgi-recorder redis follower", daemon=True)
-                self._follower.start()
+    epoch: str
+    last_seq: int
+    last_ms: int
+    first_seq: int
+    records: int
+    bytes: int
+    evicted: int
+    dropped: int
+    deletes: int
+    now_ms: int
 
     @property
-    def cursor(self) -> Cursor:
-        return self._copy.cursor
+    def last_id(self) -> str:
+        return f"{self.last_ms}-{self.last_seq}"
 
-    async def numbers(self, after: int = 0, limit: int | None = None) -> list[int]:
-        return await self._copy.numbers(after, limit)
 
-    async def get(self, key: Key, with_bodies: bool = True) -> Stored | None:
-        return await self._copy.get(key) or self._waiting.get(str(key))
+class _OnePiece(PythonRespSerializer):
+    """The client would send each long argument by itself, and wait up to 5 ms for the GIL after each."""
 
-    async def query(self, filter: Filter) -> list[Row]:
-        waiting, pace = list(self._waiting.values()), Pace()
-        rows = {row.id: row for row in await self._copy.query(filter)}
-        for stored in waiting:
-            await pace.yield_if_due()
-            if stored.id not in rows and await self._worker.run(
-                filter.matches, stored, is_heavy=filter.is_heavy_for(stored)
-            ):
-                rows[stored.id] = Row.of(stored.id, stored)
-        return list(rows.values())
+    def pack(self, *arguments: Any) -> list[bytes]:
+        return [b"".join(super().pack(*arguments))]  # type: ignore[no-untyped-call]
 
-    async def delete(self, ids: Collection[str]) -> None:
-        """It is tried also while writes fail, since that is how a full server gets room."""
-        if "reading" in self._failing or not await result_of(self._reader.submit(self._delete, ids)):
-            raise CannotDelete("Redis is away, so its records cannot be removed now.")
 
-    @property
-    def deletions(self) -> int:
-        return self._copy.state.deletes if self._copy.state else 0
+class RedisBackend(Backend):
+    name, title, is_shared = "redis", "Redis", True
 
-    @property
-    def held(self) -> Held:
-        return self._copy.held
-
-    @property
-    def degraded(self) -> bool:
-        return bool(self._failing)
-
-    def figures(self) -> dict[str, Any]:
-        state = self._copy.state
-        dropped = self._faults.counts | {"redis": self._unreported() + (state.dropped if state else 0)}
-        figures = super().figures() | {"scope": "shared", "dropped": dropped, "queued": self.queue.queued}
-        return figures | ({"evicted": state.evicted} if state else {})
-
-    def _write(self, records: list[Stored]) -> None:
-        self._add(records)
-        if self._unreported():
-            self._add([])
-
-    def _unreported(self) -> int:
-        """Records that overflowed the queue, and that Redis has not been told of."""
-        return self._faults.counts["redis"] - self._reported_lost
-
-    def _add(self, records: list[Stored]) -> None:
-        batch = next(self._batches)
-        lost = 0 if records else self._unreported()
-        while True:
-            try:
-                with self._writing:
-                    # One that is no longer waiting has been deleted.
-                    self._stream.add(batch, [stored for stored in records if stored.id in self._waiting], lost)
-                    for stored in records:
-                        self._waiting.pop(stored.id, None)
-                break
-            except Exception as error:
-                self._set_health("writing", error)
-                time.sleep(_RETRY_SECONDS)
-        self._reported_lost += lost
-        self._set_health("writing", None)
-
-    def _refresh(self, asked_at: float) -> None:
-        if asked_at < self._refreshed_at:  # one that began later has answered this reader too
-            return
-        self._refreshed_at = time.monotonic()
-        if not self.degraded:
-            self.queue.flush(_OWN_WRITES_SECONDS)
-        self._update_copy()
-
-    def _delete(self, ids: Collection[str]) -> bool:
-        with self._writing:  # so that each record either has its number, or has yet to be sent
-            self._update_copy()
-            if "reading" in self._failing:
-                return False
-            try:
-                self._stream.delete(self._copy.seqs_of(ids))
-            except Exception as error:
-                self._set_health("reading", error)
-                return False
-            for id in ids:
-                self._waiting.pop(id, None)
-        self._update_copy()
-        return True
-
-    def _follow(self) -> None:
-        while True:
-            with self._starting:
-                if not self._hub.wakers:
-                    self._follower = None
-                    return
-            try:
-                if "reading" in self._failing:
-                    time.sleep(_RETRY_SECONDS)
-                else:
-                    self._stream.wait(self._copy.state.last_id if self._copy.state else _START)
-            except Exception as error:
-                self._set_health("reading", error)
-            self._update_copy()
-
-    def _update_copy(self) -> None:
+    def __init__(self, url: str, settings: Settings) -> None:
         try:
-            with self._reading:
-                self._copy.update(self._stream)
-        except Exception as error:
-            self._set_health("reading", error)
-        else:
-            self._set_health("reading", None)
-
-    def _set_health(self, activity: str, error: Exception | None) -> None:
-        was_degraded = self.degraded
-        if error is None:
-            self._failing.discard(activity)
-        else:
-            self._failing.add(activity)
-        if self.degraded == was_degraded:
-            return
-        if error is None:
-            logger.warning("asgi-recorder: Redis is back.")
-        else:
-            # Only the error's type, since its words may hold the URL.
-            logger.warning(
-                "asgi-recorder: Redis failed (%s). Records wait, and the feed is degraded.", type(error).__name__
+            self._client: Any = redis.Redis.from_url(
+                url,
+                socket_timeout=_TIMEOUT_SECONDS,
+                socket_connect_timeout=_TIMEOUT_SECONDS,
+                retry=Retry(NoBackoff(), 0),
+                command_packer=_OnePiece(1024, Encoder("utf-8", "strict", False).encode),  # type: ignore[no-untyped-call]
             )
-        self._hub.publish()
+            pool = self._client.connection_pool
+            pool.connection_class(**pool.connection_kwargs)  # does not connect, but refuses an unknown option
+        except (ValueError, TypeError, redis.RedisError):
+            # Neither the URL nor the client's words about it: both may hold the password.
+            raise ValueError("asgi-recorder: redis_url must be a valid redis://, rediss:// or unix:// URL") from None
+        pool.connection_kwargs["decode_responses"] = False
+        self._script = self._client.register_script(_SCRIPT)
+        self._prefix = f"{settings.redis_prefix}:v{FORMAT_VERSION}"
+        self._name = secrets.token_hex(10)
+        age = math.ceil((settings.max_age or 0) * 1000)
+        self._limits = (settings.max_records, settings.max_bytes, settings.max_records_per_model or 0, age)
+        self._known, self._batch = ("", 0), 1
+        self._settings, self._copy, self._recent = settings, MemoryBackend(settings), RecentCalls()
+        self._copied: _Stream | None = None
+        """As it was when the copy was last whole."""
+
+    def sync(self) -> State:
+        self._copy.sync()  # its records expire in an outage too
+        with _as_unavailable():
+            stream = self._run("state")
+            before = self._copied if self._copied and self._copied.epoch == stream.epoch else None
+            copy = self._copy if before else MemoryBackend(self._settings)
+            kept = self._numbers_in_redis() if before and before.deletes != stream.deletes else None
+            if kept is not None or copy.sync().first_seq < stream.first_seq:
+                for seq in copy.numbers(0, None):
+                    if seq < stream.first_seq or (kept is not None and seq not in kept):
+                        copy.remove(seq)
+            copied_up_to = copy.sync().last_seq
+            for seq, age, stored in self._entries(before.last_id if before else "0-0", stream):
+                if seq > copied_up_to:
+                    copy.put(seq, self._recent.count_once(stored), age)
+        self._copy, self._copied, held = copy, stream, copy.sync()
+        first_seq = held.first_seq if held.records else stream.last_seq + 1
+        counts = held.records, held.bytes, stream.evicted, stream.deletes, stream.dropped
+        return State(stream.epoch, first_seq, stream.last_seq, *counts)
+
+    def write(self, records: Sequence[Stored], lost: int) -> None:
+        """The script passes over a batch whose number it has had, so one that is sent twice counts once."""
+        arguments: list[Any] = [self._batch, lost]
+        for stored in records:
+            fields: list[Any] = ["fields", stored.head]
+            for name in _BODIES:
+                if (body := getattr(stored, name)) is not None:
+                    fields += (name, body)
+            model = hashlib.blake2b(stored.model.encode(), digest_size=8).hexdigest()
+            arguments += (stored.size, model, len(fields), *fields)
+        with _as_unavailable():
+            self._run("add", *arguments)
+        self._batch += 1
+
+    def delete(self, ids: Collection[str]) -> None:
+        with _as_unavailable():
+            self._run("delete", *(seq for _, seq in self.places(ids).values()))
+
+    @property
+    def needs_tidying(self) -> bool:
+        return self._copy.needs_tidying
+
+    def numbers(self, after: int, limit: int | None) -> list[int]:
+        return self._copy.numbers(after, limit)
+
+    def places(self, ids: Collection[str]) -> dict[str, Place]:
+        return self._copy.places(ids)
+
+    def read(self, seqs: Sequence[int], with_bodies: bool = True) -> dict[int, Stored | None]:
+        return self._copy.read(seqs)
+
+    def _numbers_in_redis(self) -> set[int]:
+        return {int(seq) for _, seq in self._client.zrange(f"{self._prefix}:index", 0, -1, withscores=True)}
+
+    def _entries(self, after: str, stream: _Stream) -> Iterator[tuple[int, float, Stored]]:
+        """The number, age in seconds and record of each after an id, up to the last one of `stream`."""
+        count = min(_PAGE_RECORDS, 1 + _PAGE_BYTES * stream.records // max(stream.bytes, 1))
+        key = f"{self._prefix}:records"
+        while after != stream.last_id and (page := self._client.xrange(key, f"({after}", stream.last_id, count)):
+            for id, fields in page:
+                after = id.decode()
+                milliseconds, seq = map(int, after.split("-"))
+                if stored := _record(fields):
+                    yield seq, (stream.now_ms - milliseconds) / 1000, stored
+
+    def _run(self, action: str, *arguments: Any) -> _Stream:
+        names = ("records", "index", "models", "meta", f"writer:{self._name}")
+        keys = [f"{self._prefix}:{name}" for name in names]
+        is_primary = False
+        try:
+            given: list[Any] = [action, *self._known, secrets.token_hex(6), *self._limits, *arguments]
+            is_primary, epoch, *numbers = self._script(keys, given)
+        finally:
+            # After a failover, the address may lead to another server than the open connections do.
+            if not is_primary:
+                self._client.connection_pool.disconnect(inuse_connections=False)
+        stream = _Stream(epoch.decode(), *numbers)
+        self._known = (stream.epoch, stream.last_seq)
+        return stream
+
+
+@contextlib.contextmanager
+def _as_unavailable() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # Only the error's type, since its words may hold the URL.
+        raise Unavailable(f"it failed with {type(error).__name__}", is_temporary=True) from None
+
+
+def _record(fields: dict[bytes, bytes]) -> Stored | None:
+    """`None` for an entry that something else wrote."""
+    try:
+        bodies = {name: fields.get(name.encode()) for name in ("response", "error", "config")}
+        head = jsonlib.loads_object(fields[b"fields"])
+        return upgraded(Stored(head, fields[b"request"], annotations=fields[b"annotations"], **bodies))
+    except (KeyError, TypeError):
+        return None

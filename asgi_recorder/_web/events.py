@@ -20,7 +20,7 @@ from asgi_recorder._reader.reader import NUMBERS_AT_ONCE, Query
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import process
-from asgi_recorder._store.base import Key
+from asgi_recorder._store.buffered import Key
 from asgi_recorder._store.hub import Follow, Hub, Watcher
 from asgi_recorder._web.frames import FrameCache, event_data
 from asgi_recorder._web.readers import SMALL_BYTES, Render

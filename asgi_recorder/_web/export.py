@@ -14,7 +14,8 @@ from asgi_recorder._exports.resend import DEFAULT_ORIGIN, is_base_url
 from asgi_recorder._reader.reader import Query
 from asgi_recorder._record.filters import BadParameter
 from asgi_recorder._record.record import Stored
-from asgi_recorder._store.base import Row, Selection
+from asgi_recorder._store.backend import Row
+from asgi_recorder._store.selection import Selection
 from asgi_recorder._web.exchanges import write_exchange
 from asgi_recorder._web.readers import Reader
 from asgi_recorder._web.replies import count_headers

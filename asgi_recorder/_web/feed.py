@@ -23,7 +23,7 @@ from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import process
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
-from asgi_recorder._store.base import CannotDelete
+from asgi_recorder._store.buffered import CannotDelete
 from asgi_recorder._store.hub import Hub
 from asgi_recorder._web.access import Access, has_token
 from asgi_recorder._web.conversations import changes_reply, conversation_reply, conversations_reply

@@ -17,7 +17,7 @@ class Updates:
         self._query, self._store = query, query.store
         self._unnumbered: dict[str, bool] = {}
         """By id, whether it was in flight when it was last sent. With Redis, an ended one waits for its number."""
-        self._deletions = self._store.deletions
+        self._deletions = self._store.state.deletions
         self._missing: int | None = None
         self._has_lost = False
         self.sweep_at = anyio.current_time() + _SWEEP_SECONDS
@@ -35,7 +35,7 @@ class Updates:
         """To be sent again: those that have ended, and at each sweep all in flight, since any may match by now."""
         listed = self._query.listed_in_flight()
         stale = [id for id, was_in_flight in self._unnumbered.items() if was_in_flight and id not in listed]
-        is_sweep, deletions = anyio.current_time() >= self.sweep_at, self._store.deletions
+        is_sweep, deletions = anyio.current_time() >= self.sweep_at, self._store.state.deletions
         if is_sweep or deletions != self._deletions:
             self._deletions = deletions
             self._has_lost |= self._count_missing() != self._missing
@@ -55,4 +55,4 @@ class Updates:
         return {"numbers": numbers, "ids": list(self._unnumbered)}
 
     def _count_missing(self) -> int:
-        return self._store.cursor.seq - self._store.held.records
+        return self._store.cursor.seq - self._store.state.records

@@ -202,7 +202,7 @@ async def test_the_store_counts_no_less_than_it_holds(app, is_read):
             await call(wrapped, headers={"user-agent": "agent/1", "content-type": "application/json"})
         if is_read:
             await listed(wrapped, "?summary=true")
-        assert held_by_the_recorder() <= recorder._parts.store.held.bytes
+        assert held_by_the_recorder() <= recorder._parts.store.state.bytes
 
 
 async def test_a_subscriber_that_never_reads_pins_nothing():

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from asgi_recorder._build.importers import read_record
 from asgi_recorder._record.record import Stored
-from asgi_recorder._store.sqlite.writing import load
+from asgi_recorder._store.sqlite.backend import load
 from tests.support.asgi import CHAT, chat_reply, question
 from tests.support.parts import ROOT
 from tests.support.servers import wait_until

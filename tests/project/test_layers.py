@@ -40,7 +40,7 @@ NEED_EXTRAS = [
     "_common.http_client",
     "_common.http_reply",
     "_common.server",
-    "_store.redis_stream",
+    "_store.redis",
     "_cost.list_prices",
     "_outputs.otel",
     "_outputs.prometheus",

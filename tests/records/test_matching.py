@@ -3,7 +3,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import pytest
-
 from asgi_recorder._record.matching import Parts, find_shared, samples_of
 
 

@@ -12,7 +12,7 @@ from asgi_recorder import Recorder, RecorderMiddleware
 from asgi_recorder._recorder import Parts
 from asgi_recorder._settings import read_settings
 from asgi_recorder._store.sqlite import conversations, indexer, link_keys, neighbours, writing
-from asgi_recorder._store.sqlite.writing import load
+from asgi_recorder._store.sqlite.backend import load
 from tests.conversations import test_recorded
 from tests.conversations.support import Traffic, Writer, assistant, user
 from tests.conversations.test_links import greet, mixed_traffic

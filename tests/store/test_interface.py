@@ -4,6 +4,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from asgi_recorder._store.sqlite.store import SqliteStore
 
 from asgi_recorder import Record
 from asgi_recorder._record.filters import Filter
@@ -14,7 +15,6 @@ from asgi_recorder._settings import Settings
 from asgi_recorder._store.hub import Hub
 from asgi_recorder._store.memory import MemoryStore
 from asgi_recorder._store.redis import RedisStore
-from asgi_recorder._store.sqlite.store import SqliteStore
 from tests.support.servers import eventually
 
 
@@ -55,7 +55,7 @@ async def ids(store, **filters):
 async def test_an_empty_store(make):
     store = make()
     assert (await ids(store), await store.numbers(), await store.get(1), await store.get("a")) == ("", [], None, None)
-    assert (store.cursor.seq, store.held, store.degraded) == (0, (0, 0, 0), False)
+    assert (store.cursor.seq, store.state, store.degraded) == (0, (0, 0, 0), False)
 
 
 async def test_a_record_reads_back_whole_by_its_id_and_its_number(make):
@@ -68,8 +68,8 @@ async def test_a_record_reads_back_whole_by_its_id_and_its_number(make):
     for seq, added in enumerate(records, 1):
         for found in (await store.get(seq), await store.get(added.id)):
             assert (found.to_json(), found.config) == (added.to_json(), added.config)
-    size = store.held.bytes if store.default_limit else pytest.approx(sum(one.size for one in records), rel=0.01)
-    assert store.held == (2, size, 0)
+    size = store.state.bytes if store.default_limit else pytest.approx(sum(one.size for one in records), rel=0.01)
+    assert store.state == (2, size, 0)
 
 
 async def test_a_query_gives_the_rows_that_match_in_the_order_of_adding(make):
@@ -106,7 +106,7 @@ async def test_a_record_can_be_deleted_as_soon_as_it_is_added(make):
     store = make()
     assert store.add(record("a"))
     await store.delete(["a"])
-    assert await ids(store) == "" and store.held.bytes == 0
+    assert await ids(store) == "" and store.state.bytes == 0
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ async def test_an_old_record_that_has_left_the_list_has_gone_everywhere(make, re
 
     await eventually(is_empty)
     assert (await store.get("a"), await store.get(1), await store.numbers()) == (None, None, [])
-    assert (store.cursor.seq, store.held.records) == (1, 0)
+    assert (store.cursor.seq, store.state.records) == (1, 0)
 
 
 async def test_a_subscriber_is_woken_for_a_new_record(make, hub):

@@ -37,7 +37,7 @@ async def test_bytes_bound_the_store_and_are_counted_as_held():
     _, app = recorded(host(chat_reply("a " * 10_000)), max_bytes=300_000)
     for _ in range(40):
         await call(app, body=question("😀 ".encode().decode() + "b " * 5000))
-        assert app._recorder._parts.store.held.bytes <= 300_000
+        assert app._recorder._parts.store.state.bytes <= 300_000
     records = await listed(app)
     assert 7 <= len(records) <= 10 and not any(record["truncated"] for record in records)
     assert len(records) * 30_000 < (await memory(app))["bytes"] <= 300_000
@@ -64,8 +64,8 @@ async def test_old_records_leave_memory_with_no_request_to_notice():
     recorder, app = recorded(max_age=0.3)
     await call(app)
     store = recorder._parts.store
-    assert store.held.bytes > 0
-    await eventually(lambda: store.held.bytes == 0)
+    assert store.state.bytes > 0
+    await eventually(lambda: store.state.bytes == 0)
     assert await listed(app) == []
 
 

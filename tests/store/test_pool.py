@@ -6,7 +6,6 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-
 from asgi_recorder._store.pool import Pool
 
 

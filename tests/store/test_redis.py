@@ -4,9 +4,9 @@ import json
 import time
 
 import pytest
+from asgi_recorder._store.redis_stream import RedisStream
 
 from asgi_recorder import Recorder, annotate
-from asgi_recorder._store.redis_stream import RedisStream
 from asgi_recorder.client import Client
 from tests.support.asgi import (
     DONE,

@@ -46,7 +46,7 @@ async def test_six_runs_of_150_turns_stay_in_the_default_store_within_16_mib():
         real = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert real < 1.05 * recorder._parts.store.held.bytes < 16 * MIB
+    assert real < 1.05 * recorder._parts.store.state.bytes < 16 * MIB
     assert [crc32(one.request) async for one in stored_records(recorder)] == [crc32(one.request) for one in exchanges]
     figures = await memory(app)
     assert (figures["records"], figures["evicted"]) == (900, 0) and figures["bytes"] < 16 * MIB
@@ -61,7 +61,7 @@ async def share_held(shape, count=3, turns=30, after_each=None, **options):
         if after_each:
             await after_each(app)
     assert [one.request async for one in stored_records(recorder)] == [one.request for one in exchanges]
-    return recorder._parts.store.held.bytes / sum(len(one.request) for one in exchanges)
+    return recorder._parts.store.state.bytes / sum(len(one.request) for one in exchanges)
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -124,13 +124,13 @@ async def test_every_request_reads_back_whatever_is_evicted_deleted_expired_or_r
                 if rng.random() < 0.4:
                     await call(app, "DELETE", f"{FEED}?id={stored.id}")
                     assert await store.get(seq) is None
-        assert store.held.bytes <= options["max_bytes"]
+        assert store.state.bytes <= options["max_bytes"]
     left = [(seq, stored) for seq in await store.numbers() if (stored := await store.get(seq))]
     assert left and all(stored.request == sent[seq] for seq, stored in left)
     assert any(isinstance(stored.bodies[0], SharedBody) for _, stored in left)
     assert not any((await memory(app))["dropped"].values())
     await call(app, "DELETE", FEED)
-    assert store.held.bytes == 0
+    assert store.state.bytes == 0
 
 
 @pytest.mark.parametrize("where", [0.0, 0.001, 0.5, 0.999])
@@ -142,7 +142,7 @@ async def test_the_text_of_a_record_that_has_gone_leaves_memory_though_the_rest_
     await send(app, first._replace(request=first.request[:at] + b"PRIVATE" + first.request[at:]))
     for exchange in rest[:3]:
         await send(app, exchange)
-    assert b"PRIVATE" in all_bytes_in(recorder._parts.store) and recorder._parts.store.held.bytes < 2 * len(
+    assert b"PRIVATE" in all_bytes_in(recorder._parts.store) and recorder._parts.store.state.bytes < 2 * len(
         first.request
     )
     if how == "deleted":
@@ -157,7 +157,7 @@ async def test_a_credential_in_a_shared_request_goes_when_its_records_are_read()
     servers = b'{"mcp_servers":[{"authorization_token":"s3cr3t-t0ken"}],'
     for exchange in run(Shape(), 0, 10):
         await send(app, exchange._replace(request=servers + exchange.request[1:]))
-    assert len(await listed(app)) == 10 and recorder._parts.store.held.bytes < 200_000
+    assert len(await listed(app)) == 10 and recorder._parts.store.state.bytes < 200_000
     assert b"s3cr3t-t0ken" not in all_bytes_in(recorder._parts.store)
 
 
@@ -176,7 +176,7 @@ async def test_max_bytes_bounds_real_memory():
         real = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert recorder._parts.store.held.evicted > 0 and 0.8 * MIB < real < 1.1 * MIB
+    assert recorder._parts.store.state.evicted > 0 and 0.8 * MIB < real < 1.1 * MIB
 
 
 async def test_summaries_filters_and_stats_join_no_request(monkeypatch):

@@ -124,7 +124,7 @@ async def test_delete_removes_what_matches_or_all(filled):
     assert (await call(app, "DELETE", FEED + "?state=failed")).status == 204
     assert [record["model"] for record in await listed(app)] == ["a", "c"]
     await call(app, "DELETE", FEED)
-    assert await listed(app) == [] and app._recorder._parts.store.held.bytes == 0
+    assert await listed(app) == [] and app._recorder._parts.store.state.bytes == 0
 
 
 @pytest.mark.parametrize("query", ["modle=a", "model="])

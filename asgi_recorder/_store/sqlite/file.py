@@ -18,10 +18,11 @@ from collections.abc import Hashable, Iterator
 from pathlib import Path
 from sqlite3 import Connection
 
+from asgi_recorder._store.backend import Unavailable
 from asgi_recorder._store.sqlite import schema, stray_log
 from asgi_recorder._store.sqlite.forks import forks
 from asgi_recorder._store.sqlite.lock import locked
-from asgi_recorder._store.sqlite.problems import Cause, Unavailable
+from asgi_recorder._store.sqlite.problems import Cause, because_of
 
 _READER_BUSY_SECONDS = 1.0
 _WRITER_BUSY_SECONDS = 0.02
@@ -59,14 +60,14 @@ class DatabaseFile:
                         yield db
                     return
             if is_last_try:
-                raise Unavailable(Cause.NOT_OURS if self.is_read_only else Cause.REPLACED)
+                raise Unavailable(Cause.NOT_OURS if self.is_read_only else Cause.REPLACED, not self.is_read_only)
             self.checkpoint()
 
     @contextlib.contextmanager
     def writing(self, in_place: bool = False) -> Iterator[Connection]:
         """`in_place` needs no room on the disk, but a kill during its commit damages the file.
 
-        If the file is removed meanwhile, what was written has gone with it, and the problem `is_busy`.
+        If the file is removed meanwhile, what was written has gone with it, and the problem is temporary.
         """
         with self._turn(is_writer=True) as (has_lock, _):
             is_blank = self._check_whose(has_lock)
@@ -109,7 +110,7 @@ class DatabaseFile:
                         yield has_lock, in_use
                 except Unavailable as problem:
                     if before and not ((after := _status(self.path)) and os.path.samestat(before, after)):
-                        raise Unavailable(Cause.REPLACED) from None
+                        raise Unavailable(Cause.REPLACED, is_temporary=True) from None
                     if problem.cause is Cause.DAMAGED:
                         self._damaged = stamp
                     raise
@@ -173,7 +174,7 @@ class DatabaseFile:
             with contextlib.suppress(FileExistsError):
                 os.close(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
         if not (status := status or _status(self.path)):
-            raise Unavailable(Cause.REPLACED)
+            raise Unavailable(Cause.REPLACED, is_temporary=True)
         return status
 
     def _check_whose(self, has_lock: bool) -> bool:
@@ -233,7 +234,7 @@ def _as_unavailable() -> Iterator[None]:
     try:
         yield
     except (sqlite3.Error, OSError, json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise Unavailable.because_of(error) from None
+        raise because_of(error) from None
 
 
 @contextlib.contextmanager
@@ -247,7 +248,7 @@ def _watching(path: str) -> Iterator[int]:
         status = os.stat(path if descriptor is None else descriptor)
         yield status.st_ino
         if not (os.path.samestat(status, os.stat(path)) if descriptor is None else os.stat(descriptor).st_nlink):
-            raise Unavailable(Cause.REPLACED)
+            raise Unavailable(Cause.REPLACED, is_temporary=True)
     finally:
         if descriptor is not None:
             os.close(descriptor)

@@ -11,7 +11,8 @@ import sys
 import time
 from collections.abc import Iterator
 
-from asgi_recorder._store.sqlite.problems import Cause, Unavailable
+from asgi_recorder._store.backend import Unavailable
+from asgi_recorder._store.sqlite.problems import Cause
 
 if sys.platform != "win32":
     import fcntl
@@ -54,7 +55,7 @@ def _wait_to_read(descriptor: int, sign: str) -> bool:
         time.sleep(_WRITER_POLL_SECONDS)
     while (is_held := _try(descriptor, fcntl.LOCK_SH)) is False:
         if time.monotonic() - started > _READER_WAIT_SECONDS:
-            raise Unavailable(Cause.LOCKED)
+            raise Unavailable(Cause.LOCKED, is_temporary=True)
         time.sleep(_READER_POLL_SECONDS)
     return bool(is_held)
 
@@ -65,7 +66,7 @@ def _wait_to_write(descriptor: int, sign: str) -> bool:
     try:
         while (is_held := _try(descriptor, fcntl.LOCK_EX)) is False:
             if (waited := time.monotonic() - started) > _WRITER_WAIT_SECONDS:
-                raise Unavailable(Cause.LOCKED)
+                raise Unavailable(Cause.LOCKED, is_temporary=True)
             if waited > _SIGN_AFTER_SECONDS and _try(descriptor, fcntl.LOCK_SH):  # then it is readers that have it
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
                 has_sign = True

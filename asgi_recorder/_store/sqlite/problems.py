@@ -4,6 +4,8 @@ import errno
 import sqlite3
 from enum import StrEnum
 
+from asgi_recorder._store.backend import Unavailable
+
 
 class Cause(StrEnum):
     NOT_OURS = "it is not a database of asgi-recorder, so it is left as it is"
@@ -33,25 +35,11 @@ _BY_CODE = {
 }
 
 
-class Unavailable(Exception):
-    def __init__(self, cause: Cause | str) -> None:
-        super().__init__(str(cause))
-        self.cause = cause
-
-    @property
-    def is_busy(self) -> bool:
-        """Whether the same call may work in a moment."""
-        return self.cause is Cause.LOCKED or self.cause is Cause.REPLACED
-
-    @property
-    def may_lack_room(self) -> bool:
-        return self.cause is Cause.FULL or self.cause is Cause.DISK_ERROR
-
-    @classmethod
-    def because_of(cls, error: sqlite3.Error | OSError | ValueError) -> "Unavailable":
-        if isinstance(error, OSError):
-            is_full = error.errno == errno.ENOSPC
-            return cls(Cause.FULL if is_full else (error.strerror or type(error).__name__).lower())
-        if not (code := getattr(error, "sqlite_errorcode", 0)):  # Python could not decode what SQLite gave it
-            return cls(Cause.UNREADABLE)
-        return cls(_BY_CODE.get(code & 0xFF) or f"SQLite failed with {getattr(error, 'sqlite_errorname', code)}")
+def because_of(error: sqlite3.Error | OSError | ValueError) -> Unavailable:
+    if isinstance(error, OSError):
+        is_full = error.errno == errno.ENOSPC
+        return Unavailable(Cause.FULL if is_full else (error.strerror or type(error).__name__).lower())
+    if not (code := getattr(error, "sqlite_errorcode", 0)):  # Python could not decode what SQLite gave it
+        return Unavailable(Cause.UNREADABLE)
+    cause = _BY_CODE.get(code & 0xFF) or f"SQLite failed with {getattr(error, 'sqlite_errorname', code)}"
+    return Unavailable(cause, is_temporary=cause is Cause.LOCKED)

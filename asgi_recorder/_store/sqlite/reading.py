@@ -4,13 +4,15 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from sqlite3 import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 
+from asgi_recorder._record.filters import Place
 from asgi_recorder._record.record import Stored
+from asgi_recorder._store.backend import State, Unavailable
 from asgi_recorder._store.sqlite.file import DatabaseFile
-from asgi_recorder._store.sqlite.problems import Cause, Unavailable
+from asgi_recorder._store.sqlite.problems import Cause
 from asgi_recorder._store.sqlite.schema import PAGE_BYTES
 
 IN_LIST = "IN (SELECT value FROM json_each(?))"
@@ -22,20 +24,6 @@ _MAX_GAPS = 10_000
 _SMALL_COLUMNS = ("fields", "config", "preview", "annotations", "error")
 
 
-class State(NamedTuple):
-    epoch: str
-    first_seq: int
-    """Records below it have gone or expired."""
-    last_seq: int
-    records: int
-    bytes: int
-    evicted: int
-    deletions: int
-    dropped: int
-    last_id: str | None = None
-    """Of the record with `last_seq`, while it is there."""
-
-
 def as_list(items: Iterable[Any]) -> str:
     return orjson.dumps(list(items)).decode()
 
@@ -43,27 +31,21 @@ def as_list(items: Iterable[Any]) -> str:
 def read_state(db: Connection, max_age: float | None) -> State:
     found = db.execute(
         """SELECT epoch, first_seq, last_seq, (SELECT count(*) FROM records WHERE seq < first_seq), records, evicted,
-            deletions, dropped, (SELECT page_count FROM pragma_page_count),
-            (SELECT id FROM records WHERE seq = last_seq)
+            deletions, dropped, (SELECT page_count FROM pragma_page_count)
         FROM store, (SELECT ifnull((SELECT seq FROM records WHERE stored_at > ? ORDER BY seq LIMIT 1), last_seq + 1)
             AS first_seq FROM store)""",
         [time.time() - (max_age or math.inf)],
     ).fetchone()
     if found is None:
         raise Unavailable(Cause.UNREADABLE)
-    epoch, first_seq, last_seq, expired, records, evicted, deletions, dropped, pages, last_id = found
+    epoch, first_seq, last_seq, expired, records, evicted, deletions, dropped, pages = found
     size = pages * PAGE_BYTES
-    return State(epoch, first_seq, last_seq, records - expired, size, evicted + expired, deletions, dropped, last_id)
+    return State(epoch, first_seq, last_seq, records - expired, size, evicted + expired, deletions, dropped)
 
 
-def has_gone_back(db: Connection, before: State, state: State) -> bool:
-    """Whether an earlier copy has been put in the file's place, so that its numbers are being used again."""
-    if state.epoch != before.epoch or (state.last_seq, state.last_id) == (before.last_seq, before.last_id):
-        return False
-    if state.last_seq < before.last_seq:
-        return True
-    found = db.execute("SELECT id FROM records WHERE seq = ?", [before.last_seq]).fetchone()
-    return bool(found) and found[0] != before.last_id
+def id_at(db: Connection, seq: int) -> str | None:
+    id: str | None = db.execute("SELECT max(id) FROM records WHERE seq = ?", [seq]).fetchone()[0]
+    return id
 
 
 def read_numbers(db: Connection, after: int, limit: int | None) -> list[int]:
@@ -72,19 +54,19 @@ def read_numbers(db: Connection, after: int, limit: int | None) -> list[int]:
     return sorted(orjson.loads(found.fetchone()[0]))
 
 
-def read_gaps(db: Connection, first_seq: int) -> list[tuple[int, int]]:
-    """The numbers on each side of the newest gaps, in order."""
-    found = db.execute(
-        f"""SELECT json_group_array(json_array((SELECT max(seq) FROM records WHERE seq < after), after)) FROM (
-            SELECT seq AS after FROM records AS this WHERE seq > max(?, (SELECT min(seq) FROM records))
+def read_ranges(db: Connection, state: State) -> list[tuple[int, int]]:
+    gaps, newest = db.execute(
+        f"""SELECT json_group_array(json_array((SELECT max(seq) FROM records WHERE seq < after), after)),
+            (SELECT max(seq) FROM records WHERE seq <= ?2)
+        FROM (SELECT seq AS after FROM records AS this WHERE seq > max(?1, (SELECT min(seq) FROM records)) AND seq <= ?2
             AND NOT EXISTS (SELECT 1 FROM records WHERE seq = this.seq - 1) ORDER BY seq DESC LIMIT {_MAX_GAPS})""",
-        [first_seq],
-    )
-    return sorted(map(tuple, orjson.loads(found.fetchone()[0])))
+        [state.first_seq, state.last_seq],
+    ).fetchone()
+    ends = [state.first_seq, *(end for gap in sorted(orjson.loads(gaps)) for end in gap), newest or 0]
+    return [(first, last) for first, last in zip(ends[::2], ends[1::2], strict=True) if first <= last]
 
 
-def find_places(db: Connection, ids: Iterable[str]) -> dict[str, tuple[float, int]]:
-    """The start and the number of each that is there."""
+def find_places(db: Connection, ids: Iterable[str]) -> dict[str, Place]:
     found = db.execute(f"SELECT id, started_at, seq FROM records WHERE id {IN_LIST}", [as_list(ids)])
     return {id: (started_at, seq) for id, started_at, seq in found}
 

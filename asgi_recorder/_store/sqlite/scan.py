@@ -1,6 +1,5 @@
 """Finds the records that match a filter, in a range of places at a time, so that no read holds the file for long."""
 
-import dataclasses
 import math
 from sqlite3 import Connection
 from typing import Any
@@ -8,12 +7,10 @@ from typing import Any
 import orjson
 
 from asgi_recorder._record.filters import Filter, Place
-from asgi_recorder._store.base import Row
-from asgi_recorder._store.sqlite.reading import IN_LIST, State, as_list
-from asgi_recorder._store.sqlite.search import Search
-
-FIRST: Place = (-math.inf, 0)
-WINDOW_RECORDS = 2000
+from asgi_recorder._record.search import Search
+from asgi_recorder._store.backend import Row, State
+from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
+from asgi_recorder._store.sqlite.search import with_phrase
 
 _COLUMNS = {name: name for name in ("id", "model", "api", "state", "run_id")} | {"cause": "cause_id"}
 """By the name of the filter."""
@@ -28,10 +25,8 @@ class Scan:
     """Sees no record that came after `state`. A range includes its low end, and not its high one."""
 
     def __init__(self, filter: Filter, state: State) -> None:
-        self._filter, self._state, self._lowest = filter, state, (filter.since, 0)
-        self.top = min(filter.before_place, (filter.until, math.inf))
-        self._searches = [Search(phrase) for phrase in filter.texts]
-        self.is_slow = bool(filter.texts or filter.annotations)
+        self._filter = filter
+        self._searches = [Search(phrase.text) for phrase in filter.texts]
         self._indexed: list[Condition] = []
         # A `+` keeps SQLite from an index that does not give the order of time.
         self._others: list[Condition] = [("+seq BETWEEN ? AND ?", [state.first_seq, state.last_seq])]
@@ -48,29 +43,33 @@ class Scan:
         if filter.statuses:
             self._others.append((f"status_code {IN_LIST}", [as_list(filter.statuses)]))
 
-    def of_ids(self, ids: set[str]) -> "Scan":
-        exact = self._filter.exact
-        return Scan(dataclasses.replace(self._filter, exact=exact | {"id": ids & exact.get("id", ids)}), self._state)
-
-    def low_end(self, db: Connection, high: Place, count: int) -> Place:
+    def low_end(self, db: Connection, low: Place, high: Place, count: int) -> Place:
         """Of the range below `high` that has at most this many records to look at."""
-        where, parameters = self._where(FIRST, high, self._indexed)
+        where, parameters = self._where(low, high, self._indexed)
         order = "ORDER BY started_at DESC, seq DESC LIMIT 1 OFFSET ?"
         found = db.execute(f"SELECT started_at, seq FROM records WHERE {where} {order}", [*parameters, count - 1])
-        return found.fetchone() or FIRST
+        return found.fetchone() or low
 
-    def matching(self, db: Connection, low: Place, high: Place) -> Condition:
-        """On `records`."""
-        where, parameters = self._where(low, high, self._indexed + self._others)
+    def numbers(self, db: Connection, low: Place, high: Place) -> range:
+        """Those of all records that match are among them."""
+        where, parameters = self._where(low, high, self._indexed)
+        least, most = db.execute(f"SELECT min(seq), max(seq) FROM records WHERE {where}", parameters).fetchone()
+        return range(least, most + 1) if least else range(0)
+
+    def matching(self, db: Connection, low: Place, high: Place, among: range | None = None) -> Condition:
+        """What follows `FROM records`. It finds them by their times, or else `among` these numbers."""
+        numbers = [("seq BETWEEN ? AND ?", [among[0], among[-1]])] if among else []
+        where, parameters = self._where(low, high, [*numbers, *self._indexed, *self._others])
+        where = f"{'NOT INDEXED' if among else ''} WHERE {where}"
         if not (self._filter.annotations or self._searches):
             return where, parameters
-        found = db.execute(f"SELECT json_group_array(seq) FROM records WHERE {where}", parameters)
+        found = db.execute(f"SELECT json_group_array(seq) FROM records {where}", parameters)
         seqs: list[int] = orjson.loads(found.fetchone()[0])
         if self._filter.annotations:
             seqs = self._with_annotations(db, seqs)
         for search in self._searches:
-            seqs = search.among(db, seqs)
-        return f"seq {IN_LIST}", [as_list(seqs)]
+            seqs = with_phrase(db, seqs, search)
+        return f"WHERE seq {IN_LIST}", [as_list(seqs)]
 
     def rows(self, db: Connection, low: Place, high: Place) -> list[Row]:
         """In no order."""
@@ -78,7 +77,7 @@ class Scan:
         found = db.execute(
             f"""SELECT json_group_array(
                 json_array(json_extract(fields, '$.started_at', '$.id', '$.model'), seq, CAST(config AS TEXT)))
-            FROM contents WHERE seq IN (SELECT seq FROM records WHERE {where})""",
+            FROM contents WHERE seq IN (SELECT seq FROM records {where})""",
             parameters,
         )
         # From the fields, since SQLite would round a column's number on its way into JSON.
@@ -88,7 +87,7 @@ class Scan:
         ]
 
     def _where(self, low: Place, high: Place, conditions: list[Condition]) -> Condition:
-        low = max(low, self._lowest)
+        low, high = max(low, (self._filter.since, 0)), min(high, (self._filter.until, math.inf))
         bounds = "started_at BETWEEN ? AND ? AND (started_at > ? OR +seq >= ?) AND (started_at < ? OR +seq < ?)"
         conditions = [(bounds, [low[0], high[0], *low, *high]), *conditions]
         return " AND ".join(sql for sql, _ in conditions), [value for _, values in conditions for value in values]

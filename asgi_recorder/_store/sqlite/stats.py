@@ -1,144 +1,105 @@
-"""Stats over any number of records, a range at a time. The values that exact percentiles need go to disk when many."""
+"""Adds records up, a block of numbers at a time.
 
-import mmap
-import tempfile
-from array import array
-from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from functools import partial
+Exact percentiles need every value, and SQLite takes seconds to hand over those of a million records. So the table
+`block_totals` keeps the groups of each full block. A block's row goes with any of its records, and is made again later.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
 from sqlite3 import Connection
-from typing import IO, Any
 
 import orjson
 
-from asgi_recorder._record.filters import Place
-from asgi_recorder._record.stats import MEASURES, SUMMED_TOKENS, Totals, is_uncounted, percentiles
-from asgi_recorder._store.sqlite.scan import Scan
-from asgi_recorder._store.sqlite.writing import FIELD_COLUMNS, field_columns
+from asgi_recorder._common import jsonlib
+from asgi_recorder._record.filters import Filter, Place
+from asgi_recorder._record.stats import MEASURES, SUMMED_TOKENS, Group
+from asgi_recorder._store.backend import State
+from asgi_recorder._store.sqlite.scan import Condition, Scan
 
-_SUMMED = ["unpriced", "cost", *(f"{name}_tokens" for name in SUMMED_TOKENS)]
+BLOCK_RECORDS = 4096
+
+_TABLES = (
+    """CREATE TABLE IF NOT EXISTS block_totals (  -- can be made again from `records`
+    first_seq INTEGER PRIMARY KEY,
+    earliest REAL NOT NULL,
+    latest REAL NOT NULL,
+    groups BLOB NOT NULL
+)""",
+    f"""CREATE TRIGGER IF NOT EXISTS block_changed AFTER DELETE ON records BEGIN
+    DELETE FROM block_totals WHERE first_seq = old.seq - old.seq % {BLOCK_RECORDS};
+END""",
+)
 _IS_UNCOUNTED = "unpriced AND output_tokens IS NULL AND (input_tokens IS NULL OR state IS NOT 'completed')"
-_FIELD_NAMES = FIELD_COLUMNS.split(", ")
-_RUN_VALUES = 8192
-"""To sort these takes about a millisecond."""
-_MAX_RUNS_IN_MEMORY = 64
-
-Run = Sequence[float]
-"""Sorted."""
+# SQLite's sum of integers fails where it overflows, and a reply may claim any count.
+_TOKENS = ", ".join(f"sum({name}_tokens + 0.0)" for name in SUMMED_TOKENS)
 
 
-class FileStats:
-    """Takes the newest records first. For one thread at a time."""
-
-    def __init__(self) -> None:
-        self._models: dict[str, Totals] = {}
-        """The one whose first record is oldest comes last."""
-        self._total = Totals()
-        self._values = _Values()
-
-    def add_fields(self, records: Iterable[dict[str, Any]]) -> None:
-        for fields in reversed(list(records)):
-            row = dict(zip(_FIELD_NAMES, field_columns(fields), strict=True))
-            measures = [[] if row[name] is None else [row[name]] for name in MEASURES]
-            self._add(row["model"], row["state"], 1, [*map(row.get, _SUMMED), is_uncounted(fields)], measures)
-
-    def add_range(self, db: Connection, scan: Scan, low: Place, high: Place) -> None:
-        where, parameters = scan.matching(db, low, high)
-        # `seq` is that of the row with the least `started_at`. Models are listed in the order in which they first come.
-        found = db.execute(
-            f"""SELECT json_group_array(json_array(model, state, count, json(sums), {", ".join(MEASURES)})) FROM (
-                SELECT model, state, count(*) AS count, min(started_at) AS first, seq,
-                    json_array({", ".join(map(_sum_of, _SUMMED))}, sum({_IS_UNCOUNTED})) AS sums,
-                    {", ".join(f"ifnull(group_concat({name}), '') AS {name}" for name in MEASURES)}
-                FROM records WHERE {where} GROUP BY +model, state ORDER BY first DESC, seq DESC)""",
-            parameters,
-        )
-        for model, state, count, sums, *measures in orjson.loads(found.fetchone()[0]):
-            self._add(model, state, count, sums, [orjson.loads(f"[{values}]") for values in measures])
-
-    def result(self) -> dict[str, Any]:
-        runs = self._values.runs()
-        for name in MEASURES:
-            for model, totals in self._models.items():
-                totals.percentiles[name] = _percentiles_of(runs[model, name])
-            self._total.percentiles[name] = _percentiles_of([run for one in self._models for run in runs[one, name]])
-        models = [{"model": model, **totals.result()} for model, totals in reversed(self._models.items())]
-        return {"models": models, "total": self._total.result()}
-
-    def _add(self, model: str, state: str, count: int, sums: list[Any], measures: list[list[float]]) -> None:
-        unpriced, cost, *counts, uncounted = sums
-        tokens = {
-            name: None if total is None else int(total) for name, total in zip(SUMMED_TOKENS, counts, strict=True)
-        }
-        self._models[model] = self._models.pop(model) if model in self._models else Totals()
-        for totals in (self._models[model], self._total):
-            totals.add_group(state, count, tokens, cost, int(unpriced), int(uncounted))
-        if state == "completed":
-            for name, values in zip(MEASURES, measures, strict=True):
-                self._values.add((model, name), values)
+def blocks_of(seqs: range) -> Iterator[range]:
+    starts = range(seqs.start - seqs.start % BLOCK_RECORDS, seqs.stop, BLOCK_RECORDS)
+    return (range(start, start + BLOCK_RECORDS) for start in starts)
 
 
-class _Values:
-    """By model and measure."""
-
-    def __init__(self) -> None:
-        self._unsorted: defaultdict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
-        self._runs: list[tuple[tuple[str, str], Run]] = []
-        self._file: IO[bytes] | None = None
-        self._in_file: list[tuple[tuple[str, str], int]] = []
-        """Of each run there, its key and its length."""
-
-    def add(self, key: tuple[str, str], values: list[float]) -> None:
-        self._unsorted[key].fromlist(values)
-        if len(self._unsorted[key]) < _RUN_VALUES:
-            return
-        run = array("d", sorted(self._unsorted.pop(key)))
-        if len(self._runs) < _MAX_RUNS_IN_MEMORY:
-            self._runs.append((key, run))
-        else:
-            self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            self._file.write(run)
-            self._in_file.append((key, len(run)))
-
-    def runs(self) -> defaultdict[tuple[str, str], list[Run]]:
-        runs: defaultdict[tuple[str, str], list[Run]] = defaultdict(list)
-        for key, run in self._runs:
-            runs[key].append(run)
-        for key, values in self._unsorted.items():
-            runs[key].append(array("d", sorted(values)))
-        if self._file:
-            with self._file:
-                rest = memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)).cast("d")
-            for key, length in self._in_file:
-                runs[key].append(rest[:length])
-                rest = rest[length:]
-        return runs
+def groups_of(
+    db: Connection, block: range, scan: Scan, filter: Filter, state: State, low: Place, high: Place
+) -> list[Group]:
+    exact = {name: values for name, values in filter.exact.items() if name != "model"}
+    is_by_time_and_model = replace(filter, exact=exact, since=Filter.since, until=Filter.until).keeps_all
+    if is_by_time_and_model and state.first_seq <= block.start and block[-1] <= state.last_seq and _has_table(db):
+        kept = "SELECT groups FROM block_totals WHERE first_seq = ? AND earliest > ? AND latest < ?"
+        if found := db.execute(kept, [block.start, max(low[0], filter.since), min(high[0], filter.until)]).fetchone():
+            groups = (Group(*values) for values in orjson.loads(found[0]))
+            models = filter.exact.get("model")
+            return [one._replace(first=(*one.first,)) for one in groups if not models or one.model in models]
+    return _added_up(db, scan.matching(db, low, high, block))
 
 
-def _sum_of(column: str) -> str:
-    """SQLite's sum of integers fails where it overflows, and a reply may claim any count."""
-    return f"sum({column} + 0.0)"
+def block_without_totals(db: Connection, after: int) -> range | None:
+    """The first full one. Not the oldest, from which each eviction would take them."""
+    has_table = _has_table(db)
+    while True:
+        seq, last_seq = db.execute(
+            f"""SELECT (SELECT min(seq) FROM records WHERE seq > max(?, (SELECT min(seq) FROM records))
+            | {BLOCK_RECORDS - 1}), last_seq FROM store""",
+            [after],
+        ).fetchone()
+        if seq is None or (block := next(blocks_of(range(seq, seq + 1))))[-1] > last_seq:
+            return None
+        if not (has_table and db.execute("SELECT 1 FROM block_totals WHERE first_seq = ?", [block.start]).fetchone()):
+            return block
+        after = block[-1]
 
 
-def _percentiles_of(runs: list[Run]) -> dict[str, float] | None:
-    return percentiles(sum(map(len, runs)), partial(_value_at, runs))
+def keep_totals(db: Connection, block: range) -> None:
+    for statement in _TABLES:
+        db.execute(statement)
+    where, ends = "WHERE seq BETWEEN ?1 AND ?2", [block.start, block[-1]]
+    groups = [(*one._replace(measures=list(map(sorted, one.measures))),) for one in _added_up(db, (where, ends))]
+    db.execute(
+        f"""INSERT OR REPLACE INTO block_totals SELECT * FROM (
+            SELECT ?1, min(started_at) AS earliest, max(started_at), ?3 FROM records {where}
+        ) WHERE earliest IS NOT NULL AND ?2 <= (SELECT last_seq FROM store)""",
+        [*ends, jsonlib.dumps(groups)],
+    )
 
 
-def _value_at(runs: list[Run], index: int) -> float:
-    """Of the list that merging the runs would give."""
-    ranges = [(run, 0, len(run)) for run in runs if len(run)]
-    while len(ranges) > 1:
-        pivot = sorted(run[(low + high) // 2] for run, low, high in ranges)[len(ranges) // 2]
-        below = [(run, low, bisect_left(run, pivot, low, high)) for run, low, high in ranges]
-        if index < sum(high - low for _, low, high in below):
-            ranges = below
-        else:
-            above = [(run, bisect_right(run, pivot, low, high), high) for run, low, high in ranges]
-            index -= sum(new[1] - old[1] for new, old in zip(above, ranges, strict=True))
-            if index < 0:
-                return pivot
-            ranges = above
-        ranges = [(run, low, high) for run, low, high in ranges if low < high]
-    run, low, _ = ranges[0]
-    return run[low + index]
+def _has_table(db: Connection) -> bool:
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = 'block_totals'").fetchone())
+
+
+def _added_up(db: Connection, records: Condition) -> list[Group]:
+    # `seq` is that of the row with the least `started_at`.
+    found = db.execute(
+        f"""SELECT json_group_array(json_array(model, state, count, first, seq, json(sums), {", ".join(MEASURES)}))
+        FROM (SELECT model, state, count(*) AS count, min(started_at) AS first, seq,
+                json_array(sum(cost), sum(unpriced), sum({_IS_UNCOUNTED}), {_TOKENS}) AS sums,
+                {", ".join(f"ifnull(group_concat({name}), '') AS {name}" for name in MEASURES)}
+            FROM records {records[0]} GROUP BY +model, state)""",
+        records[1],
+    )
+    groups = []
+    for model, state, count, first, seq, sums, *measures in orjson.loads(found.fetchone()[0]):
+        cost, unpriced, uncounted, *totals = sums
+        tokens = {name: None if one is None else int(one) for name, one in zip(SUMMED_TOKENS, totals, strict=True)}
+        values = [orjson.loads(f"[{joined}]") for joined in measures]
+        groups.append(Group(model, state, count, (first, seq), tokens, cost, unpriced, uncounted, values))
+    return groups

@@ -5,29 +5,31 @@ batch takes few statements, each with many rows.
 """
 
 import contextlib
+import hashlib
 import itertools
 import math
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
 import orjson
 
 from asgi_recorder._common import jsonlib
+from asgi_recorder._record import pieces
 from asgi_recorder._record.record import Stored, cause_id
-from asgi_recorder._record.stats import as_cost, counts_of, is_unpriced
-from asgi_recorder._store.sqlite import pieces
+from asgi_recorder._record.stats import as_cost, as_number, counts_of, is_unpriced
+from asgi_recorder._store.backend import Unavailable
 from asgi_recorder._store.sqlite.file import DatabaseFile, transaction
-from asgi_recorder._store.sqlite.problems import Cause, Unavailable
+from asgi_recorder._store.sqlite.problems import Cause
 from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
 from asgi_recorder._store.sqlite.room import has_room
 from asgi_recorder._store.sqlite.schema import PAGE_BYTES, padding_for
 from asgi_recorder._store.sqlite.seen_twice import OtherWriters
 
-FIELD_COLUMNS = (
+_FIELD_COLUMNS = (
     "id, started_at, model, api, state, status_code, run_id, cause_id, duration_ms, ttft_ms, tokens_per_second, "
     "input_tokens, output_tokens, cached_tokens, cache_write_tokens, reasoning_tokens, cost, unpriced"
 )
@@ -45,7 +47,8 @@ _LOG_INDEX_BYTES = 32 * 1024
 _MAX_REMOVED_AT_ONCE = 500
 _LEAST_RECORD_BYTES = 2 * PAGE_BYTES
 _MAX_SPARE_BYTES = 2**20
-_LOAD_BATCH_BYTES = 4 * 2**20
+_HASHED_AT_ONCE = 2047
+"""For more, hashlib lets go of the GIL, which a busy event loop is slow to give back."""
 
 Column = str | bytes | None
 
@@ -72,16 +75,14 @@ class Limits(NamedTuple):
 
 
 class Writer:
-    """For one thread at a time."""
-
     def __init__(self, file: DatabaseFile, limits: Limits) -> None:
         self._file, self.limits = file, limits
         self._others = OtherWriters()
         self.may_be_too_large = True
         """Until `trim` finds nothing to do."""
 
-    def add(self, records: Sequence[Stored], dropped: int = 0) -> int:
-        """Returns how many were new. `dropped` is added to the file's count."""
+    def add(self, records: Sequence[Stored], dropped: int = 0) -> None:
+        """`dropped` is added to the file's count."""
         prepared = {stored.id: _Prepared(stored) for stored in records}
         size = sum(stored.size for stored in records)
         with self._file.writing() as db:
@@ -116,7 +117,6 @@ class Writer:
             with contextlib.suppress(sqlite3.OperationalError):  # the records are written, whatever happens here
                 if pages > self.limits.pages:
                     self._shrink(db, spare_bytes=0)
-        return len(prepared)
 
     def change(self, function: Callable[[Connection], object]) -> None:
         """Runs it in a transaction. What it adds counts towards the size limit."""
@@ -130,27 +130,20 @@ class Writer:
             if pages > self.limits.pages:
                 self._shrink(db, spare_bytes=0)
 
-    def delete(self, ids: Collection[str]) -> Iterator[None]:
-        """Yields between its transactions, so that the caller can let others write."""
-        with self._file.connection() as db:
-            found = db.execute(f"SELECT json_group_array(seq) FROM records WHERE id {IN_LIST}", [as_list(ids)])
-            seqs = sorted(orjson.loads(found.fetchone()[0]))
-            epoch = _epoch(db)
+    def delete(self, ids: Collection[str]) -> None:
+        has_more = True
 
         def delete_some(db: Connection) -> None:
-            if _epoch(db) != epoch:  # the numbers are those of another file
-                raise Unavailable(Cause.REPLACED)
+            nonlocal has_more
             with transaction(db, "IMMEDIATE"):
-                count = self._remove_first(db, seqs[:_MAX_REMOVED_AT_ONCE], self.limits.batch_bytes)
+                found = db.execute(f"SELECT json_group_array(seq) FROM records WHERE id {IN_LIST}", [as_list(ids)])
+                seqs = sorted(orjson.loads(found.fetchone()[0]))
+                has_more = self._remove_first(db, seqs, self.limits.batch_bytes) < len(seqs)
                 db.execute("UPDATE store SET deletions = deletions + 1")
-            del seqs[: count or _MAX_REMOVED_AT_ONCE]
             self._shrink(db, spare_bytes=0)
 
-        while True:
+        while has_more:
             self._remove_with(delete_some)
-            if not seqs:
-                return
-            yield
 
     def trim(self) -> bool:
         """Removes some of the records that are too old, or over a limit that was lowered. False if there were none."""
@@ -177,7 +170,7 @@ class Writer:
             with self._file.writing() as db:
                 function(db)
         except Unavailable as problem:
-            if not problem.may_lack_room:
+            if problem.cause not in (Cause.FULL, Cause.DISK_ERROR):
                 raise
             with self._file.writing(in_place=True) as db:
                 function(db)
@@ -246,28 +239,7 @@ class Writer:
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
 
 
-def load(path: str, records: Iterable[Stored]) -> int:
-    """Adds them to a file, which may be new, with no limit. Returns how many had an id that it did not have."""
-    file = DatabaseFile(path, survives_power_loss=False)
-    file.checkpoint()
-    writer = Writer(file, Limits())
-    return sum(writer.add(batch) for batch in batches(records, _LOAD_BATCH_BYTES))
-
-
-def batches(records: Iterable[Stored], most_bytes: int) -> Iterator[list[Stored]]:
-    batch: list[Stored] = []
-    size = 0
-    for stored in records:
-        if batch and size + stored.size > most_bytes:
-            yield batch
-            batch, size = [], 0
-        batch.append(stored)
-        size += stored.size
-    if batch:
-        yield batch
-
-
-def insert_rows(db: Connection, into: str, rows: Sequence[Sequence[Any]]) -> None:
+def _insert_rows(db: Connection, into: str, rows: Sequence[Sequence[Any]]) -> None:
     """`into` is a table with its columns."""
     if not rows:
         return
@@ -279,8 +251,8 @@ def insert_rows(db: Connection, into: str, rows: Sequence[Sequence[Any]]) -> Non
         start += len(some)
 
 
-def field_columns(fields: dict[str, Any]) -> tuple[Any, ...]:
-    """The values of `FIELD_COLUMNS`, whatever `redact` or a file put in the fields."""
+def _field_columns(fields: dict[str, Any]) -> tuple[Any, ...]:
+    """The values of `_FIELD_COLUMNS`, whatever `redact` or a file put in the fields."""
     tokens = counts_of(fields.get("tokens"))
     return (
         fields["id"],
@@ -288,12 +260,12 @@ def field_columns(fields: dict[str, Any]) -> tuple[Any, ...]:
         fields["model"],
         _if_text(fields.get("api")),
         _if_text(fields.get("state")),
-        _if_number(fields.get("status_code")),
+        as_number(fields.get("status_code")),
         _if_text(fields.get("run_id")),
         cause_id(fields),
-        _if_number(fields.get("duration_ms")),
-        _if_number(fields.get("ttft_ms")),
-        _if_number(fields.get("tokens_per_second")),
+        as_number(fields.get("duration_ms")),
+        as_number(fields.get("ttft_ms")),
+        as_number(fields.get("tokens_per_second")),
         tokens["input"],
         tokens["output"],
         tokens["cached"],
@@ -309,8 +281,8 @@ class _Prepared:
 
     def __init__(self, stored: Stored) -> None:
         fields = stored.fields()
-        fields["started_at"] = _if_number(fields["started_at"]) or 0
-        self.columns = field_columns(fields)
+        fields["started_at"] = as_number(fields["started_at"]) or 0
+        self.columns = _field_columns(fields)
         request, response = stored.request, stored.response
         self.sizes = len(request), None if response is None else len(response)
         self.pieces: dict[str, bytes] = {}
@@ -337,7 +309,7 @@ class _Prepared:
             self.text_bytes += len(body or b"")
             return column
         parts = pieces.cut(body)
-        digests = list(map(pieces.digest_of, parts))
+        digests = list(map(_digest_of, parts))
         self.pieces.update(zip(digests, parts, strict=True))
         return digests
 
@@ -345,8 +317,8 @@ class _Prepared:
 def _insert(db: Connection, prepared: list[_Prepared], first_seq: int, now: float) -> None:
     piece_ids = _insert_pieces(db, prepared)
     numbered = list(enumerate(prepared, first_seq))
-    insert_rows(db, f"records (seq, stored_at, {FIELD_COLUMNS})", [(seq, now, *one.columns) for seq, one in numbered])
-    insert_rows(db, f"contents ({_CONTENT_COLUMNS})", [one.contents(seq, piece_ids) for seq, one in numbered])
+    _insert_rows(db, f"records (seq, stored_at, {_FIELD_COLUMNS})", [(seq, now, *one.columns) for seq, one in numbered])
+    _insert_rows(db, f"contents ({_CONTENT_COLUMNS})", [one.contents(seq, piece_ids) for seq, one in numbered])
 
 
 def _insert_pieces(db: Connection, prepared: list[_Prepared]) -> dict[str, int]:
@@ -357,7 +329,7 @@ def _insert_pieces(db: Connection, prepared: list[_Prepared]) -> dict[str, int]:
     ids, last_id = _find_pieces(db, texts)
     new = dict(zip([digest for digest in texts if digest not in ids], itertools.count(last_id + 1)))
     rows = [(id, padding_for(len(texts[digest])), texts[digest].decode()) for digest, id in new.items()]
-    insert_rows(db, "pieces (id, padding, text)", rows)
+    _insert_rows(db, "pieces (id, padding, text)", rows)
     ids |= new
     uses = Counter(digest for one in prepared for digest in one.pieces)
     db.execute(
@@ -396,10 +368,6 @@ def _oldest(db: Connection, stored_until: float = math.inf) -> list[int]:
     return sorted(orjson.loads(found.fetchone()[0]))
 
 
-def _epoch(db: Connection) -> object:
-    return db.execute("SELECT epoch FROM store").fetchone()
-
-
 def _pages(db: Connection) -> tuple[int, int]:
     """Those in use, and all."""
     pages = db.execute("PRAGMA page_count").fetchone()[0]
@@ -420,5 +388,8 @@ def _if_text(value: Any) -> str | None:
     return value if isinstance(value, str) else None
 
 
-def _if_number(value: Any) -> float | None:
-    return value if type(value) in (int, float) and abs(value) < 2**63 else None
+def _digest_of(piece: bytes) -> str:
+    hasher, view = hashlib.sha256(), memoryview(piece)
+    for start in range(0, len(piece), _HASHED_AT_ONCE):
+        hasher.update(view[start : start + _HASHED_AT_ONCE])
+    return hasher.hexdigest()[:32]

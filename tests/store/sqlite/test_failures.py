@@ -13,8 +13,8 @@ import time
 import pytest
 
 from asgi_recorder._store.sqlite import upkeep
+from asgi_recorder._store.sqlite.backend import load
 from asgi_recorder._store.sqlite.problems import Unavailable
-from asgi_recorder._store.sqlite.writing import load
 from tests.store.sqlite.support import (
     START,
     all_bytes,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from asgi_recorder import Record
 from asgi_recorder._record.record import Stored
-from asgi_recorder._store.sqlite.writing import load
+from asgi_recorder._store.sqlite.backend import load
 from tests.store.sqlite.support import ask, record, sql, stop, stored_in
 from tests.support.asgi import FEED, call, chat_reply, listed, question
 from tests.support.docs import blocks

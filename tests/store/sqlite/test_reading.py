@@ -13,7 +13,7 @@ import trio
 from asgi_recorder import Recorder
 from asgi_recorder._record.search import Phrase
 from asgi_recorder._store.sqlite import selection, stats, store, word_order
-from asgi_recorder._store.sqlite.writing import load
+from asgi_recorder._store.sqlite.backend import load
 from tests.store.sqlite.support import (
     all_bytes,
     ask,

@@ -18,9 +18,9 @@ from pathlib import Path
 import pytest
 
 from asgi_recorder._store.sqlite import lock, writing
+from asgi_recorder._store.sqlite.backend import load
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.problems import Unavailable
-from asgi_recorder._store.sqlite.writing import load
 from tests.store.sqlite.support import (
     START,
     ask,

@@ -1,25 +1,56 @@
-"""The records that the database's store has in memory: those that are not in the file, and those just read from it."""
+"""The records that a shared backend does not have yet: their queue, and what readers see of them meanwhile."""
 
+import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from time import monotonic
 
 from asgi_recorder._record.record import Stored
+from asgi_recorder._runtime.queues import WriteQueue
 from asgi_recorder._settings import Settings
 
-_MAX_CACHE_BYTES = 4 * 2**20
+_PAUSE_SECONDS = 0.1
+
+
+class StoreQueue(WriteQueue[Stored]):
+    """It may hold all of `max_bytes`. It is flushed at shutdown, and then has the backend put in order."""
+
+    most_bytes = sys.maxsize
+    close: Callable[[], None]
+    has_subscribers: Callable[[], bool]
+
+    @property
+    def bytes(self) -> int:
+        return self._bytes
+
+    @property
+    def progress(self) -> int:
+        return self._written
+
+    def wait_for_room(self, size: int, timeout: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: self._has_room_for(size), timeout)
+
+    def wait_until_written(self, timeout: float) -> bool:
+        return super().flush(timeout)
+
+    def flush(self, timeout: float) -> bool:
+        if is_written := self.wait_until_written(timeout):
+            self.close()
+        return is_written
+
+    def _pause_seconds(self) -> float:
+        """A write costs as much as ten small records, so under steady traffic more of them wait for the next."""
+        return 0.0 if self.has_subscribers() or self._bytes >= self.batch_bytes // 8 else _PAUSE_SECONDS
 
 
 class Unwritten:
     """One that could not be written is counted as dropped, but this worker shows it while the limits allow."""
 
     def __init__(self, settings: Settings) -> None:
-        self._max_records, self._max_bytes, self._max_age = (
-            settings.max_records,
-            settings.max_bytes,
-            settings.max_age,
-        )
+        self._max_records, self._max_bytes = settings.max_records, settings.max_bytes
+        self._max_age = settings.max_age
         self._lock = threading.Lock()
         self._records: dict[str, tuple[Stored, float]] = {}
         """Each with when it was added."""
@@ -69,34 +100,3 @@ class Unwritten:
     def _remove(self, id: str) -> None:
         self._records.pop(id, None)
         self._dropped_bytes -= self._dropped.pop(id, 0)
-
-
-class Cache:
-    """By number. Subscribers share what one of them has read, and a list reads many records at once."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._records: OrderedDict[int, tuple[Stored, bool]] = OrderedDict()
-        """Each with whether it has its bodies."""
-        self._seqs: dict[str, int] = {}
-        self._bytes = 0
-
-    def get(self, key: int | str, with_bodies: bool) -> tuple[int, Stored] | None:
-        seq = key if isinstance(key, int) else self._seqs.get(key, 0)
-        found = self._records.get(seq)
-        return (seq, found[0]) if found and (found[1] or not with_bodies) else None
-
-    def put(self, records: dict[int, Stored | None], with_bodies: bool) -> None:
-        with self._lock:
-            for seq, stored in records.items():
-                self._remove(seq)
-                if stored:
-                    self._records[seq], self._seqs[stored.id] = (stored, with_bodies), seq
-                    self._bytes += stored.size
-            while self._bytes > _MAX_CACHE_BYTES and len(self._records) > len(records):
-                self._remove(next(iter(self._records)))
-
-    def _remove(self, seq: int) -> None:
-        if found := self._records.pop(seq, None):
-            self._bytes -= found[0].size
-            self._seqs.pop(found[0].id, None)

@@ -1,6 +1,5 @@
 """The conversations of a store. Nothing is done until somebody asks, and then only for the records that are new."""
 
-from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Collection
 from typing import TypeVar
 
@@ -13,57 +12,22 @@ from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import SLICE_SECONDS, Pace
 from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._runtime.worker import Worker
-from asgi_recorder._store.base import Cursor, RecordStore
+from asgi_recorder._store.buffered import BufferedStore, Cursor
 
 T = TypeVar("T")
 
 _BATCH_RECORDS = 16
 
 
-class Conversations(ABC):
+class Conversations:
     """Call `update` first. The other methods answer for the store as it was then."""
 
-    def __init__(self, store: RecordStore, worker: Worker, faults: Faults) -> None:
+    def __init__(self, store: BufferedStore, worker: Worker, faults: Faults) -> None:
         self._store, self._worker, self._faults = store, worker, faults
+        self._empty()
+        renew_after_fork(self._empty)
 
-    @property
-    @abstractmethod
-    def scanner(self) -> Scanner: ...
-
-    @property
-    def is_indexing(self) -> bool:
-        """Whether exchanges that are far apart in the store may not be linked yet."""
-        return False
-
-    @abstractmethod
-    async def update(self) -> None: ...
-
-    @abstractmethod
-    async def forget_deleted(self) -> None:
-        """Removes the hashes of deleted records at once, and adds nothing."""
-
-    @abstractmethod
-    def listed(self, filter: Filter, before: str | None) -> AsyncIterator[Json]:
-        """The totals of those in which any exchange matches, oldest first.
-
-        Of those that began before the conversation of `before`, the newest that the filter's `limit` allows.
-        """
-
-    @abstractmethod
-    async def conversation(self, id: str) -> list[Step]:
-        """Of any of its exchanges, oldest first. Empty if none has this id."""
-
-    @abstractmethod
-    async def members(self, ids: Collection[str]) -> list[str]:
-        """All exchanges in the conversations of these, oldest first."""
-
-    @abstractmethod
-    async def step_of(self, stored: Stored, against: Stored | None = None) -> Step:
-        """Also of an exchange in flight. With `against`, as if it continued that."""
-
-    @abstractmethod
-    async def totals(self, steps: list[Step], pace: Pace) -> Json:
-        """Empty if all its records have gone meanwhile."""
+    is_indexing = False
 
     async def exchange_json(self, step: Step, with_turns: bool = False) -> Json | None:
         """Its entry in a conversation's `exchanges`, or `None` if it has gone."""
@@ -81,18 +45,6 @@ class Conversations(ABC):
             previous = await self._store.get(step.previous_id)
         return Exchange(step, stored, previous, self.scanner)
 
-
-class IndexedConversations(Conversations):
-    """Of a store in memory. The index has all its records.
-
-    It is touched in the worker's thread alone, a few milliseconds at a time, so it needs no lock.
-    """
-
-    def __init__(self, store: RecordStore, worker: Worker, faults: Faults) -> None:
-        super().__init__(store, worker, faults)
-        self._empty()
-        renew_after_fork(self._empty)
-
     def _empty(self) -> None:
         self._index = Index()
         self._ids: dict[int, str] = {}
@@ -104,6 +56,7 @@ class IndexedConversations(Conversations):
         return self._index.scanner
 
     async def update(self) -> None:
+        await self._store.wait_for_backlog()
         cursor = self._store.cursor
         missing = await self._worker.run(self._keep_only, cursor, await self._store.numbers())
         batch: dict[int, Stored] = {}
@@ -125,7 +78,7 @@ class IndexedConversations(Conversations):
             await self._worker.run(self._index.scanner.clear)
 
     async def listed(self, filter: Filter, before: str | None) -> AsyncIterator[Json]:
-        matching = None if filter.keeps_all else {row.id for row in await self._store.query(filter)}
+        matching = None if filter.keeps_all else await self._matching(filter)
 
         def find() -> list[list[Step]]:
             conversations = self._index.conversations(matching, filter.limit, before)
@@ -152,6 +105,10 @@ class IndexedConversations(Conversations):
             if stored := await self._store.get(step.id):
                 await self._worker.run(totals.add, step, stored, is_heavy=totals.is_heavy_for(stored))
         return totals.result()
+
+    async def _matching(self, filter: Filter) -> set[str]:
+        selection = await self._store.select(filter, [], None)
+        return {row.id async for page in selection.pages() for row in page}
 
     # These run in the worker's thread.
 

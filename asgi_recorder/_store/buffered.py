@@ -1,0 +1,288 @@
+"""The store, as the rest of the recorder sees it. It keeps the event loop from ever waiting for a backend.
+
+It shows the backend's records and those that wait for it as one. While the backend is unavailable, reads give what they
+can and the store is `degraded`. A forked child gets threads, a queue and a backend of its own.
+"""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import anyio
+
+from asgi_recorder._record.filters import FIRST, Filter, Place
+from asgi_recorder._record.record import Stored
+from asgi_recorder._record.stats import Group, Stats
+from asgi_recorder._runtime.log import Faults
+from asgi_recorder._runtime.loops import result_of
+from asgi_recorder._runtime.process import process, renew_after_fork
+from asgi_recorder._settings import Settings
+from asgi_recorder._store.backend import Backend, Row, State, Unavailable
+from asgi_recorder._store.hub import Hub
+from asgi_recorder._store.keeper import Keeper
+from asgi_recorder._store.selection import Selection
+from asgi_recorder._store.waiting import StoreQueue
+
+if TYPE_CHECKING:
+    from asgi_recorder._store.links.linker import Linker
+
+T = TypeVar("T")
+
+Key = int | str
+"""A record's sequence number or its id."""
+
+_OWN_WRITES_SECONDS = 0.25
+_DEGRADED_WAIT_SECONDS = 0.25
+_BACKLOG_SECONDS = 5.0
+_ROOM_SECONDS = 5.0
+
+
+class Cursor(NamedTuple):
+    epoch: str
+    seq: int
+
+
+class CannotDelete(Exception):
+    """Its text is a sentence for the user."""
+
+
+class BufferedStore:
+    def __init__(self, open_backend: Callable[[], Backend], settings: Settings, hub: Hub, faults: Faults) -> None:
+        """A read-only one raises `Unavailable` if it cannot be read. Any other logs that, and goes on."""
+        self._open_backend, self._settings, self._hub, self._faults = open_backend, settings, hub, faults
+        backend = open_backend()
+        self.is_shared, self.is_read_only = backend.is_shared, backend.is_read_only
+        self.default_limit = backend.default_limit
+        self.queue: StoreQueue | None = None
+        if backend.is_shared and not backend.is_read_only:
+            self.queue = StoreQueue(backend.name, lambda batch: self._keeper.write(batch), faults, settings.max_bytes)
+            self.queue.close, self.queue.has_subscribers = lambda: self._keeper.close(), lambda: bool(hub.wakers)
+            self.queue.batch_bytes = backend.batch_bytes
+        self._start(backend, backend.sync() if backend.is_read_only else State(secrets.token_hex(6)))
+        renew_after_fork(self._after_fork)
+        if not (backend.is_shared and backend.is_in_memory):
+            self._keeper.sync()
+
+    def _start(self, backend: Backend, state: State) -> None:
+        self._backend, self._keeper = backend, Keeper(backend, state, self._settings, self._hub, self._faults)
+        self._quick = ThreadPoolExecutor(2, "asgi-recorder store reader")
+        self._slow = ThreadPoolExecutor(2, "asgi-recorder store search")
+        self._linking = ThreadPoolExecutor(1, "asgi-recorder store linker")
+        self._ranges: tuple[State, list[tuple[int, int]]] = State(""), []
+
+    def _after_fork(self) -> None:
+        """A child keeps the records in its parent's memory, unless another thread was changing them."""
+        if not self.is_shared and self._keeper.changing.acquire(blocking=False):
+            self._start(self._backend, self.state)
+        else:
+            self._start(self._open_backend(), State(secrets.token_hex(6)))
+
+    # Adding is safe from any thread.
+
+    def add(self, stored: Stored, may_wait: bool = False) -> None:
+        """A caller that `may_wait` for room in the queue lets the rest of a burst wait where it is."""
+        if not self.is_shared:
+            self._keeper.write_now([stored], 0)
+        elif queue := self.queue:
+            deadline = time.monotonic() + _ROOM_SECONDS
+            while may_wait and not self.degraded and time.monotonic() < deadline:
+                may_wait = not queue.wait_for_room(stored.size, _DEGRADED_WAIT_SECONDS)
+            self._keeper.unwritten.add(stored, queue.bytes)
+            if not queue.put(stored, stored.size):
+                self._keeper.unwritten.remove([stored.id])
+
+    def count_evicted(self, count: int) -> None:
+        """Of exchanges that a store which is not shared would have evicted by now. They leave a gap in the numbers."""
+        self._keeper.write_now([], count)
+
+    # What it was like at the last `refresh`, or later.
+
+    @property
+    def state(self) -> State:
+        return self._keeper.state
+
+    @property
+    def cursor(self) -> Cursor:
+        """At the newest number given out. A forked child gives out its parent's again, under another epoch."""
+        state = self.state
+        return Cursor(state.epoch if self.is_shared else f"{process.prefix}.{state.epoch}", state.last_seq)
+
+    @property
+    def problem(self) -> str | None:
+        """Why the backend cannot be used, so that reads may miss records."""
+        return self._keeper.health.problem
+
+    @property
+    def degraded(self) -> bool:
+        return self.problem is not None
+
+    def figures(self) -> dict[str, Any]:
+        """For the `stats` route."""
+        state, name = self.state, self._backend.name
+        figures: dict[str, Any] = {"scope": "shared" if self.is_shared else "process", "degraded": self.degraded}
+        figures |= {"records": state.records, "bytes": state.bytes, "evicted": state.evicted}
+        if self.is_shared:
+            figures["dropped"] = self._faults.counts | {name: state.dropped + self._keeper.unreported}
+            figures["queued"] = self.queue.queued if self.queue else 0
+        if own := self._backend.figures():
+            figures[name] = own | {"problem": self.problem}
+        return figures
+
+    async def refresh(self) -> None:
+        """Makes the reads that follow see what has expired, and what other processes have added and deleted."""
+        if self.queue and self.queue.queued and not self.degraded:
+            deadline, wait = time.monotonic() + _OWN_WRITES_SECONDS, self.queue.wait_until_written
+            await result_of(self._quick.submit(lambda: wait(deadline - time.monotonic())))
+        if self.is_shared or self._backend.needs_tidying:
+            await self._sync()
+
+    async def wait_for_backlog(self) -> None:
+        """For a reader that sees only the backend, and so must wait longer for this worker's records than a list."""
+        unwritten, queue, deadline = self._keeper.unwritten, self.queue, time.monotonic() + _BACKLOG_SECONDS
+        for newest in unwritten.all()[-1:]:
+            while newest.id in unwritten and queue and queue.queued and not self.degraded:
+                await self.refresh()
+                if time.monotonic() > deadline:
+                    break
+        if self._keeper.is_behind:
+            await self._sync()
+
+    async def numbers(self, after: int = 0, limit: int | None = None) -> list[int]:
+        """Of the records that it has, in order."""
+        state = self.state
+        after = max(after, state.first_seq - 1)
+        if after >= state.last_seq or not state.holes:
+            return list(range(after + 1, state.last_seq + 1)[:limit])
+        numbers = await self._fetch(lambda: self._backend.numbers(after, limit), list[int]())
+        return [seq for seq in numbers if seq <= state.last_seq]
+
+    async def ranges(self) -> list[tuple[int, int]]:
+        """The first and last of each run of `numbers`. Where there are very many, the oldest may be joined."""
+        state = self.state
+        if not (state.records and state.holes):
+            return [(state.first_seq, state.last_seq)] if state.records else []
+        before, ranges = self._ranges
+        if before.gaps != state.gaps:
+            before, ranges = self._ranges = state, await self._run(self._slow, lambda: self._backend.ranges(state), [])
+        # With the same gaps, records have only gone at the start and come at the end.
+        if ranges and ranges[-1][1] == before.last_seq:
+            ranges = [*ranges[:-1], (ranges[-1][0], state.last_seq)]
+        else:
+            ranges = [*ranges, (before.last_seq + 1, state.last_seq)]
+        return [(max(first, state.first_seq), last) for first, last in ranges if max(first, state.first_seq) <= last]
+
+    async def get(self, key: Key, with_bodies: bool = True) -> Stored | None:
+        """Without bodies, it may be good for its fields, its annotations and its summary alone."""
+        keeper = self._keeper
+        if isinstance(key, str) and (stored := keeper.unwritten.get(key)):
+            return stored
+        if isinstance(key, str) and keeper.is_behind and not self.degraded:
+            await self._sync()
+
+        def fetch() -> tuple[int, Stored | None]:
+            seq = key if isinstance(key, int) else int(self._backend.places([key]).get(key, FIRST)[1])
+            return seq, self._read([seq], with_bodies)[seq] if seq else None
+
+        gone: tuple[int, Stored | None] = 0, None
+        cached = keeper.cache.get(key, with_bodies)
+        seq, found = await self._fetch(fetch, gone) if cached is None else cached
+        return found if seq >= self.state.first_seq else None
+
+    async def preload(self, keys: Sequence[Key], with_bodies: bool = True) -> None:
+        """Says what `get` will be asked for next. It is cheap enough to call before each."""
+        is_cached = self._backend.is_in_memory or self._keeper.cache.get(keys[0], with_bodies)
+        if isinstance(keys[0], int) and not is_cached:
+            await self._fetch(lambda: self._read([key for key in keys if isinstance(key, int)], with_bodies), None)
+
+    async def place_of(self, id: str) -> Place | None:
+        unwritten = self._keeper.unwritten.get(id)
+        place = await self._fetch(lambda: self._backend.places([id]).get(id), None)
+        return place or (Row.of(id, unwritten).place if unwritten else None)
+
+    async def select(self, filter: Filter, others: list[Row], limit: int | None) -> Selection:
+        """The newest that match. `others` are those in flight that do, some of which may have been stored since."""
+        others = others + [Row.of(stored.id, stored) for stored in await self._waiting(filter)]
+        state, others = await self._not_in_backend({row.id: row for row in others})
+        return await self._select(replace(filter, limit=limit), state, others)
+
+    async def stats(self, filter: Filter, others: list[dict[str, Any]]) -> dict[str, Any]:
+        """Of what `select` gives. `others` are fields."""
+        others = others + [stored.fields() for stored in await self._waiting(filter)]
+        state, others = await self._not_in_backend({fields["id"]: fields for fields in others})
+        rows = [Row(fields["started_at"], fields["id"], fields["id"], fields["model"], None) for fields in others]
+        low, high = (await self._select(filter, state, rows)).lowest if filter.limit else FIRST, filter.before_place
+        stats = Stats()
+
+        def add_up() -> Iterator[bool]:
+            stats.add(Group.of(fields) for fields, row in zip(others, rows, strict=True) if low <= row.place < high)
+            for groups in self._backend.aggregate(filter, state, low, high):
+                stats.add(groups)
+                yield True
+
+        async for _ in self._steps(add_up()):
+            pass
+        return await result_of(self._slow.submit(stats.result))
+
+    async def delete(self, ids: list[str]) -> None:
+        """Raises `CannotDelete`. It is tried also while writes fail, since that is how a full backend gets room."""
+        if self.is_read_only:
+            raise CannotDelete("The records are open read-only.")
+        try:
+            if cause := self._keeper.health.problems.get("reading"):
+                raise Unavailable(cause)
+            await result_of(self._slow.submit(self._keeper.delete, ids))
+        except Unavailable as problem:
+            raise CannotDelete(f"The records cannot be removed now: {problem}.") from None
+
+    async def ask_linker(self, question: Callable[["Linker"], T], default: T) -> T:
+        """In a thread, one at a time. `default` if the backend cannot be read."""
+        return await self._run(self._linking, lambda: self._keeper.ask_linker(question), default)
+
+    async def _sync(self) -> None:
+        """While the backend is known to be away, a reader hardly waits for it."""
+        with anyio.move_on_after(_DEGRADED_WAIT_SECONDS if self.degraded and self._backend.is_in_memory else None):
+            await result_of(self._quick.submit(self._keeper.sync, time.monotonic()))
+
+    async def _waiting(self, filter: Filter) -> list[Stored]:
+        waiting = self._keeper.unwritten.all()
+        return waiting and await result_of(self._slow.submit(lambda: [one for one in waiting if filter.matches(one)]))
+
+    async def _not_in_backend(self, by_id: dict[str, T]) -> tuple[State, list[T]]:
+        """A state that has all that waited no longer, and the values of the records that it lacks."""
+        if self._keeper.is_behind and not self.degraded:
+            await self._sync()
+        state = self.state
+        places = await self._fetch(lambda: self._backend.places(by_id), dict[str, Place]()) if by_id else {}
+        return state, [value for id, value in by_id.items() if id not in places or places[id][1] > state.last_seq]
+
+    async def _select(self, filter: Filter, state: State, others: list[Row]) -> Selection:
+        def select(filter: Filter, low: Place, high: Place) -> AsyncIterator[tuple[Place, list[Row]]]:
+            return self._steps(self._backend.select(filter, state, low, high))
+
+        await (selection := Selection(select, filter, others)).find()
+        return selection
+
+    def _read(self, seqs: list[int], with_bodies: bool) -> dict[int, Stored | None]:
+        cache = self._keeper.cache  # a deletion meanwhile puts another in its place
+        records = self._backend.read(seqs, with_bodies)
+        if not self._backend.is_in_memory:
+            cache.put(records, with_bodies)
+        return records
+
+    async def _fetch(self, read: Callable[[], T], default: T) -> T:
+        """Of a few records by their keys."""
+        return read() if self._backend.is_in_memory else await self._run(self._quick, read, default)
+
+    async def _steps(self, steps: Iterator[T]) -> AsyncIterator[T]:
+        while (step := await self._run(self._slow, lambda: next(steps, None), None)) is not None:
+            yield step
+
+    async def _run(self, threads: ThreadPoolExecutor, function: Callable[[], T], default: T) -> T:
+        try:
+            return await result_of(threads.submit(function))
+        except Unavailable as problem:
+            self._keeper.health.fail("reading", problem)
+            return default

@@ -1,0 +1,229 @@
+"""All that is done to a backend in threads: writing, deleting, syncing, tidying and linking. Every call blocks.
+
+A record waits in a queue until the queue's thread has written it, which gives it its number. One more thread runs while
+there is a reason: it syncs ten times a second for subscribers, tidies, and links what was written. A backend that no
+other process shares has no queue, and is written by whoever adds a record.
+"""
+
+import contextlib
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable, Collection
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
+
+from asgi_recorder._record.record import Stored
+from asgi_recorder._runtime.log import Faults
+from asgi_recorder._settings import Settings
+from asgi_recorder._store.backend import Backend, State, Unavailable
+from asgi_recorder._store.cache import Cache
+from asgi_recorder._store.health import Health
+from asgi_recorder._store.hub import Hub
+from asgi_recorder._store.waiting import Unwritten
+
+if TYPE_CHECKING:
+    from asgi_recorder._store.links.linker import Linker
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
+_TIDY_SECONDS = 0.5
+_RETRY_SECONDS = 0.2
+_DELETED_AT_ONCE = 500
+_LINK_AFTER_SECONDS = 1.0
+"""Other workers' records of the same moment have been written by then, and a batch costs less than its parts."""
+_LINK_SECONDS_IN_TRAFFIC, _LINK_SECONDS_WHEN_QUIET, _LINK_SECONDS_AT_SHUTDOWN = 0.02, 0.1, 2.0
+"""The first two are spent after each poll's wait."""
+
+
+class Keeper:
+    def __init__(self, backend: Backend, state: State, settings: Settings, hub: Hub, faults: Faults) -> None:
+        self.backend, self.state, self._hub, self._faults = backend, state, hub, faults
+        self.unwritten, self.cache, self.health = Unwritten(settings), Cache(), Health(backend, hub, faults)
+        self.changing = threading.RLock()
+        self._syncing = threading.RLock() if backend.is_shared else self.changing
+        self._linking, self._starting, self._watching = threading.Lock(), threading.Lock(), threading.Lock()
+        self._watcher: threading.Thread | None = None
+        self._has_max_age, self._reported_lost = bool(settings.max_age), self.health.dropped
+        self._synced_at = self._tidied_at = self._written_at = -math.inf
+        self._link_at = math.inf
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether `state` may lack records that this process has written."""
+        return self._written_at > self._synced_at
+
+    @property
+    def unreported(self) -> int:
+        """Dropped records that the backend has not been told of."""
+        return self.health.dropped - self._reported_lost
+
+    def sync(self, asked_at: float = math.inf) -> None:
+        with contextlib.suppress(Unavailable), self._syncing:
+            if asked_at >= self._synced_at:  # else one that began later has answered this caller too
+                self._sync()
+        self.keep_watch()
+
+    def write_now(self, records: list[Stored], lost: int) -> None:
+        with self.changing:
+            self.backend.write(records, lost)
+            self.sync()
+
+    def write(self, records: list[Stored]) -> None:
+        """Of the queue. It returns when they are written or dropped."""
+        if self._write_or_drop(records) and self.unreported:
+            self._write_or_drop([])
+        # To keep a copy up to date costs as much as to write, so that is left until somebody asks.
+        if self._hub.wakers or not self.backend.is_in_memory:
+            self.sync()
+
+    def delete(self, ids: list[str]) -> None:
+        """Raises `Unavailable`. With no ids it still counts as a deletion, which may have been of records in flight."""
+        try:
+            for start in range(0, len(ids) or 1, _DELETED_AT_ONCE):
+                self._delete(ids[start : start + _DELETED_AT_ONCE])
+                time.sleep(0.001)  # or this thread would take the lock again before any other
+        finally:
+            self.sync()
+
+    def ask_linker(self, question: Callable[["Linker"], T]) -> T:
+        with self._linking:
+            answer = question(self._linker)
+        self._link_soon()
+        self.keep_watch()
+        return answer
+
+    def close(self) -> None:
+        """The watcher must not begin a write at once: uvicorn ends by a signal, which would cut it short."""
+        with self._watching:
+            with contextlib.suppress(Unavailable), self.changing:
+                if lost := self.unreported:
+                    self.backend.write([], lost)
+                    self._reported_lost += lost
+            if self._link_at < math.inf:
+                self._link(_LINK_SECONDS_AT_SHUTDOWN)
+            with self.changing:
+                self.backend.close()
+            self._tidied_at, self._link_at = time.monotonic(), math.inf
+        self.health.log_dropped()
+
+    def keep_watch(self) -> None:
+        with self._starting:
+            if self._watcher is None and self._needs_watching:
+                name, arguments = "asgi-recorder store watcher", [weakref.ref(self)]
+                self._watcher = threading.Thread(target=Keeper._watch, args=arguments, name=name, daemon=True)
+                with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
+                    self._watcher.start()
+
+    def _sync(self) -> None:
+        with self._syncing:
+            began_at = time.monotonic()
+            try:
+                state = self.backend.sync()
+            except Unavailable as problem:
+                self.health.fail("reading", problem)
+                raise
+            before, self.state, self._synced_at = self.state, state, began_at
+            has_expired = self._has_max_age and state.first_seq != before.first_seq
+            if not self.backend.is_in_memory and (has_expired or state.gaps != before.gaps):
+                self.cache = Cache()
+        self.health.succeed("reading")
+        if state != before:
+            self._hub.publish()
+
+    def _write_or_drop(self, records: list[Stored]) -> bool:
+        lost = self.unreported
+        while True:
+            try:
+                with self.changing:
+                    # One that is not among the unwritten has been deleted.
+                    self.backend.write([stored for stored in records if stored.id in self.unwritten], lost)
+                    self._written_at = time.monotonic()
+                    self._reported_lost += lost
+                    self.unwritten.remove([stored.id for stored in records])
+            except Unavailable as problem:
+                self.health.fail("writing", problem)
+                if not problem.is_temporary:
+                    break
+            except Exception as error:
+                self._faults.log(f"records could not be written to {self.backend.title}", error)
+                break
+            else:
+                self.health.succeed("writing")
+                self._link_soon()
+                return True
+            time.sleep(_RETRY_SECONDS)
+        self._faults.count(self.backend.name, len(records))
+        self.unwritten.note_dropped(records)
+        return False
+
+    def _delete(self, ids: Collection[str]) -> None:
+        with self.changing:  # so that each record either has its number, or will never be written
+            self._sync()
+            self.backend.delete(ids)
+            self.unwritten.remove(ids)
+
+    @cached_property
+    def _linker(self) -> "Linker":
+        from asgi_recorder._store.links.linker import Linker
+
+        return Linker(self.backend, self._faults)
+
+    def _link_soon(self) -> None:
+        """Only where the links are kept with the records. Any others are made when somebody asks."""
+        if self.backend.tables and not self.backend.is_read_only:
+            self._link_at = min(self._link_at, time.monotonic() + _LINK_AFTER_SECONDS)
+
+    def _link(self, seconds: float) -> None:
+        due, self._link_at = self._link_at, math.inf
+        with contextlib.suppress(Unavailable), self._linking:  # the next write or question tries again
+            self._sync()
+            if not self._linker.advance(self.state, seconds):
+                self._link_at = due
+
+    @property
+    def _has_subscribers(self) -> bool:
+        return self.backend.is_shared and bool(self._hub.wakers)
+
+    @property
+    def _needs_watching(self) -> bool:
+        return self._has_subscribers or self.backend.needs_tidying or self._link_at < math.inf
+
+    @staticmethod
+    def _watch(reference: "weakref.ref[Keeper]") -> None:
+        while True:
+            time.sleep(_POLL_SECONDS)
+            if (self := reference()) is None:
+                return
+            try:
+                with self._watching:
+                    self._do_what_is_due()
+            except Exception as error:
+                self._faults.log(f"{self.backend.title} could not be watched", error)
+            with self._starting:
+                if not self._needs_watching:
+                    self._watcher = None
+                    return
+            del self
+
+    def _do_what_is_due(self) -> None:
+        now = time.monotonic()
+        if is_untidy := self.backend.needs_tidying and now - self._tidied_at > _TIDY_SECONDS:
+            self._tidy()
+        if is_untidy or self._has_subscribers:
+            self.sync()
+        if now >= self._link_at:
+            is_quiet = now - self._written_at > _LINK_AFTER_SECONDS
+            self._link(_LINK_SECONDS_WHEN_QUIET if is_quiet else _LINK_SECONDS_IN_TRAFFIC)
+
+    def _tidy(self) -> None:
+        self.unwritten.expire()
+        try:
+            with self.changing:
+                has_more = self.backend.tidy()
+        except Unavailable as problem:
+            self.health.fail("writing", problem)
+            has_more = False
+        self._tidied_at = -math.inf if has_more else time.monotonic()
