@@ -1,7 +1,6 @@
 """Runners that live but do not move, and requests that may have ended one."""
 
 import json
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -71,11 +70,25 @@ def test_a_request_that_a_runner_had_read_when_it_died_is_not_sent_again(model_f
 
 
 def test_one_long_batch_is_not_taken_for_a_hang(tmp_path, monkeypatch):
-    monkeypatch.setattr(watchdog, "TICK", 0.06)
+    """Ticks are quick, but wait for each answer. So they are counted in answers, whatever the machine's speed."""
+    ticks, tick = [], watchdog._Question.tick
+
+    def tick_unless_asking(question):
+        is_ours = question._runner.settings["context_size"] == 4096  # the shared engines have watchdogs too
+        if is_ours and (question._asking is None or question._asking.done()):
+            ticks.append(tick(question))
+
+    monkeypatch.setattr(watchdog, "TICK", 0.005)
+    monkeypatch.setattr(watchdog._Question, "tick", tick_unless_asking)
+    model, others = demo_model(), set(runners(demo_model()))
     config = tmp_path / "m.yaml"
-    config.write_text(json.dumps({"parameters": {"model": str(demo_model())}, "llama_cpp": {"n_batch": "2048"}}))
-    with engine(config, context_size=2048, parallel=1) as served:
-        start = time.monotonic()
-        assert served.complete(prompt="red green " * 500, max_tokens=1)["usage"]["prompt_tokens"] > 1000
-        assert served.model()["restarts"] == 0
-        assert time.monotonic() - start > watchdog.SILENT_TICKS * watchdog.TICK, "the prompt was too short to show it"
+    config.write_text(json.dumps({"parameters": {"model": str(model)}, "llama_cpp": {"n_batch": "4096"}}))
+    with engine(config, context_size=4096, parallel=1) as served, ThreadPoolExecutor() as threads:
+        [runner] = set(runners(model)) - others
+        idle = sum(runner.cpu_times()[:2])
+        reading = threads.submit(served.post, COMPLETIONS, prompt="red green " * 2000, max_tokens=1)
+        wait_until(lambda: sum(runner.cpu_times()[:2]) > idle + 0.3)
+        ticks.clear()
+        wait_until(lambda: len(ticks) > 2 * watchdog.SILENT_TICKS or reading.done(), 200)
+        assert not reading.done() and not is_gone(runner)
+        runner.kill()  # the rest of the batch would take long, and show no more
