@@ -4,9 +4,12 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
+from tests.cli.conftest import cli
 from tests.dashboard.driver import Service, launch
 from tests.support.asgi import recorded
 from tests.support.servers import serve
+
+__all__ = ["cli"]
 
 PATIENCE_MS = 30_000
 # The policy's reports reach the console too. This is for one that a future browser keeps out of it.

@@ -2,16 +2,13 @@
 
 import asyncio
 import base64
-import io
 import json
 import re
 
 import pytest
 from playwright.async_api import expect
-from rich.console import Console
 
 from asgi_recorder import RecorderMiddleware
-from asgi_recorder._cli.views import print_record
 from tests.dashboard.driver import copied, in_browser, show, visit, watch_requests
 from tests.support.asgi import call, chat_reply, chat_stream, chunk, get, host, question
 from tests.support.parts import shared
@@ -325,7 +322,7 @@ def letters(text):
     return re.sub(r"\\+[nrt]|\W", "", text)
 
 
-async def test_exchanges_of_real_providers_are_understood_and_markdown_and_show_have_all_of_them(page, service):
+async def test_exchanges_of_real_providers_are_understood_and_markdown_and_show_have_all_of_them(page, service, cli):
     cases = {path.stem: json.loads(path.read_text("utf-8")) for path in sorted(shared("traffic").glob("*.json"))}
     await visit(page, service.ui)
     unread, missing, compared = [], [], 0
@@ -338,8 +335,8 @@ async def test_exchanges_of_real_providers_are_understood_and_markdown_and_show_
         unknown, replies, texts = await page.evaluate(DRAWN, [record.to_dict(), turns])
         if unknown or not replies:
             unread.append(name)
-        print_record(Console(file=(screen := io.StringIO())), record)
-        for written in (screen.getvalue(), (await get(app, f"/export?format=markdown&id={record.id}")).body.decode()):
+        shown = await asyncio.to_thread(cli, "show", record.id, "--text", "--url", service.url)
+        for written in (shown.out, (await get(app, f"/export?format=markdown&id={record.id}")).body.decode()):
             found = letters(written)
             missing += [(name, text) for text in texts if letters(text) not in found]
         compared += len(texts)

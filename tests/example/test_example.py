@@ -9,7 +9,6 @@ import httpx2
 import openai
 import pytest
 
-from asgi_recorder._common.sse import Decoder
 from tests.support.models import demo_model
 from tests.support.parts import ROOT, program
 from tests.support.servers import spawn, wait_until
@@ -24,9 +23,10 @@ def example():
 
 
 def events(response):
-    decoder = Decoder()
-    for chunk in response.iter_bytes():
-        yield from decoder.feed(chunk)
+    """The fields of each event."""
+    lines = (line for line in response.iter_lines() if not line.startswith(":"))
+    while True:
+        yield dict(line.split(": ", 1) for line in iter(lines.__next__, ""))
 
 
 def test_a_streamed_chat_arrives_on_the_feed_with_its_text_usage_and_timings(example):
@@ -35,7 +35,7 @@ def test_a_streamed_chat_arrives_on_the_feed_with_its_text_usage_and_timings(exa
         openai.OpenAI(base_url=f"{example.url}/v1", api_key="none") as client,
     ):
         feed_events = events(feed)
-        assert next(feed_events).name == "connected"
+        assert next(feed_events)["event"] == "connected"
         chunks = list(
             client.chat.completions.create(
                 model="demo",
@@ -50,8 +50,8 @@ def test_a_streamed_chat_arrives_on_the_feed_with_its_text_usage_and_timings(exa
 
     text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
     assert "Paris" in text
-    assert event.name == "new_request"
-    [group] = json.loads(event.data)
+    assert event["event"] == "new_request"
+    [group] = json.loads(event["data"])
     [record] = group["records"]
     response, last = json.loads(record["response"]), chunks[-1]
     assert response["choices"][0]["message"]["content"] == text

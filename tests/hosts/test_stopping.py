@@ -29,6 +29,7 @@ def django():
     from asgi_recorder._runtime import queues
     from tests.hosts import apps
 
+    assert queues._LINGER_SECONDS
     queues._LINGER_SECONDS = 600
     return apps.django()
 

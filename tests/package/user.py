@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib
 import json
+import queue
 import subprocess
 import sys
 import time
@@ -135,10 +136,22 @@ def prometheus(_):
 
 
 def otel(_):
-    recorder = Recorder(otel=True)
-    asyncio.run(call(RecorderMiddleware(host, recorder=recorder), "POST", "/v1/chat/completions"))
-    recorder._parts.flush()
-    assert not any(recorder._parts.faults.counts.values())
+    from opentelemetry import trace
+
+    started = queue.Queue()
+
+    class Tracer(trace.NoOpTracer):
+        def start_span(self, name, *arguments, **options):
+            started.put(name)
+            return trace.INVALID_SPAN
+
+    class Provider(trace.TracerProvider):
+        def get_tracer(self, *arguments, **options):
+            return Tracer()
+
+    trace.set_tracer_provider(Provider())
+    record_and_get(otel=True)
+    assert started.get(timeout=60) == "chat m"
 
 
 def cost(_):

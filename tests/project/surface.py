@@ -8,16 +8,17 @@ import asyncio
 import importlib
 import inspect
 import json
+import typing
 
 import click
 
-from asgi_recorder import DEFAULT_INCLUDE, annotate
+from asgi_recorder import DEFAULT_INCLUDE, Recorder, annotate
 from asgi_recorder._cli.main import commands
-from asgi_recorder._settings import Options
 from gguf_engine import create_app
 from gguf_engine._cli import cli
 from tests.support.asgi import FEED, call, get, host, listed, recorded, subscribe
 
+PROGRAMS = {"asgi-recorder": commands, "gguf-engine": cli}
 MODULES = ("asgi_recorder", "asgi_recorder.client", "asgi_recorder.transport", "gguf_engine")
 PROTOCOLS = {"__call__", "__enter__", "__aenter__", "__iter__", "__aiter__"}
 FILTERS = {
@@ -79,6 +80,12 @@ def signature(name, function):
     yield f"{name} is {kind} and requires ({', '.join(required)})"
 
 
+def keywords():
+    """Those that a type checker offers for `Recorder(...)`."""
+    (options,) = typing.get_args(typing.get_type_hints(Recorder.__init__)["options"])
+    return list(options.__annotations__)
+
+
 def names():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
@@ -89,7 +96,7 @@ def names():
             elif inspect.isclass(thing):
                 yield from members(name, thing)
     yield from (f"DEFAULT_INCLUDE has {glob}" for glob in DEFAULT_INCLUDE)
-    yield from (f"Recorder takes {keyword}" for keyword in Options.__annotations__)
+    yield from (f"Recorder takes {keyword}" for keyword in keywords())
 
 
 def members(name, cls):
@@ -183,7 +190,7 @@ async def engine():
 
 
 async def describe():
-    commands_of_both = (*command_line("asgi-recorder", commands), *command_line("gguf-engine", cli))
+    commands_of_both = [fact for name, group in PROGRAMS.items() for fact in command_line(name, group)]
     return {*names(), *commands_of_both, *await feed(), *await engine()}
 
 

@@ -9,10 +9,8 @@ import pytest
 
 import gguf_engine
 from asgi_recorder import Record, Recorder
-from asgi_recorder._cli.main import commands
 from asgi_recorder._record.filters import NAMES as FILTERS
-from asgi_recorder._settings import Settings
-from gguf_engine._cli import cli as engine_commands
+from tests.project.surface import PROGRAMS, keywords
 from tests.project.test_surface import PUBLIC
 from tests.support.docs import PAGES
 from tests.support.models import demo_model
@@ -32,19 +30,19 @@ def flags(group):
 
 def test_every_keyword_field_filter_and_route_is_documented():
     assert undocumented(["no_such_keyword"], "configuration") == ["no_such_keyword"]
-    assert not undocumented([item.name for item in dataclasses.fields(Settings)], "configuration")
+    assert not undocumented(keywords(), "configuration")
     assert not undocumented([item.name for item in dataclasses.fields(Record) if item.name != "abridged"], "feed")
     assert not undocumented(
-        [*FILTERS, *(f"{{path}}/{route}" for route in [*Recorder()._parts.feed._routes, "ui"] if route)], "feed"
+        [*FILTERS, *(f"{{path}}/{route}" for route in [*Recorder().app._routes, "ui"] if route)], "feed"
     )
     assert not undocumented(" ".join(PUBLIC.values()).split(), *(page.stem for page in PAGES[1:-1]))
 
 
 def test_every_command_and_flag_is_documented():
-    assert not undocumented(flags(commands), "command-line", "outbound", "run")
+    assert not undocumented(flags(PROGRAMS["asgi-recorder"]), "command-line", "outbound", "run")
     # The engine's page lists keywords, and says that each is a flag too.
-    keywords = {f"--{name.replace('_', '-')}" for name in inspect.signature(gguf_engine.create_app).parameters}
-    assert not undocumented(set(flags(engine_commands)) - keywords, "engine", "models")
+    from_keywords = {f"--{name.replace('_', '-')}" for name in inspect.signature(gguf_engine.create_app).parameters}
+    assert not undocumented(set(flags(PROGRAMS["gguf-engine"])) - from_keywords, "engine", "models")
 
 
 def test_every_keyword_and_route_of_the_engine_is_documented():

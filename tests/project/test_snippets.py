@@ -14,9 +14,7 @@ import click
 import httpx2
 import pytest
 
-from asgi_recorder._cli.main import commands
-from gguf_engine._cli import cli as engine_commands
-from tests.project.surface import keys
+from tests.project.surface import PROGRAMS, keys
 from tests.support.asgi import CHAT, FEED, question
 from tests.support.docs import blocks
 from tests.support.models import demo_model
@@ -24,7 +22,6 @@ from tests.support.parts import ROOT, program
 from tests.support.servers import spawn, wait_until
 from tests.support.valkey import Valkey
 
-PROGRAMS = {"asgi-recorder": commands, "gguf-engine": engine_commands}
 SERVICE, LLAMA_SERVER, REDIS = "http://127.0.0.1:8000", "http://127.0.0.1:8080", "redis://127.0.0.1:6379/0"
 OLLAMA, OPENAI = "http://127.0.0.1:11434", "https://api.openai.com"
 

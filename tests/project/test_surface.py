@@ -1,6 +1,5 @@
 """The public names are promises."""
 
-import dataclasses
 import importlib
 import inspect
 import pkgutil
@@ -10,7 +9,7 @@ import pytest
 import asgi_recorder
 import gguf_engine
 from asgi_recorder import Record, Recorder, client
-from asgi_recorder._settings import Options, Settings
+from tests.project.surface import keywords
 
 PUBLIC = {
     "asgi_recorder": "DEFAULT_INCLUDE Record Recorder RecorderMiddleware annotate",
@@ -48,9 +47,15 @@ def test_every_other_module_is_private():
 
 
 def test_the_keywords_fields_and_methods():
-    assert set(Options.__annotations__) == {item.name for item in dataclasses.fields(Settings)} == set(KEYWORDS.split())
+    assert set(keywords()) == set(KEYWORDS.split())
     assert public(Record) == {*FIELDS.split(), "to_dict", "from_dict"}
     assert public(Recorder()) == {"app", "capture", "records", "subscribe"}
     methods = {"records", "record", "stats", "conversations", "conversation", "changes", "follow"}
     assert (public(client.Client), public(client.AsyncClient)) == (methods | {"close"}, methods | {"aclose"})
     assert list(inspect.signature(gguf_engine.create_app).parameters) == ENGINE_KEYWORDS.split()
+
+
+@pytest.mark.parametrize("keyword", KEYWORDS.split())
+def test_each_keyword_is_known_and_checks_its_value(keyword):
+    with pytest.raises(ValueError, match=f"{keyword} must"):
+        Recorder(**{keyword: object()})

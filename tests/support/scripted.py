@@ -12,9 +12,7 @@ import time
 import zlib
 from dataclasses import dataclass
 
-from asgi_recorder import Recorder
-from asgi_recorder._capture.hooks.attached import attach
-from tests.support.asgi import CHAT, chat_reply, chat_stream
+from tests.support.asgi import CHAT, chat_reply, chat_stream, memory, recorded
 from tests.support.servers import wait_until
 
 EVENTS = chat_stream("one ", "two ", "three")
@@ -142,16 +140,13 @@ def refusing_address():
 @contextlib.contextmanager
 def hooked(faults=0, **options):
     """Yields a list, which has the records, oldest first, after the block. All of them must have ended."""
-    recorder, records, reported = Recorder(**options), [], []
-    recorder._parts.capture.faults.report = lambda kind, error: reported.append(error)
-    detach = attach(recorder._parts.capture)
-    try:
+    (recorder, app), records = recorded(**options), []
+    with recorder.capture():
         yield records
-    finally:
-        detach()
-    wait_until(lambda: not recorder._parts.capture.exchanges, 5)
-    assert len(reported) == faults, reported
+    wait_until(lambda: not asyncio.run(memory(app))["in_flight"], 5)
     records += sorted(asyncio.run(recorder.records()), key=lambda record: record.started_at)
+    lost = asyncio.run(memory(app))["dropped"]
+    assert sum(lost.values()) == faults, lost
 
 
 @dataclass
