@@ -4,7 +4,7 @@ openai.AsyncOpenAI(http_client=openai.DefaultAsyncHttpxClient(transport=AsyncRec
 """
 
 import threading
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 from asgi_recorder._capture import outbound
 from asgi_recorder._capture.cause import CaptureSink
@@ -18,51 +18,55 @@ with needs_extra("client", "asgi_recorder.transport"):
 
 __all__ = ["AsyncRecordingTransport", "RecordingTransport"]
 
+T = TypeVar("T")
 
-class _Defaults:
-    """The transports that a client would have had by itself. Given one of ours, it no longer reads HTTPS_PROXY."""
 
-    def __init__(self, prefix: str) -> None:
-        """`prefix` is that of the library's classes: empty, or "Async"."""
-        self._prefix = prefix
+class _Recording(Generic[T]):
+    """Given one of our transports, a client no longer reads HTTPS_PROXY. So it gets those that it would have had."""
+
+    _PREFIX, _METHOD = "", "handle_request"
+    """How the library's classes begin, and what a transport to wrap must have."""
+
+    def __init__(self, recorder: Recorder, transport: T | None = None) -> None:
+        if not isinstance(recorder, Recorder):
+            raise TypeError(f"recorder must be a Recorder, not {type(recorder).__name__}")
+        if transport is not None and not hasattr(transport, self._METHOD):
+            raise TypeError(f"transport must have {self._METHOD}(), and {type(transport).__name__} has not")
+        self._sinks, self._transport = [CaptureSink(recorder._parts.capture)], transport
         self._empty()
         renew_after_fork(self._empty)
 
     def _empty(self) -> None:
         """A child must not share its parent's connections."""
         self._lock = threading.Lock()
-        self._made: dict[Any, tuple[Any, Any]] = {}
+        self._made: dict[Any, tuple[Any, T]] = {}
         """For each library: a client, which knows the proxies, and the transport for calls that need none."""
 
-    def transport_for(self, request: httpx2.Request) -> Any:
+    def _transport_for(self, request: httpx2.Request) -> T:
+        if self._transport:
+            return self._transport
         library = outbound.library_of(request)
         with self._lock:
             if library not in self._made:
                 # The limits of the openai and anthropic SDKs, ten times those of a bare client.
                 limits = library.Limits(max_connections=1000, max_keepalive_connections=100)
-                direct = getattr(library, f"{self._prefix}HTTPTransport")(limits=limits, socket_options=TCP_KEEPALIVE)
-                self._made[library] = getattr(library, f"{self._prefix}Client")(limits=limits), direct
+                direct = getattr(library, f"{self._PREFIX}HTTPTransport")(limits=limits, socket_options=TCP_KEEPALIVE)
+                self._made[library] = getattr(library, f"{self._PREFIX}Client")(limits=limits), direct
             client, direct = self._made[library]
         chosen = client._transport_for_url(request.url)
         return direct if chosen is client._transport else chosen
 
-    def release(self) -> list[Any]:
+    def _release(self) -> list[T]:
         with self._lock:
             made, self._made = self._made, {}
-        return [one for pair in made.values() for one in pair]
+        return [self._transport] if self._transport else [one for pair in made.values() for one in pair]
 
 
-class RecordingTransport(httpx2.BaseTransport):
+class RecordingTransport(_Recording[httpx2.BaseTransport], httpx2.BaseTransport):
     """Records the requests that `recorder` selects, and sends all through `transport`. Safe from many threads."""
 
-    def __init__(self, recorder: Recorder, transport: httpx2.BaseTransport | None = None) -> None:
-        _check(recorder, transport, "handle_request")
-        self._sinks = [CaptureSink(recorder._parts.capture)]
-        self._transport = transport
-        self._defaults = _Defaults("")
-
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        transport: httpx2.BaseTransport = self._transport or self._defaults.transport_for(request)
+        transport = self._transport_for(request)
         with outbound.Sending(self._sinks, request, is_async=False) as sending:
             return sending.receive(transport.handle_request(request))
 
@@ -78,21 +82,17 @@ class RecordingTransport(httpx2.BaseTransport):
             self.close()
 
     def close(self) -> None:
-        for owned in [self._transport] if self._transport else self._defaults.release():
+        for owned in self._release():
             owned.close()
 
 
-class AsyncRecordingTransport(httpx2.AsyncBaseTransport):
+class AsyncRecordingTransport(_Recording[httpx2.AsyncBaseTransport], httpx2.AsyncBaseTransport):
     """`RecordingTransport`, for an async client."""
 
-    def __init__(self, recorder: Recorder, transport: httpx2.AsyncBaseTransport | None = None) -> None:
-        _check(recorder, transport, "handle_async_request")
-        self._sinks = [CaptureSink(recorder._parts.capture)]
-        self._transport = transport
-        self._defaults = _Defaults("Async")
+    _PREFIX, _METHOD = "Async", "handle_async_request"
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        transport: httpx2.AsyncBaseTransport = self._transport or self._defaults.transport_for(request)
+        transport = self._transport_for(request)
         with outbound.Sending(self._sinks, request, is_async=True) as sending:
             return sending.receive(await transport.handle_async_request(request))
 
@@ -108,12 +108,5 @@ class AsyncRecordingTransport(httpx2.AsyncBaseTransport):
             await self.aclose()
 
     async def aclose(self) -> None:
-        for owned in [self._transport] if self._transport else self._defaults.release():
+        for owned in self._release():
             await owned.aclose()
-
-
-def _check(recorder: object, transport: object, method: str) -> None:
-    if not isinstance(recorder, Recorder):
-        raise TypeError(f"recorder must be a Recorder, not {type(recorder).__name__}")
-    if transport is not None and not hasattr(transport, method):
-        raise TypeError(f"transport must have {method}(), and {type(transport).__name__} has not")

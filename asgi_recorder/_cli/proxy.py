@@ -7,13 +7,14 @@ from collections.abc import Iterator
 
 import click
 
+from asgi_recorder._capture.cause import CaptureSink
 from asgi_recorder._cli.output import say
 from asgi_recorder._cli.serving import checking_settings, keywords, log_to_stderr, port_option, take_port, token_option
 from asgi_recorder._common.addresses import is_loopback, origin_of
 from asgi_recorder._exports.resend import is_base_url
 from asgi_recorder._recorder import Parts
+from asgi_recorder._runtime.token_file import shared_token
 from asgi_recorder._settings import read_settings
-from asgi_recorder._web.access import Access
 
 
 @click.command()
@@ -30,7 +31,7 @@ def proxy(upstream: str, host: str, port: int, database: str | None, save: str |
     the dashboard are on the same port. Every other setting comes from its ASGI_RECORDER_* variable.
     """
     from asgi_recorder._proxy.reverse import ReverseProxy
-    from asgi_recorder._proxy.serving import run_loop
+    from asgi_recorder._proxy.serving import FeedServer, run_loop
     from asgi_recorder._proxy.upstream import Upstream
 
     if not is_base_url(upstream):
@@ -47,16 +48,20 @@ def proxy(upstream: str, host: str, port: int, database: str | None, save: str |
         if target_port == port and (is_loopback(target_host) or target_host in (host, "0.0.0.0")):
             raise click.UsageError(f"UPSTREAM is the proxy's own address: choose another --port than {port}.")
         with checking_settings(save_to="--save", database="--database"):
-            recorder = Parts(read_settings(options))
+            recorder = Parts(settings := read_settings(options))
+        settings.build_context.upstream = f"{target_host}:{target_port}"
 
-        if recorder.settings.path:
-            Access(recorder.settings, recorder.faults)  # writes the token's file, which clients read as they connect
+        if settings.path and not (settings.token or settings.authorize):
+            shared_token()  # clients read its file as they connect
         listener.listen()  # the URL is shown before the proxy starts
         say(f"recording {upstream} at {origin_of(listener)}{target.prefix}")
         if not is_loopback(address):
             say(f"listening on {address}, so whoever can reach this port can use the upstream")
         log_to_stderr()
-        reverse, received = ReverseProxy(target, recorder, is_loopback(address)), list[int]()
+        # A connection cannot be taken back from uvicorn, so each serves one request for the feed.
+        feed = FeedServer(recorder.feed if settings.path else None, settings.path, keeps_alive=False)
+        sinks = [CaptureSink(recorder.capture, is_inbound=True)]
+        reverse, received = ReverseProxy(target, sinks, feed, recorder.faults, is_loopback(address)), list[int]()
 
         async def serve() -> None:
             with _stopping_on_signals(received) as stop:

@@ -97,10 +97,6 @@ class Decoder:
             self._spoil()
         return events
 
-    def flush(self) -> list[Event]:
-        """A last event that lacks its blank line. The standard discards it, so a client does not call this."""
-        return self.feed(b"\n\n")
-
     def _read_field(self, line: bytes) -> None:
         field, _, value = line.partition(b":")
         value = value.removeprefix(b" ")

@@ -11,8 +11,9 @@ from typing import TypeVar
 import aiohappyeyeballs
 
 from asgi_recorder._common.addresses import TCP_KEEPALIVE
-from asgi_recorder._common.stream import Stream, wait_for
-from asgi_recorder._common.tls import Tls
+from asgi_recorder._proxy.requests import Origin
+from asgi_recorder._proxy.stream import Stream, wait_for
+from asgi_recorder._proxy.tls import Tls
 
 T = TypeVar("T")
 
@@ -22,11 +23,11 @@ _LOOKUPS = ThreadPoolExecutor(64, "asgi-recorder-lookup")
 """uvloop makes two at a time, so two names that get no answer would hold up every other."""
 
 
-async def connect(host: str, port: int) -> Stream:
+async def connect(origin: Origin) -> Stream:
     """Raises `OSError`. Like most clients, it tries the next address while one hangs, and knows `*.localhost`."""
     loop = asyncio.get_running_loop()
-    name = b"localhost" if host.endswith(".localhost") else host.encode()
-    addresses = await loop.run_in_executor(_LOOKUPS, socket.getaddrinfo, name, port, 0, socket.SOCK_STREAM)
+    name = b"localhost" if origin.host.endswith(".localhost") else origin.host.encode()
+    addresses = await loop.run_in_executor(_LOOKUPS, socket.getaddrinfo, name, origin.port, 0, socket.SOCK_STREAM)
     connected = await aiohappyeyeballs.start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS)
     with contextlib.suppress(OSError):  # it may have been reset already
         for option in TCP_KEEPALIVE:

@@ -13,20 +13,19 @@ from time import monotonic
 
 from asgi_recorder._capture.call import Sinks
 from asgi_recorder._common.failures import cause
-from asgi_recorder._common.stream import Stream, wait_for
 from asgi_recorder._proxy.client_hello import HANDSHAKE, ClientHello, read_hello
 from asgi_recorder._proxy.connecting import connect, secure, while_waiting
+from asgi_recorder._proxy.framing import refusal
 from asgi_recorder._proxy.hosts import Hosts
 from asgi_recorder._proxy.intercept import Interceptor
 from asgi_recorder._proxy.relay import Relay, hang_up, pipe, read_request
 from asgi_recorder._proxy.requests import BadRequest, Origin, Request
-from asgi_recorder._proxy.serving import error_body, own_reply
+from asgi_recorder._proxy.stream import Stream, wait_for
 from asgi_recorder._proxy.trust import Trust
-from asgi_recorder._proxy.user_proxies import TunnelRefused, UserProxies, open_proxy, open_tunnel
+from asgi_recorder._proxy.user_proxies import LOGIN, TunnelRefused, UserProxies, open_proxy, open_tunnel
 
-_LOGIN = b"proxy-authorization"
 _URL = re.compile(rb"(https?://[^/?]*)(.*)", re.IGNORECASE)
-_ASK_FOR_LOGIN = b'proxy-authenticate: Basic realm="asgi-recorder run"\r\nconnection: close\r\n'
+_ASK_FOR_LOGIN = (b"proxy-authenticate", b'Basic realm="asgi-recorder run"')
 
 
 class ForwardProxy:
@@ -51,19 +50,19 @@ class ForwardProxy:
                 return
             if (scheme := await self._admit(client, request)) is None:
                 self.strangers += 1
-                client.write(own_reply(407, error_body(407, "This proxy serves one run alone."), _ASK_FOR_LOGIN))
+                client.write(refusal(407, "This proxy serves one run alone.", _ASK_FOR_LOGIN))
             elif request.method == "CONNECT":
                 await self._connect(client, request, scheme)
             else:
                 await self._forward(client, request, scheme)
         except BadRequest as error:
-            client.write(own_reply(400, error_body(400, str(error))))
+            client.write(refusal(400, str(error)))
         except OSError:  # inside a tunnel, where there is no way to say more
             client.reset()
         await hang_up(client)
 
     async def _admit(self, client: Stream, request: Request) -> str | None:
-        login = request.header(_LOGIN).partition(b" ")[2]
+        login = request.header(LOGIN).partition(b" ")[2]
         for scheme in ("http", "https"):
             if secrets.compare_digest(login, base64.b64encode(f"{scheme}:{self.password}".encode())):
                 return scheme
@@ -74,20 +73,13 @@ class ForwardProxy:
 
     async def _connect(self, client: Stream, request: Request, scheme: str) -> None:
         origin = _origin(b"https://" + request.target)
-
-        async def reach() -> Stream:
-            if proxy := self._proxies.choose(scheme, origin):
-                tunnel = request.edited(request.target, {_LOGIN: proxy.login})
-                return await open_tunnel(proxy, tunnel, self._trust)
-            return await connect(origin.host, origin.port)
-
         try:
-            server = await while_waiting(client, reach())
+            server = await while_waiting(client, self._reach(origin, scheme, request))
         except OSError as error:
             if self._hosts.is_watched(origin):
                 self._hosts.unreached[origin] = cause(error)
             status = error.status if isinstance(error, TunnelRefused) else 502
-            return client.write(own_reply(status, error_body(status, f"{origin.name}: {cause(error)}.")))
+            return client.write(refusal(status, f"{origin.name}: {cause(error)}."))
         self._hosts.unreached.pop(origin, None)
         with contextlib.closing(server):
             client.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
@@ -102,8 +94,12 @@ class ForwardProxy:
                 if await self._interceptor.greet_client(client, context, origin, hello):
                     await self._relay_all(client, server, origin)
                 return None
-        with contextlib.closing(server := await while_waiting(client, reach())):
+        with contextlib.closing(server := await while_waiting(client, self._reach(origin, scheme, request))):
             return await pipe(client, server)
+
+    async def _reach(self, origin: Origin, scheme: str, request: Request) -> Stream:
+        proxy = self._proxies.choose(scheme, origin)
+        return await (open_tunnel(proxy, request, self._trust) if proxy else connect(origin))
 
     async def _relay_all(self, client: Stream, server: Stream, origin: Origin) -> None:
         """What is not HTTP, or not to be understood, passes too."""
@@ -138,9 +134,9 @@ class ForwardProxy:
                         await relay.fail(cause(error))
                         return client.reset()
                     opened.callback(last[1].close)
-                server, head = last[1], request.edited(target, {_LOGIN: b"", b"proxy-connection": b""})
+                server, head = last[1], request.edited(target, {LOGIN: b"", b"proxy-connection": b""})
                 if origin.scheme == "http" and (proxy := self._proxies.choose(scheme, origin)):
-                    head = request.edited(request.target, {_LOGIN: proxy.login})
+                    head = request.edited(request.target, {LOGIN: proxy.login})
                 await _carry(relay, server, head)
                 if not (relay.reply.keeps_alive and relay.reply.is_done and request.body.is_done) or client.is_closed:
                     return client.reset() if server.was_reset and not relay.reply.is_done else None
@@ -148,17 +144,12 @@ class ForwardProxy:
         return None
 
     async def _open(self, origin: Origin, scheme: str) -> Stream:
-        proxy = self._proxies.choose(scheme, origin)
         if origin.scheme == "http":
-            return await (open_proxy(proxy, self._trust) if proxy else connect(origin.host, origin.port))
+            proxy = self._proxies.choose(scheme, origin)
+            return await (open_proxy(proxy, self._trust) if proxy else connect(origin))
         # Some clients, such as axios, leave their TLS to a proxy.
-        if proxy:
-            address = origin.address.encode()
-            tunnel = b"CONNECT %b HTTP/1.1\r\nHost: %b\r\n%b\r\n" % (address, address, proxy.login)
-            server = await open_tunnel(proxy, tunnel, self._trust)
-        else:
-            server = await connect(origin.host, origin.port)
-        return await secure(server, self._trust.context, origin.host)
+        tunnel = Request(f"CONNECT {origin.address} HTTP/1.1\r\nHost: {origin.address}\r\n\r\n".encode())
+        return await secure(await self._reach(origin, scheme, tunnel), self._trust.context, origin.host)
 
 
 async def _carry(relay: Relay, server: Stream, head: bytes) -> None:

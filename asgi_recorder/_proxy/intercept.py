@@ -8,11 +8,11 @@ from typing import Any
 from weakref import WeakSet
 
 from asgi_recorder._common.failures import cause
-from asgi_recorder._common.stream import Stream, wait_for
-from asgi_recorder._common.tls import Tls
 from asgi_recorder._proxy.client_hello import ClientHello
 from asgi_recorder._proxy.hosts import REFUSED, Hosts
 from asgi_recorder._proxy.requests import Origin
+from asgi_recorder._proxy.stream import Stream, wait_for
+from asgi_recorder._proxy.tls import Tls
 from asgi_recorder._proxy.trust import Trust
 
 _HANDSHAKE, _CERTIFICATE_REQUEST = 22, 13

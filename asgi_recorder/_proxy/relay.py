@@ -8,13 +8,12 @@ caller to decide.
 import asyncio
 import contextlib
 from collections.abc import Callable
-from functools import partial
-from typing import Protocol
 
 from asgi_recorder._capture.call import Head, Sinks, begin
-from asgi_recorder._common.http_reply import BadReply, ReplyParser
-from asgi_recorder._common.stream import Stream, wait_for
+from asgi_recorder._proxy.framing import JSON, Framing
+from asgi_recorder._proxy.replies import BadReply, ReplyParser
 from asgi_recorder._proxy.requests import BadRequest, Request, next_request
+from asgi_recorder._proxy.stream import Stream, wait_for
 from asgi_recorder._proxy.websocket import WebSocketTap
 
 _LINGER_SECONDS = 5.0
@@ -22,14 +21,6 @@ _LINGER_SECONDS = 5.0
 
 class UpstreamFailed(Exception):
     """For the record of an exchange whose reply did not come whole."""
-
-
-class Framing(Protocol):
-    """Writes a reply anew, for a caller that does not pass it on as it came."""
-
-    def head(self, reply: ReplyParser) -> bytes: ...
-
-    def body(self, content: bytes, is_last: bool) -> bytes: ...
 
 
 async def read_request(client: Stream, server: Stream | None = None) -> Request | None:
@@ -47,8 +38,7 @@ class Relay:
 
     def __init__(self, client: Stream, request: Request, head: Head, sinks: Sinks, framing: Framing | None = None):
         """`head` is the request as it is to be recorded. Without `framing`, the reply passes byte for byte."""
-        self._new_reply = partial(ReplyParser, request.method == "HEAD", asks_for_reuse=bool(framing))
-        self.reply = self._new_reply()
+        self.reply = ReplyParser(request.method == "HEAD")
         self.failure = ""
         """Why the server's reply is not whole."""
         self._client, self._request, self._head, self._sinks, self._framing = client, request, head, sinks, framing
@@ -66,7 +56,7 @@ class Relay:
         If the server fails before its reply has begun, the record stays open: for another try, or `refuse`, or `end`.
         """
         client, body = self._client, self._request.body
-        self._server, self.reply, self.failure = server, self._new_reply(), ""
+        self._server, self.reply, self.failure = server, ReplyParser(self._request.method == "HEAD"), ""
         try:
             self._upload(client.take(), head + self._uploaded)
             if not body.is_done:
@@ -93,7 +83,7 @@ class Relay:
         """Records an answer of our own. The rest of the request is read first, so that the record has all of it."""
         await self.skip_upload()
         if self._call:
-            self._call.response_start(status, [(b"content-type", b"application/json")])
+            self._call.response_start(status, [JSON])
             self._call.response_data(body)
             self._call.end(complete=True)
 
@@ -146,7 +136,8 @@ class Relay:
             if data and not body.is_done:
                 size, content = body.feed(data)
         except BadRequest:
-            return self._client.reset()
+            self._client.reset()
+            return
         if self._server:
             self._server.write(head + data[:size])
         if self._request.is_repeatable:
@@ -157,7 +148,6 @@ class Relay:
             self._client.wake()
         if self._call and size:
             self._call.request_data(content, body.is_done)
-        return None
 
     def _download(self, data: bytes) -> None:
         reply, framing = self.reply, self._framing

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 import h11
 
 from asgi_recorder._capture.call import Head
-from asgi_recorder._common.http_reply import HEAD_END, MAX_HEAD_BYTES, Headers
+from asgi_recorder._proxy.replies import HEAD_END, MAX_HEAD_BYTES, Headers
 
 _IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "PUT", "DELETE")
 _MAX_REPEATED_BYTES = 64 * 1024

@@ -5,7 +5,6 @@ import contextlib
 import socket
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
-from http.client import responses
 from typing import Any
 
 import uvicorn
@@ -15,11 +14,10 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from asgi_recorder._capture.selection import is_below
-from asgi_recorder._common import jsonlib
-from asgi_recorder._common.stream import Stream
-from asgi_recorder._recorder import Parts
+from asgi_recorder._proxy.stream import Stream
 from asgi_recorder._runtime.log import Faults
-from asgi_recorder._web.replies import Refusal, error_of
+from asgi_recorder._web.feed import Feed
+from asgi_recorder._web.replies import Refusal
 
 _POLL_SECONDS = 0.005
 
@@ -40,15 +38,6 @@ async def until(condition: Callable[[], object], seconds: float) -> None:
                 await asyncio.sleep(_POLL_SECONDS)
 
 
-def error_body(status: int, message: str) -> bytes:
-    return jsonlib.dumps(error_of(status, message))
-
-
-def own_reply(status: int, body: bytes, lines: bytes = b"connection: close\r\n") -> bytes:
-    start = b"HTTP/1.1 %d %b\r\ncontent-type: application/json\r\n" % (status, responses.get(status, "").encode())
-    return b"%bcontent-length: %d\r\n%b\r\n%b" % (start, len(body), lines, body)
-
-
 class Listener:
     """Gives each connection to `serve`, in a task of its own, and closes it afterwards."""
 
@@ -62,9 +51,7 @@ class Listener:
 
     async def start(self, listening: socket.socket) -> None:
         loop = asyncio.get_running_loop()
-        self._server = await loop.create_server(
-            lambda: _Accepted(self._accept), sock=listening, backlog=socket.SOMAXCONN
-        )
+        self._server = await loop.create_server(lambda: Stream(self._accept), sock=listening, backlog=socket.SOMAXCONN)
 
     def stop_listening(self) -> None:
         self._server.close()
@@ -89,22 +76,12 @@ class Listener:
             client.reset()
 
 
-class _Accepted(Stream):
-    def __init__(self, on_connection: Callable[[Stream], None]) -> None:
-        super().__init__()
-        self._on_connection = on_connection
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        self._on_connection(self)
-
-
 class FeedServer:
     """uvicorn's side of the connections that ask for the feed or the dashboard."""
 
-    def __init__(self, recorder: Parts, keeps_alive: bool) -> None:
-        self._path = recorder.settings.path
-        self._feed = recorder.feed if self._path else None
+    def __init__(self, feed: Feed | None, path: str | None, keeps_alive: bool) -> None:
+        """There is no `feed` where the settings give it no `path`."""
+        self._feed, self._path = feed, path
         options: Any = {"log_config": None, "access_log": False, "proxy_headers": False, "ws": "none"}
         self._config = uvicorn.Config(self._app, interface="asgi3", lifespan="off", http=HttpToolsProtocol, **options)
         self._config.load()

@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 
 import httpx2
 
-from asgi_recorder._common.stream import Stream
 from asgi_recorder._proxy.connecting import connect, secure
 from asgi_recorder._proxy.requests import Origin
+from asgi_recorder._proxy.stream import Stream
 
 _CONNECT_SECONDS = 10.0
 _MAX_IDLE = 100
@@ -44,7 +44,7 @@ class Upstream:
 
     async def connect(self) -> Stream:
         async with asyncio.timeout(_CONNECT_SECONDS):
-            server = await connect(self.origin.host, self.origin.port)
+            server = await connect(self.origin)
             return await secure(server, self._tls, self.origin.host) if self._tls else server
 
     def keep(self, server: Stream) -> None:

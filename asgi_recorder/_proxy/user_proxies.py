@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from asgi_recorder._common.http_reply import HEAD_END, BadReply, ReplyParser
-from asgi_recorder._common.stream import Stream, wait_for
 from asgi_recorder._proxy.connecting import connect, secure
-from asgi_recorder._proxy.requests import Origin
+from asgi_recorder._proxy.replies import HEAD_END, BadReply, ReplyParser
+from asgi_recorder._proxy.requests import Origin, Request
+from asgi_recorder._proxy.stream import Stream, wait_for
 from asgi_recorder._proxy.trust import Trust
+
+LOGIN = b"proxy-authorization"
 
 
 class UserProxy(NamedTuple):
@@ -50,16 +52,16 @@ def covers(entry: str, origin: Origin) -> bool:
 
 
 async def open_proxy(proxy: UserProxy, trust: Trust) -> Stream:
-    server = await connect(proxy.origin.host, proxy.origin.port)
+    server = await connect(proxy.origin)
     return await secure(server, trust.context, proxy.origin.host) if proxy.origin.scheme == "https" else server
 
 
-async def open_tunnel(proxy: UserProxy, request: bytes, trust: Trust) -> Stream:
+async def open_tunnel(proxy: UserProxy, request: Request, trust: Trust) -> Stream:
     """`request` is a CONNECT."""
     server, reply = await open_proxy(proxy, trust), ReplyParser(is_head=True)  # its reply has no body either
     with contextlib.ExitStack() as on_failure, contextlib.suppress(BadReply):
         on_failure.callback(server.abort)
-        server.write(request)
+        server.write(request.edited(request.target, {LOGIN: proxy.login}))
         while not (end := HEAD_END.search(server.unread)) and not server.has_ended:
             await wait_for(server)
         reply.feed(server.take(end.end()) if end else b"")

@@ -10,7 +10,7 @@ from websockets.protocol import Protocol, Side
 from asgi_recorder._apis import dialect_for_path
 from asgi_recorder._apis.session import Session
 from asgi_recorder._capture.call import Call, Head, Sinks, begin
-from asgi_recorder._common.http_reply import Headers
+from asgi_recorder._proxy.replies import Headers
 from asgi_recorder._runtime.log import logger
 
 MAX_MESSAGE_BYTES = 64 * 2**20

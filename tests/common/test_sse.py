@@ -44,14 +44,6 @@ def test_events_follow_the_standard_however_the_bytes_are_cut(stream, events):
         assert decode(pieces)[0] == events
 
 
-def test_flush_gives_a_last_event_without_its_blank_line():
-    for tail in (b"", b"\n", b"\r"):
-        _, decoder = decode([b"data: a" + tail])
-        assert decoder.flush() == [plain(b"a")]
-        assert decoder.flush() == []
-        assert decoder.size == 0
-
-
 def test_the_id_of_a_cut_off_event_is_not_resumed_from():
     assert decode([b"id: 1\ndata: a\n\nid: 2\ndata: b"])[1].last_id == "1"
 

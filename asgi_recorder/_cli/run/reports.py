@@ -6,10 +6,10 @@ from asgi_recorder._capture.call import Call, Head, Sinks, begin
 from asgi_recorder._capture.call_errors import error_named
 from asgi_recorder._cli.run import handover
 from asgi_recorder._common import jsonlib
-from asgi_recorder._common.http_reply import Headers
-from asgi_recorder._common.stream import Stream, wait_for
 from asgi_recorder._proxy.hosts import Hosts
+from asgi_recorder._proxy.replies import Headers
 from asgi_recorder._proxy.requests import Origin
+from asgi_recorder._proxy.stream import Stream, wait_for
 from asgi_recorder._runtime.log import logger
 
 

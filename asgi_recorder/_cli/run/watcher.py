@@ -59,7 +59,8 @@ class Watcher:
         address.chmod(0o600)
         await reports.start(listening)
         self._folder.chmod(0o711)  # a process that changes its user still needs its roots
-        feed = FeedServer(self._recorder, keeps_alive=True)
+        path = self._recorder.settings.path
+        feed = FeedServer(self._recorder.feed if path else None, path, keeps_alive=True)
         feed_server = await asyncio.get_running_loop().create_server(feed.protocol, sock=dashboard)
         try:
             yield

@@ -22,15 +22,14 @@ class BadReply(Exception):
 
 
 class ReplyParser:
-    def __init__(self, is_head: bool, asks_for_reuse: bool = False) -> None:
-        """`allows_reuse` is false unless it is asked for, since it takes a second parser for the body."""
+    def __init__(self, is_head: bool) -> None:
         self.status = 0
         self.headers: Headers = []
         self.chunks: list[bytes] = []
         self.is_done = self.keeps_alive = False
         self.after_upgrade = b""
         """What followed the head of a 101, which is where that reply ends."""
-        self._is_head, self._asks_for_reuse = is_head, asks_for_reuse
+        self._is_head = is_head
         self._head = bytearray()
         self._strict: httptools.HttpResponseParser | None = httptools.HttpResponseParser(object())
         """It only checks. `None` once the reply has broken a rule."""
@@ -54,8 +53,7 @@ class ReplyParser:
             if self.status == 101:
                 self.after_upgrade += data
             elif data:
-                if self._strict:
-                    self._check(data)
+                self._check(data)
                 self._parser.feed_data(data)
         except _PARSE_ERRORS:
             raise BadReply("its reply is not valid HTTP/1.1") from None
@@ -87,8 +85,6 @@ class ReplyParser:
         self._check(head)
         with contextlib.suppress(httptools.HttpParserUpgrade):
             self._parser.feed_data(head if self._strict else _as_h11_reads(head))
-        if self.status and not self._asks_for_reuse:
-            self._strict = None
         return rest
 
     def _check(self, data: bytes) -> None:

@@ -1,4 +1,4 @@
-"""One connection as bytes, with or without TLS, for the proxy's two sides and the engine's runners."""
+"""One connection as bytes, with or without TLS."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable
 from time import monotonic
 
-from asgi_recorder._common.tls import Tls
+from asgi_recorder._proxy.tls import Tls
 
 MAX_UNREAD_BYTES = 256 * 1024
 _CHECK_SECONDS = 1.0
@@ -23,7 +23,8 @@ class Stream(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self) -> None:
+    def __init__(self, on_connection: Callable[["Stream"], None] = lambda stream: None) -> None:
+        self._on_connection = on_connection
         self.unread = bytearray()
         self.received = 0
         self.has_ended = False
@@ -39,10 +40,6 @@ class Stream(asyncio.Protocol):
         self._is_full = self._has_sent_eof = False
         self._pause: asyncio.TimerHandle | None = None
         self._waiter: asyncio.Future[None] | None = None
-
-    @property
-    def tls(self) -> Tls | None:
-        return self._layers[-1] if self._layers else None
 
     @property
     def peer(self) -> tuple[str, int]:
@@ -132,8 +129,8 @@ class Stream(asyncio.Protocol):
             self._waiter.set_result(None)
 
     def _end_tls(self) -> None:
-        if self.tls and self.tls.is_ready and not self._has_sent_eof:
-            self.tls.end()
+        if self._layers and self._layers[-1].is_ready and not self._has_sent_eof:
+            self._layers[-1].end()
             self.write(b"")
 
     def _take_in(self, data: bytes, first_layer: int = 0) -> None:
@@ -190,6 +187,7 @@ class Stream(asyncio.Protocol):
         self.transport = transport  # type: ignore[assignment]
         self._socket: socket.socket = transport.get_extra_info("socket")
         self._descriptor = self._socket.fileno()
+        self._on_connection(self)
 
     data_received = _take_in
 
