@@ -1,7 +1,8 @@
 """What an exchange used and cost. A reply that is fetched again uses nothing more."""
 
 import math
-from typing import Any, NamedTuple, Protocol
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 from asgi_recorder._apis import dialect_for_reply
 from asgi_recorder._apis.base import Dialect, Facts, Json
@@ -10,18 +11,16 @@ from asgi_recorder._apis.defaults import tokens_in_headers
 from asgi_recorder._apis.providers import is_local_engine
 from asgi_recorder._apis.sales import Sale, sale_of
 from asgi_recorder._apis.tokens import Tokens
+from asgi_recorder._common.extras import needs_extra
 from asgi_recorder._cost.prices import Prices
 from asgi_recorder._record.captured import Captured, Decoded
 from asgi_recorder._record.record import label
+from asgi_recorder._runtime.process import no_fork
 
 CUT_SHORT = "the output of a reply that was cut short"
 
 _MAX_COUNTED = 4096
 _MAX_REASONS = 3
-
-
-class PriceList(Protocol):
-    def cost(self, sale: Sale, line: Line, tiers: dict[str, str], started_at: float, /) -> Cost | None: ...
 
 
 class Charge(NamedTuple):
@@ -52,12 +51,10 @@ class Use(NamedTuple):
 
 class Billing:
     def __init__(self, prices: Prices | None = None, uses_list: bool = False) -> None:
-        self._prices = prices
-        self.price_list: PriceList | None = None
-        if uses_list:
-            from asgi_recorder._cost.list_prices import ListPrices
-
-            self.price_list = ListPrices()
+        self._prices, self._uses_list = prices, uses_list
+        with needs_extra("cost", "cost=True"):
+            if uses_list and not find_spec("genai_prices"):
+                raise ModuleNotFoundError(name="genai_prices")
         self._counted: dict[int, str] = {}
         """By the hash of the id of a reply that can be fetched again: the record that has its tokens."""
 
@@ -73,7 +70,7 @@ class Billing:
         if captured.end_time is None:
             return Charge(without_output(tokens) if is_cut_short else tokens)
         models, sale = tuple(label(name) for name in (model, found.model) if name), None
-        if self.price_list and not is_local_engine(captured.path, upstream, reply, headers):
+        if self._uses_list and not is_local_engine(captured.path, upstream, reply, headers):
             sale = sale_of(captured.path, upstream, models, dialect.provider)
         stated = cost_in_headers(headers), response.streamed
         charge = self.charge_for(Use(reply, tokens, models, sale, captured.started_at, is_cut_short, *stated))
@@ -124,7 +121,11 @@ class Billing:
             sale = use.sale and use.sale._replace(models=models)
         if prices and prices.has(models):
             return prices.cost(models, line, tiers)
-        return self.price_list.cost(sale, line, tiers, use.started_at) if self.price_list and sale else None
+        if not sale:
+            return None
+        with no_fork:  # the first price loads the library, so no price may be asked for on a request's path
+            from asgi_recorder._cost import list_prices
+        return list_prices.cost(sale, line, tiers, use.started_at)
 
     def _is_counted(self, captured: Captured, dialect: Dialect, reply: Json) -> bool:
         """Records may be made in any order, and more than once. The first that is made has the tokens."""

@@ -14,12 +14,11 @@ from asgi_recorder._record.stats import counts_of
 
 
 class Pricing:
-    """The same prices, for a record that has lost its headers. The list is loaded when a record first needs it."""
+    """The same prices, for a record that has lost its headers."""
 
     def __init__(self, prices: Prices | None, uses_list: bool) -> None:
-        self._prices, self.uses_list = prices, uses_list
-        self._billing = Billing(prices)
-        self.has_prices = bool(prices or uses_list)
+        self._billing = Billing(prices, uses_list)
+        self.uses_list, self.has_prices = uses_list, bool(prices or uses_list)
 
     def priced(self, stored: Stored) -> Stored:
         """A stored cost never changes."""
@@ -45,8 +44,6 @@ class Pricing:
         sold = models if provider_at(path, upstream) else (answered_as,) if answered_as else ()
         if self.uses_list and sold and not stored.config and not is_local_engine(path, upstream, reply, {}):
             sale = sale_of(path, upstream, sold, dialect.provider)
-            if not self._billing.price_list:
-                self._billing = Billing(self._prices, uses_list=True)
         is_cut_short = fields.get("streamed") and fields["state"] != "completed" and not fields.get("finish_reason")
         is_cut_short = bool(is_cut_short or CUT_SHORT in (fields.get("cost_missing") or ""))
         charge = self._billing.charge_for(Use(reply, tokens, models, sale, stored.started_at, is_cut_short))

@@ -4,21 +4,22 @@ import functools
 import re
 from datetime import UTC, datetime
 
+# The library imports these three on first use. They are loaded here, while no child can be forked to hang on them.
+import genai_prices.data_units
+import genai_prices.decompose
+import genai_prices.validation  # noqa: F401
+from genai_prices import Usage
+from genai_prices.data_snapshot import find_provider_by_id
+from genai_prices.types import ModelInfo, ModelPrice, Provider
+
 from asgi_recorder._apis import billed
 from asgi_recorder._apis.bills import Cost, Line
 from asgi_recorder._apis.providers import PRICE_LISTS
 from asgi_recorder._apis.sales import HUGGING_FACE, Sale, may_be_self_hosted, regional_factor
-from asgi_recorder._common.extras import needs_extra
+from asgi_recorder._cost.list_prices_data import read_providers
 from asgi_recorder._cost.prices import without_rates
 
-with needs_extra("cost", "cost=True"):
-    # The library would import these two in our thread, and a child forked meanwhile would hang on them.
-    import genai_prices.decompose
-    import genai_prices.validation  # noqa: F401
-    from genai_prices import Usage
-    from genai_prices.data_snapshot import find_provider_by_id, get_snapshot
-    from genai_prices.types import ModelInfo, ModelPrice, Provider
-
+_PROVIDERS = read_providers()
 _UNITS = {
     "input": "input_tokens",
     "output": "output_tokens",
@@ -36,69 +37,68 @@ _NAMES_A_SELLER = ("@cf/", "accounts/fireworks/")
 _MAX_REMEMBERED = 512
 
 
-class ListPrices:
-    def __init__(self) -> None:
-        self._providers = get_snapshot().providers
-        # The library's own lookup remembers every name that it is given, and clients choose the names.
-        self._find = functools.lru_cache(_MAX_REMEMBERED)(self._look_up)
-
-    def cost(self, sale: Sale, line: Line, tiers: dict[str, str], started_at: float) -> Cost | None:
-        """`None` where the list has no price for the model."""
-        if (found := self._find(sale)) is None:
-            return None
-        provider, model = found
-        rates, unlisted = _rates(provider, model, tiers, datetime.fromtimestamp(started_at, UTC))
-        factor, region = regional_factor(sale, provider.id, model.id, unlisted.pop(billed.REGION.name, ""))
-        units = {name: count for name, count in line.units.items() if count}
-        fees = {name: units.pop(name) for name in _FEES if name in units}
-        for_12h = units.pop(billed.CACHE_12H.name, 0)
-        counts = {unit: count for name, unit in _UNITS.items() if (count := line.tokens[name])}
-        lacking = [name for name in (*units, *fees) if not _has_rate(rates, model, name)]
-        missing = [] if rates.output_mtok is not None or not line.tokens["output"] else ["the output"]
-        if (dollars := _price(rates, counts | units)) is None:
-            dollars, lacking = _price(rates, counts), [*units, *lacking]
-        if not dollars:
-            return None
-        if for_12h and rates.cache_write_mtok is not None:
-            dollars += _price_of_writes(rates, counts, for_12h)  # they cost twice as much
-        elif for_12h:
-            lacking.append(billed.CACHE_12H.name)
-        dollars = dollars * factor + sum(count * _fee(rates, name) for name, count in fees.items())
-        return without_rates(Cost(dollars, tuple(missing)), lacking, unlisted | {billed.REGION.name: region})
-
-    def _look_up(self, sale: Sale) -> tuple[Provider, ModelInfo] | None:
-        """Where the seller is known, only its own list counts: it may resell another's model at another price."""
-        by_address = (one for one in self._providers if re.match(one.api_pattern, f"https://{sale.host}{sale.path}"))
-        seller = next(by_address, None) or self._named(sale.provider)
-        if sale.host == HUGGING_FACE and not seller:
-            # On its common path, the seller follows the model's name.
-            ids = [f"huggingface_{model.rpartition(':')[2].lower()}" for model in sale.models]
-            if not (seller := next((one for one in self._providers if one.id in ids), None)):
-                return None
-            sale = sale._replace(models=tuple(model.partition(":")[0] for model in sale.models))
-        for model in map(str.lower, sale.models):
-            # A gateway puts the provider before the name, and an ARN ends in it.
-            name = model.rpartition("/")[2]
-            if provider := seller or self._seller_in(model, sale):
-                for one in dict.fromkeys((model, name) if seller or model.startswith(_NAMES_A_SELLER) else (name,)):
-                    if found := provider.find_model(one, all_providers=self._providers):
-                        return provider, found
+def cost(sale: Sale, line: Line, tiers: dict[str, str], started_at: float) -> Cost | None:
+    """`None` where the list has no price for the model."""
+    if (found := _look_up(sale)) is None:
         return None
+    provider, model = found
+    rates, unlisted = _rates(provider, model, tiers, datetime.fromtimestamp(started_at, UTC))
+    factor, region = regional_factor(sale, provider.id, model.id, unlisted.pop(billed.REGION.name, ""))
+    units = {name: count for name, count in line.units.items() if count}
+    fees = {name: units.pop(name) for name in _FEES if name in units}
+    for_12h = units.pop(billed.CACHE_12H.name, 0)
+    counts = {unit: count for name, unit in _UNITS.items() if (count := line.tokens[name])}
+    lacking = [name for name in (*units, *fees) if not _has_rate(rates, model, name)]
+    missing = [] if rates.output_mtok is not None or not line.tokens["output"] else ["the output"]
+    if (dollars := _price(rates, counts | units)) is None:
+        dollars, lacking = _price(rates, counts), [*units, *lacking]
+    if not dollars:
+        return None
+    if for_12h and rates.cache_write_mtok is not None:
+        dollars += _price_of_writes(rates, counts, for_12h)  # they cost twice as much
+    elif for_12h:
+        lacking.append(billed.CACHE_12H.name)
+    dollars = dollars * factor + sum(count * _fee(rates, name) for name, count in fees.items())
+    return without_rates(Cost(dollars, tuple(missing)), lacking, unlisted | {billed.REGION.name: region})
 
-    def _seller_in(self, model: str, sale: Sale) -> Provider | None:
-        prefix, _, name = model.rpartition("/")
-        if model.startswith(_NAMES_A_SELLER):
-            return self._maker(model, "")
-        provider = self._named(prefix) if prefix else self._maker(name, sale.usual_provider)
-        is_named = prefix and provider and provider.id in _RESELLERS
-        return provider if is_named or not may_be_self_hosted(model, sale) else None
 
-    def _maker(self, model: str, usual: str) -> Provider | None:
-        matching = (one for one in self._providers if one.model_match and one.model_match.is_match(model))
-        return next(matching, None) or self._named(usual)
+@functools.lru_cache(_MAX_REMEMBERED)  # the library's own lookup remembers every name, and clients choose the names
+def _look_up(sale: Sale) -> tuple[Provider, ModelInfo] | None:
+    """Where the seller is known, only its own list counts: it may resell another's model at another price."""
+    by_address = (one for one in _PROVIDERS if re.match(one.api_pattern, f"https://{sale.host}{sale.path}"))
+    seller = next(by_address, None) or _named(sale.provider)
+    if sale.host == HUGGING_FACE and not seller:
+        # On its common path, the seller follows the model's name.
+        ids = [f"huggingface_{model.rpartition(':')[2].lower()}" for model in sale.models]
+        if not (seller := next((one for one in _PROVIDERS if one.id in ids), None)):
+            return None
+        sale = sale._replace(models=tuple(model.partition(":")[0] for model in sale.models))
+    for model in map(str.lower, sale.models):
+        # A gateway puts the provider before the name, and an ARN ends in it.
+        name = model.rpartition("/")[2]
+        if provider := seller or _seller_in(model, sale):
+            for one in dict.fromkeys((model, name) if seller or model.startswith(_NAMES_A_SELLER) else (name,)):
+                if found := provider.find_model(one, all_providers=_PROVIDERS):
+                    return provider, found
+    return None
 
-    def _named(self, provider: str) -> Provider | None:
-        return find_provider_by_id(self._providers, PRICE_LISTS.get(provider, provider)) if provider else None
+
+def _seller_in(model: str, sale: Sale) -> Provider | None:
+    prefix, _, name = model.rpartition("/")
+    if model.startswith(_NAMES_A_SELLER):
+        return _maker(model, "")
+    provider = _named(prefix) if prefix else _maker(name, sale.usual_provider)
+    is_named = prefix and provider and provider.id in _RESELLERS
+    return provider if is_named or not may_be_self_hosted(model, sale) else None
+
+
+def _maker(model: str, usual: str) -> Provider | None:
+    matching = (one for one in _PROVIDERS if one.model_match and one.model_match.is_match(model))
+    return next(matching, None) or _named(usual)
+
+
+def _named(provider: str) -> Provider | None:
+    return find_provider_by_id(_PROVIDERS, PRICE_LISTS.get(provider, provider)) if provider else None
 
 
 def _rates(

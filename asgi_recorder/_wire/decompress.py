@@ -1,5 +1,7 @@
 """Content codings, read a bounded piece at a time so that no body can expand in one step."""
 
+import functools
+import importlib
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -24,6 +26,12 @@ class _Coding(Protocol):
     def finished(self) -> bool: ...
 
     def read(self, data: bytes) -> Iterator[bytes]: ...
+
+
+@functools.cache
+def _library(name: str) -> Any:
+    with no_fork:
+        return importlib.import_module(name)
 
 
 class _Zlib:
@@ -54,10 +62,7 @@ class _Brotli:
     window = 16 * 2**20
 
     def __init__(self) -> None:
-        with no_fork:
-            import brotli
-
-        self._decoder = brotli.Decompressor()
+        self._decoder = _library("brotli").Decompressor()
 
     @property
     def finished(self) -> bool:
@@ -73,15 +78,12 @@ class _Zstd:
     window = _ZSTD_WINDOW
 
     def __init__(self) -> None:
-        with no_fork:
-            import zstandard
-
-        self._context = zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW)
+        self._context = _library("zstandard").ZstdDecompressor(max_window_size=_ZSTD_WINDOW)
         self._decoder = self._context.decompressobj()
 
     @property
     def finished(self) -> bool:
-        return self._decoder.eof
+        return bool(self._decoder.eof)
 
     def read(self, data: bytes) -> Iterator[bytes]:
         # The library takes no limit on output. Four bytes can stand for 128 KiB, so 32 give a mebibyte at most.

@@ -1,15 +1,19 @@
+import dataclasses
 import json
 import socket
-import threading
+import subprocess
+import sys
+import textwrap
 
 import genai_prices
 import pytest
 
 from asgi_recorder import Recorder
 from asgi_recorder._build.importers import read_record
-from asgi_recorder._cost.list_prices import ListPrices
+from asgi_recorder._cost.list_prices_data import read_providers
 from tests.support.apis import BEDROCK, CLAUDE, GEMINI, record_of
 from tests.support.asgi import CHAT, question
+from tests.support.parts import ROOT
 
 OWN = {"input": 2, "output": 10, "cached": 0.5, "cache_write": 4}
 LIST = {"cost": True}
@@ -122,12 +126,91 @@ async def test_a_local_engine_gets_own_prices_and_never_list_prices(path, more, 
     assert await cost_of(LIST | {"prices": {"*": OWN}}, "gpt-4o", body, path, reply_headers=headers) > 0
 
 
-async def test_list_prices_are_not_worked_out_on_the_requests_thread(monkeypatch):
-    threads = []
-    monkeypatch.setattr(ListPrices, "cost", lambda *_: threads.append(threading.get_ident()))
-    given = []
-    await cost_of(LIST | {"on_record": given.append}, "gpt-4o")
-    assert threads and threading.get_ident() not in threads
+def test_every_provider_and_model_is_read_as_the_library_has_it():
+    from genai_prices.data import providers
+
+    read = [dataclasses.replace(provider, models=list(provider.models)) for provider in read_providers()]
+    assert read == providers
+    assert not any(mine is theirs for mine, theirs in zip(read, providers, strict=True))
+
+
+def test_the_library_is_imported_whole_where_it_has_no_source(monkeypatch, tmp_path):
+    from genai_prices.data import providers
+
+    monkeypatch.setattr("asgi_recorder._cost.list_prices_data._SOURCE", tmp_path / "absent.py")
+    assert read_providers() == providers
+
+
+def run_with_list_prices(script):
+    """In a new Python, in which `exchange()` makes one call that has a list price."""
+    start = f"""
+        import asyncio, os, sys, threading
+        from tests.support.asgi import call, host, question, recorded
+
+        def exchange():
+            asyncio.run(call(app, body=question(model="gpt-4o")))
+
+        def costs():
+            return [record.cost for record in asyncio.run(recorder.records())]
+
+        upstream = host({json.dumps(reply("gpt-4o")).encode()!r})
+        """
+    command = sys.executable, "-c", textwrap.dedent(start) + textwrap.dedent(script)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=50)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_list_prices_are_loaded_by_the_first_call_and_not_on_its_thread():
+    run_with_list_prices("""
+        threads = []
+        def note(event, arguments):
+            if event == "import" and arguments[0].startswith("genai_prices"):
+                threads.append(threading.current_thread())
+        sys.addaudithook(note)
+
+        recorder, app = recorded(upstream, cost=True, on_record=id)
+        assert not threads
+        exchange()
+        assert costs()[0] > 0
+        assert threads and threading.main_thread() not in threads
+        assert "genai_prices.data" not in sys.modules
+        """)
+
+
+def test_a_child_that_is_forked_while_list_prices_load_has_them():
+    run_with_list_prices("""
+        is_loading = threading.Event()
+        sys.addaudithook(lambda event, about: event == "import" and about[0] == "pydantic" and is_loading.set())
+
+        recorder, app = recorded(upstream, cost=True, on_record=id)
+        exchange()
+        assert is_loading.wait(30)
+        if not (child := os.fork()):
+            import signal
+            signal.alarm(30)
+            exchange()
+            os._exit(0 if costs()[-1] > 0 else 1)
+        assert os.waitpid(child, 0)[1] == 0
+        """)
+
+
+def test_a_call_just_before_the_exit_gets_its_list_price():
+    assert (
+        float(
+            run_with_list_prices("""
+        recorder, app = recorded(upstream, cost=True, on_record=lambda record: print(record.cost))
+        exchange()
+        """)
+        )
+        > 0
+    )
+
+
+def test_list_prices_without_their_extra_are_refused_at_once(monkeypatch):
+    monkeypatch.setitem(sys.modules, "genai_prices", None)
+    with pytest.raises(ImportError, match=r"cost=True needs the \[cost\] extra"):
+        Recorder(cost=True)
 
 
 async def test_a_stored_cost_does_not_change_when_prices_do(monkeypatch):
