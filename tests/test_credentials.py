@@ -269,6 +269,53 @@ async def test_a_body_that_is_cut_malformed_or_shortened_gives_no_field_away(lim
     assert marker[:8] not in repr(await recorder.records())
 
 
+SHADOWING = [
+    '{"api_key":"$","api_key":null}',
+    '{"api_key":"$", "api_key":"", "model": "m"}',
+    '{"api_key":null,"api_key":"$","api_k\\u0065y":false}',
+    '{"api_key":"$","api_key":null,"a":"\\u0022\\u0022\\u0022\\u0022\\u0022\\u0022"}',
+    '{"user_config":{"a":[{"password":"$"}]},"user_config":1}',
+    '{"user_config":{"a":[{"password":"$","password":0}]},"api_key":"other"}',
+    '{"tools":[{"headers":{"X-Own":"$"}}],"tools":[]}',
+    '{"headers":{"X-Own-Key":"$","X-Own-Key":""}}',
+    '{"env":[{"name":"API_KEY","value":"$","value":""}]}',
+    '{"data_sources":[{"parameters":{"authentication":{"key":"$","key":null}}}]}',
+    '{"api_base":"https://u:$@sky","api_base":"https://sky"}',
+    json.dumps({"extra": '{"api_key":"$","api_key":null}'}),
+]
+
+
+@pytest.mark.parametrize("template", SHADOWING)
+async def test_a_field_that_a_later_one_of_its_name_shadows_is_removed_too(template):
+    secret = new_marker(random.Random(0))[1]
+    body = b'{"seed":12345678901234567890123,' + template.replace("$", secret)[1:].encode()
+    for app in (host(json.dumps({"error": f"Bad key {secret}"}).encode(), status=401), host(body)):
+        recorder, wrapped = recorded(app)
+        await call(wrapped, body=body)
+        (record,) = await recorder.records()
+        assert secret not in repr(record)
+        assert json.loads(record.request).keys() == json.loads(body).keys()
+        assert json.loads(record.request)["seed"] == 12345678901234567890123
+
+
+@pytest.mark.parametrize("status", [200, 401])
+async def test_a_headers_key_is_scrubbed_from_a_shadowed_member(status):
+    secret = new_marker(random.Random(0))[1]
+    body = b'{"user":"%b","user":"ann"}' % secret.encode()
+    for request, reply in ((body, b"{}"), (question(), body)):
+        recorder, app = recorded(host(reply, status=status))
+        await call(app, body=request, headers={"authorization": f"Bearer {secret}"})
+        assert secret not in repr(await recorder.records())
+
+
+async def test_a_body_with_a_name_twice_and_no_credential_keeps_its_bytes():
+    said = '[{"role": "user", "content": [{"input": {"api_key": "the user\'s own text"}}]}]'
+    body = f'{{"model": "gpt-4o-mini-2024-07-18", "messages": {said}, "model": "m", "messages": {said}}}'
+    recorder, app = recorded()
+    await call(app, body=body.encode(), headers={"authorization": "Bearer " + "k" * 20})
+    assert (await recorder.records())[0].request == body
+
+
 async def test_secrets_that_are_parts_of_the_note_make_nothing_grow():
     parts = [REMOVED[start : start + 12] for start in range(9)]
     url = " ".join(f"https://{letter}@sky" for letter in "credntialmov") + "?key=k&a=b"

@@ -131,10 +131,9 @@ def _is_json(text: str) -> bool:
 def _without_tokens(reply: bytes) -> bytes:
     if not any(b'"%s"' % name.encode() in reply for name in _SPELLED_OUT):
         return reply
-    value = jsonlib.loads_object(reply)
+    value = jsonlib.loads_object(reply, keeps_digits=True)
     holders = [value, *(item for key in ("choices", "candidates") for item in objects(value.get(key)))]
     holders += [part for item in objects(value.get("output")) for part in objects(item.get("content"))]
-    found = [(holder, name) for holder in holders for name in _SPELLED_OUT if holder.get(name)]
-    for holder, name in found:
-        holder[name] = None
-    return rewritten(reply, value) if found else reply
+    for holder in holders:
+        holder.update({name: None for name in _SPELLED_OUT if holder.get(name)})
+    return rewritten(reply, value) if value else reply

@@ -1,4 +1,8 @@
-"""Writes an edited JSON value over the text that it was read from, so that all that was not edited keeps its bytes."""
+"""Writes an edited JSON value over the text that it was read from, so that all that was not edited keeps its bytes.
+
+Where a key stands twice in an object, a parser keeps the last value. The others are shadowed: they are in the text, but
+no edit of the value reaches them. So such an object is written anew, without them.
+"""
 
 import json
 import re
@@ -12,8 +16,29 @@ Edit = tuple[int, int, str]
 
 _MAX_DEPTH = 32
 """Each level is parsed again. Below this, a changed value is written whole."""
-_DECODER = json.JSONDecoder(strict=False)
 _SEPARATORS = re.compile(r"[ \t\r\n,:\ufeff]*")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Any:
+    if len(last := dict(pairs)) == len(pairs):
+        return last
+    # In a list of headers or variables, the name beside a value tells what that is.
+    names = {key: name[-128:] for key in ("name", "key") if type(name := last.get(key)) is str}
+    return [last, *(names | {key: value} for key, value in pairs if value is not last[key])]
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+
+
+def with_shadowed(data: bytes, value: Any) -> Any:
+    """`value`, the JSON in `data`, with a list of objects in place of each one that has shadowed members.
+
+    `None` if there are none, which is the case if writing it again loses no quotation mark. May raise `RecursionError`.
+    """
+    written = jsonlib.dumps(value)
+    if written == data or written.count(b'"') >= data.count(b'"') + data.count(b"\\u0022"):
+        return None
+    return _DECODER.decode(data.decode(errors="replace").removeprefix("\ufeff"))
 
 
 def rewritten(data: bytes, value: Any) -> bytes:
@@ -54,12 +79,12 @@ def _compare(text: str, start: int, new: Any, edits: list[Edit], depth: int) -> 
         for item in new:
             at = _compare(text, _skip(text, at), item, edits, depth - 1)
     else:
-        names, at = dict(zip(old, new, strict=True)), start + 1
-        while (at := _skip(text, at)) < end - 1:
-            key, key_end = _DECODER.raw_decode(text, at)
-            if names[key] != key:
-                edits.append((at, key_end, quoted(names[key], text[at:key_end])))
-            at = _compare(text, _skip(text, key_end), new[names[key]], edits, depth - 1)
+        at = start + 1
+        for name, item in new.items():
+            key, key_end = _DECODER.raw_decode(text, at := _skip(text, at))
+            if name != key:
+                edits.append((at, key_end, quoted(name, text[at:key_end])))
+            at = _compare(text, _skip(text, key_end), item, edits, depth - 1)
     return end
 
 

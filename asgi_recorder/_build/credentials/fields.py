@@ -4,21 +4,19 @@ Outside its messages and schemas they are known by their names, at any depth. Th
 does not tell, and those inside a conversation.
 """
 
-import functools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
-from asgi_recorder._apis import DIALECTS, dialect_for_reply
+from asgi_recorder._apis import DIALECTS
 from asgi_recorder._apis.base import Dialect
 from asgi_recorder._build.credentials import find, names
 from asgi_recorder._build.credentials.names import Kind
+from asgi_recorder._build.credentials.places import Tree, places, shape_of
 from asgi_recorder._common import jsonlib
-from asgi_recorder._wire.rewrite import rewritten
+from asgi_recorder._wire.rewrite import rewritten, with_shadowed
 
 REMOVED = "[credential removed]"
-
-Tree = dict[str, "Tree"]
 
 _MAX_DEPTH = 8
 _HARMLESS_KEYS = ("type", "name", "domain", "accept", "content-type", "user-agent")
@@ -37,26 +35,26 @@ def parse_and_remove(data: bytes, reply_of: Dialect | None = None) -> tuple[byte
     """A body without them, its JSON value if it has one, and their values. All else keeps its bytes."""
     try:
         value = jsonlib.loads(data)
-    except ValueError:
+        shadowed = with_shadowed(data, value)
+    except (ValueError, RecursionError):
         data, found = remove_from_text(data) if b"{" in data[:64] else _remove_from_form(data)
         return data, None, found
+    value = jsonlib.with_digits(value, data) if shadowed else value
     found = remove(value, reply_of)
+    if shadowed:
+        found += _remove(shadowed, _conversation_keys(value, reply_of))
     return rewritten(data, value) if found else data, value, found
 
 
 def remove(value: Any, reply_of: Dialect | None = None) -> list[str]:
     """Puts `REMOVED` in their place, so that a reader sees that they were sent. Returns their values."""
-    found: list[str] = []
-    dialects = tuple(DIALECTS.values())
-    _remove_below(value, _tree(dialects), found)
-    _remove_named(value, _output_keys(reply_of, value) if reply_of else _input_keys(dialects), found)
-    return found
+    return _remove(value, _conversation_keys(value, reply_of))
 
 
 def remove_from_text(data: bytes) -> tuple[bytes, list[str]]:
     """For JSON that is cut off or malformed, where a field can be known only by its last key."""
     found: list[str] = []
-    parts, copied, listed = list[bytes](), 0, _last_keys(tuple(DIALECTS.values()))
+    parts, copied, listed = list[bytes](), 0, places().last_keys
     for key in _TEXT_KEY.finditer(data):
         name = key[1].decode()
         kind = Kind.CREDENTIAL if name in listed else names.kind_of(name)
@@ -88,17 +86,17 @@ def were_removed(request: str) -> bool:
     return REMOVED in request and any(REMOVED in value for value in remove(jsonlib.loads_object(request)))
 
 
-def _output_keys(dialect: Dialect, reply: Any) -> tuple[str, ...]:
-    """None of a reply that has no API's shape."""
-    if type(reply) is not dict:
-        return ()
-    dialect = dialect_for_reply(dialect, reply)
-    return dialect.output_keys if dialect.claims_reply(reply) else ()
+def _conversation_keys(body: Any, reply_of: Dialect | None) -> Collection[str]:
+    if reply_of is None:
+        return places().inputs
+    return dialect.output_keys if (dialect := shape_of(reply_of, body)) else ()
 
 
-def _remove_named(body: Any, spared: Collection[str], found: list[str]) -> None:
+def _remove(body: Any, spared: Collection[str]) -> list[str]:
     """`spared` are the members at its top that hold the conversation."""
-    envelopes = [body[key] for key in envelope_keys() if key in body] if type(body) is dict else []
+    found: list[str] = []
+    _remove_below(body, places().credentials, found)
+    envelopes = [body[key] for key in places().envelopes if key in body] if type(body) is dict else []
     tops = [body, *envelopes, *(body if type(body) is list else ())]
     top_ids, waiting = set(map(id, tops)), [body]
     while waiting:
@@ -110,6 +108,7 @@ def _remove_named(body: Any, spared: Collection[str], found: list[str]) -> None:
             for name, value in holder.items():
                 if value and name not in left:
                     holder[name] = _member(name, value, holder, waiting, found)
+    return found
 
 
 def _member(name: str, value: Any, holder: dict[str, Any], waiting: list[Any], found: list[str]) -> Any:
@@ -139,13 +138,13 @@ def _member(name: str, value: Any, holder: dict[str, Any], waiting: list[Any], f
 
 
 def _remove_headers(headers: Any, found: list[str]) -> None:
-    if type(headers) is dict:
-        for name in filter(find.is_credential, headers):
-            headers[name] = _removed(name, headers[name], found, _MAX_DEPTH)
-        return
-    for pair in headers:
-        if type(pair) is list and len(pair) == 2 and type(pair[0]) is str and find.is_credential(pair[0]):
-            pair[1] = _removed(pair[0], pair[1], found, _MAX_DEPTH)
+    """An object, or a list of pairs or of objects, whose `key` is a header's name."""
+    for one in headers if type(headers) is list else (headers,):
+        if type(one) is dict:
+            for name in filter(find.is_credential, one if one is headers else one.keys() - {"key"}):
+                one[name] = _removed(name, one[name], found, _MAX_DEPTH)
+        elif type(one) is list and len(one) == 2 and type(one[0]) is str and find.is_credential(one[0]):
+            one[1] = _removed(one[0], one[1], found, _MAX_DEPTH)
 
 
 def _is_schema(value: dict[str, Any]) -> bool:
@@ -209,27 +208,3 @@ def _url_without_keys(url: str, found: list[str]) -> str:
         passwords = [user.partition(":")[2] or user for user in _USER.findall(url)]
         found += (REMOVED, *passwords, *find.in_query(url.partition("?")[2]))
     return kept
-
-
-@functools.cache
-def _tree(dialects: tuple[Any, ...]) -> Tree:
-    """Those of every dialect are removed on every path, since gateways mix APIs."""
-    tree: Tree = {}
-    for field in (field for dialect in dialects for field in dialect.credential_fields):
-        functools.reduce(lambda node, key: node.setdefault(key, {}), field.split("."), tree)
-    return tree
-
-
-@functools.cache
-def _last_keys(dialects: tuple[Any, ...]) -> frozenset[str]:
-    keys = frozenset(field.rpartition(".")[2] for dialect in dialects for field in dialect.credential_fields)
-    return frozenset(key for key in keys if not key.endswith("url"))
-
-
-@functools.cache
-def _input_keys(dialects: Sequence[Any]) -> frozenset[str]:
-    return frozenset(key for dialect in dialects for key in dialect.input_keys)
-
-
-def envelope_keys() -> list[str]:
-    return [dialect.envelope_key for dialect in DIALECTS.values() if dialect.envelope_key]

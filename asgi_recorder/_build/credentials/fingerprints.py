@@ -3,6 +3,7 @@
 So an exchange can wait unread with no key in memory, and nothing is searched on the request's path.
 """
 
+import itertools
 import struct
 from collections.abc import Iterable
 
@@ -38,10 +39,10 @@ def join(first: Fingerprints, second: Fingerprints) -> Fingerprints:
     return (first + second if len(first) <= len(second) else second + first)[:_MAX_BYTES]
 
 
-def recover(fingerprints: Fingerprints, data: bytes) -> list[str]:
-    """The secrets that `data` quotes."""
+def recover(fingerprints: Fingerprints, *texts: bytes) -> list[str]:
+    """The secrets that any of these quotes."""
     found = []
-    for start, length, digest in _ONE.iter_unpack(fingerprints):
+    for (start, length, digest), data in itertools.product(_ONE.iter_unpack(fingerprints), texts):
         position = -1
         for _ in range(_MAX_CANDIDATES):
             if (position := data.find(start, position + 1)) < 0:

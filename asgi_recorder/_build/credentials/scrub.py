@@ -1,18 +1,18 @@
 """Takes the values of secrets out of a record, but for the conversation's own text."""
 
-import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from asgi_recorder._apis import DIALECTS, OTHER, dialect_for_reply, dialect_named
+from asgi_recorder._apis import OTHER, dialect_for_reply, dialect_named
 from asgi_recorder._apis.folding.deltas import objects
 from asgi_recorder._build.credentials import find
-from asgi_recorder._build.credentials.fields import REMOVED, envelope_keys, parse_and_remove
+from asgi_recorder._build.credentials.fields import REMOVED, parse_and_remove
 from asgi_recorder._build.credentials.fingerprints import recover
+from asgi_recorder._build.credentials.places import places, shape_of
 from asgi_recorder._common import jsonlib
 from asgi_recorder._record.captured import Captured, Decoded
 from asgi_recorder._record.record import MAX_CONFIG_BYTES, Stored
-from asgi_recorder._wire.rewrite import rewritten
+from asgi_recorder._wire.rewrite import rewritten, with_shadowed
 from asgi_recorder._wire.shorten import shorten
 
 _OUR_OWN = ("id", "api", "state", "direction", "instance", "usage", "tokens", "key_header")
@@ -47,8 +47,9 @@ class Scrubber:
     def json(self, data: bytes, limit: int, spared: Collection[str] = ()) -> bytes:
         """Leaves the members named in `spared`, but for their items' errors. The same bytes if it finds nothing."""
         try:
-            value = jsonlib.loads(data)
-            if (scrubbed := self._members(value, spared)) == value:
+            value = jsonlib.loads_keeping_digits(data)
+            scrubbed, shadowed = self._members(value, spared), with_shadowed(data, value)
+            if scrubbed == value and self.value(shadowed) == shadowed:
                 return data
             data = rewritten(data, scrubbed)
         except (ValueError, RecursionError):
@@ -63,7 +64,7 @@ class Scrubber:
     def _member(self, key: str, item: Any, spared: Collection[str]) -> Any:
         if key in spared:
             return self._errors(item)
-        if isinstance(item, dict) and key in envelope_keys():
+        if isinstance(item, dict) and key in places().envelopes:
             return {name: one if name in spared else self.value(one) for name, one in item.items()}
         return self.value(item)
 
@@ -92,7 +93,8 @@ def without_secrets(
         stored = _without_annotated(stored, secrets, limit)
     if captured.fingerprints:
         searched = _all_but_conversation(stored, api, captured, request.value, response.value)
-        secrets += recover(captured.fingerprints, searched)
+        # The bodies' own bytes also have the members that a later one of the same name shadows.
+        secrets += recover(captured.fingerprints, searched, request.data, response.data)
     if not (secrets := find.long_enough(secrets)):
         return stored
     return _scrubbed(stored, Scrubber(secrets), _generated_keys(api, response.value), limit, digest)
@@ -119,11 +121,11 @@ def _without_annotated(stored: Stored, secrets: list[str], limit: int) -> Stored
 
 def _all_but_conversation(stored: Stored, api: str, captured: Captured, request: Any, reply: Any) -> bytes:
     """As it was before any label was cut, and without JSON's escapes."""
-    asked, generated = _asked_keys(tuple(DIALECTS.values())), _generated_keys(api, reply)
+    asked, generated = places().asked, _generated_keys(api, reply)
     values = [stored.error and jsonlib.loads(stored.error), captured.root_path, captured.path, captured.query]
     values.append(captured.cause)
     if type(request) is dict:
-        wrapped = {key: inner for key in envelope_keys() if type(inner := request.get(key)) is dict}
+        wrapped = {key: inner for key in places().envelopes if type(inner := request.get(key)) is dict}
         for body in (request, *wrapped.values()):
             values.append({key: value for key, value in body.items() if key not in asked and key not in wrapped})
     if type(reply) is dict:
@@ -138,7 +140,7 @@ def _scrubbed(
     stored: Stored, scrubber: Scrubber, generated: Collection[str], limit: int, digest: Callable[[bytes], bytes]
 ) -> Stored:
     """A body of no known API is left whole, since nothing tells which part of it is a conversation."""
-    asked = _asked_keys(tuple(DIALECTS.values()))
+    asked = places().asked
     given = stored.fields()
     fields = {name: value if name in _OUR_OWN else scrubber.value(value) for name, value in given.items()}
     if fields["run_id"] != given["run_id"]:  # it must still tell its run from others
@@ -161,15 +163,5 @@ def _is_bare_error(response: bytes) -> bool:
     return is_json and dialect_for_reply(OTHER, jsonlib.loads_object(response)) is OTHER
 
 
-@functools.cache
-def _asked_keys(dialects: Sequence[Any]) -> frozenset[str]:
-    """Those of a request's conversation, in any API, since gateways mix them."""
-    return frozenset(key for dialect in dialects for key in (*dialect.tool_keys, *dialect.input_keys))
-
-
 def _generated_keys(api: str, reply: Any) -> tuple[str, ...]:
-    """Only where it has an API's shape: elsewhere a `message` may be a server's complaint about a key."""
-    if type(reply) is not dict:
-        return ()
-    dialect = dialect_for_reply(dialect_named(api), reply)
-    return (*dialect.tool_keys, *dialect.output_keys) if dialect.claims_reply(reply) else ()
+    return (*dialect.tool_keys, *dialect.output_keys) if (dialect := shape_of(dialect_named(api), reply)) else ()
