@@ -13,8 +13,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
+from functools import cache, partial
 
+import aiohttp
 import httpx2
 import psutil
 
@@ -65,6 +66,23 @@ def create_usual_proxy():
     return proxy
 
 
+def create_aiohttp_proxy():
+    """The same on the fastest general client. Its session has to be made on the server's loop."""
+    session = cache(lambda: aiohttp.ClientSession(os.environ["BENCHMARK_UPSTREAM"], auto_decompress=False))
+
+    async def proxy(scope, receive, send):
+        target, body = f"{scope['path']}?{scope['query_string'].decode()}", (await receive())["body"]
+        given = [(name.decode(), value.decode()) for name, value in scope["headers"]]
+        async with session().post(target, data=body, headers=given) as reply:
+            headers = [header for header in reply.raw_headers if header[0].startswith(b"content-")]
+            await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+            async for chunk in reply.content.iter_any():
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await send({"type": "http.response.body"})
+
+    return proxy
+
+
 def cpu_seconds(pid):
     if sys.platform == "linux":  # the process's own clock, by the id that clock_getcpuclockid gives
         return time.clock_gettime(~pid << 3 | 2)
@@ -86,6 +104,7 @@ def start(exits, stack, mitmdump):
         "proxy": ours,
         "proxy --save": (*ours, "--save", f"{scratch}/saved.jsonl"),
         "httpx2 relay": (*uvicorn, "--lifespan", "off", "--factory", "benchmarks.proxy:create_usual_proxy"),
+        "aiohttp relay": (*uvicorn, "--lifespan", "off", "--factory", "benchmarks.proxy:create_aiohttp_proxy"),
     }
     if mitmdump:
         theirs = (mitmdump, "-q", "--mode", f"reverse:{host.url}", "--listen-host", "127.0.0.1", "-p", "{port}")
@@ -117,7 +136,7 @@ async def main(arguments):
             for case, (data, count, target) in CASES.items():
                 runs = {}
                 for name, server in servers.items():
-                    share = count if name == "host" or name.startswith("proxy") else max(8, count // 6)
+                    share = count if name == "host" or name.startswith(("proxy", "aiohttp")) else max(8, count // 6)
                     runs[name] = partial(cpu_per_request, server, data, share)
                     for _ in range(2):  # the first case fills the store
                         await runs[name]()
