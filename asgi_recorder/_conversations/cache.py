@@ -3,7 +3,7 @@
 from asgi_recorder._apis import caches
 from asgi_recorder._conversations.differences import Change
 from asgi_recorder._conversations.digest import Digest
-from asgi_recorder._conversations.index import Step
+from asgi_recorder._conversations.steps import Step
 
 MISSES = ("miss", "partial")
 

@@ -9,52 +9,13 @@ import heapq
 import math
 from collections.abc import Container, Iterable
 from time import perf_counter
-from typing import NamedTuple
 
 from asgi_recorder._conversations.digest import Digest, digest_of
-from asgi_recorder._conversations.layout import Group
 from asgi_recorder._conversations.links import Link, link_of
 from asgi_recorder._conversations.scanner import Scanner
+from asgi_recorder._conversations.steps import Step as Step
 from asgi_recorder._conversations.table import CROWD, Entry, Order, Table, keys_of, links_key, order_of
 from asgi_recorder._record.record import Stored
-
-
-class Step(NamedTuple):
-    """An exchange's place in its conversation, as it was when it was asked for."""
-
-    id: str
-    digest: Digest
-    is_repeated: bool = False
-    """Whether any earlier exchange sent the same."""
-    previous_id: str | None = None
-    previous: Digest | None = None
-    depth: int | None = None
-    """How many groups of its history follow the previous reply. `None` if that is not in its history."""
-    is_retry: bool = False
-    """Whether its conversation has had this history already, or for a fetch this reply."""
-    idle_seconds: float = 0.0
-    """Since the previous prompt was last sent, by the previous exchange or by another that continues it."""
-
-    @property
-    def sent_back(self) -> Group | None:
-        """The previous reply in its history, if that is among the recent groups."""
-        history = () if self.depth is None else self.digest.prompt.recent_up_to(self.depth)
-        return history[-1] if history else None
-
-    def count_new(self) -> tuple[int, int]:
-        """The turns that its request adds to the conversation, and the failed tools among them."""
-        prompt = self.digest.prompt
-        if self.is_retry:
-            return 0, 0
-        if self.previous is None:
-            return prompt.system_turns + prompt.last.turns, prompt.last.failures
-        if self.depth is None:
-            turns, failures = 0, 0
-        elif group := self.sent_back:
-            turns, failures = group.turns, group.failures
-        else:
-            turns, failures = self.previous.prompt.last.turns + 1, self.previous.prompt.last.failures
-        return max(0, prompt.last.turns - turns), max(0, prompt.last.failures - failures)
 
 
 class Index:

@@ -1,10 +1,10 @@
 """The turns that an exchange adds to its conversation. Only the bytes that are new are read."""
 
 from asgi_recorder._apis.turns import Part, Text, ToolCall, Turn
-from asgi_recorder._conversations.index import Step
 from asgi_recorder._conversations.layout import Group
 from asgi_recorder._conversations.request import Request
 from asgi_recorder._conversations.scanner import Scanner
+from asgi_recorder._conversations.steps import Step
 from asgi_recorder._record.record import Record, Stored
 from asgi_recorder._record.turns import name_results, response_turns, turns_of
 

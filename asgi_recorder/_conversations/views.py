@@ -7,10 +7,10 @@ from asgi_recorder._apis.turns import ToolResult, Turn, to_plain
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations import cache
 from asgi_recorder._conversations.differences import Change, first_change
-from asgi_recorder._conversations.index import Step
 from asgi_recorder._conversations.new_turns import needs_whole_history, new_turns
 from asgi_recorder._conversations.request import Request
 from asgi_recorder._conversations.scanner import Scanner
+from asgi_recorder._conversations.steps import Step
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import Sums
 
