@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import logging
 import re
 import socket
 import socketserver
@@ -11,8 +12,10 @@ import threading
 import time
 import zlib
 from dataclasses import dataclass
+from unittest import mock
 
-from tests.support.asgi import CHAT, chat_reply, chat_stream, memory, recorded
+from asgi_recorder import Recorder
+from tests.support.asgi import CHAT, call, chat_reply, chat_stream
 from tests.support.servers import wait_until
 
 EVENTS = chat_stream("one ", "two ", "three")
@@ -137,16 +140,21 @@ def refusing_address():
         yield f"127.0.0.1:{bound.getsockname()[1]}"
 
 
+def counts(recorder):
+    """The feed logs its link when it is first asked, which would disturb the tests that read the log."""
+    with mock.patch.object(logging.getLogger("asgi_recorder"), "disabled", True):
+        return asyncio.run(call(recorder.app, "GET", "/stats")).json()["recorder"]
+
+
 @contextlib.contextmanager
 def hooked(faults=0, **options):
     """Yields a list, which has the records, oldest first, after the block. All of them must have ended."""
-    (recorder, app), records = recorded(**options), []
+    recorder, records = Recorder(allow_local=True, token="made-up", **options), []
     with recorder.capture():
         yield records
-    wait_until(lambda: not asyncio.run(memory(app))["in_flight"], 5)
+    wait_until(lambda: not counts(recorder)["in_flight"], 5)
     records += sorted(asyncio.run(recorder.records()), key=lambda record: record.started_at)
-    lost = asyncio.run(memory(app))["dropped"]
-    assert sum(lost.values()) == faults, lost
+    assert sum(counts(recorder)["dropped"].values()) == faults, counts(recorder)
 
 
 @dataclass
