@@ -32,8 +32,10 @@ _POLL_SECONDS = 0.1
 _TIDY_SECONDS = 0.5
 _RETRY_SECONDS = 0.2
 _DELETED_AT_ONCE = 500
-_LINK_AFTER_SECONDS = 1.0
-"""Other workers' records of the same moment have been written by then, and a batch costs less than its parts."""
+_QUIET_SECONDS = 0.35
+"""Linking begins this long after the last write, so that a file is left alone within a second of the last request."""
+_LINK_AFTER_SECONDS = 3.0
+"""Or after this long, in steady traffic. A batch costs less than its parts."""
 _LINK_SECONDS_IN_TRAFFIC, _LINK_SECONDS_WHEN_QUIET, _LINK_SECONDS_AT_SHUTDOWN = 0.02, 0.1, 2.0
 """The first two are spent after each poll's wait."""
 
@@ -75,9 +77,9 @@ class Keeper:
         """Of the queue. It returns when they are written or dropped."""
         if self._write_or_drop(records) and self.unreported:
             self._write_or_drop([])
-        # To keep a copy up to date costs as much as to write, so that is left until somebody asks.
-        if self._hub.wakers or not self.backend.is_in_memory:
+        if self._hub.wakers:
             self.sync()
+        self.keep_watch()
 
     def delete(self, ids: list[str]) -> None:
         """Raises `Unavailable`. With no ids it still counts as a deletion, which may have been of records in flight."""
@@ -214,8 +216,8 @@ class Keeper:
             self._tidy()
         if is_untidy or self._has_subscribers:
             self.sync()
-        if now >= self._link_at:
-            is_quiet = now - self._written_at > _LINK_AFTER_SECONDS
+        is_quiet = now - self._written_at > _QUIET_SECONDS
+        if now >= self._link_at or (is_quiet and self._link_at < math.inf):
             self._link(_LINK_SECONDS_WHEN_QUIET if is_quiet else _LINK_SECONDS_IN_TRAFFIC)
 
     def _tidy(self) -> None:

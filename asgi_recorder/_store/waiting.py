@@ -10,7 +10,7 @@ from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.queues import WriteQueue
 from asgi_recorder._settings import Settings
 
-_PAUSE_SECONDS = 0.1
+_PAUSE_SECONDS = 0.25
 
 
 class StoreQueue(WriteQueue[Stored]):
@@ -41,7 +41,7 @@ class StoreQueue(WriteQueue[Stored]):
         return is_written
 
     def _pause_seconds(self) -> float:
-        """A write costs as much as ten small records, so under steady traffic more of them wait for the next."""
+        """A write costs as much as dozens of small records, so under steady traffic more of them wait for the next."""
         return 0.0 if self.has_subscribers() or self._bytes >= self.batch_bytes // 8 else _PAUSE_SECONDS
 
 

@@ -1,7 +1,8 @@
 import pytest
 
-from tests.support.asgi import recorded
-from tests.support.servers import wait_until
+from asgi_recorder import RecorderMiddleware
+from tests.store.sqlite.support import stop
+from tests.support.asgi import host, recorded
 from tests.support.valkey import Valkey
 
 
@@ -13,20 +14,36 @@ def valkey(tmp_path, request):
 
 @pytest.fixture
 def closing(valkey):
-    """Takes a Redis store, to end its threads and connections before the server stops."""
-    stores = []
-    yield lambda store: stores.append(store) or store
-    for store in stores:
-        assert store._worker.flush(30) and store.queue.flush(30)
-        wait_until(lambda store=store: store._follower is None)
-        store._stream._client.close()
+    """Takes a recorder on Redis, to let it finish before the server stops."""
+    recorders = []
+    yield lambda recorder: recorders.append(recorder) or recorder
+    for recorder in recorders:
+        stop(RecorderMiddleware(host(), recorder=recorder))
 
 
 @pytest.fixture
 def worker(valkey, closing):
     def make(app=None, **options):
         recorder, wrapped = recorded(app, **{"redis_url": valkey.url} | options)
-        closing(recorder._parts.store)
+        closing(recorder)
         return wrapped
 
     return make
+
+
+@pytest.fixture(params=["memory", "redis", "database"])
+def on_each_store(request, tmp_path):
+    """Makes hosts that record in one store of each kind. A new kind is added here, and in test_backends.py."""
+    recorders, place = [], {"database": tmp_path / "records.db"} if request.param == "database" else {}
+    if request.param == "redis":
+        place = {"redis_url": request.getfixturevalue("valkey").url}
+
+    def make(app=None, **options):
+        recorder, wrapped = recorded(app, **place | options)
+        recorders.append(recorder)
+        return wrapped
+
+    make.kind = request.param
+    yield make
+    for recorder in recorders:
+        stop(RecorderMiddleware(host(), recorder=recorder))

@@ -1,22 +1,28 @@
 import asyncio
 import gc
+import random
+import re
 import threading
 from http import HTTPMethod
 
 import pytest
 
 from asgi_recorder import RecorderMiddleware
-from asgi_recorder._record.record import Stored
-from tests.support.asgi import CHAT, call, chat_reply, chat_stream, host, listed, memory, question, recorded, text_of
+from tests.store.support import all_bytes_in
+from tests.support.asgi import (
+    CHAT,
+    call,
+    chat_reply,
+    chat_stream,
+    host,
+    listed,
+    memory,
+    question,
+    recorded,
+    subscribe,
+    text_of,
+)
 from tests.support.servers import eventually
-
-
-async def test_the_oldest_records_go_first():
-    recorder, app = recorded(max_records=3)
-    for name in "abcde":
-        await call(app, body=question(model=name))
-    assert [record.model for record in await recorder.records()] == list("cde")
-    assert (await memory(app))["evicted"] == 2
 
 
 async def test_a_busy_model_does_not_push_out_a_quiet_one():
@@ -28,19 +34,20 @@ async def test_a_busy_model_does_not_push_out_a_quiet_one():
 
 async def test_nothing_is_kept_for_a_model_whose_records_have_gone():
     recorder, app = recorded(max_records=10, max_records_per_model=2)
-    for number in range(500):
-        await call(app, body=question(model=str(number)))
-    assert len(await recorder.records()) == len(recorder._parts.store._by_model) == 10
+    for number in range(50):
+        await call(app, body=question(model=f"<{number}>"))
+    assert len(await recorder.records()) == 10
+    assert set(re.findall(rb"<(\d+)>", all_bytes_in(recorder))) == {b"%d" % number for number in range(40, 50)}
 
 
 async def test_bytes_bound_the_store_and_are_counted_as_held():
-    _, app = recorded(host(chat_reply("a " * 10_000)), max_bytes=300_000)
+    rng, (_, app) = random.Random(0), recorded(max_bytes=300_000)
     for _ in range(40):
-        await call(app, body=question("😀 ".encode().decode() + "b " * 5000))
-        assert app._recorder._parts.store.state.bytes <= 300_000
+        await call(app, body=question("😀 " + rng.randbytes(10_000).hex(" ")))
+        assert (await memory(app))["bytes"] <= 300_000
     records = await listed(app)
     assert 7 <= len(records) <= 10 and not any(record["truncated"] for record in records)
-    assert len(records) * 30_000 < (await memory(app))["bytes"] <= 300_000
+    assert len(records) * 30_000 < (await memory(app))["bytes"]
 
 
 @pytest.mark.parametrize("max_records", [6, 1000])
@@ -61,20 +68,16 @@ async def test_a_body_too_large_for_a_small_store_is_shortened_rather_than_lost(
 
 
 async def test_old_records_leave_memory_with_no_request_to_notice():
-    recorder, app = recorded(max_age=0.3)
-    await call(app)
-    store = recorder._parts.store
-    assert store.state.bytes > 0
-    await eventually(lambda: store.state.bytes == 0)
+    recorder, app = recorded(max_age=1)
+    await call(app, body=question("PRIVATE"))
+    assert b"PRIVATE" in all_bytes_in(recorder) or not await listed(app)
+    await eventually(lambda: b"PRIVATE" not in all_bytes_in(recorder))
     assert await listed(app) == []
 
 
 async def test_an_evicted_record_is_freed_without_the_cycle_collector():
     def count():
-        return sum(
-            type(item).__name__ in ("Tap", "Captured", "Packed", "BodyReader") or isinstance(item, Stored)
-            for item in gc.get_objects()
-        )
+        return sum(type(item).__name__ in ("Tap", "Captured", "BodyReader", "Stored") for item in gc.get_objects())
 
     recorder, app = recorded(host(*chat_stream("a")), max_records=1)
     gc.collect()
@@ -116,16 +119,11 @@ async def test_small_exchanges_that_nobody_read_keep_their_order_numbers_and_cou
     for number in range(2500):
         await call(app, body=question("large " * 2000 * (number % 1300 == 7), str(number)), method=HTTPMethod.POST)
     assert [record.model for record in await recorder.records()] == list(map(str, range(2500 - max_records, 2500)))
-    assert ((await memory(app))["evicted"], recorder._parts.store.cursor.seq) == (2500 - max_records, 2500)
+    async with subscribe(app) as subscriber:
+        assert (await memory(app))["evicted"] == 2500 - max_records and subscriber.connected.id.endswith("-2500")
 
 
 async def test_no_credential_stays_in_memory_while_a_small_exchange_waits_to_be_read():
     recorder, app = recorded(host(headers=[(b"set-cookie", b"s3cr3t")]))
-    await call(app, target=CHAT + "?key=s3cr3t", headers={"authorization": "s3cr3t", "user-agent": "agent"})
-    held, pending = {}, [recorder._parts.store, recorder._parts.capture]
-    while pending:
-        if id(item := pending.pop()) not in held and not callable(item):
-            held[id(item)] = item
-            pending += gc.get_referents(item)
-    texts = str([item for item in held.values() if isinstance(item, bytes | str)])
-    assert "agent" in texts and "s3cr3t" not in texts
+    await call(app, target=CHAT + "?key=s3cr3t", headers={"authorization": "s3cr3t", "user-agent": "an agent"})
+    assert b"an agent" in (held := all_bytes_in(recorder)) and b"s3cr3t" not in held

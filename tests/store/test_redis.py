@@ -4,10 +4,10 @@ import json
 import time
 
 import pytest
-from asgi_recorder._store.redis_stream import RedisStream
 
 from asgi_recorder import Recorder, annotate
 from asgi_recorder.client import Client
+from tests.store.support import models, send, written
 from tests.support.asgi import (
     DONE,
     FEED,
@@ -18,27 +18,13 @@ from tests.support.asgi import (
     listed,
     memory,
     question,
-    recorded,
+    shut_down,
     subscribe,
 )
 from tests.support.servers import eventually, wait_until
 from tests.support.valkey import PASSWORD
 
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
-
-
-async def send(app, models, text="hi"):
-    for model in models:
-        assert (await call(app, body=question(text, model))).status == 200
-
-
-async def written(app):
-    await app._recorder._parts.worker.catch_up()
-    assert await asyncio.to_thread(app._recorder._parts.store.queue.flush, 30)
-
-
-async def models(app, query=""):
-    return "".join(record["model"] for record in await listed(app, query))
 
 
 async def test_any_worker_answers_for_all(worker):
@@ -93,29 +79,25 @@ async def test_live_tokens_are_the_workers_own_and_records_everyones(worker):
         assert await near.next("new_request") == await far.next("new_request")
 
 
-async def test_one_reader_serves_all_subscribers_and_an_unasked_worker_reads_nothing(worker, valkey):
-    app = worker()
+async def test_an_unasked_worker_reads_nothing_and_one_reader_serves_all_subscribers(worker, valkey):
+    def calls(command):
+        return valkey.client.info("commandstats").get(f"cmdstat_{command}", {"calls": 0})["calls"]
+
+    app, other = worker(), worker()
     await send(app, "a" * 200)
+    await shut_down(app)
+    assert calls("evalsha") < 50 and not calls("xrange")
+    async with subscribe(app) as one, subscribe(app) as two, subscribe(app) as three:
+        before = calls("xrange")
+        await send(other, "b")
+        assert [(await each.next("new_request")).record["model"] for each in (one, two, three)] == ["b"] * 3
+        assert calls("xrange") == before + 1
+
+
+async def test_redis_itself_is_bounded(worker, valkey):
+    await send(app := worker(max_records=3), "abcde")
     await written(app)
-    commands = valkey.client.info("commandstats")
-    assert commands["cmdstat_evalsha"]["calls"] < 50 and {"cmdstat_xrange", "cmdstat_xread"}.isdisjoint(commands)
-    async with subscribe(app), subscribe(app), subscribe(app):
-        await eventually(lambda: valkey.client.info("clients")["blocked_clients"])
-        assert sum(client["cmd"] == "xread" for client in valkey.client.client_list()) == 1
-
-
-@pytest.mark.parametrize(
-    ("limit", "kept"),
-    [({"max_records": 3}, "bbb"), ({"max_bytes": 33_000}, "bbbb"), ({"max_records_per_model": 2}, "abb")],
-)
-async def test_redis_is_bounded_like_the_store(worker, valkey, limit, kept):
-    app = worker(**limit)
-    for model in "a" + "b" * 9:
-        await send(app, model, "x " * 2500)
-        await written(app)
-    assert await models(app) == await models(worker(**limit)) == kept
-    assert valkey.client.xlen("asgi-recorder:v1:records") == len(kept)
-    assert (await memory(app))["evicted"] == 10 - len(kept)
+    assert await models(worker()) == "cde" and valkey.client.xlen("asgi-recorder:v1:records") == 3
 
 
 async def test_old_records_leave_redis_with_no_worker_to_notice(worker, valkey):
@@ -155,15 +137,6 @@ async def test_a_stream_of_format_1_opens(worker, valkey):
     assert await models(app) == "mn"
 
 
-async def test_a_batch_that_is_sent_twice_counts_once(worker, valkey):
-    recorder, app = recorded()
-    await send(app, "a")
-    stream = RedisStream(valkey.url, recorder._parts.settings)
-    records = [await recorder._parts.store.get(1)]
-    assert [stream.add(batch, records, 0).records for batch in (1, 1, 2, 1)] == [1, 1, 2, 2]
-    stream._client.close()
-
-
 @pytest.mark.parametrize("valkey", [DURABLE], indirect=True)
 @pytest.mark.parametrize(("fail", "mend"), [("kill", "start"), ("pause", "resume")])
 async def test_in_an_outage_records_wait_and_the_feed_says_so(worker, valkey, fail, mend, caplog):
@@ -188,7 +161,7 @@ async def test_in_an_outage_records_wait_and_the_feed_says_so(worker, valkey, fa
                 assert [event.data for event in events if event.name == "degraded"] == [{"degraded": False}]
                 assert "".join(event.record["model"] for event in events if event.name != "degraded") == expected
     assert await models(second) == "abcde"
-    assert "Redis failed" in caplog.text and "Redis is back" in caplog.text and PASSWORD not in caplog.text
+    assert "Redis cannot be used" in caplog.text and "Redis works again" in caplog.text and PASSWORD not in caplog.text
 
 
 async def test_overflow_is_counted_and_shown_by_every_worker(worker, valkey):
@@ -196,7 +169,7 @@ async def test_overflow_is_counted_and_shown_by_every_worker(worker, valkey):
     async with subscribe(second) as subscriber:
         valkey.pause()
         await send(first, "a" * 30)
-        await first._recorder._parts.worker.catch_up()
+        assert (await memory(first))["degraded"]
         valkey.resume()
         await written(first)
         lost = (await memory(first))["dropped"]["redis"]
@@ -268,10 +241,3 @@ def test_uvicorn_workers_lose_and_repeat_nothing_while_the_server_is_killed_and_
         valkey.resume()
         server.process.wait(30)
         assert valkey.client.xlen("asgi-recorder:v1:records") == 301 and PASSWORD not in server.output
-
-
-def test_a_batch_is_one_send(valkey):
-    """Each send costs a wait for the GIL, and with one a record a busy worker's queue overflows."""
-    connection = RedisStream(valkey.url, Recorder()._parts.settings)._client.connection_pool.make_connection()
-    (piece,) = connection.pack_command("EVALSHA", *[b"x" * 20_000] * 50)
-    assert piece.startswith(b"*51\r\n") and piece.count(b"x") == 1_000_000

@@ -8,7 +8,7 @@ import shlex
 import pytest
 import redis
 
-from tests.store.test_redis import models, send, written
+from tests.store.support import models, send, written
 from tests.support.asgi import FEED, call, listed, memory, subscribe
 from tests.support.docs import blocks
 from tests.support.servers import eventually
@@ -48,7 +48,11 @@ async def test_on_a_server_that_others_have_filled_reading_and_deleting_work_and
     await written(app)
     fill(valkey)
     await send(app, "cd", TEXT)
-    await eventually(lambda: app._recorder._parts.store.degraded)
+
+    async def is_degraded():
+        return (await memory(app))["degraded"]
+
+    await eventually(is_degraded)
     assert (await models(app), await models(worker())) == ("abcd", "ab")
     assert (await call(app, "DELETE", FEED + "?model=a&model=c")).status == 204
     valkey.client.config_set("maxmemory", "100mb")
@@ -107,7 +111,6 @@ async def test_after_a_failover_writers_and_readers_go_to_the_new_primary(worker
             assert arrived == ["b", "c"] and second.client.xlen("asgi-recorder:v1:records") == 3
             await written(writer)
             assert not (await memory(writer))["degraded"]
-            await eventually(lambda: reader._recorder._parts.store._follower is None)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def test_a_call_through_the_proxy_to_a_recorded_app_counts_once_in_their_store(s
     place = str(tmp_path / "records.db") if store == "database" else request.getfixturevalue("valkey").url
     recorder, app = recorded(host(json.dumps(ONE_DOLLAR).encode()), prices=PRICES, **{store: place})
     if store == "redis_url":
-        request.getfixturevalue("closing")(recorder._parts.store)
+        request.getfixturevalue("closing")(recorder)
     env = {
         "ASGI_RECORDER_COST": "0",
         "ASGI_RECORDER_PRICES": json.dumps(PRICES),

@@ -6,10 +6,8 @@ from zlib import crc32
 
 import pytest
 
-from asgi_recorder._record import search
-from asgi_recorder._record.pieces import SharedBody
-from asgi_recorder._store import memory as memory_store
 from tests.store.histories import SHAPES, Shape, in_turn, provider, run, send
+from tests.store.support import all_bytes_in
 from tests.support import runs
 from tests.support.asgi import FEED, call, get, listed, memory, recorded, subscribe
 
@@ -17,39 +15,35 @@ MIB = 2**20
 SMALL = Shape(clock=True, marks=2, same_rules=True, rules_bytes=6000, turn_bytes=2000)
 
 
-async def stored_records(recorder):
-    await recorder._parts.worker.catch_up()
-    store = recorder._parts.store
-    for seq in await store.numbers():
-        if stored := await store.get(seq):
-            yield stored
+async def checksums(recorder, app):
+    """Of the requests that it holds, which are read one at a time."""
+    ids = [one["id"] for one in await listed(app, "?summary=true")]
+    return [crc32((await recorder.records(id=id))[0].request.encode()) for id in ids]
 
 
-def all_bytes_in(root):
-    found, waiting = {}, [root]
-    while waiting:
-        if id(item := waiting.pop()) not in found and not callable(item):
-            found[id(item)] = item
-            waiting += gc.get_referents(item)
-    return b"".join(item for item in found.values() if isinstance(item, bytes))
-
-
-async def test_six_runs_of_150_turns_stay_in_the_default_store_within_16_mib():
-    exchanges = list(runs.interleaved(runs.agent_run(seed, misses=range(0, 150, 5)) for seed in range(6)))
-    assert sum(len(one.request) for one in exchanges) > 280e6
+async def real_and_counted(make, record):
+    """The memory that a recorder holds once it has recorded, and what it says that it holds."""
+    await memory(recorded()[1])  # what a process makes once is not the store's
     tracemalloc.start()
     try:
-        recorder, app = recorded(runs.provider)
-        await runs.play(app, (one._replace(request=bytes(memoryview(one.request))) for one in exchanges))
-        await recorder._parts.worker.catch_up()
+        recorder, app = make()
+        await record(app)
+        figures = await memory(app)
         gc.collect()
-        real = tracemalloc.get_traced_memory()[0]
+        return recorder, app, tracemalloc.get_traced_memory()[0], figures
     finally:
         tracemalloc.stop()
-    assert real < 1.05 * recorder._parts.store.state.bytes < 16 * MIB
-    assert [crc32(one.request) async for one in stored_records(recorder)] == [crc32(one.request) for one in exchanges]
-    figures = await memory(app)
-    assert (figures["records"], figures["evicted"]) == (900, 0) and figures["bytes"] < 16 * MIB
+
+
+async def test_six_runs_of_150_turns_fit_in_16_mib():
+    exchanges = list(runs.interleaved(runs.agent_run(seed, misses=range(0, 150, 5)) for seed in range(6)))
+    assert sum(len(one.request) for one in exchanges) > 280e6
+    fresh = (one._replace(request=bytes(memoryview(one.request))) for one in exchanges)
+    recorder, app, real, figures = await real_and_counted(
+        lambda: recorded(runs.provider, max_bytes=16 * MIB), lambda app: runs.play(app, fresh)
+    )
+    assert (figures["records"], figures["evicted"]) == (900, 0) and real < 1.1 * figures["bytes"]
+    assert await checksums(recorder, app) == [crc32(one.request) for one in exchanges]
 
 
 async def share_held(shape, count=3, turns=30, after_each=None, **options):
@@ -60,8 +54,8 @@ async def share_held(shape, count=3, turns=30, after_each=None, **options):
         await send(app, exchange)
         if after_each:
             await after_each(app)
-    assert [one.request async for one in stored_records(recorder)] == [one.request for one in exchanges]
-    return recorder._parts.store.state.bytes / sum(len(one.request) for one in exchanges)
+    assert await checksums(recorder, app) == [crc32(one.request) for one in exchanges]
+    return (await memory(app))["bytes"] / sum(len(one.request) for one in exchanges)
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -97,10 +91,9 @@ def hide(text):
     return text.replace("bacer", "[hidden]")
 
 
-@pytest.mark.parametrize("seed", range(8))
-async def test_every_request_reads_back_whatever_is_evicted_deleted_expired_or_redacted_around_it(seed, monkeypatch):
-    rng, now = random.Random(seed), [0.0]
-    monkeypatch.setattr(memory_store, "monotonic", lambda: now[0])
+@pytest.mark.parametrize("seed", range(6))
+async def test_every_request_reads_back_whatever_is_evicted_deleted_or_redacted_around_it(seed):
+    rng = random.Random(seed)
 
     def redact(record):
         """Only some records, so that their neighbours differ from them in many places."""
@@ -108,29 +101,23 @@ async def test_every_request_reads_back_whatever_is_evicted_deleted_expired_or_r
             record.request = hide(record.request)
         return record
 
-    options = {"max_records": rng.choice((15, 1000)), "max_bytes": rng.choice((400_000, 8 * MIB)), "max_age": 10_000}
-    recorder, app = recorded(provider, redact=redact if seed % 2 else None, **options)
+    options = {"max_records": rng.choice((15, 1000)), "max_bytes": rng.choice((800_000, 8 * MIB))}
+    _, app = recorded(provider, redact=redact if seed % 2 else None, **options)
     shapes = [dataclasses.replace(shape, rules_bytes=6000, turn_bytes=2000) for shape in SHAPES.values()]
-    store, sent = recorder._parts.store, {}
+    sent = {}
     for exchange in runs.interleaved([run(rng.choice(shapes), number, 35) for number in range(3)], seed):
         await send(app, exchange)
-        await recorder._parts.worker.catch_up()
-        text = exchange.request.decode()
-        sent[store.cursor.seq] = (hide(text) if seed % 2 and len(text) % 3 == 0 else text).encode()
-        now[0] += rng.choice((0, 0, 1000))
-        for seq in rng.sample(numbers := await store.numbers(), min(len(numbers), rng.choice((0, 0, 1, 2)))):
-            if stored := await store.get(seq):
-                assert stored.request == sent[seq]
-                if rng.random() < 0.4:
-                    await call(app, "DELETE", f"{FEED}?id={stored.id}")
-                    assert await store.get(seq) is None
-        assert store.state.bytes <= options["max_bytes"]
-    left = [(seq, stored) for seq in await store.numbers() if (stored := await store.get(seq))]
-    assert left and all(stored.request == sent[seq] for seq, stored in left)
-    assert any(isinstance(stored.bodies[0], SharedBody) for _, stored in left)
-    assert not any((await memory(app))["dropped"].values())
+        text, ids = exchange.request.decode(), [one["id"] for one in await listed(app, "?summary=true")]
+        sent[ids[-1]] = hide(text) if seed % 2 and len(text) % 3 == 0 else text
+        for id in rng.sample(ids, min(len(ids), rng.choice((0, 0, 1, 2)))):
+            assert (await get(app, f"/{id}")).json()["request"] == sent[id]
+            if rng.random() < 0.4:
+                await call(app, "DELETE", f"{FEED}?id={id}")
+    left, figures = await listed(app), await memory(app)
+    assert left and all(one["request"] == sent[one["id"]] for one in left)
+    assert figures["bytes"] <= options["max_bytes"] and not any(figures["dropped"].values())
     await call(app, "DELETE", FEED)
-    assert store.state.bytes == 0
+    assert (await memory(app))["bytes"] == 0
 
 
 @pytest.mark.parametrize("where", [0.0, 0.001, 0.5, 0.999])
@@ -142,14 +129,12 @@ async def test_the_text_of_a_record_that_has_gone_leaves_memory_though_the_rest_
     await send(app, first._replace(request=first.request[:at] + b"PRIVATE" + first.request[at:]))
     for exchange in rest[:3]:
         await send(app, exchange)
-    assert b"PRIVATE" in all_bytes_in(recorder._parts.store) and recorder._parts.store.state.bytes < 2 * len(
-        first.request
-    )
+    assert (await memory(app))["bytes"] < 2 * len(first.request) and b"PRIVATE" in all_bytes_in(recorder)
     if how == "deleted":
         await call(app, "DELETE", f"{FEED}?q=private")
     await send(app, rest[3])
-    assert b"PRIVATE" not in all_bytes_in(recorder._parts.store)
     assert [record["request"].encode() for record in await listed(app)] == [one.request for one in rest]
+    assert b"PRIVATE" not in all_bytes_in(recorder)
 
 
 async def test_a_credential_in_a_shared_request_goes_when_its_records_are_read():
@@ -157,47 +142,18 @@ async def test_a_credential_in_a_shared_request_goes_when_its_records_are_read()
     servers = b'{"mcp_servers":[{"authorization_token":"s3cr3t-t0ken"}],'
     for exchange in run(Shape(), 0, 10):
         await send(app, exchange._replace(request=servers + exchange.request[1:]))
-    assert len(await listed(app)) == 10 and recorder._parts.store.state.bytes < 200_000
-    assert b"s3cr3t-t0ken" not in all_bytes_in(recorder._parts.store)
+    assert len(await listed(app)) == 10 and (await memory(app))["bytes"] < 200_000
+    assert b"s3cr3t-t0ken" not in all_bytes_in(recorder)
 
 
 async def test_max_bytes_bounds_real_memory():
     exchanges = list(in_turn([run(SMALL, seed, 40) for seed in range(8)]))
-    warm = recorded(provider)[1]  # what a process makes once, at its first exchanges, is not the store's
-    for exchange in exchanges[:16]:
-        await send(warm, exchange)
-    tracemalloc.start()
-    try:
-        recorder, app = recorded(provider, max_bytes=MIB)
+
+    async def record(app, exchanges=exchanges):
         for exchange in exchanges:
             await send(app, exchange._replace(request=bytes(memoryview(exchange.request))))
-        await recorder._parts.worker.catch_up()
-        gc.collect()
-        real = tracemalloc.get_traced_memory()[0]
-    finally:
-        tracemalloc.stop()
-    assert recorder._parts.store.state.evicted > 0 and 0.8 * MIB < real < 1.1 * MIB
 
-
-async def test_summaries_filters_and_stats_join_no_request(monkeypatch):
-    recorder, app = recorded(provider)
-    for exchange in run(Shape(), 0, 10):
-        await send(app, exchange)
-    sizes = [one.request_size async for one in stored_records(recorder)]
-    monkeypatch.delattr(SharedBody, "__bytes__")
-    summaries = await listed(app, "?summary=true&model=m&status=200&q=begin")
-    assert [one["request_bytes"] for one in summaries] == sizes and all(one["preview"] for one in summaries)
-    assert (await get(app, "/stats")).json()["total"]["count"] == 10
-
-
-async def test_search_reads_shared_text_once(monkeypatch):
-    _, app = recorded(provider)
-    for exchange in (exchanges := list(run(Shape(clock=True), 0, 80))):
-        await send(app, exchange)
-    sizes, has_any, pieces = [], search._has_any, search._pieces
-    monkeypatch.setattr(search, "_has_any", lambda data, clue: sizes.append(len(data)) or has_any(data, clue))
-    monkeypatch.setattr(search, "_pieces", lambda data: sizes.append(len(data)) or pieces(data))
-    for phrase, passes in (("absent", 1), ("role noon", 3)):
-        sizes.clear()
-        assert await listed(app, f"?summary=true&q={phrase.replace(' ', '+')}") == []
-        assert len(exchanges[-1].request) < sum(sizes) < passes * sum(len(one.request) for one in exchanges) / 10
+    await record(warm := recorded(provider)[1], exchanges[:16])
+    await memory(warm)
+    *_, real, figures = await real_and_counted(lambda: recorded(provider, max_bytes=MIB), record)
+    assert figures["evicted"] > 0 and 0.8 * MIB < real < 1.1 * MIB

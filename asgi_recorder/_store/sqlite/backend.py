@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import Group
-from asgi_recorder._runtime.log import logger
 from asgi_recorder._store.backend import Backend, Row, State, Unavailable
 from asgi_recorder._store.sqlite import reading, stats
 from asgi_recorder._store.sqlite.file import DatabaseFile
@@ -59,9 +58,6 @@ class SqliteBackend(Backend):
             _patiently(self.change, lambda db: db.execute(renewal, [secrets.token_hex(6), before.epoch]))
             state, last_id, _ = self._read(self._look)
         self._state, self._last_id = state, last_id
-        if state.epoch != before.epoch and before.records:
-            message = "asgi-recorder: %s was moved, removed or replaced. The %d records that it had went with it."
-            logger.warning(message, self.title, before.records)
         if _blocks_key(state) != _blocks_key(before):
             self._totals_from = 0 if state.last_seq >= stats.BLOCK_RECORDS else None
         epoch = f"{state.epoch}.{self._earlier_copies}" if self._earlier_copies else state.epoch
@@ -144,6 +140,7 @@ class SqliteBackend(Backend):
     def _look(self, db: Connection) -> tuple[State, str | None, bool]:
         """Also whether an earlier copy has been put in the file's place, so that its numbers are being used again."""
         before, state = self._state, reading.read_state(db, None if self.is_read_only else self._limits.max_age)
+        self._writer.note_seen(state.epoch, state.records)
         is_other_record = reading.id_at(db, before.last_seq) not in (None, self._last_id)
         has_gone_back = state.epoch == before.epoch and (state.last_seq < before.last_seq or is_other_record)
         return state, reading.id_at(db, state.last_seq), has_gone_back

@@ -17,18 +17,17 @@ from asgi_recorder._store.backend import State
 from asgi_recorder._store.sqlite.scan import Condition, Scan
 
 BLOCK_RECORDS = 4096
+"""A power of two. Users' files depend on it, and on the form of a `Group`: a change needs a table of another name."""
 
-_TABLES = (
-    """CREATE TABLE IF NOT EXISTS block_totals (  -- can be made again from `records`
+_TABLE = """CREATE TABLE IF NOT EXISTS block_totals (  -- can be made again from `records`
     first_seq INTEGER PRIMARY KEY,
     earliest REAL NOT NULL,
     latest REAL NOT NULL,
     groups BLOB NOT NULL
-)""",
-    f"""CREATE TRIGGER IF NOT EXISTS block_changed AFTER DELETE ON records BEGIN
-    DELETE FROM block_totals WHERE first_seq = old.seq - old.seq % {BLOCK_RECORDS};
-END""",
-)
+)"""
+_TRIGGER = """CREATE TRIGGER IF NOT EXISTS block_changed AFTER DELETE ON records BEGIN
+    DELETE FROM block_totals WHERE first_seq = old.seq - old.seq % {};
+END"""
 _IS_UNCOUNTED = "unpriced AND output_tokens IS NULL AND (input_tokens IS NULL OR state IS NOT 'completed')"
 # SQLite's sum of integers fails where it overflows, and a reply may claim any count.
 _TOKENS = ", ".join(f"sum({name}_tokens + 0.0)" for name in SUMMED_TOKENS)
@@ -70,8 +69,8 @@ def block_without_totals(db: Connection, after: int) -> range | None:
 
 
 def keep_totals(db: Connection, block: range) -> None:
-    for statement in _TABLES:
-        db.execute(statement)
+    db.execute(_TABLE)
+    db.execute(_TRIGGER.format(BLOCK_RECORDS))
     where, ends = "WHERE seq BETWEEN ?1 AND ?2", [block.start, block[-1]]
     groups = [(*one._replace(measures=list(map(sorted, one.measures))),) for one in _added_up(db, (where, ends))]
     db.execute(

@@ -21,6 +21,7 @@ from asgi_recorder._common import jsonlib
 from asgi_recorder._record import pieces
 from asgi_recorder._record.record import Stored, cause_id
 from asgi_recorder._record.stats import as_cost, as_number, counts_of, is_unpriced
+from asgi_recorder._runtime.log import logger
 from asgi_recorder._store.backend import Unavailable
 from asgi_recorder._store.sqlite.file import DatabaseFile, transaction
 from asgi_recorder._store.sqlite.problems import Cause
@@ -80,6 +81,14 @@ class Writer:
         self._others = OtherWriters()
         self.may_be_too_large = True
         """Until `trim` finds nothing to do."""
+        self._seen = "", 0
+
+    def note_seen(self, epoch: str, records: int) -> None:
+        """Of the file at each write and each look, while it is locked."""
+        (epoch_before, records_before), self._seen = self._seen, (epoch, records)
+        if epoch != epoch_before and records_before:
+            message = "the database %s was moved, removed or replaced. The %d records that it had went with it."
+            logger.warning(f"asgi-recorder: {message}", self._file.path, records_before)
 
     def add(self, records: Sequence[Stored], dropped: int = 0) -> None:
         """`dropped` is added to the file's count."""
@@ -113,6 +122,7 @@ class Writer:
                     room_to_make -= freed
                     used, pages = _pages(db)
                 self._check_room(pages_before, pages)
+            self.note_seen(*db.execute("SELECT epoch, records FROM store").fetchone())
             self.may_be_too_large |= used > self.limits.pages
             with contextlib.suppress(sqlite3.OperationalError):  # the records are written, whatever happens here
                 if pages > self.limits.pages:

@@ -1,6 +1,8 @@
 import pytest
 
-from tests.support.asgi import recorded
+from asgi_recorder import RecorderMiddleware
+from tests.store.sqlite.support import stop
+from tests.support.asgi import host, recorded
 
 
 @pytest.fixture
@@ -12,13 +14,13 @@ def path(tmp_path):
 @pytest.fixture
 def worker(path):
     """Makes a host on the file. `stop(app)` is its normal shutdown."""
-    recorders = []
+    apps = []
 
     def make(app=None, **options):
         recorder, wrapped = recorded(app, **{"database": path} | options)
-        recorders.append(recorder)
+        apps.append(RecorderMiddleware(host(), recorder=recorder))
         return wrapped
 
     yield make
-    for recorder in recorders:
-        recorder._parts.flush()
+    for app in apps:
+        stop(app)

@@ -1,8 +1,12 @@
+import asyncio
 import contextlib
+import fcntl
 import json
+import os
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from asgi_recorder import Record, Recorder, RecorderMiddleware
 from asgi_recorder._record.record import Stored
@@ -10,7 +14,8 @@ from asgi_recorder._recorder import Parts
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.reading import all_records
-from tests.support.asgi import call, host, listed, question
+from tests.store.support import written
+from tests.support.asgi import call, host, listed, question, shut_down
 from tests.support.parts import ROOT
 
 START = """
@@ -29,12 +34,18 @@ def run(code, path, under=()):
     return json.loads(result.stdout), [line for line in result.stderr.splitlines() if "dashboard is at" not in line]
 
 
+def wait_for(coroutine):
+    """In another thread, so that a test may call it with or without an event loop."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, coroutine).result()
+
+
 def stop(app):
-    app._recorder._parts.flush()
+    wait_for(shut_down(app))
 
 
 def wait_until_written(app):
-    assert app._recorder._parts.worker.flush(30) and app._recorder._parts.store.queue.wait_until_written(30)
+    wait_for(written(app))
 
 
 def read_only(path):
@@ -68,6 +79,17 @@ def open_read(path):
     with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, isolation_level=None)) as db:
         db.executescript("BEGIN; SELECT * FROM store")
         yield
+
+
+@contextlib.contextmanager
+def no_write_under_way(path):
+    """What `flock --shared FOLDER` does in the manual."""
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_SH)
+        yield
+    finally:
+        os.close(folder)
 
 
 def all_bytes(path):

@@ -12,9 +12,8 @@ import time
 
 import pytest
 
-from asgi_recorder._store.sqlite import upkeep
+from asgi_recorder._store.backend import Unavailable
 from asgi_recorder._store.sqlite.backend import load
-from asgi_recorder._store.sqlite.problems import Unavailable
 from tests.store.sqlite.support import (
     START,
     all_bytes,
@@ -138,8 +137,7 @@ async def test_a_file_that_is_removed_while_two_workers_use_it_is_made_again(pat
     assert sql(path, "PRAGMA integrity_check") == [("ok",)]
 
 
-async def test_records_wait_for_a_held_lock_while_there_is_room(path, worker, caplog, monkeypatch):
-    monkeypatch.setattr(upkeep, "PATIENCE_SECONDS", 0.1)
+async def test_records_wait_for_a_held_lock_while_there_is_room(path, worker, caplog):
     app = worker(max_bytes=20_000)
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")

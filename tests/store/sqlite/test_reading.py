@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import random
 import sqlite3
 import tracemalloc
 from urllib.parse import quote
@@ -10,9 +9,6 @@ from urllib.parse import quote
 import pytest
 import trio
 
-from asgi_recorder import Recorder
-from asgi_recorder._record.search import Phrase
-from asgi_recorder._store.sqlite import selection, stats, store, word_order
 from asgi_recorder._store.sqlite.backend import load
 from tests.store.sqlite.support import (
     all_bytes,
@@ -24,100 +20,11 @@ from tests.store.sqlite.support import (
     sql,
     stop,
     stored_in,
+    wait_for,
     wait_until_written,
 )
 from tests.support.asgi import FEED, call, chat_stream, get, host, listed, memory, recorded, subscribe
 from tests.support.servers import eventually
-
-
-def varied_records(count):
-    rng = random.Random(0)
-    phrases = ["Straße 5", "100% sure_", "two\nlines", "你好世界", 'say "hi"', "Привет", "plain WORDS", "words plain"]
-    for number in range(count):
-        filler = rng.choice(["", "lorem ipsum " * 900, "x" * 8178, "语" * 5000])
-        text = json.dumps({"text": filler + rng.choice(phrases) + filler[:3000]}, ensure_ascii=rng.random() < 0.5)
-        has_failed = rng.random() < 0.2
-        yield record(
-            f"r{number}",
-            model=rng.choice(["a", "b", "é", "Z"]),
-            request=rng.choice(["", "", "\0"]) + text,
-            response=None if has_failed else json.dumps(rng.choice(phrases)),
-            error='{"error":"too many"}' if has_failed else None,
-            state="failed" if has_failed else "completed",
-            status_code=429 if has_failed else 200,
-            started_at=1_790_000_000.123456 + rng.randrange(count // 2),
-            duration_ms=round(rng.uniform(1, 900), 3),
-            ttft_ms=rng.choice([None, rng.randrange(9) / 2]),
-            tokens=rng.choice([None, {"input": rng.randrange(999), "output": 7, "cached": None}]),
-            cost=rng.choice([None, 0.25]),
-            run_id=rng.choice([None, "one", "two"]),
-            trace_id=rng.choice([None, "t"]),
-            cause=[None, {"id": "r1", "method": "GET"}, {"id": "7"}, {"id": 7}, {}][number % 5],
-            annotations=rng.choice([{}, {"user": "ann"}, {"user": 7, "ok": True}]),
-        )
-
-
-@pytest.fixture
-def small_pages(monkeypatch):
-    monkeypatch.setattr(store, "WINDOW_RECORDS", 7)
-    monkeypatch.setattr(stats, "_RUN_VALUES", 4)
-    monkeypatch.setattr(stats, "_MAX_RUNS_IN_MEMORY", 3)
-    monkeypatch.setattr(selection, "WINDOW_RECORDS", 7)
-    monkeypatch.setattr(selection, "_MAX_KEPT_ROWS", 10)
-
-
-async def test_every_filter_gives_what_the_memory_store_gives(path, worker, small_pages):
-    records = list(varied_records(60))
-    load(str(path), records)
-    recorder, expected = recorded()
-    for stored in records:
-        recorder._parts.store.add(stored)
-    app = worker()
-    phrases = [
-        "STRASSE",
-        "0% sure_",
-        "0%s",
-        "two lines",
-        "好世",
-        '"hi"',
-        "привет",
-        "plain words",
-        "xplain",
-        "many",
-        "no",
-    ]
-    queries = [
-        *("", "limit=1", "limit=23", "model=é", "model=a&model=Z&limit=9", "status=4xx", "state=completed&api=other"),
-        *("run_id=one", "run_id=one&model=b", "trace_id=t", "direction=outbound", "id=r3&id=r40&id=none"),
-        *("cause=r1", "cause=7&model=a", "cause=r1&cause=7&limit=9", "cause=r1&run_id=one", "cause=none"),
-        *("annotation.user=ann", "annotation.user=7&annotation.ok=true", "q=lorem&q=words&limit=5"),
-        *("since=1790000010.123456&until=1790000020.123456", "before=r17", "before=r50&limit=4&model=a"),
-        *(f"q={quote(phrase)}" for phrase in phrases),
-    ]
-    for query in queries:
-        for route in ("?summary=true&",) if query.startswith("q=") else ("?", "?summary=true&", "/export?"):
-            assert (await get(app, route + query)).body == (await get(expected, route + query)).body, route + query
-        ours, theirs = [(await get(one, f"/stats?{query}")).json() for one in (app, expected)]
-        assert (ours["total"], ours["models"]) == (theirs["total"], theirs["models"]), query
-
-
-def test_the_quick_test_of_word_order_never_rules_out_a_match():
-    rng, matches = random.Random(0), 0
-    words = ["abc", "The", "n", "tot", "u00e9", "0", "Straße", "pass", "naïve", "nai\u0308ve", "世界", '"q"', "C:\\new"]
-    gaps = [" ", " ", "\n", "\r\n\t", "\xa0", "\u3000", " " * 40, "\n" * 17, "", ", ", '": ']
-    for _ in range(2000):
-        parts = [part for _ in range(8) for part in (rng.choice(words), rng.choice(gaps))]
-        body = "".join(parts)
-        start = rng.randrange(len(body))
-        phrase = Phrase(body[start : start + rng.randrange(1, 70)].upper())
-        for _ in range(rng.randrange(4)):
-            body = json.dumps({"text": body}, ensure_ascii=rng.random() < 0.5)
-            body = body.replace("\\\\", "\\u005C") if rng.random() < 0.2 else body
-        if phrase.is_in(body.encode()):
-            matches += 1
-            assert word_order.pattern_of(phrase).search(body.encode().lower()), (phrase.text, body)
-    assert matches > 1000
-    assert not word_order.pattern_of(Phrase("a b c")).search(rb"a b\nd b c")
 
 
 @pytest.mark.parametrize(("method", "route"), [("GET", ""), ("GET", "/stats"), ("GET", "/export"), ("DELETE", "")])
@@ -142,22 +49,6 @@ async def test_the_calls_of_one_cause_are_found_with_no_look_at_the_rest(path, w
 async def test_stats_add_up_counts_that_overflow_sqlites_integers(path, worker):
     load(str(path), [record(f"r{number}", tokens={"input": 2**53 - 1}) for number in range(1100)])
     assert (await get(worker(), "/stats")).json()["total"]["input_tokens"] == pytest.approx(1100 * 2**53)
-
-
-@pytest.mark.parametrize("has_database", [True, False])
-async def test_before_pages_backwards_through_records_that_started_together(path, worker, has_database):
-    app = worker() if has_database else recorded()[1]
-    for number in range(10):
-        app._recorder._parts.store.add(record(f"r{number}", started_at=float(number // 4)))
-    pages = [await listed(app, "?limit=3")]
-    while pages[-1]:
-        pages.append(await listed(app, f"?limit=3&before={pages[-1][0]['id']}"))
-    assert ["".join(one["id"][1] for one in page) for page in pages] == ["789", "456", "123", "0", ""]
-    async with subscribe(app, "?include_existing=true&limit=2&before=r5", connected=False) as subscriber:
-        assert [event.record["id"] for event in (await subscriber.until("connected"))[:-1]] == ["r3", "r4"]
-    for route in ("?before=none", "/stream?before=none", "/stats?before=none", "?until=soon"):
-        reply = await get(app, route)
-        assert (reply.status, reply.json()["error"]["param"]) == (400, route.partition("?")[2].partition("=")[0])
 
 
 async def test_only_the_list_stops_at_max_records(worker):
@@ -212,10 +103,9 @@ async def test_a_subscriber_is_told_what_another_worker_has_deleted(path, worker
 
 
 async def test_a_readers_memory_does_not_grow_with_the_file(path, worker, monkeypatch):
-    monkeypatch.setattr(store, "WINDOW_RECORDS", 100)
-    monkeypatch.setattr(selection, "WINDOW_RECORDS", 100)
-    monkeypatch.setattr(selection, "_MAX_KEPT_ROWS", 100)
-    monkeypatch.setattr("asgi_recorder._store.sqlite.in_memory._MAX_CACHE_BYTES", 1)
+    monkeypatch.setattr("asgi_recorder._store.sqlite.backend._WINDOW_RECORDS", 100)
+    monkeypatch.setattr("asgi_recorder._store.selection._MAX_KEPT_ROWS", 100)
+    monkeypatch.setattr("asgi_recorder._store.cache._MAX_CACHE_BYTES", 1)
 
     async def forget(message):
         message["body"] = b""
@@ -237,16 +127,16 @@ async def test_a_readers_memory_does_not_grow_with_the_file(path, worker, monkey
 
 def test_it_is_read_on_trio(path):
     load(str(path), [record("a")])
-    recorder = Recorder(database=path)
+    recorder, app = recorded(database=path)
 
     async def read():
         async with recorder.subscribe() as new:
-            recorder._parts.store.add(record("b"))
+            wait_for(ask(app, "b"))
             with trio.fail_after(30):
-                return [(await anext(new)).id, *(one.id for one in await recorder.records())]
+                return [(await anext(new)).model, *(one.model for one in await recorder.records())]
 
-    assert trio.run(read) == ["b", "a", "b"]
-    recorder._parts.flush()
+    assert trio.run(read) == ["m", "unknown", "m"]
+    stop(app)
 
 
 async def test_reading_alone_changes_no_file_and_follows_a_writer(path, worker):

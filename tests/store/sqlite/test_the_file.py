@@ -1,7 +1,6 @@
 """People copy, move, download, replace and remove the file, open it in other tools, and kill its writers."""
 
 import contextlib
-import fcntl
 import json
 import os
 import random
@@ -17,13 +16,14 @@ from pathlib import Path
 
 import pytest
 
+from asgi_recorder._store.backend import Unavailable
 from asgi_recorder._store.sqlite import lock, writing
 from asgi_recorder._store.sqlite.backend import load
 from asgi_recorder._store.sqlite.file import DatabaseFile
-from asgi_recorder._store.sqlite.problems import Unavailable
 from tests.store.sqlite.support import (
     START,
     ask,
+    no_write_under_way,
     open_read,
     previews,
     record,
@@ -293,7 +293,7 @@ async def obey(app, order, argument):
         return figures["dropped"]["database"], figures["degraded"]
 
 # It forks each worker, which is much quicker than to start one.
-import asgi_recorder._store.sqlite.conversations, socket
+import asgi_recorder._store.sqlite.backend, socket
 listener = socket.socket(fileno=int(sys.argv[2]))
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 while (connection := listener.accept()[0]) and os.fork():
@@ -344,17 +344,6 @@ def forking_workers(path):
                 yield lambda: Worker(listener.getsockname())
             finally:
                 parent.kill()
-
-
-@contextlib.contextmanager
-def no_write_under_way(path):
-    """What `flock --shared FOLDER` does in the manual."""
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_SH)
-        yield
-    finally:
-        os.close(folder)
 
 
 def names_in(path):

@@ -5,18 +5,18 @@ import contextlib
 import json
 import random
 import re
-import threading
 
 import pytest
 
 from asgi_recorder import Recorder
 from asgi_recorder._record.record import Stored
-from asgi_recorder._store.sqlite import pieces, upkeep
+from asgi_recorder._store.sqlite.backend import load
 from asgi_recorder._store.sqlite.file import DatabaseFile
-from asgi_recorder._store.sqlite.writing import Limits, Writer, batches, load
+from asgi_recorder._store.sqlite.writing import Limits, Writer
 from tests.store.sqlite.support import (
     all_bytes,
     ask,
+    no_write_under_way,
     open_read,
     previews,
     record,
@@ -54,18 +54,10 @@ def test_interleaved_runs_read_back_whatever_is_deleted(path, seed):
         left[stored.id] = stored.to_json()
         if rng.random() < 0.4:
             del left[gone := rng.choice(list(left))]
-            list(writer.delete([gone]))
+            writer.delete([gone])
     assert {stored.id: stored.to_json() for stored in stored_in(path)} == left
-    list(writer.delete(list(left)))
+    writer.delete(list(left))
     assert sql(path, "SELECT count(*) FROM pieces UNION SELECT count(*) FROM piece_uses") == [(0,)]
-
-
-@pytest.mark.parametrize("unit", ["x", "😀", "语", "a b ", "\\n", '":', '{"k":"' + "é" * 5000 + '"},'], ids=len)
-def test_any_text_is_cut_into_pieces_that_are_text(unit):
-    body = ("a" + unit * (60_000 // len(unit))).encode()
-    cut = pieces.cut(body)
-    assert "".join(piece.decode() for piece in cut).encode() == body
-    assert max(map(len, cut)) <= 8192 and len(cut) < len(body) / 1000
 
 
 def test_bytes_that_are_not_text_read_back(path):
@@ -86,7 +78,7 @@ def test_no_copy_of_deleted_text_stays_when_sqlite_moves_rows(path):
     load(str(path), map(marked, range(1000)))
     writer, left = Writer(DatabaseFile(str(path)), Limits()), rng.sample(range(1000), 1000)
     while left:
-        list(writer.delete([str(left.pop()) for _ in range(50)]))
+        writer.delete([str(left.pop()) for _ in range(50)])
         assert set(map(int, re.findall(rb"<(\d{4})>", all_bytes(path)))) == set(left)
     assert size_of(path) < 40_000
 
@@ -127,7 +119,7 @@ async def test_the_files_keep_within_the_limit_and_the_oldest_go(path, worker, l
         await ask(app, f"<{number}> " + rng.randbytes(rng.randint(10, limit // 80)).hex())
         await asyncio.sleep(0.001)
         sizes.append(size_of(path))
-    while app._recorder._parts.worker.queued or app._recorder._parts.store.queue.queued:
+    while (await memory(app))["queued"]:
         await asyncio.sleep(0.001)
         sizes.append(size_of(path))
     kept = [int(text[1:].partition(">")[0]) for text in await previews(app)]
@@ -149,8 +141,8 @@ def test_the_files_keep_within_the_limit_when_the_log_is_at_its_longest(path, li
     writer = Writer(Measuring(str(path), survives_power_loss=False), Limits(limit))
     rng, sizes = random.Random(0), []
     records = [record(f"r{n}", request=rng.randbytes(rng.randint(10, limit // 21)).hex()) for n in range(100)]
-    for batch in batches(records, writer.limits.batch_bytes):
-        writer.add(batch)
+    for stored in records:
+        writer.add([stored])
     assert limit / 2 < max(sizes) <= limit
 
 
@@ -161,16 +153,13 @@ def test_a_large_record_evicts_nothing_for_text_that_the_file_has(path):
     assert len(stored_in(path)) == 5
 
 
-async def test_a_burst_of_more_than_max_bytes_waits_for_a_slow_disk(path, worker, monkeypatch):
-    add, is_sent = Writer.add, threading.Event()
-    monkeypatch.setattr(Writer, "add", lambda *arguments: is_sent.wait(60) and add(*arguments))
-    monkeypatch.setattr(upkeep, "_ROOM_SECONDS", 60)
+async def test_a_burst_of_more_than_max_bytes_waits_for_a_busy_disk(path, worker):
     app, rng = worker(max_bytes=4_000_000), random.Random(0)
     texts = [rng.randbytes(100_000).hex(" ", 4) for _ in range(26)]
-    for number, text in enumerate(texts):
-        await ask(app, text)
-        await eventually(lambda sent=number + 1: app._recorder._parts.store.queue.queued >= min(sent, 17))
-    is_sent.set()
+    with no_write_under_way(path):
+        await ask(app, *texts[:17])
+        assert (await memory(app))["queued"] == 17
+        await ask(app, *texts[17:])
     stop(app)
     assert [one.request for one in stored_in(path)] == list(map(question, texts))
 
@@ -199,7 +188,7 @@ async def test_only_the_owner_can_read_the_files(path, worker, exists):
         wait_until_written(app)
         assert [file.stat().st_mode & 0o777 for file in path.parent.iterdir()] == [0o600] * 3
     stop(app)
-    assert path.stat().st_size > 0 and not app._recorder._parts.store.file.log_bytes
+    assert path.stat().st_size > 0 and list(path.parent.iterdir()) == [path]
 
 
 @pytest.mark.parametrize(
