@@ -25,7 +25,7 @@ from asgi_recorder._record.record import Stored
 from asgi_recorder._store.sqlite.backend import load
 from benchmarks import harness
 from benchmarks.stall import discard, longest_stall
-from tests.support.asgi import call, chat_reply, get, host, question
+from tests.support.asgi import call, chat_reply, get, host, question, shut_down
 from tests.support.runs import START
 
 SIZES = (100_000, 1_000_000)
@@ -37,6 +37,8 @@ WORDS = ["the", "of", "and", "model", "request", "answer", "because", "capital",
 
 
 def reads(count):
+    """A record begins each second, so a day has 86,400."""
+    day = f"since={START + count - 90_000:.0f}&until={START + count - 90_000 + 86_399:.0f}"
     return {
         "first page, 100 summaries (target 50 ms)": "?summary=true&limit=100",
         "first page, 100 whole records (50 ms)": "?limit=100",
@@ -45,11 +47,11 @@ def reads(count):
         "one record (50 ms)": f"/r-{count // 3}",
         "a status that none has": "?status=418",
         "the calls of one cause": f"?cause=c-{count // 24}",
-        "stats (1 s for each 100,000)": "/stats",
-        "search, a word that one in 5,000 has (2 s for each 100,000)": "?q=ticket77x",
-        "search, common words in an order that none has": "?q=question+number+answer",
-        # Last, since it begins to index the file in the background.
-        "first page of conversations (1 s)": "/conversations?limit=50",
+        "stats (1 s)": "/stats",
+        "stats of one state": "/stats?state=completed",
+        "search in one day, a word that one in 5,000 has (1 s)": f"?q=ticket77x&{day}",
+        "search in one day, common words in an order that none has (1 s)": f"?q=question+number+answer&{day}",
+        "search in all, the rare word": "?q=ticket77x",
     }
 
 
@@ -91,17 +93,15 @@ def multiply(path, count):
 
 
 async def prepare(path, count):
-    """It is then as a service that nobody has asked about conversations left it, and in the system's cache."""
+    """It is then as the service that wrote it would have left it, but for its links, and in the system's cache."""
     if not path.exists():
         load(str(path), await records(LOADED))
         multiply(path, count)
+        load(str(path), [])
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
         assert db.execute("SELECT max(seq) FROM records").fetchone() == (count,), (
             f"{path} has another number of records"
         )
-        db.execute("DROP TRIGGER IF EXISTS links_record_deleted")
-        for table in ("links_state", "links_records", "links_keys"):
-            db.execute(f"DROP TABLE IF EXISTS {table}")
     with path.open("r+b") as file:
         os.fsync(file)  # or the first read would share the disk with the writing of gigabytes
         while file.read(2**22):
@@ -129,7 +129,7 @@ async def reading(path, count):
         figures = " | ".join(f"{ms:,.0f}" for ms in (times[0], statistics.median(times), statistics.median(cpu_times)))
         print(f"| {name} | {figures} | {stall:.1f} |", flush=True)
     print(f"\nThe reader's memory grew by {(process.memory_info().rss - memory) / 1e6:.0f} MB.", flush=True)
-    recorder._parts.flush()
+    await shut_down(app)
 
 
 async def writing(folder, stack, rounds):
@@ -154,7 +154,7 @@ async def writing(folder, stack, rounds):
 
 async def main(arguments):
     with tempfile.TemporaryDirectory() as folder:
-        print("| Stack | 200 chunks: share of bare throughput per unit of CPU (target 0.65) |\n| --- | --- |")
+        print("| Stack | 200 chunks: share of bare throughput per unit of CPU |\n| --- | --- |")
         for stack in arguments.stack or harness.STACKS:
             await writing(folder, stack, arguments.rounds)
         for count in SIZES:

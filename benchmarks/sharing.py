@@ -1,19 +1,17 @@
-"""The memory that agents' runs take in the default store, and what sharing their text costs."""
+"""The memory that agents' runs take in the default store, and what recording them costs."""
 
 import gc
 import random
 import time
 import tracemalloc
-from unittest import mock
 
 import anyio
 import orjson
 
-from asgi_recorder._store import memory
 from benchmarks.stall import discard, longest_stall
 from tests.store.histories import SHAPES, Exchange, Shape, in_turn, provider, run, send, text
 from tests.support import runs
-from tests.support.asgi import FEED, call, chat_reply, get, question, recorded
+from tests.support.asgi import FEED, call, chat_reply, get, memory, question, recorded
 
 MIB = 2**20
 
@@ -64,38 +62,31 @@ def fresh(exchange):
     return exchange._replace(request=bytes(memoryview(exchange.request)))
 
 
-async def cpu_seconds(recorder, app, exchange):
-    before = time.process_time()
-    await send(app, exchange)
-    await recorder._parts.worker.catch_up()
-    return time.process_time() - before
-
-
 async def cost(exchanges):
-    """The CPU that sharing adds, and that of parsing the same requests. The three take turns on each request."""
-    sharing, whole = recorded(provider), recorded(provider)
-    added = parsing = 0.0
-    for exchange in exchanges:
-        added += await cpu_seconds(*sharing, fresh(exchange))
-        with mock.patch.object(memory, "LEAST_SHARED_EXCHANGE", float("inf")):
-            added -= await cpu_seconds(*whole, fresh(exchange))
+    """The CPU to record them, and that of parsing the same requests. The two take turns on each request."""
+    _, app = recorded(provider)
+    recording = parsing = 0.0
+    for exchange in map(fresh, exchanges):
         before = time.process_time()
+        await send(app, exchange)
+        await get(app, "/none")  # any read has the record made
+        between = time.process_time()
         orjson.loads(exchange.request)
-        parsing += time.process_time() - before
-    return added, parsing
+        recording, parsing = recording + between - before, parsing + time.process_time() - between
+    return recording, parsing
 
 
 async def held(exchanges):
     """Records, and their bytes as counted and as allocated."""
     tracemalloc.start()
-    recorder, app = recorded(provider)
+    _, app = recorded(provider)
     for exchange in exchanges:
         await send(app, fresh(exchange))
-        await recorder._parts.worker.catch_up()
+    figures = await memory(app)
     gc.collect()
     real = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    return recorder._parts.store.state.records, recorder._parts.store.held.bytes, real
+    return figures["records"], figures["bytes"], real
 
 
 async def reads():
@@ -108,8 +99,7 @@ async def reads():
 
     steps = {
         "Record them": record,
-        "Stats, the first read, which makes the records": lambda: get(app, "/stats"),
-        "Stats again": lambda: get(app, "/stats"),
+        "Stats": lambda: get(app, "/stats"),
         "Summaries": lambda: get(app, "?summary=true", on_send=discard),
         "Search for an absent word": lambda: get(app, "?summary=true&q=absent"),
         "Search for an absent phrase of common words": lambda: get(app, "?summary=true&q=content+role+type"),
@@ -124,8 +114,8 @@ async def reads():
 
 
 async def main(arguments):
-    print("\nShared text in the default store (targets: 6 runs of 150 turns within 16 MiB, and 0.5 ms per MB)\n")
-    columns = ("Case", "Sent, MB", "Records", "Counted, MiB", "Real, MiB", "Sharing, ms per MB", "Times parsing")
+    print("\nShared text in the default store (target: 6 runs of 150 turns within 16 MiB)\n")
+    columns = ("Case", "Sent, MB", "Records", "Counted, MiB", "Real, MiB", "Recording, ms per MB", "Times parsing")
     print("|", " | ".join(columns), "|\n" + "| --- " * len(columns) + "|")
     for name, make in CASES.items():
         if not arguments.case or any(word in name for word in arguments.case):

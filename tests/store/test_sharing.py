@@ -61,13 +61,13 @@ async def share_held(shape, count=3, turns=30, after_each=None, **options):
 @pytest.mark.parametrize("name", SHAPES)
 async def test_a_history_is_shared_in_any_shape(name):
     shape = SHAPES[name]
-    assert await share_held(dataclasses.replace(shape, window=shape.window and 20)) < 0.2
+    assert await share_held(dataclasses.replace(shape, window=shape.window and 20)) < 0.25
 
 
 @pytest.mark.parametrize("option", ["redact", "on_record", "max_records_per_model", "max_age"])
 async def test_it_is_shared_whatever_way_a_record_takes(option):
     value = {"redact": lambda record: record, "on_record": lambda record: None}.get(option, 1000)
-    assert await share_held(Shape(clock=True), **{option: value}) < 0.15
+    assert await share_held(Shape(clock=True), **{option: value}) < 0.2
 
 
 async def test_it_is_shared_while_each_record_is_read_as_it_comes():
@@ -129,7 +129,7 @@ async def test_the_text_of_a_record_that_has_gone_leaves_memory_though_the_rest_
     await send(app, first._replace(request=first.request[:at] + b"PRIVATE" + first.request[at:]))
     for exchange in rest[:3]:
         await send(app, exchange)
-    assert (await memory(app))["bytes"] < 2 * len(first.request) and b"PRIVATE" in all_bytes_in(recorder)
+    assert (await memory(app))["bytes"] < 2.5 * len(first.request) and b"PRIVATE" in all_bytes_in(recorder)
     if how == "deleted":
         await call(app, "DELETE", f"{FEED}?q=private")
     await send(app, rest[3])

@@ -34,8 +34,9 @@ _TOKENS = ", ".join(f"sum({name}_tokens + 0.0)" for name in SUMMED_TOKENS)
 
 
 def blocks_of(seqs: range) -> Iterator[range]:
+    """The first and the last may be parts of one."""
     starts = range(seqs.start - seqs.start % BLOCK_RECORDS, seqs.stop, BLOCK_RECORDS)
-    return (range(start, start + BLOCK_RECORDS) for start in starts)
+    return (range(max(start, seqs.start), min(start + BLOCK_RECORDS, seqs.stop)) for start in starts)
 
 
 def groups_of(
@@ -43,7 +44,8 @@ def groups_of(
 ) -> list[Group]:
     exact = {name: values for name, values in filter.exact.items() if name != "model"}
     is_by_time_and_model = replace(filter, exact=exact, since=Filter.since, until=Filter.until).keeps_all
-    if is_by_time_and_model and state.first_seq <= block.start and block[-1] <= state.last_seq and _has_table(db):
+    is_whole = len(block) == BLOCK_RECORDS and state.first_seq <= block.start and block[-1] <= state.last_seq
+    if is_by_time_and_model and is_whole and _has_table(db):
         kept = "SELECT groups FROM block_totals WHERE first_seq = ? AND earliest > ? AND latest < ?"
         if found := db.execute(kept, [block.start, max(low[0], filter.since), min(high[0], filter.until)]).fetchone():
             groups = (Group(*values) for values in orjson.loads(found[0]))
@@ -61,8 +63,9 @@ def block_without_totals(db: Connection, after: int) -> range | None:
             | {BLOCK_RECORDS - 1}), last_seq FROM store""",
             [after],
         ).fetchone()
-        if seq is None or (block := next(blocks_of(range(seq, seq + 1))))[-1] > last_seq:
+        if seq is None or (end := seq | BLOCK_RECORDS - 1) > last_seq:
             return None
+        block = range(end + 1 - BLOCK_RECORDS, end + 1)
         if not (has_table and db.execute("SELECT 1 FROM block_totals WHERE first_seq = ?", [block.start]).fetchone()):
             return block
         after = block[-1]

@@ -38,7 +38,7 @@ async def test_a_run_is_stored_once_through_two_workers_and_a_restart(path, work
         for number, exchange in enumerate(part):
             await play(apps[number % 2], [exchange])
         for app in apps:
-            stop(app)
+            wait_until_written(app)
     assert sum(len(one.request) for one in run) > 45e6 and size_of(path) < 2.5e6
     found = sorted(stored_in(path), key=lambda stored: stored.started_at)
     assert [(one.request, one.response) for one in found] == [(one.request, one.response) for one in run]
