@@ -18,6 +18,10 @@ from asgi_recorder._store.hub import Hub
 
 
 class Exchange(Protocol):
+    @property
+    def is_being_stored(self) -> bool: ...
+    def wait_for_lock(self) -> None: ...
+    def end(self) -> None: ...
     def forget(self) -> None: ...
 
 
@@ -36,8 +40,14 @@ def _sampled(selects: Callable[[Any], object], share: float) -> Callable[[Any], 
 
 
 class Capture(Generic[E]):
-    def __init__(self, settings: Settings, pipeline: Pipeline, hub: Hub, worker: Worker, faults: Faults) -> None:
-        self.pipeline, self.hub, self.worker, self.faults = pipeline, hub, worker, faults
+    def __init__(self, settings: Settings, *parts: Any) -> None:
+        """Takes the store, the outputs, the hub, the worker and the faults. The first two may be a pipeline."""
+        *first, hub, worker, faults = parts
+        pipeline: Pipeline = first[0] if len(first) == 1 else Pipeline(settings, first[0], first[1], hub, faults)
+        self.pipeline = pipeline
+        self.hub: Hub = hub
+        self.worker: Worker = worker
+        self.faults: Faults = faults
         self.body_limit = settings.body_limit
         self.request_headers, self.query_names = headers.RequestHeaders(), headers.query_names()
         self.has_outputs = bool(pipeline.outputs)
@@ -58,6 +68,9 @@ class Capture(Generic[E]):
         self.find_parent: Callable[[Any, Headers], Any] | None = None
         """For spans: given the parent found so far and the request's headers, in the request's own context."""
         self.on_release: Callable[[], None] | None = None
+        for output in pipeline.outputs:
+            self.find_parent = getattr(output, "find_parent", self.find_parent)
+            self.on_release = getattr(output, "refresh", self.on_release)
 
         self.exchanges: dict[str, E] = {}
         """By id. An exchange adds itself, with no lock."""
@@ -81,6 +94,24 @@ class Capture(Generic[E]):
         if known:
             return Origin(known.is_sampled, None, parent, known.collectors)
         return Origin(self._sample_rate == 1 or _chance() < self._sample_rate, None, parent)
+
+    async def catch_up(self) -> None:
+        """Waits until the store has every exchange that has ended."""
+        await self.worker.catch_up()
+
+    async def wait_for(self, id: str) -> None:
+        """Waits until the store has this exchange, if it has ended."""
+        while (exchange := self.exchanges.get(id)) and exchange.is_being_stored:
+            await self.worker.run(exchange.wait_for_lock)
+
+    def unstored_ids(self) -> list[str]:
+        """Of the exchanges in flight, and of those that have ended and may not be in the store yet."""
+        return list(self.exchanges)
+
+    def end_all(self) -> None:
+        """As if every caller had left."""
+        for exchange in list(self.exchanges.values()):
+            exchange.end()
 
     def levels(self) -> tuple[int, int]:
         """The exchanges in flight, and the bytes that are reserved for them."""

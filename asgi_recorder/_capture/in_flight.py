@@ -253,6 +253,19 @@ class InFlight:
         return not self.is_deleted and (self._origin is None or self._origin.is_sampled)
 
     @property
+    def is_being_stored(self) -> bool:
+        return self.state is ENDED
+
+    @property
+    def annotations(self) -> bytes | None:
+        """As JSON. `None` if it has none yet, or has ended."""
+        return notes.to_json() if (notes := self._annotations) else None
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.may_block
+
+    @property
     def may_block(self) -> bool:
         """Whether `record_so_far` might take more than a few milliseconds."""
         reading = self._get_reading()
