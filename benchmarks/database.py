@@ -48,7 +48,7 @@ def reads(count):
         "a status that none has": "?status=418",
         "the calls of one cause": f"?cause=c-{count // 24}",
         "stats (1 s)": "/stats",
-        "stats of one state": "/stats?state=completed",
+        "stats of one API, which has each record read": "/stats?api=chat",
         "search in one day, a word that one in 5,000 has (1 s)": f"?q=ticket77x&{day}",
         "search in one day, common words in an order that none has (1 s)": f"?q=question+number+answer&{day}",
         "search in all, the rare word": "?q=ticket77x",

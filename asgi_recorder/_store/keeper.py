@@ -175,7 +175,7 @@ class Keeper:
 
     def _link_soon(self) -> None:
         """Only where the links are kept with the records. Any others are made when somebody asks."""
-        if self.backend.tables and not self.backend.is_read_only:
+        if self.backend.tables:
             self._link_at = min(self._link_at, time.monotonic() + _LINK_AFTER_SECONDS)
 
     def _link(self, seconds: float) -> None:

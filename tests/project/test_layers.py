@@ -38,8 +38,6 @@ LAYERS = [
     "__main__",
 ]
 NEED_EXTRAS = [
-    "_common.http_client",
-    "_common.http_reply",
     "_common.server",
     "_store.redis",
     "_cost.list_prices",

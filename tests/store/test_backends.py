@@ -220,7 +220,7 @@ def test_the_stats_of_many_records_are_exact_before_and_after_tidying_and_deleti
         for number in range(700)
     ]
     write(backend := make(), *records)
-    queries = ["", "model=b", f"since={start + 200}&until={start + 600}", "state=failed"]
+    queries = ["", "model=b", f"since={start + 200}&until={start + 600}", "state=failed", "status=200"]
     for deleted in (None, 300):
         if deleted:
             backend.delete([records[deleted].id])

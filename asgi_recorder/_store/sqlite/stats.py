@@ -28,6 +28,7 @@ _TABLE = """CREATE TABLE IF NOT EXISTS block_totals (  -- can be made again from
 _TRIGGER = """CREATE TRIGGER IF NOT EXISTS block_changed AFTER DELETE ON records BEGIN
     DELETE FROM block_totals WHERE first_seq = old.seq - old.seq % {};
 END"""
+_GROUPED_BY = ("model", "state")
 _IS_UNCOUNTED = "unpriced AND output_tokens IS NULL AND (input_tokens IS NULL OR state IS NOT 'completed')"
 # SQLite's sum of integers fails where it overflows, and a reply may claim any count.
 _TOKENS = ", ".join(f"sum({name}_tokens + 0.0)" for name in SUMMED_TOKENS)
@@ -42,15 +43,16 @@ def blocks_of(seqs: range) -> Iterator[range]:
 def groups_of(
     db: Connection, block: range, scan: Scan, filter: Filter, state: State, low: Place, high: Place
 ) -> list[Group]:
-    exact = {name: values for name, values in filter.exact.items() if name != "model"}
-    is_by_time_and_model = replace(filter, exact=exact, since=Filter.since, until=Filter.until).keeps_all
+    others = {name: values for name, values in filter.exact.items() if name not in _GROUPED_BY}
+    keeps_whole_groups = replace(filter, exact=others, since=Filter.since, until=Filter.until).keeps_all
     is_whole = len(block) == BLOCK_RECORDS and state.first_seq <= block.start and block[-1] <= state.last_seq
-    if is_by_time_and_model and is_whole and _has_table(db):
+    if keeps_whole_groups and is_whole and _has_table(db):
         kept = "SELECT groups FROM block_totals WHERE first_seq = ? AND earliest > ? AND latest < ?"
         if found := db.execute(kept, [block.start, max(low[0], filter.since), min(high[0], filter.until)]).fetchone():
-            groups = (Group(*values) for values in orjson.loads(found[0]))
-            models = filter.exact.get("model")
-            return [one._replace(first=(*one.first,)) for one in groups if not models or one.model in models]
+            groups = [Group(*values) for values in orjson.loads(found[0])]
+            for name, wanted in filter.exact.items():
+                groups = [one for one in groups if getattr(one, name) in wanted]
+            return [one._replace(first=(*one.first,)) for one in groups]
     return _added_up(db, scan.matching(db, low, high, block))
 
 
