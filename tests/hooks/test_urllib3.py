@@ -92,7 +92,7 @@ def test_the_first_token_is_timed_even_inside_one_long_read(server, reply):
 def test_chunks_are_found_wherever_the_socket_cuts_them():
     wire = b"3;name=value\r\na\r\n\r\nA\r\n0\r\n\r\n56789\r\n0\r\nTrailer: 1\r\n\r\n"
     for size in range(1, len(wire)):
-        body = http_client._Chunked()
+        body = http_client.Body(is_chunked=True, length=None)
         assert b"".join(body.read(wire[at : at + size]) for at in range(0, len(wire), size)) == b"a\r\n0\r\n\r\n56789"
         assert body.is_whole
 

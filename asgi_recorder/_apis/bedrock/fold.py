@@ -15,7 +15,7 @@ _EVENTS = ("contentBlockDelta", "contentBlockStart", "contentBlockStop", "messag
 class ConverseFold(Fold):
     """While it grows, a block is one flat object with its `kind`. `_nested` gives it the API's shape."""
 
-    padding = re.compile(rb'\w*"\}')
+    padding = re.compile(rb'\w*"\}\}')
 
     def __init__(self, budget: Budget, signals: Signals) -> None:
         super().__init__(budget, signals)

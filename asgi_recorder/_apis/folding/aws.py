@@ -1,38 +1,31 @@
-"""The framing of AWS's binary event stream.
+"""The framing of AWS's binary event stream. Each frame is turned into JSON, which then takes the fast path.
 
 An event becomes `{type: payload}`, as AWS's SDKs give it. A `chunk` holds the model's own event, in base64.
 """
 
 import binascii
-from collections.abc import Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import orjson
 
 from asgi_recorder._apis.folding.fold import Fold
 from asgi_recorder._apis.folding.repeats import RunFolder
-from asgi_recorder._apis.folding.sse_lines import LONG_LINE
 from asgi_recorder._common import jsonlib
-from asgi_recorder._wire import aws_frames
-from asgi_recorder._wire.aws_frames import PRELUDE_BYTES
-from asgi_recorder._wire.media import cut_media
+from asgi_recorder._wire.aws_frames import CHECKSUM_BYTES, PRELUDE_BYTES, lengths, read_headers
 
 INVOCATION_METRICS = "amazon-bedrock-invocationMetrics"
 """Bedrock adds this to the last event of a model's own stream."""
-
-_CHUNK_STARTS = (b'{"bytes":"', b'{"bytes": "')
 
 
 class AwsFolder(RunFolder):
     def __init__(self, folds: Sequence[type[Fold]], limit: int) -> None:
         super().__init__(folds, limit)
         self._held = bytearray()
-        self._wanted = PRELUDE_BYTES
-        """How many bytes must be held before another frame can be whole. They are never allocated ahead."""
-        self._to_skip = 0
-        self._is_lost = False
-        self._chunk_head = b""
-        """What stands before the base64 in the latest chunk."""
-        self._is_decoded = False
-        """Whether the frames being read are the contents of chunks."""
+        self._wanted = self._to_skip = 0
+        """The length of the frame that is held, once that is known. It is never allocated ahead."""
 
     @staticmethod
     def recognizes(content_type: bytes, start: bytes) -> bool | None:
@@ -40,97 +33,68 @@ class AwsFolder(RunFolder):
 
     @property
     def unfinished_bytes(self) -> int:
-        return len(self._held) + len(self._chunk_head)
+        return len(self._held)
 
     def feed(self, data: bytes) -> None:
-        if self._to_skip:
-            data, self._to_skip = data[self._to_skip :], max(0, self._to_skip - len(data))
-        if self._is_lost:
-            return
-        if self._held and len(self._held) + len(data) < self._wanted:
-            self._held += data
-            return self._check_held()
-        data = bytes(self._held) + data if self._held else data
-        frames, end = aws_frames.split(data)
-        self._held[:] = data[end:]
-        self._read_all(frames)
-        self._check_held()
+        self._held += data[self._to_skip :]
+        self._to_skip = max(0, self._to_skip - len(data))
+        if len(self._held) >= self._wanted:
+            self._read_held()
+        if not self.fits(self._wanted):
+            self._skip(self._wanted - len(self._held))
 
     def finish(self) -> None:
         if self._held:
             self.keep(b"[%d bytes of a frame that was cut off]" % len(self._held))
             self._held.clear()
 
-    def read_frame(self, frame: bytes) -> bool:
-        if self._is_decoded:
-            return self._read_event(frame)
-        headers, payload = aws_frames.read(frame)
-        name = headers.get(b":event-type", "")
-        if headers.get(b":message-type") in ("exception", "error"):
-            said = jsonlib.loads_object(payload) or {"message": payload.decode(errors="replace")}
-            message = headers.get(b":error-message") or said.pop("Message", None) or said.get("message")
-            kind = headers.get(b":exception-type") or headers.get(b":error-code")
-            said.pop("p", None)
-            self.signals.fail({"error": said | {"type": kind, "message": message}})
-        elif name != "chunk":
-            return self._read_event(payload, name)
-        else:
-            self._read_chunk(frame[: len(frame) - len(payload)], payload)
-        return False
-
-    def _read_chunk(self, head: bytes, payload: bytes) -> None:
-        if start := next(filter(payload.startswith, _CHUNK_STARTS), b""):
-            if len(head) < LONG_LINE:
-                self._chunk_head = head + start
-            with suppress(binascii.Error):
-                self._read_event(binascii.a2b_base64(payload[len(start) :].partition(b'"')[0], strict_mode=True))
-                return
-        if decoded := _decoded(jsonlib.loads_object(payload).get("bytes")):
-            self._read_event(decoded)
-        else:
-            self.keep(cut_media(payload) + b"\n")
-
-    def _read_all(self, frames: list[bytes]) -> None:
-        """Chunks are decoded first, so that their events can take the fast path."""
-        if not frames or self.read_frame(frames[0]) or not (head := self._chunk_head):
-            return self.read_frames(frames[1:])
-        events, size, decode = [], len(head), binascii.a2b_base64
-        with suppress(binascii.Error):
-            for frame in frames[1:]:
-                if frame[:size] != head:
-                    break
-                events.append(decode(frame[size:].partition(b'"')[0], strict_mode=True))
-        self._is_decoded = True
-        self.read_frames(events)
-        self._is_decoded = False
-        self.read_frames(frames[1 + len(events) :])
-
-    def _read_event(self, payload: bytes, name: str = "") -> bool:
-        payload = cut_media(payload) if len(payload) > LONG_LINE else payload
-        event = jsonlib.loads_object(payload, keeps_digits=True)
+    def take(self, event: dict[str, Any], is_error: bool = False) -> bool:
         self.signals.closed |= INVOCATION_METRICS in event
-        if (event or payload == b"{}") and self.take({name: event} if name else event):
-            return True
-        self.keep(b"%b%b\n" % (f"{name}: ".encode() if name else b"", payload))
-        return False
+        return super().take(event, is_error)
 
-    def _check_held(self) -> None:
-        """After a length that cannot be trusted, the next frame cannot be found."""
-        self._wanted = PRELUDE_BYTES
-        if len(self._held) < PRELUDE_BYTES:
-            return
-        self._wanted = length = aws_frames.frame_length(bytes(self._held[:PRELUDE_BYTES]))
-        if not length:
+    def _read_held(self) -> None:
+        data, start, events, known = bytes(self._held), 0, [], None
+        while (body := start + PRELUDE_BYTES) <= len(data):
+            length, headers_length = lengths(data[start:body])
+            if not 0 < length <= len(data) - start:
+                break
+            if (headers := data[body : body + headers_length]) != known:
+                known, as_json = headers, _reader_for(read_headers(headers))
+            events.append(as_json(data[body + headers_length : start + length - CHECKSUM_BYTES]))
+            start += length
+        del self._held[:start]
+        self.read_frames(events)
+        self._wanted = length if body <= len(data) else 0
+        if body <= len(data) and not length:
             self.keep(b"[a frame with a false length; the rest was not read]")
-            self._is_lost = self._budget.truncated = self.signals.has_gap = True
-            self._held.clear()
-        elif not self.fits(length):
-            self._to_skip = length - len(self._held)
-            self._held.clear()
+            self._budget.truncated = self.signals.has_gap = True
+            self._skip(sys.maxsize)  # the next frame cannot be found
+
+    def _skip(self, count: int) -> None:
+        self._to_skip, self._wanted = count, 0
+        self._held.clear()
 
 
-def _decoded(text: object) -> bytes:
+def _reader_for(headers: dict[bytes, str]) -> Callable[[bytes], bytes]:
+    """What makes JSON of the payload of a frame that has these headers."""
+    if headers.get(b":message-type") in ("exception", "error"):
+        return partial(_error, headers)
+    if (name := headers.get(b":event-type", "")) == "chunk":
+        return _chunk
+    start, end = (b"{%b:" % jsonlib.dumps(name), b"}") if name else (b"", b"")
+    return lambda payload: start + payload + end
+
+
+def _error(headers: dict[bytes, str], payload: bytes) -> bytes:
+    said = jsonlib.loads_object(payload) or {"message": payload.decode(errors="replace")}
+    message = headers.get(b":error-message") or said.pop("Message", None) or said.get("message")
+    kind = headers.get(b":exception-type") or headers.get(b":error-code")
+    said.pop("p", None)
+    return jsonlib.dumps({"error": said | {"type": kind, "message": message}})
+
+
+def _chunk(payload: bytes) -> bytes:
     try:
-        return binascii.a2b_base64(text, strict_mode=True) if isinstance(text, str) else b""
-    except ValueError:
-        return b""
+        return binascii.a2b_base64(orjson.loads(payload)["bytes"], strict_mode=True)
+    except (ValueError, TypeError, KeyError):
+        return payload

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 from asgi_recorder._apis.folding.fold import Fold
 from asgi_recorder._apis.folding.repeats import RunFolder
-from asgi_recorder._apis.folding.sse_lines import LONG_LINE
-from asgi_recorder._common import jsonlib
+from asgi_recorder._apis.folding.stream import event_in
 from asgi_recorder._wire.media import cut_media
 
 _REST_OF_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
@@ -56,9 +55,12 @@ class JsonArrayFolder(RunFolder):
     def read_frame(self, frame: bytes) -> bool:
         """It lacks its first key and its last brace."""
         whole = b"%b%b}" % (self._opening, frame)
-        if not self._depth and (event := _parse(whole)):
-            return self._take(event, whole)
-        self._scan(whole + self._separator, 0)
+        if self._depth or (event := event_in(whole)) is None:
+            self._scan(whole + self._separator, 0)
+        elif self.take(event):
+            return True
+        else:
+            self.keep(cut_media(whole) + b"\n")
         return False
 
     def _scan(self, data: bytes, position: int, is_one: bool = False) -> int:
@@ -75,7 +77,7 @@ class JsonArrayFolder(RunFolder):
                 whole, self._skipping = bytes(self._held), False
                 self._held.clear()
                 if whole:
-                    self._take(_parse(whole), whole)
+                    super().read_frame(whole)
                 if is_one:
                     break
         return position
@@ -107,13 +109,3 @@ class JsonArrayFolder(RunFolder):
                 if not self._depth:
                     return position
         return size
-
-    def _take(self, event: dict[str, object], whole: bytes) -> bool:
-        if event and self.take(event):
-            return True
-        self.keep(cut_media(whole) + b"\n")
-        return False
-
-
-def _parse(whole: bytes) -> dict[str, object]:
-    return jsonlib.loads_object(cut_media(whole) if len(whole) > LONG_LINE else whole, keeps_digits=True)

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from asgi_recorder._apis.folding.fold import Fold
 from asgi_recorder._apis.folding.repeats import RunFolder
-from asgi_recorder._apis.folding.sse_lines import LONG_LINE
-from asgi_recorder._common import jsonlib
+from asgi_recorder._apis.folding.stream import LONG_LINE, event_in
 from asgi_recorder._common.sse import Lines
 from asgi_recorder._wire.media import cut_media
 
@@ -52,13 +51,12 @@ class NdjsonFolder(RunFolder):
             self.feed(b"\n")
 
     def read_frame(self, frame: bytes) -> bool:
-        line = cut_media(frame) if len(frame) > LONG_LINE else frame
         if self._fold is not None or self._unknown is None:
-            if not line.strip():
+            if not frame.strip():
                 return False
-            if (event := jsonlib.loads_object(line, keeps_digits=True)) and self._is_ours(event) and self.take(event):
+            if (event := event_in(frame)) and self._is_ours(event) and self.take(event):
                 return True
-        self.keep(line + self._end)
+        self.keep((cut_media(frame) if len(frame) > LONG_LINE else frame) + self._end)
         return False
 
     def _is_ours(self, event: dict[str, object]) -> bool:

@@ -10,7 +10,6 @@ run and folded as usual, which gives the latest values.
 """
 
 import re
-from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import repeat, takewhile
 from operator import itemgetter
@@ -18,8 +17,8 @@ from operator import itemgetter
 import orjson
 
 from asgi_recorder._apis.folding.fold import Fold
-from asgi_recorder._apis.folding.sse_lines import LONG_LINE
-from asgi_recorder._apis.folding.stream import StreamFolder
+from asgi_recorder._apis.folding.stream import LONG_LINE, StreamFolder, event_in
+from asgi_recorder._wire.media import cut_media
 
 _STRING = re.compile(rb': ?"((?:[^"\\]++|\\.)*+)"')
 _DIGITS = b"0123456789."
@@ -29,9 +28,12 @@ _LONGEST_FRAME = 4 * LONG_LINE
 class RunFolder(StreamFolder):
     """A framing whose frames take the fast path."""
 
-    @abstractmethod
     def read_frame(self, frame: bytes) -> bool:
         """True if it was one event, written as JSON in these very bytes, and it was folded."""
+        if (event := event_in(frame)) is not None and self.take(event):
+            return True
+        self.keep(cut_media(frame) + b"\n")
+        return False
 
     def read_frames(self, frames: list[bytes]) -> None:
         position, count = 0, len(frames)

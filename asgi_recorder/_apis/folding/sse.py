@@ -5,12 +5,10 @@ from contextlib import suppress
 from io import BytesIO
 from itertools import repeat
 
-import orjson
-
 from asgi_recorder._apis.folding.fold import Fold
 from asgi_recorder._apis.folding.repeats import RunFolder
-from asgi_recorder._apis.folding.sse_lines import DECODER, LONG_LINE, LineFolder
-from asgi_recorder._common.jsonlib import with_digits
+from asgi_recorder._apis.folding.sse_lines import DECODER, LineFolder
+from asgi_recorder._apis.folding.stream import LONG_LINE, event_in
 from asgi_recorder._common.sse import Lines, looks_like_stream
 from asgi_recorder._wire.media import cut_media
 
@@ -70,24 +68,13 @@ class SseFolder(LineFolder, RunFolder):
         if frame[:7] == b"event: ":
             first, _, line = frame.partition(b"\n")
             name = first[6:106].strip()
-        if (
-            line.startswith((b"data: {", b"data:{"))
-            and 10 not in line
-            and not (self._name or self._held or self._skipping or self._kept)
-        ):
-            if len(line) > LONG_LINE:
-                line = cut_media(line)
-            try:
-                value = with_digits(orjson.loads(data := line[5:]), data)
-            except orjson.JSONDecodeError:
-                value = None
-            if type(value) is dict:
-                if self._take_value(name, value) if name else self.take(value):
-                    return True
-                self._name = name
-                self._keep_frame(line)
-                self._end_frame()
-                return False
+        is_between_events = not (self._name or self._held or self._skipping or self._kept)
+        if is_between_events and line.startswith(b"data:") and 10 not in line and (event := event_in(line[5:])):
+            if self._take_value(name, event):
+                return True
+            self._name = name
+            self._keep_frame(cut_media(line) if len(line) > LONG_LINE else line)
+            frame = b""
         for line in frame.split(b"\n"):
             self._read_line(line)
         self._end_frame()

@@ -11,12 +11,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from asgi_recorder._apis.folding.fold import Fold
-from asgi_recorder._apis.folding.stream import KEEP_ALIVES, StreamFolder
+from asgi_recorder._apis.folding.stream import KEEP_ALIVES, LONG_LINE, StreamFolder
 from asgi_recorder._common.jsonlib import loads_keeping_digits
 from asgi_recorder._wire.media import cut_media
-
-LONG_LINE = 1024
-"""Inline media is cut out of a line longer than this before it is parsed."""
 
 _BETWEEN_VALUES = re.compile(r"[\s,]*(?:data:\s*)?")
 DECODER = json.JSONDecoder(strict=False)

@@ -7,14 +7,27 @@ from typing import Any
 from asgi_recorder._apis.folding.budget import Budget
 from asgi_recorder._apis.folding.fold import Fold, Signals
 from asgi_recorder._apis.folding.values import Text
+from asgi_recorder._common.jsonlib import loads_keeping_digits
 from asgi_recorder._common.sse import MAX_EVENT_BYTES
+from asgi_recorder._wire.media import cut_media
 
 UNKNOWN_KEY = "unrecognized_events"
 """Where a reply keeps, as text, the frames whose shape was not known."""
 KEEP_ALIVES = ("ping", "keepalive", "keep-alive", "keep_alive", "heartbeat")
+LONG_LINE = 1024
+"""Inline media is cut out of a line longer than this before it is parsed."""
 
 _MIN_EVENT_BYTES = 64 * 1024
 _OWN_SIZE = 1200
+
+
+def event_in(data: bytes) -> dict[str, Any] | None:
+    """`None` unless it is one JSON object."""
+    try:
+        value = loads_keeping_digits(cut_media(data) if len(data) > LONG_LINE else data)
+    except ValueError:
+        return None
+    return value if type(value) is dict else None
 
 
 class StreamFolder(ABC):

@@ -19,11 +19,7 @@ from asgi_recorder._apis.content import (
     placed_items,
     rest,
 )
-from asgi_recorder._apis.folding.aws import AwsFolder as AwsFolder
 from asgi_recorder._apis.folding.deltas import as_label, objects
-from asgi_recorder._apis.folding.sse import SseFolder as SseFolder
-from asgi_recorder._apis.paths import INVOKE_PATHS as INVOKE_PATHS
-from asgi_recorder._apis.paths import RAW_PREDICT_PATHS as RAW_PREDICT_PATHS
 from asgi_recorder._apis.paths import Path
 from asgi_recorder._apis.responses.fold import ResponsesFold
 from asgi_recorder._apis.responses.session import ResponsesSession

@@ -5,6 +5,7 @@ each of them came.
 """
 
 import io
+import sys
 import weakref
 from typing import Any
 
@@ -41,7 +42,7 @@ def tee_response(call: Call, response: Any, owner: object = None) -> bool:
 class _Tee:
     def __init__(self, call: Call, response: Any, owner: object) -> None:
         self._call: Call | None = call
-        self._body = _Chunked() if response.chunked else _Plain(response.length)
+        self._body = Body(response.chunked, response.length)
         # A `Call` that is dropped ends itself, in a way that is safe inside the garbage collector.
         self._owner = None if owner is None else weakref.ref(owner, lambda _: setattr(self, "_call", None))
 
@@ -95,53 +96,37 @@ class _Tee:
             call.end(error, complete)
 
 
-class _Plain:
-    def __init__(self, length: int | None) -> None:
-        self._left = length
-        self.ends_with_connection = length is None
-        self.is_whole = False
+class Body:
+    """Removes the framing. `http.client` can do so only for a file that it reads itself."""
 
-    def read(self, data: bytes) -> bytes:
-        if self._left is not None:
-            data = data[: self._left]
-            self._left -= len(data)
-            self.is_whole = not self._left
-        return data
-
-
-class _Chunked:
-    """`http.client` can remove this framing only from a file that it reads itself."""
-
-    ends_with_connection = False
-
-    def __init__(self) -> None:
+    def __init__(self, is_chunked: bool, length: int | None) -> None:
+        self._is_chunked = is_chunked
+        self.ends_with_connection = not is_chunked and length is None
+        self._left = 0 if is_chunked else length or sys.maxsize
+        """Of the body, or of its current chunk."""
         self._line = b""
-        self._left = 0
         self.is_whole = False
 
     def read(self, data: bytes) -> bytes:
-        data, self._line = self._line + data, b""
-        pieces, at = [], 0
-        while at < len(data) and not self.is_whole:
+        source, pieces, self._line = io.BytesIO(self._line + data), [], b""
+        while not self.is_whole and (piece := source.read(self._left) or source.readline()):
             if self._left:
-                pieces.append(piece := data[at : at + self._left])
+                pieces.append(piece)
                 self._left -= len(piece)
-                at += len(piece)
-            elif (end := data.find(b"\n", at)) >= 0:
-                if line := data[at:end].strip():  # an empty one follows each chunk
-                    self._left = _chunk_size(line)
-                    self.is_whole = not self._left
-                at = end + 1
-            elif len(data) - at > _MAX_LINE_BYTES:
+                self.is_whole = not (self._left or self._is_chunked)
+            elif len(piece) > _MAX_LINE_BYTES:
                 raise InvalidChunkLength("The line before a chunk of the reply is too long.")
-            else:
-                self._line, at = data[at:], len(data)
+            elif not piece.endswith(b"\n"):
+                self._line = piece
+            elif piece.strip():  # an empty line follows each chunk
+                self._left = _chunk_size(piece)
+                self.is_whole = not self._left
         return b"".join(pieces)
 
 
 def _chunk_size(line: bytes) -> int:
     try:
-        if (size := int(line.partition(b";")[0], 16)) >= 0:
+        if 0 <= (size := int(line.partition(b";")[0], 16)) <= sys.maxsize:
             return size
     except ValueError:
         pass
