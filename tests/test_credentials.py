@@ -20,15 +20,27 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from asgi_recorder import Recorder, RecorderMiddleware, annotate
-from asgi_recorder._build.credentials.fields import REMOVED
-from asgi_recorder._exports.resend import what_is_missing
 from asgi_recorder.transport import AsyncRecordingTransport
 from tests.dialects.streams import cut_at_random
-from tests.support.asgi import CHAT, DONE, call, chat_reply, chunk, frame, get, host, question, read_request, recorded
+from tests.support.asgi import (
+    CHAT,
+    DONE,
+    call,
+    chat_reply,
+    chunk,
+    frame,
+    get,
+    host,
+    question,
+    read_request,
+    recorded,
+    shut_down,
+)
 from tests.support.asgi import subscribe as subscribed
 from tests.support.valkey import Valkey
 from tests.test_privacy import all_that_is_shown
 
+REMOVED = "[credential removed]"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 
 
@@ -169,7 +181,7 @@ async def test_a_marker_in_any_place_is_in_no_output(seed, tmp_path, spans, capl
             markers = await plant_in_every_place(recorder, seed)
             for _ in markers:
                 await feed.until("new_request")
-        await asyncio.to_thread(recorder._parts.flush)
+        await shut_down(app)
         texts = [
             await all_that_is_shown(app),
             (await get(app, "/metrics")).body.decode(),
@@ -179,7 +191,6 @@ async def test_a_marker_in_any_place_is_in_no_output(seed, tmp_path, spans, capl
             repr(valkey.client.xrange("asgi-recorder:v1:records")),
             "".join(span.to_json() for span in spans.get_finished_spans()),
         ]
-        recorder._parts.store._stream._client.close()
     assert all("credential removed" in text for text in texts)
     assert [marker for marker in markers if any(marker in text for text in [*texts, caplog.text])] == []
 
@@ -189,7 +200,7 @@ async def test_the_store_holds_no_key_of_an_exchange_that_nobody_has_read():
     secret, marker = new_marker(rng)
     for carrier in CARRIERS[:12] * 3:
         await exchange(recorder, rng, carrier(secret))
-    found, waiting = {}, [recorder._parts.store, recorder._parts.capture]
+    found, waiting = {}, [recorder]
     while waiting:
         if id(one := waiting.pop()) not in found and not isinstance(one, type | types.ModuleType | types.FunctionType):
             found[id(one)] = one
@@ -201,13 +212,14 @@ async def test_the_store_holds_no_key_of_an_exchange_that_nobody_has_read():
 @pytest.mark.parametrize("carrier", CARRIERS)
 async def test_a_conversations_text_stays_as_it_was(carrier):
     secret = new_marker(random.Random(1))[0]
-    recorder, said = Recorder(), [{"role": "user", "content": f"Is {secret} valid?"}]
+    (recorder, app), said = recorded(), [{"role": "user", "content": f"Is {secret} valid?"}]
     await exchange(
         recorder, random.Random(1), carrier(secret), {"body": {"messages": said}, "app": host(chat_reply(secret))}
     )
     (record,) = await recorder.records()
     assert (json.loads(record.request)["messages"], record.response) == (said, chat_reply(secret).decode())
-    assert bool(what_is_missing(record)) == ("body" in carrier(secret))
+    curl = (await get(app, "/export?format=curl")).body.decode()
+    assert ("# This is not the whole request" in curl) == ("body" in carrier(secret))
 
 
 @pytest.mark.parametrize("key", ["ollama", "EMPTY", "lm-studio", "not-needed"])

@@ -1,6 +1,7 @@
 """Exchanges recorded from real providers."""
 
 import json
+import re
 
 import pytest
 
@@ -16,6 +17,18 @@ def at(value, pointer):
     for step in pointer.split("/")[1:]:
         value = value[int(step)] if isinstance(value, list) else value[step.replace("~1", "/").replace("~0", "~")]
     return value
+
+
+def last_count(response, *names):
+    """From the text itself, for a case that does not list it."""
+    counts = re.findall(rf'"(?:{"|".join(names)})": ?(\d+)', response)
+    return int(counts[-1]) if counts else None
+
+
+def strings_in(value):
+    if isinstance(value, dict | list):
+        return [text for item in (value.values() if isinstance(value, dict) else value) for text in strings_in(item)]
+    return [value] if isinstance(value, str) else []
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -35,9 +48,11 @@ def test_exchange_gives_its_expected_values(name):
     assert {pointer: at(reply, pointer) for pointer in expect} == expect
 
     found = facts(dialect_named(api), reply)
-    assert found.model == expect.get("/model", found.model)
+    assert found.model == expect.get("/model", next(iter(re.findall(r'"model": ?"([^"]+)"', case["response"])), None))
     for ours, theirs in [("input_tokens", "prompt_tokens"), ("output_tokens", "completion_tokens")]:
-        count = expect.get(f"/usage/{ours}", expect.get(f"/usage/{theirs}"))
-        assert count is None or found.usage[ours] == count
+        count = expect.get(f"/usage/{ours}", expect.get(f"/usage/{theirs}", last_count(case["response"], ours, theirs)))
+        assert (found.usage or {}).get(ours) == count
     if case["request"] and case["status"] == 200:
-        assert 0 < len(OTHER.preview(json.loads(case["request"]))) <= 200
+        request = json.loads(case["request"])
+        preview = OTHER.preview(request)
+        assert preview and preview in [" ".join(text.split())[:200] for text in strings_in(request)]

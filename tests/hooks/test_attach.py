@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import itertools
-import logging
 import subprocess
 import sys
 import textwrap
@@ -22,7 +21,6 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from asgi_recorder import Recorder
-from asgi_recorder._capture.hooks import attached as hooks
 from asgi_recorder.client import Client
 from tests.support.asgi import chat_reply, question, recorded, text_of
 from tests.support.parts import ROOT
@@ -41,7 +39,7 @@ def server():
 @pytest.fixture(autouse=True)
 def nothing_attached():
     gc.collect()  # of the recorders that other tests made with `outbound=True`
-    assert not hooks._hooks._attached
+    assert not hasattr(httpx2.Client._send_single_request, "__wrapped__")
 
 
 def post(url, library=httpx2):
@@ -103,18 +101,26 @@ def test_no_library_is_imported_and_one_that_is_imported_later_is_hooked(server)
 
 def test_httpx_as_an_alias_of_httpx2_and_a_fork_while_another_thread_attaches(server):
     code = """
-        import os, signal, sys, threading, warnings
+        import os, signal, sys, threading, types, warnings
         from asgi_recorder import Recorder
-        from asgi_recorder._capture.hooks.attached import _hooks
         warnings.filterwarnings("ignore", ".*fork")
 
         with Recorder().capture() as calls:
             import httpx2
             httpx2.alias_httpx()
             import httpx
-            holder = threading.Thread(target=_hooks._lock.acquire)
-            holder.start()
-            holder.join()
+            is_attaching = threading.Event()
+
+            class Stuck(types.ModuleType):
+                @property
+                def __version__(self):
+                    is_attaching.set()
+                    threading.Event().wait()
+
+            sys.modules["aiohttp"] = Stuck("aiohttp")
+            threading.Thread(target=Recorder, kwargs={"outbound": True}, daemon=True).start()
+            is_attaching.wait()
+            del sys.modules["aiohttp"]
             if not (child := os.fork()):
                 signal.alarm(60)
                 with Recorder().capture() as inner:
@@ -130,13 +136,14 @@ def test_httpx_as_an_alias_of_httpx2_and_a_fork_while_another_thread_attaches(se
 
 def test_hooks_nest_and_come_off_with_the_last(server):
     before, first, second = methods(), Recorder(), Recorder()
-    detaches = [hooks.attach(recorder._parts.capture) for recorder in (first, second, first)]
+    blocks = [contextlib.ExitStack() for _ in range(3)]
+    for block, recorder in zip(blocks, (first, second, first), strict=True):
+        block.enter_context(recorder.capture())
     server.play(*[whole()] * 4)
-    for detach in detaches:
+    for block in blocks:
         assert methods() != before
         post(server.url)
-        detach()
-        detach()
+        block.close()
     post(server.url)
     assert methods() == before
     assert [len(asyncio.run(recorder.records())) for recorder in (first, second)] == [3, 2]
@@ -155,22 +162,28 @@ def test_a_patch_over_ours_stays_and_ours_below_it_records_nothing(server, monke
     assert (len(calls), len(first), len(second), httpx2.Client._send_single_request) == (2, 0, 1, theirs)
 
 
-@pytest.mark.parametrize("change", ["newer", "older", "no version", "no seam"])
-def test_a_version_that_is_not_known_is_left_alone_with_one_line(server, monkeypatch, caplog, change):
-    monkeypatch.setattr(hooks._hooks, "_refused", set())
-    if change == "no seam":
-        monkeypatch.delattr(httpx.AsyncClient, "_send_single_request")
-    elif change == "no version":
-        monkeypatch.delattr(httpx, "__version__")
-    else:
-        monkeypatch.setattr(httpx, "__version__", "1.0.dev3" if change == "newer" else "0.9.5")
-    server.play(*[whole()] * 4)
-    with caplog.at_level(logging.WARNING, "asgi_recorder"):
+@pytest.mark.parametrize(
+    "change",
+    [
+        "httpx.__version__ = '1.0.dev3'",
+        "httpx.__version__ = '0.9.5'",
+        "del httpx.__version__",
+        "del httpx.AsyncClient._send_single_request",
+    ],
+)
+def test_a_version_that_is_not_known_is_left_alone_with_one_line(server, change):
+    code = f"""
+        import logging, sys, httpx, httpx2
+        from asgi_recorder import Recorder
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
+        {change}
         for _ in range(2):
-            with hooked() as records:
-                assert post(server.url, httpx) == post(server.url, httpx2)
-            assert len(records) == 1
-    (line,) = [record.getMessage() for record in caplog.records if record.name == "asgi_recorder"]
+            with Recorder().capture() as calls:
+                replies = [library.post(sys.argv[1], verify=False, trust_env=False) for library in (httpx, httpx2)]
+            assert len(calls) == 1 and replies[0].content == replies[1].content
+    """
+    server.play(*[whole()] * 4)
+    (line,) = run(code, server.url).splitlines()
     assert "calls through httpx " in line and "are not recorded" in line
 
 
@@ -264,7 +277,7 @@ async def test_a_model_call_that_a_callback_makes_is_not_recorded(server, kind):
     with recorder.capture() as calls:
         await post_with_aiohttp(server.url)
         await asyncio.to_thread(wait_until, lambda: len(server.requests) == 2 and len(calls))
-        assert not recorder._parts.capture.exchanges
+        assert [one.state for one in await recorder.records()] == ["completed"]
     assert len(await recorder.records()) == 1
 
 

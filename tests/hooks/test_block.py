@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 
-from asgi_recorder import Recorder, RecorderMiddleware
+from asgi_recorder import Recorder
 from tests.support.asgi import CHAT, call, host, question, recorded
 from tests.support.servers import serve
 
@@ -76,11 +76,11 @@ def test_a_block_whose_calls_nobody_holds_keeps_none(ask):
 async def test_outbound_lasts_as_long_as_its_recorder(ask, monkeypatch):
     submit = ThreadPoolExecutor.submit
     monkeypatch.setenv("ASGI_RECORDER_OUTBOUND", "1")
-    app = RecorderMiddleware(host())
-    with app._recorder.capture() as calls:
+    recorder = Recorder()
+    with recorder.capture() as calls:
         ask("inside")
     ask("outside")
-    assert texts(calls) == ["inside"] and texts(await app._recorder.records()) == ["inside", "outside"]
-    del app
+    assert texts(calls) == ["inside"] and texts(await recorder.records()) == ["inside", "outside"]
+    del recorder
     gc.collect()
     assert ThreadPoolExecutor.submit is submit

@@ -15,7 +15,7 @@ from starlette.routing import Mount
 
 from asgi_recorder import Recorder, RecorderMiddleware, annotate
 from asgi_recorder.transport import RecordingTransport
-from tests.support.asgi import CHAT, FEED, call, chat_reply, get, host, question, recorded
+from tests.support.asgi import CHAT, FEED, call, chat_reply, get, host, question, recorded, shut_down
 from tests.support.servers import serve
 
 KEY = "sk-made-up-inbound-marker"
@@ -72,7 +72,7 @@ async def test_a_recorded_cause_has_its_records_id_and_is_a_filter(ask, store, t
     with recorder.capture():
         await call(app)
         await call(app)
-    recorder._parts.flush()
+    await shut_down(app)
     inbound, _ = await recorder.records(direction="inbound")
     found = await recorder.records(cause=inbound.id)
     assert [one.cause for one in found] == [{"id": inbound.id, "method": "POST", "url": CHAT}] * 2

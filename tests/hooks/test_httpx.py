@@ -12,9 +12,6 @@ import pytest
 from starlette.testclient import TestClient
 
 from asgi_recorder import Recorder
-from asgi_recorder._capture import outbound
-from asgi_recorder._capture.hooks.attached import attach
-from asgi_recorder._capture.in_flight import InFlight
 from asgi_recorder.transport import AsyncRecordingTransport, RecordingTransport
 from tests.support.asgi import CHAT, chat_reply, host, question, text_of
 from tests.support.scripted import (
@@ -265,11 +262,9 @@ def test_other_calls_are_never_read(server, http, options):
     assert compare(server, client, whole(), **options) == []
 
 
-@pytest.mark.parametrize(
-    "part", [(outbound, "head_of"), (outbound, "_stream_class"), (InFlight, "begin")], ids=lambda part: part[1]
-)
+@pytest.mark.parametrize("part", ["outbound.head_of", "outbound._stream_class", "call.Head.scope"])
 def test_a_fault_of_ours_costs_only_the_record(server, http, monkeypatch, part):
-    monkeypatch.setattr(*part, lambda *arguments: 1 / 0)
+    monkeypatch.setattr(f"asgi_recorder._capture.{part}", lambda *arguments: 1 / 0)
     assert compare(server, http.posting(), whole(), faults=1) == []
 
 
@@ -292,16 +287,13 @@ async def test_a_transport_of_ours_records_no_call_twice_and_another_recorders_g
     assert [text_of(one) for each in (recorder, other) for one in await each.records()] == ["hello"] * 4
 
 
-async def test_a_call_that_sampling_left_out_gets_no_second_chance_below(monkeypatch):
-    monkeypatch.setattr("asgi_recorder._capture.capture._chance", iter([0.9, 0.1]).__next__)
-    recorder, mock = Recorder(sample_rate=0.5), httpx2.MockTransport(lambda request: httpx2.Response(200))
-    detach = attach(recorder._parts.capture)
-    try:
-        with httpx2.Client(transport=RecordingTransport(recorder, mock)) as http:
-            http.post(f"http://mock/first{CHAT}")
-            http.post(f"http://mock/second{CHAT}")
-    finally:
-        detach()
+async def test_a_call_that_one_layer_left_out_gets_no_second_chance_below():
+    answers = iter([False, True])
+    recorder = Recorder(include=lambda scope: next(answers))
+    mock = httpx2.MockTransport(lambda request: httpx2.Response(200))
+    with recorder.capture(), httpx2.Client(transport=RecordingTransport(recorder, mock)) as http:
+        http.post(f"http://mock/first{CHAT}")
+        http.post(f"http://mock/second{CHAT}")
     assert [one.url for one in await recorder.records()] == [f"/second{CHAT}"]
 
 
