@@ -49,6 +49,8 @@ class WriteQueue(Backlog, Generic[T]):
             self._queue.append((item, size))
             self._accepted += 1
             self._bytes += size
+            if self._bytes >= min(self.batch_bytes, self._max_bytes // 4):
+                self._write_now.set()
             if len(self._queue) == 1 or not self._thread:
                 self._wake_thread()
             return True

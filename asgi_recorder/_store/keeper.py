@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
+from asgi_recorder._runtime.process import no_fork
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.backend import Backend, State, Unavailable
 from asgi_recorder._store.cache import Cache
@@ -49,7 +50,7 @@ class Keeper:
         self._linking, self._starting, self._watching = threading.Lock(), threading.Lock(), threading.Lock()
         self._watcher: threading.Thread | None = None
         self._has_max_age, self._reported_lost = bool(settings.max_age), self.health.dropped
-        self._synced_at = self._tidied_at = self._written_at = -math.inf
+        self._tried_at = self._synced_at = self._tidied_at = self._written_at = -math.inf
         self._link_at = math.inf
 
     @property
@@ -64,7 +65,7 @@ class Keeper:
 
     def sync(self, asked_at: float = math.inf) -> None:
         with contextlib.suppress(Unavailable), self._syncing:
-            if asked_at >= self._synced_at:  # else one that began later has answered this caller too
+            if asked_at >= self._tried_at:  # else one that began later has answered this caller too
                 self._sync()
         self.keep_watch()
 
@@ -121,13 +122,13 @@ class Keeper:
 
     def _sync(self) -> None:
         with self._syncing:
-            began_at = time.monotonic()
+            self._tried_at = time.monotonic()
             try:
                 state = self.backend.sync()
             except Unavailable as problem:
                 self.health.fail("reading", problem)
                 raise
-            before, self.state, self._synced_at = self.state, state, began_at
+            before, self.state, self._synced_at = self.state, state, self._tried_at
             has_expired = self._has_max_age and state.first_seq != before.first_seq
             if not self.backend.is_in_memory and (has_expired or state.gaps != before.gaps):
                 self.cache = Cache()
@@ -169,7 +170,8 @@ class Keeper:
 
     @cached_property
     def _linker(self) -> "Linker":
-        from asgi_recorder._store.links.linker import Linker
+        with no_fork:
+            from asgi_recorder._store.links.linker import Linker
 
         return Linker(self.backend, self._faults)
 
@@ -179,11 +181,19 @@ class Keeper:
             self._link_at = min(self._link_at, time.monotonic() + _LINK_AFTER_SECONDS)
 
     def _link(self, seconds: float) -> None:
+        if not self._linking.acquire(blocking=False):  # a question is doing it
+            return
         due, self._link_at = self._link_at, math.inf
-        with contextlib.suppress(Unavailable), self._linking:  # the next write or question tries again
+        try:
             self._sync()
             if not self._linker.advance(self.state, seconds):
                 self._link_at = due
+        except Unavailable:
+            pass  # the next write or question tries again
+        except Exception as error:
+            self._faults.log("records could not be linked", error)
+        finally:
+            self._linking.release()
 
     @property
     def _has_subscribers(self) -> bool:

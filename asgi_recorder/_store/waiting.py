@@ -42,7 +42,7 @@ class StoreQueue(WriteQueue[Stored]):
 
     def _pause_seconds(self) -> float:
         """A write costs as much as dozens of small records, so under steady traffic more of them wait for the next."""
-        return 0.0 if self.has_subscribers() or self._bytes >= self.batch_bytes // 8 else _PAUSE_SECONDS
+        return 0.0 if self.has_subscribers() else _PAUSE_SECONDS
 
 
 class Unwritten:
