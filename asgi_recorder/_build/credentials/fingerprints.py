@@ -22,11 +22,12 @@ of_known_header: dict[int, Fingerprints] = {}
 
 
 def of_header(value: bytes) -> Fingerprints:
-    if len(of_known_header) >= _MAX_REMEMBERED:
-        of_known_header.clear()
-    found = _of_secrets(find.in_header(value.decode("latin-1")))
-    if not find.is_signature(value):  # each is new, and its request must be marked as signed
-        of_known_header[hash(value)] = found
+    if (found := of_known_header.get(hash(value))) is None:
+        if len(of_known_header) >= _MAX_REMEMBERED:
+            of_known_header.clear()
+        found = _of_secrets(find.in_header(value.decode("latin-1")))
+        if not find.is_signature(value):  # each is new
+            of_known_header[hash(value)] = found
     return found
 
 

@@ -123,7 +123,7 @@ def _all_but_conversation(stored: Stored, api: str, captured: Captured, request:
     """As it was before any label was cut, and without JSON's escapes."""
     asked, generated = places().asked, _generated_keys(api, reply)
     values = [stored.error and jsonlib.loads(stored.error), captured.root_path, captured.path, captured.query]
-    values.append(captured.cause)
+    values += captured.cause or ()
     if type(request) is dict:
         wrapped = {key: inner for key in places().envelopes if type(inner := request.get(key)) is dict}
         for body in (request, *wrapped.values()):
