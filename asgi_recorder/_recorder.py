@@ -10,18 +10,19 @@ from starlette.types import ASGIApp
 
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.in_flight import InFlight
-from asgi_recorder._capture.pipeline import Pipeline
 from asgi_recorder._outputs.base import Output
 from asgi_recorder._outputs.callbacks import Callback
 from asgi_recorder._outputs.history import History
 from asgi_recorder._reader.conversations import Conversations
-from asgi_recorder._reader.reader import NewRecords, Query
+from asgi_recorder._reader.query import Query
+from asgi_recorder._reader.reader import Reader
 from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Record, Stored
 from asgi_recorder._runtime.backlogs import flush_all
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Options, Settings, read_settings
+from asgi_recorder._store.backend import Backend
 from asgi_recorder._store.buffered import BufferedStore
 from asgi_recorder._store.choice import open_backend
 from asgi_recorder._store.hub import Hub
@@ -46,11 +47,9 @@ class Recorder:
     @asynccontextmanager
     async def subscribe(self, **filters: Any) -> AsyncIterator[AsyncIterator[Record]]:
         """Finished records from now on. A reader that falls behind misses those that were evicted meanwhile."""
-        query = self._parts.query(Filter.from_keywords(filters))
+        reader = self._parts.reader(Filter.from_keywords(filters))
         with self._parts.hub.subscribe() as waker:
-            await query.catch_up()
-            await query.place_before()
-            yield NewRecords(query, waker)
+            yield await reader.new_records(waker)
 
     def capture(self) -> AbstractContextManager[Sequence[Record]]:
         """Records the model calls of the whole process while it is open, and gives those that have finished."""
@@ -68,17 +67,17 @@ class Recorder:
 class Parts:
     """Makes every part, and gives each the others that it uses. Commands make one of these, and no `Recorder`."""
 
-    def __init__(self, settings: Settings, is_read_only: bool = False) -> None:
-        """The parts that need an extra are imported only when their keyword is set."""
+    def __init__(self, settings: Settings, is_read_only: bool = False, backend: Backend | None = None) -> None:
+        """A `backend` takes the place of the one that the settings name. An extra is imported only if it is used."""
         self.settings = settings
         self.faults, self.worker = faults, worker = Faults(), Worker()
         self.hub = hub = Hub(has_deltas=settings.record_bodies and not settings.redact)
-        self.store = BufferedStore(partial(open_backend, settings, is_read_only), settings, hub, faults)
+        self.store = BufferedStore(lambda: backend or open_backend(settings, is_read_only), settings, hub, faults)
 
         outputs: list[Output] = [Callback(callback, settings, faults) for callback in settings.on_record]
         if settings.save_to:
             outputs.append(History(settings.save_to, settings, faults))
-        self._metrics = spans = None
+        self._metrics = None
         if settings.metrics:
             from asgi_recorder._outputs.prometheus import Metrics
 
@@ -87,16 +86,13 @@ class Parts:
         if settings.otel:
             from asgi_recorder._outputs.otel import Spans
 
-            outputs.append(spans := Spans(settings, faults))
+            outputs.append(Spans(settings, faults))
         self.queues = list(filter(None, [*(output.queue for output in outputs), self.store.queue]))
 
-        pipeline = Pipeline(settings, self.store, outputs, hub, faults)
-        self.capture = capture = Capture[InFlight](settings, pipeline, hub, worker, faults)
-        capture.find_parent = spans.find_parent if spans else None
+        self.capture = capture = Capture[InFlight](settings, self.store, outputs, hub, worker, faults)
         if self._metrics:
-            self._metrics.in_flight, capture.on_release = capture.levels, self._metrics.refresh
-        conversations = Conversations(self.store, worker, faults)
-        self.query = partial(Query, self.store, conversations, capture.exchanges, worker)
+            self._metrics.in_flight = capture.levels
+        self.query = partial(Query, self.store, Conversations(self.store, worker, faults), capture)
         if settings.outbound and not is_read_only:
             from asgi_recorder._capture.hooks.attached import attach
 
@@ -111,8 +107,11 @@ class Parts:
         metrics = self._metrics.text if self._metrics else None
         return Feed(self.settings, self.query, self.hub, self.worker, self.faults, self.capture.levels, metrics)
 
+    def reader(self, filter: Filter) -> Reader:
+        return Reader(self.query(filter))
+
     async def records(self, filter: Filter) -> list[Record]:
-        return [record async for record in self.query(filter).each(Stored.to_record)]
+        return [record async for record in self.reader(filter).records(Stored.to_record)]
 
     def flush(self) -> None:
         """Waits, for a few seconds at most, until all that has ended is written."""

@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from sqlite3 import Connection
 from typing import BinaryIO
 
 import click
@@ -16,6 +17,7 @@ from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.token_file import token_file
 from asgi_recorder._store.backend import Unavailable
 from asgi_recorder._store.sqlite.file import DatabaseFile
+from asgi_recorder._store.sqlite.problems import Cause
 from asgi_recorder._store.sqlite.reading import all_records, read_state
 
 HEADER = b"SQLite format 3\0"
@@ -41,22 +43,30 @@ def naming_problems(name: str) -> Iterator[None]:
     try:
         yield
     except Unavailable as problem:
-        raise cannot_read(name, str(problem)) from None
+        # Its advice to move a damaged file away is for a service that would write to it.
+        cause = "it is damaged" if problem.cause is Cause.DAMAGED else problem.cause
+        raise click.ClickException(f"{name} cannot be read: {cause}.") from None
 
 
-def cannot_read(name: str, problem: str) -> click.ClickException:
-    """Advice to move a damaged file away is for a service that would write to it."""
-    return click.ClickException(f"{name} cannot be read: {problem.partition('. Move')[0]}.")
+class InputFile(DatabaseFile):
+    """A feed goes on with what it can read. A command must not pass off a part as the whole, so any problem ends it."""
+
+    def __init__(self, path: str, name: str | None = None) -> None:
+        super().__init__(path, is_read_only=True)
+        self._name = name or path
+
+    @contextlib.contextmanager
+    def connection(self) -> Iterator[Connection]:
+        with naming_problems(self._name), super().connection() as db:
+            yield db
 
 
 def read_database(path: str, name: str, on_share: Callable[[float], None]) -> Iterator[Stored]:
-    file = DatabaseFile(path, is_read_only=True)
-    with naming_problems(name):
-        with file.connection() as db:
-            total = read_state(db, None).records
-        for count, (_, stored) in enumerate(all_records(file), 1):
-            on_share(count / max(total, count))
-            yield stored
+    with (file := InputFile(path, name)).connection() as db:
+        total = read_state(db, None).records
+    for count, (_, stored) in enumerate(all_records(file), 1):
+        on_share(count / max(total, count))
+        yield stored
 
 
 def read_piped_database(data: BinaryIO, name: str, on_share: Callable[[float], None]) -> Iterator[Stored]:

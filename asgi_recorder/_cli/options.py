@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from asgi_recorder._apis import api_names
-from asgi_recorder._cli.database_source import source_of_files
+from asgi_recorder._cli.file_source import FileSource
 from asgi_recorder._cli.source import ServiceSource
 from asgi_recorder._record.filters import BadParameter, Filter
 from asgi_recorder._record.record import DIRECTIONS, STATES
@@ -74,8 +74,7 @@ def with_source(files: bool = True, filters: bool = True, model_flag: str = "--m
             except BadParameter as error:
                 flag = flags.get(error.name, ("--annotation",))[0]
                 raise click.UsageError(f"{flag}{str(error).removeprefix(error.name)}.") from None
-            source = source_of_files(paths, parameters) if paths else ServiceSource(url, token, parameters)
-            click.get_current_context().call_on_close(source.close)
+            source = FileSource(paths, parameters) if paths else ServiceSource(url, token, parameters)
             return command(source, **rest)
 
         # click lists options in the reverse of this list, and the command's own should come first.

@@ -2,17 +2,28 @@
 
 import functools
 import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from asgi_recorder._cli.databases import is_database, naming_problems
+import orjson
+
+from asgi_recorder._cli.databases import InputFile
 from asgi_recorder._cli.serving import checking_settings, keywords
 from asgi_recorder._cost.late_prices import Pricing
+from asgi_recorder._record.filters import Filter, Place
+from asgi_recorder._record.record import Stored
+from asgi_recorder._record.stats import Group
 from asgi_recorder._settings import read_settings
-from asgi_recorder._store.sqlite.file import DatabaseFile
-from asgi_recorder._store.sqlite.reading import read_records
+from asgi_recorder._store.backend import State
+from asgi_recorder._store.sqlite.backend import SqliteBackend
+from asgi_recorder._store.sqlite.writing import Limits
 
 _VARIABLES = ("ASGI_RECORDER_COST", "ASGI_RECORDER_PRICES")
-_MAX_KINDS = 256
 _NEWEST = 1000
+_UNPRICED = """
+SELECT seq, fields, CAST(response AS BLOB), CAST(config AS BLOB) FROM exchanges
+WHERE seq > ? AND cost IS NULL AND (input_tokens > 0 OR output_tokens > 0) ORDER BY seq LIMIT 100
+"""
 
 
 def file_pricing() -> Pricing:
@@ -26,29 +37,48 @@ def _pricing(variables: tuple[tuple[str, str], ...]) -> Pricing:
     return Pricing(settings.prices, settings.cost)
 
 
-def can_read_in_place(paths: tuple[str, ...]) -> bool:
-    """Whether they are one database that has every cost that it could have.
+class PricedDatabase(SqliteBackend):
+    """Its indexes find the records, and each gets its price as it is read."""
 
-    Of each model's records with no cost, the first and the last are tried.
-    """
-    if len(paths) != 1 or not is_database(paths[0]):
-        return False
-    if not (pricing := file_pricing()).has_prices:
-        return True
-    file = DatabaseFile(paths[0], is_read_only=True)
-    with naming_problems(paths[0]), file.connection() as db:
-        kinds = db.execute(
-            f"""SELECT min(seq), max(seq) FROM records WHERE cost IS NULL AND (input_tokens > 0 OR output_tokens > 0)
-            GROUP BY +model, api, state LIMIT {_MAX_KINDS + 1}"""
-        ).fetchall()
-        tried = (read_records(db, [seq])[seq] for kind in kinds for seq in set(kind))
-        return len(kinds) <= _MAX_KINDS and all(one is None or pricing.priced(one) is one for one in tried)
+    def __init__(self, path: str) -> None:
+        super().__init__(InputFile(path), Limits())
+        self._path = path
+
+    def read(self, seqs: Sequence[int], with_bodies: bool = True) -> dict[int, Stored | None]:
+        pricing = file_pricing()
+        page = super().read(seqs, with_bodies or pricing.has_prices)
+        return {seq: stored and pricing.priced(stored) for seq, stored in page.items()}
+
+    def aggregate(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[list[Group]]:
+        if not needs_prices(self._path):
+            yield from super().aggregate(filter, state, low, high)
+            return
+        for _, rows in self.select(replace(filter, limit=None), state, low, high):
+            seqs = [int(row.key) for row in rows]
+            while seqs:
+                page = self.read(seqs)
+                yield [Group.of(stored.fields(), seq) for seq, stored in page.items() if stored]
+                del seqs[: len(page)]
+
+
+def needs_prices(path: str) -> bool:
+    """Whether any record of a database has no cost, and could have one. Its reply decides, so each is tried."""
+    pricing, file, seq = file_pricing(), InputFile(path), 0
+    while pricing.has_prices:
+        with file.connection() as db:
+            page = db.execute(_UNPRICED, [seq]).fetchall()
+            records = [Stored(orjson.loads(fields), b"", reply, config=config) for _, fields, reply, config in page]
+        if not records:
+            break
+        if any(pricing.priced(stored) is not stored for stored in records):
+            return True
+        seq = page[-1][0]
+    return False
 
 
 def lacks_prices(path: str) -> bool:
     """Whether any of a database's newest records has tokens and no cost."""
-    file = DatabaseFile(path, is_read_only=True)
-    with naming_problems(path), file.connection() as db:
+    with InputFile(path).connection() as db:
         newest = f"SELECT cost, input_tokens FROM records ORDER BY seq DESC LIMIT {_NEWEST}"
         return bool(db.execute(f"SELECT 1 FROM ({newest}) WHERE cost IS NULL AND input_tokens > 0").fetchone())
 

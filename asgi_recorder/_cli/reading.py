@@ -1,10 +1,11 @@
 """`list`, `show`, `stats` and `export`."""
 
 import codecs
+import contextlib
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import click
@@ -17,8 +18,8 @@ from asgi_recorder._exports import FORMATS
 from asgi_recorder._exports.figures import counted
 from asgi_recorder._exports.printable import printable
 from asgi_recorder._exports.resend import is_base_url
+from asgi_recorder._record.record import Record
 
-_SHORTEST_ENTRY = 32
 _DEGRADED = "The service cannot reach its shared store, so records may be missing."
 
 
@@ -28,18 +29,21 @@ _DEGRADED = "The service cannot reach its shared store, so records may be missin
 def list_records(source: Source, as_json: bool | None) -> None:
     """List records, oldest first."""
     source.complete_ids()
-    oldest = None
+    oldest: list[str] = []
+
+    def write(record: Record) -> None:
+        oldest[:] = oldest or [record.id]
+        write_json(record.to_dict())
+
     if wants_json(as_json):
-        for record in source.records():
-            oldest = oldest or record
-            write_json(record.to_dict())
-    elif rows := source.rows():
-        oldest = rows[0][0]
+        source.records(source.parameters, write)
+    elif rows := source.rows(source.parameters):
+        oldest.append(rows[0][0].id)
         views.print_rows(console(), rows)
     else:
         _say_none(source)
-    if oldest and source.has_older_than(oldest):
-        say(f"Older records match too. --before {oldest.id} lists the next, --limit lists more, and export has all.")
+    if oldest and source.has_older:
+        say(f"Older records match too. --before {oldest[0]} lists the next, --limit lists more, and export has all.")
 
 
 @click.command()
@@ -94,29 +98,24 @@ def export(source: Source, format: str | None, output: str | None, base_url: str
         raise click.UsageError("--base-url must be an http or https URL with no user, query or fragment.")
     by_extension = {f".{kind.extension}": name for name, kind in FORMATS.items() if not as_json}
     source.complete_ids(must_exist=True)
-    pieces = _exported(source, format or by_extension.get(Path(output or "").suffix.lower(), "jsonl"), base_url)
+    format = format or by_extension.get(Path(output or "").suffix.lower(), "jsonl")
     if output and output != "-":
         try:
-            _save(pieces, Path(output))
+            with _saving(Path(output)) as write:
+                count = source.export(format, base_url, write)
         except OSError as error:
             is_input = error.filename in source.paths
             raise click.ClickException(f"{error.filename if is_input else output}: {error.strerror}.") from None
-        if source.exported:
-            say(f"Wrote {counted(source.exported, 'record')} to {output}.")
+        if count:
+            say(f"Wrote {counted(count, 'record')} to {output}.")
     elif sys.stdout.isatty():
-        for text in codecs.iterdecode(pieces, "utf-8", "replace"):
-            sys.stdout.buffer.write(printable(text).encode())
+        decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        count = source.export(
+            format, base_url, lambda piece: sys.stdout.buffer.write(printable(decode(piece)).encode())
+        )
     else:
-        sys.stdout.buffer.writelines(pieces)
-
-
-def _exported(source: Source, format: str, base_url: str | None) -> Iterator[bytes]:
-    size = 0
-    for piece in source.export(format, base_url):
-        size += len(piece)
-        yield piece
-    # A service of another version may write a head of another length.
-    if size < len(FORMATS[format].head) + len(FORMATS[format].tail) + _SHORTEST_ENTRY:
+        count = source.export(format, base_url, sys.stdout.buffer.write)
+    if not count:
         _say_none(source)
 
 
@@ -124,16 +123,18 @@ def _say_none(source: Source) -> None:
     say("No record matches." if source.parameters else "There are no records yet.")
 
 
-def _save(pieces: Iterator[bytes], path: Path) -> None:
+@contextlib.contextmanager
+def _saving(path: Path) -> Iterator[Callable[[bytes], object]]:
     """An export that fails halfway leaves the file that was there, and no half of its own."""
     if path.exists() and (not path.is_file() or str(path).startswith(("/dev/std", "/dev/fd/"))):
         with path.open("ab") as device:
-            return device.writelines(pieces)
+            yield device.write
+        return
     path = path.resolve()
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name[:64]}.")
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.writelines(pieces)
+            yield file.write
         os.replace(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)

@@ -4,12 +4,12 @@ import asyncio
 import os
 import re
 import sys
-from contextlib import aclosing, closing
+from contextlib import aclosing
 
 import click
 
 from asgi_recorder._cli.comparison import Totals, as_json, as_text
-from asgi_recorder._cli.database_source import source_of_files
+from asgi_recorder._cli.file_source import FileSource
 from asgi_recorder._cli.options import json_option, with_source
 from asgi_recorder._cli.output import console, say, wants_json, write_json
 from asgi_recorder._cli.source import Source
@@ -50,11 +50,11 @@ def replay(
         raise click.UsageError("--to must be an http or https URL with no user or query, such as http://host:11434.")
     replayer = Replayer(to, model, dict(map(_header, headers)), concurrency, timeout)
     if what == "-" or os.path.exists(what) or _LOOKS_LIKE_A_FILE.search(what):
-        with closing(source_of_files((what,), source.parameters)) as file:
-            file.complete_ids()
-            records = list(file.records())
+        records: list[Record] = []
+        (file := FileSource((what,), source.parameters)).complete_ids()
+        file.records(file.parameters, records.append)
     else:
-        source.complete_related_ids(must_exist=True)
+        source.complete_ids(("conversation", "before"), must_exist=True)
         records = [source.record(what)]
     if not records:
         raise click.ClickException("No record matches." if source.parameters else f"{what} holds no records.")

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -12,9 +12,10 @@ from asgi_recorder._build.importers import unwrap
 from asgi_recorder._cli.output import say
 from asgi_recorder._exports import FORMATS
 from asgi_recorder._exports.conversation import Json
-from asgi_recorder._record.record import Record, preview_of
-from asgi_recorder.client import Client, ClientError
+from asgi_recorder._record.record import Record
+from asgi_recorder.client import ClientError
 from asgi_recorder.client._service import Parameters, segment
+from asgi_recorder.client._sync import Connection
 
 _PAGE = 2000
 
@@ -28,55 +29,62 @@ class Source(ABC):
 
     paths: tuple[str, ...] = ()
     """Of the files that it reads."""
-    exported = 0
-    """How many records `export` has taken."""
+    has_older = False
+    """Whether the last list left out older records that match."""
 
     def __init__(self, parameters: Parameters) -> None:
         self.parameters = parameters
 
-    def records(self) -> Iterator[Record]:
-        """Oldest first from a service, and in their own order from files."""
-        return self._records(self.parameters)
-
     def record(self, given: str) -> Record:
-        return self._find(given, self.parameters)
+        found: list[Record] = []
+        self.records([("id", self.whole_id(given, self._without("limit")))], found.append)
+        if not found:  # it has just been evicted
+            raise NoSuchRecord(f"No record has the id {given}.")
+        return found[0]
 
-    def whole_id(self, given: str) -> str:
-        """Whatever the filters are."""
-        self._allow_rereading()
-        return self._find(given, []).id
+    def whole_id(self, given: str, among: Parameters | None = None) -> str:
+        among = among or []
+        if given == "last":
+            if not (newest := self._ids([*among, ("limit", "1")])):
+                raise NoSuchRecord("There is no record yet.")
+            return newest[-1]
+        if given in self._ids([*among, ("id", given)]):
+            return given
+        ending = self._ids_ending_in(given, among) if given else []
+        # An id ends in a serial number, so `7` means -7 rather than -17.
+        if not (found := [id for id in ending if id.endswith(f"-{given}")] or ending):
+            raise NoSuchRecord(f"No record has the id {given}.")
+        if len(found) > 1:
+            raise click.ClickException(f"{len(found)} ids end in {given}, such as {found[0]} and {found[1]}.")
+        return found[0]
 
-    def complete_ids(self, must_exist: bool = False) -> None:
-        """Puts the whole id in place of each `--conversation`, `--before` and `--id`."""
-        self.complete_related_ids(must_exist)
-        others = [(name, value) for name, value in self.parameters if name not in ("id", "limit")]
-        ids = [value for name, value in self.parameters if name == "id"]
-        self.parameters = [(name, value) for name, value in self.parameters if name != "id"]
-        for id in ids:
-            self._allow_rereading()
-            with _if_missing(must_exist):
-                id = self._find(id, others).id
-            self.parameters.append(("id", id))
+    def complete_ids(self, names: tuple[str, ...] = ("conversation", "before", "id"), must_exist: bool = False) -> None:
+        """Puts whole ids into these filters. One that no record has matches nothing, or is an error."""
+        for name in names:
+            among = self._without("id", "limit") if name == "id" else []
+            for position, (other, given) in enumerate(self.parameters):
+                try:
+                    self.parameters[position] = other, self.whole_id(given, among) if other == name else given
+                except NoSuchRecord:
+                    if must_exist or name == "before":  # which has no meaning without its record
+                        raise
 
-    def complete_related_ids(self, must_exist: bool) -> None:
-        """Those that name a record by which others are chosen. `--before` has no meaning without its record."""
-        for position, (name, given) in enumerate(self.parameters):
-            if name in ("conversation", "before"):
-                with _if_missing(must_exist or name == "before"):
-                    self.parameters[position] = name, self.whole_id(given)
+    def _without(self, *names: str) -> Parameters:
+        return [(name, value) for name, value in self.parameters if name not in names]
 
-    def has_older_than(self, oldest: Record) -> bool:
-        """Whether the list that began with this record left out some that match."""
-        return False
+    # Each of these is one question of `Reader`, and takes whole ids.
 
     @abstractmethod
-    def rows(self) -> list[tuple[Record, str]]:
-        """Records without their bodies, oldest first, each with a line of its prompt."""
+    def records(self, parameters: Parameters, take: Callable[[Record], object]) -> None:
+        """Oldest first."""
 
     @abstractmethod
-    def export(self, format: str, base_url: str | None) -> Iterator[bytes]: ...
+    def rows(self, parameters: Parameters) -> list[tuple[Record, str]]:
+        """The same without their bodies, each with a line of its prompt."""
 
-    # These four give the JSON of the feed's routes, and take whole ids.
+    @abstractmethod
+    def export(self, format: str, base_url: str | None, write: Callable[[bytes], object]) -> int:
+        """Returns how many records it took."""
 
     @abstractmethod
     def stats(self) -> Json: ...
@@ -92,140 +100,81 @@ class Source(ABC):
     def changes(self, id: str, other: str | None) -> Json: ...
 
     @abstractmethod
-    def close(self) -> None: ...
+    def _ids(self, parameters: Parameters) -> list[str]: ...
 
-    @abstractmethod
-    def _records(self, parameters: Parameters) -> Iterator[Record]: ...
-
-    @abstractmethod
-    def _with_id(self, given: str, parameters: Parameters) -> Record | None: ...
-
-    @abstractmethod
-    def _allow_rereading(self) -> None:
-        """Called before the first reading, where there will be another."""
-
-    def _find(self, given: str, parameters: Parameters) -> Record:
-        if given != "last":
-            if record := self._with_id(given, parameters):
-                return record
-            raise NoSuchRecord(f"No record has the id {given}.")
-        if newest := list(self._records([*parameters, ("limit", "1")])):
-            return newest[-1]
-        raise NoSuchRecord("There is no record yet.")
+    def _ids_ending_in(self, end: str, parameters: Parameters) -> list[str]:
+        return [id for id in self._ids(parameters) if id.endswith(end)]
 
 
 class ServiceSource(Source):
     def __init__(self, url: str | None, token: str | None, parameters: Parameters) -> None:
         super().__init__(parameters)
         self._url, self._token = url, token
-        self._opened = contextlib.ExitStack()
 
     @cached_property
-    def client(self) -> Client:
+    def connection(self) -> Connection:
         try:
-            return self._opened.enter_context(Client(self._url, self._token))
+            connection = Connection(self._url, self._token)
         except ValueError as error:
             raise click.UsageError(f"--{error}.") from None
+        return click.get_current_context().with_resource(contextlib.closing(connection))
 
-    def close(self) -> None:
-        self._opened.close()
+    def records(self, parameters: Parameters, take: Callable[[Record], object]) -> None:
+        for record in self.connection.service.records(self._get("", parameters, list)):
+            take(record)
 
-    def rows(self) -> list[tuple[Record, str]]:
-        return self._rows(self.parameters)
+    def rows(self, parameters: Parameters) -> list[tuple[Record, str]]:
+        groups = self._get("", [*parameters, ("summary", "true")], list)
+        records = self.connection.service.records(groups)
+        previews = {fields["id"]: str(fields.get("preview", "")) for fields in unwrap(groups)}
+        return [(record, previews[record.id]) for record in records]
 
-    def has_older_than(self, oldest: Record) -> bool:
-        """With a database, a list has only the newest `max_records` unless it has a limit."""
-        is_limited = any(name in ("limit", "id") for name, _ in self.parameters)
-        return not is_limited and bool(self._older(self.parameters, oldest, 1))
-
-    def export(self, format: str, base_url: str | None) -> Iterator[bytes]:
-        client = self.client
-        client._locate()
-        query = [*self.parameters, ("format", format), ("base_url", base_url or client._service.base_url)]
-        with client._open(client._request("export", query)) as response:
+    def export(self, format: str, base_url: str | None, write: Callable[[bytes], object]) -> int:
+        service = self.connection.locate()
+        query = [*self.parameters, ("format", format), ("base_url", base_url or service.base_url)]
+        with self.connection.open("export", query) as response:
             if response.headers.get("content-type") != FORMATS[format].content_type:
-                raise client._service.not_a_feed()
-            self.exported = int(response.headers.get("x-recorder-count", 0))
-            yield from response.iter_bytes()
+                raise service.not_a_feed()
+            for piece in response.iter_bytes():
+                write(piece)
+        return int(response.headers.get("x-recorder-count", 0))
 
     def stats(self) -> Json:
-        answer: Json = self.client._get("stats", self.parameters, dict)
+        answer: Json = self._get("stats", self.parameters, dict)
         if not isinstance(answer.get("models"), list):
-            raise self.client._service.not_a_feed()
+            raise self.connection.service.not_a_feed()
         return answer
 
     def conversations(self) -> list[Json]:
-        return self.client._service.conversations(self._get_linked("conversations", self.parameters, list))
+        return self.connection.service.conversations(self._get("conversations", self.parameters, list))
 
     def conversation(self, id: str) -> Json:
-        found: Json = self._get_linked(f"conversations/{segment(id)}", [("turns", "true")], dict)
-        return found
+        return dict(self._get(f"conversations/{segment(id)}", [("turns", "true")], dict))
 
     def changes(self, id: str, other: str | None) -> Json:
-        return self.client.changes(id, other)
+        return dict(self._get(f"{segment(id)}/changes", [("against", other)] if other else [], dict))
 
-    def _records(self, parameters: Parameters) -> Iterator[Record]:
-        return iter(self.client._service.records(self.client._get("", parameters, list)))
+    def _get(self, route: str, query: Parameters, kind: type) -> Any:
+        response = self.connection.get(route, query)
+        self.has_older = "x-recorder-more" in response.headers
+        if "x-recorder-indexing" in response.headers:
+            say("The database is not wholly indexed yet, so some exchanges may not be linked.")
+        return self.connection.service.value(response, kind)
 
-    def _get_linked(self, route: str, query: Parameters, kind: type) -> Any:
-        """A list of conversations with no limit or cause waits for the whole index."""
-        with self.client._open(self.client._request(route, query)) as response:
-            response.read()
-        if "x-recorder-indexing" in response.headers and (kind is dict or {"limit", "cause"} & dict(query).keys()):
-            say("The database is not wholly indexed yet, so exchanges that lie far apart may not be linked.")
-        return self.client._service.value(response, kind)
+    def _ids(self, parameters: Parameters) -> list[str]:
+        return [record.id for record, _ in self.rows(parameters)]
 
-    def _rows(self, parameters: Parameters) -> list[tuple[Record, str]]:
-        groups = self.client._get("", [*parameters, ("summary", "true")], list)
-        records = self.client._service.records(groups)
-        previews = {fields["id"]: str(fields.get("preview") or "") for fields in unwrap(groups)}
-        return [(record, previews[record.id] or preview_of(record.api, record.request)) for record in records]
-
-    def _with_id(self, given: str, parameters: Parameters) -> Record | None:
-        """A whole id costs one call. For an end of one, the list is read backwards until a page has it."""
-
-        def fetch(id: str) -> Record | None:
-            return best_match(list(self._records([*parameters, ("id", id)])), id)
-
-        if record := fetch(given):
-            return record
-        limits = [value for name, value in parameters if name == "limit"]
-        page = [record for record, _ in self._rows(parameters if limits else [*parameters, ("limit", str(_PAGE))])]
-        ending: list[Record] = []
-        while page:
-            ending += [record for record in page if record.id.endswith(given)]
-            is_found = any(record.id.endswith(f"-{given}") for record in ending) if given.isdigit() else bool(ending)
-            page = [] if is_found or limits or len(page) < _PAGE else self._older(parameters, page[0], _PAGE)
-        row = best_match(ending, given)
-        return fetch(row.id) if row else None
-
-    def _older(self, parameters: Parameters, oldest: Record, count: int) -> list[Record]:
-        others = [(name, value) for name, value in parameters if name != "before"]
-        try:
-            rows = self._rows([*others, ("before", oldest.id), ("limit", str(count))])
-        except ClientError as error:
-            if error.status_code != 400:
-                raise
-            return []  # it has been evicted, and so have those before it
-        # A service that does not know `before` gives its newest again.
-        is_older = bool(rows) and rows[-1][0].started_at <= oldest.started_at and rows[-1][0].id != oldest.id
-        return [record for record, _ in rows] if is_older else []
-
-    def _allow_rereading(self) -> None:
-        """A service can be asked any number of times."""
-
-
-def best_match(records: list[Record], given: str) -> Record | None:
-    ending = [record for record in records if given and record.id.endswith(given)]
-    whole = [record for record in ending if record.id == given]
-    # An id ends in a serial number, so `7` means -7 rather than -17.
-    numbered = [record for record in ending if record.id.endswith(f"-{given}")]
-    found = whole or numbered or ending
-    if len(found) > 1:
-        raise click.ClickException(f"{len(found)} ids end in {given}, such as {found[0].id} and {found[1].id}.")
-    return found[0] if found else None
-
-
-def _if_missing(must_exist: bool) -> contextlib.AbstractContextManager[None]:
-    """An id that no record has is an error, or else is left as it is and matches nothing."""
-    return contextlib.nullcontext() if must_exist else contextlib.suppress(NoSuchRecord)
+    def _ids_ending_in(self, end: str, parameters: Parameters) -> list[str]:
+        """The list is read backwards until a page has one."""
+        ending: list[str] = []
+        while True:
+            try:
+                page = self._ids([*parameters, ("limit", str(_PAGE))])
+            except ClientError as error:
+                if error.status_code != 400:
+                    raise
+                return ending  # the record of `before` has been evicted, and so have the older ones
+            ending += [id for id in page if id.endswith(end)]
+            if len(page) < _PAGE or any(id.endswith(f"-{end}") or not end.isdigit() for id in ending):
+                return ending
+            parameters = [*(pair for pair in parameters if pair[0] != "before"), ("before", page[0])]

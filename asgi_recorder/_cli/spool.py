@@ -1,71 +1,66 @@
-"""Records that must be read more than once, or in another order, in memory that does not grow with their number."""
+"""The records of files as a backend, so that they can be read in any order. The input may be a pipe, or compressed."""
 
-import marshal
-import os
+import pickle
 import sqlite3
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Sequence
 
 import click
 
+from asgi_recorder._record.filters import Place
 from asgi_recorder._record.record import Stored
+from asgi_recorder._store.backend import Backend, State
+from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
 
-_MAX_IN_MEMORY = 8 * 2**20
+_KIB_IN_MEMORY = 8 * 1024
 _ADD = """
-INSERT INTO places VALUES (:id, :started_at, :is_in_flight, :offset, :size)
-ON CONFLICT (id) DO UPDATE
-SET started_at = :started_at, is_in_flight = :is_in_flight, offset = :offset, size = :size WHERE is_in_flight
+INSERT INTO records VALUES (?1, ?2, ?3, ?4)
+ON CONFLICT (id) DO UPDATE SET started_at = ?2, is_in_flight = ?3, data = ?4 WHERE is_in_flight
 """
 
 
-class Spool:
-    """Temporary files that have no name and go with the process. The input may be a pipe, or compressed."""
+class Spool(Backend):
+    """A database with no name, which SQLite moves to `TMPDIR` when it outgrows its cache. It goes at its close."""
 
-    def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_MAX_IN_MEMORY)  # noqa: SIM115
-        self._places = sqlite3.connect("")
-        self._places.execute("CREATE TABLE places (id TEXT UNIQUE, started_at, is_in_flight, offset, size)")
+    is_read_only = True
 
-    def __len__(self) -> int:
-        count: int = self._places.execute("SELECT count(*) FROM places").fetchone()[0]
-        return count
-
-    def __iter__(self) -> Iterator[Stored]:
-        return self._select("ORDER BY rowid")
-
-    def oldest_first(self) -> Iterator[Stored]:
-        return self._select("ORDER BY started_at, rowid")
-
-    def older_than(self, id: str) -> Iterator[Stored]:
-        """Of records that started together, the one that was added first is the older."""
-        return self._select(
-            "WHERE (started_at, rowid) < (SELECT started_at, rowid FROM places WHERE id = ?) ORDER BY rowid", id
-        )
-
-    def add(self, stored: Stored) -> None:
-        """Of two with one id the first is kept, unless that was in flight."""
-        fields = stored.fields()
-        data = marshal.dumps((fields, stored.request, stored.response, stored.error, stored.annotations, stored.config))
-        place = {"id": stored.id, "started_at": stored.started_at, "is_in_flight": fields["state"] == "in_flight"}
+    def __init__(self, records: Iterable[Stored]) -> None:
+        """Numbers them oldest first. Of two with one id the first is kept, unless that was in flight."""
+        self._db = db = sqlite3.connect("", check_same_thread=False)
+        rows = ((one.id, one.started_at, one.fields()["state"] == "in_flight", pickle.dumps(one)) for one in records)
         try:
-            offset = self._file.seek(0, os.SEEK_END)
-            if self._places.execute(_ADD, place | {"offset": offset, "size": len(data)}).rowcount:
-                self._file.write(data)
-                self._file.flush()
-        except (OSError, sqlite3.Error) as error:
-            raise cannot_copy(error) from None
+            db.executescript(f"PRAGMA cache_size = -{_KIB_IN_MEMORY}; PRAGMA journal_mode = OFF")
+            db.execute("CREATE TABLE records (id TEXT UNIQUE, started_at, is_in_flight, data)")
+            db.executemany(_ADD, rows)
+            db.execute("CREATE TABLE places (seq INTEGER PRIMARY KEY, id TEXT UNIQUE, started_at, row)")
+            oldest_first = "SELECT NULL, id, started_at, rowid FROM records ORDER BY started_at, rowid"
+            self.count = db.execute(f"INSERT INTO places {oldest_first}").rowcount
+            db.commit()
+        except BaseException as error:
+            db.close()
+            raise (cannot_copy(error) if isinstance(error, sqlite3.Error) else error) from None
 
-    def read(self, id: str) -> Stored:
-        return next(self._select("WHERE id = ?", id))
+    def sync(self) -> State:
+        return State("0", last_seq=self.count, records=self.count)
+
+    def write(self, records: Sequence[Stored], lost: int) -> None:
+        raise TypeError("a spool is read-only")
+
+    def delete(self, ids: Collection[str]) -> None:
+        raise TypeError("a spool is read-only")
 
     def close(self) -> None:
-        self._places.close()
-        self._file.close()
+        self._db.close()
 
-    def _select(self, clauses: str, *parameters: str) -> Iterator[Stored]:
-        for offset, size in self._places.execute(f"SELECT offset, size FROM places {clauses}", parameters):
-            self._file.seek(offset)
-            yield Stored(*marshal.loads(self._file.read(size)))
+    def numbers(self, after: int, limit: int | None) -> list[int]:
+        return list(range(after + 1, self.count + 1)[:limit])
+
+    def places(self, ids: Collection[str]) -> dict[str, Place]:
+        found = self._db.execute(f"SELECT id, started_at, seq FROM places WHERE id {IN_LIST}", [as_list(ids)])
+        return {id: (started_at, seq) for id, started_at, seq in found}
+
+    def read(self, seqs: Sequence[int], with_bodies: bool = True) -> dict[int, Stored | None]:
+        found = self._db.execute("SELECT data FROM places JOIN records ON records.rowid = row WHERE seq = ?", seqs[:1])
+        return {seqs[0]: next((pickle.loads(data) for (data,) in found), None)}
 
 
 def cannot_copy(error: Exception) -> click.ClickException:

@@ -37,11 +37,11 @@ def tail(source: ServiceSource, include_existing: bool, live: bool, as_json: boo
     It reconnects by itself, and says when it has missed any. --limit N begins with the newest N.
     """
     include_existing = include_existing or any(name == "limit" for name, _ in source.parameters)
-    source.complete_related_ids(must_exist=True)
+    source.complete_ids(("conversation", "before"), must_exist=True)
     view = _Lines() if wants_json(as_json) else _Screen(console())
     _exit_when_pipe_closes()
     was_lost = False
-    with contextlib.closing(source.client._notices(source.parameters, include_existing, live)) as notices:
+    with contextlib.closing(source.connection.notices(source.parameters, include_existing, live)) as notices:
         for notice in notices:
             if notice.kind in ("record", "started", "delta"):
                 view.show(notice)

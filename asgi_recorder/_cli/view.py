@@ -4,17 +4,18 @@ import contextlib
 import dataclasses
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from asgi_recorder._capture.selection import is_below
 from asgi_recorder._cli.databases import NewInDatabase, default_database, is_database, naming_problems
 from asgi_recorder._cli.files import name_of, read_records
 from asgi_recorder._cli.output import say
-from asgi_recorder._cli.pricing import can_read_in_place, file_pricing, how_to_get_prices, lacks_prices
+from asgi_recorder._cli.pricing import file_pricing, how_to_get_prices, lacks_prices, needs_prices
 from asgi_recorder._cli.progress import Progress
 from asgi_recorder._cli.serving import checking_settings, keywords, port_option, serve, take_port, token_option
 from asgi_recorder._cli.spool import Spool, cannot_copy
@@ -22,13 +23,14 @@ from asgi_recorder._cli.temporary import temporary_folder
 from asgi_recorder._common.addresses import origin_of
 from asgi_recorder._cost.late_prices import Pricing
 from asgi_recorder._exports.figures import counted
-from asgi_recorder._middleware import RecorderMiddleware
 from asgi_recorder._record.record import Stored
-from asgi_recorder._recorder import Parts, Recorder
+from asgi_recorder._recorder import Parts
 from asgi_recorder._settings import Settings, read_settings
 from asgi_recorder._store.backend import Unavailable
 from asgi_recorder._store.sqlite.backend import load
+from asgi_recorder._web.feed import Feed
 from asgi_recorder._web.replies import Refusal
+from asgi_recorder.client._service import FEED_PATH
 
 _NOT_RECORDING = {"redis_url": None, "save_to": None, "on_record": None, "otel": False, "include": ()}
 _FOLLOW_SECONDS = 0.2
@@ -50,8 +52,9 @@ def view(files: tuple[str, ...], host: str, port: int, token: str | None) -> Non
         settings = read_settings(keywords(token=token) | _NOT_RECORDING)
     files = files or (_default(settings),)
     with take_port(host, port) as listener, contextlib.ExitStack() as opened:
-        database = files[0] if can_read_in_place(files) else opened.enter_context(_copied(files, file_pricing()))
-        path = settings.path or Settings.path
+        is_in_place = len(files) == 1 and is_database(files[0]) and not needs_prices(files[0])
+        database = files[0] if is_in_place else opened.enter_context(_copied(files, file_pricing()))
+        path = settings.path or FEED_PATH
         settings = dataclasses.replace(settings, database=database, path=path, cost=False)
         with checking_settings(), naming_problems(database):
             recorder = Parts(settings, is_read_only=True)
@@ -65,7 +68,7 @@ def view(files: tuple[str, ...], host: str, port: int, token: str | None) -> Non
         if lacks_prices(database):
             say(how_to_get_prices(is_service=False))
         recorder.feed.file_name = ", ".join(os.path.basename(name_of(file)) for file in files[:_MAX_NAMED]) + more
-        serve(RecorderMiddleware(_to_dashboard(f"{path}/ui"), recorder=Recorder._of(recorder)), listener)
+        serve(viewer(recorder.feed, path), listener)
 
 
 def _default(settings: Settings) -> str:
@@ -84,26 +87,29 @@ def _copied(files: tuple[str, ...], pricing: Pricing) -> Iterator[str]:
     followed = [NewInDatabase(file) for file in files if is_database(file)]
     with temporary_folder() as folder:
         copy = folder / "records.db"
-        with contextlib.closing(Spool()) as spool:
-            for file in files:
-                with Progress(f"reading {name_of(file)}") as progress:
-                    for stored in read_records(file, progress.set_share):
-                        spool.add(pricing.priced(stored))
-                        progress.count_record()
+        with contextlib.closing(Spool(map(pricing.priced, _read(files)))) as spool:
             try:
-                load(str(copy), _with_progress(spool.oldest_first(), len(spool)))
+                load(str(copy), _oldest_first(spool))
             except Unavailable as problem:
                 raise cannot_copy(problem) from None
         with _following(followed, copy, pricing):
             yield str(copy)
 
 
-def _with_progress(records: Iterable[Stored], total: int) -> Iterator[Stored]:
+def _read(files: tuple[str, ...]) -> Iterator[Stored]:
+    for file in files:
+        with Progress(f"reading {name_of(file)}") as progress:
+            for stored in read_records(file, progress.set_share):
+                yield stored
+                progress.count_record()
+
+
+def _oldest_first(spool: Spool) -> Iterator[Stored]:
     with Progress("indexing") as progress:
-        for count, stored in enumerate(records, 1):
-            progress.set_share(count / total)
+        for seq in range(1, spool.count + 1):
+            progress.set_share(seq / spool.count)
             progress.count_record()
-            yield stored
+            yield from filter(None, spool.read([seq]).values())
 
 
 @contextlib.contextmanager
@@ -132,14 +138,17 @@ def _following(databases: list[NewInDatabase], copy: Path, pricing: Pricing) -> 
         thread.join()
 
 
-def _to_dashboard(address: str) -> ASGIApp:
+def viewer(feed: Feed, path: str) -> ASGIApp:
+    """The feed at its path, and nothing else."""
+
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            for _ in ("startup", "shutdown"):
-                await send({"type": f"{(await receive())['type']}.complete"})
+        if scope["type"] != "http":
+            await feed(scope, receive, send)
+        elif is_below(scope["path"], path):
+            await feed.serve(scope["path"].removeprefix(path), scope, receive, send)
         elif scope["path"] == "/":
-            await RedirectResponse(address)(scope, receive, send)
+            await RedirectResponse(f"{path}/ui")(scope, receive, send)
         else:
-            await Refusal(404, f"This only shows records, at {address}.").response(scope, receive, send)
+            await Refusal(404, f"This only shows records, at {path}/ui.").response(scope, receive, send)
 
     return app

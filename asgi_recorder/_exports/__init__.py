@@ -1,11 +1,10 @@
 """The export formats, one a file. No I/O: a format turns one record into bytes, so an export of any size streams."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from asgi_recorder._exports import curl, har, html, jsonl, markdown
 from asgi_recorder._exports.conversation import Json, Outline
-from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Stored
 
 
@@ -28,21 +27,6 @@ class Format(NamedTuple):
     head: bytes = b""
     tail: bytes = b""
     document: Document | None = None
-
-    def document_for(self, filter: Filter) -> Document | None:
-        """`None` if each record is to be written whole."""
-        if self.document and (self.document.is_default or filter.conversations):
-            return self.document
-        return None
-
-    def write(self, records: Iterable[Stored], base_url: str) -> Iterator[bytes]:
-        return self.join(self.entry(stored, base_url) for stored in records)
-
-    def join(self, entries: Iterable[bytes]) -> Iterator[bytes]:
-        yield self.head
-        for number, entry in enumerate(entries):
-            yield self.separator + entry if number else entry
-        yield self.tail
 
 
 FORMATS = {

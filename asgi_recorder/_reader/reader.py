@@ -1,287 +1,215 @@
-"""Reads the store and the exchanges in flight as one, with no stall of the event loop, a record at a time."""
+"""Every question is one method here. A route sends its answer, and a command over files prints the same one.
 
-import dataclasses
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, Self, TypeVar
+A method checks what it was asked before it returns, and raises `BadParameter` or `NotFound`. What may be large comes
+as an `Answer`, which reads the records only as it is written.
+"""
 
-from asgi_recorder._capture.in_flight import ENDED, InFlight
-from asgi_recorder._conversations.index import Step
-from asgi_recorder._conversations.subset import steps_among
+from collections.abc import AsyncIterator, Callable, Hashable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from asgi_recorder._apis.turns import to_plain
+from asgi_recorder._common import jsonlib
+from asgi_recorder._conversations.steps import Step
 from asgi_recorder._conversations.views import Json
-from asgi_recorder._reader.conversations import Conversations
+from asgi_recorder._exports import Format
+from asgi_recorder._reader.answers import Answer, Fetch, Items, Render, Write, fetch_at_once, group_head
+from asgi_recorder._reader.export import Export
+from asgi_recorder._reader.new_records import NewRecords
+from asgi_recorder._reader.query import Query
 from asgi_recorder._record.filters import BadParameter, Filter
-from asgi_recorder._record.record import Record, Stored
-from asgi_recorder._runtime.loops import Pace, Waker
-from asgi_recorder._runtime.worker import Worker
-from asgi_recorder._store.backend import Row
-from asgi_recorder._store.buffered import BufferedStore, CannotDelete, Cursor, Key
-from asgi_recorder._store.hub import Follow
-from asgi_recorder._store.selection import Selection
+from asgi_recorder._record.record import Stored
+from asgi_recorder._record.turns import turns_of
+from asgi_recorder._runtime.loops import Waker
+from asgi_recorder._store.buffered import CannotDelete
 
 T = TypeVar("T")
 
-NUMBERS_AT_ONCE = 1000
-
-_PRELOADED = 250
+_NOT_STORED = "is the id of no stored exchange. It may have been evicted"
 
 
-class Query:
-    def __init__(
-        self,
-        store: BufferedStore,
-        linked: Conversations,
-        in_flight: dict[str, InFlight],
-        worker: Worker,
-        filter: Filter,
-    ) -> None:
-        self.store, self.linked, self.in_flight, self.filter = store, linked, in_flight, filter
-        self.pace = Pace()
-        self.scope = Filter(annotations=filter.annotations)
-        """Where `filter` chooses conversations, the exchanges of them that are shown and counted."""
-        self.is_for_summaries = False
-        """Whether `view` will be asked for nothing that needs the bodies of a record that is named by its number."""
-        self._worker = worker
-        self._members_at: Cursor | None = None
-        """Where the store was when the filter's `members` were found."""
-        self._stored_members: list[str] = []
+class NotFound(Exception):
+    """No record has the id, or the one that has it does not match the filters."""
 
-    async def catch_up(self) -> None:
-        """Waits until every exchange that has ended can be read from the store."""
-        await self._worker.catch_up()
-        await self.store.refresh()
-        await self._update_members()
+    def __init__(self, parameter: str | None = None) -> None:
+        message = f"{parameter} {_NOT_STORED}." if parameter else "No record has this id. It may have been evicted."
+        super().__init__(message)
+        self.parameter = parameter
 
-    async def view(
-        self, key: Key, render: Callable[[Stored], T], follow: Follow | None = None, is_slow: bool = False
-    ) -> T | None:
-        """`render` of the record with this key, or `None` if it has gone. A slow one never runs on the event loop."""
-        await self.pace.yield_if_due()
-        # An exchange is in the store before it leaves the table, so in this order none is missed.
-        if isinstance(key, str) and (exchange := self.in_flight.get(key)) and exchange.is_listed:
-            await self._add_if_member(key)
 
-            def render_so_far() -> list[T]:
-                """In one step, so that no copy of the record waits for its turn in the worker."""
-                return [render(stored)] if (stored := exchange.record_so_far(follow)) else []
+class Reader:
+    """Answers for the records that match one query's filter."""
 
-            rendered = await self._worker.run(render_so_far, is_heavy=is_slow or exchange.may_block)
-            await self._wait_if_ended(exchange)
-            if rendered:
-                return rendered[0]
-        if (stored := await self.store.get(key, self._needs_bodies or isinstance(key, str))) is None:
-            return None
-        if stored.id not in self.filter.members:
-            await self._update_members(key)
-        return await self._worker.run(render, stored, is_heavy=is_slow or self.filter.is_heavy_for(stored))
+    def __init__(self, query: Query, fetch: Fetch = fetch_at_once, is_confined: bool = False) -> None:
+        """A caller that `is_confined` may have been admitted for any of its filters, and sees nothing beyond them."""
+        self._query, self._fetch = query, fetch
+        self._store, self._linked, self._filter = query.store, query.linked, query.filter
+        self._scope = self._filter if is_confined else Filter(annotations=self._filter.annotations)
+        """Where the filter chooses conversations, the exchanges of them that are shown and counted."""
 
-    async def find(self, key: Key, render: Callable[[Stored], T], is_slow: bool = False) -> T | None:
-        """As `view`, and `None` too if the record does not match."""
-        return await self.view(key, _if_it_matches(self.filter, render), is_slow=is_slow)
+    async def ids(self) -> list[str]:
+        """Of all that match, oldest first."""
+        return [row.id async for page in (await self._query.select()).pages() for row in page]
 
-    async def view_row(self, row: Row, render: Callable[[Stored], T]) -> T | None:
-        """One that was in flight when it was selected may no longer match."""
-        return await (self.find if isinstance(row.key, str) else self.view)(row.key, render)
-
-    async def has_annotations(self, id: str) -> bool:
-        """Whether an exchange that matched in flight still has the filter's. It builds no record while that is so."""
-        if not self.filter.annotations:
-            return True
-        notes = exchange._annotations if (exchange := self.in_flight.get(id)) else None
-        if notes is not None:
-            return self.filter.matches_annotations(notes.to_json())
-        return bool(await self.view(id, lambda stored: self.filter.matches_annotations(stored.annotations)))
-
-    async def prepare(self) -> None:
-        """Before `find`. Raises `BadParameter` as `place_before` does."""
-        await self.catch_up()
-        await self.place_before()
-
-    def listed_in_flight(self) -> dict[str, InFlight]:
-        return {id: exchange for id, exchange in list(self.in_flight.items()) if exchange.is_listed}
-
-    async def place_before(self) -> None:
-        """Makes the filter `before` act. Raises `BadParameter` if no record has that id."""
-        if (id := self.filter.before) is None:
-            return
-        in_flight = await self.view(id, lambda stored: Row.of(id, stored).place) if id in self.in_flight else None
-        if (place := await self.store.place_of(id) or in_flight) is None:
-            raise BadParameter("before", "is the id of no record. It may have been evicted")
-        self.filter.before_place = place
-
-    async def select(self, is_list: bool = False) -> Selection:
-        """The records that match, those in flight included. A list has a limit also where the filter gives none."""
-        in_flight = await self._matching_in_flight(lambda stored: Row.of(stored.id, stored))
-        limit = self.filter.limit or (self.store.default_limit if is_list else None)
-        return await self.store.select(self.filter, in_flight, limit)
-
-    async def has_older_than(self, selection: Selection) -> bool:
-        """Whether a list that was given no limit leaves out records that match."""
-        if self.filter.limit or selection.count != self.store.default_limit:
-            return False
-        older = dataclasses.replace(self.filter, before_place=selection.lowest)
-        return (await self.store.select(older, [], 1)).count > 0
-
-    async def rows(self, selection: Selection, model: str | None = None) -> AsyncIterator[Row]:
-        """Each is ready for `view` when it is yielded."""
-        async for page in selection.pages(model):
-            keys = [row.key for row in page]
-            for index, row in enumerate(page):
-                await self.preload(keys, index)
-                yield row
-
-    async def preload(self, keys: Sequence[Key], index: int) -> None:
-        """Before a `view` of the key at this index, which the others will follow."""
-        await self.store.preload(keys[index : index + _PRELOADED], self._needs_bodies)
-
-    async def each(self, render: Callable[[Stored], T]) -> AsyncIterator[T]:
-        async for row in self.rows(await self.select(is_list=True)):
-            if (item := await self.view_row(row, render)) is not None:
+    async def records(self, render: Callable[[Stored], T], is_summary: bool = False) -> AsyncIterator[T]:
+        """`render` of each record of the list, oldest first."""
+        query = self._query
+        query.is_for_summaries = is_summary
+        async for row in query.rows(await query.select(is_list=True)):
+            if (item := await query.view_row(row, render)) is not None:
                 yield item
 
-    async def stats(self) -> dict[str, Any]:
-        return await self.store.stats(self.filter, await self._matching_in_flight(Stored.fields))
+    async def listing(self, is_summary: bool) -> Answer:
+        """The list as JSON, in one group for each model. A group whose records have all gone is left out."""
+        query, render = self._query, _as_json(is_summary)
+        query.is_for_summaries = is_summary
+        selection = await query.select(is_list=True)
+
+        async def write_to(write: Write) -> None:
+            opening = b"["
+            for model, config in selection.configs.items():
+                group = Items(query, self._fetch, write, b",", opening + group_head(model, config))
+                async for row in query.rows(selection, model):
+                    await group.add_row(row, render, render)
+                if group.count:
+                    await write(b'],"count":%d}' % group.count)
+                    opening = b","
+            await write(b"[]" if opening == b"[" else b"]")
+
+        if self._filter.limit or selection.count != self._store.default_limit:
+            return Answer(write_to, selection.count)
+        older = await self._store.select(replace(self._filter, before_place=selection.lowest), [], 1)
+        return Answer(write_to, selection.count, has_older=older.count > 0)
+
+    async def record(self, id: str, is_summary: bool) -> bytes:
+        return await self._one(id, _as_json(is_summary), _as_json(is_summary))
+
+    async def turns(self, id: str, with_settings: bool) -> bytes:
+        def render(stored: Stored) -> bytes:
+            return jsonlib.dumps(to_plain(turns_of(stored.to_record(), with_settings)))
+
+        # Turns cost far more for each byte than a record's JSON does.
+        return await self._one(id, render, ("turns", with_settings), is_slow=True)
+
+    async def stats(self) -> Json:
+        return await self._store.stats(self._filter, await self._query.matching_in_flight(Stored.fields))
+
+    async def conversations(self) -> Answer:
+        """The totals of each in which any stored exchange matches. `limit` and `before` count conversations."""
+        query, before = self._query, self._filter.before
+        await query.catch_up()
+        await self._linked.update()
+        if before and not await self._store.get(before):
+            raise BadParameter("before", _NOT_STORED)
+        scope = replace(self._scope, before=None)
+
+        async def write_to(write: Write) -> None:
+            items = Items(query, self._fetch, write, b",")
+            await write(b"[")
+            async for totals in self._linked.listed(self._filter, before):
+                if totals["count"] > 1 and not scope.keeps_all:
+                    whole = await self._linked.conversation(totals["id"])
+                    totals = await self._totals(await query.matching_steps(whole, scope), whole)
+                await items.add(jsonlib.dumps(totals) if totals else None)
+                await query.pace.yield_if_due()
+            await write(b"]")
+
+        return Answer(write_to)
+
+    async def steps(self, id: str) -> list[Step]:
+        """The links of all stored exchanges in the conversation of this one. Empty if it has gone or does not match."""
+        await self._query.prepare()
+        return await self._query.conversation(id) if await self._query.find(id, lambda _: True) else []
+
+    async def conversation(self, id: str, with_turns: bool, after: str | None = None) -> Answer:
+        """Its totals, and its exchanges that come `after` one that the caller has."""
+        whole = await self.steps(id)
+        steps = await self._query.matching_steps(whole, self._filter)
+        if not (totals := await self._totals(steps, whole)):
+            raise NotFound
+        ids = [step.id for step in steps]
+
+        async def write_to(write: Write) -> None:
+            # Each exchange has a line of its own, so that the dashboard can draw it before the rest has come.
+            items = Items(self._query, self._fetch, write, b",\n", b"\n")
+            await write(jsonlib.dumps(totals)[:-1] + b',"exchanges":[')
+            for step in steps[ids.index(after) + 1 :] if after in ids else steps:
+                await items.add_exchange(step, lambda exchange: jsonlib.dumps(exchange.to_json(with_turns)))
+            await write(b"\n]}")
+
+        return Answer(write_to)
+
+    async def changes(self, id: str, against: str | None = None) -> Json:
+        """From the exchange that it continues, or from `against`."""
+        query = self._query
+        await query.prepare()
+        other = await query.find(against, lambda stored: stored) if against else None
+        if against and other is None:
+            raise NotFound("against")
+        await self._linked.update()
+        if (stored := await query.find(id, lambda stored: stored)) is None:
+            raise NotFound
+        step = await self._linked.step_of(stored, other)
+        if other is None and self._filter != Filter():
+            others = [one for one in await query.conversation(id) if one.id != id]
+            steps = sorted([*others, step], key=lambda one: one.digest.started_at)
+            matching = {one.id: one for one in await query.matching_steps(steps, self._filter)}
+            if id not in matching:
+                raise NotFound
+            step = matching[id]
+        exchange = await self._linked.exchange(step, stored, other)
+        return await query.worker.run(exchange.changes, is_heavy=exchange.is_heavy)
+
+    async def export(self, format: Format, base_url: str) -> Answer:
+        selection = await self._query.select()
+
+        async def write_to(write: Write) -> None:
+            items = Items(self._query, self._fetch, write, format.separator)
+            await write(format.head)
+            await Export(self._query, self._scope, items, format, base_url).write(selection)
+            await write(format.tail)
+
+        return Answer(write_to, selection.count)
 
     async def delete(self) -> int:
         """Returns how many went, or raises `CannotDelete`. One in flight is not stored when it ends."""
-        selection = await self.select()
+        selection = await self._query.select()
         try:
             async for page in selection.pages():
                 await self._delete([row.id for row in page])
         finally:
-            await self.linked.forget_deleted()
+            await self._linked.forget_deleted()
         return selection.count
 
-    async def conversations(self, before: str | None = None) -> AsyncIterator[Json]:
-        """Once awaited, the totals of those in which any stored exchange matches. `limit` counts conversations."""
-        await self.catch_up()
-        await self.linked.update()
-        return self._in_scope(self.linked.listed(self.filter, before))
+    async def new_records(self, waker: Waker) -> NewRecords:
+        """`waker` is subscribed to the store's hub already, so that none is missed."""
+        await self._query.prepare()
+        return NewRecords(self._query, waker)
 
-    async def conversation(self, id: str) -> list[Step]:
-        """The stored exchanges of the conversation that this one is in, or will be in when it has ended."""
-        await self.catch_up()
-        await self.linked.update()
-        return await self.linked.conversation(await self._stored_relative(id))
+    async def _one(self, id: str, render: Render, form: Hashable, is_slow: bool = False) -> bytes:
+        await self._query.prepare()
+        if (data := await self._fetch(partial(self._query.find, id, is_slow=is_slow), render, form)) is None:
+            raise NotFound
+        return data
 
-    async def matching_steps(self, steps: list[Step], filter: Filter) -> list[Step]:
-        """Those that match, as if the others had never been stored."""
-        if filter.keeps_all and not filter.before:
-            return steps
-        id_of = _if_it_matches(filter, lambda stored: stored.id)
-        ids = {await self.view(step.id, id_of) for step in steps}
-        return steps_among(steps, ids)
-
-    async def totals(self, steps: list[Step], whole_count: int) -> Json:
+    async def _totals(self, steps: list[Step], whole: list[Step]) -> Json:
         """Of some of a conversation's exchanges. Empty if there are none."""
-        totals = await self.linked.totals(steps, self.pace) if steps else {}
-        return totals | {"partial": True} if totals and len(steps) < whole_count else totals
-
-    async def changes(self, id: str, against: Stored | None = None) -> Json | None:
-        """From the exchange that it continues, or from `against`. `None` if it has gone or does not match."""
-        await self.linked.update()
-        if (stored := await self.find(id, lambda stored: stored)) is None:
-            return None
-        step = await self.linked.step_of(stored, against)
-        if against is None and self.filter != Filter():
-            others = [other for other in await self.conversation(id) if other.id != id]
-            steps = sorted([*others, step], key=lambda one: one.digest.started_at)
-            matching = {one.id: one for one in await self.matching_steps(steps, self.filter)}
-            if id not in matching:
-                return None
-            step = matching[id]
-        exchange = await self.linked.exchange(step, stored, against)
-        return await self._worker.run(exchange.changes, is_heavy=exchange.is_heavy)
-
-    async def _in_scope(self, conversations: AsyncIterator[Json]) -> AsyncIterator[Json]:
-        scope = dataclasses.replace(self.scope, before=None)  # which counts conversations here
-        async for totals in conversations:
-            if totals["count"] > 1 and not scope.keeps_all:
-                steps = await self.linked.conversation(totals["id"])
-                totals = await self.totals(await self.matching_steps(steps, scope), len(steps))
-            if totals:
-                yield totals
-
-    async def _stored_relative(self, id: str) -> str:
-        """For an exchange in flight, the one that it continues. Else the id itself."""
-        if (exchange := self.in_flight.get(id)) is None or not exchange.is_listed:
-            return id
-        if (stored := await self._worker.run(exchange.record_so_far, None)) is None:
-            return id
-        return (await self.linked.step_of(stored)).previous_id or id
-
-    async def _update_members(self, key: Key | None = None) -> None:
-        """Keeps the filter `conversation` true as the store grows: for the record with this number, or for all."""
-        if not (asked := self.filter.conversations):
-            return
-        cursor, known = self.store.cursor, self._members_at
-        if known and known.epoch == cursor.epoch and known.seq >= (key if isinstance(key, int) else cursor.seq):
-            return
-        await self.linked.update()
-        found = await self.linked.members([await self._stored_relative(id) for id in asked])
-        if not asked.issubset(found):  # a subscriber goes on after the exchange that it named is evicted
-            found = await self.linked.members([*found, *self._stored_members])
-        self._members_at, self._stored_members = cursor, found
-        self.filter.members = asked.union(found)
-
-    async def _add_if_member(self, in_flight_id: str) -> None:
-        if self.filter.conversations:
-            await self._update_members()
-            if await self._stored_relative(in_flight_id) in self.filter.members:
-                self.filter.members.add(in_flight_id)
-
-    async def _wait_if_ended(self, exchange: InFlight) -> None:
-        """Another thread is then storing it."""
-        while exchange.state is ENDED:
-            await self._worker.run(exchange.wait_for_lock)
-
-    @property
-    def _needs_bodies(self) -> bool:
-        return not self.is_for_summaries or bool(self.filter.texts)
-
-    async def _matching_in_flight(self, render: Callable[[Stored], T]) -> list[T]:
-        await self.prepare()
-        named = self.filter.exact.get("id")
-        ids = [id for id in list(self.in_flight) if not named or id in named]
-        return [item for id in ids if (item := await self.find(id, render))]
+        totals = await self._linked.totals(steps, self._query.pace) if steps else {}
+        return totals | {"partial": True} if totals and len(steps) < len(whole) else totals
 
     async def _delete(self, ids: list[str]) -> None:
-        exchanges = list(filter(None, map(self.in_flight.get, ids)))
+        exchanges = list(filter(None, map(self._query.in_flight.get, ids)))
         for exchange in exchanges:
             exchange.is_deleted = True
-            await self._wait_if_ended(exchange)
+        await self._query.capture.catch_up()
         try:
-            await self.store.delete(ids)
+            await self._store.delete(ids)
         except CannotDelete:
             for exchange in exchanges:
                 exchange.is_deleted = False
             raise
 
 
-class NewRecords:
-    """Not a generator, so that a wait that is cancelled, as by a timeout, loses no record and does not end it."""
-
-    def __init__(self, query: Query, waker: Waker) -> None:
-        self._query, self._waker, self._store = query, waker, query.store
-        self._epoch, self._position = self._store.cursor
-        self._unread: deque[int] = deque()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Record:
-        while True:
-            if self._epoch != (epoch := self._store.cursor.epoch):
-                self._epoch, self._position, self._unread = epoch, 0, deque()
-            self._unread = self._unread or deque(await self._store.numbers(self._position, NUMBERS_AT_ONCE))
-            if not self._unread:
-                await self._waker.wait()
-                continue
-            record = await self._query.find(self._unread[0], Stored.to_record)
-            self._position = self._unread.popleft()
-            if record:
-                return record
-
-
-def _if_it_matches(filter: Filter, render: Callable[[Stored], T]) -> Callable[[Stored], T | None]:
-    return lambda stored: render(stored) if stored.id != filter.before and filter.matches(stored) else None
+def _as_json(is_summary: bool) -> Render:
+    return Stored.to_summary if is_summary else Stored.to_json

@@ -16,14 +16,15 @@ import anyio
 from asgi_recorder._build.build import as_started
 from asgi_recorder._capture.in_flight import REPLYING
 from asgi_recorder._common import jsonlib, sse
-from asgi_recorder._reader.reader import NUMBERS_AT_ONCE, Query
+from asgi_recorder._reader.answers import Render
+from asgi_recorder._reader.query import NUMBERS_AT_ONCE, Query
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import process
 from asgi_recorder._store.buffered import Key
 from asgi_recorder._store.hub import Follow, Hub, Watcher
+from asgi_recorder._web.budget import SMALL_BYTES
 from asgi_recorder._web.frames import FrameCache, event_data
-from asgi_recorder._web.readers import SMALL_BYTES, Render
 from asgi_recorder._web.streaming import Writer
 from asgi_recorder._web.updates import Updates
 
@@ -270,7 +271,7 @@ class Subscription:
 
             return self.query.view(key, if_it_matches, follow())
 
-        data = await self._out.reader.fetch(view, render, form or object())
+        data = await self._out.slot.fetch(view, render, form or object())
         return None if data is None else _Found(data, *facts)
 
     def _render(self, stored: Stored) -> bytes:

@@ -1,9 +1,8 @@
-"""The feed's routes."""
+"""The feed: which route a request is for, who may ask it, and the routes that are about the recorder itself."""
 
 import os
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 from urllib.parse import urlencode
 
@@ -11,14 +10,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from asgi_recorder._apis.turns import to_plain
 from asgi_recorder._capture.inbound import current
 from asgi_recorder._capture.selection import route_path
 from asgi_recorder._common import jsonlib
-from asgi_recorder._reader.reader import Query
+from asgi_recorder._reader.query import Query
+from asgi_recorder._reader.reader import NotFound, Reader
 from asgi_recorder._record.filters import BadParameter, Filter, is_filter
-from asgi_recorder._record.record import Stored
-from asgi_recorder._record.turns import turns_of
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import process
 from asgi_recorder._runtime.worker import Worker
@@ -26,19 +23,21 @@ from asgi_recorder._settings import Settings
 from asgi_recorder._store.buffered import CannotDelete
 from asgi_recorder._store.hub import Hub
 from asgi_recorder._web.access import Access, has_token
-from asgi_recorder._web.conversations import changes_reply, conversation_reply, conversations_reply
+from asgi_recorder._web.budget import Budget
 from asgi_recorder._web.dashboard import dashboard_reply, to_dashboard
 from asgi_recorder._web.events import Asked, Subscription
-from asgi_recorder._web.export import export_reply
 from asgi_recorder._web.frames import FrameCache
 from asgi_recorder._web.link import Link
-from asgi_recorder._web.listing import list_reply
-from asgi_recorder._web.readers import Reader, Readers, Render
-from asgi_recorder._web.replies import HEADERS, NO_RECORD, Refusal, count_headers, flag
+from asgi_recorder._web.replies import HEADERS, Refusal, count_headers, flag
+from asgi_recorder._web.routes import QUESTIONS
 from asgi_recorder._web.shutdown import is_stopping
-from asgi_recorder._web.streaming import Streamed, streamed_json
+from asgi_recorder._web.streaming import Reply, Streamed
 
-_STREAM_HEADERS = {"cache-control": "no-store, no-cache, no-transform", "x-accel-buffering": "no"}
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-store, no-cache, no-transform",
+    "x-accel-buffering": "no",
+}
 
 
 class Feed:
@@ -56,18 +55,8 @@ class Feed:
         self._in_flight_levels, self._metrics_text = in_flight_levels, metrics_text
         self._access = Access(settings, faults)
         self._frames = FrameCache(settings.max_bytes // 16)
-        self._readers = Readers(settings)
-        self._routes: dict[str, Callable[[Query, Request, Reader], Awaitable[ASGIApp]]] = {
-            "": self._list,
-            "stream": self._stream,
-            "stats": self._stats,
-            "export": export_reply,
-            "conversations": conversations_reply,
-            "conversations/{id}": conversation_reply,
-            "{id}": self._record,
-            "{id}/turns": self._turns,
-            "{id}/changes": changes_reply,
-        }
+        self._budget = Budget(settings)
+        self._routes = {*QUESTIONS, "stream", "stats"}
         self.file_name = os.path.basename(settings.database or "")
         """What the dashboard calls a database that is open read-only."""
         self.link = Link(settings.path, self._access.generated_token)
@@ -92,6 +81,8 @@ class Feed:
                 reply = await self._reply(route, Request(dict(scope), receive), until_sent)
             except BadParameter as error:
                 reply = Refusal(400, f"{error}.", error.name).response
+            except NotFound as error:
+                reply = Refusal(404, str(error), error.parameter).response
             except Refusal as refusal:
                 reply = refusal.response
             await reply(scope, receive, send)
@@ -132,36 +123,27 @@ class Feed:
         pattern, id = (
             (f"{first}/{{id}}", rest) if f"{first}/{{id}}" in self._routes else (f"{{id}}{slash}{rest}", first)
         )
-        if (handler := self._routes.get(name) or self._routes.get(pattern)) is None:
-            raise Refusal(404, NO_RECORD)
+        if (route := name if name in self._routes else pattern) not in self._routes:
+            raise NotFound
         request.scope["path_params"] = {"id": id}
         until_sent.callback(self._clear_unwanted_frames)
-        reader = until_sent.enter_context(self._readers.admit(is_stream=name == "stream"))
+        slot = until_sent.enter_context(self._budget.admit(is_stream=route == "stream"))
         query = self._query(filter)
-        if self._settings.authorize:  # it may have admitted the caller for any of the filters
-            query.scope = filter
-        return await handler(query, request, reader)
+        reader = Reader(query, slot.fetch, is_confined=bool(self._settings.authorize))
+        if route == "stream":
+            return Streamed(slot, await self._stream(query, request))
+        if route == "stats":
+            return Streamed(slot, self._stats(query, await reader.stats()))
+        reply = await QUESTIONS[route](reader, request)
+        if query.store.degraded:
+            reply.headers["x-recorder-degraded"] = "true"
+        if query.linked.is_indexing and route.startswith("conversations"):
+            reply.headers["x-recorder-indexing"] = "true"
+        return Streamed(slot, reply)
 
     def _clear_unwanted_frames(self) -> None:
-        if not self._readers.count(is_stream=True):
+        if not self._budget.count(is_stream=True):
             self._frames.clear()
-
-    async def _list(self, query: Query, request: Request, reader: Reader) -> ASGIApp:
-        query.is_for_summaries = flag(request, "summary")
-        return await list_reply(query, _renderer(request), reader)
-
-    async def _record(self, query: Query, request: Request, reader: Reader) -> ASGIApp:
-        render = _renderer(request)
-        return await _one(query, request, reader, render, render)
-
-    async def _turns(self, query: Query, request: Request, reader: Reader) -> ASGIApp:
-        with_settings = flag(request, "settings")
-
-        def render(stored: Stored) -> bytes:
-            return jsonlib.dumps(to_plain(turns_of(stored.to_record(), with_settings)))
-
-        # Turns cost far more for each byte than a record's JSON does.
-        return await _one(query, request, reader, render, ("turns", with_settings), is_slow=True)
 
     async def _delete(self, query: Query) -> Response:
         if query.store.is_read_only:
@@ -169,14 +151,14 @@ class Feed:
                 405, "These records are open read-only, and cannot be removed.", headers={"allow": "GET, HEAD"}
             )
         try:
-            count = await query.delete()
+            count = await Reader(query).delete()
         except CannotDelete as error:
             raise Refusal(503, str(error), headers={"retry-after": "5"}) from None
         finally:
             self._frames.clear()
         return Response(status_code=204, headers=HEADERS | count_headers(count))
 
-    async def _stream(self, query: Query, request: Request, reader: Reader) -> ASGIApp:
+    async def _stream(self, query: Query, request: Request) -> Reply:
         view = "summary" if flag(request, "summary") else "full" if flag(request, "full") else "abridged"
         query.is_for_summaries = view == "summary"
         flags = {name: flag(request, name) for name in ("include_existing", "live", "updates")}
@@ -186,17 +168,15 @@ class Feed:
             raise Refusal(503, "The server is shutting down.", headers={"retry-after": "1"})
         if query.filter.before:
             await query.prepare()
-        seconds = self._settings.max_stream_seconds
-        return Streamed(reader, subscription.run, "text/event-stream", _STREAM_HEADERS, seconds)
+        return Reply(subscription.run, _STREAM_HEADERS, self._settings.max_stream_seconds)
 
-    async def _stats(self, query: Query, request: Request, reader: Reader) -> ASGIApp:
-        stats = await query.stats()
+    def _stats(self, query: Query, stats: dict[str, Any]) -> Reply:
         recorder: dict[str, Any] = {
             "instance": process.name,
             "max_records": self._settings.max_records,
             "max_bytes": self._settings.max_bytes,
             **dict(zip(("in_flight", "in_flight_bytes"), self._in_flight_levels(), strict=True)),
-            "subscribers": self._readers.count(is_stream=True),
+            "subscribers": self._budget.count(is_stream=True),
             "dropped": self._faults.counts,
             **query.store.figures(),
         }
@@ -204,23 +184,13 @@ class Feed:
             recorder["database"] |= {"name": self.file_name}
         else:
             recorder["sample_rate"] = self._settings.sample_rate
-        return streamed_json(reader, jsonlib.dumps({**stats, "recorder": recorder}))
+        return Reply.of_json(jsonlib.dumps({**stats, "recorder": recorder}))
 
     async def _metrics(self) -> ASGIApp:
         if not self._metrics_text:
             raise Refusal(404, "Metrics are off. Turn them on with metrics=True.")
         text = await self._worker.run(self._metrics_text)
         return Response(text, headers=HEADERS, media_type="text/plain; version=0.0.4")
-
-
-async def _one(
-    query: Query, request: Request, reader: Reader, render: Render, form: Hashable, is_slow: bool = False
-) -> ASGIApp:
-    await query.prepare()
-    view = partial(query.find, request.path_params["id"], is_slow=is_slow)
-    if (data := await reader.fetch(view, render, form)) is None:
-        raise Refusal(404, NO_RECORD)
-    return streamed_json(reader, data)
 
 
 def _strict_filter(parameters: list[tuple[str, str]]) -> Filter:
@@ -241,7 +211,3 @@ def _with_each_value(request: Request, filters: list[tuple[str, str]]) -> Iterat
         if name not in ("q", "limit") and len(set(given.getlist(name))) > 1:
             others = [pair for pair in given.multi_items() if pair[0] != name]
             yield Request({**request.scope, "query_string": urlencode([*others, (name, value)]).encode()})
-
-
-def _renderer(request: Request) -> Render:
-    return Stored.to_summary if flag(request, "summary") else Stored.to_json

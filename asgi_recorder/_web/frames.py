@@ -4,7 +4,8 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 
-from asgi_recorder._common import jsonlib, sse
+from asgi_recorder._common import sse
+from asgi_recorder._reader.answers import group_head
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._wire.shorten import fair_share, shorten
@@ -14,11 +15,6 @@ MAX_LINE_BYTES = 60_000
 
 _MAX_DATA_BYTES = MAX_LINE_BYTES - len(b"data: \n")
 _CACHE_BYTES = 4 * 2**20
-
-
-def group_head(model: str, config: bytes | None) -> bytes:
-    """A group up to its first record. The count comes last, when it is known."""
-    return b'{"model":%s,"config":%s,"records":[' % (jsonlib.dumps(model), config or b"{}")
 
 
 def event_data(stored: Stored, view: str) -> bytes:

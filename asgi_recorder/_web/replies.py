@@ -11,7 +11,6 @@ from asgi_recorder._record.filters import BadParameter
 from asgi_recorder._runtime.process import process
 
 HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
-NO_RECORD = "No record has this id. It may have been evicted."
 
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 _ERROR_TYPES = {
@@ -39,10 +38,6 @@ def error_of(status: int, message: str, param: str | None = None) -> dict[str, A
 def count_headers(count: int) -> dict[str, str]:
     """How many records a request acted on, and whose they were."""
     return {"x-recorder-count": str(count), "x-recorder-instance": quote(process.name, safe=":")}
-
-
-def degraded_headers(is_degraded: bool) -> dict[str, str]:
-    return {"x-recorder-degraded": "true"} if is_degraded else {}
 
 
 def flag(request: Request, name: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import anyio
 
-from asgi_recorder._reader.reader import Query
+from asgi_recorder._reader.query import Query
 
 _SWEEP_SECONDS = 2.0
 

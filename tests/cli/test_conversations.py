@@ -3,17 +3,15 @@ import dataclasses
 import gzip
 import json
 import re
+import resource
 import subprocess
-import tempfile
 import tracemalloc
 from types import SimpleNamespace
 
 import pytest
 
 from asgi_recorder import Record
-from asgi_recorder._cli import files, json_stream, spool
-from asgi_recorder._exports import FORMATS
-from asgi_recorder._record.record import Stored
+from asgi_recorder._cli import files, json_stream
 from tests.cli.support import COMMAND, SAMPLE, terminal, write_records
 from tests.support.asgi import recorded
 from tests.support.runs import agent_run, as_records, interleaved, play, provider
@@ -209,7 +207,9 @@ def test_recorded_text_cannot_control_the_terminal(cli, tmp_path):
 def large_files(tmp_path_factory):
     folder, records = tmp_path_factory.mktemp("large"), list(as_records(agent_run(turns=110, size=0.25)))
     write_records(folder / "jsonl", *records)
-    (folder / "har").write_bytes(b"".join(FORMATS["har"].write(map(Stored.from_record, records), "http://service")))
+    subprocess.run(
+        [*COMMAND, "export", "--file", folder / "jsonl", "-o", folder / "har", "--format", "har"], check=True
+    )
     (folder / "feed").write_text(json.dumps([{"count": 110, "records": [record.to_dict() for record in records]}]))
     return folder
 
@@ -218,7 +218,7 @@ def large_files(tmp_path_factory):
     ("command", "form"), [("show last --conversation", "jsonl"), ("conversations", "har"), ("diff last", "feed")]
 )
 def test_a_large_file_is_not_held_in_memory(cli, large_files, monkeypatch, command, form):
-    for module, name in ((spool, "_MAX_IN_MEMORY"), (json_stream, "LOOKAHEAD"), (files, "_LONG_LINE")):
+    for module, name in ((json_stream, "LOOKAHEAD"), (files, "_LONG_LINE")):
         monkeypatch.setattr(module, name, 2**16)
     cli("stats", "--file", SAMPLE)  # so that no import is counted, nor the list prices
     tracemalloc.start()
@@ -231,12 +231,13 @@ def test_a_large_file_is_not_held_in_memory(cli, large_files, monkeypatch, comma
     assert peak < 0.75 * (large_files / form).stat().st_size
 
 
-def test_no_place_for_the_temporary_copy_is_said_plainly(cli, runs, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(spool, "_MAX_IN_MEMORY", 1)
-        patch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
-        result = cli("conversations", "--file", runs.file)
-    assert result.code == 1 and "temporary copy" in result.err and "TMPDIR" in result.err
+def test_no_room_for_the_temporary_copy_is_said_plainly(large_files):
+    def without_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
+
+    command = [*COMMAND, "conversations", "--file", large_files / "jsonl"]
+    result = subprocess.run(command, capture_output=True, text=True, preexec_fn=without_room)
+    assert result.returncode == 1 and "temporary copy" in result.stderr and "TMPDIR" in result.stderr
 
 
 def test_an_annotation_chooses_the_exchanges_of_a_file_that_are_counted(cli, tmp_path):

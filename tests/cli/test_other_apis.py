@@ -70,7 +70,8 @@ def test_show_and_markdown_have_all_that_was_said(cli, played):
 
 
 async def test_stats_metrics_and_spans_agree_with_the_records(cli, played):
-    stats, metrics = cli("stats", "--file", played.file).lines[0]["total"], await scrape(played.app)
+    stats = (await asyncio.to_thread(cli, "stats", "--file", played.file)).lines[0]["total"]
+    metrics = await scrape(played.app)
     for name in ("input", "output"):
         expected = sum(record.tokens[name] or 0 for record in played.records if record.tokens)
         in_spans = sum(span.get(f"gen_ai.usage.{name}_tokens", 0) for *_, span in played.each)

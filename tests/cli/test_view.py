@@ -36,6 +36,7 @@ def view(cli, monkeypatch):
 
         def serve_and_look(app, listener):
             with serve(app) as url, Client(url) as client:
+                client.url = url
                 seen.append(look(client))
 
         monkeypatch.setattr(view_command, "serve", serve_and_look)
@@ -97,7 +98,7 @@ def test_the_token_is_needed_and_the_file_is_never_touched(view, tmp_path, monke
     before = file.read_bytes(), file.stat().st_mtime_ns
 
     def look(client):
-        with httpx2.Client(base_url=client._service.origin) as http:
+        with httpx2.Client(base_url=client.url) as http:
             assert http.get(FEED).status_code == 401
             assert http.delete(FEED, headers={"authorization": "Bearer secret"}).status_code == 405
             assert http.get("/").headers["location"] == f"{FEED}/ui" and http.post(CHAT).status_code == 404

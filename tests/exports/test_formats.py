@@ -25,7 +25,9 @@ AWKWARD = [
 
 
 def export(format, *records, base_url="http://service"):
-    return b"".join(FORMATS[format].write(map(Stored.from_record, records), base_url))
+    chosen = FORMATS[format]
+    entries = (chosen.entry(Stored.from_record(record), base_url) for record in records)
+    return chosen.head + chosen.separator.join(entries) + chosen.tail
 
 
 def has_controls(data):

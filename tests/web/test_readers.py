@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 from asgi_recorder._store import hub
-from asgi_recorder._web import readers
+from asgi_recorder._web import budget
 from tests.support.asgi import DONE, call, chunk, get, host, listed, question, recorded, subscribe
 from tests.support.servers import eventually
 
@@ -69,7 +69,7 @@ async def test_readers_of_one_record_share_it(route):
 
 @pytest.mark.parametrize("route", ROUTES[:-1])
 async def test_readers_of_different_records_wait_for_room_and_then_get_theirs_whole(route, monkeypatch):
-    monkeypatch.setattr(readers, "_LEAST_BUDGET", 0)
+    monkeypatch.setattr(budget, "_LEAST_BUDGET", 0)
     _, app = recorded(max_bytes=8 * MIB)
     for _ in range(6):
         await call(app, body=LARGE)
@@ -97,7 +97,7 @@ async def test_copies_of_a_record_in_flight_are_within_the_budget_too():
 
 
 async def test_a_stalled_reader_is_cut_off_only_when_its_memory_is_needed(monkeypatch):
-    monkeypatch.setattr(readers, "STALLED_SECONDS", 0)
+    monkeypatch.setattr(budget, "STALLED_SECONDS", 0)
     app, ids = await with_large_records(32)
     async with stalled(app, [f"/export?id={id}" for id in ids[:31]]) as (tasks, blocked, _):
         await eventually(lambda: len(blocked) == 31)
@@ -109,21 +109,21 @@ async def test_a_stalled_reader_is_cut_off_only_when_its_memory_is_needed(monkey
 
 async def test_one_reply_too_many_gets_503_until_another_has_stalled_for_long(monkeypatch):
     _, app = recorded()
-    async with stalled(app, ["/stats"] * readers.MAX_REPLIES) as (tasks, blocked, _):
+    async with stalled(app, ["/stats"] * budget.MAX_REPLIES) as (tasks, blocked, _):
         await eventually(lambda: len(blocked) == len(tasks))
-        monkeypatch.setattr(readers, "STALLED_SECONDS", 3600)
+        monkeypatch.setattr(budget, "STALLED_SECONDS", 3600)
         refused = await get(app, "/export")
         assert (refused.status, refused.headers["retry-after"]) == (503, "5")
         assert "128 replies" in refused.json()["error"]["message"]
         async with subscribe(app):
-            monkeypatch.setattr(readers, "STALLED_SECONDS", 0)
+            monkeypatch.setattr(budget, "STALLED_SECONDS", 0)
         assert (await get(app)).body == b"[]"
         await eventually(lambda: sum(task.done() for task in tasks) == 1)
 
 
 async def test_a_reader_that_stalls_at_the_last_message_gives_up_its_place_too(monkeypatch):
-    monkeypatch.setattr(readers, "MAX_REPLIES", 1)
-    monkeypatch.setattr(readers, "STALLED_SECONDS", 0)
+    monkeypatch.setattr(budget, "MAX_REPLIES", 1)
+    monkeypatch.setattr(budget, "STALLED_SECONDS", 0)
     _, app = recorded()
     at_the_end = asyncio.Event()
 

@@ -7,12 +7,13 @@ another needs its place or its memory.
 
 import math
 import threading
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
 import anyio
 
+from asgi_recorder._reader.answers import Render, View
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.loops import Waker
 from asgi_recorder._runtime.process import renew_after_fork
@@ -28,14 +29,12 @@ SMALL_BYTES = 64 * 1024
 _LEAST_BUDGET = 32 * 2**20
 _RETRY_SECONDS = 0.05
 
-Render = Callable[[Stored], bytes]
-View = Callable[[Render], Awaitable[bytes | None]]
-"""Renders one record, or gives `None` if it has gone."""
 
+class Slot:
+    """One reader's place among the others, and what it holds."""
 
-class Reader:
-    def __init__(self, readers: "Readers", is_stream: bool) -> None:
-        self._readers = readers
+    def __init__(self, budget: "Budget", is_stream: bool) -> None:
+        self._budget = budget
         self.is_stream = is_stream
         self.holding: tuple[Hashable, bytes] | None = None
         self.blocked_since = math.inf
@@ -49,12 +48,12 @@ class Reader:
 
         def render_if_room(stored: Stored) -> bytes:
             nonlocal has_room
-            data = self._readers.render(self, stored, render, form)
+            data = self._budget.render(self, stored, render, form)
             has_room = data is not None
             return data or b""
 
         while (data := await view(render_if_room)) is not None and not has_room:
-            await self._readers.wait_for_room()
+            await self._budget.wait_for_room()
             has_room = True
         return data
 
@@ -62,36 +61,36 @@ class Reader:
         self.holding = None
 
 
-class Readers:
+class Budget:
     def __init__(self, settings: Settings) -> None:
         self._max_streams = settings.max_subscribers
-        self._budget = max(_LEAST_BUDGET, settings.max_bytes // 2)
+        self._max_bytes = max(_LEAST_BUDGET, settings.max_bytes // 2)
         self._empty()
         renew_after_fork(self._empty)
 
     def _empty(self) -> None:
         self._lock = threading.Lock()
-        self._open: tuple[Reader, ...] = ()
+        self._open: tuple[Slot, ...] = ()
 
     def count(self, is_stream: bool) -> int:
-        return sum(reader.is_stream == is_stream for reader in self._open)
+        return sum(slot.is_stream == is_stream for slot in self._open)
 
     @contextmanager
-    def admit(self, is_stream: bool) -> Iterator[Reader]:
-        reader = Reader(self, is_stream)
+    def admit(self, is_stream: bool) -> Iterator[Slot]:
+        slot = Slot(self, is_stream)
         with self._lock:
             if is_stream and self.count(True) >= self._max_streams:
                 raise _busy(f"The feed has its {self._max_streams} subscribers already (max_subscribers).")
             if not is_stream and self.count(False) >= MAX_REPLIES and not self._cut_off(lambda one: not one.is_stream):
                 raise _busy(f"The feed is sending {MAX_REPLIES} replies already.")
-            self._open += (reader,)
+            self._open += (slot,)
         try:
-            yield reader
+            yield slot
         finally:
             with self._lock:
-                self._remove(reader)
+                self._remove(slot)
 
-    def render(self, reader: Reader, stored: Stored, render: Render, form: Hashable) -> bytes | None:
+    def render(self, slot: Slot, stored: Stored, render: Render, form: Hashable) -> bytes | None:
         """`None` if there is no room. Heavy records are rendered in one thread, so each is rendered once."""
         key: Hashable = (stored.id, form)
         data = (self._held().get(key) if stored.is_heavy else None) or render(stored)
@@ -102,34 +101,34 @@ class Readers:
                 data = held.get(key, data)
                 if self._is_full() and not any(data is other for other in held.values()):
                     return None
-                reader.holding = key, data
+                slot.holding = key, data
         return data
 
     async def wait_for_room(self) -> None:
         while self._is_full():
             with self._lock:
-                self._cut_off(lambda reader: reader.holding is not None)
+                self._cut_off(lambda slot: slot.holding is not None)
             await anyio.sleep(_RETRY_SECONDS)
 
     def _held(self) -> dict[Hashable, bytes]:
-        return dict(filter(None, [reader.holding for reader in self._open]))
+        return dict(filter(None, [slot.holding for slot in self._open]))
 
     def _is_full(self) -> bool:
-        return sum({id(data): len(data) for data in self._held().values()}.values()) >= self._budget
+        return sum({id(data): len(data) for data in self._held().values()}.values()) >= self._max_bytes
 
     # These need the lock.
 
-    def _cut_off(self, is_in_the_way: Callable[[Reader], bool]) -> bool:
+    def _cut_off(self, is_in_the_way: Callable[[Slot], bool]) -> bool:
         """Ends the reply of the one that has been stalled longest, if any is."""
-        reader = min(filter(is_in_the_way, self._open), key=lambda reader: reader.blocked_since, default=None)
-        if reader is None or monotonic() - reader.blocked_since < STALLED_SECONDS:
+        slot = min(filter(is_in_the_way, self._open), key=lambda slot: slot.blocked_since, default=None)
+        if slot is None or monotonic() - slot.blocked_since < STALLED_SECONDS:
             return False
-        self._remove(reader)
-        reader.cut_off.wake()
+        self._remove(slot)
+        slot.cut_off.wake()
         return True
 
-    def _remove(self, reader: Reader) -> None:
-        self._open = tuple(other for other in self._open if other is not reader)
+    def _remove(self, slot: Slot) -> None:
+        self._open = tuple(other for other in self._open if other is not slot)
 
 
 def _busy(message: str) -> Refusal:

@@ -1,0 +1,69 @@
+"""Writes the entries of an export: each record whole, or each conversation with its turns once."""
+
+from dataclasses import dataclass
+
+from asgi_recorder._conversations.steps import Step
+from asgi_recorder._conversations.views import Exchange
+from asgi_recorder._exports import Document, Format
+from asgi_recorder._exports.conversation import Outline
+from asgi_recorder._reader.answers import Items
+from asgi_recorder._reader.query import Query
+from asgi_recorder._record.filters import Filter
+from asgi_recorder._store.backend import Row
+from asgi_recorder._store.selection import Selection
+
+
+@dataclass
+class Export:
+    query: Query
+    scope: Filter
+    items: Items
+    format: Format
+    base_url: str
+
+    async def write(self, selection: Selection) -> None:
+        document = self.format.document
+        if document and (document.is_default or self.query.filter.conversations):
+            return await self._write_by_conversation(selection, document)
+        async for row in self.query.rows(selection):
+            await self._write_whole(row)
+
+    async def _write_whole(self, row: Row) -> None:
+        format, base_url = self.format, self.base_url
+        await self.items.add_row(row, lambda stored: format.entry(stored, base_url), (format, base_url))
+
+    async def _write_by_conversation(self, selection: Selection, document: Document) -> None:
+        """An exchange in flight that continues a stored one is left out, as it is from the conversation's JSON."""
+        query = self.query
+        await query.linked.update()
+        written: set[str] = set()
+        async for row in (row async for page in selection.pages() for row in page):
+            if row.id in written:
+                written.remove(row.id)
+                continue
+            whole = await query.linked.conversation(row.id)
+            steps = await query.matching_steps(whole, self.scope)
+            if len(steps) > 1:
+                wanted = await selection.among({step.id for step in steps})
+                written |= wanted - {row.id}
+                await self._write_conversation(steps, wanted, document)
+            elif whole or not await query.conversation(row.id):
+                await self._write_whole(row)
+
+    async def _write_conversation(self, steps: list[Step], wanted: set[str], document: Document) -> None:
+        query = self.query
+        if not (totals := await query.linked.totals(steps, query.pace)):
+            return
+        outline = Outline(totals)
+        for step in steps:
+            await query.pace.yield_if_due()
+            if exchange := await query.linked.view(step, Exchange.to_json):
+                outline.add(exchange, is_shown=step.id in wanted)
+        await self.items.add(document.opening(outline))
+
+        def render(exchange: Exchange) -> bytes:
+            return document.exchange(outline, exchange.to_json(with_turns=True))
+
+        for step in steps:
+            if step.id in wanted and step.id in outline.numbers:
+                await self.items.add_exchange(step, render)

@@ -1,0 +1,79 @@
+"""The routes that ask `Reader` one question. Each parses its parameters, and sends the answer."""
+
+from collections.abc import Awaitable, Callable
+from urllib.parse import urlsplit
+
+from starlette.requests import Request
+
+from asgi_recorder._common import jsonlib
+from asgi_recorder._exports import FORMATS
+from asgi_recorder._exports.resend import DEFAULT_ORIGIN, is_base_url
+from asgi_recorder._reader.reader import Reader
+from asgi_recorder._record.filters import BadParameter
+from asgi_recorder._web.replies import count_headers, flag
+from asgi_recorder._web.streaming import Reply
+
+Route = Callable[[Reader, Request], Awaitable[Reply]]
+
+
+async def _list(reader: Reader, request: Request) -> Reply:
+    answer = await reader.listing(flag(request, "summary"))
+    return Reply.of(answer, {"x-recorder-more": "true"} if answer.has_older else {})
+
+
+async def _record(reader: Reader, request: Request) -> Reply:
+    return Reply.of_json(await reader.record(request.path_params["id"], flag(request, "summary")))
+
+
+async def _turns(reader: Reader, request: Request) -> Reply:
+    return Reply.of_json(await reader.turns(request.path_params["id"], flag(request, "settings")))
+
+
+async def _changes(reader: Reader, request: Request) -> Reply:
+    changes = await reader.changes(request.path_params["id"], request.query_params.get("against"))
+    return Reply.of_json(jsonlib.dumps(changes))
+
+
+async def _conversations(reader: Reader, request: Request) -> Reply:
+    return Reply.of(await reader.conversations(), {})
+
+
+async def _conversation(reader: Reader, request: Request) -> Reply:
+    with_turns, after = flag(request, "turns"), request.query_params.get("after")
+    return Reply.of(await reader.conversation(request.path_params["id"], with_turns, after), {})
+
+
+async def _export(reader: Reader, request: Request) -> Reply:
+    if (format := FORMATS.get(request.query_params.get("format") or "jsonl")) is None:
+        raise BadParameter("format", f"must be one of {', '.join(FORMATS)}")
+    answer = await reader.export(format, _base_url(request))
+    name = "conversation" if any(request.query_params.getlist("conversation")) else "records"
+    headers = {
+        "content-type": format.content_type,
+        "content-disposition": f'attachment; filename="{name}.{format.extension}"',
+        # Were a browser to show a download in place, it would get no script and none of the feed's origin.
+        "content-security-policy": "sandbox",
+    }
+    return Reply.of(answer, headers | count_headers(answer.records))
+
+
+def _base_url(request: Request) -> str:
+    """A record keeps no host, so unless the caller names one it is the host that the caller reached."""
+    origin = f"{request.scope.get('scheme', 'http')}://{request.headers.get('host', '')}"
+    base_url = request.query_params.get("base_url") or (origin if is_base_url(origin) else DEFAULT_ORIGIN)
+    if not is_base_url(base_url):
+        raise BadParameter("base_url", "must be an http or https URL with no user, query or fragment")
+    # A record's path begins with the root path already.
+    base_url, root = base_url.rstrip("/"), request.scope.get("root_path", "").rstrip("/")
+    return base_url.removesuffix(root) if urlsplit(base_url).path.endswith(root) else base_url
+
+
+QUESTIONS: dict[str, Route] = {
+    "": _list,
+    "export": _export,
+    "conversations": _conversations,
+    "conversations/{id}": _conversation,
+    "{id}": _record,
+    "{id}/turns": _turns,
+    "{id}/changes": _changes,
+}
