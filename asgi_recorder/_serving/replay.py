@@ -1,10 +1,10 @@
 """Sends a recorded request again, and captures the new exchange as any other is captured."""
 
 import asyncio
-import contextlib
 import re
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,7 +16,7 @@ from asgi_recorder._apis.paths import model_in, model_span
 from asgi_recorder._apis.turns import Embedding, Turn
 from asgi_recorder._build.errors import error_message
 from asgi_recorder._capture import outbound
-from asgi_recorder._capture.call import begin
+from asgi_recorder._capture.call import Sinks, begin
 from asgi_recorder._capture.cause import CaptureSink
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.addresses import is_loopback
@@ -72,7 +72,7 @@ def reply_text(record: Record) -> str:
         if section.role == "error":
             text = error_message(record.error or "")
         elif section.is_json and (value := jsonlib.loads_object(text, keeps_digits=True)):
-            with contextlib.suppress(RecursionError):
+            with suppress(RecursionError):
                 text = jsonlib.dumps_as_python(value, sort_keys=True)
         title = _CALL_ID.sub("", section.title).removeprefix("assistant").lstrip(": ")
         lines.append(f"[{title}] {text}" if title else text)
@@ -139,26 +139,21 @@ class Replayer:
             return Replayed(record, "refused", note=f"Its URL cannot be used: {error}.")
         # The ASGI_RECORDER_* variables were meant for the service.
         recorder = Parts(Settings(include=("*",), max_bytes=2**30, max_body_bytes=16 * 2**20))
-        problem = await self._send(http, request, recorder)
+        problem = await self._send(http, request, [CaptureSink(recorder.capture)])
         if not (replayed := await recorder.records(Filter())):
             return Replayed(record, "failed", note="The new exchange could not be captured.")
         return _compare(record, replayed[0], problem)
 
-    async def _send(self, http: httpx2.AsyncClient, request: httpx2.Request, recorder: Parts) -> str | None:
-        call = begin([CaptureSink(recorder.capture)], outbound.head_of(request))
-        if call is None:
+    async def _send(self, http: httpx2.AsyncClient, request: httpx2.Request, sinks: Sinks) -> str | None:
+        if (call := begin(sinks, outbound.head_of(request))) is None:
             return None
         call.request_data(request.content, True)
         try:
-            async with asyncio.timeout(self.timeout):
-                response = await http.send(request, stream=True)
-                try:
-                    call.response_start(response.status_code, response.headers.raw)
-                    async for chunk in response.aiter_raw():
-                        call.response_data(chunk)
-                    call.end(complete=True)
-                finally:
-                    await response.aclose()
+            async with asyncio.timeout(self.timeout), aclosing(await http.send(request, stream=True)) as response:
+                call.response_start(response.status_code, response.headers.raw)
+                async for chunk in response.aiter_raw():
+                    call.response_data(chunk)
+                call.end(complete=True)
         except (httpx2.HTTPError, TimeoutError) as error:
             call.end(error)
             if isinstance(error, TimeoutError):

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from asgi_recorder import Record
-from asgi_recorder._cli.comparison import differences
-from asgi_recorder._serving.replay import destination
+from asgi_recorder._conversations.text_diff import differences
+from asgi_recorder._replay import destination
 from tests.cli.conftest import cli, no_default_service  # noqa: F401
 from tests.cli.support import SAMPLE, terminal
 from tests.support.apis import STREAMS, compact
