@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
 import uvicorn
@@ -93,6 +93,12 @@ class FeedServer:
 
     def protocol(self) -> asyncio.Protocol:
         return HttpToolsProtocol(self._config, self._state, {})
+
+    @contextlib.asynccontextmanager
+    async def listening(self, listener: socket.socket) -> AsyncIterator[None]:
+        with contextlib.closing(await asyncio.get_running_loop().create_server(self.protocol, sock=listener)):
+            yield
+        await self.close()
 
     async def close(self) -> None:
         for connection in list(self._state.connections):

@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 import httpx2
 
@@ -125,27 +125,6 @@ class Client:
         restart. By default a warning is logged. In a `with` block the subscription has begun on entry.
         """
         return Following(self._connection.notices(parameters(filters), include_existing, live=False), on_gap)
-
-    # Until the command line uses `Connection`.
-
-    @property
-    def _service(self) -> Service:
-        return self._connection.service
-
-    def _locate(self) -> None:
-        self._connection.locate()
-
-    def _request(self, route: str, query: Parameters) -> tuple[str, Parameters]:
-        return route, query
-
-    def _open(self, request: tuple[str, Parameters]) -> AbstractContextManager[httpx2.Response]:
-        return self._connection.open(*request)
-
-    def _get(self, route: str, query: Parameters, kind: type) -> Any:
-        return self._service.value(self._connection.get(route, query), kind)
-
-    def _notices(self, filters: Parameters, include_existing: bool, live: bool) -> Generator[Notice, None, None]:
-        return self._connection.notices(filters, include_existing, live)
 
 
 class Following(Iterator[Record]):

@@ -26,13 +26,15 @@ from typing import Any, NamedTuple, NoReturn
 
 import click
 
+from asgi_recorder._capture.cause import CaptureSink
 from asgi_recorder._cli.databases import default_database
 from asgi_recorder._cli.run import remarks
 from asgi_recorder._cli.run.program import release
 from asgi_recorder._cli.run.summary import HeldLog, Tally
 from asgi_recorder._cli.run.watcher import Watcher
 from asgi_recorder._cli.serving import checking_settings, keywords, take_port
-from asgi_recorder._proxy.serving import run_loop
+from asgi_recorder._proxy.serving import FeedServer, run_loop
+from asgi_recorder._record.filters import Filter
 from asgi_recorder._recorder import Parts
 from asgi_recorder._runtime.token_file import read_token, shared_token
 from asgi_recorder._settings import read_settings
@@ -72,7 +74,7 @@ def serve(options: Options, control: socket.socket) -> NoReturn:
 
 async def _serve(options: Options, control: socket.socket, inherited: set[int]) -> None:
     log, tally = HeldLog(), Tally()
-    with log.holding(), take_port("127.0.0.1", options.port) as dashboard, contextlib.ExitStack() as cleanup:
+    with take_port("127.0.0.1", options.port) as dashboard, contextlib.ExitStack() as cleanup:
         recorder = _make_recorder(options, tally)
         # The program alone has these two, so that the other end of a pipe learns when it closes them.
         release(0)
@@ -81,13 +83,12 @@ async def _serve(options: Options, control: socket.socket, inherited: set[int]) 
         parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_PARENT_BYTES else "/tmp"
         folder = Path(tempfile.mkdtemp(prefix="asgi-recorder-", dir=parent)).absolute()
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-        watcher = Watcher(recorder, options.intercept, options.command, folder)
-        async with watcher.recording(dashboard):
-            _tell(
-                control,
-                lines=[*log.take(), *remarks.at_start(recorder.settings, dashboard, watcher)],
-                variables=watcher.variables,
-            )
+        settings = recorder.settings
+        watcher = Watcher(CaptureSink(recorder.capture), recorder.faults, options.intercept, options.command, folder)
+        feed = FeedServer(recorder.feed if settings.path else None, settings.path, keeps_alive=True)
+        async with feed.listening(dashboard), watcher.recording(settings.include):
+            lines = [*log.take(), *remarks.at_start(settings, dashboard, watcher)]
+            _tell(control, lines=lines, variables=watcher.variables)
             await asyncio.to_thread(_wait_for_end, control)
         lines = await asyncio.to_thread(_finish, recorder, tally)
         lines += remarks.at_end(watcher, tally.calls, options.command)
@@ -121,14 +122,14 @@ def _make_recorder(options: Options, tally: Tally) -> Parts:
         if file or settings.redis_url:  # these two would remove the records of other runs and services
             settings = dataclasses.replace(settings, max_age=None, max_records_per_model=None)
         recorder = Parts(settings)
-        if not file or not (problem := recorder.store.figures()["database"]["problem"]):
+        if not file or not (problem := recorder.store.problem):
             return recorder
     raise click.UsageError(f"The database {file} cannot be used: {problem}. Give --database another file, or none.")
 
 
 def _finish(recorder: Parts, tally: Tally) -> list[str]:
     recorder.flush()
-    lines = [tally.totals(recorder), *tally.how_to_open(recorder.settings)] if tally.calls else []
+    lines = [tally.totals(recorder.reader(Filter())), *tally.how_to_open(recorder.settings)] if tally.calls else []
     recorder.flush()
     atexit._run_exitfuncs()  # such as a tracer provider's, since `os._exit` will not
     with contextlib.suppress(AttributeError, OSError):

@@ -7,17 +7,15 @@ import math
 import os
 import shlex
 from collections import Counter
-from collections.abc import Iterator
 
 from asgi_recorder._cli.databases import default_database
 from asgi_recorder._cli.serving import is_worth_logging
 from asgi_recorder._conversations.cache import is_missed
 from asgi_recorder._exports import figures
 from asgi_recorder._exports.figures import counted
-from asgi_recorder._record.filters import Filter
+from asgi_recorder._reader.reader import Reader
 from asgi_recorder._record.record import Record
 from asgi_recorder._record.stats import Sums, counts_of
-from asgi_recorder._recorder import Parts
 from asgi_recorder._settings import Settings
 
 _MAX_LOG_LINES = 20
@@ -26,11 +24,13 @@ _LINKING_SECONDS = 5.0
 
 
 class HeldLog(logging.Handler):
-    """Keeps the log off the program's screen."""
+    """Keeps the log and the warnings of this process off the program's screen, from when it is made."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self._lines: dict[str, None] = {}
+        logging.getLogger().addHandler(self)
+        logging.captureWarnings(True)
 
     def emit(self, record: logging.LogRecord) -> None:
         line = record.getMessage().removeprefix("asgi-recorder: ").partition("\n")[0]
@@ -44,16 +44,6 @@ class HeldLog(logging.Handler):
     def take(self) -> list[str]:
         lines, self._lines = self._lines, {}
         return list(lines)
-
-    @contextlib.contextmanager
-    def holding(self) -> Iterator[None]:
-        logging.getLogger().addHandler(self)
-        logging.captureWarnings(True)
-        try:
-            yield
-        finally:
-            logging.captureWarnings(False)
-            logging.getLogger().removeHandler(self)
 
 
 class Tally:
@@ -76,8 +66,8 @@ class Tally:
             if len(self._ids) < _MAX_IDS:
                 self._ids.add(record.id)
 
-    def totals(self, recorder: Parts) -> str:
-        misses, is_exact = asyncio.run(self._count_misses(recorder)) if self._ids else (0, True)
+    def totals(self, reader: Reader) -> str:
+        misses, is_exact = asyncio.run(self._count_misses(reader)) if self._ids else (0, True)
         tokens = figures.total_tokens(self._sums.tokens, self._sums.uncounted, "call")
         cost = figures.total_cost(self._sums.cost, self._sums.unpriced, "call")
         unusual = [f"{count:,} {state}" for state, count in self._states.items() if state != "completed"]
@@ -98,17 +88,14 @@ class Tally:
         times = f"--since {math.floor(self._first * 1000) / 1000} --until {math.ceil(self._last * 1000) / 1000}"
         return [f"open them with: asgi-recorder view{view}", f"or list them: asgi-recorder list --file {name} {times}"]
 
-    async def _count_misses(self, recorder: Parts) -> tuple[int, bool]:
+    async def _count_misses(self, reader: Reader) -> tuple[int, bool]:
         """Also whether every call was looked at."""
-        query, unseen, misses, found = recorder.query(Filter()), self._ids.copy(), 0, 0
+        unseen, misses, found = self._ids.copy(), 0, 0
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LINKING_SECONDS):
-                await query.catch_up()
-                await query.linked.update()
                 while unseen:
                     id = unseen.pop()
-                    steps = [step for step in await query.linked.conversation(id) if step.id in unseen or step.id == id]
+                    steps = [step for step in await reader.steps(id) if step.id in unseen or step.id == id]
                     unseen.difference_update(step.id for step in steps)
                     misses, found = misses + sum(map(is_missed, steps)), found + len(steps)
-                    await query.pace.yield_if_due()
         return misses, found == self._may_have_missed

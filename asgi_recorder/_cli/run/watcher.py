@@ -1,4 +1,4 @@
-"""The recorder and the proxy of one run, from before the program starts until nothing needs them."""
+"""The proxy of one run and the socket of its hooks, from before the program starts until nothing needs them."""
 
 import asyncio
 import contextlib
@@ -20,11 +20,11 @@ from asgi_recorder._cli.run.reports import Reports
 from asgi_recorder._cli.serving import take_port
 from asgi_recorder._proxy.forward import ForwardProxy
 from asgi_recorder._proxy.hosts import Hosts
-from asgi_recorder._proxy.serving import FeedServer, Listener, until
+from asgi_recorder._proxy.serving import Listener, until
 from asgi_recorder._proxy.trust import Trust
 from asgi_recorder._proxy.user_proxies import UserProxies
 from asgi_recorder._record.record import Stored
-from asgi_recorder._recorder import Parts
+from asgi_recorder._runtime.log import Faults
 from asgi_recorder._settings import Rule
 
 _LAST_BYTES_SECONDS, _LAST_BYTES_BESIDE_SURVIVORS_SECONDS = 5.0, 0.3
@@ -32,13 +32,15 @@ _SURVIVOR_POLL_SECONDS = 0.5
 
 
 class Watcher:
-    def __init__(self, recorder: Parts, intercept: tuple[str, ...], command: tuple[str, ...], folder: Path) -> None:
-        self._recorder, self._folder = recorder, folder
+    def __init__(
+        self, sink: CaptureSink, faults: Faults, intercept: tuple[str, ...], command: tuple[str, ...], folder: Path
+    ) -> None:
+        self._capture, self._faults, self._folder = sink.capture, faults, folder
         self.dotenv = environment.read_dotenv()
         self.exported = environment.base_urls(os.environ)
         self.hosts = Hosts([*(origin.address for origin in self.exported if origin.scheme == "https"), *intercept])
         self.intercept = intercept
-        self._sinks = [CaptureSink(recorder.capture)]
+        self._sinks = [sink]
         self.reports = Reports(self._sinks, self.hosts)
         self.proxy: ForwardProxy | None = None
         self.why_no_proxy = ""
@@ -46,29 +48,24 @@ class Watcher:
         """Those that the program is to get."""
         self._processes: Processes | None = None
         self._clients: Listener
-        _leave_out_other_apis(recorder)
 
     @contextlib.asynccontextmanager
-    async def recording(self, dashboard: socket.socket) -> AsyncIterator[None]:
+    async def recording(self, include: Rule) -> AsyncIterator[None]:
         """At its end, the records are whole, and the proxy only passes traffic on."""
-        plan = handover.Plan(paths=_paths(self._recorder.settings.include), port=None, added={})
+        _leave_out_other_apis(self._sinks[0], include)
+        plan = handover.Plan(paths=_paths(include), port=None, added={})
         await self._start_proxy(plan)
         (self._folder / handover.PLAN).write_text(json.dumps(plan), "ascii")
-        reports, address = Listener(self.reports.serve, self._recorder.faults), self._folder / handover.SOCKET
+        reports, address = Listener(self.reports.serve, self._faults), self._folder / handover.SOCKET
         (listening := socket.socket(socket.AF_UNIX)).bind(str(address))
         address.chmod(0o600)
         await reports.start(listening)
         self._folder.chmod(0o711)  # a process that changes its user still needs its roots
-        path = self._recorder.settings.path
-        feed = FeedServer(self._recorder.feed if path else None, path, keeps_alive=True)
-        feed_server = await asyncio.get_running_loop().create_server(feed.protocol, sock=dashboard)
         try:
             yield
         finally:
             (self._folder / handover.PLAN).unlink(missing_ok=True)
             await self._end_calls(reports)
-            feed_server.close()
-            await feed.close()
 
     def keep_token(self, token: str) -> Path:
         """In a file that goes with the run."""
@@ -103,7 +100,7 @@ class Watcher:
         self.variables |= roots | environment.for_proxy(os.environ, *urls, self.hosts.globs)
         plan["added"] = {name: file for name, file in roots.items() if not os.environ.get(name)}
         plan["added"] |= {} if proxies.by_scheme["http"] else {"http_proxy": f"127.0.0.1:{port}"}
-        self._clients = Listener(proxy.serve, self._recorder.faults)
+        self._clients = Listener(proxy.serve, self._faults)
         await self._clients.start(listening)
 
     async def _has_port(self, port: int) -> bool:
@@ -112,15 +109,14 @@ class Watcher:
 
     async def _end_calls(self, reports: Listener) -> None:
         """What the program sent last may not have been read yet."""
-        exchanges = self._recorder.capture.exchanges
+        exchanges = self._capture.exchanges
         await asyncio.sleep(0.01)
         if exchanges or reports.tasks:
             seconds = _LAST_BYTES_BESIDE_SURVIVORS_SECONDS if self.is_needed else _LAST_BYTES_SECONDS
             await until(lambda: not (exchanges or reports.tasks), seconds)
         await reports.close()
         self._sinks.clear()
-        for exchange in list(exchanges.values()):
-            exchange.end()
+        self._capture.end_all()
 
 
 def _paths(include: Rule) -> str:
@@ -131,13 +127,13 @@ def _paths(include: Rule) -> str:
     return "|".join(re.escape(glob).replace(r"\*", ".*").replace(r"\?", ".") + "$" for glob in globs)
 
 
-def _leave_out_other_apis(recorder: Parts) -> None:
+def _leave_out_other_apis(sink: CaptureSink, include: Rule) -> None:
     """Any app may have a path such as `/api/chat`. Only the bodies tell whether it is a model's."""
-    selects = selector(recorder.settings.include, (), is_outbound=False)
+    selects = selector(include, (), is_outbound=False)
 
     def is_unwanted(stored: Stored) -> bool:
         fields = stored.fields()
         return fields["api"] == OTHER.name and not selects({"method": fields["method"], "path": fields["url"]})
 
-    if not callable(recorder.settings.include):
-        recorder.capture.pipeline.is_unwanted = is_unwanted
+    if not callable(include):
+        sink.capture.pipeline.is_unwanted = is_unwanted
