@@ -28,7 +28,7 @@ from tests.support.servers import wait_until
 
 OURS = "asgi-recorder"
 PEERS = ("OpenInference", "OpenLLMetry", "Logfire", "Langfuse")
-CALLS = 8
+CALLS = 24
 TARGET = 5
 
 _ENVIRONMENT = ROOT / ".venv" / "observers"
