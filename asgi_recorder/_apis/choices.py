@@ -1,7 +1,7 @@
 """What chat and text completions share: chunks that each carry a list of choices.
 
-Most of a chunk repeats the one before. Merging the same values twice changes nothing, so the parts of a chunk and
-of a choice that are not deltas are compared with the last ones, in C, and are merged only when they differ.
+Most of a chunk repeats the one before. Merging the same values twice changes nothing, so all but its choices is
+compared with the last chunk's, in C, and is merged only when it differs.
 """
 
 import re
@@ -41,7 +41,6 @@ class ChoicesFold(Fold, Generic[C]):
         super().__init__(budget, signals)
         self.choices: Table[int, C] = Table(budget, 40, self.choice_type.overhead)
         self._last_head: dict[str, Any] | None = None
-        self._last_choice: dict[str, Any] | None = None
         self._identified = False
         self._highest = -1
         self._one_after_another = True
@@ -70,18 +69,15 @@ class ChoicesFold(Fold, Generic[C]):
             event["id"] = event["created"] = None
         if event != self._last_head:
             self._merge_head(event)
-        if len(chunks) == 1 and chunks[0]:
-            self._add_choice(chunks[0], 0)
-            return True
         for position, chunk in enumerate(chunks):
             if chunk:
-                self._last_choice = None
                 self._add_choice(chunk, position)
-        self.repeatable = self._last_choice = None
+        if len(chunks) != 1:
+            self.repeatable = None
         return True
 
     def forget_events(self) -> None:
-        self._last_head = self._last_choice = None
+        self._last_head = None
 
     def reply(self) -> dict[str, Any]:
         reply = self.head.value()
@@ -129,8 +125,7 @@ class ChoicesFold(Fold, Generic[C]):
         if logprobs := chunk.pop("logprobs", None):
             add_per_token(choice.fields, "logprobs", logprobs)
             self.repeatable = None
-        bare = len(chunk) == 2 and "index" in chunk and chunk.get("finish_reason", "") is None
-        if not bare and chunk != self._last_choice:
+        if not (len(chunk) == 2 and "index" in chunk and chunk.get("finish_reason", "") is None):
             self._merge_choice(choice, chunk)
 
     def _choice(self, index: int) -> C:
@@ -144,7 +139,6 @@ class ChoicesFold(Fold, Generic[C]):
         return choice
 
     def _merge_choice(self, choice: C, chunk: dict[str, Any]) -> None:
-        self._last_choice = chunk
         if error := error_of_choice(chunk):
             self.signals.fail({"error": error})
         for key, value in chunk.items():
@@ -153,7 +147,7 @@ class ChoicesFold(Fold, Generic[C]):
                     choice.finish_reason = value[:64]
             elif key in _PER_TOKEN and value:
                 add_per_token(choice.fields, key, value)
-                self.repeatable = self._last_choice = None
+                self.repeatable = None
             elif key == "usage":
                 self.add_usage(value)
             elif key != "index":

@@ -1,8 +1,7 @@
 """OpenAI's text completions, and llama.cpp's own."""
 
 from asgi_recorder._apis.base import Dialect, Json
-from asgi_recorder._apis.completions.fold import CompletionsFold
-from asgi_recorder._apis.completions.llama_cpp import LlamaCppFold
+from asgi_recorder._apis.completions.fold import CompletionsFold, LlamaCppFold
 from asgi_recorder._apis.content import Content
 from asgi_recorder._apis.folding.aws import AwsFolder
 from asgi_recorder._apis.folding.sse import SseFolder

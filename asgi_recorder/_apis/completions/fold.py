@@ -1,10 +1,11 @@
 """Text completions: each choice is one growing string."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from asgi_recorder._apis.choices import Choice, ChoicesFold, first_choice
 from asgi_recorder._apis.folding.budget import Budget
 from asgi_recorder._apis.folding.deltas import grow
+from asgi_recorder._apis.folding.objects import ObjectFold
 from asgi_recorder._apis.folding.values import Text
 
 
@@ -45,3 +46,16 @@ class CompletionsFold(ChoicesFold[TextChoice]):
 
     def content(self, choice: TextChoice) -> dict[str, Any]:
         return {"text": choice.text.value()}
+
+
+class LlamaCppFold(ObjectFold):
+    """llama.cpp's own completions, which it serves at `/completions` without the `/v1`."""
+
+    texts: ClassVar = {"content": "text"}
+    forced = ("model", "stop", "stop_type", "tokens_evaluated", "tokens_predicted", "timings")
+    per_token = ("tokens", "completion_probabilities")
+    closing_key = "stop"
+
+    @staticmethod
+    def claims(event: dict[str, Any]) -> bool:
+        return type(event.get("content")) is str and type(event.get("stop")) is bool

@@ -61,7 +61,6 @@ class ResponsesFold(Fold):
         self._items = Parts(budget)
         self._by_id: dict[int, Fields] = {}
         """By the hash of the id, so that an entry has a fixed size."""
-        self._last_response: dict[str, Any] = {}
         self._last_place: tuple[Any, ...] = ()
         """Of the latest reasoning or command: its item's index and its kind, then its list and its index there."""
 
@@ -101,9 +100,6 @@ class ResponsesFold(Fold):
         before, after = head[: match.start(1)], head[match.end(1) :]
         return (b"%b%d%b" % (before, number, after) for number in count(int(match[1]) + 1))
 
-    def forget_events(self) -> None:
-        self._last_response = {}
-
     def reply(self) -> dict[str, Any]:
         return self.with_usage({"object": "response", **self.head.value(), "output": self._items.value()})
 
@@ -111,12 +107,9 @@ class ResponsesFold(Fold):
         output = objects(response.pop("output", None))
         if step in _CLOSING and step != "done" and not response.get("status"):
             response["status"] = step
-        last, self._last_response = self._last_response, response
         for key, value in response.items():
             if key == "usage" and value:
                 self.add_usage(value)
-            elif key in last and last[key] == value:
-                continue
             elif key in _FORCED or not value:
                 self.head.merge(key, value, force=key in _FORCED)
             else:
