@@ -39,7 +39,7 @@ class ObjectFold(Fold):
                 self.signals.token(self.texts[key], value)
             if text := fields.node(key, Text, force=True):
                 text.add(value)
-            return [text and (key, text)] if value else []
+            return [(key, text) if text else None] if value else []
         if key in self.per_token:
             add_per_token(fields, key, value)
             return [None]

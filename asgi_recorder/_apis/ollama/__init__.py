@@ -7,7 +7,7 @@ from asgi_recorder._apis.chat.message import message_parts, message_turns
 from asgi_recorder._apis.content import Content, as_list, first, member, placed, placed_items
 from asgi_recorder._apis.folding.ndjson import NdjsonFolder
 from asgi_recorder._apis.folding.sse import SseFolder
-from asgi_recorder._apis.ollama.fold import OllamaFold, is_reply
+from asgi_recorder._apis.ollama.fold import OllamaFold
 from asgi_recorder._apis.paths import Path
 from asgi_recorder._apis.tokens import Usage, as_count
 from asgi_recorder._apis.turns import Turn
@@ -27,7 +27,7 @@ class Ollama(Dialect):
 
     def has_shape(self, path: str, request: Json, reply: Any) -> bool:
         if type(reply) is dict:
-            return is_reply(reply) or (bool(request.get("model")) and type(reply.get("error")) is str)
+            return self.claims_reply(reply) or (bool(request.get("model")) and type(reply.get("error")) is str)
         return reply is None and bool(request.get("model")) and any(key in request for key in _OWN_SETTINGS)
 
     def operation_of(self, url: str) -> str:
@@ -51,7 +51,7 @@ class Ollama(Dialect):
         return turns + content.turn("user", request.get("suffix") or None, "suffix")
 
     def claims_reply(self, reply: Json) -> bool:
-        return is_reply(reply)
+        return OllamaFold.claims(reply)
 
     def reply_turns(self, reply: Json, request: Json, content: Content) -> list[Turn]:
         message = reply.get("message")

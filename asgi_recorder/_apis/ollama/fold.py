@@ -11,19 +11,18 @@ from asgi_recorder._apis.folding.values import Fields, Items
 from asgi_recorder._common.jsonlib import dumps
 
 
-def is_reply(reply: dict[str, Any]) -> bool:
-    has_content = type(reply.get("message")) is dict or type(reply.get("response")) is str
-    return type(reply.get("done")) is bool and type(reply.get("model")) is str and (has_content or reply["done"])
-
-
 class OllamaFold(ObjectFold):
     texts: ClassVar = {"content": "text", "response": "text", "thinking": "reasoning"}
     forced = ("model", "role", "done", "done_reason", "prompt_eval_count", "prompt_eval_cached_count", "eval_count")
     per_token = ("logprobs", "context")
     closing_key = "done"
     counters = re.compile(rb'"created_at": ?"([^"\\]*+)"')
-    claims = staticmethod(is_reply)
     _calls = 0
+
+    @staticmethod
+    def claims(event: dict[str, Any]) -> bool:
+        has_content = type(event.get("message")) is dict or type(event.get("response")) is str
+        return type(event.get("done")) is bool and type(event.get("model")) is str and (has_content or event["done"])
 
     def add_member(self, fields: Fields, key: str, value: Any) -> Growth:
         if key == "message" and type(value) is dict and fields is self.head:
