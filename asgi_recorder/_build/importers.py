@@ -8,14 +8,14 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
-from asgi_recorder._common import jsonlib
 from asgi_recorder._apis import dialect_for_exchange, dialect_for_path, dialect_named, facts, reported_error
 from asgi_recorder._apis.bills import Cost, stated_cost
 from asgi_recorder._apis.tokens import from_usage
-from asgi_recorder._cost.billing import Charge
 from asgi_recorder._build.body_reader import BodyReader
-from asgi_recorder._record.record import JSONL_VERSION, Record, Stored
 from asgi_recorder._build.run_ids import plain_run_id
+from asgi_recorder._common import jsonlib
+from asgi_recorder._cost.billing import Charge
+from asgi_recorder._record.record import JSONL_VERSION, Record, Stored
 
 _BODIES = ("request", "response", "error")
 _LARGEST = 2**53
@@ -39,7 +39,7 @@ class NotARecord(ValueError):
 def unwrap(value: Any) -> Iterator[Any]:
     """What should be records, in a record, a group, one of our HAR files, or a list of these.
 
-    Each carries its group's `config`.
+    Each carries its group's `config`. Of a HAR file they are its entries.
     """
     for item in value if isinstance(value, list) else [value]:
         if not isinstance(item, dict) or "id" in item:
@@ -48,17 +48,19 @@ def unwrap(value: Any) -> Iterator[Any]:
             shared = {"model": item.get("model"), "config": item.get("config")}
             yield from (shared | one if isinstance(one, dict) else one for one in item["records"] or ())
         elif isinstance(entries := _at(item, "log", "entries"), list):
-            yield from map(_from_har, entries)
+            yield from entries
         else:
             yield item
 
 
 def read_record(fields: Any) -> Record:
+    if isinstance(fields, dict) and "startedDateTime" in fields:
+        fields = _from_har(fields)
     if not isinstance(fields, dict) or not fields.get("id") or not ("url" in fields or "request" in fields):
         raise NotARecord("it is JSON, but not a record, which has an id and a url")
     if fields.get("format_version") not in (None, JSONL_VERSION, str(JSONL_VERSION)):
         raise NotARecord(f"its format_version is not {JSONL_VERSION}, so it needs a newer asgi-recorder")
-    known = {name: _checked(name, fields[name]) for name in _KINDS if not _is_absent(fields.get(name))}
+    known = {name: _checked(name, value) for name, value in fields.items() if name in _KINDS and not _is_absent(value)}
     record = Record(**known)
     record.started_at = record.started_at or record.timestamp
     # pandas writes times in milliseconds, and whole numbers with a point.

@@ -1,33 +1,42 @@
-"""JSON values from a text of any size, in the memory of about one record.
+"""The JSON values of a text of any size, in the memory of about one record.
 
-A value that ends within `LOOKAHEAD` characters is decoded whole. A longer one may be a list, a group of the feed or a
-HAR file. It is given in pieces, each of which has one record and the same shape as the whole.
+Python's decoder reads each record. This only steps into what holds records (a list, a group of the feed, a HAR file),
+and gives it in pieces that have one record each. Streaming parsers stop for good at the first bad byte, and tell no
+line. Here a bad place is reported, whole objects that follow it are picked up, and reading goes on at the next value.
 """
 
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 from asgi_recorder._common import jsonlib
 
-LOOKAHEAD = 2**20
+MAX_VALUE_CHARS = 512 * 2**20
 
-NOT_UTF8 = "it is not UTF-8, so save the file in that encoding"
-NOT_JSON = "it is cut short, or is not valid JSON"
-VALUE_START = re.compile(r"[^\s\ufeff\x00\x1a\x1e,]")
-"""Anything but what editors, crashes and other tools leave between values."""
-
+_NOT_UTF8 = "it is not UTF-8, so save the file in that encoding"
+_NOT_JSON = "it is cut short, or is not valid JSON"
 _NOT_SPACE = re.compile(r"\S")
-_LINE_THAT_OPENS = re.compile(r"(?<=\n)[\[{]")
-_LONGEST_TOKEN = len(r"\ud83d\ude00")
-
-decode = jsonlib.decode_exact
+# What editors, crashes and other tools leave between values, and what is left of a broken one.
+_NOT_BETWEEN_VALUES = re.compile(r"[^\s\ufeff\x00\x1a\x1e,\]}]")
+# What `curl` of the live feed and `docker model requests --follow` print around the records.
+_NOISE = re.compile(
+    r'(?:(?:event|id|retry)?:|#|//|Connected to request stream|Stream closed by server|data: ?\{(?!.*"url")).*|data:'
+)
+_HOLDS_RECORDS = re.compile(r'\{\s*"(?:count|model|config|records|log|version|creator|entries|browser|comment)"')
+_OBJECT_OR_LINE = re.compile(r'(?<=\n).|\{ ?"id"')
+_OBJECT_OR_OPENING_LINE = re.compile(r'(?<=\n)[\[{]|\{(?:\n| ?"id")')
+_OPENING_LINE = re.compile(r"(?<=\n)[\[{]")
+_TRAILING_COMMA = re.compile(r",(?=\s*[\]}])")
+_NEAR = 64
+"""Characters: more than any token or first key has, with its indentation."""
 
 
 class Value(NamedTuple):
     line: int
     value: Any
+    is_after_break: bool = False
+    """If so, it may be only a part of the broken value."""
 
 
 class BadLine(NamedTuple):
@@ -44,82 +53,81 @@ class _Broken(Exception):
         self.position = position
 
 
-class _Unfinished(_Broken):
-    """The text that has been read ends inside the value."""
-
-
 class JsonStream:
-    def __init__(self, start: str, file: TextIO, line: int, max_chars: int) -> None:
-        """`start` has been read from `file` already, and is on this `line`. A longer piece raises `TooLong`."""
-        self._text, self._file, self._max_chars = start, file, max_chars
-        self._position = 0
-        self._line = line
+    def __init__(self, lines: Iterator[str]) -> None:
+        """A long line may come in parts. A byte that was not UTF-8 is a lone surrogate."""
+        self._lines, self._text, self._position = lines, "", 0
+        self.line = 1
         """That of `_position`."""
         self._undecoded_line: int | None = None
         """Where the piece that is being read has a byte that is not UTF-8."""
 
     def __iter__(self) -> Iterator[Value | BadLine]:
-        """After a bad place, it goes on at the next line that opens a list or an object."""
-        while self._skip_to(VALUE_START):
-            first_line = self._line
+        """Raises `TooLong` for a piece of over `MAX_VALUE_CHARS`."""
+        while self._skip_to(_NOT_BETWEEN_VALUES):
+            if noise := _NOISE.match(self._text, self._position):
+                self._move_to(noise.end())
+                continue
+            first_line = self.line
             try:
                 for piece in self._pieces():
-                    yield piece if self._undecoded_line is None else BadLine(self._undecoded_line, NOT_UTF8)
+                    yield piece if self._undecoded_line is None else BadLine(self._undecoded_line, _NOT_UTF8)
                     self._undecoded_line = None
-            except _Broken as broken:
-                yield BadLine(self._line_of_break(broken.position), NOT_JSON)
-                self._undecoded_line = None
-                if self._line == first_line and self._position < len(self._text):
-                    self._move_to(self._position + 1)
-                self._skip_to(_LINE_THAT_OPENS)
+            except (_Broken, RecursionError) as error:
+                line = self._line_of_break(error.position) if isinstance(error, _Broken) else self.line
+                yield BadLine(line, _NOT_JSON)
+                if self.line == first_line:
+                    self._move_to(min(self._position + 1, len(self._text)))
+                yield from self._objects_after_break(_OBJECT_OR_LINE if line == first_line else _OBJECT_OR_OPENING_LINE)
 
-    def _pieces(self, is_in_list: bool = False) -> Iterator[Value]:
-        first = self._skip_to(_NOT_SPACE)
-        try:
-            yield Value(self._line, self._value_in_view())
-            return
-        except _Unfinished:
-            pass
-        if first == "{":
+    def _objects_after_break(self, pattern: re.Pattern[str]) -> Iterator[Value]:
+        """Up to the line that the pattern finds. They may be from the writer that came after a crash."""
+        self._undecoded_line = None
+        while self._skip_to(pattern) and self._text[self._position - 1] != "\n":
+            try:
+                found = Value(self.line, self._value(), is_after_break=True)
+                yield from () if self._undecoded_line else [found]
+            except _Broken:
+                self._move_to(self._position + 1)
+            self._undecoded_line = None
+
+    def _pieces(self) -> Iterator[Value]:
+        if self._skip_to(_NOT_SPACE) == "[":
+            for _ in self._items("]"):
+                yield from self._pieces()
+        elif _HOLDS_RECORDS.match(self._text, self._position):
             yield from self._pieces_of_object()
-        elif first == "[" and not is_in_list:
-            for _ in self._items("[", "]"):
-                yield from self._pieces(is_in_list=True)
         else:
-            yield Value(self._line, self._whole_value())
+            yield Value(self.line, self._value())
 
-    def _pieces_of_object(self, list_key: str = "records") -> Iterator[Value]:
+    def _pieces_of_object(self) -> Iterator[Value]:
         """A group has a list of `records`, and a HAR file's `log` has `entries`. Any other object is one piece."""
-        line, is_split = self._line, False
+        line, is_split = self.line, False
         members: dict[str, Any] = {}
-        for _ in self._items("{", "}"):
+        for _ in self._items("}"):
             if self._skip_to(_NOT_SPACE) != '"':
                 raise _Broken(self._position)
-            key = self._whole_value()
+            key = self._value()
             self._take(":")
             first = self._skip_to(_NOT_SPACE)
-            if key == list_key and first == "[":
+            if key in ("records", "entries") and first == "[":
                 is_split = True
-                for _ in self._items("[", "]"):
-                    yield Value(self._line, members | {key: [self._whole_value()]})
-            elif key == "log" and first == "{" and list_key == "records":
+                yield from (Value(self.line, members | {key: [self._value()]}) for _ in self._items("]"))
+            elif key == "log" and first == "{":
                 is_split = True
-                yield from (Value(piece.line, {key: piece.value}) for piece in self._pieces_of_object("entries"))
+                yield from (Value(piece.line, {key: piece.value}) for piece in self._pieces_of_object())
             else:
-                members[key] = self._whole_value()
+                members[key] = self._value()
         if not is_split:
             yield Value(line, members)
 
-    def _items(self, opening: str, closing: str) -> Iterator[None]:
-        """Yields at the start of each item, which the caller reads."""
-        self._take(opening)
-        is_first = True
+    def _items(self, closing: str) -> Iterator[None]:
+        """From the bracket that opens them. Yields at the start of each item, which the caller reads."""
+        self._move_to(self._position + 1)
         while self._skip_to(_NOT_SPACE) != closing:
-            if not is_first:
-                self._take(",")
-                self._skip_to(_NOT_SPACE)
-            is_first = False
             yield
+            if self._skip_to(_NOT_SPACE) != closing:
+                self._take(",")
         self._take(closing)
 
     def _take(self, char: str) -> None:
@@ -127,64 +135,61 @@ class JsonStream:
             raise _Broken(self._position)
         self._move_to(self._position + 1)
 
-    def _whole_value(self) -> Any:
+    def _value(self) -> Any:
         while True:
+            text, start = self._text, self._position
+            if len(text) - start > 2 * MAX_VALUE_CHARS:
+                raise TooLong
             try:
-                return self._value_in_view()
-            except _Unfinished:
-                if (held := len(self._text) - self._position) > self._max_chars:
-                    raise TooLong from None
-                if not self._read(held):  # twice as much each time, so that the time stays linear
-                    raise
-
-    def _value_in_view(self) -> Any:
-        if len(self._text) - self._position < LOOKAHEAD:
-            self._read(LOOKAHEAD)
+                value, end = jsonlib.decode_exact(text, start)
+                break
+            except json.JSONDecodeError as error:
+                comma = text.rfind(",", start, error.pos + 1)
+                is_at_end = error.msg.startswith("Unterminated") or error.pos + _NEAR >= len(text)
+                if comma >= 0 and not text[comma + 1 : error.pos].strip() and _TRAILING_COMMA.match(text, comma):
+                    self._text = f"{text[:comma]} {text[comma + 1 :]}"
+                elif not (is_at_end and self._read(len(text) - start)):  # twice as much, so that time stays linear
+                    raise _Broken(error.pos) from None
+            except (ValueError, RecursionError):
+                raise _Broken(start) from None
+        if end - start > MAX_VALUE_CHARS:
+            raise TooLong
         try:
-            value, end = decode(self._text, self._position)
-        except json.JSONDecodeError as error:
-            is_at_end = error.msg.startswith("Unterminated") or error.pos + _LONGEST_TOKEN >= len(self._text)
-            raise (_Unfinished if is_at_end else _Broken)(error.pos) from None
-        except (ValueError, RecursionError):
-            raise _Broken(self._position) from None
-        if (offset := first_undecoded(self._text[self._position : end])) is not None:
-            self._undecoded_line = self._line_at(self._position + offset)
+            text[start:end].encode()
+        except UnicodeEncodeError as error:
+            self._undecoded_line = self._line_at(start + error.start)
         self._move_to(end)
         return value
 
     def _skip_to(self, pattern: re.Pattern[str]) -> str:
-        """Gives the character that it finds, or nothing at the end of the file."""
+        """Gives the first character of what it finds, or nothing at the end of the text."""
         while not (found := pattern.search(self._text, self._position)):
             self._move_to(len(self._text))
-            if not self._read(LOOKAHEAD):
+            if not self._read(1):
                 return ""
         self._move_to(found.start())
-        return found[0]
+        if len(self._text) - self._position < _NEAR:
+            self._read(_NEAR)
+        return found[0][0]
 
     def _read(self, count: int) -> bool:
-        """Drops what has been passed, but for one character, which tells whether a line begins."""
-        if more := self._file.read(count):
-            kept_from = max(self._position - 1, 0)
-            self._text, self._position = self._text[kept_from:] + more, self._position - kept_from
+        """At least so many characters. Drops those passed, but for one, which tells whether a line begins."""
+        kept_from, more = max(self._position - 1, 0), []
+        while count > 0 and (line := next(self._lines, "")):
+            more.append(line)
+            count -= len(line)
+        if more:
+            self._text, self._position = "".join([self._text[kept_from:], *more]), self._position - kept_from
         return bool(more)
 
     def _move_to(self, position: int) -> None:
-        self._line, self._position = self._line_at(position), position
+        self.line, self._position = self._line_at(position), position
 
     def _line_at(self, position: int) -> int:
-        return self._line + self._text.count("\n", self._position, position)
+        return self.line + self._text.count("\n", self._position, position)
 
     def _line_of_break(self, position: int) -> int:
         """A torn value ends before the line that opens the next."""
-        following = _LINE_THAT_OPENS.search(self._text, self._position + 1)
+        following = _OPENING_LINE.search(self._text, self._position + 1)
         rest = self._text[self._position : following.start() if following else None]
         return self._line_at(min(position, self._position + len(rest.rstrip())))
-
-
-def first_undecoded(text: str) -> int | None:
-    """The place of the first byte that was not UTF-8, which was read as a lone surrogate."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        return error.start
-    return None

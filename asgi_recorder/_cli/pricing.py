@@ -12,7 +12,7 @@ from asgi_recorder._cli.serving import checking_settings, keywords
 from asgi_recorder._cost.late_prices import Pricing
 from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.record import Stored
-from asgi_recorder._record.stats import Group
+from asgi_recorder._record.stats import Group, is_unpriced
 from asgi_recorder._settings import read_settings
 from asgi_recorder._store.backend import State
 from asgi_recorder._store.sqlite.backend import SqliteBackend
@@ -45,8 +45,9 @@ class PricedDatabase(SqliteBackend):
         self._path = path
 
     def read(self, seqs: Sequence[int], with_bodies: bool = True) -> dict[int, Stored | None]:
-        pricing = file_pricing()
-        page = super().read(seqs, with_bodies or pricing.has_prices)
+        pricing, page = file_pricing(), super().read(seqs, with_bodies)
+        if not with_bodies and pricing.has_prices and any(one and is_unpriced(one.fields()) for one in page.values()):
+            page = super().read(seqs)  # a price needs the reply
         return {seq: stored and pricing.priced(stored) for seq, stored in page.items()}
 
     def aggregate(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[list[Group]]:

@@ -22,6 +22,7 @@ from tests.support.parts import ROOT
 from tests.support.servers import wait_until
 
 COMMAND = (sys.executable, "-m", "asgi_recorder")
+FORMATS = ("jsonl", "har", "markdown", "html", "curl")
 SAMPLE = Path(__file__).with_name("format-1.jsonl")
 
 

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import pytest
 
 from asgi_recorder import Record
-from asgi_recorder._cli import files, json_stream
 from tests.cli.support import COMMAND, SAMPLE, terminal, write_records
 from tests.support.asgi import recorded
 from tests.support.runs import agent_run, as_records, interleaved, play, provider
@@ -217,9 +216,7 @@ def large_files(tmp_path_factory):
 @pytest.mark.parametrize(
     ("command", "form"), [("show last --conversation", "jsonl"), ("conversations", "har"), ("diff last", "feed")]
 )
-def test_a_large_file_is_not_held_in_memory(cli, large_files, monkeypatch, command, form):
-    for module, name in ((json_stream, "LOOKAHEAD"), (files, "_LONG_LINE")):
-        monkeypatch.setattr(module, name, 2**16)
+def test_a_large_file_is_not_held_in_memory(cli, large_files, command, form):
     cli("stats", "--file", SAMPLE)  # so that no import is counted, nor the list prices
     tracemalloc.start()
     try:

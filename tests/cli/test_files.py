@@ -1,14 +1,15 @@
 import gzip
+import io
 import json
 import random
 import subprocess
 
 import pytest
 
-from asgi_recorder._build.importers import read_record
-from asgi_recorder._cli import files, json_stream
-from asgi_recorder._exports import FORMATS
-from tests.cli.support import COMMAND, SAMPLE
+from asgi_recorder._build.importers import read_record, unwrap
+from asgi_recorder._cli import json_stream
+from asgi_recorder._cli.json_stream import BadLine, JsonStream, TooLong
+from tests.cli.support import COMMAND, FORMATS, SAMPLE
 
 TEXT = SAMPLE.read_text("utf-8")
 LINES = TEXT.splitlines()
@@ -26,6 +27,8 @@ KEPT_AS = {
     "blank lines and no last line end": ("\n \n" + "\n\n".join(LINES)).encode(),
     "joined files": "".join(f"\ufeff{line}\n" for line in LINES * 2).encode(),
     "joined without line ends": "".join(LINES).encode(),
+    "trailing commas": "".join(f"{line[:-1]},}},\n" for line in LINES).encode(),
+    "a list with trailing commas": json.dumps(VALUES, indent=2).replace("}\n", "},\n").encode(),
     "gzip": gzip.compress(TEXT.encode()),
     "jq .": "\n".join(json.dumps(value, indent=2) for value in VALUES).encode(),
     "jq -s": json.dumps(VALUES, indent=2, sort_keys=True).encode(),
@@ -59,38 +62,34 @@ def test_file_is_read_however_it_was_kept(listing, form):
     assert (result.code, result.err, result.lines) == (0, "", UPGRADED)
 
 
-@pytest.mark.parametrize("size", [24, 57, 300, 2000])
-def test_file_is_read_the_same_in_pieces_of_any_size(cli, listing, monkeypatch, size):
+def pieces(text, size):
+    """The records and bad lines of a text whose lines come in parts of this size."""
+    file = io.StringIO(text)
+    for piece in JsonStream(iter(lambda: file.readline(size), "")):
+        yield from [piece] if isinstance(piece, BadLine) else unwrap(piece.value)
+
+
+@pytest.mark.parametrize("size", [1, 24, 57, 300, 2000])
+def test_text_is_read_the_same_in_pieces_of_any_size(cli, size):
     har = cli("export", "--file", SAMPLE, "--format", "har").out
     groups = [group for (group,) in GROUPS]
-    forms = [KEPT_AS[name] for name in ("jq .", "jq -s", "the feed's list", "PowerShell")]
-    forms += [
-        har,
-        json.dumps(json.loads(har), sort_keys=True),
-        json.dumps(groups, indent=1),
-        "\n".join(map(json.dumps, groups)),
-    ]
-    monkeypatch.setattr(json_stream, "LOOKAHEAD", size)
-    monkeypatch.setattr(files, "_LONG_LINE", size)
+    forms = [KEPT_AS[name].decode() for name in ("jq .", "jq -s", "the feed's list", "trailing commas")]
+    forms += [har, json.dumps(json.loads(har), sort_keys=True), json.dumps(groups, indent=1)]
     for form in forms:
-        result = listing(form)
-        assert (result.code, result.err, result.lines) == (0, "", UPGRADED)
+        assert [read_record(fields).to_dict() for fields in pieces(form, size)] == UPGRADED
 
 
-@pytest.mark.parametrize("lookahead", [24, 2**20])
-def test_document_cut_anywhere_gives_the_records_before_the_cut(tmp_path, monkeypatch, lookahead):
-    monkeypatch.setattr(json_stream, "LOOKAHEAD", lookahead)
+@pytest.mark.parametrize("size", [24, 2**20])
+def test_document_cut_anywhere_gives_the_records_before_the_cut(size):
     records = [{"id": id, "url": "/", "duration_ms": 12.5, "streamed": False, "request": "\U0001f600"} for id in IDS]
     text = json.dumps([{"model": "m", "records": records}], indent=1)
     for cut in range(1, len(text)):
-        (tmp_path / "f").write_text(text[:cut])
-        *good, bad = files.read_file(str(tmp_path / "f"))
-        assert [(stored.id, stored.model) for stored in good] == [(id, "m") for id in IDS[: text[:cut].count("\n   }")]]
+        *good, bad = pieces(text[:cut], size)
+        assert [(one["id"], one["model"]) for one in good] == [(id, "m") for id in IDS[: text[:cut].count("\n   }")]]
         assert text[:cut].rstrip().count("\n") <= bad.number - 1 <= text[:cut].count("\n"), cut
 
 
-def test_byte_that_is_not_utf8_costs_one_record_of_a_long_document(listing, monkeypatch):
-    monkeypatch.setattr(json_stream, "LOOKAHEAD", 24)
+def test_byte_that_is_not_utf8_costs_one_record_of_a_document(listing):
     records = [{"id": id, "url": "/"} for id in ("a", "\xe5", "c")]
     result = listing(json.dumps(records, indent=1, ensure_ascii=False).encode("latin-1"))
     assert result.ids == ["a", "c"] and "line 7: it is not UTF-8" in result.err
@@ -137,31 +136,24 @@ def test_bad_line_is_reported_by_number_and_costs_no_other(listing, line, reason
     assert "line 2: " in result.err and reason in result.err
 
 
-def test_line_torn_anywhere_costs_no_other_even_with_no_line_end_after_it(tmp_path):
-    first, *rest = (line.encode() + b"\n" for line in LINES)
-    for cut in range(1, len(first) - 1):
-        for after in (b"\n", b"", b"\0\0\0"):
-            (tmp_path / "f").write_bytes(first[:cut] + after + b"".join(rest))
-            bad, *good = files.read_file(str(tmp_path / "f"))
-            assert (bad.number, [stored.id for stored in good]) == (1, IDS[1:]), (cut, after)
+@pytest.mark.parametrize("after", [b"\n", b"", b"\0\0\0"])
+def test_line_torn_anywhere_costs_no_other_and_no_object_in_it_is_taken_for_a_record(listing, after):
+    inner = {"cause": {"id": "inbound", "method": "POST", "url": "/ask"}, "annotations": {"a": {"id": "p", "url": "/"}}}
+    torn = json.dumps(VALUES[0] | inner, ensure_ascii=False).encode()
+    cuts = range(1, len(torn))
+    wholes = [json.dumps(VALUES[1] | {"id": f"whole-{cut}"}).encode() for cut in cuts]
+    result = listing(b"".join(torn[:cut] + after + whole + b"\n" for cut, whole in zip(cuts, wholes, strict=True)))
+    assert result.ids == [f"whole-{cut}" for cut in cuts]
+    assert f", line {3 if after == chr(10).encode() else 2}: " in result.err and f" {len(cuts) - 20} more" in result.err
 
 
-def test_an_object_inside_a_torn_line_is_not_taken_for_a_record(tmp_path):
-    cause = {"id": "inbound", "method": "POST", "url": "/ask"}
-    first = json.dumps(VALUES[0] | {"cause": cause, "annotations": {"page": {"id": "p", "url": "/p"}}})
-    for cut in range(first.index('"annotations"'), len(first)):
-        for after in ("\n", ""):
-            (tmp_path / "f").write_text(first[:cut] + after + LINES[1], "utf-8")
-            bad, *good = files.read_file(str(tmp_path / "f"))
-            assert (bad.number, [stored.id for stored in good]) == (1, IDS[1:2]), (cut, after)
-
-
-def test_break_in_a_long_document_is_reported_at_its_own_line(listing):
-    lines = json.dumps(VALUES, indent=2).split("\n")
-    lines[9] = "oops"
+@pytest.mark.parametrize("format", ["jsonl", "har"])
+def test_break_in_a_document_is_reported_at_its_own_line_and_costs_one_record(cli, listing, format):
+    value = json.loads(cli("export", "--file", SAMPLE, "--format", "har").out) if format == "har" else VALUES
+    lines = json.dumps(value, indent=2).split("\n")
+    lines[14] = "oops"
     result = listing("\n".join(lines))
-    assert (result.code, result.err.count("\n")) == (1, 1)
-    assert "line 10: " in result.err
+    assert (result.code, result.ids, result.err.count("\n")) == (0, IDS[1:], 1) and "line 15: " in result.err
 
 
 def test_cut_gzip_gives_what_it_has(listing):
@@ -171,11 +163,10 @@ def test_cut_gzip_gives_what_it_has(listing):
 
 
 @pytest.mark.parametrize("text", [TEXT, json.dumps([{"id": "x" * 500}], indent=1)], ids=["line", "document"])
-def test_value_over_the_limit_is_refused(listing, monkeypatch, text):
-    monkeypatch.setattr(files, "MAX_VALUE_CHARS", 100)
-    monkeypatch.setattr(json_stream, "LOOKAHEAD", 24)
-    result = listing(text)
-    assert result.code == 1 and "over 100 characters" in result.err
+def test_value_over_the_limit_is_refused(monkeypatch, text):
+    monkeypatch.setattr(json_stream, "MAX_VALUE_CHARS", 100)
+    with pytest.raises(TooLong):
+        list(pieces(text, 24))
 
 
 def test_field_of_any_type_never_gives_a_traceback(cli, tmp_path):
