@@ -13,7 +13,7 @@ from asgi_recorder._conversations.text_diff import differences
 from asgi_recorder._exports.figures import cached_share, cost_of, count, duration
 from asgi_recorder._exports.printable import one_line, printable
 from asgi_recorder._record.record import Record, preview_of
-from asgi_recorder._serving.replay import Replayed, reply_text
+from asgi_recorder._replay import Replayed, reply_text
 
 OUTCOMES = {"same": "green", "different": "yellow", "failed": "red", "refused": "red"}
 

@@ -15,7 +15,7 @@ from asgi_recorder._cli.output import console, say, wants_json, write_json
 from asgi_recorder._cli.source import Source
 from asgi_recorder._exports.resend import HEADER_NAME, is_base_url
 from asgi_recorder._record.record import Record
-from asgi_recorder._serving.replay import Replayed, Replayer
+from asgi_recorder._replay import Replayed, Replayer
 
 _LOOKS_LIKE_A_FILE = re.compile(r"[/\\]|\.(?:jsonl?|ndjson|har|gz|txt|log|db|sqlite3?)(?:\.\d+)?$", re.IGNORECASE)
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from asgi_recorder._build.importers import read_record
-from asgi_recorder._serving.replay import Replayer, reply_text
+from asgi_recorder._replay import Replayer, reply_text
 from tests.cli.support import write_database, write_records
 from tests.cli.test_view import view  # noqa: F401
 from tests.records.test_bills import SEARCHED, message, response

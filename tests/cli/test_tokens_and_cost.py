@@ -12,7 +12,7 @@ from asgi_recorder import Record
 from asgi_recorder._cli.comparison import as_json, as_text
 from asgi_recorder._cli.output import console
 from asgi_recorder._exports.figures import cached_share, dollars
-from asgi_recorder._serving.replay import Replayed
+from asgi_recorder._replay import Replayed
 from tests.cli.support import terminal, write_records
 from tests.outputs.test_prometheus import scrape, total
 from tests.support.asgi import question, recorded
