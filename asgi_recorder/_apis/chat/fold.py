@@ -83,10 +83,7 @@ class ChatFold(ChoicesFold[ChatChoice]):
                 entry.add(value)
                 repeatable = key, entry
                 changes += 1
-                if self.signals.on_delta is not None:
-                    self._report(choice, delta, key)
-                elif key in TEXT_KINDS:
-                    self.signals.fragments += 1
+                self._report(choice, delta, key)
             elif key in LABELS or key == "token_id":
                 if value != entry and not (entry and key == "role"):
                     message.merge(key, value)
@@ -122,10 +119,7 @@ class ChatFold(ChoicesFold[ChatChoice]):
             self.add_usage(value)
         else:
             grow(choice.message, key, value)
-            if self.signals.on_delta is not None or not self.signals.has_token:
-                self._report(choice, delta, key)
-            else:
-                self.signals.fragments += key in TEXT_KINDS
+            self._report(choice, delta, key)
 
     def _add_calls(self, choice: ChatChoice, key: str, deltas: list[dict[str, Any]]) -> None:
         calls = choice.calls.get(key) or choice.calls.open(key, ToolCalls)
