@@ -36,8 +36,9 @@ _DELETED_AT_ONCE = 500
 _QUIET_SECONDS = 0.35
 """Linking begins this long after the last write, so that a file is left alone within a second of the last request."""
 _LINK_AFTER_SECONDS = 3.0
-"""Or after this long, in steady traffic. A batch costs less than its parts."""
-_LINK_SECONDS_IN_TRAFFIC, _LINK_SECONDS_WHEN_QUIET, _LINK_SECONDS_AT_SHUTDOWN = 0.02, 0.1, 2.0
+"""Or after this long in steady traffic, once somebody has asked. To link a record costs as much as to record it."""
+_MAX_LINKED_AT_SHUTDOWN = 2000
+_LINK_SECONDS_IN_TRAFFIC, _LINK_SECONDS_WHEN_QUIET, _LINK_SECONDS_AT_SHUTDOWN = 0.02, 0.1, 3.0
 """The first two are spent after each poll's wait."""
 
 
@@ -52,6 +53,8 @@ class Keeper:
         self._has_max_age, self._reported_lost = bool(settings.max_age), self.health.dropped
         self._tried_at = self._synced_at = self._tidied_at = self._written_at = -math.inf
         self._link_at = math.inf
+        self._was_asked, self._unlinked = False, 0
+        """Whether a question has come, and how many records this process has written since all were linked."""
 
     @property
     def is_behind(self) -> bool:
@@ -94,6 +97,7 @@ class Keeper:
     def ask_linker(self, question: Callable[["Linker"], T]) -> T:
         with self._linking:
             answer = question(self._linker)
+        self._was_asked = True
         self._link_soon()
         self.keep_watch()
         return answer
@@ -105,7 +109,7 @@ class Keeper:
                 if lost := self.unreported:
                     self.backend.write([], lost)
                     self._reported_lost += lost
-            if self._link_at < math.inf:
+            if self._link_at < math.inf and 0 < self._unlinked <= _MAX_LINKED_AT_SHUTDOWN:
                 self._link(_LINK_SECONDS_AT_SHUTDOWN)
             with self.changing:
                 self.backend.close()
@@ -155,6 +159,7 @@ class Keeper:
                 break
             else:
                 self.health.succeed("writing")
+                self._unlinked += len(records)
                 self._link_soon()
                 return True
             time.sleep(_RETRY_SECONDS)
@@ -183,10 +188,12 @@ class Keeper:
     def _link(self, seconds: float) -> None:
         if not self._linking.acquire(blocking=False):  # a question is doing it
             return
-        due, self._link_at = self._link_at, math.inf
+        due, unlinked, self._link_at = self._link_at, self._unlinked, math.inf
         try:
             self._sync()
-            if not self._linker.advance(self.state, seconds):
+            if self._linker.advance(self.state, seconds):
+                self._unlinked -= unlinked
+            else:
                 self._link_at = due
         except Unavailable:
             pass  # the next write or question tries again
@@ -227,7 +234,7 @@ class Keeper:
         if is_untidy or self._has_subscribers:
             self.sync()
         is_quiet = now - self._written_at > _QUIET_SECONDS
-        if now >= self._link_at or (is_quiet and self._link_at < math.inf):
+        if self._link_at < math.inf and (is_quiet or (self._was_asked and now >= self._link_at)):
             self._link(_LINK_SECONDS_WHEN_QUIET if is_quiet else _LINK_SECONDS_IN_TRAFFIC)
 
     def _tidy(self) -> None:

@@ -46,6 +46,8 @@ class DatabaseFile:
         """The file's stamp when it was found damaged. It is not used again until that changes."""
         self._our_inode: int | None = None
         """Until a file is known to be ours, not even its log's index is written to."""
+        self._left_as: Hashable = object()
+        """Its stamp after the last write. While it has that, the next need not ask whose it is."""
         self.had_log = False
         """Whether the last read or write left a log with something in it, which `checkpoint` is to empty."""
 
@@ -70,7 +72,8 @@ class DatabaseFile:
         If the file is removed meanwhile, what was written has gone with it, and the problem is temporary.
         """
         with self._turn(is_writer=True) as (has_lock, _):
-            is_blank = self._check_whose(has_lock)
+            is_as_left = self._left_as == _stamp(self.path) and not os.path.exists(f"{self.path}-wal")
+            is_blank, self._left_as = not is_as_left and self._check_whose(has_lock), object()
             with _watching(self.path) as inode, contextlib.closing(self._open_to_write(in_place)) as db:
                 try:
                     self._set_up(db, is_blank, in_place)
@@ -81,6 +84,8 @@ class DatabaseFile:
                     with contextlib.suppress(sqlite3.Error):
                         db.executescript("PRAGMA journal_mode = WAL" if in_place else "PRAGMA wal_checkpoint(TRUNCATE)")
             self.had_log = self.log_bytes > 0
+            if (stamp := _stamp(self.path)) and stamp[0] == inode:
+                self._left_as = stamp
 
     def checkpoint(self) -> bool:
         """Whether the file is now whole by itself. Another program's open read prevents that."""
@@ -102,7 +107,7 @@ class DatabaseFile:
             with locked(self.path, is_writer) as has_lock, forks.held_back() as in_use:
                 before = self._make_if_missing() if is_writer else _status(self.path)
                 # From before, so that a file which was being copied into place gets another look.
-                stamp = before and (before.st_ino, before.st_mtime_ns, before.st_size)
+                stamp = _stamp(self.path)
                 if stamp and stamp == self._damaged:
                     raise Unavailable(Cause.DAMAGED)
                 try:
@@ -292,6 +297,11 @@ def _create(db: Connection) -> None:
 
 def _pragma(db: Connection, name: str) -> int:
     return int(db.execute(f"PRAGMA {name}").fetchone()[0])
+
+
+def _stamp(path: str) -> tuple[int, ...] | None:
+    status = _status(path)
+    return status and (status.st_ino, status.st_mtime_ns, status.st_size, status.st_mode)
 
 
 def _status(path: str) -> os.stat_result | None:

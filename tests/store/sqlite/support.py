@@ -8,14 +8,15 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from asgi_recorder import Record, Recorder, RecorderMiddleware
+from asgi_recorder import Record
+from asgi_recorder._cli.view import viewer
 from asgi_recorder._record.record import Stored
 from asgi_recorder._recorder import Parts
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.reading import all_records
 from tests.store.support import written
-from tests.support.asgi import call, host, listed, question, shut_down
+from tests.support.asgi import FEED, call, listed, question, shut_down
 from tests.support.parts import ROOT
 
 START = """
@@ -50,7 +51,7 @@ def wait_until_written(app):
 
 def read_only(path):
     settings = Settings(database=str(path), allow_local=True)
-    return RecorderMiddleware(host(), recorder=Recorder._of(Parts(settings, is_read_only=True)))
+    return viewer(Parts(settings, is_read_only=True).feed, FEED)
 
 
 def record(id, **fields):
