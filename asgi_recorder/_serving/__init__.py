@@ -1,1 +1,0 @@
-"""The proxy and replay, which send requests themselves."""
