@@ -8,7 +8,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asgi_recorder._build.errors import IncompleteReply
 from asgi_recorder._capture.asgi import Tap, is_read_once
-from asgi_recorder._capture.in_flight import CLOSED
 from asgi_recorder._capture.inbound import Inbound, current
 from asgi_recorder._capture.selection import is_below, route_path
 from asgi_recorder._recorder import Recorder
@@ -28,7 +27,6 @@ class RecorderMiddleware:
                 raise TypeError(f"asgi-recorder: give {', '.join(options)} to the Recorder, not beside it")
             recorder = Recorder(**options) if recorder is None else recorder
             self._recorder, self._capture, self._path = recorder, recorder._parts.capture, recorder._parts.settings.path
-            self._selects = self._capture.selects
             self._feed = recorder._parts.feed if self._path else None
         except Exception as error:
             # Starlette builds its middleware inside the lifespan call, where uvicorn would swallow this.
@@ -39,28 +37,24 @@ class RecorderMiddleware:
         if scope["type"] != "http" or self._problem is not None:
             return await self._pass(scope, receive, send)
 
-        route = tap = None
+        route = tap = captured = None
         try:
             if self._path and self._path in scope["path"]:
                 route = self._feed_route(scope, self._path)
-            if route is None and self._selects(scope):
-                if type(headers := scope.get("headers")) is not list and is_read_once(headers):
+            if route is None and self._capture.selects(scope):
+                if is_read_once(headers := scope.get("headers")):
                     scope["headers"] = list(headers)
-                tap = Tap().begin(self._capture, scope)
+                captured = self._capture.captured_from(scope)
+                tap = Tap(self._capture, captured, scope, receive, send)
+                receive, send = tap.receive, tap.send
         except Exception as error:
             self._capture.faults.report("internal", error)
-        if tap is None:
-            if route is not None and self._feed:
-                return await self._feed.serve(route, scope, receive, send)
-            if (outer := current.get()) and outer.is_serving(scope):
-                return await self.app(scope, receive, send)
-        else:
-            tap.server_receive, tap.server_send = receive, send
-            receive, send = tap.receive, tap.send
+        if route is not None and self._feed:
+            return await self._feed.serve(route, scope, receive, send)
+        if tap is None and (outer := current.get()) and outer.is_serving(scope):
+            return await self.app(scope, receive, send)
 
-        inbound = Inbound()
-        inbound.scope, inbound.capture, inbound.tap = scope, self._capture, tap
-        inbound.path, inbound.root_path = scope.get("path", ""), scope.get("root_path")
+        inbound = Inbound(scope, scope.get("path", ""), scope.get("root_path"), self._capture, tap, captured)
         token = current.set(inbound)
         try:
             await self.app(scope, receive, send)
@@ -69,9 +63,9 @@ class RecorderMiddleware:
                 tap.end(error=error if isinstance(error, Exception) else None)
             raise
         finally:
-            if tap and tap.state is not CLOSED:
+            if tap and not tap.has_ended:
                 tap.end(error=IncompleteReply("The app returned without finishing its reply."))
-            inbound.scope = inbound.annotations = None
+            inbound.scope = inbound.annotations = inbound.captured = None
             current.reset(token)
 
     def _feed_route(self, scope: Scope, base: str) -> str | None:

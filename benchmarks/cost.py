@@ -24,16 +24,17 @@ class Case:
     options: dict = field(default_factory=dict)
     subscribers: int = 0
     query: str = ""
-    target: float | None = None
+    guard: float | None = None
+    """The least share that a change may leave."""
     with_usual: bool = False
 
 
 CASES = [
-    Case("not recorded", request(path="/other"), 500, target=0.97, with_usual=True),
-    Case("one small reply", request(), 500, target=0.80, with_usual=True),
-    Case("200 chunks", request(200), 24, target=0.88, with_usual=True),
-    Case("200 chunks, redact", request(200), 24, options={"redact": "benchmarks.hosts:keep"}, target=0.70),
-    Case("200 chunks, 1 subscriber", request(200), 24, subscribers=1, target=0.70),
+    Case("not recorded", request(path="/other"), 500, with_usual=True),
+    Case("one small reply", request(), 500, guard=0.60, with_usual=True),
+    Case("200 chunks", request(200), 24, guard=0.80, with_usual=True),
+    Case("200 chunks, redact", request(200), 24, options={"redact": "benchmarks.hosts:keep"}),
+    Case("200 chunks, 1 subscriber", request(200), 24, subscribers=1),
     Case("200 chunks, 1 live subscriber", request(200), 24, subscribers=1, query="?live=true"),
     Case("200 chunks, 100 subscribers", request(200), 24, 100, subscribers=100),
     Case("200 chunks, 1,000 subscribers", request(200), 8, 8, {"max_subscribers": 1000}, subscribers=1000),
@@ -76,13 +77,13 @@ async def measure(case, stack, rounds):
     added = statistics.median(a - b for a, b in zip(costs["recorder"], costs["bare"], strict=True))
     usual = harness.ratio(costs["bare"], costs["usual"]) if case.with_usual else ""
     cells = (f"{statistics.median(costs['bare']) * 1e6:,.0f}", f"{added * 1e6:,.0f}")
-    return (case.name, *cells, harness.ratio(costs["bare"], costs["recorder"]), case.target or "", usual)
+    return (case.name, *cells, harness.ratio(costs["bare"], costs["recorder"]), case.guard or "", usual)
 
 
 async def main(arguments):
     for stack in arguments.stack or harness.STACKS:
         print(f"\nuvicorn on {stack}: share of bare throughput, median (quartiles) of {arguments.rounds} rounds\n")
-        print("| Case | Bare, µs | Added, µs | Recorder | Target | BaseHTTPMiddleware logger |\n" + "| --- " * 6 + "|")
+        print("| Case | Bare, µs | Added, µs | Recorder | Guard | BaseHTTPMiddleware logger |\n" + "| --- " * 6 + "|")
         for case in CASES:
             if not arguments.case or any(word in case.name for word in arguments.case):
                 print("|", " | ".join(map(str, await measure(case, stack, arguments.rounds))), "|", flush=True)

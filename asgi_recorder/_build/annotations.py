@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from asgi_recorder._common import jsonlib
-from asgi_recorder._record.captured import Cause
+from asgi_recorder._record.captured import Captured
 from asgi_recorder._record.record import MAX_CONFIG_BYTES, MAX_LABEL_CHARS
 from asgi_recorder._wire.media import cut_media
 from asgi_recorder._wire.shorten import shorten
@@ -37,16 +37,13 @@ class Annotations:
         self.size = 0
         self.truncated = False
         self.config: bytes | None = None
-        self.cause: Cause | None = None
 
-    def copy(self, limit: int, reserve: Callable[[int], bool]) -> "Annotations":
-        copy = Annotations(limit)
-        copy.truncated, copy.config = self.truncated, self.config
-        for key, data in self._members.copy().items():
-            copy._add(key, data, reserve)
-        return copy
-
-    def update(self, values: dict[str, Any], reserve: Callable[[int], bool]) -> None:
+    def update(self, values: "dict[str, Any] | Annotations", reserve: Callable[[int], bool]) -> None:
+        if isinstance(values, Annotations):
+            self.truncated, self.config = values.truncated, values.config
+            for key, data in values._members.copy().items():
+                self._add(key, data, reserve)
+            return
         self.config = take_config(values) or self.config
         for key, value in values.items():
             key = key[:MAX_LABEL_CHARS]
@@ -66,3 +63,7 @@ class Annotations:
 
     def to_json(self) -> bytes:
         return b"{%s}" % b",".join([member[1:-1] for member in list(self._members.values())])
+
+    def write_to(self, captured: Captured) -> None:
+        captured.annotations, captured.config = self.to_json(), self.config
+        captured.is_cut |= self.truncated

@@ -1,22 +1,19 @@
 """From what was captured to its record, and the reduced forms of a record. Pure functions."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from asgi_recorder._common import jsonlib
 from asgi_recorder._apis import OTHER, dialect_for_exchange, dialect_for_path, dialect_named, facts
 from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._build import errors
-from asgi_recorder._cost.billing import Billing
-from asgi_recorder._build.body_reader import BodyReader
-from asgi_recorder._record.captured import Captured, Decoded
 from asgi_recorder._build.credentials.scrub import without_secrets
 from asgi_recorder._build.headers import SIGNED, WEBSOCKET, header_fields
 from asgi_recorder._build.outcome import outcome_of, speed_of
-from asgi_recorder._record.record import Record, Stored, label, url_of
 from asgi_recorder._build.run_ids import RunIds
-from asgi_recorder._cost.seen_twice import Ledger
-from asgi_recorder._runtime.process import process
+from asgi_recorder._common import jsonlib
+from asgi_recorder._cost.billing import Billing
+from asgi_recorder._record.captured import Captured, Decoded
+from asgi_recorder._record.record import Record, Stored, label, url_of
 from asgi_recorder._wire.shorten import shorten
 
 _PREVIEW_FROM_BYTES = 32 * 1024
@@ -31,22 +28,15 @@ class BuildContext:
     billing: Billing
     run_ids: RunIds
     upstream: str | None = None
-    """Of a proxy, whose records are inbound."""
-    kept: Ledger = field(default_factory=Ledger)
-    """Of the records that are kept."""
-    metered: Ledger = field(default_factory=Ledger)
-    """Of those that metrics and spans get, which include what sampling or `redact` dropped."""
 
 
-def build_record(captured: Captured, limit: int, context: BuildContext, is_kept: bool = True) -> Stored:
-    """A caller that may yet drop the record gives it to a `Ledger` itself."""
-    request, response = _decode(captured, dialect_for_path(captured.path), limit)
+def build_record(captured: Captured, request: Decoded, response: Decoded, limit: int, context: BuildContext) -> Stored:
     asked = request.value if type(request.value) is dict else {}
-    upstream = captured.upstream or context.upstream
-    dialect = _dialect(captured, asked, response, upstream is not None)
+    upstream = captured.upstream and label(captured.upstream)
+    dialect = _dialect(captured, asked, response)
     found = facts(dialect, response.value)
     model = dialect.requested_model(captured.path, asked)
-    charge = context.billing.charge(captured, upstream, dialect, model, response, found)
+    charge = context.billing.charge(captured, captured.upstream, dialect, model, response, found)
 
     state, status, error = outcome_of(captured, response, dialect)
     duration = captured.end_time and captured.end_time - captured.start_time
@@ -62,9 +52,9 @@ def build_record(captured: Captured, limit: int, context: BuildContext, is_kept:
         "status_code": status,
         "api": dialect.name,
         "state": state,
-        "direction": "inbound" if captured.upstream is None else "outbound",
-        "instance": process.name,
-        "upstream": captured.upstream and label(captured.upstream),
+        "direction": "outbound" if captured.is_outbound else "inbound",
+        "instance": captured.instance,
+        "upstream": upstream if captured.is_outbound else None,
         **header_fields(captured.request_headers, captured.response_headers),
         "query": {name: label(value) for name, value in (captured.query or {}).items() if name in dialect.query},
         "streamed": response.streamed,
@@ -79,17 +69,15 @@ def build_record(captured: Captured, limit: int, context: BuildContext, is_kept:
         "run_id": context.run_ids.find(captured.annotations, captured, dialect, asked),
         **({"signed": True} if SIGNED in captured.request_headers else {}),
         **({"transport": "websocket"} if WEBSOCKET in captured.request_headers else {}),
-        **({"proxy_to": label(context.upstream)} if context.upstream and not captured.upstream else {}),
+        **({"proxy_to": upstream} if upstream and not captured.is_outbound else {}),
     }
-    if captured.cause:
-        id, method, url, _ = captured.cause
-        fields["cause"] = {"id": id, "method": method} | ({} if url is None else {"url": url})
+    if cause := captured.cause:
+        fields["cause"] = {"id": cause.id, "method": cause.method} | ({} if cause.url is None else {"url": cause.url})
     body = None if status >= 400 else response.data
     stored = Stored(fields, request.data, body, error and shorten(error, limit), captured.annotations, captured.config)
     if stored.size > _PREVIEW_FROM_BYTES and not request.is_cut:
         stored.note_preview(dialect.preview(asked))
-    stored = without_secrets(stored, dialect.name, captured, request, response, limit, context.run_ids.digest)
-    return context.kept.count_once(stored, stored, captured, response.value) if is_kept else stored
+    return without_secrets(stored, dialect.name, captured, request, response, limit, context.run_ids.digest)
 
 
 def run_id_after_redact(record: Record, captured: Captured, run_ids: RunIds) -> str | None:
@@ -121,25 +109,15 @@ def as_started(stored: Stored) -> Stored:
     return Stored(fields, stored.request, annotations=stored.annotations, config=stored.config)
 
 
-def _dialect(captured: Captured, request: Json, response: Decoded, is_outbound: bool) -> Dialect:
+def _dialect(captured: Captured, request: Json, response: Decoded) -> Dialect:
     reply = response.value
     if reply is None:
         reply = jsonlib.loads(response.error) if response.error else response.data or None
     dialect = dialect_for_exchange(captured.path, request, reply)
     # With no reply to tell by, a call that asks for a model is taken for what its path usually is.
-    if dialect is OTHER and is_outbound and "model" in request and not 0 < captured.status < 400:
+    if dialect is OTHER and captured.upstream and "model" in request and not 0 < captured.status < 400:
         return dialect_for_path(captured.path)
     return dialect
-
-
-def _decode(captured: Captured, dialect: Dialect, limit: int) -> tuple[Decoded, Decoded]:
-    if isinstance(captured.request, Decoded) and isinstance(captured.response, Decoded):
-        return captured.request, captured.response
-    request = BodyReader(dialect, limit, captured.request_headers)
-    response = BodyReader(dialect, limit, captured.response_headers, captured.status)
-    request.read(list(captured.request))
-    response.read(list(captured.response))
-    return request.finish(), response.finish()
 
 
 def _milliseconds(seconds: float | None) -> float | None:

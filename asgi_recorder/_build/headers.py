@@ -1,7 +1,8 @@
 """The few headers and query parameters that are kept."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -9,13 +10,14 @@ from asgi_recorder._apis import DIALECTS
 from asgi_recorder._apis.defaults import COUNTS_IN_HEADERS
 from asgi_recorder._apis.providers import SERVER_HEADERS
 from asgi_recorder._build import shapes
-from asgi_recorder._build.credentials.find import MAX_QUERY_BYTES, is_credential
+from asgi_recorder._build.credentials import fingerprints
+from asgi_recorder._build.credentials.find import MAX_QUERY_BYTES, is_credential, is_signature, is_signed_query
+from asgi_recorder._record.captured import Headers
 from asgi_recorder._record.record import MAX_HEADER_CHARS, MAX_LABEL_CHARS, header_value, label
 
-SHORT_VALUE_BYTES = MAX_LABEL_CHARS
-MAX_VALUE_BYTES = MAX_HEADER_CHARS + 1
+_MAX_VALUE_BYTES = MAX_HEADER_CHARS + 1
 """Most values are cut shorter in the record. Until then, a secret that is quoted in one must be whole to be known."""
-CREDENTIAL = b"credential"
+_CREDENTIAL = b"credential"
 KEY = b"key"
 """Among the kept headers of a request, the name of the one that carried its API key."""
 SIGNED = b"signed"
@@ -39,7 +41,6 @@ RUN_HEADERS = {
     b"thread_id": False,
     b"x-litellm-trace-id": False,
 }
-SESSION_HEADERS = frozenset(name for name, is_digested in RUN_HEADERS.items() if is_digested)
 
 _FOR_CORRELATION = (b"x-correlation-id", b"x-request-id")
 _FOR_FIELDS = (*_FOR_CORRELATION, b"user-agent", b"x-request-origin", b"traceparent", b"content-encoding", *RUN_HEADERS)
@@ -57,7 +58,7 @@ _MAX_LIMITS = 32
 _LIMITS = (b"x-ratelimit-", b"anthropic-ratelimit-", b"ratelimit-")
 _LIMIT_NAME = re.compile(rb"[\w.-]{1,80}")
 
-RESPONSE_HEADERS = frozenset(
+_RESPONSE_HEADERS = frozenset(
     (
         *_FOR_READING,
         *(b"retry-after", b"retry-after-ms", b"x-should-retry"),
@@ -67,37 +68,54 @@ RESPONSE_HEADERS = frozenset(
 )
 
 
-def is_rate_limit(name: bytes, kept: int) -> bool:
-    """Of a reply's header in lower case, beside so many that are kept already."""
-    return name.startswith(_LIMITS) and kept < _MAX_LIMITS and bool(_LIMIT_NAME.fullmatch(name))
+def keep_of_reply(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    kept: Headers = {}
+    for name, value in headers:
+        if (name := name.lower()) in _RESPONSE_HEADERS:
+            kept[name] = value[:_MAX_VALUE_BYTES]
+        elif name.startswith(_LIMITS) and len(kept) < _MAX_LIMITS and _LIMIT_NAME.fullmatch(name):
+            kept[name] = value[:MAX_LABEL_CHARS]
+    return kept
 
 
 class RequestHeaders:
-    def __init__(self) -> None:
-        self.known: dict[bytes, bytes | None] = {}
-        """What `use_of` has lately said."""
+    def __init__(self, digest: Callable[[bytes], bytes]) -> None:
         # Those of every dialect are kept on every path, since gateways pass them from one API to another.
         self._lists = {name.encode() for dialect in DIALECTS.values() for name in dialect.headers}
         self._kept = {*_FOR_FIELDS, b"content-type", *self._lists}
+        self._digest, self._use_of = digest, lru_cache(_MAX_REMEMBERED_NAMES)(self._find_use)
 
-    def use_of(self, name: bytes) -> bytes | None:
-        """For a name in any case: the name to keep it under, or `KEY` or `CREDENTIAL`, or `None` to drop it."""
-        lower = name[-_MAX_NAME_BYTES:].lower()
-        use = lower if lower in self._kept else CREDENTIAL if is_credential(lower.decode("latin-1")) else None
-        if use is CREDENTIAL and _KEY_HEADER.fullmatch(lower):
-            use = KEY
-        if len(self.known) >= _MAX_REMEMBERED_NAMES:
-            self.known.clear()
-        if len(name) <= _MAX_NAME_BYTES:
-            self.known[name] = use
-        return use
+    def keep(self, headers: Iterable[tuple[bytes, bytes]], query: bytes) -> tuple[Headers, fingerprints.Fingerprints]:
+        """The harmless headers, and the fingerprints of the secrets in the others and in the query."""
+        kept: Headers = {SIGNED: b""} if query and is_signed_query(query) else {}
+        prints = b""
+        for given, value in headers:
+            if (name := self._use_of(given[-_MAX_NAME_BYTES:])) is None:
+                continue
+            if name is KEY or name is _CREDENTIAL:
+                if name is KEY and value:
+                    kept[KEY] = _better_key_header(kept[KEY], given) if KEY in kept else given
+                if is_signature(value):
+                    kept[SIGNED] = b""
+                prints = fingerprints.join(prints, fingerprints.of_header(value))
+            elif RUN_HEADERS.get(name):
+                kept[name] = value and self._digest(value)
+            elif name in self._lists and kept.get(name):  # a replay needs every line of a dialect's header
+                kept[name] = (b"%s, %s" % (kept[name], value))[:_MAX_VALUE_BYTES]
+            else:
+                kept[name] = value[:_MAX_VALUE_BYTES]
+        return kept, fingerprints.join(prints, fingerprints.of_query(query)) if query else prints
 
-    def value_to_keep(self, name: bytes, earlier: bytes | None, value: bytes) -> bytes:
-        """For one that is long or repeated. A replay needs every line of a dialect's header."""
-        return (b"%s, %s" % (earlier, value) if earlier and name in self._lists else value)[:MAX_VALUE_BYTES]
+    def _find_use(self, name: bytes) -> bytes | None:
+        """For a name in any case: the name to keep it under, or `KEY` or `_CREDENTIAL`, or `None` to drop it."""
+        if (name := name.lower()) in self._kept:
+            return name
+        if is_credential(name.decode("latin-1")):
+            return KEY if _KEY_HEADER.fullmatch(name) else _CREDENTIAL
+        return None
 
 
-def better_key_header(one: bytes, other: bytes) -> bytes:
+def _better_key_header(one: bytes, other: bytes) -> bytes:
     return next((name for name in _KEY_HEADERS if name in (one.lower(), other.lower())), one)
 
 

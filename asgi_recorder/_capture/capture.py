@@ -1,35 +1,36 @@
-"""What the exchanges in flight of one recorder share: the rule that selects them, their table and their memory."""
+"""What the exchanges of one recorder share: the rule that selects them, their table, their memory and their queue."""
 
 import random
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from time import perf_counter, time
 from typing import Any, Generic, Protocol, TypeVar
 
-from asgi_recorder._build import headers
+from starlette.types import Scope
+
+from asgi_recorder._build.headers import RequestHeaders, pick_query, query_names
+from asgi_recorder._capture.budget import Budget
+from asgi_recorder._capture.ended import EndedQueue
 from asgi_recorder._capture.pipeline import Pipeline
 from asgi_recorder._capture.selection import excluder, selector
-from asgi_recorder._outputs.base import Collector, Origin
-from asgi_recorder._record.captured import OVERHEAD, Headers
+from asgi_recorder._outputs.base import Output
+from asgi_recorder._record.captured import Captured
+from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
-from asgi_recorder._runtime.process import renew_after_fork
+from asgi_recorder._runtime.process import process, renew_after_fork
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
+from asgi_recorder._store.buffered import BufferedStore
 from asgi_recorder._store.hub import Hub
 
 
 class Exchange(Protocol):
     @property
-    def is_being_stored(self) -> bool: ...
-    def wait_for_lock(self) -> None: ...
+    def has_ended(self) -> bool: ...
     def end(self) -> None: ...
     def forget(self) -> None: ...
 
 
 E = TypeVar("E", bound=Exchange)
-
-FIRST_ALLOWANCE = 2048
-"""The bytes of its bodies that an exchange may hold before it reserves any."""
-_FIRST_RESERVATION = OVERHEAD + FIRST_ALLOWANCE
 
 # A generator of our own leaves the sequence of a host that seeds `random` as it was, and forks safely.
 _chance = random.SystemRandom().random
@@ -40,105 +41,92 @@ def _sampled(selects: Callable[[Any], object], share: float) -> Callable[[Any], 
 
 
 class Capture(Generic[E]):
-    def __init__(self, settings: Settings, *parts: Any) -> None:
-        """Takes the store, the outputs, the hub, the worker and the faults. The first two may be a pipeline."""
-        *first, hub, worker, faults = parts
-        pipeline: Pipeline = first[0] if len(first) == 1 else Pipeline(settings, first[0], first[1], hub, faults)
-        self.pipeline = pipeline
-        self.hub: Hub = hub
-        self.worker: Worker = worker
-        self.faults: Faults = faults
-        self.body_limit = settings.body_limit
-        self.request_headers, self.query_names = headers.RequestHeaders(), headers.query_names()
-        self.has_outputs = bool(pipeline.outputs)
-        self.run_ids = settings.build_context.run_ids
-        self.may_select_outbound: Callable[[Any], object] = bool
-        """For a scope that has only a method and a path. A rule that is a function needs the whole one."""
-        if not callable(settings.include):
-            exclude = () if callable(settings.exclude) else settings.exclude
-            self.may_select_outbound = selector(settings.include, exclude, True)
-        counts_all = any(output.counts_every_exchange for output in pipeline.outputs)
-        share, self._sample_rate = (1.0, settings.sample_rate) if counts_all else (settings.sample_rate, 1.0)
+    def __init__(
+        self,
+        settings: Settings,
+        store: BufferedStore,
+        outputs: Sequence[Output],
+        hub: Hub,
+        worker: Worker,
+        faults: Faults,
+    ) -> None:
+        self.hub, self.worker, self.faults, self.body_limit = hub, worker, faults, settings.body_limit
+        self.budget, self.pipeline = Budget(settings.max_bytes), Pipeline(settings, store, outputs, faults)
+        self.ended = EndedQueue(settings, self.pipeline, store, self.budget, hub, worker, faults)
+        self._headers, self._query_names = RequestHeaders(settings.build_context.run_ids.digest), query_names()
+
+        self._sample_rate = settings.sample_rate if self.pipeline.is_metered else 1.0
+        """Metrics and spans count every exchange. Without them, one that is not sampled is not even selected."""
+        share = 1.0 if self.pipeline.is_metered else settings.sample_rate
         self.selects, self.selects_outbound = (
             _sampled(selector(settings.include, settings.exclude, is_outbound), share) for is_outbound in (False, True)
         )
         self.excludes = excluder(settings.exclude)
-        self.collectors: list[Collector] = []
+        # These two are for a scope that has only a method and a path. A rule that is a function needs the whole one.
+        self.may_select_outbound: Callable[[Any], object] = bool
+        self.is_named: Callable[[Any], object] = bool
+        """False for a path that is selected only as an outbound call's, since any app may have one like it."""
+        if not callable(settings.include):
+            exclude = () if callable(settings.exclude) else settings.exclude
+            self.may_select_outbound = selector(settings.include, exclude, is_outbound=True)
+            self.is_named = selector(settings.include, (), is_outbound=False)
+
+        self.collectors: list[Callable[[Stored], None]] = []
         """One for each `capture()` block that is open."""
-        self.find_parent: Callable[[Any, Headers], Any] | None = None
-        """For spans: given the parent found so far and the request's headers, in the request's own context."""
-        self.on_release: Callable[[], None] | None = None
-        for output in pipeline.outputs:
-            self.find_parent = getattr(output, "find_parent", self.find_parent)
-            self.on_release = getattr(output, "refresh", self.on_release)
-
         self.exchanges: dict[str, E] = {}
-        """By id. An exchange adds itself, with no lock."""
-        self._max_bytes = settings.max_bytes
-        self._empty()
-        renew_after_fork(self._empty)
+        """Those in flight, by id. Each adds itself, with no lock, and leaves once it is in the queue."""
+        renew_after_fork(self._forget_exchanges)
 
-    def _empty(self) -> None:
-        """The exchanges under way at a fork are the parent's to record."""
+    def _forget_exchanges(self) -> None:
+        """Those under way at a fork are the parent's to record."""
         while self.exchanges:
             self.exchanges.popitem()[1].forget()
-        self.room_for = self._max_bytes // _FIRST_RESERVATION
-        """How many exchanges get a first allowance."""
-        self.lock = threading.Lock()
-        self._reservations: dict[str, int] = {}
-        self._reserved = 0
 
-    def origin(self, headers: Headers, known: Origin | None = None) -> Origin:
-        """For the outputs. Called when a request starts, and again when its reply does."""
-        parent = self.find_parent and self.find_parent(known and known.parent_span, headers)
-        if known:
-            return Origin(known.is_sampled, None, parent, known.collectors)
-        return Origin(self._sample_rate == 1 or _chance() < self._sample_rate, None, parent)
+    def captured_from(self, scope: Scope) -> Captured:
+        """Of a request that has just begun."""
+        query = scope.get("query_string") or b""
+        headers, fingerprints = self._headers.keep(scope.get("headers") or (), query)
+        kept_query = pick_query(query, self._query_names) if query else None
+        return Captured(
+            id=next(process.ids),
+            instance=process.name,
+            method=scope["method"],
+            path=scope["path"],
+            root_path=scope.get("root_path"),
+            query=kept_query,
+            request_headers=headers,
+            fingerprints=fingerprints,
+            started_at=time(),
+            start_time=perf_counter(),
+            status=0,
+            response_headers={},
+            request=[],
+            response=[],
+            size=len(scope["path"]) + sum(map(len, headers.values())) + (len(query) if kept_query else 0),
+            is_sampled=self._sample_rate == 1 or _chance() < self._sample_rate,
+        )
 
-    async def catch_up(self) -> None:
-        """Waits until the store has every exchange that has ended."""
-        await self.worker.catch_up()
-
-    async def wait_for(self, id: str) -> None:
-        """Waits until the store has this exchange, if it has ended."""
-        while (exchange := self.exchanges.get(id)) and exchange.is_being_stored:
-            await self.worker.run(exchange.wait_for_lock)
-
-    def unstored_ids(self) -> list[str]:
-        """Of the exchanges in flight, and of those that have ended and may not be in the store yet."""
-        return list(self.exchanges)
+    def levels(self) -> tuple[int, int]:
+        """The exchanges in flight, and the bytes that are reserved for them."""
+        return len(self.exchanges), self.budget.reserved + self.budget.waiting
 
     def end_all(self) -> None:
         """As if every caller had left."""
         for exchange in list(self.exchanges.values()):
             exchange.end()
 
-    def levels(self) -> tuple[int, int]:
-        """The exchanges in flight, and the bytes that are reserved for them."""
-        return len(self.exchanges), len(self.exchanges) * _FIRST_RESERVATION + self._reserved
+    # An exchange is in the queue before it leaves the table, and in the store before it leaves the queue. A reader
+    # that looks in that order misses none.
 
-    @property
-    def is_nearly_empty(self) -> bool:
-        return self._reserved < self._max_bytes // 16
+    def unstored_ids(self) -> list[str]:
+        return list(dict.fromkeys([*self.exchanges, *self.ended.ids()]))
 
-    def reserve(self, id: str, growth: int) -> bool:
-        with self.lock:
-            if growth > 0 and self.levels()[1] + growth > self._max_bytes:
-                return False
-            self._reservations[id] = self._reservations.get(id, 0) + growth
-            self._add_reserved(growth)
-        if id not in self.exchanges:  # another thread has released it meanwhile
-            self.release(id)
-        return True
+    async def catch_up(self) -> None:
+        """Waits until the store has every exchange that has ended."""
+        if self.ended.ids():
+            await self.worker.run(self.ended.drain)
 
-    def release(self, id: str) -> None:
-        self.exchanges.pop(id, None)
-        if id in self._reservations:
-            with self.lock:
-                self._add_reserved(-self._reservations.pop(id, 0))
-        if self.on_release:
-            self.on_release()
-
-    def _add_reserved(self, growth: int) -> None:
-        self._reserved += growth
-        self.room_for = (self._max_bytes - self._reserved) // _FIRST_RESERVATION
+    async def wait_for(self, id: str) -> None:
+        """Waits until the store has this exchange, if it has ended."""
+        while ((exchange := self.exchanges.get(id)) and exchange.has_ended) or self.ended.has(id):
+            await self.worker.run(self.ended.drain)

@@ -4,11 +4,16 @@ from dataclasses import dataclass
 
 from starlette.types import Scope
 
+from asgi_recorder._build.credentials import fingerprints
+from asgi_recorder._build.headers import WEBSOCKET
+from asgi_recorder._build.run_ids import sent_run_id
 from asgi_recorder._capture.asgi import is_read_once
 from asgi_recorder._capture.call import Head
 from asgi_recorder._capture.capture import Capture
-from asgi_recorder._capture.in_flight import ENDED, InFlight
+from asgi_recorder._capture.in_flight import InFlight
 from asgi_recorder._capture.inbound import Inbound, current
+from asgi_recorder._record.captured import Captured, Cause
+from asgi_recorder._record.record import label, url_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +23,8 @@ class CaptureSink:
     capture: Capture[InFlight]
     is_inbound: bool = False
     """As the calls through `proxy` are."""
+    only_model_calls: bool = False
+    """Leaves out a call to a path that any app may have, such as `/api/chat`, unless its bodies are a model's."""
 
     def may_select(self, method: str, path: str) -> object:
         return self.capture.may_select_outbound({"method": method, "path": path})
@@ -25,48 +32,35 @@ class CaptureSink:
     def begin(self, head: Head) -> InFlight | None:
         if not self.capture.selects_outbound(scope := head.scope()):
             return None
-        call = _begin_call(self.capture, scope, None if self.is_inbound else head.address)
+        captured = self.capture.captured_from(scope)
+        captured.upstream, captured.is_outbound = head.address, not self.is_inbound
+        captured.needs_known_api = self.only_model_calls and not self.capture.is_named(scope)
+        captured.collectors = tuple(self.capture.collectors)
         if head.is_websocket:
-            call.set_websocket()
+            captured.request_headers[WEBSOCKET] = b""
+        if (inbound := current.get()) and (served := inbound.scope) is not None:
+            self._set_cause(captured, inbound, served)
+        call = InFlight(self.capture, captured, head.query)
+        if inbound and (annotations := inbound.annotations):
+            call.annotate(annotations)
         return call
 
     def report(self, error: Exception) -> None:
         self.capture.faults.report("internal", error)
 
-
-def _begin_call(capture: Capture[InFlight], scope: Scope, upstream: str | None) -> InFlight:
-    call = InFlight().begin(capture, scope, upstream)
-    try:
-        if capture.collectors:
-            call.collect_in(capture.collectors)
-        if (inbound := current.get()) and (served := inbound.scope) is not None:
-            served = {**served, "path": inbound.path, "root_path": inbound.root_path or ""}
-            is_excluded = any(one.excludes(served) for one in {capture, inbound.capture})
-            call.set_cause(_exchange_of(inbound, served), inbound.annotations, shows_url=not is_excluded)
-        if upstream is not None:
-            _expect_twice(capture, call, inbound.tap if inbound and inbound.capture is capture else None)
-    except BaseException:
-        call.discard()
-        raise
-    return call
-
-
-def _expect_twice(capture: Capture[InFlight], call: InFlight, tap: InFlight | None) -> None:
-    """A gateway's two records are made as they end, so that the call, which knows the seller, has the cost."""
-    context, tap = capture.pipeline._context, tap if tap and tap.state < ENDED else None
-    for ledger in (context.kept, context.metered):
-        ledger.expect_call(tap.id if tap else None)
-    for exchange in (call, tap) if tap else ():
-        if not exchange._origin:
-            exchange.collect_in([])
-
-
-def _exchange_of(inbound: Inbound, scope: Scope) -> InFlight:
-    if known := inbound.tap or inbound.unrecorded:
-        return known
-    if is_read_once(scope.get("headers")):
-        scope["headers"] = ()
-    made = InFlight().begin(inbound.capture, scope, is_recorded=False)
-    # In one step, since two threads of the request may be here at once.
-    first: InFlight = vars(inbound).setdefault("unrecorded", made)
-    return first
+    def _set_cause(self, call: Captured, inbound: Inbound, scope: Scope) -> None:
+        scope = {**scope, "path": inbound.path, "root_path": inbound.root_path or ""}
+        if (request := inbound.captured) is None:
+            made = inbound.capture.captured_from(
+                scope | {"headers": ()} if is_read_once(scope.get("headers")) else scope
+            )
+            request = inbound.captured = inbound.captured or made  # another of its threads may have been here meanwhile
+        is_excluded = any(one.excludes(scope) for one in {self.capture, inbound.capture})
+        url = None if is_excluded else url_of(request.root_path, request.path)
+        call.cause = Cause(request.id, label(request.method), url, sent_run_id(request.request_headers) or request.id)
+        # Its record is also scrubbed of the request's keys, which may be annotated.
+        call.fingerprints = fingerprints.join(call.fingerprints, request.fingerprints)
+        if call.is_outbound and inbound.capture is self.capture:
+            if request.gateway is None and inbound.tap and not inbound.tap.has_ended:
+                request.gateway = {}
+            call.gateway = request.gateway

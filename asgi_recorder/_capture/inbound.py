@@ -1,21 +1,22 @@
 """The request that the host is serving, recorded or not, for `annotate` and for the calls that are made during it."""
 
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.types import Scope
 
 from asgi_recorder._build.annotations import Annotations
 from asgi_recorder._capture.capture import Capture
-from asgi_recorder._capture.in_flight import ENDED, SENDING_LAST, InFlight
+from asgi_recorder._capture.in_flight import SENDING_LAST, InFlight
+from asgi_recorder._record.captured import Captured
 
 _UNRECORDED_LIMIT = 64 * 1024
 """Of the annotations of a request that is not recorded, and so has no part of `max_bytes`."""
 
 
+@dataclass(slots=True, eq=False)
 class Inbound:
-    """The middleware sets the first five attributes. It has no `__init__`, since one is made for every request."""
-
     scope: Scope | None
     """`None` once the app has returned. The host's tasks and timers may keep this object for much longer."""
     path: str
@@ -23,9 +24,9 @@ class Inbound:
     """Both as they came. Routers change them in the scope."""
     capture: Capture[InFlight]
     tap: InFlight | None
+    captured: Captured | None
+    """The tap's, or for a request that is not recorded, one that is made when a call needs an id for its cause."""
     annotations: Annotations | None = None
-    unrecorded: InFlight | None = None
-    """Stands in for the tap once a call needs an id for its cause."""
 
     def is_serving(self, scope: Scope) -> bool:
         """Whether a recorder further in is handling this same request. uvicorn may pass on the last one's context."""
@@ -34,15 +35,12 @@ class Inbound:
         return own.get("headers") is scope.get("headers") or bool(self.tap and self.tap.state < SENDING_LAST)
 
     def annotate(self, values: dict[str, Any]) -> None:
-        if self.tap and self.tap.state < ENDED:
+        if self.tap and not self.tap.has_ended:
             self.annotations = self.tap.annotate(values)
         elif self.scope is not None:
             try:
-                # The tap's are copied, since its record may not have been made yet.
-                if self.tap and self.annotations:
-                    self.annotations = self.annotations.copy(self.capture.body_limit, _always)
                 self.annotations = self.annotations or Annotations(min(self.capture.body_limit, _UNRECORDED_LIMIT))
-                self.annotations.update(values, _always)
+                self.annotations.update(values, lambda growth: True)
             except Exception as error:
                 self.capture.faults.report("internal", error)
 
@@ -57,7 +55,3 @@ def annotate(**values: Any) -> None:
     """
     if inbound := current.get():
         inbound.annotate(values)
-
-
-def _always(growth: int) -> bool:
-    return True

@@ -1,27 +1,28 @@
-"""Counts a call once where a recorder sees it twice.
+"""Counts a call once where it is seen twice. The first record has the tokens and the cost.
 
-A gateway serves a request with the reply of a call that it makes, and a service may call itself. The record that is
-made first has the tokens and the cost, so neither depends on the other being recorded at all.
+So neither record depends on the other being made at all. `Pairs` finds a call that was served while it was being sent,
+as when a service calls itself. A gateway serves a request with the reply of a call that it makes, and `Ledger` finds
+those among the request's own calls.
 """
 
 import threading
-from collections import OrderedDict
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from asgi_recorder._apis import content_reader, dialect_for_reply, dialect_named
 from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._apis.tokens import NAMES
 from asgi_recorder._apis.turns import Text, ToolCall
-from asgi_recorder._common import jsonlib
 from asgi_recorder._record.captured import Captured
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import as_cost, counts_of
 from asgi_recorder._runtime.process import renew_after_fork
 
-_MAX_ENTRIES = 16_384
-"""Keys and sightings together, which make some 4,000 records or more."""
-_MAX_IN_GROUP = 256
+MAX_RECENT = 1024
+"""Of each side. The two records of a pair end together, so they come close to each other."""
+_MAX_IN_GATEWAY = 256
 
 
 @dataclass(slots=True, frozen=True)
@@ -32,78 +33,85 @@ class Spent:
     is_partial: bool
 
 
-@dataclass(slots=True)
-class _Sighting:
-    id: str
+@dataclass(slots=True, eq=False)
+class Sighting:
+    key: int
+    """The same for both of a pair."""
     is_sent: bool
-    is_in_gateway: bool
-    """Whether it is a recorded request that made calls, or one of those calls."""
     start: float
     end: float
+    spent: Spent
+
+
+S = TypeVar("S", bound=Sighting)
+
+
+class Pairs(Generic[S]):
+    """The latest calls that have been seen on one side only. For one thread at a time."""
+
+    def __init__(self, is_same: Callable[[S, S], bool]) -> None:
+        """`is_same` is given the one that was sent, then the one that was served."""
+        self._is_same = is_same
+        self._by_is_sent = {side: deque[S](maxlen=MAX_RECENT) for side in (False, True)}
+
+    def __bool__(self) -> bool:
+        return any(self._by_is_sent.values())
+
+    def add(self, new: S) -> None:
+        self._by_is_sent[new.is_sent].append(new)
+
+    def take_other(self, new: S) -> S | None:
+        others = self._by_is_sent[not new.is_sent]
+        if not (found := [one for one in others if one.key == new.key and self._is_pair(new, one)]):
+            return None
+        others.remove(other := min(found, key=lambda one: abs(one.start - new.start) + abs(one.end - new.end)))
+        return other
+
+    def _is_pair(self, one: S, other: S) -> bool:
+        sent, served = (one, other) if one.is_sent else (other, one)
+        return sent.start <= served.start <= sent.end and self._is_same(sent, served)
+
+
+@dataclass(slots=True, eq=False)
+class _Sighting(Sighting):
+    is_in_gateway: bool
     marks: tuple[int, ...]
     """Hashes of its reply's id and content."""
-    spent: Spent
     counted: Spent | None = None
     """What earlier records have of it."""
-    is_paired: bool = False
 
 
 class Ledger:
-    """The latest calls of one recorder, from when it begins its first outbound one."""
+    """Of one recorder, which gives it each record once."""
 
     def __init__(self) -> None:
-        self._has_calls = False
         self._empty()
         renew_after_fork(self._empty)
 
     def _empty(self) -> None:
-        self._lock = threading.RLock()
-        self._groups: OrderedDict[int | str, list[_Sighting]] = OrderedDict()
-        """By the id of a request that made calls, and by the hash of what was on the wire."""
-        self._sightings = 0
+        self._lock = threading.Lock()
+        self._pairs = Pairs[_Sighting](lambda sent, served: not (sent.is_in_gateway and served.is_in_gateway))
 
-    def expect_call(self, cause_id: str | None) -> None:
-        """`cause_id` is that of the request being served, if that is recorded."""
-        self._has_calls = True
-        if cause_id:
-            with self._lock:
-                self._group(cause_id)
-
-    def count_once(self, stored: Stored, whole: Stored, captured: Captured, reply: Any = None) -> Stored:
-        """`whole` is the same record before `redact`, with its bodies. It gives the same again for the same record."""
-        if not self._has_calls or not 0 < captured.status < 400 or captured.end_time is None:
+    def count_once(self, stored: Stored, whole: Stored, captured: Captured, reply: Json) -> Stored:
+        """`whole` is the same record before `redact`, with its bodies."""
+        if not 0 < captured.status < 400 or captured.end_time is None:
             return stored
-        fields, is_sent = stored.fields(), captured.upstream is not None
-        reply = reply if type(reply) is dict else jsonlib.loads_object(whole.response or b"")
+        fields, is_in_gateway = stored.fields(), captured.gateway is not None
         dialect = dialect_for_reply(dialect_named(fields["api"]), reply)
-        request_id = (captured.cause and captured.cause[0]) if is_sent else captured.id
-        is_in_gateway = request_id in self._groups
         reply_id = dialect.reply_id(reply)
+        key = hash((fields["api"], reply_id, whole.request or whole.model))
         marks = _marks(dialect, reply, reply_id) if is_in_gateway else ()
         times = captured.start_time, captured.end_time
-        new = _Sighting(captured.id, is_sent, is_in_gateway, *times, marks, spent_of(fields))
-        wire_key = hash((fields["api"], reply_id, whole.request or whole.model))
+        new = _Sighting(key, captured.is_outbound, *times, spent_of(fields), is_in_gateway, marks)
         with self._lock:
-            wire = self._group(wire_key)
-            if known := next((one for one in wire if one.id == new.id), None):
-                new = known
+            related = [] if captured.gateway is None else captured.gateway.setdefault(self, [])
+            new.counted = _in_gateway(new, related)
+            related[:] = *related[1 - _MAX_IN_GATEWAY :], new
+            if not new.counted and (other := self._pairs.take_other(new)):
+                new.counted = other.spent
             else:
-                related = self._groups.get(request_id or "")
-                new.counted = _in_gateway(new, related or []) or _on_wire(new, wire)
-                for group in (wire,) if related is None else (wire, related):
-                    self._sightings += len(group) < _MAX_IN_GROUP
-                    group.append(new)
-                    del group[:-_MAX_IN_GROUP]
-                if request_id and related is not None:
-                    self._groups.move_to_end(request_id)
+                self._pairs.add(new)
         return stored if new.counted is None else stored.with_fields(less(fields, new.counted))
-
-    def _group(self, key: int | str) -> list[_Sighting]:
-        group = self._groups.setdefault(key, [])
-        self._groups.move_to_end(key)
-        while len(self._groups) + self._sightings > _MAX_ENTRIES:
-            self._sightings -= len(self._groups.popitem(last=False)[1])
-        return group
 
 
 def spent_of(fields: dict[str, Any]) -> Spent:
@@ -137,21 +145,6 @@ def _in_gateway(new: _Sighting, related: list[_Sighting]) -> Spent | None:
             return other.spent
     is_uncounted = not new.is_sent and others and not any(counts)
     return _sum([one.spent for one in others]) if is_uncounted and new.spent.is_partial else None
-
-
-def _on_wire(new: _Sighting, wire: list[_Sighting]) -> Spent | None:
-    """The same request and reply, which were served while they were being sent."""
-    found = [other for other in wire if _is_pair(*((new, other) if new.is_sent else (other, new)))]
-    if not found:
-        return None
-    other = min(found, key=lambda one: abs(one.start - new.start) + abs(one.end - new.end))
-    new.is_paired = other.is_paired = True
-    return other.spent
-
-
-def _is_pair(sent: _Sighting, served: _Sighting) -> bool:
-    is_free = not (sent.is_paired or served.is_paired or (sent.is_in_gateway and served.is_in_gateway))
-    return is_free and sent.is_sent and not served.is_sent and sent.start <= served.start <= sent.end
 
 
 def _sum(spent: list[Spent]) -> Spent:

@@ -1,32 +1,26 @@
 """The interface of what takes finished records out of the process."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+from asgi_recorder._record.captured import Headers
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.queues import WriteQueue
 
-Collector = Callable[[Stored], None]
 
-
-class Origin(NamedTuple):
-    """What outputs need to know of an exchange beyond its record."""
-
-    is_sampled: bool
-    loop: Any
-    """The event loop that served it."""
-    parent_span: Any
-    collectors: tuple[Collector, ...] = ()
-    """Of the `capture()` blocks that were open when it began."""
-
-
-class Output(ABC):
+class Output:
     counts_every_exchange = False
     """Whether it also gets those that sampling or `redact` dropped, with no text that `redact` has not passed."""
-    queue: WriteQueue[Any] | None = None
+    queue: WriteQueue[tuple[Stored, Any]] | None = None
     """Where records wait to be written."""
 
-    @abstractmethod
-    def send(self, stored: Stored, origin: Origin) -> None:
+    def context(self, known: Any, headers: Headers) -> Any:
+        """What `send` needs from the request's own context. Called when it starts, and again when its reply does."""
+        return None
+
+    def send(self, stored: Stored, context: Any) -> None:
         """Called from any thread, often the event loop's, so it must not wait."""
+        if self.queue:
+            self.queue.put((stored, context), stored.size)
+
+    def refresh(self) -> None:
+        """Called when an exchange has been stored or dropped."""

@@ -10,9 +10,11 @@ from typing import Any
 
 import anyio
 
-from asgi_recorder._outputs.base import Origin, Output
+from asgi_recorder._outputs.base import Output
+from asgi_recorder._record.captured import Headers
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
+from asgi_recorder._runtime.loops import current_loop
 from asgi_recorder._runtime.queues import WriteQueue
 from asgi_recorder._settings import OnRecord, Settings
 
@@ -20,14 +22,12 @@ from asgi_recorder._settings import OnRecord, Settings
 class Callback(Output):
     """One callable. An async one runs on the event loop that served the request, where the host's pools live."""
 
-    queue: WriteQueue[tuple[Stored, Any]]
-
     def __init__(self, callback: OnRecord, settings: Settings, faults: Faults) -> None:
         self.queue = WriteQueue("on_record", self._write, faults, settings.max_bytes)
         self._callback, self._faults = callback, faults
 
-    def send(self, stored: Stored, origin: Origin) -> None:
-        self.queue.put((stored, origin.loop), stored.size)
+    def context(self, known: Any, headers: Headers) -> Any:
+        return current_loop() or known
 
     def _write(self, items: list[tuple[Stored, Any]]) -> None:
         for stored, loop in items:
@@ -36,7 +36,7 @@ class Callback(Output):
                 if inspect.isawaitable(result):
                     _complete(result, loop)
             except BaseException as error:
-                self._faults.report(self.queue.name, error)
+                self._faults.report("on_record", error)
 
 
 def _complete(awaitable: Awaitable[object], loop: Any) -> None:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 
 from asgi_recorder._exports import jsonl
-from asgi_recorder._outputs.base import Origin, Output
+from asgi_recorder._outputs.base import Output
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.queues import WriteQueue
@@ -24,8 +24,6 @@ _FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 
 
 class History(Output):
-    queue: WriteQueue[Stored]
-
     def __init__(self, path: str, settings: Settings, faults: Faults) -> None:
         self.queue = WriteQueue("save_to", self._write, faults, settings.max_bytes)
         self._faults = faults
@@ -37,11 +35,8 @@ class History(Output):
         except OSError as error:
             raise ValueError(f"asgi-recorder: save_to cannot be written: {path}: {error.strerror}") from None
 
-    def send(self, stored: Stored, origin: Origin) -> None:
-        self.queue.put(stored, stored.size)
-
-    def _write(self, items: list[Stored]) -> None:
-        lines = [jsonl.line(stored) for stored in items]
+    def _write(self, items: list[tuple[Stored, None]]) -> None:
+        lines = [jsonl.line(stored) for stored, _ in items]
         while lines:
             with self._locked() as (descriptor, size):
                 count = self._fitting(lines, size)
@@ -70,7 +65,7 @@ class History(Output):
                 written += os.write(descriptor, memoryview(data)[written:])
         except OSError as error:
             whole = data.rfind(b"\n", 0, written) + 1
-            self._faults.report(self.queue.name, error, len(lines) - data.count(b"\n", len(lead), whole))
+            self._faults.report("save_to", error, len(lines) - data.count(b"\n", len(lead), whole))
             if size is not None:
                 with contextlib.suppress(OSError):
                     os.ftruncate(descriptor, size + whole)

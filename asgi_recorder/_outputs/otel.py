@@ -9,7 +9,7 @@ from asgi_recorder._apis import dialect_for_reply, dialect_named
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.extras import needs_extra
 from asgi_recorder._outputs import genai
-from asgi_recorder._outputs.base import Origin, Output
+from asgi_recorder._outputs.base import Output
 from asgi_recorder._outputs.genai_content import content_attributes
 from asgi_recorder._record.captured import Headers
 from asgi_recorder._record.record import Stored, label, named_run
@@ -28,15 +28,14 @@ _MAX_LIST = 16
 
 class Spans(Output):
     counts_every_exchange = True
-    queue: WriteQueue[tuple[Stored, Any]]
 
     def __init__(self, settings: Settings, faults: Faults) -> None:
         self.queue = WriteQueue("otel", self._write, faults, settings.max_bytes)
         self._has_content, self._faults = settings.otel_content, faults
         self._tracer = trace.get_tracer("asgi_recorder")
 
-    def find_parent(self, known: trace.SpanContext | None, headers: Headers) -> trace.SpanContext | None:
-        """Called in the request's own context: at its start, and again when its reply starts."""
+    def context(self, known: trace.SpanContext | None, headers: Headers) -> trace.SpanContext | None:
+        """The parent of its span."""
         if known is not None and not known.is_remote:
             return known
         span = trace.get_current_span()
@@ -48,15 +47,12 @@ class Spans(Output):
             parent = trace.get_current_span(carried).get_span_context()
         return parent if parent.is_valid else known
 
-    def send(self, stored: Stored, origin: Origin) -> None:
-        self.queue.put((stored, origin.parent_span), stored.size)
-
     def _write(self, items: list[tuple[Stored, Any]]) -> None:
         for stored, parent in items:
             try:
                 self._emit(stored, parent)
             except Exception as error:
-                self._faults.report(self.queue.name, error)
+                self._faults.report("otel", error)
 
     def _emit(self, stored: Stored, parent: trace.SpanContext | None) -> None:
         fields = stored.fields()

@@ -16,7 +16,7 @@ from typing import Any
 
 from asgi_recorder._common.extras import needs_extra
 from asgi_recorder._outputs import genai
-from asgi_recorder._outputs.base import Origin, Output
+from asgi_recorder._outputs.base import Output
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import as_cost, counts_of, is_uncounted, is_unpriced
 from asgi_recorder._runtime.log import Faults, logger
@@ -177,7 +177,7 @@ class Metrics(Output):
             self._registry.register(_Selection(REGISTRY, _ENGINE))
         _instances.add(self)
 
-    def send(self, stored: Stored, origin: Origin) -> None:
+    def send(self, stored: Stored, context: None) -> None:
         fields = stored.fields()
         with _counting:
             for instruments in self._instruments:

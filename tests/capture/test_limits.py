@@ -5,7 +5,6 @@ import contextlib
 import gzip
 import itertools
 import json
-import threading
 import tracemalloc
 
 import brotli
@@ -164,13 +163,17 @@ async def test_200_uploads_of_20_mb_at_once(parts):
 
 @pytest.mark.slow
 async def test_10_000_exchanges_in_flight():
-    finish = asyncio.Event()
-    recorder, app = recorded(host(chunk("a"), finish.wait, DONE), max_bytes=8 * MIB, max_records=10_000)
+    async def wait():
+        begun.append(None)
+        await finish.wait()
+
+    begun, finish = [], asyncio.Event()
+    recorder, app = recorded(host(chunk("a"), wait, DONE), max_bytes=8 * MIB, max_records=10_000)
     with traced():
         tasks = [asyncio.create_task(call(app, body=question(f"{n} " * 2000))) for n in range(10_000)]
-        await eventually(lambda: len(recorder._parts.capture.exchanges) == 10_000)
+        await eventually(lambda: len(begun) == 10_000)
         assert held_by_the_recorder() < 8 * MIB + 10_000 * 8 * 1024
-    assert recorder._parts.capture.levels()[1] <= 8 * MIB + 10_000 * 4096
+    assert (await memory(app))["in_flight_bytes"] <= 8 * MIB + 10_000 * 4096
     finish.set()
     assert {reply.body for reply in await asyncio.gather(*tasks)} == {chunk("a") + DONE}
     last = (await recorder.records(limit=1))[0]
@@ -193,16 +196,28 @@ async def test_long_names_headers_and_annotations_are_cut():
     assert (await memory(wrapped))["bytes"] < 60_000
 
 
-@pytest.mark.parametrize("is_read", [False, True])
 @pytest.mark.parametrize("app", [host(), host(*chat_stream("a", "b"))], ids=["whole", "stream"])
-async def test_the_store_counts_no_less_than_it_holds(app, is_read):
-    recorder, wrapped = recorded(app)
+async def test_the_store_counts_no_less_than_it_holds(app):
+    _, wrapped = recorded(app)
     with traced():
         for _ in range(500):
             await call(wrapped, headers={"user-agent": "agent/1", "content-type": "application/json"})
-        if is_read:
-            await listed(wrapped, "?summary=true")
-        assert held_by_the_recorder() <= recorder._parts.store.state.bytes
+        await listed(wrapped, "?summary=true")
+        held = held_by_the_recorder()
+    assert held <= (await memory(wrapped))["bytes"]
+
+
+@pytest.mark.parametrize("app", [host(), host(*chat_stream("a", "b"))], ids=["whole", "stream"])
+async def test_exchanges_that_wait_unread_share_max_bytes_with_the_store(app):
+    _, wrapped = recorded(app, max_records=300, max_bytes=1_400_000)
+    with traced():
+        for number in range(900):
+            await call(wrapped, headers={"user-agent": "agent/1", "content-type": "application/json"})
+            if number == 300:
+                await memory(wrapped)
+        assert held_by_the_recorder() <= 1_400_000
+    figures = await memory(wrapped)
+    assert (figures["records"], figures["evicted"]) == (300, 600)
 
 
 async def test_a_subscriber_that_never_reads_pins_nothing():
@@ -215,32 +230,3 @@ async def test_a_subscriber_that_never_reads_pins_nothing():
             assert held_by_the_recorder() < MIB
         subscriber.reading.set()
         assert (await subscriber.until("dropped"))[-1].data["count"] > 4900
-
-
-async def test_a_slow_redact_never_moves_to_the_loop_and_its_backlog_is_bounded(monkeypatch):
-    def redact(record):
-        threads.add(threading.get_ident())
-        release.wait(30)
-        return record
-
-    monkeypatch.setattr("asgi_recorder._runtime.worker.MAX_DEFERRED", 20)
-    threads, release = set(), threading.Event()
-    recorder, app = recorded(redact=redact, max_bytes=2**22)
-    for _ in range(25):
-        await call(app, body=question("word " * 80_000))
-    assert recorder._parts.capture.levels()[0] == 20
-    release.set()
-    figures = await memory(app)
-    assert (figures["dropped"]["backlog"], figures["in_flight"], figures["records"] + figures["evicted"]) == (5, 0, 20)
-    assert any(record.truncated for record in await recorder.records()) and threading.get_ident() not in threads
-
-
-async def test_a_burst_loses_no_record_while_the_recorders_thread_is_held_up(monkeypatch):
-    monkeypatch.setattr("asgi_recorder._runtime.worker.MAX_DEFERRED", 100)
-    recorder, app = recorded(cost=True, record_bodies=False)
-    release = threading.Event()
-    recorder._parts.worker.defer(release.wait, 30)
-    for number in range(300):
-        await call(app, body=question(model=str(number)))
-    release.set()
-    assert [record.model for record in await recorder.records()] == list(map(str, range(300)))

@@ -11,8 +11,21 @@ from starlette.applications import Starlette
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Mount, Route
 
-from asgi_recorder import Recorder, RecorderMiddleware, annotate
-from tests.support.asgi import CHAT, DONE, FEED, call, chat_stream, chunk, host, make_scope, question, recorded
+from asgi_recorder import RecorderMiddleware, annotate
+from tests.support.asgi import (
+    CHAT,
+    DONE,
+    FEED,
+    call,
+    chat_stream,
+    chunk,
+    host,
+    make_scope,
+    memory,
+    question,
+    recorded,
+    shut_down,
+)
 from tests.support.servers import serve
 
 BROKE = LookupError("broke")
@@ -55,31 +68,29 @@ APPS = {
 }
 
 PARTS = [
-    "_capture.in_flight.InFlight.begin",
-    "_capture.in_flight.InFlight._freeze",
-    "_capture.reading.Reading.drain",
+    "_capture.capture.Capture.captured_from",
+    "_capture.in_flight.InFlight.__init__",
     "_capture.in_flight.InFlight.response_start",
-    "_capture.capture.Capture.reserve",
-    "_capture.capture.Capture.release",
-    "_capture.pipeline.Pipeline.accept",
-    "_pipeline.build_record",
-    "_record.captured.Packed",
+    "_capture.in_flight.keep_of_reply",
+    "_capture.reading.Reading.drain",
+    "_capture.reading.Reading.finish",
+    "_capture.budget.Budget.reserve",
+    "_capture.budget.Budget.release",
+    "_capture.ended.EndedQueue.put",
+    "_capture.ended.EndedQueue.advance",
+    "_capture.pipeline.Pipeline.note",
+    "_capture.pipeline.build_record",
     "_build.build.without_secrets",
     "_build.credentials.fields.remove",
     "_build.annotations.cut_media",
     "_build.errors.from_exception",
-    "_record.captured.Captured.shrinks_when_read",
-    "_build.body_reader.BodyReader._read_backlog",
     "_build.body_reader.new_folder",
     "_build.body_reader.Decompressor",
     "_build.body_reader.MediaCutter",
-    "_store.memory.build_record",
-    "_store.memory.Packed",
-    "_store.memory.pack",
-    "_store.memory.MemoryStore.add",
-    "_store.memory.MemoryStore.add_small",
-    "_store.memory.MemoryStore._insert",
+    "_store.buffered.BufferedStore.add",
+    "_store.buffered.BufferedStore.count_evicted",
     "_runtime.queues.WriteQueue.put",
+    "_runtime.worker.Worker.defer",
 ]
 
 
@@ -140,18 +151,18 @@ async def test_the_same_messages_and_exceptions_pass(name, send_fails_at, option
 async def test_a_broken_part_costs_records_and_is_logged_once(part, monkeypatch, caplog):
     monkeypatch.setattr(f"asgi_recorder.{part}", broken)
     noticed = 0
-    for options in ({}, {"max_bytes": 30_000, "max_records": 10}, {"max_bytes": 15_000}, {"on_record": repr}):
-        recorder = Recorder(**options)
+    for options in ({"max_records": 2}, {"max_bytes": 30_000, "max_records": 10}, {"on_record": repr}):
+        recorder, feed = recorded(**options)
         caplog.clear()
         for app in [*APPS.values()] * 2:
             wrapped = await transcript(app, lambda app, recorder=recorder: RecorderMiddleware(app, recorder=recorder))
             assert wrapped == await transcript(app, lambda app: app)
-        await recorder.records()
-        await asyncio.to_thread(recorder._parts.flush)
+        figures = await memory(feed)
+        await shut_down(feed)
         assert caplog.text.count("(internal): RuntimeError") <= 1 and QUOTE not in caplog.text
         noticed += caplog.text.count("(internal): RuntimeError")
         if "release" not in part:
-            assert (recorder._parts.capture.exchanges, recorder._parts.capture.levels()[1]) == ({}, 0)
+            assert (figures["in_flight"], figures["in_flight_bytes"]) == (0, 0)
     assert noticed
 
 

@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 
 import asgi_recorder
-from asgi_recorder._capture.in_flight import ENDED
 from tests.support.asgi import (
     call,
     chat_reply,
@@ -30,18 +29,7 @@ from tests.support.asgi import (
 )
 
 PACKAGE = Path(asgi_recorder.__file__).parent
-SHARED_STATE = {
-    str(PACKAGE / f"{name}.py")
-    for name in (
-        "_capture/asgi",
-        "_capture/capture",
-        "_capture/in_flight",
-        "_capture/reading",
-        "_pipeline",
-        "_query",
-        "_store/memory",
-    )
-}
+SHARED_STATE = {str(file) for folder in ("_capture", "_reader") for file in (PACKAGE / folder).glob("*.py")}
 
 STREAM = chat_stream("hel", "lo")
 STREAM = [b"".join(STREAM[:2]), b"".join(STREAM[2:])]
@@ -60,7 +48,7 @@ def pause():
 
 
 def makes_readers_wait(exchange):
-    return exchange.state is ENDED or (exchange._reading and exchange._reading.lock.locked())
+    return exchange.has_ended or exchange._reading.lock.locked()
 
 
 class Traffic:
@@ -92,12 +80,13 @@ class Traffic:
             for _ in range(messages if self._call.cr_frame else 0):
                 self._context.run(self._call.send, None)
 
-    def holds_the_store(self):
-        return self.recorder._parts.store._lock.locked() or self.recorder._parts.capture.lock.locked()
+    def holds_a_shared_lock(self):
+        capture = self.recorder._parts.capture
+        return capture.ended._lock.locked() or capture.budget._lock.locked()
 
     def holds_a_lock(self):
         exchanges = self.recorder._parts.capture.exchanges.values()
-        return self.holds_the_store() or any(map(makes_readers_wait, exchanges))
+        return self.holds_a_shared_lock() or any(map(makes_readers_wait, exchanges))
 
     async def check(self, where):
         (record,) = await self.recorder.records()
@@ -157,7 +146,7 @@ async def test_traffic_at_any_line_of_a_look_leaves_the_record_true(kind, burst)
         for line in count():
             traffic = Traffic(kind)
             traffic.advance(sent)
-            with switch_at(line, partial(traffic.advance, burst), traffic.holds_the_store) as switched:
+            with switch_at(line, partial(traffic.advance, burst), traffic.holds_a_shared_lock) as switched:
                 assert len(await traffic.recorder.records()) == 1, switched
             traffic.advance()
             await traffic.check((sent, switched))
@@ -173,7 +162,7 @@ async def test_a_reply_that_ends_at_any_line_of_a_look_gives_all_its_deltas_befo
             traffic.advance(3)
             await subscriber.next("request_started")
             assert (await subscriber.next("delta")).data["text"] == "hel"
-            with switch_at(line, traffic.advance, traffic.holds_the_store) as switched:
+            with switch_at(line, traffic.advance, traffic.holds_a_shared_lock) as switched:
                 await traffic.recorder.records()
             traffic.advance()
             *deltas, _ = await subscriber.until("new_request")

@@ -81,15 +81,33 @@ async def test_a_call_counts_where_only_one_side_is_selected(left_out):
     assert len(await recorder.records()) == 1 and await spent(app) == (1, 1000, 100, 0)
 
 
-@pytest.mark.parametrize("first", ["inbound", "outbound"])
-async def test_a_service_that_calls_itself_counts_each_call_once_whichever_record_is_made_first(first):
-    recorder = Recorder(prices=PRICES, allow_local=True)
+@pytest.mark.parametrize("options", [{}, {"on_record": repr}], ids=["made on reading", "made at once"])
+async def test_a_service_that_calls_itself_counts_each_call_once(options):
+    recorder = Recorder(prices=PRICES, allow_local=True, **options)
     app = RecorderMiddleware(host(json.dumps(ONE_DOLLAR).encode()), recorder=recorder)
     async with httpx2.AsyncClient(transport=AsyncRecordingTransport(recorder, httpx2.ASGITransport(app))) as http:
         for _ in range(3):
             await http.post(f"http://self{CHAT}", content=question(model="m"))
     await call(app, body=question(model="m"))  # the same again, from somebody else
-    ids = list(recorder._parts.store._seqs) if recorder._parts.store.cursor else []
-    for id in ids if first == "inbound" else reversed(ids):
-        await get(app, f"/{id}")
-    assert len(ids) == 7 and await spent(app) == (4, 4000, 400, 0)
+    assert len(await recorder.records()) == 7 and await spent(app) == (4, 4000, 400, 0)
+
+
+async def test_a_call_to_itself_counts_once_also_when_the_caller_ends_first():
+    async def send(request):
+        served.append(asyncio.create_task(call(app, body=request.content, on_send=hold_the_end)))
+        await is_sent.wait()
+        return httpx2.Response(200, json=ONE_DOLLAR)
+
+    async def hold_the_end(message):
+        if message["type"] == "http.response.body":
+            is_sent.set()
+            await may_end.wait()
+
+    served, is_sent, may_end = [], asyncio.Event(), asyncio.Event()
+    recorder = Recorder(prices=PRICES, allow_local=True)
+    app = RecorderMiddleware(host(json.dumps(ONE_DOLLAR).encode()), recorder=recorder)
+    async with httpx2.AsyncClient(transport=AsyncRecordingTransport(recorder, httpx2.MockTransport(send))) as http:
+        await http.post(f"http://self{CHAT}", content=question(model="m"))
+    may_end.set()
+    await served[0]
+    assert {record.direction: record.cost for record in await recorder.records()} == {"outbound": 1, "inbound": 0}
