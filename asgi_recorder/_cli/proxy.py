@@ -49,7 +49,6 @@ def proxy(upstream: str, host: str, port: int, database: str | None, save: str |
             raise click.UsageError(f"UPSTREAM is the proxy's own address: choose another --port than {port}.")
         with checking_settings(save_to="--save", database="--database"):
             recorder = Parts(settings := read_settings(options))
-        settings.build_context.upstream = f"{target_host}:{target_port}"
 
         if settings.path and not (settings.token or settings.authorize):
             shared_token()  # clients read its file as they connect

@@ -84,7 +84,8 @@ async def _serve(options: Options, control: socket.socket, inherited: set[int]) 
         folder = Path(tempfile.mkdtemp(prefix="asgi-recorder-", dir=parent)).absolute()
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         settings = recorder.settings
-        watcher = Watcher(CaptureSink(recorder.capture), recorder.faults, options.intercept, options.command, folder)
+        sink = CaptureSink(recorder.capture, only_model_calls=True)
+        watcher = Watcher(sink, recorder.faults, options.intercept, options.command, folder)
         feed = FeedServer(recorder.feed if settings.path else None, settings.path, keeps_alive=True)
         async with feed.listening(dashboard), watcher.recording(settings.include):
             lines = [*log.take(), *remarks.at_start(settings, dashboard, watcher)]

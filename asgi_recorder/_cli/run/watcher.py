@@ -11,9 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from asgi_recorder._apis import OTHER, known_paths
+from asgi_recorder._apis import known_paths
 from asgi_recorder._capture.cause import CaptureSink
-from asgi_recorder._capture.selection import selector
 from asgi_recorder._cli.run import environment, handover
 from asgi_recorder._cli.run.processes import Processes
 from asgi_recorder._cli.run.reports import Reports
@@ -23,7 +22,6 @@ from asgi_recorder._proxy.hosts import Hosts
 from asgi_recorder._proxy.serving import Listener, until
 from asgi_recorder._proxy.trust import Trust
 from asgi_recorder._proxy.user_proxies import UserProxies
-from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._settings import Rule
 
@@ -52,7 +50,6 @@ class Watcher:
     @contextlib.asynccontextmanager
     async def recording(self, include: Rule) -> AsyncIterator[None]:
         """At its end, the records are whole, and the proxy only passes traffic on."""
-        _leave_out_other_apis(self._sinks[0], include)
         plan = handover.Plan(paths=_paths(include), port=None, added={})
         await self._start_proxy(plan)
         (self._folder / handover.PLAN).write_text(json.dumps(plan), "ascii")
@@ -125,15 +122,3 @@ def _paths(include: Rule) -> str:
         return ""
     globs = dict.fromkeys([*(path.end for path in known_paths()), *(glob.lstrip("*") for glob in include)])
     return "|".join(re.escape(glob).replace(r"\*", ".*").replace(r"\?", ".") + "$" for glob in globs)
-
-
-def _leave_out_other_apis(sink: CaptureSink, include: Rule) -> None:
-    """Any app may have a path such as `/api/chat`. Only the bodies tell whether it is a model's."""
-    selects = selector(include, (), is_outbound=False)
-
-    def is_unwanted(stored: Stored) -> bool:
-        fields = stored.fields()
-        return fields["api"] == OTHER.name and not selects({"method": fields["method"], "path": fields["url"]})
-
-    if not callable(include):
-        sink.capture.pipeline.is_unwanted = is_unwanted
