@@ -38,7 +38,7 @@ class RunIds:
         if not found and (session := _as_text(dialect.session_id(request))):
             return self.digest(session.encode(errors="replace")).decode()
         if not found and captured.cause:
-            found = captured.cause[3]
+            found = captured.cause.run_id
         if not found or REMOVED in found:
             return None
         return plain_run_id(found) or self.digest(found.encode(errors="replace")).decode()

@@ -198,28 +198,26 @@ def test_a_cancelled_call_ends_its_record(server, library, reply):
     assert (record.state, record.error) == ("disconnected", None)
 
 
-def test_the_garbage_collector_may_close_a_stream_while_our_lock_is_held(server, library):
+@pytest.mark.parametrize("keeps_response", [False, True])
+def test_a_stream_that_the_garbage_collector_closes_is_recorded_in_another_thread(server, library, keeps_response):
+    """The collector may have interrupted code that holds any lock, the host's or ours."""
+    responses, threads = [], []
+
     def read(http):
         with http.stream("POST", server.url, content=ASKED) as response:
+            responses.extend([response] * keeps_response)
             yield from response.iter_raw()
 
-    def drop():
-        with library.Client(**OPTIONS) as http:
-            cycle = [read(http)]
-            cycle.append(cycle)
-            next(cycle[0])
-            with recorder._parts.capture.lock:
-                del cycle
-                gc.collect()
-
     server.play(UNFINISHED)
-    recorder = Recorder(on_record=lambda record: None)
-    with recorder.capture() as calls:
-        thread = threading.Thread(target=drop, daemon=True)
-        thread.start()
-        thread.join(20)
-        assert not thread.is_alive()
+    recorder = Recorder(redact=lambda record: threads.append(threading.get_ident()) or record)
+    with recorder.capture() as calls, library.Client(**OPTIONS) as http:
+        cycle = [read(http)]
+        cycle.append(cycle)
+        next(cycle[0])
+        del cycle
+        gc.collect()
         assert [(one.state, text_of(one)) for one in wait_until(lambda: list(calls))] == [("disconnected", "one ")]
+    assert threads != [threading.get_ident()]
 
 
 @pytest.mark.parametrize("reply", BROKEN)

@@ -169,7 +169,7 @@ def test_list_prices_are_loaded_by_the_first_call_and_not_on_its_thread():
                 threads.append(threading.current_thread())
         sys.addaudithook(note)
 
-        recorder, app = recorded(upstream, cost=True, on_record=id)
+        recorder, app = recorded(upstream, cost=True)
         assert not threads
         exchange()
         assert costs()[0] > 0

@@ -17,17 +17,17 @@ _MAX_BYTES = _ONE.size * find.MAX_SECRETS
 _MAX_CANDIDATES = 256
 _MAX_REMEMBERED = 512
 
-of_known_header: dict[int, Fingerprints] = {}
+_known: dict[int, Fingerprints] = {}
 """By the `hash` of a header's value. Most requests carry a key that an earlier one did."""
 
 
 def of_header(value: bytes) -> Fingerprints:
-    if (found := of_known_header.get(hash(value))) is None:
-        if len(of_known_header) >= _MAX_REMEMBERED:
-            of_known_header.clear()
+    if (found := _known.get(hash(value))) is None:
+        if len(_known) >= _MAX_REMEMBERED:
+            _known.clear()
         found = _of_secrets(find.in_header(value.decode("latin-1")))
         if not find.is_signature(value):  # each is new
-            of_known_header[hash(value)] = found
+            _known[hash(value)] = found
     return found
 
 

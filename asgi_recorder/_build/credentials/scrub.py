@@ -103,9 +103,9 @@ def without_secrets(
 def _out_of_place(captured: Captured) -> list[str]:
     """The keys that a client or a server has put in the path, or in a header that is kept."""
     headers = b"\n".join((*captured.request_headers.values(), *captured.response_headers.values())).decode("latin-1")
-    _, _, cause_url, cause_run = captured.cause or (None,) * 4
+    cause_url, cause_run = (captured.cause.url, captured.cause.run_id) if captured.cause else ("", "")
     in_paths = find.in_text(f"{captured.root_path or ''}\n{captured.path}\n{cause_url or ''}")
-    return [*find.in_text(f"{headers}\n{cause_run or ''}"), *(key.partition("/")[0] for key in in_paths)]
+    return [*find.in_text(f"{headers}\n{cause_run}"), *(key.partition("/")[0] for key in in_paths)]
 
 
 def _without_annotated(stored: Stored, secrets: list[str], limit: int) -> Stored:
