@@ -1,23 +1,24 @@
-"""How long conversations take to index and to read, and the longest that the event loop is held up meanwhile."""
+"""How long conversations take to link and to read, and the longest that the event loop is held up meanwhile."""
 
 import asyncio
 import gc
 import json
 import logging
+import os
 import random
 import statistics
 import tempfile
 import time
-import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 
 import anyio
 
+from asgi_recorder._record.record import Stored
 from asgi_recorder._store.sqlite.backend import load
 from benchmarks.stall import MIB, discard, longest_stall
 from tests.conversations.support import Traffic, Writer, assistant, user
-from tests.support.asgi import CHAT, call, chat_reply, get, listed, recorded
-from tests.support.runs import agent_run, interleaved, play, provider
+from tests.support.asgi import CHAT, call, chat_reply, get, listed, recorded, shut_down
+from tests.support.runs import agent_run, as_records, interleaved, play, provider
 
 RUNS = 3
 
@@ -71,64 +72,91 @@ async def read(app, route):
     return (time.perf_counter() - start) * 1000
 
 
-async def times(name, scale):
+async def in_memory(name, scale):
     app, count = await filled(name, scale)
-    first, indexed = await read(app, "/conversations"), await read(app, "/conversations")
+    first, linked = await read(app, "/conversations"), await read(app, "/conversations")
     (newest,) = await listed(app, "?limit=1&summary=true")
     opened = await read(app, f"/conversations/{newest['id']}?turns=true")
     await chats(app, 1, 1, True)
-    return count, first, indexed, await read(app, "/conversations?limit=1"), opened
+    return count, first, linked, await read(app, "/conversations?limit=1"), opened
 
 
-async def stall(name, scale, collects_garbage):
-    """A new index can be what starts a full collection, which takes as long as the process has objects."""
+async def stall(name, scale):
     app, _ = await filled(name, scale)
-    if not collects_garbage:
-        gc.disable()
     (newest,) = await listed(app, "?limit=1&summary=true")
     routes = ("/conversations", "/conversations", f"/conversations/{newest['id']}?turns=true")
     return max([await longest_stall(get(app, route, on_send=discard)) for route in routes])
 
 
-async def index_kib(name, scale):
-    app, count = await filled(name, scale)
-    tracemalloc.start()
-    await get(app, "/conversations", on_send=discard)
-    gc.collect()
-    return tracemalloc.get_traced_memory()[0] / count / 1024
-
-
-def write_database(path, count, turns):
+def chat_records(count, turns):
     """Chats of this many turns, ten at a time."""
 
     def chat(seed):
         write, history = Writer(seed), []
         for _ in range(turns):
             history += [user(write.text()), assistant(write.text(50))]
-            yield traffic.records.pop(traffic.send(history[:-1], history[-1]))
+            yield traffic.records.pop(traffic.send(history[:-1], history[-1], tokens=(100, 0)))
 
     traffic, seeds = Traffic(), range(count // turns)
-    load(path, (one for start in seeds[::10] for one in interleaved(map(chat, seeds[start : start + 10]))))
+    return (one for start in seeds[::10] for one in interleaved(map(chat, seeds[start : start + 10])))
 
 
-async def read_database(path):
+def run_records(count, turns, size):
+    runs = (as_records(agent_run(seed, turns, size), f"run{seed}") for seed in range(count))
+    return map(Stored.from_record, interleaved(runs))
+
+
+FILES = {
+    # Each has its records at a tenth of the size or at the whole, and a question.
+    "all conversations, of single questions": (lambda scale: chat_records(300 * scale, 1), "/conversations"),
+    "all conversations, of 5 turns each": (lambda scale: chat_records(300 * scale, 5), "/conversations"),
+    "one run, in the list": (lambda scale: run_records(1, 150 * scale, 0.05), "/conversations"),
+    "one run, with its exchanges": (lambda scale: run_records(1, 150 * scale, 0.05), "/conversations/run0-1"),
+    "six runs, in the list": (lambda scale: run_records(6, 15 * scale, 1.0), "/conversations"),
+    "the first 50 conversations": (lambda scale: chat_records(3000 * scale, 5), "/conversations?limit=50"),
+}
+
+
+async def first_question(path, route):
     """In a new process, as after a restart."""
     logging.getLogger("asgi_recorder").setLevel(logging.ERROR)
     anyio.current_time()
-    _, app = recorded(provider, database=path)
-    first, again = [await read(app, "/conversations?limit=50") for _ in range(2)]
-    old = await read(app, "/conversations/r-1000?turns=true")
-    return first, again, old, await longest_stall(get(app, "/conversations?limit=200", on_send=discard))
+    _, app = recorded(database=path)
+    count = (await get(app, "/stats")).json()["total"]["count"]
+    start = time.process_time()
+    first = await read(app, route)
+    await read(app, "/conversations?cause=none")  # which waits until all is linked
+    spent = time.process_time() - start
+    await shut_down(app)
+    return count, first, spent * 1e6 / count
 
 
-def show_database(pool, count):
-    print(f"\nA database of {count:,} records that has no index yet: milliseconds, each in a new process\n")
-    print("| Chats of | First page of 50 | Again | An old one, with turns | Stall |\n" + "| --- " * 5 + "|")
-    for turns in (1, 5):
+def show_files(pool, names):
+    print(f"\nConversations in SQLite: the first question of a new process, in ms. Linked: the median of {RUNS}\n")
+    print("| Question | Records | Linked by the writer | Never linked | Linking, µs of CPU a record | File grows by |")
+    print("| --- " * 6 + "|")
+    for name, scale in ((name, scale) for name in names for scale in (1, 10)):
+        records, route = FILES[name]
         with tempfile.TemporaryDirectory() as folder:
-            write_database(path := f"{folder}/records.db", count, turns)
-            figures = pool.submit(run, read_database, path).result()
-            print(f"| {turns} turns | {' | '.join(f'{figure:,.0f}' for figure in figures)} |", flush=True)
+            load(path := f"{folder}/records.db", records(scale))
+            size = os.path.getsize(path)
+            count, cold, cpu = pool.submit(run, first_question, path, route).result()
+            linked = statistics.median(pool.submit(run, first_question, path, route).result()[1] for _ in range(RUNS))
+            figures = " | ".join(f"{figure:,.0f}" for figure in (count, linked, cold, cpu))
+            print(f"| {name} | {figures} | {os.path.getsize(path) / size - 1:.0%} |", flush=True)
+
+
+def show_memory(pool, cases):
+    print(f"\nConversations in memory: ms, the median of {RUNS} runs; at ten times the size, one run\n")
+    print("| Store | Records | First list | List | Newest, after one more | One, with turns | Stall |")
+    print("| --- " * 7 + "|")
+    for case in cases:
+        runs = range(RUNS if case[1] == 1 else 1)
+        measured = [
+            (*pool.submit(run, in_memory, *case).result(), pool.submit(run, stall, *case).result()) for _ in runs
+        ]
+        figures = [statistics.median(column) for column in zip(*measured, strict=True)]
+        print(f"| {case[0]} | {' | '.join(f'{figure:,.0f}' for figure in figures)} |", flush=True)
 
 
 def run(case, *arguments):
@@ -136,22 +164,14 @@ def run(case, *arguments):
 
 
 async def main(arguments):
-    print(f"\nConversations: milliseconds, the median of {RUNS} runs; at ten times the size, one run\n")
-    columns = ("First list", "List", "Newest, after one more", "One, with turns", "Stall", "Stall without GC")
-    print(f"| Store | Records | {' | '.join(columns)} | KiB a record |")
-    print("| --- " * 9 + "|")
+    """`--case` takes a part of a row's name, `sqlite` or `memory`."""
+
+    def is_chosen(name):
+        return not arguments.case or any(word in name for word in arguments.case)
+
     cases = [(name, scale) for name in STORES for scale in (1, 10)] + [(name, 1) for name in LARGE]
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
-        for case in cases:
-            if arguments.case and not any(word in f"{case[0]} x{case[1]}," for word in arguments.case):
-                continue
-            runs = range(RUNS if case[1] == 1 else 1)
-            measured = [pool.submit(run, times, *case).result() for _ in runs]
-            figures = [statistics.median(column) for column in zip(*measured, strict=True)]
-            for collects_garbage in (True, False):
-                stalls = [pool.submit(run, stall, *case, collects_garbage).result() for _ in runs]
-                figures.append(statistics.median(stalls))
-            memory = f"{pool.submit(run, index_kib, *case).result():.1f}" if case[1] == 1 else ""
-            print(f"| {case[0]} | {' | '.join(f'{figure:,.0f}' for figure in figures)} | {memory} |", flush=True)
-        if not arguments.case or "database" in arguments.case:
-            show_database(pool, 100_000)
+        if names := [name for name in FILES if is_chosen(f"sqlite {name}")]:
+            show_files(pool, names)
+        if cases := [case for case in cases if is_chosen(f"memory {case[0]} x{case[1]},")]:
+            show_memory(pool, cases)

@@ -1,6 +1,5 @@
 """Links exchanges into conversations, and says what changed on each turn and how the cache fared. No I/O.
 
-A record becomes a `Digest` of hashes and counts (`scanner`, `digest`). The `Index` holds the digests and the links
-between them (`links`), and gives each exchange's place as a `Step`. `Totals` and `Exchange` turn steps and their
-records into the JSON that the routes, the commands and the exports share.
+A record becomes a `Digest` of hashes and counts (`scanner`, `digest`). `links` finds its parent in a `Table` of such
+digests, which `_store/links/` keeps. `Totals` and `Exchange` turn each exchange's `Step` and its record into JSON.
 """

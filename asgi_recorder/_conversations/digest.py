@@ -1,6 +1,5 @@
 """All that links need of one record: hashes and counts, with no text. It depends on that record alone."""
 
-from array import array
 from typing import NamedTuple
 
 from asgi_recorder._apis import OTHER, caches, content_reader, dialect_for_reply, dialect_named
@@ -50,7 +49,7 @@ class Prompt(NamedTuple):
     system_turns: int = 0
     group_count: int = 0
     recent: tuple[Group, ...] = ()
-    packed_contexts: bytes = b""
+    contexts: tuple[int, ...] = ()
     mark: int = caches.UNMARKED
     is_marked_to_the_end: bool = False
 
@@ -66,7 +65,7 @@ class Prompt(NamedTuple):
     def said_contexts(self) -> dict[int, int]:
         """The `context` of each group that the assistant said, latest first, by how many groups follow it."""
         depths = range(0 if self.last.is_said else 1, self.group_count, 2)
-        return dict(zip(depths, array("q", self.packed_contexts), strict=False))
+        return dict(zip(depths, self.contexts, strict=False))
 
     def keeps_history_of(self, other: "Prompt") -> bool:
         """Whether that is known to stand unchanged, in this history or at the server."""
@@ -102,6 +101,8 @@ class Digest(NamedTuple):
     written_tokens: int | None = None
     rules: caches.Rules = caches.Rules()
     users: Users = ()
+    states_cause: bool = False
+    """Whether the reply says why the cache missed."""
 
 
 def digest_of(stored: Stored, scanner: Scanner) -> Digest:
@@ -136,6 +137,7 @@ def digest_of(stored: Stored, scanner: Scanner) -> Digest:
         written_tokens=tokens["cache_write"],
         rules=caches.rules_for(f"{stored.model} {reader.served_model(reply)}", reply, is_local),
         users=users_of(layout.members if layout else {}, data, stored.annotations),
+        states_cause=bool(caches.stated_cause(reply)),
     )
 
 
@@ -152,7 +154,8 @@ def _prompt_of(layout: Layout, data: bytes, model: str) -> Prompt:
     users = [members[key].exact for key in caches.SENDER_KEYS if key in members]
     small = {key: one for key, one in members.items() if one.size <= _MAX_SETTING_BYTES}
     settings = {key: jsonlib.loads(data[one.start : one.end]) for key, one in small.items()}
-    is_compact = len(layout.members) + len(system) <= _MAX_MEMBERS and sum(map(len, layout.members)) <= _MAX_NAME_CHARS
+    names = "".join(layout.members)
+    is_compact = len(layout.members) + len(system) <= _MAX_MEMBERS and len(names) <= _MAX_NAME_CHARS and names.isascii()
     previous_reply_id = _hash_if_any(dialect.previous_reply_id(settings))
     last, automatic_mark = groups[-1] if groups else Group(), caches.mark_in(settings, depth=0)
     contexts = [group.context for group in reversed(groups[-2 * MAX_REPLIES_BACK :]) if group.is_said]
@@ -166,7 +169,7 @@ def _prompt_of(layout: Layout, data: bytes, model: str) -> Prompt:
         system_turns=len(system),
         group_count=len(groups),
         recent=tuple(groups[-RECENT_GROUPS:]),
-        packed_contexts=array("q", contexts).tobytes(),
+        contexts=tuple(contexts),
         mark=max([last.mark, *(value.mark for value in (*members.values(), *system))]),
         is_marked_to_the_end=bool(automatic_mark) or last.marked_items == last.items,
     )

@@ -10,6 +10,7 @@ import orjson
 from asgi_recorder._apis import caches
 from asgi_recorder._apis.turns import Media, Part, Reasoning, Refusal, Text, ToolCall, ToolResult
 from asgi_recorder._common import jsonlib
+from asgi_recorder._conversations.text_diff import common_length
 
 END_OF_REASONING = "</think>"
 
@@ -45,12 +46,12 @@ def plain(text: str) -> bytes:
 
 
 class Sketch(NamedTuple):
-    """Of a plain text. `head` and `tail` have a byte for each block, so two sketches tell how far their texts agree."""
+    """Of a plain text. `head` and `tail` have two hex digits a block, so two sketches tell how far texts agree."""
 
     whole: int
     size: int
-    head: int
-    tail: int
+    head: str
+    tail: str
 
     @classmethod
     def of(cls, text: bytes) -> "Sketch":
@@ -59,9 +60,8 @@ class Sketch(NamedTuple):
 
     def shared_ends(self, other: "Sketch") -> tuple[int, int]:
         """How many bytes the texts begin with alike, and end with alike, rounded down to blocks."""
-        blocks = min(self.size, other.size, _SKETCHED_BYTES) // _BLOCK_BYTES
-        head, tail = _equal_blocks(self.head, other.head, blocks), _equal_blocks(self.tail, other.tail, blocks)
-        return head * _BLOCK_BYTES, tail * _BLOCK_BYTES
+        head, tail = common_length(self.head, other.head), common_length(self.tail, other.tail)
+        return head // 2 * _BLOCK_BYTES, tail // 2 * _BLOCK_BYTES
 
     def agreement(self, other: "Sketch") -> int:
         """How many bytes agree, if one text is the other, or the other cut, extended or a little edited. Else 0."""
@@ -83,13 +83,13 @@ class Sketch(NamedTuple):
 
     @property
     def head_key(self) -> int:
-        return combine(0, self.head % 256**_KEY_BLOCKS)
+        return combine(0, int(self.head[: 2 * _KEY_BLOCKS] or "0", 16))
 
     def lookup_keys(self) -> list[int]:
         """A text that agrees with it has one of these too, unless it is very short."""
         if self.size < _KEY_BLOCKS * _BLOCK_BYTES:
             return [self.whole]
-        return [self.whole, self.head_key, combine(1, self.tail % 256**_KEY_BLOCKS)]
+        return [self.whole, self.head_key, combine(1, int(self.tail[: 2 * _KEY_BLOCKS], 16))]
 
 
 class Said(NamedTuple):
@@ -134,9 +134,9 @@ class Said(NamedTuple):
         return cls(
             gist,
             hash_json(text.strip()),
-            tuple(map(hash_json, ids)),
-            tuple(map(hash_json, set(map(_id_style, call_ids)))),
-            tuple(map(hash_json, labels)),
+            tuple(sorted(map(hash_json, ids))),
+            tuple(sorted({hash_json(_id_style(id)) for id in call_ids})),
+            tuple(sorted(map(hash_json, labels))),
             tuple((hash_bytes(value), len(value)) for value in values),
             tuple(Sketch.of(one) for one in (answer, plain(thought)) if one),
         )
@@ -201,16 +201,8 @@ def _id_style(id: str) -> tuple[str, int]:
     return _ID_PREFIX.findall(id)[0], len(id)
 
 
-def _block_hashes(text: bytes) -> int:
+def _block_hashes(text: bytes) -> str:
     """Each byte of a product depends only on the bytes up to it, so one multiplication hashes every block."""
     product = int.from_bytes(text, "little") * _MIXER
     mixed = product.to_bytes(len(text) + 32, "little")
-    return int.from_bytes(mixed[_BLOCK_BYTES - 1 : len(text) : _BLOCK_BYTES], "little")
-
-
-def _equal_blocks(one: int, other: int, most: int) -> int:
-    """How many of their lowest bytes are equal."""
-    if not (differing := one ^ other):
-        return most
-    lowest_bit = (differing & -differing).bit_length() - 1
-    return min(most, lowest_bit // 8)
+    return mixed[_BLOCK_BYTES - 1 : len(text) : _BLOCK_BYTES].hex()

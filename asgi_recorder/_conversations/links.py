@@ -3,6 +3,9 @@
 A reply is recognised by a random id, or by what it said together with what it was asked. The less of its history a
 request shares with a stored exchange, the more of the reply must agree, and the reply must be the only such one.
 Sizes are bytes of plain text, as `fingerprints.plain` leaves it.
+
+A link depends on the links of earlier exchanges only. But later ones count towards a crowd too, since it is often they
+that show that many users go on from one greeting.
 """
 
 import itertools
@@ -18,7 +21,6 @@ from asgi_recorder._conversations.table import (
     Table,
     asked_key,
     follower_key,
-    links_key,
     order_of,
     reply_id_key,
     run_key,
@@ -42,8 +44,9 @@ _ENOUGH_ACROSS_RUNS = 64
 class Link(NamedTuple):
     parent: Entry | None
     depth: int | None
+    """How many groups of the history follow the parent's reply. `None` if the parent is named by an id."""
     keys_read: tuple[int, ...]
-    """The link stays the same for as long as nothing changes under these."""
+    """The link stands while nothing changes under these. A sequence number is the key of its parent and children."""
 
 
 class _Evidence(NamedTuple):
@@ -72,7 +75,6 @@ class _Unclear(Exception):
 
 
 def link_of(entry: Entry, table: Table) -> Link:
-    """Reads the links of the entries before it, and of no others."""
     search = _Search(entry, table)
     try:
         parent, depth = search.parent()
@@ -330,20 +332,22 @@ class _Search:
     # All that a link depends on is read through these.
 
     def parent_of(self, entry: Entry) -> Entry | None:
-        self.keys_read.add(links_key(entry))
-        return entry.parent
+        self.keys_read.add(entry.seq)
+        return self._table.entry(seq) if (seq := self._table.parent(entry.seq)) else None
 
     def _children_of(self, entry: Entry) -> list[Entry]:
-        self.keys_read.add(links_key(entry))
-        return [child for child in entry.children[:CROWD] if child.order < self._entry.order]
+        self.keys_read.add(entry.seq)
+        return self._earlier_among(self._table.children(entry.seq))
 
     def _count(self, key: int) -> int:
         self.keys_read.add(key)
-        return min(self._table.count(key), CROWD + 1)
+        return len(self._table.holders(key))
 
     def _earlier(self, keys: Iterable[int]) -> list[Entry]:
-        found = [self._table.get(key) for key in keys if self._count(key) <= CROWD]
-        return [entry for entries in found for entry in entries if entry.order < self._entry.order]
+        return self._earlier_among(seq for key in keys if self._count(key) <= CROWD for seq in self._table.holders(key))
+
+    def _earlier_among(self, seqs: Iterable[int]) -> list[Entry]:
+        return [entry for entry in map(self._table.entry, seqs) if entry.order < self._entry.order]
 
 
 def _setup_of(prompt: Prompt) -> tuple[int, int, int]:

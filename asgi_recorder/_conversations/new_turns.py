@@ -23,11 +23,6 @@ def new_turns(step: Step, stored: Stored, previous: Stored | None, scanner: Scan
     return turns
 
 
-def needs_whole_history(step: Step) -> bool:
-    """Whether the recent groups do not hold all that is new."""
-    return step.depth is not None and (_is_compacted(step) or _is_reply_far_back(step))
-
-
 def _request_turns(step: Step, stored: Stored, previous: Stored, answered: list[Turn], scanner: Scanner) -> list[Turn]:
     assert step.previous
     prompt = step.digest.prompt

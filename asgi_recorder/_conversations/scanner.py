@@ -25,7 +25,7 @@ from asgi_recorder._conversations.layout import SYSTEM_ROLES, Group, History, It
 _HEAD_BYTES = 1024
 """A value is looked up by its first bytes, since its end is not yet known."""
 _MAX_MEMBERS = 512
-_MAX_GROUPS, _GROUPS_PER_RECORD = 8192, 4
+_MAX_GROUPS = 8192
 _MAX_ALIKE = 32
 """Histories with the same first item."""
 _LEAST_GROUPS, _LEAST_BYTES = 3, 4096
@@ -48,8 +48,6 @@ class Scanner:
         self._members: OrderedDict[Key, Member] = OrderedDict()
         self._histories: OrderedDict[Key, list[list[Group]]] = OrderedDict()
         self._group_count = 0
-        self.indexed_records = 0
-        """It remembers more for a larger index, whose digests hold most of those groups anyway."""
 
     def scan(self, dialect: Dialect, data: bytes) -> Layout | None:
         """`None` for a request that is not a JSON object, or that is nested too deeply."""
@@ -86,7 +84,7 @@ class Scanner:
             kept = [groups, *(other for other in before if other is not replaced)][:_MAX_ALIKE]
             self._histories[key] = kept
             self._group_count += sum(map(len, kept)) - sum(map(len, before))
-            while self._group_count > max(_MAX_GROUPS, _GROUPS_PER_RECORD * self.indexed_records):
+            while self._group_count > _MAX_GROUPS:
                 oldest_key, oldest = next(iter(self._histories.items()))
                 self._group_count -= len(oldest[-1])
                 if len(oldest) > 1:

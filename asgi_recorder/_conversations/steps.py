@@ -4,12 +4,16 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from asgi_recorder._conversations.digest import Digest
+from asgi_recorder._conversations.fingerprints import combine
 from asgi_recorder._conversations.layout import Group
+from asgi_recorder._conversations.table import Entry
 
 
 class Step(NamedTuple):
     """An exchange's place in its conversation, as it was when it was asked for."""
 
+    seq: int
+    """0 while it is not stored."""
     id: str
     digest: Digest
     is_repeated: bool = False
@@ -44,6 +48,36 @@ class Step(NamedTuple):
             turns, failures = self.previous.prompt.last.turns + 1, self.previous.prompt.last.failures
         return max(0, prompt.last.turns - turns), max(0, prompt.last.failures - failures)
 
+    def count_failed_tools(self) -> int:
+        """Those that are new in its request or its reply."""
+        return self.count_new()[1] + (0 if self.is_retry and self.digest.is_fetch else self.digest.reply_failures)
+
+
+def attempt_of(digest: Digest) -> int:
+    """Of the exchanges that continue one and have this in common, all but the first are retries."""
+    return combine(*(reply.said.gist for reply in digest.replies)) if digest.is_fetch else digest.prompt.last.context
+
+
+def step_after(entry: Entry, parent: Entry | None, depth: int | None) -> Step:
+    """As if no other exchange had sent the same, or continued that parent."""
+    digest = entry.digest
+    if parent is None:
+        return Step(entry.seq, entry.id, digest)
+    is_retry = digest.is_fetch and attempt_of(digest) == attempt_of(parent.digest._replace(is_fetch=True))
+    idle_seconds = digest.started_at - parent.digest.started_at
+    return Step(entry.seq, entry.id, digest, digest.is_fetch, parent.id, parent.digest, depth, is_retry, idle_seconds)
+
+
+def step_against(step: Step, other: Entry, is_descendant: bool, is_same_request: bool) -> Step:
+    """As if it continued that one. `is_same_request` decides for requests that have no turns."""
+    prompt, other_prompt = step.digest.prompt, other.digest.prompt
+    if step.previous_id != other.id:
+        is_in_history = is_descendant and not prompt.previous_reply_id
+        depth = max(0, prompt.group_count - other_prompt.group_count - 1) if is_in_history else None
+        step = step_after(Entry(step.seq, step.id, step.digest), other, depth)
+    is_same = prompt.whole == other_prompt.whole if prompt.whole else is_same_request
+    return step._replace(is_repeated=is_same, is_retry=is_same)
+
 
 def steps_among(steps: Iterable[Step], ids: Container[str | None]) -> list[Step]:
     """Those with these ids, oldest first. None continues, repeats or retries an exchange that is left out."""
@@ -54,7 +88,7 @@ def steps_among(steps: Iterable[Step], ids: Container[str | None]) -> list[Step]
         history = step.previous_id, prompt.last.context
         is_repeated = step.is_repeated and prompt.whole in prompts
         if step.previous_id is None or step.previous_id not in ids:
-            step = Step(step.id, step.digest, is_repeated)
+            step = Step(step.seq, step.id, step.digest, is_repeated)
         elif not step.digest.is_fetch:
             step = step._replace(is_repeated=is_repeated, is_retry=step.is_retry and history in histories)
         kept.append(step)

@@ -1,13 +1,13 @@
 """Conversations, exchanges and changes as the JSON values that the routes, the commands and the exports share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from asgi_recorder._apis import caches
 from asgi_recorder._apis.turns import ToolResult, Turn, to_plain
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations import cache
 from asgi_recorder._conversations.differences import Change, first_change
-from asgi_recorder._conversations.new_turns import needs_whole_history, new_turns
+from asgi_recorder._conversations.new_turns import new_turns
 from asgi_recorder._conversations.request import Request
 from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._conversations.steps import Step
@@ -21,6 +21,14 @@ _QUICK_BYTES, _QUICK_ITEMS = 32 * 1024, 16
 _MAX_MODELS = 32
 
 
+class Counted(NamedTuple):
+    """What an exchange adds to its conversation's totals, beside its record's fields."""
+
+    seq: int
+    tool_errors: int
+    is_missed: bool
+
+
 class Totals:
     """One conversation's entry in the list. Give it the exchanges oldest first."""
 
@@ -28,15 +36,7 @@ class Totals:
         self._sums = Sums()
         self._json: Json = {}
 
-    def is_heavy_for(self, stored: Stored) -> bool:
-        return self._needs_title and stored.is_heavy
-
-    @property
-    def _needs_title(self) -> bool:
-        """It is read from the first request, or from the second where the first only warms up, as Codex's does."""
-        return not self._json or (self._json["count"] < 2 and not self._json["title"])
-
-    def add(self, step: Step, stored: Stored) -> None:
+    def add(self, stored: Stored, counted: Counted) -> None:
         if not self._json:
             self._json = {
                 "id": stored.id,
@@ -51,7 +51,7 @@ class Totals:
                 "run_id": None,
             }
         totals, fields = self._json, stored.fields()
-        if self._needs_title:
+        if totals["count"] < 2 and not totals["title"]:  # the first may only warm up, as Codex's does
             totals["title"] = jsonlib.loads(stored.preview)
         self._sums.add(fields)
         totals["count"] += 1
@@ -60,8 +60,8 @@ class Totals:
         ended_at = round(stored.started_at + (fields.get("duration_ms") or 0) / 1000, 6)
         totals["ended_at"] = max(totals["ended_at"], ended_at)
         totals["errors"] += int(fields["state"] == "failed")
-        totals["tool_errors"] += _count_failed_tools(step)
-        totals["misses"] += int(cache.is_missed(step))
+        totals["tool_errors"] += counted.tool_errors
+        totals["misses"] += counted.is_missed
         totals["run_id"] = totals["run_id"] or fields.get("run_id")
         totals["last_id"] = stored.id
 
@@ -83,25 +83,19 @@ class Exchange:
 
     def __init__(self, step: Step, stored: Stored, previous: Stored | None, scanner: Scanner) -> None:
         """`previous` is the record of `step.previous_id`. If that has gone, the exchange is shown as a first one."""
-        self.step = step if previous else Step(step.id, step.digest, step.is_repeated)
+        self.step = step if previous else Step(step.seq, step.id, step.digest, step.is_repeated)
         self.stored, self._previous, self._scanner = stored, previous, scanner
 
     @property
     def is_heavy(self) -> bool:
         """Whether its views should be made off the event loop."""
-        step, records = self.step, list(filter(None, (self.stored, self._previous)))
-        last = step.digest.prompt.last
-        if step.sent_back is None or needs_whole_history(step) or not self._is_known_to_extend():
-            size, items = sum(stored.size for stored in records), last.items
-            items += step.previous.prompt.last.items if step.previous else 0
-        else:
-            size = last.end - step.sent_back.end + sum(stored.size - stored.request_size for stored in records)
-            items = last.items - step.sent_back.items
-        return size > _QUICK_BYTES or items > _QUICK_ITEMS
+        size = self.stored.size + (self._previous.size if self._previous else 0)
+        prompts = [digest.prompt for digest in (self.step.digest, self.step.previous) if digest]
+        return size > _QUICK_BYTES or sum(prompt.last.items for prompt in prompts) > _QUICK_ITEMS
 
     def changes(self) -> Json:
         step = self.step
-        change = None if self._is_known_to_extend() else self._change()
+        change = None if _is_known_to_extend(step) else self._change()
         verdict, expected, size = cache.verdict_of(step), cache.expected_tokens(step), step.digest.input_tokens
         if step.previous is None:
             kind, added_tokens = "first", size
@@ -129,20 +123,11 @@ class Exchange:
 
     def to_json(self, with_turns: bool = False) -> Json:
         """Its entry in a conversation's `exchanges`."""
-        turns = self.turns() if with_turns or _count_failed_tools(self.step) else []
+        turns = self.turns() if with_turns or self.step.count_failed_tools() else []
         results = [part for turn in turns for part in turn.parts if isinstance(part, ToolResult)]
         found: Json = jsonlib.loads(self.stored.to_summary()) | self.changes()
         found |= {"missed": cache.is_missed(self.step), "tool_errors": [one.name for one in results if one.is_error]}
         return found | {"turns": to_plain(turns)} if with_turns else found
-
-    def _is_known_to_extend(self) -> bool:
-        """Whether the hashes alone show that no change is to be found."""
-        if self.step.previous is None:
-            return True
-        now, before = self.step.digest.prompt, self.step.previous.prompt
-        if not (now.whole and before.whole):
-            return True
-        return now.setup == before.setup and now.keeps_history_of(before)
 
     def _change(self) -> Change | None:
         assert self._previous and self.step.previous
@@ -151,11 +136,19 @@ class Exchange:
         return first_change(old, new, self.step.digest.rules)
 
     def _reason(self, change: Change | None) -> str:
-        stated = caches.stated_cause(jsonlib.loads_object(self.stored.response or b""))
+        reply = jsonlib.loads_object(self.stored.response or b"") if self.step.digest.states_cause else {}
         is_cut = any(stored.fields().get("truncated") for stored in (self.stored, self._previous) if stored)
-        return cache.reason_for(self.step, change, stated, is_cut)
+        return cache.reason_for(self.step, change, caches.stated_cause(reply), is_cut)
 
 
-def _count_failed_tools(step: Step) -> int:
-    is_reply_known = step.is_retry and step.digest.is_fetch
-    return step.count_new()[1] + (0 if is_reply_known else step.digest.reply_failures)
+def needs_bodies(step: Step) -> bool:
+    """Whether its `Exchange` reads them even when it is not asked for turns."""
+    return not _is_known_to_extend(step) or step.count_failed_tools() > 0 or step.digest.states_cause
+
+
+def _is_known_to_extend(step: Step) -> bool:
+    """Whether the hashes alone show that no change is to be found."""
+    if step.previous is None:
+        return True
+    now, before = step.digest.prompt, step.previous.prompt
+    return not (now.whole and before.whole) or (now.setup == before.setup and now.keeps_history_of(before))

@@ -1,132 +1,159 @@
-"""The conversations of a store. Nothing is done until somebody asks, and then only for the records that are new."""
+"""The conversations of a store. Each question is put to its linker, in the linker's thread."""
 
-from collections.abc import AsyncIterator, Callable, Collection
-from typing import TypeVar
+import math
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
-from asgi_recorder._conversations.index import Index, Step
+from asgi_recorder._conversations.cache import is_missed
+from asgi_recorder._conversations.digest import digest_of
 from asgi_recorder._conversations.scanner import Scanner
-from asgi_recorder._conversations.views import Exchange, Json, Totals
+from asgi_recorder._conversations.steps import Step
+from asgi_recorder._conversations.views import Counted, Exchange, Json, needs_bodies
 from asgi_recorder._record.filters import Filter
-from asgi_recorder._record.record import HEAVY_BYTES, Stored
+from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
-from asgi_recorder._runtime.loops import SLICE_SECONDS, Pace
-from asgi_recorder._runtime.process import renew_after_fork
+from asgi_recorder._runtime.loops import Pace
 from asgi_recorder._runtime.worker import Worker
-from asgi_recorder._store.buffered import BufferedStore, Cursor
+from asgi_recorder._store.backend import Row
+from asgi_recorder._store.buffered import BufferedStore
+
+if TYPE_CHECKING:
+    from asgi_recorder._store.links.linker import Linker
+    from asgi_recorder._store.links.table import Links
 
 T = TypeVar("T")
 
-_BATCH_RECORDS = 16
+_SLICE_SECONDS = 0.2
+"""The linker's thread is then free for another question."""
+_PAGE_RECORDS = 500
+_NEAR_RECORDS = 128
+"""While a file is being linked, a question about an exchange first has this many on each side of it linked."""
 
 
 class Conversations:
-    """Call `update` first. The other methods answer for the store as it was then."""
+    """Call `update` first. The other methods answer for the store as it was then, or later."""
 
     def __init__(self, store: BufferedStore, worker: Worker, faults: Faults) -> None:
-        self._store, self._worker, self._faults = store, worker, faults
-        self._empty()
-        renew_after_fork(self._empty)
+        self._store, self._worker = store, worker
+        self._scanner: Scanner | None = None
+        """The linker's, once there is one."""
+        self.is_indexing = False
+        """Whether the last `update` left records unlinked."""
 
-    is_indexing = False
+    async def update(self) -> None:
+        await self._store.wait_for_backlog()
+        await self._catch_up(may_stop=True)
 
-    async def exchange_json(self, step: Step, with_turns: bool = False) -> Json | None:
-        """Its entry in a conversation's `exchanges`, or `None` if it has gone."""
-        return await self.view(step, lambda exchange: exchange.to_json(with_turns))
+    async def forget_deleted(self) -> None:
+        if self._scanner:
+            await self._store.ask_linker(lambda linker: linker.forget_gone(self._store.state), None)
 
-    async def view(self, step: Step, render: Callable[[Exchange], T]) -> T | None:
-        """`render` of an exchange, or `None` if it has gone."""
-        if (stored := await self._store.get(step.id)) is None:
+    async def listed(self, filter: Filter, before: str | None) -> AsyncIterator[Json]:
+        """The totals of each, oldest first. One that is not a page of the newest waits until all is linked."""
+        if self.is_indexing and (not filter.limit or "cause" in filter.exact):
+            await self._catch_up(may_stop=False)
+        ends = await self._about([before], lambda links, roots: roots) if before else [None]
+        roots = await self._newest_roots(filter, ends[0]) if ends else []
+
+        def add_up(start: int, linker: "Linker") -> list[Json]:
+            some = roots[start : start + _PAGE_RECORDS]
+            return linker.totals(linker.ask(lambda links: links.counted(some, _PAGE_RECORDS)))
+
+        done = 0
+        while done < len(roots) and (page := await self._store.ask_linker(partial(add_up, done), list[Json]())):
+            done += len(page)
+            for totals in page:
+                if totals:
+                    yield totals
+
+    async def conversation(self, id: str) -> list[Step]:
+        """Oldest first."""
+        return await self._about([id], lambda links, roots: links.steps(roots))
+
+    async def members(self, ids: Collection[str]) -> list[str]:
+        """All exchanges in the conversations of these, oldest first. Unknown ids are passed over."""
+        return await self._about(ids, lambda links, roots: links.ids(roots))
+
+    async def step_of(self, stored: Stored, against: Stored | None = None) -> Step:
+        """Also of a record in flight. With `against`, as if it continued that."""
+        if self.is_indexing:
+            await self.members([stored.id])  # which links the records near it
+        step = await self._store.ask_linker(lambda linker: linker.step_of(stored, against), None)
+        return step or Step(0, stored.id, await self._worker.run(digest_of, stored, Scanner()))
+
+    async def totals(self, steps: list[Step], pace: Pace) -> Json:
+        def add_up(linker: "Linker") -> Json:
+            return linker.totals([[Counted(step.seq, step.count_failed_tools(), is_missed(step)) for step in steps]])[0]
+
+        return await self._store.ask_linker(add_up, {})
+
+    async def view(self, step: Step, render: Callable[[Exchange], T], later: Sequence[Step] = ()) -> T | None:
+        """`render` of an exchange, or `None` if it has gone.
+
+        Where `render` asks for no turns, `later` may name this step and those that will follow it. Their records are
+        then read together, and with their bodies only where a change needs them.
+        """
+        with_bodies = not later or needs_bodies(step)
+        if later and not with_bodies:
+            await self._store.preload([one.seq for one in later], with_bodies)
+        if (stored := await self._store.get(step.id, with_bodies)) is None:
             return None
-        exchange = await self.exchange(step, stored)
-        return await self._worker.run(render, exchange, is_heavy=exchange.is_heavy)
+        previous = await self._store.get(step.previous_id, with_bodies) if step.previous_id else None
+        if step.previous_id and not (previous or with_bodies):  # it is then shown as a first one, which may need them
+            return await self.view(step, render)
+        exchange = Exchange(step, stored, previous, self._scanner or Scanner())
+        return await self._worker.run(render, exchange, is_heavy=with_bodies and exchange.is_heavy)
 
     async def exchange(self, step: Step, stored: Stored, previous: Stored | None = None) -> Exchange:
         if previous is None and step.previous_id:
             previous = await self._store.get(step.previous_id)
-        return Exchange(step, stored, previous, self.scanner)
+        return Exchange(step, stored, previous, self._scanner or Scanner())
 
-    def _empty(self) -> None:
-        self._index = Index()
-        self._ids: dict[int, str] = {}
-        """Of the records in the index, by their sequence numbers."""
-        self._epoch = ""
+    async def _catch_up(self, may_stop: bool) -> None:
+        """With what is stored now. Records that come meanwhile must not keep it from ending."""
+        last_seq = self._store.state.last_seq
 
-    @property
-    def scanner(self) -> Scanner:
-        return self._index.scanner
+        def work(linker: "Linker") -> bool:
+            self._scanner = linker.scanner
+            self.is_indexing = not linker.catch_up(self._store.state, _SLICE_SECONDS, 0, last_seq)
+            return self.is_indexing and not (may_stop and linker.was_far_behind)
 
-    async def update(self) -> None:
-        await self._store.wait_for_backlog()
-        cursor = self._store.cursor
-        missing = await self._worker.run(self._keep_only, cursor, await self._store.numbers())
-        batch: dict[int, Stored] = {}
-        pace = Pace()
-        for seq in missing:
-            await pace.yield_if_due()
-            if seq not in self._ids and (stored := await self._store.get(seq)):
-                batch[seq] = stored
-            is_full = len(batch) == _BATCH_RECORDS or sum(one.size for one in batch.values()) > HEAVY_BYTES
-            if is_full or seq == missing[-1]:
-                await self._worker.run(self._add, cursor.epoch, batch)
-                batch = {}
-        while not await self._worker.run(self._index.link, 2 * SLICE_SECONDS):
+        while await self._store.ask_linker(work, False):
             pass
 
-    async def forget_deleted(self) -> None:
-        if self._ids:
-            await self._worker.run(self._keep_only, self._store.cursor, await self._store.numbers())
-            await self._worker.run(self._index.scanner.clear)
+    async def _ask(self, question: Callable[["Links"], list[T]]) -> list[T]:
+        return await self._store.ask_linker(lambda linker: linker.ask(question), [])
 
-    async def listed(self, filter: Filter, before: str | None) -> AsyncIterator[Json]:
-        matching = None if filter.keeps_all else await self._matching(filter)
+    async def _about(self, ids: Collection[str], question: Callable[["Links", list[int]], list[T]]) -> list[T]:
+        """The question is given the roots of their conversations."""
 
-        def find() -> list[list[Step]]:
-            conversations = self._index.conversations(matching, filter.limit, before)
-            return [list(map(self._index.step, ids)) for ids in conversations]
+        def ask(linker: "Linker") -> list[T]:
+            seqs = linker.seqs_of(ids)
+            for seq in seqs if self.is_indexing else ():
+                linker.catch_up(self._store.state, math.inf, seq - _NEAR_RECORDS, seq + _NEAR_RECORDS)
+            return linker.ask(lambda links: question(links, links.roots_of(seqs)))
 
-        pace = Pace()
-        for steps in await self._worker.run(find):
-            if totals := await self.totals(steps, pace):
-                yield totals
+        return await self._store.ask_linker(ask, [])
 
-    async def conversation(self, id: str) -> list[Step]:
-        return await self._worker.run(lambda: list(map(self._index.step, self._index.conversation_of(id))))
+    async def _newest_roots(self, filter: Filter, before: int | None) -> list[int]:
+        """With a filter it looks at ever more of the newest matches, until no other can be in a newer conversation."""
 
-    async def members(self, ids: Collection[str]) -> list[str]:
-        return await self._worker.run(self._index.conversation_of, *ids)
+        async def newest(among: set[int] | None) -> list[int]:
+            return await self._ask(lambda links: links.newest_roots(filter.limit, before, among))
 
-    async def step_of(self, stored: Stored, against: Stored | None = None) -> Step:
-        return await self._worker.run(self._index.step_of, stored, against)
+        async def roots_of(page: list[Row]) -> list[int]:
+            return await self._ask(lambda links: links.roots_of(row.key for row in page if isinstance(row.key, int)))
 
-    async def totals(self, steps: list[Step], pace: Pace) -> Json:
-        totals = Totals()
-        for step in steps:
-            await pace.yield_if_due()
-            if stored := await self._store.get(step.id):
-                await self._worker.run(totals.add, step, stored, is_heavy=totals.is_heavy_for(stored))
-        return totals.result()
-
-    async def _matching(self, filter: Filter) -> set[str]:
-        selection = await self._store.select(filter, [], None)
-        return {row.id async for page in selection.pages() for row in page}
-
-    # These run in the worker's thread.
-
-    def _keep_only(self, cursor: Cursor, numbers: list[int]) -> list[int]:
-        """Returns the numbers that the index lacks. Another reader may have added some beyond the cursor."""
-        if cursor.epoch != self._epoch:
-            self._empty()
-            self._epoch = cursor.epoch
-        for seq in self._ids.keys() - numbers:
-            if seq <= cursor.seq:
-                self._index.remove(self._ids.pop(seq))
-        return [seq for seq in numbers if seq not in self._ids]
-
-    def _add(self, epoch: str, records: dict[int, Stored]) -> None:
-        for seq, stored in records.items():
-            if epoch == self._epoch and seq not in self._ids:
-                self._ids[seq] = stored.id
-                try:
-                    self._index.add(stored)
-                except Exception as error:  # one record must not cost every conversation
-                    self._faults.report("internal", error)
+        if filter.keeps_all:
+            return await newest(None)
+        count = filter.limit and 8 * filter.limit
+        while True:
+            selection = await self._store.select(filter, [], count)
+            roots = await newest({root async for page in selection.pages() for root in await roots_of(page)})
+            if not count or selection.count < count:
+                return roots
+            first = await self._store.get(roots[0], with_bodies=False) if len(roots) == filter.limit else None
+            if first and first.started_at > selection.lowest[0]:
+                return roots
+            count *= 8

@@ -2,10 +2,18 @@
 
 import json
 import random
+from collections import defaultdict
 from typing import NamedTuple
 
 from asgi_recorder import Record
-from asgi_recorder._conversations.linked import LinkedRecords
+from asgi_recorder._conversations.cache import is_missed
+from asgi_recorder._conversations.digest import digest_of
+from asgi_recorder._conversations.links import link_of
+from asgi_recorder._conversations.packing import pack, unpack
+from asgi_recorder._conversations.scanner import Scanner
+from asgi_recorder._conversations.steps import attempt_of, step_after, step_against
+from asgi_recorder._conversations.table import CROWD, Entry, keys_of, order_of
+from asgi_recorder._conversations.views import Counted, Exchange, Totals
 from asgi_recorder._record.record import Stored
 
 START = 1_790_000_000.0
@@ -138,6 +146,67 @@ REPLIES = {
 APIS = list(REPLIES)
 
 
+class Linked:
+    """A fixed set of records, linked once and in order, with no store. Every store must give the same answers."""
+
+    def __init__(self, records):
+        self._records, self._scanner = dict(records), Scanner()
+        digests = {id: digest_of(stored, self._scanner) for id, stored in records.items()}
+        assert [unpack(pack(digest)) for digest in digests.values()] == list(digests.values())
+        self._entries = {seq: Entry(seq, id, digest) for seq, (id, digest) in enumerate(digests.items(), 1)}
+        self._holders, self._children, self._parents = defaultdict(list), defaultdict(list), {}
+        self.entry, self.parent = self._entries.get, self._parents.get
+        for entry in self._entries.values():
+            for key in keys_of(entry.digest):
+                self._holders[key].append(entry.seq)
+        self._steps, self._roots, prompts = {}, {}, set()
+        for entry in sorted(self._entries.values(), key=order_of):
+            self._link(entry, is_repeated=entry.digest.prompt.whole in prompts)
+            prompts |= {entry.digest.prompt.whole} - {0}
+
+    def _link(self, entry, is_repeated):
+        parent, depth, _ = link_of(entry, self)
+        step = step_after(entry, parent, depth)
+        if parent:
+            siblings = [self.entry(seq).digest for seq in self._children[parent.seq][-CROWD:]]
+            sent_at = max(one.started_at for one in (parent.digest, *(one for one in siblings if not one.is_fetch)))
+            is_retry = step.is_retry or attempt_of(entry.digest) in map(attempt_of, siblings)
+            step = step._replace(is_retry=is_retry, idle_seconds=entry.digest.started_at - sent_at)
+            self._parents[entry.seq] = parent.seq
+            self._children[parent.seq].append(entry.seq)
+        self._steps[entry.id] = step._replace(is_repeated=step.is_repeated or is_repeated)
+        self._roots[entry.id] = self._roots[parent.id] if parent else entry.id
+
+    def holders(self, key):
+        return self._holders[key][: CROWD + 1]
+
+    def children(self, seq):
+        return self._children[seq][:CROWD]
+
+    def members(self, id):
+        return [other for other, root in self._roots.items() if root == self._roots[id]]
+
+    def conversations(self):
+        found = [self.members(id) for id, root in self._roots.items() if id == root]
+        return [ids for ids in found if len(ids) > 1 or self._steps[ids[0]].digest.is_listed]
+
+    def totals(self, ids):
+        totals = Totals()
+        for step in map(self._steps.get, ids):
+            totals.add(self._records[step.id], Counted(step.seq, step.count_failed_tools(), is_missed(step)))
+        return totals.result()
+
+    def exchange(self, id, against=None):
+        step = self._steps[id]
+        if against:
+            line = [id]
+            while previous := self._steps[line[-1]].previous_id:
+                line.append(previous)
+            is_same = self._records[id].request == self._records[against].request
+            step = step_against(step, self.entry(self._steps[against].seq), against in line, is_same)
+        return Exchange(step, self._records[id], self._records.get(step.previous_id), self._scanner)
+
+
 class Traffic:
     """Stored records, a second apart."""
 
@@ -163,7 +232,7 @@ class Traffic:
         return record.id
 
     def linked(self):
-        return LinkedRecords(self.records.values(), self.records.get)
+        return Linked(self.records)
 
     def changes(self, id):
         return self.linked().exchange(id).changes()

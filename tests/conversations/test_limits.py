@@ -2,7 +2,6 @@
 
 import base64
 import copy
-import gc
 import json
 import random
 
@@ -10,8 +9,6 @@ import pytest
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations import scanner
-from asgi_recorder._conversations.layout import Group
-from asgi_recorder._conversations.table import Entry
 from asgi_recorder._record.record import Stored, preview_of
 from tests.conversations.support import APIS, REPLIES, Traffic, Writer, assistant, request_in, result, user
 from tests.support.asgi import CHAT, FEED, call, chat_reply, get, listed, memory, recorded
@@ -95,27 +92,6 @@ async def test_nothing_comes_from_text_that_redact_removed():
     )
     found = await whole_run(app)
     assert (found["title"], found["exchanges"][1]["prompt"]) == ("My PIN is ****", "extended")
-
-
-def count_of(kind):
-    gc.collect()
-    return sum(type(one) is kind for one in gc.get_objects())
-
-
-async def test_the_index_is_made_when_asked_for_and_holds_only_stored_records(monkeypatch):
-    monkeypatch.setattr(scanner, "_MAX_GROUPS", 40)
-    entries, groups = count_of(Entry), count_of(Group)
-    _, app = recorded(provider, max_records=10)
-    await play(app, agent_run(turns=10, size=0.02))
-    await get(app, "/stats")
-    assert count_of(Entry) == entries
-    for seed in range(1, 9):
-        await play(app, agent_run(seed, turns=10, size=0.02))
-        await get(app, "/conversations")
-    assert count_of(Entry) == entries + 10
-    assert count_of(Group) <= groups + 40 + 20
-    await call(app, "DELETE", FEED)
-    assert (count_of(Entry), count_of(Group)) == (entries, groups)
 
 
 async def test_a_new_turn_is_all_that_is_parsed_and_linked(monkeypatch):

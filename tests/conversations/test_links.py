@@ -7,7 +7,6 @@ import random
 import pytest
 
 from asgi_recorder._apis import dialect_named
-from asgi_recorder._conversations.index import Index
 from asgi_recorder._conversations.scanner import Scanner
 from tests.conversations.support import APIS, Call, Traffic, Writer, assistant, request_in, result, user
 from tests.support.asgi import call as asgi_call
@@ -97,29 +96,6 @@ def test_with_records_missing_a_link_leads_to_an_ancestor_or_nowhere(seed):
             ancestor = expected[ancestor]
         assert parent in (ancestor, None)
     assert any(parent and parent != expected[id] for id, parent in found.items())
-
-
-@pytest.mark.parametrize("seed", range(2))
-def test_the_links_do_not_depend_on_the_order_in_which_records_came_and_went(seed):
-    traffic, _, rng = mixed_traffic(seed)
-    question = user("Which of these two plans would you advise me to take, and why?")
-    for number, opening in enumerate([HI] * 40 + [question] * 4):
-        history, run = [opening], rng.choice([None, None, str(number)])
-        for turn in range(rng.randint(1, 3)):
-            said = assistant(f"Answer {turn}, {rng.randrange(2)}") if turn else HELLO
-            traffic.send(history, said, run_id=run)
-            history += [said, user(rng.choice(["More", "Why?"]))]
-
-    index, held = Index(), {}
-    for _ in range(8):
-        for id in rng.sample(sorted(traffic.records), 60):
-            if held.pop(id, None):
-                index.remove(id)
-            else:
-                index.add(held.setdefault(id, traffic.records[id]))
-            index.link(rng.choice([0, 1]))
-        fresh = Index(held.values())
-        assert [index.step(id) for id in held] == [fresh.step(id) for id in held]
 
 
 def test_what_the_scanner_remembers_changes_no_layout():

@@ -1,13 +1,162 @@
-"""Links the records of a backend. Every call blocks, and they come one at a time."""
+"""Links the records of a backend, and answers from the table of links. Every call blocks, and they come one at a time.
 
+A link is a function of the set of stored records, whatever the order in which they came and went. Each link notes the
+keys that its search read. When a record comes or goes, triggers mark the links that read one of its keys as stale, and
+those are worked out again. So late records, deletions and a file that is linked from its end are all one case.
+
+The digests of a batch of records are made with no lock held. One transaction then adds them and works out the stale
+links. So any number of workers may link one file, and a kill loses one batch.
+"""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from sqlite3 import Connection
+from time import monotonic
+from typing import TypeVar
+
+import orjson
+
+from asgi_recorder._conversations.digest import Digest, digest_of
+from asgi_recorder._conversations.scanner import Scanner
+from asgi_recorder._conversations.steps import Step, step_against
+from asgi_recorder._conversations.table import Entry
+from asgi_recorder._conversations.views import Counted, Json, Totals
+from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
-from asgi_recorder._store.backend import Backend, State
+from asgi_recorder._store.backend import Backend, State, Tables, Unavailable
+from asgi_recorder._store.links import schema
+from asgi_recorder._store.links.private import PrivateTables
+from asgi_recorder._store.links.table import BATCH_RECORDS, Links
+from asgi_recorder._store.sqlite.problems import Cause
+
+T = TypeVar("T")
+
+_MANY_RECORDS = 5000
 
 
 class Linker:
     def __init__(self, backend: Backend, faults: Faults) -> None:
-        self._backend, self._faults = backend, faults
+        self._backend, self._faults, self.scanner = backend, faults, Scanner()
+        self._tables: Tables = backend.tables or PrivateTables(backend)
+        """Those that answer questions."""
+        self._state = State("")
+        self.was_far_behind = False
+        """Whether the last call found many records of a file unlinked. The newest are then linked first."""
 
     def advance(self, state: State, seconds: float) -> bool:
         """Works for about this long. True when all the records of `state` are linked."""
-        return True
+        if self._backend.tables is None or self._backend.is_read_only:
+            return self.catch_up(state, seconds, 0, state.last_seq)
+        self.forget_gone(state)
+        if is_done := self._work(self._backend.tables, seconds, 0, state.last_seq):
+            self._tables = self._backend.tables
+        return is_done
+
+    def catch_up(self, state: State, seconds: float, low: int, high: int) -> bool:
+        """As `advance`, for a question about the records from one number to another. It needs no writable tables."""
+        self.forget_gone(state)
+        if self._tables is self._backend.tables:
+            with contextlib.suppress(Unavailable):
+                return self._work(self._tables, seconds, low, high)
+            self._tables = PrivateTables(self._backend)
+        return self._work(self._tables, seconds, low, high)
+
+    def forget_gone(self, state: State) -> None:
+        """Only private tables need it, and not for the oldest records, which `Links.relink` removes."""
+        before = self._state
+        if (state.epoch, state.deletions) != (before.epoch, before.deletions):
+            self.scanner.clear()
+        if state.epoch != before.epoch:
+            self._tables = self._backend.tables or PrivateTables(self._backend)
+        may_have_new_gap = state.gaps != before.gaps or (state.holes and state.evicted != before.evicted)
+        if may_have_new_gap and self._tables is not self._backend.tables:
+            seqs = self._backend.numbers(0, None)
+            self._tables.change(lambda db: Links(db).keep_only(seqs))
+        self._state = state
+
+    def ask(self, question: Callable[[Links], T]) -> T:
+        with self._tables.connection() as db:
+            return question(Links(db))
+
+    def seqs_of(self, ids: Collection[str]) -> list[int]:
+        return [int(seq) for _, seq in self._backend.places(ids).values()]
+
+    def step_of(self, stored: Stored, against: Stored | None) -> Step:
+        entry = self._entry_of(max(self.seqs_of([stored.id]), default=0), stored)
+        step = self.ask(lambda links: links.step_of(entry))
+        if against is None:
+            return step
+        parents = self.seqs_of([step.previous_id] if step.previous_id else [])
+        is_descendant = against.id in (stored.id, *self.ask(lambda links: links.lines_of(parents)))
+        return step_against(step, self._entry_of(0, against), is_descendant, stored.request == against.request)
+
+    def totals(self, conversations: Sequence[Sequence[Counted]]) -> list[Json]:
+        """Empty for one whose records have all gone."""
+        all_totals = [Totals() for _ in conversations]
+        places = {one.seq: (totals, one) for totals, own in zip(all_totals, conversations, strict=True) for one in own}
+        for seq, stored in self._read(list(places), with_bodies=False):
+            totals, counted = places[seq]
+            totals.add(stored, counted)
+        return [totals.result() for totals in all_totals]
+
+    def _work(self, tables: Tables, seconds: float, low: int, high: int) -> bool:
+        state, deadline, is_shared = self._state, monotonic() + seconds, tables is self._backend.tables
+        low, high = max(low, state.first_seq), min(high, state.last_seq)
+
+        def work_left() -> list[range]:
+            """The numbers to add. An empty range stands for other work."""
+            with tables.connection() as db:
+                if not schema.has_tables(db):
+                    return [range(low, high + 1)]
+                return Links(db).missing(low, high) or [range(0)] * Links(db).needs_relinking(state.first_seq)
+
+        spans, is_late = work_left(), False
+        count = min(sum(map(len, spans)), state.records)
+        self.was_far_behind = count > _MANY_RECORDS and not self._backend.is_in_memory
+        while spans and not is_late:
+            if is_shared and self._backend.is_read_only:
+                raise Unavailable(Cause.READ_ONLY)
+            span = spans[-1][-BATCH_RECORDS:] if self.was_far_behind else spans[0]
+            tables.change(partial(self._add, *self._entries(span, deadline), is_shared))
+            spans, is_late = work_left(), monotonic() > deadline
+        return not spans
+
+    def _entries(self, span: range, deadline: float) -> tuple[list[Entry], range]:
+        """Of a batch from the start of these numbers, and the numbers that it covers."""
+        entries, seqs = [], self._backend.numbers(span.start - 1, BATCH_RECORDS) if span else []
+        for seq, stored in self._read([seq for seq in seqs if seq in span], with_bodies=True):
+            entries.append(self._entry_of(seq, stored))
+            if monotonic() > deadline:
+                return entries, range(span.start, seq + 1)
+        return entries, range(span.start, min(span.stop, seqs[-1] + 1)) if seqs else span
+
+    def _entry_of(self, seq: int, stored: Stored) -> Entry:
+        try:
+            return Entry(seq, stored.id, digest_of(stored, self.scanner))
+        except Exception as error:  # one record must not cost every conversation
+            self._faults.report("internal", error)
+            return Entry(seq, stored.id, Digest(stored.started_at))
+
+    def _add(self, entries: list[Entry], span: range, is_shared: bool, db: Connection) -> None:
+        state = self._state
+        if is_shared:  # records may have gone since they were read, and so may the file
+            kept = f"SELECT json_group_array(seq) FROM records WHERE seq >= {span.start} AND seq < {span.stop}"
+            query = f"SELECT ({kept}) FROM store WHERE epoch = ? AND last_seq >= ?"
+            if not (found := db.execute(query, [state.epoch, state.last_seq]).fetchone()):
+                raise Unavailable(Cause.REPLACED, is_temporary=True)
+            seqs = set(orjson.loads(found[0]))
+            entries = [entry for entry in entries if entry.seq in seqs]
+            if not schema.has_tables(db):
+                schema.create(db)
+                db.execute(schema.FOLLOW_RECORDS)
+        links = Links(db, entries)
+        links.add(entries, span, state.first_seq)
+        links.relink(state.first_seq)
+
+    def _read(self, seqs: list[int], with_bodies: bool) -> Iterator[tuple[int, Stored]]:
+        done = 0
+        while done < len(seqs):
+            page = self._backend.read(seqs[done : done + BATCH_RECORDS], with_bodies)
+            done += len(page)
+            yield from ((seq, stored) for seq, stored in page.items() if stored)

@@ -1,1 +1,0 @@
-from asgi_recorder._conversations.steps import steps_among as steps_among

@@ -1,0 +1,215 @@
+"""Reads and changes the tables of links through one connection.
+
+sqlite3 lets go of the GIL for each statement and each row. So rows come and go as JSON lists, and what a batch of
+searches will probably read is fetched for all of them together.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from sqlite3 import Connection
+from typing import Any
+
+import orjson
+
+from asgi_recorder._conversations.cache import is_missed
+from asgi_recorder._conversations.links import link_of
+from asgi_recorder._conversations.packing import pack, unpack
+from asgi_recorder._conversations.steps import Step, attempt_of, step_after
+from asgi_recorder._conversations.table import CROWD, FETCH_RANK, Entry, keys_of, likely_keys_of
+from asgi_recorder._conversations.views import Counted
+
+BATCH_RECORDS = 200
+
+_IN_LIST = "IN (SELECT value FROM json_each(?))"
+_ORDER = "started_us, rank, id"
+_OWN = f"seq, root, {_ORDER}, is_listed, prompt, attempt"
+_LINKED = "seq, is_stale, parent, depth, is_missed, tool_errors, tool_errors_if_retry, keys_read"
+_MEMBERS = f"(SELECT * FROM links WHERE root {_IN_LIST} ORDER BY {_ORDER} LIMIT -1)"
+"""Without a limit, SQLite may ignore the order of a subquery."""
+
+# These are about the row that is called `this`.
+_IS_EARLIER = f"({_ORDER}) < (this.started_us, this.rank, this.id)"
+_SIBLINGS = f"FROM links WHERE parent = this.parent AND {_IS_EARLIER}"
+_IS_RETRY = f"attempt IN (SELECT attempt {_SIBLINGS} ORDER BY started_us DESC LIMIT {CROWD})"
+_SAME_PROMPTS = f"FROM link_keys CROSS JOIN links USING (seq) WHERE hash = this.prompt AND {_IS_EARLIER}"
+_SINCE_SIBLING = f"started_us - (SELECT max(started_us) {_SIBLINGS} AND rank < {FETCH_RANK})"
+_STEP = f"seq, parent, depth, EXISTS (SELECT 1 {_SAME_PROMPTS}), {_IS_RETRY}, {_SINCE_SIBLING}"
+
+
+class Links:
+    """It remembers what it has read, so it serves one question or one transaction."""
+
+    def __init__(self, db: Connection, entries: Iterable[Entry] = ()) -> None:
+        self._db, self._entries = db, {entry.seq: entry for entry in entries}
+        self._holders: dict[int, list[int]] = {}
+        self._unwritten: list[list[Any]] = []
+
+    # The `Table` that a search reads.
+
+    def entry(self, seq: int) -> Entry:
+        return self._entries.get(seq) or self._load([seq])[0]
+
+    def holders(self, key: int) -> Sequence[int]:
+        if key not in self._holders:
+            self._load_holders([key])
+        return self._holders[key]
+
+    def parent(self, seq: int) -> int | None:
+        self._write_links()
+        return next(iter(self._column("parent", "FROM links WHERE seq = ?", seq)), None)
+
+    def children(self, seq: int) -> Sequence[int]:
+        self._write_links()
+        return self._column("seq", f"FROM links WHERE parent = ? ORDER BY {_ORDER} LIMIT {CROWD}", seq)
+
+    # Filling it.
+
+    def missing(self, low: int, high: int) -> list[range]:
+        """The sequence numbers from one to another that `add` has not been given."""
+        (ranges,) = self._column("missing", "FROM link_state")
+        return list(filter(None, (range(max(first, low), min(last, high) + 1) for first, last in orjson.loads(ranges))))
+
+    def needs_relinking(self, first_seq: int) -> bool:
+        query = "SELECT 1 FROM links WHERE is_stale UNION ALL SELECT 1 FROM links WHERE seq < ? LIMIT 1"
+        return bool(self._db.execute(query, [first_seq]).fetchall())
+
+    def add(self, entries: Sequence[Entry], span: range, first_seq: int) -> None:
+        """All the records that have these numbers, a batch at most. Those that another worker added are passed over."""
+        missing = self.missing(first_seq, span.start - 1) + self.missing(max(first_seq, span.stop), 2**62)
+        self._db.execute("UPDATE link_state SET missing = ?", [_json((one[0], one[-1]) for one in missing)])
+        if entries:
+            self._db.execute(f"INSERT OR IGNORE INTO links ({_OWN}) {_rows_of(_OWN)}", [_json(map(_own, entries))])
+            values = [value for one in entries for value in (one.seq, _json(keys_of(one.digest)), pack(one.digest))]
+            marks = ",".join(["(?, ?, ?)"] * len(entries))
+            self._db.execute(f"INSERT OR IGNORE INTO link_digests VALUES {marks}", values)
+
+    def keep_only(self, seqs: Iterable[int]) -> None:
+        self._db.execute(f"DELETE FROM link_digests WHERE seq NOT {_IN_LIST}", [_json(seqs)])
+
+    def relink(self, first_seq: int) -> None:
+        """Removes a batch of the records below this number, and works out the oldest of the stale links."""
+        expired = f"SELECT seq FROM links WHERE seq < ? ORDER BY seq DESC LIMIT {BATCH_RECORDS}"
+        self._db.execute(f"DELETE FROM link_digests WHERE seq IN ({expired})", [first_seq])
+        oldest = f"(SELECT * FROM links WHERE is_stale ORDER BY {_ORDER} LIMIT {2 * BATCH_RECORDS})"
+        stale, changed_roots = self._rows("seq, parent, root", oldest), set()
+        entries = self._load([seq for seq, _, _ in stale])
+        self._load_holders({key for entry in entries for key in likely_keys_of(entry.digest)})
+        self._load({seqs[0] for seqs in self._holders.values() if len(seqs) == 1})
+        for entry, (seq, old_parent, root) in zip(entries, stale, strict=True):
+            parent, depth, keys_read = link_of(entry, self)
+            step = step_after(entry, parent, depth)
+            counts = is_missed(step), step.count_failed_tools(), step._replace(is_retry=True).count_failed_tools()
+            self._unwritten.append([seq, False, parent and parent.seq, depth, *counts, keys_read])
+            if parent is None or parent.seq != old_parent:
+                changed_roots.add(root)
+        self._write_links()
+        self._set_roots(changed_roots)
+
+    def _write_links(self) -> None:
+        self._update(_LINKED, self._unwritten)
+        self._unwritten = []
+
+    def _set_roots(self, old_roots: Collection[int]) -> None:
+        """Of all that had one of these. A parent comes before its children."""
+        columns = "seq, parent, root, (SELECT root FROM links WHERE seq = this.parent)"
+        roots, moved = dict[int, int](), []
+        for seq, parent, old_root, parents_root in self._rows(columns, _MEMBERS, _json(old_roots)):
+            roots[seq] = roots.get(parent) or parents_root or seq
+            if roots[seq] != old_root:
+                moved.append([seq, roots[seq]])
+        self._update("seq, root", moved)
+
+    # Questions. A conversation is named by its root.
+
+    def roots_of(self, seqs: Iterable[int]) -> list[int]:
+        return list(set(self._column("root", f"FROM links WHERE seq {_IN_LIST}", _json(seqs))))
+
+    def newest_roots(self, limit: int | None, before: int | None, among: Iterable[int] | None) -> list[int]:
+        """Oldest first, without the exchanges that are no conversation, such as embeddings."""
+        chosen = "parent IS NULL" if among is None else f"+parent IS NULL AND root {_IN_LIST}"
+        chosen += f" AND ({_ORDER}) < (SELECT {_ORDER} FROM links WHERE seq = {before})" if before else ""
+        chosen += " AND (is_listed OR EXISTS (SELECT 1 FROM links WHERE parent = this.seq))"
+        source = f"FROM links AS this WHERE {chosen} ORDER BY started_us DESC, rank DESC, id DESC LIMIT {limit or -1}"
+        roots = self._column("root", source, *([] if among is None else [_json(among)]))
+        # From a deletion until the next `relink`, the parts of a conversation have one root.
+        return list(dict.fromkeys(reversed(roots)))
+
+    def ids(self, roots: Iterable[int]) -> list[str]:
+        return [id for (id,) in self._rows("id", _MEMBERS, _json(roots))]
+
+    def counted(self, roots: Iterable[int], enough: int) -> list[list[Counted]]:
+        """The exchanges of as many of the first conversations as have `enough` of them together."""
+        found: dict[int, list[Counted]] = {}
+        sizes = self._rows("value, (SELECT count(*) FROM links WHERE root = value)", "json_each(?)", _json(roots))
+        for root, size in sizes:
+            if enough > 0:
+                found[root], enough = [], enough - size
+        errors = f"CASE WHEN tool_errors AND {_IS_RETRY} THEN tool_errors_if_retry ELSE tool_errors END"
+        for root, seq, count, missed in self._rows(f"root, seq, {errors}, is_missed", _MEMBERS, _json(found)):
+            found[root].append(Counted(seq, count or 0, bool(missed)))
+        return list(found.values())
+
+    def steps(self, roots: Iterable[int]) -> list[Step]:
+        rows = self._rows(_STEP, _MEMBERS, _json(roots))
+        self._load([seq for seq, *_ in rows])
+        return [self._step(*row) for row in rows]
+
+    def step_of(self, entry: Entry) -> Step:
+        """Of any record, such as one in flight."""
+        parent, depth, _ = link_of(entry, self)
+        self._entries[entry.seq], row = entry, [*_own(entry), parent and parent.seq, depth]
+        return self._step(*self._rows(_STEP, f"({_rows_of(f'{_OWN}, parent, depth')})", _json([row]))[0])
+
+    def lines_of(self, seqs: Iterable[int]) -> list[str]:
+        """Their ids and those of their ancestors."""
+        line = "line(seq) AS (SELECT value FROM json_each(?) UNION SELECT parent FROM line JOIN links USING (seq))"
+        return self._column("id", f"FROM links WHERE seq IN (WITH RECURSIVE {line} SELECT seq FROM line)", _json(seqs))
+
+    def _step(
+        self, seq: int, parent: int | None, depth: int | None, is_repeated: int, is_retry: int, idle_us: int | None
+    ) -> Step:
+        step = step_after(self.entry(seq), self.entry(parent) if parent else None, depth)
+        return step._replace(
+            is_repeated=step.is_repeated or bool(is_repeated),
+            is_retry=step.is_retry or bool(is_retry),
+            idle_seconds=step.idle_seconds if idle_us is None else idle_us / 1e6,
+        )
+
+    def _load(self, seqs: Collection[int]) -> list[Entry]:
+        query = f"SELECT seq, id, digest FROM links JOIN link_digests USING (seq) WHERE seq {_IN_LIST}"
+        for seq, id, data in self._db.execute(query, [_json(set(seqs).difference(self._entries))]):
+            self._entries[seq] = Entry(seq, id, unpack(data))
+        return [self._entries[seq] for seq in seqs]
+
+    def _load_holders(self, keys: Iterable[int]) -> None:
+        holders = f"SELECT json_group_array(seq) FROM (SELECT seq FROM link_keys WHERE hash = value LIMIT {CROWD + 1})"
+        self._holders.update(self._rows(f"value, json(({holders}))", "json_each(?)", _json(keys)))
+
+    def _update(self, columns: str, rows: list[list[Any]]) -> None:
+        """Of rows that it has. `UPDATE FROM` would need SQLite 3.33."""
+        if rows:
+            changes = ", ".join(f"{name} = excluded.{name}" for name in columns.split(", ")[1:])
+            upsert = f"INSERT INTO links ({columns}) {_rows_of(columns)} ON CONFLICT (seq) DO UPDATE SET {changes}"
+            self._db.execute(upsert, [_json(rows)])
+
+    def _rows(self, columns: str, source: str, *parameters: Any) -> list[Any]:
+        query = f"SELECT json_group_array(json_array({columns})) FROM {source} AS this"
+        return list(orjson.loads(self._db.execute(query, parameters).fetchone()[0]))
+
+    def _column(self, name: str, source: str, *parameters: Any) -> list[Any]:
+        return [value for (value,) in self._rows(name, f"(SELECT {name} {source})", *parameters)]
+
+
+def _own(entry: Entry) -> list[Any]:
+    """The values of `_OWN`, for a record that is not linked yet."""
+    digest = entry.digest
+    return [entry.seq, entry.seq, *entry.order, digest.is_listed, digest.prompt.whole, attempt_of(digest)]
+
+
+def _rows_of(columns: str) -> str:
+    """A query for the rows in a JSON list of lists."""
+    values = [f"json_extract(value, '$[{at}]') AS {name}" for at, name in enumerate(columns.split(", "))]
+    return f"SELECT {', '.join(values)} FROM json_each(?) WHERE true"
+
+
+def _json(values: Iterable[Any]) -> str:
+    return orjson.dumps(list(values)).decode()
