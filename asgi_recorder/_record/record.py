@@ -218,11 +218,6 @@ class Stored:
             if body
         )
 
-    def share_request(self, data: bytes) -> None:
-        """Holds `data` in place of its own copy of the request, if the two are equal."""
-        if data == self._request:
-            self._request = data
-
     def with_bodies(self, request: bytes | SharedBody, response: bytes | SharedBody | None) -> "Stored":
         """The same record, with its bodies held in another way."""
         same = copy.copy(self)

@@ -19,12 +19,11 @@ _IDLE_SECONDS = 5.0
 class WriteQueue(Backlog, Generic[T]):
     """When it is full, new records are dropped, and counted under `name`."""
 
-    most_bytes, batch_bytes = 32 * 2**20, 2**20
+    batch_bytes = 2**20
 
     def __init__(self, name: str, write: Callable[[list[T]], None], faults: Faults, max_bytes: int) -> None:
         super().__init__(name)
-        self._write, self._faults = write, faults
-        self._max_bytes = min(max_bytes, self.most_bytes)
+        self._write, self._faults, self._max_bytes = write, faults, max_bytes
         faults.count(name, 0)
         self._empty()
         renew_after_fork(self._empty)

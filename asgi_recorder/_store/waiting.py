@@ -1,6 +1,5 @@
 """The records that a shared backend does not have yet: their queue, and what readers see of them meanwhile."""
 
-import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection
@@ -14,9 +13,8 @@ _PAUSE_SECONDS = 0.25
 
 
 class StoreQueue(WriteQueue[Stored]):
-    """It may hold all of `max_bytes`. It is flushed at shutdown, and then has the backend put in order."""
+    """It is flushed at shutdown, and then has the backend put in order."""
 
-    most_bytes = sys.maxsize
     close: Callable[[], None]
     has_subscribers: Callable[[], bool]
 

@@ -5,7 +5,8 @@ from sqlite3 import Connection
 
 import orjson
 
-from asgi_recorder._cost.seen_elsewhere import MAX_RECENT, RecentCalls
+from asgi_recorder._cost.seen_elsewhere import RecentCalls
+from asgi_recorder._cost.seen_twice import MAX_RECENT
 from asgi_recorder._record.record import Stored
 
 _SENT_MARKS = ('"proxy_to":', '"direction":"outbound"')

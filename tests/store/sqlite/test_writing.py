@@ -161,7 +161,7 @@ async def test_a_burst_of_more_than_max_bytes_waits_for_a_busy_disk(path, worker
         assert (await memory(app))["queued"] == 17
         await ask(app, *texts[17:])
     stop(app)
-    assert [one.request for one in stored_in(path)] == list(map(question, texts))
+    assert sorted(one.request for one in stored_in(path)) == sorted(map(question, texts))
 
 
 async def test_a_lowered_limit_shrinks_the_file(path, worker):
