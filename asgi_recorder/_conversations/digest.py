@@ -1,6 +1,9 @@
 """All that links need of one record: hashes and counts, with no text. It depends on that record alone."""
 
-from typing import NamedTuple
+import zlib
+from typing import NamedTuple, cast
+
+import orjson
 
 from asgi_recorder._apis import OTHER, caches, content_reader, dialect_for_reply, dialect_named
 from asgi_recorder._apis.base import Dialect, Json
@@ -9,7 +12,8 @@ from asgi_recorder._apis.providers import is_local_engine
 from asgi_recorder._apis.turns import Part, ToolResult
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.fingerprints import Said, combine, hash_json
-from asgi_recorder._conversations.layout import Group, History, Layout, parse_items
+from asgi_recorder._conversations.layout import Group, Groups, History, Layout, parse_items
+from asgi_recorder._conversations.packing import reader_of, to_json
 from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._conversations.users import Users, users_of
 from asgi_recorder._record.record import Stored, named_run
@@ -45,7 +49,7 @@ class Prompt(NamedTuple):
     previous_reply_id: int = 0
     history: History = History(OTHER)
     layout: Layout | None = None
-    """Without its groups. One that is too large to keep is scanned again when it is needed."""
+    """One that is too large to keep is scanned again when it is needed."""
     system_turns: int = 0
     group_count: int = 0
     recent: tuple[Group, ...] = ()
@@ -105,6 +109,17 @@ class Digest(NamedTuple):
     """Whether the reply says why the cache missed."""
 
 
+_read_digest = reader_of(Digest)
+
+
+def pack(digest: Digest) -> bytes:
+    return zlib.compress(to_json(digest), 1)
+
+
+def unpack(data: bytes) -> Digest:
+    return cast(Digest, _read_digest(orjson.loads(zlib.decompress(data))))
+
+
 def digest_of(stored: Stored, scanner: Scanner) -> Digest:
     fields = stored.fields()
     dialect = dialect_named(fields.get("api", ""))
@@ -112,8 +127,9 @@ def digest_of(stored: Stored, scanner: Scanner) -> Digest:
         return Digest(stored.started_at)
 
     prompt, data = Prompt(), stored.request
-    if layout := scanner.scan(dialect, data):
-        prompt = _prompt_of(layout, data, stored.model)
+    layout, groups = scanner.scan(dialect, data)
+    if layout:
+        prompt = _prompt_of(layout, groups, data, stored.model)
         _note_preview(stored, prompt, data)
 
     reply, tokens = jsonlib.loads_object(stored.response or b""), counts_of(fields.get("tokens"))
@@ -141,8 +157,8 @@ def digest_of(stored: Stored, scanner: Scanner) -> Digest:
     )
 
 
-def _prompt_of(layout: Layout, data: bytes, model: str) -> Prompt:
-    dialect, groups = layout.history.dialect, layout.groups
+def _prompt_of(layout: Layout, groups: Groups, data: bytes, model: str) -> Prompt:
+    dialect = layout.history.dialect
     members = {key: value for key, value in sorted(layout.members.items()) if value.exact}
     system = [members[key] for key in dialect.system_keys if key in members] + layout.system_messages
     setup = Setup(
@@ -157,19 +173,19 @@ def _prompt_of(layout: Layout, data: bytes, model: str) -> Prompt:
     names = "".join(layout.members)
     is_compact = len(layout.members) + len(system) <= _MAX_MEMBERS and len(names) <= _MAX_NAME_CHARS and names.isascii()
     previous_reply_id = _hash_if_any(dialect.previous_reply_id(settings))
-    last, automatic_mark = groups[-1] if groups else Group(), caches.mark_in(settings, depth=0)
-    contexts = [group.context for group in reversed(groups[-2 * MAX_REPLIES_BACK :]) if group.is_said]
+    recent, automatic_mark = groups[-RECENT_GROUPS:], caches.mark_in(settings, depth=0)
+    last = recent[-1] if recent else Group()
     return Prompt(
         whole=combine(*setup, last.exact, previous_reply_id) if groups or previous_reply_id else 0,
         setup=setup,
         sender=combine(*(value.undated for value in system), *users),
         previous_reply_id=previous_reply_id,
         history=layout.history,
-        layout=layout._replace(groups=[]) if is_compact else None,
+        layout=layout if is_compact else None,
         system_turns=len(system),
         group_count=len(groups),
-        recent=tuple(groups[-RECENT_GROUPS:]),
-        contexts=tuple(contexts),
+        recent=tuple(recent),
+        contexts=tuple(groups.contexts[-1 if last.is_said else -2 :: -2][:MAX_REPLIES_BACK]),
         mark=max([last.mark, *(value.mark for value in (*members.values(), *system))]),
         is_marked_to_the_end=bool(automatic_mark) or last.marked_items == last.items,
     )

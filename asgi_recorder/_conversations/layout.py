@@ -7,11 +7,14 @@ groups: the items in a row that the assistant said, or that it was asked by user
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import orjson
+
 from asgi_recorder._apis import caches, content_reader
 from asgi_recorder._apis.base import Dialect
 from asgi_recorder._apis.turns import Data, Text, ToolResult, Turn
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.fingerprints import Said, Sketch, combine, hash_bytes, hash_json, plain_question
+from asgi_recorder._conversations.packing import reader_of, to_json
 
 SYSTEM_ROLES = ("system", "developer")
 
@@ -49,7 +52,6 @@ class Group(NamedTuple):
     # These are about the whole history up to its end.
     end: int = 0
     """In bytes."""
-    crc: int = 0
     items: int = 0
     turns: int = 0
     failures: int = 0
@@ -65,6 +67,35 @@ class Group(NamedTuple):
     """How many items there are up to the last cache mark."""
     preview: tuple[int, int] | None = None
     """The start and end of the last item that has a user's text."""
+
+
+_read_group = reader_of(Group)
+
+
+class Groups(Sequence[Group]):
+    """Held as JSON. As objects, the many that a scanner remembers would start full runs of the garbage collector."""
+
+    def __init__(self, other: "Groups | None" = None, count: int = 0) -> None:
+        """It begins as the first groups of another."""
+        self._json: list[bytes] = other._json[:count] if other else []
+        self.contexts: list[int] = other.contexts[:count] if other else []
+        self.ends: list[int] = other.ends[: count + 1] if other else [0]
+        self.crcs: list[int] = other.crcs[: count + 1] if other else [0]
+        """This and `ends` begin with the start of the history."""
+
+    def append(self, group: Group, crc: int) -> None:
+        self._json.append(jsonlib.trimmed(to_json(group)))
+        self.contexts.append(group.context)
+        self.ends.append(group.end)
+        self.crcs.append(crc)
+
+    def __len__(self) -> int:
+        return len(self._json)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return [_read_group(orjson.loads(data)) for data in self._json[at]]
+        return _read_group(orjson.loads(self._json[at]))
 
 
 class History(NamedTuple):
@@ -87,7 +118,6 @@ class History(NamedTuple):
 
 class Layout(NamedTuple):
     history: History
-    groups: list[Group]
     members: dict[str, Member]
     """All but the history."""
     system_messages: list[Member]
@@ -116,7 +146,7 @@ def parse_items(data: bytes) -> list[Any]:
     return items
 
 
-def next_group(before: Group, items: Sequence[Item], history: History, crc: int) -> Group:
+def next_group(before: Group, items: Sequence[Item], history: History) -> Group:
     is_said = items[0].is_said
     exact, mark, marked_items, preview = before.exact, before.mark, before.marked_items, before.preview
     for count, item in enumerate(items, before.items + 1):
@@ -146,7 +176,6 @@ def next_group(before: Group, items: Sequence[Item], history: History, crc: int)
         question=question,
         said=said,
         end=items[-1].end,
-        crc=crc,
         items=before.items + len(items),
         turns=before.turns + (1 if is_said else len(turns)),
         failures=before.failures + failures,

@@ -32,7 +32,7 @@ def _request_turns(step: Step, stored: Stored, previous: Stored, answered: list[
 
     turns = _summary_turns(old, new, step.depth) if _is_compacted(step) and not new.is_shortened else []
     groups = new.groups if _is_reply_far_back(step) else prompt.recent
-    before_reply, reply = [Group(), Group(), *groups][-step.depth - 2 :][:2]
+    before_reply, reply = [Group(), Group(), *groups[-step.depth - 2 :]][-step.depth - 2 :][:2]
     if all(own.said.gist != reply.gist for own in step.previous.replies):
         turns += _additions(new.turns_between(before_reply, reply), answered)
     return turns + new.turns_between(reply, prompt.last)

@@ -1,6 +1,5 @@
-"""A `Digest` as bytes: compressed JSON with a list for each tuple, which is safe to read from anybody's file."""
+"""Named tuples as JSON lists, which unlike pickles are safe to read from anybody's file."""
 
-import zlib
 from collections.abc import Callable
 from types import UnionType
 from typing import Any, get_args, get_origin
@@ -9,26 +8,18 @@ import orjson
 
 from asgi_recorder._apis import dialect_named
 from asgi_recorder._apis.base import Dialect
-from asgi_recorder._conversations.digest import Digest
-
-_Reader = Callable[[Any], Any]
 
 
-def pack(digest: Digest) -> bytes:
-    return zlib.compress(orjson.dumps(digest, lambda one: list(one) if isinstance(one, tuple) else one.name), 1)
+def to_json(value: tuple[Any, ...]) -> bytes:
+    return orjson.dumps(value, lambda one: list(one) if isinstance(one, tuple) else one.name)
 
 
-def unpack(data: bytes) -> Digest:
-    digest: Digest = _read_digest(orjson.loads(zlib.decompress(data)))
-    return digest
-
-
-def _reader_of(kind: Any) -> _Reader:
-    """Makes a value of this type from its JSON."""
+def reader_of(kind: Any) -> Callable[[Any], Any]:
+    """Makes a value of this type from its parsed JSON."""
     if kind is Dialect:
         return dialect_named
     if hasattr(kind, "_fields"):
-        readers = [(at, _reader_of(field)) for at, field in enumerate(kind.__annotations__.values())]
+        readers = [(at, reader_of(field)) for at, field in enumerate(kind.__annotations__.values())]
         readers = [(at, read) for at, read in readers if read is not _unchanged]
 
         def read_fields(values: list[Any]) -> Any:
@@ -39,7 +30,7 @@ def _reader_of(kind: Any) -> _Reader:
         return read_fields
     if (holder := get_origin(kind)) is None:
         return _unchanged
-    read = _reader_of(get_args(kind)[holder is dict])
+    read = reader_of(get_args(kind)[holder is dict])
     if read is _unchanged:
         return _unchanged if holder is UnionType else holder
     if holder is dict:
@@ -49,6 +40,3 @@ def _reader_of(kind: Any) -> _Reader:
 
 def _unchanged(value: Any) -> Any:
     return value
-
-
-_read_digest = _reader_of(Digest)

@@ -8,8 +8,8 @@ from asgi_recorder._apis.content import full_length
 from asgi_recorder._apis.turns import Part, Turn
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.digest import Prompt
-from asgi_recorder._conversations.layout import Group, Layout, Member, parse_items
-from asgi_recorder._conversations.scanner import Scanner
+from asgi_recorder._conversations.layout import Group, Groups, Layout, Member, parse_items
+from asgi_recorder._conversations.scanner import Scanned, Scanner
 from asgi_recorder._record.record import Stored
 
 Path = tuple[str | int, ...]
@@ -28,11 +28,10 @@ class Request:
 
     @property
     def layout(self) -> Layout:
-        """For all but its groups."""
-        return self.prompt.layout or self._scanned
+        return self.prompt.layout or self._scanned.layout or Layout(self.prompt.history, {}, [], ())
 
     @property
-    def groups(self) -> list[Group]:
+    def groups(self) -> Groups:
         return self._scanned.groups
 
     def hash_of(self, key: str) -> int:
@@ -80,8 +79,8 @@ class Request:
         return [part for turn in self.turns(group) for part in turn.parts]
 
     @cached_property
-    def _scanned(self) -> Layout:
-        return self._scanner.scan(self.dialect, self._stored.request) or Layout(self.prompt.history, [], {}, [], ())
+    def _scanned(self) -> Scanned:
+        return self._scanner.scan(self.dialect, self._stored.request)
 
     def _read(self, member: Member) -> Any:
         return jsonlib.loads_exact(self._stored.request_part(member.start, member.end).decode(errors="replace"))

@@ -12,7 +12,7 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
 from asgi_recorder._apis import caches, content_reader, dialect_for_request
@@ -20,12 +20,13 @@ from asgi_recorder._apis.base import Dialect
 from asgi_recorder._apis.content import member
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.fingerprints import hash_bytes
-from asgi_recorder._conversations.layout import SYSTEM_ROLES, Group, History, Item, Layout, Member, next_group
+from asgi_recorder._conversations.layout import SYSTEM_ROLES, Group, Groups, History, Item, Layout, Member, next_group
 
 _HEAD_BYTES = 1024
 """A value is looked up by its first bytes, since its end is not yet known."""
 _MAX_MEMBERS = 512
-_MAX_GROUPS = 8192
+_MAX_GROUPS = 25_000
+"""Each takes about 600 bytes."""
 _MAX_ALIKE = 32
 """Histories with the same first item."""
 _LEAST_GROUPS, _LEAST_BYTES = 3, 4096
@@ -40,25 +41,30 @@ Key = tuple[str, str, int]
 """A dialect, the name of a member, and the checksum of its beginning."""
 
 
+class Scanned(NamedTuple):
+    layout: Layout | None
+    """`None` for a request that is not a JSON object, or that is nested too deeply."""
+    groups: Groups
+
+
 class Scanner:
     """Safe from any thread."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._members: OrderedDict[Key, Member] = OrderedDict()
-        self._histories: OrderedDict[Key, list[list[Group]]] = OrderedDict()
+        self._histories: OrderedDict[Key, list[Groups]] = OrderedDict()
         self._group_count = 0
 
-    def scan(self, dialect: Dialect, data: bytes) -> Layout | None:
-        """`None` for a request that is not a JSON object, or that is nested too deeply."""
+    def scan(self, dialect: Dialect, data: bytes) -> Scanned:
         try:
-            layout = _Scan(self, dialect, data).request() if dialect.input_keys else None
-            if layout and layout.history.key:
-                return layout
+            found = _Scan(self, dialect, data).request() if dialect.input_keys else Scanned(None, Groups())
+            if found.layout and found.layout.history.key:
+                return found
             other = dialect_for_request(dialect, jsonlib.loads_object(data))
-            return layout if other is dialect else _Scan(self, other, data).request()
+            return found if other is dialect else _Scan(self, other, data).request()
         except (ValueError, IndexError, RecursionError):
-            return None
+            return Scanned(None, Groups())
 
     def clear(self) -> None:
         with self._lock:
@@ -75,10 +81,10 @@ class Scanner:
             if len(self._members) > _MAX_MEMBERS:
                 self._members.popitem(last=False)
 
-    def known_histories(self, key: Key) -> list[list[Group]]:
+    def known_histories(self, key: Key) -> list[Groups]:
         return self._histories.get(key, [])
 
-    def remember_history(self, key: Key, groups: list[Group], replaced: list[Group] | None) -> None:
+    def remember_history(self, key: Key, groups: Groups, replaced: Groups | None) -> None:
         with self._lock:
             before = self._histories.pop(key, [])
             kept = [groups, *(other for other in before if other is not replaced)][:_MAX_ALIKE]
@@ -101,10 +107,10 @@ class _Scan:
         self._text = data.decode("latin-1")  # so that the decoder's offsets are those of the bytes
         self._content = content_reader(dialect)
         self._history = History(dialect)
-        self._groups: list[Group] = []
+        self._groups = Groups()
         self._system_messages: list[Member] = []
 
-    def request(self, at: int = 0, envelope: tuple[str, ...] = ()) -> Layout:
+    def request(self, at: int = 0, envelope: tuple[str, ...] = ()) -> Scanned:
         dialect, text, members = self._dialect, self._text, {}
         if text[at := self._skip(at)] != "{":
             raise ValueError("not an object")
@@ -123,7 +129,7 @@ class _Scan:
                 members[key] = self._member(key, at)
                 at = members[key].end
             at = self._skip(at)
-        return Layout(self._history, self._groups, members, self._system_messages, envelope)
+        return Scanned(Layout(self._history, members, self._system_messages, envelope), self._groups)
 
     def _read_history(self, key: str, at: int) -> int:
         """Returns where it ends."""
@@ -142,42 +148,44 @@ class _Scan:
         if text[at] == "]":
             return at + 1
         self._read_groups((self._dialect.name, key, first.crc))
-        return self._skip(at + self._groups[-1].end) + 1
+        return self._skip(at + self._groups.ends[-1]) + 1
 
     def _read_groups(self, key: Key) -> None:
-        groups = self._groups
         known, count = self._longest_known(key)
-        groups += known[:count]
-        following = list(itertools.islice(self._items_after(groups), 1))
-        if groups and following and following[0].is_said == groups[-1].is_said:  # its last group has grown
-            groups.pop()
+        groups = self._groups = Groups(known, count)
+        following = list(itertools.islice(self._items_after(groups.ends[-1]), 1))
+        if count and following and following[0].is_said == groups[-1].is_said:  # its last group has grown
+            groups = self._groups = Groups(known, count - 1)
             following = []
-        self._add_groups(itertools.chain(following, self._items_after(following or groups)))
-        if len(groups) >= _LEAST_GROUPS or groups[-1].end >= _LEAST_BYTES:
+        self._add_groups(
+            itertools.chain(following, self._items_after(following[0].end if following else groups.ends[-1]))
+        )
+        if len(groups) >= _LEAST_GROUPS or groups.ends[-1] >= _LEAST_BYTES:
             is_same_run = count > 0 and count >= len(known) - _SAME_RUN_GROUPS
             self._scanner.remember_history(key, groups, known if is_same_run else None)
 
-    def _longest_known(self, key: Key) -> tuple[list[Group], int]:
+    def _longest_known(self, key: Key) -> tuple[Groups, int]:
         """A remembered history, and how many of its groups this one begins with."""
         view = self._view[self._history.start :]
 
-        def count_alike(groups: list[Group]) -> int:
+        def count_alike(groups: Groups) -> int:
             """Checks a few groups only. What follows a difference is nearly always shifted, and so differs too."""
 
             def differs(index: int) -> bool:
-                before = groups[index - 1] if index else Group()
-                return crc32(view[before.end : groups[index].end], before.crc) != groups[index].crc
+                return (
+                    crc32(view[groups.ends[index] : groups.ends[index + 1]], groups.crcs[index])
+                    != groups.crcs[index + 1]
+                )
 
             return bisect.bisect(range(len(groups)), False, key=differs)
 
         found = [(groups, count_alike(groups)) for groups in self._scanner.known_histories(key)]
-        known, count = max(found, key=lambda pair: pair[1], default=([], 0))
-        is_confirmed = count > 0 and crc32(view[: known[count - 1].end]) == known[count - 1].crc
-        return known, count if is_confirmed else 0
+        known, count = max(found, key=lambda pair: pair[1], default=(Groups(), 0))
+        return known, count if crc32(view[: known.ends[count]]) == known.crcs[count] else 0
 
-    def _items_after(self, earlier: list[Group] | list[Item]) -> Iterator[Item]:
+    def _items_after(self, offset: int) -> Iterator[Item]:
         start = self._history.start
-        at = self._skip(start + (earlier[-1].end if earlier else 0))
+        at = self._skip(start + offset)
         while self._text[at] != "]":
             value, end = self._parse(at)
             turns = self._dialect.request_turns({self._history.key: [value]}, self._content)
@@ -185,11 +193,11 @@ class _Scan:
             at = self._skip(end)
 
     def _add_groups(self, items: Iterable[Item]) -> None:
-        view = self._view[self._history.start :]
+        view, groups = self._view[self._history.start :], self._groups
+        group = groups[-1] if groups else Group()
         for _, in_a_row in itertools.groupby(items, lambda item: item.is_said):
-            own, before = list(in_a_row), self._groups[-1] if self._groups else Group()
-            crc = crc32(view[before.end : own[-1].end], before.crc)
-            self._groups.append(next_group(before, own, self._history, crc))
+            group = next_group(group, list(in_a_row), self._history)
+            groups.append(group, crc32(view[groups.ends[-1] : group.end], groups.crcs[-1]))
 
     def _member(self, name: str, at: int) -> Member:
         """With no name, it is an item of the history."""

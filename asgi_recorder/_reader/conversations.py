@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _SLICE_SECONDS = 0.2
 """The linker's thread is then free for another question."""
-_PAGE_RECORDS = 500
+_PAGE_RECORDS = 200
 _NEAR_RECORDS = 128
 """While a file is being linked, a question about an exchange first has this many on each side of it linked."""
 
@@ -34,7 +34,7 @@ _NEAR_RECORDS = 128
 class Conversations:
     """Call `update` first. The other methods answer for the store as it was then, or later."""
 
-    def __init__(self, store: BufferedStore, worker: Worker, faults: Faults) -> None:
+    def __init__(self, store: BufferedStore, worker: Worker, faults: Faults | None = None) -> None:
         self._store, self._worker = store, worker
         self._scanner: Scanner | None = None
         """The linker's, once there is one."""
@@ -82,7 +82,7 @@ class Conversations:
         step = await self._store.ask_linker(lambda linker: linker.step_of(stored, against), None)
         return step or Step(0, stored.id, await self._worker.run(digest_of, stored, Scanner()))
 
-    async def totals(self, steps: list[Step], pace: Pace) -> Json:
+    async def totals(self, steps: list[Step], pace: Pace | None = None) -> Json:
         def add_up(linker: "Linker") -> Json:
             return linker.totals([[Counted(step.seq, step.count_failed_tools(), is_missed(step)) for step in steps]])[0]
 

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from asgi_recorder import Record
 from asgi_recorder._conversations.cache import is_missed
-from asgi_recorder._conversations.digest import digest_of
+from asgi_recorder._conversations.digest import digest_of, pack, unpack
 from asgi_recorder._conversations.links import link_of
-from asgi_recorder._conversations.packing import pack, unpack
 from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._conversations.steps import attempt_of, step_after, step_against
 from asgi_recorder._conversations.table import CROWD, Entry, keys_of, order_of

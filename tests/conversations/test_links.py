@@ -106,7 +106,9 @@ def test_what_the_scanner_remembers_changes_no_layout():
         traffic.send([HI, HELLO, user(letter), *[HELLO, HI] * 9])
     for stored in traffic.records.values():
         dialect = dialect_named(stored.fields()["api"])
-        assert scanner.scan(dialect, stored.request) == Scanner().scan(dialect, stored.request) is not None
+        remembered, fresh = (one.scan(dialect, stored.request) for one in (scanner, Scanner()))
+        assert remembered.layout == fresh.layout is not None
+        assert list(remembered.groups) == list(fresh.groups)
 
 
 def greet(traffic, users, order, fields=lambda number: {}, opening=HI):

@@ -27,7 +27,7 @@ from asgi_recorder._runtime.log import Faults
 from asgi_recorder._store.backend import Backend, State, Tables, Unavailable
 from asgi_recorder._store.links import schema
 from asgi_recorder._store.links.private import PrivateTables
-from asgi_recorder._store.links.table import BATCH_RECORDS, Links
+from asgi_recorder._store.links.table import BATCH_RECORDS, Links, Packed
 from asgi_recorder._store.sqlite.problems import Cause
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Linker:
         return self._work(self._tables, seconds, low, high)
 
     def forget_gone(self, state: State) -> None:
-        """Only private tables need it, and not for the oldest records, which `Links.relink` removes."""
+        """Only private tables need it, and not for the oldest records, which `Links.add` removes."""
         before = self._state
         if (state.epoch, state.deletions) != (before.epoch, before.deletions):
             self.scanner.clear()
@@ -122,11 +122,11 @@ class Linker:
             spans, is_late = work_left(), monotonic() > deadline
         return not spans
 
-    def _entries(self, span: range, deadline: float) -> tuple[list[Entry], range]:
+    def _entries(self, span: range, deadline: float) -> tuple[list[Packed], range]:
         """Of a batch from the start of these numbers, and the numbers that it covers."""
         entries, seqs = [], self._backend.numbers(span.start - 1, BATCH_RECORDS) if span else []
         for seq, stored in self._read([seq for seq in seqs if seq in span], with_bodies=True):
-            entries.append(self._entry_of(seq, stored))
+            entries.append(Packed.of(self._entry_of(seq, stored)))
             if monotonic() > deadline:
                 return entries, range(span.start, seq + 1)
         return entries, range(span.start, min(span.stop, seqs[-1] + 1)) if seqs else span
@@ -138,7 +138,7 @@ class Linker:
             self._faults.report("internal", error)
             return Entry(seq, stored.id, Digest(stored.started_at))
 
-    def _add(self, entries: list[Entry], span: range, is_shared: bool, db: Connection) -> None:
+    def _add(self, entries: list[Packed], span: range, is_shared: bool, db: Connection) -> None:
         state = self._state
         if is_shared:  # records may have gone since they were read, and so may the file
             kept = f"SELECT json_group_array(seq) FROM records WHERE seq >= {span.start} AND seq < {span.stop}"
@@ -150,9 +150,9 @@ class Linker:
             if not schema.has_tables(db):
                 schema.create(db)
                 db.execute(schema.FOLLOW_RECORDS)
-        links = Links(db, entries)
+        links = Links(db)
         links.add(entries, span, state.first_seq)
-        links.relink(state.first_seq)
+        links.relink()
 
     def _read(self, seqs: list[int], with_bodies: bool) -> Iterator[tuple[int, Stored]]:
         done = 0

@@ -1,18 +1,19 @@
 """Reads and changes the tables of links through one connection.
 
 sqlite3 lets go of the GIL for each statement and each row. So rows come and go as JSON lists, and what a batch of
-searches will probably read is fetched for all of them together.
+searches will probably read is fetched for all of them together. A batch is held as text and bytes, and only
+one search's digests as objects: hundreds of those would start full runs of the garbage collector, which stop the loop.
 """
 
 from collections.abc import Collection, Iterable, Sequence
 from sqlite3 import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
 from asgi_recorder._conversations.cache import is_missed
+from asgi_recorder._conversations.digest import pack, unpack
 from asgi_recorder._conversations.links import link_of
-from asgi_recorder._conversations.packing import pack, unpack
 from asgi_recorder._conversations.steps import Step, attempt_of, step_after
 from asgi_recorder._conversations.table import CROWD, FETCH_RANK, Entry, keys_of, likely_keys_of
 from asgi_recorder._conversations.views import Counted
@@ -35,23 +36,46 @@ _SINCE_SIBLING = f"started_us - (SELECT max(started_us) {_SIBLINGS} AND rank < {
 _STEP = f"seq, parent, depth, EXISTS (SELECT 1 {_SAME_PROMPTS}), {_IS_RETRY}, {_SINCE_SIBLING}"
 
 
+class Packed(NamedTuple):
+    """A record that is ready to be added."""
+
+    seq: int
+    id: str
+    row: str
+    keys: str
+    digest: bytes
+    likely_keys: str
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Packed":
+        digest = entry.digest
+        return cls(
+            entry.seq, entry.id, _json(_own(entry)), _json(keys_of(digest)), pack(digest), _json(likely_keys_of(digest))
+        )
+
+
 class Links:
     """It remembers what it has read, so it serves one question or one transaction."""
 
-    def __init__(self, db: Connection, entries: Iterable[Entry] = ()) -> None:
-        self._db, self._entries = db, {entry.seq: entry for entry in entries}
-        self._holders: dict[int, list[int]] = {}
-        self._unwritten: list[list[Any]] = []
+    def __init__(self, db: Connection) -> None:
+        self._db, self._entries = db, dict[int, Entry]()
+        self._ids, self._digests = dict[int, str](), dict[int, bytes]()
+        self._holders: dict[str, str] = {}
+        """By each key, a JSON list."""
+        self._unwritten: list[str] = []
 
     # The `Table` that a search reads.
 
     def entry(self, seq: int) -> Entry:
-        return self._entries.get(seq) or self._load([seq])[0]
+        if seq not in self._entries:
+            self._load_digests([seq])
+            self._entries[seq] = Entry(seq, self._ids[seq], unpack(self._digests[seq]))
+        return self._entries[seq]
 
     def holders(self, key: int) -> Sequence[int]:
-        if key not in self._holders:
+        if str(key) not in self._holders:
             self._load_holders([key])
-        return self._holders[key]
+        return list(orjson.loads(self._holders[str(key)]))
 
     def parent(self, seq: int) -> int | None:
         self._write_links()
@@ -72,40 +96,46 @@ class Links:
         query = "SELECT 1 FROM links WHERE is_stale UNION ALL SELECT 1 FROM links WHERE seq < ? LIMIT 1"
         return bool(self._db.execute(query, [first_seq]).fetchall())
 
-    def add(self, entries: Sequence[Entry], span: range, first_seq: int) -> None:
-        """All the records that have these numbers, a batch at most. Those that another worker added are passed over."""
+    def add(self, records: Sequence[Packed], span: range, first_seq: int) -> None:
+        """All that have these numbers, a batch at most. Those that another worker has added are passed over.
+
+        It also removes a batch of the records below `first_seq`.
+        """
+        expired = f"SELECT seq FROM links WHERE seq < ? ORDER BY seq DESC LIMIT {BATCH_RECORDS}"
+        self._db.execute(f"DELETE FROM link_digests WHERE seq IN ({expired})", [first_seq])
         missing = self.missing(first_seq, span.start - 1) + self.missing(max(first_seq, span.stop), 2**62)
         self._db.execute("UPDATE link_state SET missing = ?", [_json((one[0], one[-1]) for one in missing)])
-        if entries:
-            self._db.execute(f"INSERT OR IGNORE INTO links ({_OWN}) {_rows_of(_OWN)}", [_json(map(_own, entries))])
-            values = [value for one in entries for value in (one.seq, _json(keys_of(one.digest)), pack(one.digest))]
-            marks = ",".join(["(?, ?, ?)"] * len(entries))
+        if records:
+            rows, marks = _json(orjson.Fragment(one.row) for one in records), ",".join(["(?, ?, ?)"] * len(records))
+            self._db.execute(f"INSERT OR IGNORE INTO links ({_OWN}) {_rows_of(_OWN)}", [rows])
+            values = [value for one in records for value in (one.seq, one.keys, one.digest)]
             self._db.execute(f"INSERT OR IGNORE INTO link_digests VALUES {marks}", values)
+        for one in records:
+            self._ids[one.seq], self._digests[one.seq] = one.id, one.digest
+        self._load_holders({key for one in records for key in orjson.loads(one.likely_keys)})
 
     def keep_only(self, seqs: Iterable[int]) -> None:
         self._db.execute(f"DELETE FROM link_digests WHERE seq NOT {_IN_LIST}", [_json(seqs)])
 
-    def relink(self, first_seq: int) -> None:
-        """Removes a batch of the records below this number, and works out the oldest of the stale links."""
-        expired = f"SELECT seq FROM links WHERE seq < ? ORDER BY seq DESC LIMIT {BATCH_RECORDS}"
-        self._db.execute(f"DELETE FROM link_digests WHERE seq IN ({expired})", [first_seq])
+    def relink(self) -> None:
+        """The oldest of the stale links. Later ones that depend on them may become stale."""
         oldest = f"(SELECT * FROM links WHERE is_stale ORDER BY {_ORDER} LIMIT {2 * BATCH_RECORDS})"
         stale, changed_roots = self._rows("seq, parent, root", oldest), set()
-        entries = self._load([seq for seq, _, _ in stale])
-        self._load_holders({key for entry in entries for key in likely_keys_of(entry.digest)})
-        self._load({seqs[0] for seqs in self._holders.values() if len(seqs) == 1})
-        for entry, (seq, old_parent, root) in zip(entries, stale, strict=True):
-            parent, depth, keys_read = link_of(entry, self)
+        sole_holders = [int(seqs[1:-1]) for seqs in self._holders.values() if seqs[1:-1].isdigit()]
+        self._load_digests([seq for seq, _, _ in stale] + sole_holders)
+        for seq, old_parent, root in stale:
+            self._entries.clear()
+            parent, depth, keys_read = link_of(entry := self.entry(seq), self)
             step = step_after(entry, parent, depth)
             counts = is_missed(step), step.count_failed_tools(), step._replace(is_retry=True).count_failed_tools()
-            self._unwritten.append([seq, False, parent and parent.seq, depth, *counts, keys_read])
+            self._unwritten.append(_json([seq, False, parent and parent.seq, depth, *counts, keys_read]))
             if parent is None or parent.seq != old_parent:
                 changed_roots.add(root)
         self._write_links()
         self._set_roots(changed_roots)
 
     def _write_links(self) -> None:
-        self._update(_LINKED, self._unwritten)
+        self._update(_LINKED, list(map(orjson.Fragment, self._unwritten)))
         self._unwritten = []
 
     def _set_roots(self, old_roots: Collection[int]) -> None:
@@ -150,7 +180,7 @@ class Links:
 
     def steps(self, roots: Iterable[int]) -> list[Step]:
         rows = self._rows(_STEP, _MEMBERS, _json(roots))
-        self._load([seq for seq, *_ in rows])
+        self._load_digests(seq for seq, *_ in rows)
         return [self._step(*row) for row in rows]
 
     def step_of(self, entry: Entry) -> Step:
@@ -174,17 +204,18 @@ class Links:
             idle_seconds=step.idle_seconds if idle_us is None else idle_us / 1e6,
         )
 
-    def _load(self, seqs: Collection[int]) -> list[Entry]:
-        query = f"SELECT seq, id, digest FROM links JOIN link_digests USING (seq) WHERE seq {_IN_LIST}"
-        for seq, id, data in self._db.execute(query, [_json(set(seqs).difference(self._entries))]):
-            self._entries[seq] = Entry(seq, id, unpack(data))
-        return [self._entries[seq] for seq in seqs]
+    def _load_digests(self, seqs: Iterable[int]) -> None:
+        if unknown := [seq for seq in seqs if seq not in self._ids]:
+            query = f"SELECT seq, id, digest FROM links JOIN link_digests USING (seq) WHERE seq {_IN_LIST}"
+            for seq, id, digest in self._db.execute(query, [_json(unknown)]):
+                self._ids[seq], self._digests[seq] = id, digest
 
     def _load_holders(self, keys: Iterable[int]) -> None:
         holders = f"SELECT json_group_array(seq) FROM (SELECT seq FROM link_keys WHERE hash = value LIMIT {CROWD + 1})"
-        self._holders.update(self._rows(f"value, json(({holders}))", "json_each(?)", _json(keys)))
+        query = f"SELECT json_group_object('' || value, '' || ({holders})) FROM json_each(?)"
+        self._holders |= orjson.loads(self._db.execute(query, [_json(keys)]).fetchone()[0])
 
-    def _update(self, columns: str, rows: list[list[Any]]) -> None:
+    def _update(self, columns: str, rows: list[Any]) -> None:
         """Of rows that it has. `UPDATE FROM` would need SQLite 3.33."""
         if rows:
             changes = ", ".join(f"{name} = excluded.{name}" for name in columns.split(", ")[1:])
