@@ -60,7 +60,12 @@ def read_record(fields: Any) -> Record:
         raise NotARecord("it is JSON, but not a record, which has an id and a url")
     if fields.get("format_version") not in (None, JSONL_VERSION, str(JSONL_VERSION)):
         raise NotARecord(f"its format_version is not {JSONL_VERSION}, so it needs a newer asgi-recorder")
-    known = {name: _checked(name, value) for name, value in fields.items() if name in _KINDS and not _is_absent(value)}
+    known: dict[str, Any] = {}
+    for name, value in fields.items():
+        if (kind := _KINDS.get(name)) is type(value) and kind in (str, bool, dict):
+            known[name] = jsonlib.fix_surrogates(value) if kind is str else value
+        elif kind and value is not None and not (isinstance(value, float) and math.isnan(value)):
+            known[name] = _converted(name, value)
     record = Record(**known)
     record.started_at = record.started_at or record.timestamp
     # pandas writes times in milliseconds, and whole numbers with a point.
@@ -125,21 +130,14 @@ def _folded(record: Record) -> dict[str, Any]:
     return reply if type(reply) is dict else {}
 
 
-def _checked(name: str, value: Any) -> Any:
+def _converted(name: str, value: Any) -> Any:
     kind = _KINDS[name]
     if name in _BODIES and isinstance(value, dict | list):  # as after jq's `fromjson`
         return jsonlib.dumps(value).decode()
-    if kind in (int, float):
-        value = _whole(value) if kind is int else _number(value)
-        if type(value) in (int, kind) and abs(value) < _LARGEST:
-            return value
-    elif type(value) is kind:
-        return jsonlib.fix_surrogates(value) if kind is str else value
+    value = _whole(value) if kind is int else _number(value)
+    if kind in (int, float) and type(value) in (int, kind) and abs(value) < _LARGEST:
+        return value
     raise NotARecord(f"its {name} must be {_NAMES[kind]}")
-
-
-def _is_absent(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _number(value: Any) -> Any:
@@ -147,6 +145,8 @@ def _number(value: Any) -> Any:
 
 
 def _whole(value: Any) -> Any:
+    if value is None or type(value) is int:
+        return value
     number = _number(value)
     return int(number) if isinstance(number, float) and number.is_integer() and abs(number) < _LARGEST else value
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import click
@@ -70,7 +71,7 @@ class FileSource(Source):
     def _parts(self) -> Parts:
         if len(self.paths) == 1 and is_database(self.paths[0]):
             return Parts(Settings(), backend=PricedDatabase(self.paths[0]))
-        records = (file_pricing().priced(stored) for path in self.paths for stored in read_records(path))
+        records = map(file_pricing().priced, chain.from_iterable(map(read_records, self.paths)))
         return Parts(Settings(), backend=click.get_current_context().with_resource(contextlib.closing(Spool(records))))
 
     def _ask(self, parameters: Parameters, question: Callable[[Reader], Awaitable[Any]]) -> Any:

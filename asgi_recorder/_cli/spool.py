@@ -28,7 +28,7 @@ class Spool(Backend):
         self._db = db = sqlite3.connect("", check_same_thread=False)
         rows = ((one.id, one.started_at, one.fields()["state"] == "in_flight", pickle.dumps(one)) for one in records)
         try:
-            db.executescript(f"PRAGMA cache_size = -{_KIB_IN_MEMORY}; PRAGMA journal_mode = OFF")
+            db.executescript(f"PRAGMA page_size = 32768; PRAGMA cache_size = -{_KIB_IN_MEMORY}; PRAGMA journal_mode = OFF")
             db.execute("CREATE TABLE records (id TEXT UNIQUE, started_at, is_in_flight, data)")
             db.executemany(_ADD, rows)
             db.execute("CREATE TABLE places (seq INTEGER PRIMARY KEY, id TEXT UNIQUE, started_at, row)")
