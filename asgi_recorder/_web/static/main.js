@@ -6,11 +6,12 @@ import { setUpAppearance, switchTheme } from "./appearance.js";
 import { copy } from "./common/clipboard.js";
 import { ask, byId, setText } from "./common/dom.js";
 import { forgetToken, hasToken, promptForToken, takeTokenFromAddress } from "./common/token.js";
+import { totalOf } from "./common/tokens.js";
 import { Reader } from "./conversation/reader.js";
 import { Detail } from "./detail/detail.js";
 import { Finder } from "./detail/find.js";
 import { Conversations } from "./feed/conversations.js";
-import { WholeTotals } from "./feed/totals.js";
+import { Totals } from "./feed/totals.js";
 import { Traffic } from "./feed/traffic.js";
 import { listenToKeys } from "./keys.js";
 import { Charts } from "./list/charts.js";
@@ -34,7 +35,7 @@ const traffic = new Traffic({
   onFound: (id) => listed.noteFound(id),
   onPagedOut: (rows) => view.source === traffic && listed.notePagedOut(rows),
 });
-const wholeTotals = new WholeTotals(traffic, schedule);
+const totals = new Totals(traffic, schedule);
 const conversations = new Conversations(traffic, schedule);
 const list = new List(select);
 const charts = new Charts();
@@ -77,10 +78,10 @@ function paint() {
   view.pane.paint();
   showRows();
   showStatus(traffic, view.source, listed);
-  const isPageOfRequests = view.source === traffic && listed.isOnePage;
-  if (isPageOfRequests && !listed.isPaused) wholeTotals.refresh();
-  showTotals(listed, view.noun, isPageOfRequests ? wholeTotals.of(listed.filters) : null, traffic.stats?.recorder);
-  charts.isOnePage = isPageOfRequests;
+  const isOfRequests = view.source === traffic;
+  if (isOfRequests && !listed.isPaused) totals.refresh();
+  showTotals(listed, view.noun, isOfRequests ? totals.of(listed.filters) : totalOf(listed.rows), traffic.stats?.recorder);
+  charts.isOnePage = isOfRequests && listed.isOnePage;
   pager.paint(view.source, listed.rows);
   filterBar.showHint(view.source.rejections);
 
@@ -92,7 +93,7 @@ function paint() {
 
 /** Time alone changes what is in flight, and brings on what was put off. An idle page draws nothing. */
 function tick() {
-  const areTotalsDue = view.source === traffic && !listed.isPaused && wholeTotals.isUnsettled;
+  const areTotalsDue = view.source === traffic && !listed.isPaused && totals.isUnsettled;
   if (view.pane.isUnsettled || listed.isUnsettled || conversations.isUnsettled || areTotalsDue) schedule();
 }
 

@@ -13,14 +13,14 @@ export function cachedShare({ tokens }) {
   return cached === null || !input ? null : cached / input;
 }
 
-/** `{tokens, cost, unpriced, uncounted}` over records or conversations, as the feed's stats count them. */
+/** `{tokens, cost, unpriced, uncounted}` of a page of conversations, each of which has its totals from the feed. */
 export function totalOf(rows) {
   const of = (name) => [name, sum(rows.map((row) => row.tokens?.[name]))];
   return {
     tokens: Object.fromEntries(["input", "output", "cached"].map(of)),
     cost: sum(rows.map((row) => row.cost)),
-    unpriced: sum(rows.map((row) => row.unpriced ?? Number(isUnpriced(row)))) ?? 0,
-    uncounted: sum(rows.map((row) => row.uncounted ?? Number(isUncounted(row)))) ?? 0,
+    unpriced: sum(rows.map((row) => row.unpriced)) ?? 0,
+    uncounted: sum(rows.map((row) => row.uncounted)) ?? 0,
   };
 }
 

@@ -9,12 +9,13 @@ export class Conversation {
   /** The list's id for it, which changes when its first exchange is evicted. */
   id;
   title = null;
+  /** Of its stored exchanges, as the feed last gave them. */
+  totals = null;
   /** Goes up whenever the steps change. */
   version = 0;
   /** Until its first load has ended. The steps so far can be read meanwhile. */
   isArriving = true;
   #opened;
-  #lastId = null;
   #stored = new Map();
   #unstored = new Map();
   #seen = new Set();
@@ -37,7 +38,7 @@ export class Conversation {
   /** An exchange by which the service still knows it, if any. */
   get storedId() {
     const stored = [...this.#stored.values()].filter((step) => !step.isGone);
-    return (stored.find((step) => step.id === this.#lastId) ?? stored.at(-1))?.id;
+    return (stored.find((step) => step.id === this.totals.last_id) ?? stored.at(-1))?.id;
   }
 
   get problem() {
@@ -134,9 +135,10 @@ export class Conversation {
     return totals;
   }
 
-  #take({ id, title, last_id }, exchanges) {
-    [this.id, this.#lastId] = [id, last_id];
-    this.title ??= title;
+  #take(totals, exchanges) {
+    if (JSON.stringify(totals) !== JSON.stringify(this.totals)) this.version += 1;
+    [this.id, this.totals] = [totals.id, totals];
+    this.title ??= totals.title;
     for (const step of exchanges.filter((step) => !this.#stored.has(step.id))) {
       this.#stored.set(step.id, step);
       this.version += 1;

@@ -3,7 +3,6 @@
 import { explain } from "../common/api.js";
 import { button, byId, h, setText } from "../common/dom.js";
 import * as format from "../common/format.js";
-import { totalOf } from "../common/tokens.js";
 import { drawHidden, reveal } from "../detail/folding.js";
 import { patch, update } from "../detail/patch.js";
 import { holdingPlace, isHeld, isInView, layOutAround } from "../detail/place.js";
@@ -167,7 +166,7 @@ export class Reader {
     const listRun = () => onFilter("conversations", "run_id", runId);
     const gone = steps.filter((step) => step.isGone).length;
     const facts = [
-      gone && (gone === steps.length ? "No longer stored" : `${format.count(gone)} no longer stored`),
+      gone && (gone === steps.length ? "No longer stored" : `${format.count(gone)} no longer stored, and left out of the totals`),
       `${format.otherDay(first.started_at)} ${format.clock(first.started_at)}`.trim(),
       runId && Object.assign(h("button.link", { title: `List all of run ${runId}` }, runName(runId)), { onclick: listRun }),
       [...new Set(steps.map((step) => step.model))].join(", "),
@@ -180,7 +179,7 @@ export class Reader {
     const listAll = () => onFilter("requests", "conversation", this.conversation.storedId ?? this.id);
     const count = Object.assign(button(".link", format.count(steps.length), listAll), { title: "List them as requests" });
     const time = format.duration((ended - first.started_at) * 1000);
-    const totals = tokenFigures(totalOf(steps));
+    const totals = tokenFigures(this.conversation.totals ?? first);
     patch(byId("timing"), h("dl", figure("Exchanges", count), figure("Duration", time), totals));
 
     for (const [id, { test, one, many }] of Object.entries(JUMPS)) {

@@ -1,4 +1,4 @@
-// The totals of all records that match, from the feed's stats, for when the list has only a page of them.
+// The totals of all records that match, from the feed's stats.
 
 import { withoutPage } from "../address.js";
 import { getJson } from "../common/api.js";
@@ -7,7 +7,7 @@ const LEAST_PAUSE_MS = 500;
 // They may take a scan of the whole database, and the service has other work.
 const PAUSE_PER_MS_TAKEN = 20;
 
-export class WholeTotals {
+export class Totals {
   #traffic;
   #onChange;
   #known = { key: null, total: null };
@@ -18,8 +18,8 @@ export class WholeTotals {
   }
 
   get isUnsettled() {
-    const { state, isLoaded, isOnePage } = this.#traffic;
-    return state === "live" && isLoaded && isOnePage && this.#version !== this.#asked.version;
+    const { state, isLoaded } = this.#traffic;
+    return state === "live" && isLoaded && this.#version !== this.#asked.version;
   }
 
   /** Records also come and go on other pages. */
@@ -43,8 +43,10 @@ export class WholeTotals {
     const stats = await getJson("stats", withoutPage(filters), asked.running.signal).catch(() => null);
     asked.notBefore = performance.now() + Math.max(LEAST_PAUSE_MS, PAUSE_PER_MS_TAKEN * (performance.now() - startedAt));
     if (asked !== this.#asked) return;
-    if (!stats?.total) asked.version = null;
-    this.#known = { key, total: stats?.total ? asTotal(stats.total) : null };
+    // Another worker's are of other records, so it is asked again.
+    const isOurs = stats?.total && !this.#traffic.isElsewhere(stats.recorder.instance);
+    if (!isOurs) asked.version = null;
+    this.#known = { key, total: isOurs ? asTotal(stats.total) : null };
     this.#onChange();
   }
 }

@@ -4,36 +4,36 @@ import { withoutPage } from "../address.js";
 import { causeOf, timeText } from "../common/cause.js";
 import { byId, setText } from "../common/dom.js";
 import * as format from "../common/format.js";
-import { cachedText, costText, totalOf, unpricedText } from "../common/tokens.js";
+import { cachedText, costText, unpricedText } from "../common/tokens.js";
 
 /** The causes of a drop that keep a record from the store. The others are of outputs. */
 const NOT_STORED = ["redact", "internal", "backlog", "redis", "database"];
 
-let ofRows = { rows: null };
-
-/** `whole` is the total of all that match where the rows are one page, if known. `recorder` is from the stats. */
-export function showTotals({ rows, filters, isOnePage, isCurrent }, noun, whole, recorder) {
+/** `total` is null until it is known, and has a `count` if it is of all that match. `recorder` is from the stats. */
+export function showTotals({ rows, filters, isOnePage, isCurrent }, noun, total, recorder) {
   if (!isCurrent && !rows.length) return setText(byId("totals"), "");
-  if (rows !== ofRows.rows) ofRows = { rows, total: totalOf(rows) };
-  const total = whole ?? ofRows.total;
-  const { input, output } = total.tokens;
   const chosen = withoutPage(filters);
   const cause = chosen.filter(([name]) => name === "cause").length === 1 && rows.length > 0 && causeOf(rows[0]);
   const counted = format.plural(rows.length, `${chosen.length > (cause ? 1 : 0) ? "matching " : ""}${cause ? "call" : noun}`);
-  const figures = joined([
+  const figures = total ? figuresOf(total) : "";
+  const parts = [
+    counted + (cause ? ` of ${cause.name}` : "") + (isOnePage ? " on this page" : ""),
+    cause && timeText(rows),
+    isOnePage && total?.count ? `all ${format.count(total.count)}${figures && ": "}${figures}` : figures,
+    rows.some((row) => row.partial) && "of the matching exchanges only",
+    recorder && leftOutText(recorder),
+  ];
+  setText(byId("totals"), joined(parts));
+}
+
+function figuresOf(total) {
+  const { input, output } = total.tokens;
+  return joined([
     input && `${format.shortCount(input)} tokens in`,
     cachedText(total),
     output && `${total.uncounted ? "at least " : ""}${format.shortCount(output)} tokens out`,
     costText(total) && `${costText(total)}${total.unpriced ? ` (${unpricedText(total)})` : ""}`,
   ]);
-  const parts = [
-    counted + (cause ? ` of ${cause.name}` : "") + (isOnePage ? " on this page" : ""),
-    cause && timeText(rows),
-    whole ? `all ${format.count(whole.count)}${figures && ": "}${figures}` : figures,
-    rows.some((row) => row.partial) && "of the matching exchanges only",
-    recorder && leftOutText(recorder),
-  ];
-  setText(byId("totals"), joined(parts));
 }
 
 function leftOutText({ evicted, dropped, sample_rate: rate }) {
