@@ -92,8 +92,8 @@ class Parts:
         self.capture = capture = Capture[InFlight](settings, self.store, outputs, hub, worker, faults)
         if self._metrics:
             self._metrics.in_flight = capture.levels
-        self.query = partial(Query, self.store, Conversations(self.store, worker, faults), capture)
-        if settings.outbound and not is_read_only:
+        self._query = partial(Query, self.store, Conversations(self.store, worker, faults), capture)
+        if settings.outbound and not self.store.is_read_only:
             from asgi_recorder._capture.hooks.attached import attach
 
             detach = attach(capture)
@@ -105,10 +105,10 @@ class Parts:
     def feed(self) -> Feed:
         """Made on first use, so that a recorder that serves nothing needs no token."""
         metrics = self._metrics.text if self._metrics else None
-        return Feed(self.settings, self.query, self.hub, self.worker, self.faults, self.capture.levels, metrics)
+        return Feed(self.settings, self._query, self.hub, self.worker, self.faults, self.capture.levels, metrics)
 
     def reader(self, filter: Filter) -> Reader:
-        return Reader(self.query(filter))
+        return Reader(self._query(filter))
 
     async def records(self, filter: Filter) -> list[Record]:
         return [record async for record in self.reader(filter).records(Stored.to_record)]

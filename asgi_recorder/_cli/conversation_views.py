@@ -50,9 +50,9 @@ def _row(one: Json, has_costs: bool) -> Row:
         "ERRORS": str(one["errors"] or ""),
         "TOOL ERR": str(one["tool_errors"] or ""),
         "MISSES": str(one["misses"] or ""),
-        "IN": input and figures.total_in_cell(input, one.get("uncounted")),
+        "IN": input and figures.total_in_cell(input, one["uncounted"]),
         "CACHED": figures.cached_share(one["tokens"]),
-        "OUT": output and figures.total_in_cell(output, one.get("uncounted")),
+        "OUT": output and figures.total_in_cell(output, one["uncounted"]),
         "COST": cost,
         "TITLE": one["title"] or "",
     }

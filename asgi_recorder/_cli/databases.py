@@ -84,21 +84,14 @@ class NewInDatabase:
 
     def __init__(self, path: str) -> None:
         self.path, self._file = path, DatabaseFile(path, is_read_only=True)
-        with naming_problems(path), self._file.connection() as db:
-            state = read_state(db, None)
-        self._epoch, self._read_up_to, self._last_seq = state.epoch, state.last_seq, state.last_seq
+        with InputFile(path).connection() as db:
+            self._state = read_state(db, None)
 
-    def has_new(self) -> bool:
+    def give_to(self, take: Callable[[Iterator[Stored]], None]) -> None:
+        """Raises `Unavailable`, as `take` may. The next call then gives the same again."""
         with self._file.connection() as db:
             state = read_state(db, None)
-        if state.epoch != self._epoch:
-            self._epoch, self._read_up_to = state.epoch, 0
-        self._last_seq = state.last_seq
-        return self._last_seq > self._read_up_to
-
-    def read_new(self) -> Iterator[Stored]:
-        """Until `note_read`, it gives the same again."""
-        return (stored for _, stored in all_records(self._file, self._read_up_to))
-
-    def note_read(self) -> None:
-        self._read_up_to = self._last_seq
+        after = self._state.last_seq if state.epoch == self._state.epoch else 0
+        if state.last_seq > after:
+            take(stored for _, stored in all_records(self._file, after))
+        self._state = state

@@ -11,8 +11,9 @@ import click
 
 from asgi_recorder._cli.databases import is_database
 from asgi_recorder._cli.files import read_records
+from asgi_recorder._cli.output import say
 from asgi_recorder._cli.pricing import PricedDatabase, file_pricing
-from asgi_recorder._cli.source import NoSuchRecord, Source
+from asgi_recorder._cli.source import NOT_INDEXED, NoSuchRecord, Source
 from asgi_recorder._cli.spool import Spool
 from asgi_recorder._common import jsonlib
 from asgi_recorder._exports import FORMATS
@@ -76,7 +77,10 @@ class FileSource(Source):
 
     def _ask(self, parameters: Parameters, question: Callable[[Reader], Awaitable[Any]]) -> Any:
         async def ask(parts: Parts) -> Any:
-            return await question(parts.reader(Filter.parse(parameters)))
+            answer = await question(reader := parts.reader(Filter.parse(parameters)))
+            if reader.is_indexing:
+                say(NOT_INDEXED)
+            return answer
 
         try:
             return asyncio.run(ask(self._parts))

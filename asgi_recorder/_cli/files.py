@@ -86,10 +86,9 @@ def _read_text(file: io.TextIOWrapper, name: str) -> Iterator[Stored | BadLine]:
         for item in stream:
             if isinstance(item, BadLine):
                 yield item
-            elif not item.is_after_break:
+            elif not item.is_after_break or item.value.keys() >= _IN_EVERY_RECORD:
                 yield from _records(item)
-            # An object with an id may be a part of the torn record, such as its `cause`.
-            elif "id" not in item.value or item.value.keys() >= _IN_EVERY_RECORD:
+            elif "id" not in item.value:  # any other may be a part of the torn record, such as its `cause`
                 yield from (found for found in _records(item) if isinstance(found, Stored))
     except _GZIP_ERRORS:
         yield BadLine(stream.line, "the compressed data is damaged or cut short from here")

@@ -70,26 +70,28 @@ class JsonStream:
                 continue
             first_line = self.line
             try:
-                for piece in self._pieces():
-                    yield piece if self._undecoded_line is None else BadLine(self._undecoded_line, _NOT_UTF8)
-                    self._undecoded_line = None
+                yield from map(self._unless_undecoded, self._pieces())
             except (_Broken, RecursionError) as error:
                 line = self._line_of_break(error.position) if isinstance(error, _Broken) else self.line
                 yield BadLine(line, _NOT_JSON)
                 if self.line == first_line:
                     self._move_to(min(self._position + 1, len(self._text)))
-                yield from self._objects_after_break(_OBJECT_OR_LINE if line == first_line else _OBJECT_OR_OPENING_LINE)
+                yield from self._after_break(line, _OBJECT_OR_LINE if line == first_line else _OBJECT_OR_OPENING_LINE)
 
-    def _objects_after_break(self, pattern: re.Pattern[str]) -> Iterator[Value]:
-        """Up to the line that the pattern finds. They may be from the writer that came after a crash."""
+    def _after_break(self, bad_line: int, pattern: re.Pattern[str]) -> Iterator[Value | BadLine]:
+        """The objects up to the line that the pattern finds. They may be from the writer that came after a crash."""
         self._undecoded_line = None
         while self._skip_to(pattern) and self._text[self._position - 1] != "\n":
             try:
-                found = Value(self.line, self._value(), is_after_break=True)
-                yield from () if self._undecoded_line else [found]
-            except _Broken:
+                yield self._unless_undecoded(Value(self.line, self._value(), is_after_break=True))
+            except _Broken as error:
+                if (line := self._line_of_break(error.position)) > bad_line:
+                    yield BadLine(bad_line := line, _NOT_JSON)
                 self._move_to(self._position + 1)
-            self._undecoded_line = None
+
+    def _unless_undecoded(self, piece: Value) -> Value | BadLine:
+        line, self._undecoded_line = self._undecoded_line, None
+        return piece if line is None else BadLine(line, _NOT_UTF8)
 
     def _pieces(self) -> Iterator[Value]:
         if self._skip_to(_NOT_SPACE) == "[":

@@ -17,6 +17,8 @@ from asgi_recorder.client import ClientError
 from asgi_recorder.client._service import Parameters, segment
 from asgi_recorder.client._sync import Connection
 
+NOT_INDEXED = "The database is not wholly indexed yet, so exchanges that lie far apart may not be linked."
+
 _PAGE = 2000
 
 
@@ -158,7 +160,7 @@ class ServiceSource(Source):
         response = self.connection.get(route, query)
         self.has_older = "x-recorder-more" in response.headers
         if "x-recorder-indexing" in response.headers:
-            say("The database is not wholly indexed yet, so some exchanges may not be linked.")
+            say(NOT_INDEXED)
         return self.connection.service.value(response, kind)
 
     def _ids(self, parameters: Parameters) -> list[str]:

@@ -11,7 +11,8 @@ from asgi_recorder._record.record import Stored
 from asgi_recorder._store.backend import Backend, State
 from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
 
-_KIB_IN_MEMORY = 8 * 1024
+_SETTINGS = "PRAGMA page_size = 32768; PRAGMA cache_size = -8192; PRAGMA journal_mode = OFF"
+"""A cache of 8 MiB."""
 _ADD = """
 INSERT INTO records VALUES (?1, ?2, ?3, ?4)
 ON CONFLICT (id) DO UPDATE SET started_at = ?2, is_in_flight = ?3, data = ?4 WHERE is_in_flight
@@ -28,7 +29,7 @@ class Spool(Backend):
         self._db = db = sqlite3.connect("", check_same_thread=False)
         rows = ((one.id, one.started_at, one.fields()["state"] == "in_flight", pickle.dumps(one)) for one in records)
         try:
-            db.executescript(f"PRAGMA page_size = 32768; PRAGMA cache_size = -{_KIB_IN_MEMORY}; PRAGMA journal_mode = OFF")
+            db.executescript(_SETTINGS)
             db.execute("CREATE TABLE records (id TEXT UNIQUE, started_at, is_in_flight, data)")
             db.executemany(_ADD, rows)
             db.execute("CREATE TABLE places (seq INTEGER PRIMARY KEY, id TEXT UNIQUE, started_at, row)")

@@ -121,9 +121,7 @@ def _following(databases: list[NewInDatabase], copy: Path, pricing: Pricing) -> 
         while databases and not stop.wait(_FOLLOW_SECONDS):
             for database in databases:
                 try:
-                    if database.has_new():
-                        load(str(copy), map(pricing.priced, database.read_new()))
-                        database.note_read()
+                    database.give_to(lambda records: load(str(copy), map(pricing.priced, records)))
                 except Unavailable as problem:
                     if problems.get(database) != str(problem):
                         say(f"New records of {database.path} cannot be shown: {problem}.")

@@ -84,11 +84,10 @@ def speed(value: float | None) -> str:
 
 def print_record(out: Console, record: Record) -> None:
     print_facts(out, [("Id", record.id), *figures.overview(record)], {"Outcome": _STATE_STYLES.get(record.state, "")})
-    for heading, parts in zip(("Request", "Reply"), transcript(record), strict=True):
-        if parts:
-            out.print()
-            out.rule(Text(heading, "bold"), style="dim", align="left")
-            print_sections(out, parts)
+    for heading, parts in transcript(record).items():
+        out.print()
+        out.rule(Text(heading, "bold"), style="dim", align="left")
+        print_sections(out, parts)
 
 
 def print_facts(out: Console, facts: figures.Facts, styles: dict[str, str]) -> None:
@@ -116,8 +115,8 @@ def _print_part(out: Console, part: Section) -> None:
 
 
 def print_stats(out: Console, stats: dict[str, Any]) -> None:
-    models = stats["models"]
-    rows = [*models, {**stats["total"], "model": "all"}] if len(models) > 1 else models
+    models, total = stats["models"], stats["total"]
+    rows = [*models, {**total, "model": "all"}] if len(models) > 1 else models
     counts = _table("REQUESTS", "FAILED", "HUNG UP", "RUNNING", "TOKENS IN", "TOKENS OUT")
     costs = _table("CACHE READ", "OF INPUT", "CACHE WRITE", "COST", "UNPRICED")
     timings = _table("", "P50", "P90", "P95", "P99")
@@ -126,7 +125,7 @@ def print_stats(out: Console, stats: dict[str, Any]) -> None:
         name = Text(one_line(row["model"]), "bold" if row is rows[-1] and len(rows) > 1 else "")
         keys = ("count", "failed", "disconnected", "in_flight")
         tokens = ("" if row[key] is None else f"{row[key]:,}" for key in ("input_tokens", "output_tokens"))
-        marked = (text and figures.total_in_cell(text, row.get("uncounted")) for text in tokens)
+        marked = (text and figures.total_in_cell(text, row["uncounted"]) for text in tokens)
         counts.add_row(name, *(f"{row[key]:,}" for key in keys), *marked)
         costs.add_row(name, *_cost_cells(row))
         for key, title in (("duration_ms", "total"), ("ttft_ms", "first token"), ("tokens_per_second", "tokens/s")):
@@ -134,15 +133,15 @@ def print_stats(out: Console, stats: dict[str, Any]) -> None:
                 timings.add_row(name, title, *map(duration if key.endswith("_ms") else speed, row[key].values()))
                 name = Text()
     out.print(counts if rows else "There are no records.")
-    if rows and (uncounted := rows[-1].get("uncounted")):
+    if uncounted := total["uncounted"]:
         out.print(f"Tokens leave out all or part of {figures.counted(uncounted, 'record')}.")
-    if any(row.get(key) is not None for row in rows for key in ("cached_tokens", "cost")):
+    if any(row[key] is not None for row in rows for key in ("cached_tokens", "cost")):
         out.print()
         out.print(costs)
-    if rows and (unpriced := rows[-1].get("unpriced")):
+    if unpriced := total["unpriced"]:
         out.print()
-        out.print(f"Total cost: {figures.total_cost(rows[-1]['cost'], unpriced, 'record')}.")
-    if any(row.get("unpriced") and row["cost"] is None and row["input_tokens"] for row in models):
+        out.print(f"Total cost: {figures.total_cost(total['cost'], unpriced, 'record')}.")
+    if any(row["unpriced"] and row["cost"] is None and row["input_tokens"] for row in models):
         out.print(how_to_get_prices(is_service="recorder" in stats), soft_wrap=True)
     if timings.rows:
         out.print()
@@ -153,12 +152,9 @@ def print_stats(out: Console, stats: dict[str, Any]) -> None:
 
 
 def _cost_cells(row: dict[str, Any]) -> tuple[str, ...]:
-    """A service of an earlier release sends none of these."""
-    tokens = {name: row.get(f"{name}_tokens") for name in ("input", "cached", "cache_write")}
-    unpriced = row.get("unpriced") or 0
+    tokens = {name: row[f"{name}_tokens"] for name in ("input", "cached", "cache_write")}
     cache = figures.count(tokens, "cached"), figures.cached_share(tokens), figures.count(tokens, "cache_write")
-    cost = figures.total_in_cell(figures.dollars(row.get("cost")), unpriced)
-    return *cache, cost, f"{unpriced:,}"
+    return *cache, figures.total_in_cell(figures.dollars(row["cost"]), row["unpriced"]), f"{row['unpriced']:,}"
 
 
 def _about(recorder: dict[str, Any]) -> str:

@@ -47,8 +47,8 @@ class Outline:
         self.id: str = totals["id"]
         self.numbers: dict[str, int] = {}
         """By id, each exchange's place, from 1."""
-        self.shown: list[str] = []
-        """The ids of those that pass the filters."""
+        self._shown = 0
+        """How many pass the filters."""
         self.tokens: list[Tokens] = []
         self._totals = totals
         self._problems: dict[Problem, list[int]] = {problem: [] for problem in Problem}
@@ -58,23 +58,23 @@ class Outline:
         self.numbers[exchange["id"]] = number = len(self.numbers) + 1
         self.tokens.append(counts_of(exchange.get("tokens")))
         if is_shown:
-            self.shown.append(exchange["id"])
+            self._shown += 1
             for problem in _problems_of(exchange):
                 self._problems[problem].append(number)
 
     def facts(self) -> Facts:
         totals = self._totals
         seconds = max(totals["ended_at"] - totals["started_at"], 0)
-        is_partial = len(self.shown) < len(self.numbers)
+        is_partial = self._shown < len(self.numbers)
         facts = [
             ("Run", totals["run_id"]),
             ("Models", ", ".join(totals["models"])),
             ("Started", figures.utc_time(totals["started_at"])),
             ("Length", f"{counted(totals['count'], 'exchange')} in {figures.long_duration(seconds)}"),
-            ("Tokens", figures.total_tokens(totals["tokens"], totals.get("uncounted", 0), "exchange")),
+            ("Tokens", figures.total_tokens(totals["tokens"], totals["uncounted"], "exchange")),
             ("Cache", figures.cache_in_words(totals["tokens"])),
             ("Cost", figures.total_cost(totals["cost"], totals["unpriced"], "exchange")),
-            ("Shown", f"only the {counted(len(self.shown), 'exchange')} that the filters keep" if is_partial else ""),
+            ("Shown", f"only the {counted(self._shown, 'exchange')} that the filters keep" if is_partial else ""),
         ]
         return known(facts)
 

@@ -42,9 +42,8 @@ _CHART_HEIGHT = 1000
 def section(stored: Stored, base_url: str) -> bytes:
     record = stored.to_record()
     blocks = [f"<h1>Exchange {_line(record.id, 'code')}</h1>", _facts(figures.overview(record), "totals")]
-    for heading, parts in zip(("Request", "Reply"), transcript(record), strict=True):
-        if parts:
-            blocks += [f"<h2>{heading}</h2>", *map(_part, parts)]
+    for heading, parts in transcript(record).items():
+        blocks += [f"<h2>{heading}</h2>", *map(_part, parts)]
     return "\n".join(("<article>", *blocks, "</article>\n")).encode()
 
 

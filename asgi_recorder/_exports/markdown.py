@@ -16,9 +16,8 @@ _PLAIN_WORDS = re.compile(r"[a-z]+(?: [a-z0-9]+){0,2}")
 def section(stored: Stored, base_url: str) -> bytes:
     record = stored.to_record()
     blocks = [f"## Exchange {_span(record.id)}", _facts(overview(record))]
-    for heading, parts in zip(("Request", "Reply"), transcript(record), strict=True):
-        if parts:
-            blocks += [f"### {heading}", *map(_part, parts)]
+    for heading, parts in transcript(record).items():
+        blocks += [f"### {heading}", *map(_part, parts)]
     return _document(blocks)
 
 

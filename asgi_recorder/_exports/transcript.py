@@ -44,8 +44,8 @@ class _InnerText(NamedTuple):
     end: int
 
 
-def transcript(record: Record) -> tuple[list[Section], list[Section]]:
-    """The request with what the host added to it, and the reply with its error."""
+def transcript(record: Record) -> dict[str, list[Section]]:
+    """By their headings: the request with what the host added to it, and the reply with its error."""
     turns = turns_of(record, with_settings=True)
     asked, answered = (
         [section for turn in turns if turn.source == source for section in sections_for_reading(turn)]
@@ -58,7 +58,7 @@ def transcript(record: Record) -> tuple[list[Section], list[Section]]:
         asked.append(Section("templated prompt", annotations.pop("prompt")))
     if annotations:
         asked.append(_code("annotations", parts.json_text(annotations)))
-    return asked, answered
+    return {heading: found for heading, found in (("Request", asked), ("Reply", answered)) if found}
 
 
 def sections(turn: Turn) -> list[Section]:

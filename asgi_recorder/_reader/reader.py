@@ -48,6 +48,11 @@ class Reader:
         self._scope = self._filter if is_confined else Filter(annotations=self._filter.annotations)
         """Where the filter chooses conversations, the exchanges of them that are shown and counted."""
 
+    @property
+    def is_indexing(self) -> bool:
+        """Whether the last answer about conversations may lack links, as when a large database is first opened."""
+        return self._linked.is_indexing
+
     async def ids(self) -> list[str]:
         """Of all that match, oldest first."""
         return [row.id async for page in (await self._query.select()).pages() for row in page]

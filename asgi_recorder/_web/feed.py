@@ -137,7 +137,7 @@ class Feed:
         reply = await QUESTIONS[route](reader, request)
         if query.store.degraded:
             reply.headers["x-recorder-degraded"] = "true"
-        if query.linked.is_indexing and route.startswith("conversations"):
+        if reader.is_indexing and route.startswith("conversations"):
             reply.headers["x-recorder-indexing"] = "true"
         return Streamed(slot, reply)
 

@@ -154,6 +154,9 @@ def test_break_in_a_document_is_reported_at_its_own_line_and_costs_one_record(cl
     lines[14] = "oops"
     result = listing("\n".join(lines))
     assert (result.code, result.ids, result.err.count("\n")) == (0, IDS[1:], 1) and "line 15: " in result.err
+    lines[-12] = "oops"
+    result = listing("\n".join(lines))
+    assert (result.ids, result.err.count("\n")) == (IDS[1:2], 2) and f"line {len(lines) - 11}: " in result.err
 
 
 def test_cut_gzip_gives_what_it_has(listing):

@@ -5,7 +5,6 @@ import os
 
 import pytest
 
-from asgi_recorder._cli import source
 from asgi_recorder.client import Client
 from tests.cli.support import numbered, write_database, write_records
 from tests.support.asgi import recorded
@@ -62,8 +61,7 @@ def test_before_pages_through_every_record_once_and_until_ends_a_range(cli, plac
     assert (missing.code, missing.err) == (1, "asgi-recorder: No record has the id nothing.\n")
 
 
-def test_the_commands_see_past_the_newest_records_of_a_service(cli, places, monkeypatch):
-    monkeypatch.setattr(source, "_PAGE", 6)
+def test_the_commands_see_past_the_newest_records_of_a_service(cli, places):
     service = places["service"]
     listed = cli("list", *service)
     assert listed.ids == IDS[-5:] and f"--before {IDS[-5]} " in listed.err
@@ -73,6 +71,11 @@ def test_the_commands_see_past_the_newest_records_of_a_service(cli, places, monk
     for given, id in (("1", IDS[0]), ("n-2", IDS[1]), (IDS[2], IDS[2]), ("last", IDS[-1])):
         assert cli("show", given, *service).ids == cli("export", "--id", given, *service).ids == [id]
     assert cli("show", "41", *service).code == 1
+
+
+def test_the_end_of_an_id_is_found_on_an_older_page_of_a_service(cli, tmp_path):
+    with serve(recorded(database=write_database(tmp_path / "db", *numbered(2020)))[1]) as url:
+        assert cli("show", "7", "--url", url).ids == ["run-7"]
 
 
 def test_the_client_pages_and_follows_from_any_number_of_records(places):

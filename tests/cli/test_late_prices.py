@@ -48,6 +48,16 @@ def test_every_reader_prices_what_was_stored_with_no_cost(cli, view, tmp_path, m
     assert str(file) in viewed.err and file.read_bytes() == before
 
 
+def test_one_record_that_has_a_price_is_found_among_many_that_have_none(cli, view, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("ASGI_RECORDER_PRICES", '{"paid": {"input": 1000, "output": 1000}}')
+    records = [stored(str(n), response(model="paid" if n == 150 else "free"), model="alias") for n in range(200)]
+    file = write_database(tmp_path / "db", *records)
+    viewed = view(file, look=lambda client: client.stats()["total"])
+    for total in (viewed.seen, cli("stats", "--file", file).lines[0]["total"]):
+        assert (total["count"], total["cost"], total["unpriced"]) == (200, 1.1, 199)
+    assert [one["cost"] for one in cli("conversations", "--file", file).lines if one["cost"]] == [1.1]
+
+
 def test_view_names_each_file(view, tmp_path):  # noqa: F811
     files = [write_records(tmp_path / name, *PLAIN) for name in "ab"]
     assert f"of {files[0]}, {files[1]} at" in view(*files).err

@@ -11,9 +11,10 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from asgi_recorder import RecorderMiddleware
 from tests.cli.support import write_records
 from tests.outputs.test_prometheus import scrape, total
-from tests.support.asgi import call, recorded
+from tests.support.asgi import call, host, recorded, shut_down
 from tests.support.parts import shared
 from tests.support.runs import provider
 
@@ -43,7 +44,7 @@ def played(tmp_path_factory):
         patch.setattr(trace, "_TRACER_PROVIDER", tracing)
         recorder, app = recorded(provider, include=["*"], cost=True, metrics=True, otel=True, otel_content=True)
         records = asyncio.run(play())
-        recorder._parts.flush()
+        asyncio.run(shut_down(RecorderMiddleware(host(), recorder=recorder)))
     spans = {span.attributes["asgi_recorder.record.id"]: span.attributes for span in exporter.get_finished_spans()}
     return SimpleNamespace(
         app=app,

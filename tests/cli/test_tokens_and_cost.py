@@ -8,14 +8,14 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from asgi_recorder import Record
+from asgi_recorder import Record, RecorderMiddleware
 from asgi_recorder._cli.comparison import as_json, as_text
 from asgi_recorder._cli.output import console
 from asgi_recorder._exports.figures import cached_share, dollars
 from asgi_recorder._replay import Replayed
 from tests.cli.support import terminal, write_records
 from tests.outputs.test_prometheus import scrape, total
-from tests.support.asgi import question, recorded
+from tests.support.asgi import host, question, recorded, shut_down
 from tests.support.runs import MODEL, Exchange, play, provider
 from tests.support.servers import serve, wait_until
 
@@ -35,7 +35,7 @@ def run():
         patch.setattr(trace, "_TRACER_PROVIDER", tracing)
         recorder, app = recorded(provider, metrics=True, otel=True, prices=PRICES)
         asyncio.run(play(app, [Exchange(question("Fix the failing test", MODEL), reply, TOKENS, [])] * 50))
-        recorder._parts.flush()
+        asyncio.run(shut_down(RecorderMiddleware(host(), recorder=recorder)))
     with serve(app, lifespan="off") as url:
         yield app, url, spans.get_finished_spans()
 

@@ -48,11 +48,11 @@ RESPONSES = {
 
 
 def asked(record):
-    return transcript(record)[0]
+    return transcript(record).get("Request", [])
 
 
 def answered(record):
-    return transcript(record)[1]
+    return transcript(record).get("Reply", [])
 
 
 def seen(parts):

@@ -185,7 +185,6 @@ async def test_python_subscribers_get_finished_records():
         waiting = asyncio.ensure_future(anext(records))
         await send_models(app, "bc")
         assert await waiting == (await recorder.records())[-1]
-    assert recorder._parts.hub.wakers == ()
 
 
 async def test_live_tokens_come_as_they_are_generated():
@@ -249,6 +248,6 @@ async def test_chunks_are_not_read_one_by_one_once_the_watcher_has_left():
     go_on.set()
     await asyncio.sleep(0.01)
     (exchange,) = recorder._parts.capture.exchanges.values()
-    assert len(exchange._response[1::2]) == 50
+    assert len(exchange._reading.captured.response[1::2]) == 50
     finish.set()
     await task

@@ -10,7 +10,7 @@ from starlette.routing import Mount
 from starlette.testclient import TestClient
 
 from asgi_recorder import Recorder, RecorderMiddleware, annotate
-from tests.support.asgi import CHAT, DONE, FEED, call, chat_stream, chunk, get, host, listed, question, recorded
+from tests.support.asgi import CHAT, DONE, FEED, call, chat_stream, chunk, get, host, listed, memory, question, recorded
 from tests.support.servers import eventually
 
 TRACE = "0af7651916cd43dd8448eb211c80319c"
@@ -124,7 +124,7 @@ async def test_delete_removes_what_matches_or_all(filled):
     assert (await call(app, "DELETE", FEED + "?state=failed")).status == 204
     assert [record["model"] for record in await listed(app)] == ["a", "c"]
     await call(app, "DELETE", FEED)
-    assert await listed(app) == [] and app._recorder._parts.store.state.bytes == 0
+    assert await listed(app) == [] and (await memory(app))["bytes"] == 0
 
 
 @pytest.mark.parametrize("query", ["modle=a", "model="])

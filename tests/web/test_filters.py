@@ -8,11 +8,23 @@ from datetime import UTC, datetime
 import pytest
 
 from asgi_recorder import Recorder, RecorderMiddleware, annotate
-from asgi_recorder._exports import FORMATS
-from tests.cli.support import numbered, write_database
-from tests.support.asgi import DONE, FEED, call, chat_reply, chunk, get, host, listed, question, recorded, subscribe
+from tests.cli.support import FORMATS, numbered, write_database
+from tests.support.asgi import (
+    DONE,
+    FEED,
+    call,
+    chat_reply,
+    chunk,
+    get,
+    host,
+    listed,
+    question,
+    recorded,
+    shut_down,
+    subscribe,
+)
 
-ROUTES = [*Recorder(token="t")._parts.feed._routes, "metrics"]
+ROUTES = [*sorted(Recorder(token="t").app._routes), "metrics"]
 DEMANDS = {"annotation.team": "acme", "model": "acme-model", "correlation_id": "acme-request"}
 EVERYTHING = "turns=true&settings=true&include_existing=true&live=true&updates=true&full=true"
 
@@ -46,7 +58,7 @@ async def tenants(request, tmp_path):
     assert len(await recorder.records(conversation=ids["acme"][0])) == 4
     ids["rival"].append(await send(recorder, "rival", ["The rival's own question"], "The rival's own answer"))
     yield recorder, app, ids
-    recorder._parts.flush()
+    await shut_down(app)
 
 
 @pytest.mark.parametrize("demand", [f"{name}={value}" for name, value in DEMANDS.items()])
@@ -134,14 +146,14 @@ async def test_live_text_is_only_that_of_exchanges_which_still_match():
 
 
 async def test_export_and_delete_take_all_that_match_and_a_list_says_that_it_is_a_page(tmp_path):
-    recorder, app = recorded(database=write_database(tmp_path / "db", *numbered(26)), max_records=10)
+    _, app = recorded(database=write_database(tmp_path / "db", *numbered(26)), max_records=10)
     queries = ("model=m1", "model=m1&limit=3", "before=run-11")
     assert [(await get(app, f"?{query}")).headers.get("x-recorder-more") for query in queries] == ["true", None, None]
     exported = await get(app, "/export?model=m1")
     assert (exported.headers["x-recorder-count"], len(exported.body.splitlines())) == ("13", 13)
     assert (await call(app, "DELETE", f"{FEED}?model=m1")).headers["x-recorder-count"] == "13"
     assert await listed(app, "?model=m1") == []
-    recorder._parts.flush()
+    await shut_down(app)
 
 
 @pytest.mark.parametrize(
@@ -170,10 +182,10 @@ async def test_a_routes_dates_are_in_utc_and_until_includes_its_day(query, hours
 async def test_yesterday_is_a_whole_day(tmp_path):
     today = time.time() // 86400 * 86400
     records = numbered(4, start=today - 2 * 86400 + 1, step=43200)
-    recorder, app = recorded(database=write_database(tmp_path / "db", *records))
+    _, app = recorded(database=write_database(tmp_path / "db", *records))
     exported = await get(app, "/export?since=yesterday&until=Yesterday")
     assert [json.loads(line)["id"] for line in exported.body.splitlines()] == ["run-2", "run-3"]
-    recorder._parts.flush()
+    await shut_down(app)
 
 
 @pytest.mark.parametrize("value", ["20261340", "2026", "3600", "202612301500", "1798588800000", "2026-12", "tomorrow"])
