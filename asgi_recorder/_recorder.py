@@ -57,12 +57,6 @@ class Recorder:
 
         return Block(self._parts.capture)
 
-    @classmethod
-    def _of(cls, parts: "Parts") -> "Recorder":
-        self = cls.__new__(cls)
-        self._parts = parts
-        return self
-
 
 class Parts:
     """Makes every part, and gives each the others that it uses. Commands make one of these, and no `Recorder`."""

@@ -1,6 +1,6 @@
 """An answer of any size is written a record at a time, so that whoever asks can bound what it holds."""
 
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from asgi_recorder._common import jsonlib
@@ -47,7 +47,8 @@ class Items:
     async def add_row(self, row: Row, render: Render, form: Hashable) -> None:
         await self.add(await self._fetch(lambda bounded: self._query.view_row(row, bounded), render, form))
 
-    async def add_exchange(self, step: Step, render: Callable[[Exchange], bytes]) -> None:
+    async def add_exchange(self, step: Step, render: Callable[[Exchange], bytes], later: Sequence[Step] = ()) -> None:
+        """`later` is as for `Conversations.view`."""
         exchange: Exchange
 
         async def view(bounded: Render) -> bytes | None:
@@ -57,7 +58,7 @@ class Items:
                 return bounded(found.stored)
 
             await self._query.pace.yield_if_due()
-            return await self._query.linked.view(step, render_found)
+            return await self._query.linked.view(step, render_found, later)
 
         # The bytes depend on its links too, so no other reader's copy will do.
         await self.add(await self._fetch(view, lambda _: render(exchange), object()))

@@ -7,7 +7,7 @@ from asgi_recorder._conversations.views import Exchange
 from asgi_recorder._exports import Document, Format
 from asgi_recorder._exports.conversation import Outline
 from asgi_recorder._reader.answers import Items
-from asgi_recorder._reader.query import Query
+from asgi_recorder._reader.query import PRELOADED, Query
 from asgi_recorder._record.filters import Filter
 from asgi_recorder._store.backend import Row
 from asgi_recorder._store.selection import Selection
@@ -55,9 +55,9 @@ class Export:
         if not (totals := await query.linked.totals(steps, query.pace)):
             return
         outline = Outline(totals)
-        for step in steps:
+        for index, step in enumerate(steps):
             await query.pace.yield_if_due()
-            if exchange := await query.linked.view(step, Exchange.to_json):
+            if exchange := await query.linked.view(step, Exchange.to_json, steps[index : index + PRELOADED]):
                 outline.add(exchange, is_shown=step.id in wanted)
         await self.items.add(document.opening(outline))
 

@@ -18,8 +18,7 @@ from asgi_recorder._store.selection import Selection
 T = TypeVar("T")
 
 NUMBERS_AT_ONCE = 1000
-
-_PRELOADED = 250
+PRELOADED = 250
 
 
 class Query:
@@ -115,7 +114,7 @@ class Query:
 
     async def preload(self, keys: Sequence[Key], index: int) -> None:
         """Before a `view` of the key at this index, which the others will follow."""
-        await self.store.preload(keys[index : index + _PRELOADED], self._needs_bodies)
+        await self.store.preload(keys[index : index + PRELOADED], self._needs_bodies)
 
     async def conversation(self, id: str) -> list[Step]:
         """The stored exchanges of the conversation that this one is in, or will be in when it has ended."""

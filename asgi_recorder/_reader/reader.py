@@ -17,7 +17,7 @@ from asgi_recorder._exports import Format
 from asgi_recorder._reader.answers import Answer, Fetch, Items, Render, Write, fetch_at_once, group_head
 from asgi_recorder._reader.export import Export
 from asgi_recorder._reader.new_records import NewRecords
-from asgi_recorder._reader.query import Query
+from asgi_recorder._reader.query import PRELOADED, Query
 from asgi_recorder._record.filters import BadParameter, Filter
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.turns import turns_of
@@ -139,8 +139,9 @@ class Reader:
             # Each exchange has a line of its own, so that the dashboard can draw it before the rest has come.
             items = Items(self._query, self._fetch, write, b",\n", b"\n")
             await write(jsonlib.dumps(totals)[:-1] + b',"exchanges":[')
-            for step in steps[ids.index(after) + 1 :] if after in ids else steps:
-                await items.add_exchange(step, lambda exchange: jsonlib.dumps(exchange.to_json(with_turns)))
+            for index in range(ids.index(after) + 1 if after in ids else 0, len(steps)):
+                later = [] if with_turns else steps[index : index + PRELOADED]
+                await items.add_exchange(steps[index], lambda one: jsonlib.dumps(one.to_json(with_turns)), later)
             await write(b"\n]}")
 
         return Answer(write_to)

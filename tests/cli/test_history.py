@@ -85,6 +85,11 @@ def test_the_client_pages_and_follows_from_any_number_of_records(places):
             assert [next(records).id for _ in range(30)] == IDS[10:]
 
 
+def test_a_large_database_says_when_its_links_may_be_incomplete(cli, tmp_path):
+    result = cli("show", "run-1", "--conversation", "--file", write_database(tmp_path / "db", *numbered(8000)))
+    assert result.lines[0]["id"] == "run-1" and "not wholly indexed" in result.err
+
+
 def test_damage_that_is_met_halfway_fails_the_command(cli, tmp_path):
     file = write_database(tmp_path / "db", *numbered(2000))
     data = file.read_bytes()

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import httpx2
 import pytest
 
-from asgi_recorder.client import Client
 from asgi_recorder import RecorderMiddleware
-from tests.support.asgi import host, FEED, recorded, shut_down
+from asgi_recorder.client import Client
+from tests.support.asgi import FEED, host, recorded, shut_down
 from tests.support.runs import agent_run, interleaved, play, provider
 from tests.support.servers import serve
 
