@@ -12,7 +12,7 @@ from asgi_recorder._apis.providers import is_local_engine
 from asgi_recorder._apis.turns import Part, ToolResult
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.fingerprints import Said, combine, hash_json
-from asgi_recorder._conversations.layout import Group, Groups, History, Layout, parse_items
+from asgi_recorder._conversations.layout import Group, Groups, History, Layout
 from asgi_recorder._conversations.packing import reader_of, to_json
 from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._conversations.users import Users, users_of
@@ -126,11 +126,8 @@ def digest_of(stored: Stored, scanner: Scanner) -> Digest:
     if not caches.is_conversational(dialect):
         return Digest(stored.started_at)
 
-    prompt, data = Prompt(), stored.request
-    layout, groups = scanner.scan(dialect, data)
-    if layout:
-        prompt = _prompt_of(layout, groups, data, stored.model)
-        _note_preview(stored, prompt, data)
+    layout, groups = scanner.scan(dialect, data := stored.request)
+    prompt = _prompt_of(layout, groups, data, stored.model) if layout else Prompt()
 
     reply, tokens = jsonlib.loads_object(stored.response or b""), counts_of(fields.get("tokens"))
     reader = dialect_for_reply(dialect, reply)
@@ -189,14 +186,6 @@ def _prompt_of(layout: Layout, groups: Groups, data: bytes, model: str) -> Promp
         mark=max([last.mark, *(value.mark for value in (*members.values(), *system))]),
         is_marked_to_the_end=bool(automatic_mark) or last.marked_items == last.items,
     )
-
-
-def _note_preview(stored: Stored, prompt: Prompt, data: bytes) -> None:
-    """Saves the record's summary from parsing the whole request."""
-    if span := prompt.last.preview:
-        history = prompt.history
-        items = parse_items(data[history.start + span[0] : history.start + span[1]])
-        stored.note_preview(history.dialect.preview(history.request_with(items)))
 
 
 def _choices(dialect: Dialect, reply: Json) -> list[list[Part]]:

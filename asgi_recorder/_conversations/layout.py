@@ -65,8 +65,6 @@ class Group(NamedTuple):
     mark: int = 0
     marked_items: int = 0
     """How many items there are up to the last cache mark."""
-    preview: tuple[int, int] | None = None
-    """The start and end of the last item that has a user's text."""
 
 
 _read_group = reader_of(Group)
@@ -109,11 +107,10 @@ class History(NamedTuple):
     start: int = 0
     """Where it starts, after its leading system messages. Its groups' offsets count from here."""
 
-    def request_with(self, items: list[Any]) -> dict[str, Any]:
-        return {self.key: items if self.is_list else items[0]}
-
     def turns(self, items: list[Any]) -> list[Turn]:
-        return self.dialect.request_turns(self.request_with(items), content_reader(self.dialect)) if items else []
+        if not items:
+            return []
+        return self.dialect.request_turns({self.key: items if self.is_list else items[0]}, content_reader(self.dialect))
 
 
 class Layout(NamedTuple):
@@ -126,7 +123,6 @@ class Layout(NamedTuple):
 
 
 class Item(NamedTuple):
-    start: int
     end: int
     value: Any
     turns: list[Turn]
@@ -140,21 +136,13 @@ class Item(NamedTuple):
         return role == "assistant" or (role == "other" and any(isinstance(part, Data) for part in parts))
 
 
-def parse_items(data: bytes) -> list[Any]:
-    """Of the bytes between the ends of two groups."""
-    items: list[Any] = jsonlib.loads_exact("[" + data.lstrip(b" \t\r\n,").decode(errors="replace") + "]")
-    return items
-
-
-def next_group(before: Group, items: Sequence[Item], history: History) -> Group:
+def next_group(before: Group, items: Sequence[Item]) -> Group:
     is_said = items[0].is_said
-    exact, mark, marked_items, preview = before.exact, before.mark, before.marked_items, before.preview
+    exact, mark, marked_items = before.exact, before.mark, before.marked_items
     for count, item in enumerate(items, before.items + 1):
         exact = combine(exact, hash_json(caches.as_message(item.value)))
         if own_mark := caches.mark_in(item.value):
             mark, marked_items = max(mark, own_mark), count
-        if not is_said and history.dialect.preview(history.request_with([item.value])):
-            preview = item.start, item.end
 
     turns = [turn for item in items for turn in item.turns]
     said: tuple[Said, ...] = ()
@@ -184,7 +172,6 @@ def next_group(before: Group, items: Sequence[Item], history: History) -> Group:
         outline=combine(before.outline, outline),
         mark=mark,
         marked_items=marked_items,
-        preview=preview,
     )
 
 

@@ -8,7 +8,7 @@ from asgi_recorder._apis.content import full_length
 from asgi_recorder._apis.turns import Part, Turn
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.digest import Prompt
-from asgi_recorder._conversations.layout import Group, Groups, Layout, Member, parse_items
+from asgi_recorder._conversations.layout import Group, Groups, Layout, Member
 from asgi_recorder._conversations.scanner import Scanned, Scanner
 from asgi_recorder._record.record import Stored
 
@@ -87,4 +87,5 @@ class Request:
 
     def _items_between(self, before: Group, last: Group) -> list[Any]:
         start = self.prompt.history.start
-        return parse_items(self._stored.request_part(start + before.end, start + last.end))
+        data = self._stored.request_part(start + before.end, start + last.end).lstrip(b" \t\r\n,")
+        return list(jsonlib.loads_exact(f"[{data.decode(errors='replace')}]"))

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from asgi_recorder._apis import caches, content_reader, dialect_for_request
+from asgi_recorder._apis import caches, dialect_for_request
 from asgi_recorder._apis.base import Dialect
 from asgi_recorder._apis.content import member
 from asgi_recorder._common import jsonlib
@@ -105,7 +105,6 @@ class _Scan:
     def __init__(self, scanner: Scanner, dialect: Dialect, data: bytes) -> None:
         self._scanner, self._dialect, self._data, self._view = scanner, dialect, data, memoryview(data)
         self._text = data.decode("latin-1")  # so that the decoder's offsets are those of the bytes
-        self._content = content_reader(dialect)
         self._history = History(dialect)
         self._groups = Groups()
         self._system_messages: list[Member] = []
@@ -137,7 +136,7 @@ class _Scan:
         if text[at] != "[" or text[self._skip(at + 1)] not in "{]":
             self._history = History(self._dialect, key, is_list=False, start=at)
             value, end = self._parse(at)
-            self._add_groups([Item(0, end - at, value, self._history.turns([value]))])
+            self._add_groups([Item(end - at, value, self._history.turns([value]))])
             return end
 
         at = self._skip(at + 1)
@@ -188,15 +187,14 @@ class _Scan:
         at = self._skip(start + offset)
         while self._text[at] != "]":
             value, end = self._parse(at)
-            turns = self._dialect.request_turns({self._history.key: [value]}, self._content)
-            yield Item(at - start, end - start, value, turns)
+            yield Item(end - start, value, self._history.turns([value]))
             at = self._skip(end)
 
     def _add_groups(self, items: Iterable[Item]) -> None:
         view, groups = self._view[self._history.start :], self._groups
         group = groups[-1] if groups else Group()
         for _, in_a_row in itertools.groupby(items, lambda item: item.is_said):
-            group = next_group(group, list(in_a_row), self._history)
+            group = next_group(group, list(in_a_row))
             groups.append(group, crc32(view[groups.ends[-1] : group.end], groups.crcs[-1]))
 
     def _member(self, name: str, at: int) -> Member:

@@ -103,7 +103,7 @@ class Conversations:
         if step.previous_id and not (previous or with_bodies):  # it is then shown as a first one, which may need them
             return await self.view(step, render)
         exchange = Exchange(step, stored, previous, self._scanner or Scanner())
-        return await self._worker.run(render, exchange, is_heavy=with_bodies and exchange.is_heavy)
+        return await self._worker.run(render, exchange, is_heavy=exchange.is_heavy if with_bodies else stored.is_heavy)
 
     async def exchange(self, step: Step, stored: Stored, previous: Stored | None = None) -> Exchange:
         if previous is None and step.previous_id:

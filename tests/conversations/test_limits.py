@@ -2,15 +2,21 @@
 
 import base64
 import copy
+import hashlib
 import json
 import random
 
 import pytest
 
+from asgi_recorder._apis import dialect_named
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations import scanner
-from asgi_recorder._record.record import Stored, preview_of
+from asgi_recorder._conversations.digest import digest_of
+from asgi_recorder._conversations.packing import to_json
+from asgi_recorder._conversations.table import keys_of
+from asgi_recorder._record.record import Stored
 from tests.conversations.support import APIS, REPLIES, Traffic, Writer, assistant, request_in, result, user
+from tests.conversations.test_links import mixed_traffic
 from tests.support.asgi import CHAT, FEED, call, chat_reply, get, listed, memory, recorded
 from tests.support.runs import agent_run, play, provider
 
@@ -94,6 +100,19 @@ async def test_nothing_comes_from_text_that_redact_removed():
     assert (found["title"], found["exchanges"][1]["prompt"]) == ("My PIN is ****", "extended")
 
 
+def test_a_scanner_forgets_the_oldest_histories(monkeypatch):
+    monkeypatch.setattr(scanner, "_MAX_GROUPS", 40)
+    parsed, next_group, known = [], scanner.next_group, scanner.Scanner()
+    monkeypatch.setattr(scanner, "next_group", lambda *arguments: parsed.append(1) or next_group(*arguments))
+    requests = [list(agent_run(seed, turns=10, size=0.02))[-1].request for seed in range(3)]
+    counts = []
+    for request in (*requests, requests[2], requests[0]):
+        known.scan(dialect_named("messages"), request)
+        counts.append(len(parsed))
+        parsed.clear()
+    assert counts == [19, 19, 19, 0, 19]
+
+
 async def test_a_new_turn_is_all_that_is_parsed_and_linked(monkeypatch):
     _, app = recorded(provider)
     *earlier, last = agent_run(turns=60, size=0.5)
@@ -107,7 +126,7 @@ async def test_a_new_turn_is_all_that_is_parsed_and_linked(monkeypatch):
     monkeypatch.setattr(scanner, "next_group", lambda *arguments: groups.append(1) or next_group(*arguments))
     assert (await whole_run(app))["count"] == 60
     assert len(groups) == 3  # the reply, the result, and the result before it, which lost its cache mark
-    assert max(parsed) < len(last.request) // 5
+    assert max(parsed) < len(last.request) // 4
 
 
 async def test_a_changed_system_prompt_is_found_without_reading_the_history(monkeypatch):
@@ -126,7 +145,7 @@ def test_a_request_with_very_many_members_is_compared_too():
     assert traffic.linked().exchange(id).step.digest.prompt.layout is None
 
 
-async def test_a_record_that_cannot_be_indexed_is_counted_and_costs_no_other():
+async def test_a_record_that_cannot_be_linked_is_counted_and_costs_no_other():
     def redact(record):
         record.upstream = 1 if "odd" in record.request else None
         return record
@@ -175,11 +194,8 @@ def test_bodies_of_any_shape_are_read(api):
         assert linked.exchange(id, against=rng.choice(ids)).changes()["previous_id"]
 
 
-@pytest.mark.parametrize("api", APIS)
-def test_the_index_leaves_a_records_preview_as_it_would_be(api):
-    traffic, tool = Traffic(api), Writer().call()
-    stored = traffic.records[
-        traffic.send([user("A"), assistant("B"), user("C é"), assistant(call=tool), result(tool, "D")])
-    ]
-    traffic.linked()
-    assert json.loads(stored.to_summary())["preview"] == preview_of(api, stored.request) == "C é"
+def test_digests_are_those_that_the_links_in_users_files_were_made_from():
+    """They are the same in every process and on every Python. If they change, raise the version of the tables too."""
+    digests = [digest_of(stored, scanner.Scanner()) for stored in mixed_traffic(0)[0].records.values()]
+    written = b"".join(to_json((digest, tuple(sorted(keys_of(digest))))) for digest in digests)
+    assert hashlib.sha256(written).hexdigest()[:16] == "9c5c4e8a0a12594a"

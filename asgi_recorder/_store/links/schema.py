@@ -9,7 +9,7 @@ from sqlite3 import Connection
 from asgi_recorder._conversations.fingerprints import combine
 from asgi_recorder._conversations.table import CROWD
 
-VERSION = combine(4, -(2**62))
+VERSION = combine(5, -(2**62))
 """Raise the first number when a digest or a link changes. It differs too on a Python that combines hashes otherwise."""
 
 TABLES = {
