@@ -59,9 +59,9 @@ FEED_ROUTES = (
 STREAM_FLAGS = ("include_existing", "live", "full", "summary", "updates")
 
 
-def signature(name, function):
+def signature(name, function, is_method=False):
     """A parameter may be added, but none may move, lose its name or default, or become required."""
-    parameters = [item for item in inspect.signature(function).parameters.values() if item.name != "self"]
+    parameters = list(inspect.signature(function).parameters.values())[is_method:]
     required = []
     for position, item in enumerate(parameters):
         if item.kind in (item.VAR_POSITIONAL, item.VAR_KEYWORD):
@@ -103,12 +103,12 @@ def members(name, cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith(MODULES)]
     yield from (f"{name} is a {base.__name__}" for base in cls.__mro__[1:-1] if not base.__name__.startswith("_"))
     if inspect.isfunction(cls.__init__):
-        yield from signature(name, cls.__init__)
-    for member in {member for base in ours for member in vars(base)}:
-        if not member.startswith("_") or member in PROTOCOLS:
-            yield f"{name}.{member}"
-            if not member.startswith("_") and inspect.isroutine(method := getattr(cls, member)):
-                yield from signature(f"{name}.{member}", method)
+        yield from signature(name, cls.__init__, is_method=True)
+    yield from (f"{name}.{member}" for base in cls.__mro__ for member in PROTOCOLS & set(vars(base)))
+    for member in {member for base in ours for member in vars(base) if not member.startswith("_")}:
+        yield f"{name}.{member}"
+        if inspect.isroutine(method := getattr(cls, member)):
+            yield from signature(f"{name}.{member}", method, is_method=inspect.isfunction(method))
 
 
 def command_line(name, command):
