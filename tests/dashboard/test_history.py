@@ -80,7 +80,10 @@ async def test_export_and_delete_take_all_that_match_on_every_page(page, start, 
     assert [record.id for record in left] == [*(f"run-{number}" for number in range(2, 27, 2)), late]
 
 
-async def test_when_another_caller_deletes_a_whole_page_the_older_records_take_its_place(page, start, tmp_path):
+async def test_when_another_caller_deletes_a_whole_page_the_older_records_take_its_place(
+    page, start, tmp_path, tolerated
+):
+    tolerated.append("400")  # the page may be asking what stands before its oldest record just as that goes
     service = start(database=write_database(tmp_path / "db", *numbered(6)), max_records=4)
     await visit(page, service.ui)
     await page.request.delete(f"{service.url}{FEED}?limit=4")
