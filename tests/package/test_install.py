@@ -59,10 +59,6 @@ def install(tmp_path_factory):
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def in_one_process(versions):
-    return [pytest.param(version, marks=pytest.mark.xdist_group(version)) for version in versions]
-
-
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
@@ -148,10 +144,11 @@ def run_the_recorders_tests(python, *arguments):
     return run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *CORE_TESTS, *arguments, cwd=ROOT)
 
 
-@pytest.mark.parametrize("version", in_one_process(FULLY_TESTED[1:]))
-def test_the_recorders_tests_pass_on_later_pythons(version, install, sources):
+@pytest.mark.xdist_group(PYTHONS[-2])
+def test_the_recorders_tests_pass_on_the_second_newest_python(install, sources):
+    """`scripts/coverage` runs them on the newest."""
     run_the_recorders_tests(
-        install(version, sources["wheel"], *TEST_TOOLS, "trio", "--constraint", ROOT / "requirements-dev.txt")
+        install(PYTHONS[-2], sources["wheel"], *TEST_TOOLS, "trio", "--constraint", ROOT / "requirements-dev.txt")
     )
 
 
