@@ -86,7 +86,7 @@ class Parts:
         self.capture = capture = Capture[InFlight](settings, self.store, outputs, hub, worker, faults)
         if self._metrics:
             self._metrics.in_flight = capture.levels
-        self._query = partial(Query, self.store, Conversations(self.store, worker, faults), capture)
+        self._query = partial(Query, self.store, Conversations(self.store, worker), capture)
         if settings.outbound and not self.store.is_read_only:
             from asgi_recorder._capture.hooks.attached import attach
 

@@ -52,7 +52,7 @@ class Export:
 
     async def _write_conversation(self, steps: list[Step], wanted: set[str], document: Document) -> None:
         query = self.query
-        if not (totals := await query.linked.totals(steps, query.pace)):
+        if not (totals := await query.linked.totals(steps)):
             return
         outline = Outline(totals)
         for index, step in enumerate(steps):

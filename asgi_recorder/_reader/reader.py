@@ -201,7 +201,7 @@ class Reader:
 
     async def _totals(self, steps: list[Step], whole: list[Step]) -> Json:
         """Of some of a conversation's exchanges. Empty if there are none."""
-        totals = await self._linked.totals(steps, self._query.pace) if steps else {}
+        totals = await self._linked.totals(steps) if steps else {}
         return totals | {"partial": True} if totals and len(steps) < len(whole) else totals
 
     async def _delete(self, ids: list[str]) -> None:
