@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asgi_recorder._build.errors import IncompleteReply
 from asgi_recorder._capture.asgi import Tap, is_read_once
+from asgi_recorder._capture.in_flight import ENDED
 from asgi_recorder._capture.inbound import Inbound, current
 from asgi_recorder._capture.selection import is_below, route_path
 from asgi_recorder._recorder import Recorder
@@ -63,7 +64,7 @@ class RecorderMiddleware:
                 tap.end(error=error if isinstance(error, Exception) else None)
             raise
         finally:
-            if tap and not tap.has_ended:
+            if tap and tap.state is not ENDED:
                 tap.end(error=IncompleteReply("The app returned without finishing its reply."))
             inbound.scope = inbound.annotations = inbound.captured = None
             current.reset(token)

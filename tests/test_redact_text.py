@@ -9,7 +9,20 @@ import pytest
 
 from asgi_recorder import Recorder, RecorderMiddleware, annotate
 from tests.conversations.support import APIS, REPLIES, Call, assistant, request_in, result, user
-from tests.support.asgi import CHAT, DONE, call, chunk, get, host, listed, memory, question, recorded, text_of
+from tests.support.asgi import (
+    CHAT,
+    DONE,
+    call,
+    chunk,
+    get,
+    host,
+    listed,
+    memory,
+    question,
+    recorded,
+    shut_down,
+    text_of,
+)
 from tests.support.docs import blocks
 from tests.support.servers import eventually
 from tests.test_privacy import all_that_is_shown
@@ -123,7 +136,7 @@ async def test_it_is_given_every_field_in_flight_and_afterwards(options, tmp_pat
     with pytest.raises(LookupError):
         await task
     await eventually(lambda: given)
-    await asyncio.to_thread(recorder._parts.flush)
+    await shut_down(RecorderMiddleware(host(), recorder=recorder))
     shown += await all_that_is_shown(wrapped) + (await get(wrapped, "/metrics")).body.decode() + repr(given)
     assert (given[0].model, given[0].url, given[0].user_agent) == ("[email]", f"/[email]{CHAT}", "[email]")
     assert "corp" not in shown and b"corp" not in (tmp_path / "records.jsonl").read_bytes()

@@ -67,3 +67,4 @@ class Annotations:
     def write_to(self, captured: Captured) -> None:
         captured.annotations, captured.config = self.to_json(), self.config
         captured.is_cut |= self.truncated
+        captured.held += self.size + len(self.config or b"")

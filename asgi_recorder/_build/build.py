@@ -1,7 +1,6 @@
 """From what was captured to its record, and the reduced forms of a record. Pure functions."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from asgi_recorder._apis import OTHER, dialect_for_exchange, dialect_for_path, dialect_named, facts
 from asgi_recorder._apis.base import Dialect, Json
@@ -21,13 +20,11 @@ _PREVIEW_FROM_BYTES = 32 * 1024
 _NOT_YET_KNOWN = ("duration_ms", "ttft_ms", "usage", "tokens", "cost", "tokens_per_second", "finish_reason")
 
 
-@dataclass
-class BuildContext:
+class BuildContext(NamedTuple):
     """What the records of one recorder are made with."""
 
     billing: Billing
     run_ids: RunIds
-    upstream: str | None = None
 
 
 def build_record(captured: Captured, request: Decoded, response: Decoded, limit: int, context: BuildContext) -> Stored:

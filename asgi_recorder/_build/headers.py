@@ -97,7 +97,8 @@ class RequestHeaders:
                     kept[KEY] = _better_key_header(kept[KEY], given) if KEY in kept else given
                 if is_signature(value):
                     kept[SIGNED] = b""
-                prints = fingerprints.join(prints, fingerprints.of_header(value))
+                found = fingerprints.of_header(value)
+                prints = fingerprints.join(prints, found) if prints else found
             elif RUN_HEADERS.get(name):
                 kept[name] = value and self._digest(value)
             elif name in self._lists and kept.get(name):  # a replay needs every line of a dialect's header

@@ -1,44 +1,46 @@
 """The memory of the exchanges that the store does not count: `max_bytes` for all of them."""
 
 import threading
+from collections.abc import Collection
 
 from asgi_recorder._record.captured import OVERHEAD
 from asgi_recorder._runtime.process import renew_after_fork
 
 _FIRST_ALLOWANCE = 2048
+"""The bytes that an exchange may hold before it reserves any. So a small one never takes the lock."""
 
 
 class Budget:
-    def __init__(self, max_bytes: int) -> None:
-        self.max_bytes = max_bytes
+    def __init__(self, max_bytes: int, in_flight: Collection[str]) -> None:
+        self.max_bytes, self._in_flight = max_bytes, in_flight
         self._empty()
         renew_after_fork(self._empty)
 
     def _empty(self) -> None:
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         self._by_id: dict[str, int] = {}
         self.reserved = 0
-        """By the exchanges in flight."""
         self.waiting = 0
-        """By those that have ended. Their queue sets it."""
+        """The bytes of the exchanges that have ended. Their queue sets it."""
 
-    def open(self, id: str) -> int:
-        """Returns the bytes that the exchange may hold before it reserves more."""
-        with self._lock:
-            allowance = _FIRST_ALLOWANCE if self.reserved + self.waiting + OVERHEAD < self.max_bytes else 0
-            self._by_id[id] = OVERHEAD + allowance
-            self.reserved += OVERHEAD + allowance
-        return allowance
+    def used(self) -> int:
+        return len(self._in_flight) * (OVERHEAD + _FIRST_ALLOWANCE) + self.reserved + self.waiting
+
+    def first_allowance(self) -> int:
+        return _FIRST_ALLOWANCE if self.used() + OVERHEAD + _FIRST_ALLOWANCE <= self.max_bytes else 0
 
     def reserve(self, id: str, growth: int) -> bool:
-        with self._lock:
-            if growth > 0 and self.reserved + self.waiting + growth > self.max_bytes:
+        with self.lock:
+            if growth > 0 and self.used() + growth > self.max_bytes:
                 return False
-            if id in self._by_id:  # another thread may have released it
-                self._by_id[id] += growth
-                self.reserved += growth
+            self._by_id[id] = self._by_id.get(id, 0) + growth
+            self.reserved += growth
+        if id not in self._in_flight:  # another thread has released it meanwhile
+            self.release(id)
         return True
 
     def release(self, id: str) -> None:
-        with self._lock:
-            self.reserved -= self._by_id.pop(id, 0)
+        """Once it is no longer in flight."""
+        if id in self._by_id:
+            with self.lock:
+                self.reserved -= self._by_id.pop(id, 0)

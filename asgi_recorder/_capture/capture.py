@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable, Sequence
-from time import perf_counter, time
 from typing import Any, Generic, Protocol, TypeVar
 
 from starlette.types import Scope
@@ -51,7 +50,10 @@ class Capture(Generic[E]):
         faults: Faults,
     ) -> None:
         self.hub, self.worker, self.faults, self.body_limit = hub, worker, faults, settings.body_limit
-        self.budget, self.pipeline = Budget(settings.max_bytes), Pipeline(settings, store, outputs, faults)
+        self.exchanges: dict[str, E] = {}
+        """Those in flight, by id. Each adds itself, with no lock, and leaves once it is in the queue."""
+        self.budget = Budget(settings.max_bytes, self.exchanges)
+        self.pipeline = Pipeline(settings, store, outputs, faults)
         self.ended = EndedQueue(settings, self.pipeline, store, self.budget, hub, worker, faults)
         self._headers, self._query_names = RequestHeaders(settings.build_context.run_ids.digest), query_names()
 
@@ -73,8 +75,6 @@ class Capture(Generic[E]):
 
         self.collectors: list[Callable[[Stored], None]] = []
         """One for each `capture()` block that is open."""
-        self.exchanges: dict[str, E] = {}
-        """Those in flight, by id. Each adds itself, with no lock, and leaves once it is in the queue."""
         renew_after_fork(self._forget_exchanges)
 
     def _forget_exchanges(self) -> None:
@@ -86,29 +86,17 @@ class Capture(Generic[E]):
         """Of a request that has just begun."""
         query = scope.get("query_string") or b""
         headers, fingerprints = self._headers.keep(scope.get("headers") or (), query)
-        kept_query = pick_query(query, self._query_names) if query else None
-        return Captured(
-            id=next(process.ids),
-            instance=process.name,
-            method=scope["method"],
-            path=scope["path"],
-            root_path=scope.get("root_path"),
-            query=kept_query,
-            request_headers=headers,
-            fingerprints=fingerprints,
-            started_at=time(),
-            start_time=perf_counter(),
-            status=0,
-            response_headers={},
-            request=[],
-            response=[],
-            size=len(scope["path"]) + sum(map(len, headers.values())) + (len(query) if kept_query else 0),
-            is_sampled=self._sample_rate == 1 or _chance() < self._sample_rate,
-        )
+        method, path, root = scope["method"], scope["path"], scope.get("root_path")
+        size = len(path) + sum(map(len, headers.values()))
+        captured = Captured(next(process.ids), process.name, method, path, root, headers, fingerprints, size)
+        if query and (kept := pick_query(query, self._query_names)):
+            captured.query, captured.size = kept, size + len(query)
+        captured.is_sampled = self._sample_rate == 1 or _chance() < self._sample_rate
+        return captured
 
     def levels(self) -> tuple[int, int]:
         """The exchanges in flight, and the bytes that are reserved for them."""
-        return len(self.exchanges), self.budget.reserved + self.budget.waiting
+        return len(self.exchanges), self.budget.used()
 
     def end_all(self) -> None:
         """As if every caller had left."""

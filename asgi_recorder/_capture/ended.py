@@ -12,12 +12,11 @@ import sys
 import threading
 import time
 from collections import OrderedDict
-from typing import NamedTuple
 
 from asgi_recorder._capture.budget import Budget
 from asgi_recorder._capture.pipeline import Pipeline
 from asgi_recorder._capture.reading import Reading
-from asgi_recorder._record.captured import OVERHEAD
+from asgi_recorder._record.captured import Captured
 from asgi_recorder._record.record import HEAVY_BYTES
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import SLICE_SECONDS
@@ -29,17 +28,7 @@ from asgi_recorder._store.hub import Hub
 
 _MAX_PAST_BUDGET = 2048
 """So many may wait though the budget is used up. Their bodies have then been cut to a few KiB."""
-_BATCH_EXCHANGES = 12
-
-
-class _Entry(NamedTuple):
-    reading: Reading
-    size: int
-    """The memory that it holds."""
-    work: int
-    """The bytes that it stands for. One that was cut behind a slow `redact` is as much work as if it were whole."""
-    is_needed: bool
-    """Whether something other than a reader of the store needs its record."""
+_BATCH_EXCHANGES = 32
 
 
 class EndedQueue:
@@ -55,7 +44,9 @@ class EndedQueue:
     ) -> None:
         self._pipeline, self._store, self._budget = pipeline, store, budget
         self._hub, self._worker, self._faults = hub, worker, faults
-        self._max_records, self._max_bytes = settings.max_records, settings.max_bytes
+        self._max_records, self._max_bytes, self._limit = settings.max_records, settings.max_bytes, settings.body_limit
+        self._share = min(settings.max_bytes // settings.max_records, HEAVY_BYTES)
+        """A larger exchange is read at once, so that the store holds only once what it has in common with others."""
         self._needs_all = bool(
             (pipeline.outputs or store.is_shared or settings.redact or not settings.record_bodies)
             or (settings.max_age or settings.max_records_per_model)
@@ -63,7 +54,9 @@ class EndedQueue:
         self._works_in_batches = settings.cost or store.is_shared
         """List prices are slow to load and to look up, and a shared store's queue would make a record wait anyway."""
         self._has_redact = bool(settings.redact)
-        self._waiting: OrderedDict[str, _Entry] = OrderedDict()
+        self._waiting: OrderedDict[str, Captured] = OrderedDict()
+        self._readings: dict[str, Reading] = {}
+        """Of those whose bodies are partly read."""
         self._evicted = 0
         """Those that went unread since the store was last told."""
         self._start()
@@ -73,12 +66,12 @@ class EndedQueue:
         """A forked child keeps those that stand for the store's records. The others are its parent's to record."""
         self._lock = threading.Lock()
         self._done = threading.Condition(self._lock)
-        self._waiting = OrderedDict(
-            (id, one) for id, one in self._waiting.items() if not (one.is_needed or one.reading.lock.locked())
-        )
+        for id, captured in list(self._waiting.items()):
+            if self._is_needed(captured) or (id in self._readings and self._readings[id].lock.locked()):
+                self._remove(id)
         self._taken: set[str] = set()
         """Those whose records are being made."""
-        self._bytes = sum(entry.size for entry in self._waiting.values())
+        self._bytes = sum(captured.held for captured in self._waiting.values())
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._taken)
@@ -91,55 +84,53 @@ class EndedQueue:
         with self._lock:
             return id in self._waiting or id in self._taken
 
-    def put(self, reading: Reading) -> _Entry | None:
-        """If it is due, the carrier must pass the result to `advance`."""
-        captured = reading.captured
-        size = OVERHEAD + reading.held + len(captured.annotations) + len(captured.config or captured.exception or b"")
-        is_needed = self._needs_all or bool(captured.collectors) or captured.is_deleted or captured.needs_known_api
-        entry = _Entry(reading, size, OVERHEAD + captured.size * reading.expansion, is_needed)
+    def put(self, captured: Captured, reading: Reading | None) -> bool:
+        """True if it is due. The carrier must then call `advance`."""
+        work = captured.work(captured.size)
         with self._lock:
-            is_full = len(self._waiting) >= _MAX_PAST_BUDGET and self._budget.waiting + size > self._max_bytes
-            if is_full and entry.work > self._most_help:
+            is_full = self._budget.waiting + captured.held > self._max_bytes and len(self) >= _MAX_PAST_BUDGET
+            if is_full and work > self._most_help():
                 self._faults.count("backlog")
-                return entry
-            self._waiting[captured.id] = entry
+                return False
+            self._waiting[captured.id] = captured
+            self._bytes += captured.held
+            if reading:
+                self._readings[captured.id] = reading
             # Under the lock, so that a new subscriber either is seen here or finds this exchange when it catches up.
-            is_due = is_needed or bool(self._hub.wakers)
-            while not is_due and len(self._waiting) > self._max_records:
-                if next(iter(self._waiting.values())).is_needed:
-                    break
-                size -= self._waiting.popitem(last=False)[1].size
-                self._evicted += 1
-            self._count(size)
-        # A large one is read at once, so that the store holds only once what it has in common with others.
-        is_large = entry.size > self._max_bytes // self._max_records or entry.work > HEAVY_BYTES
-        return entry if is_due or is_large or self._budget.waiting else None
+            is_due = self._is_needed(captured) or bool(self._hub.wakers)
+            if not is_due and len(self._waiting) > self._max_records:
+                self._evict_oldest()
+            self._update_budget()
+        return is_due or captured.held > self._share or work > HEAVY_BYTES or self._budget.waiting > 0
 
-    def advance(self, entry: _Entry) -> None:
+    def advance(self, work: int) -> None:
+        """`work` is that of the carrier's own exchange."""
         if len(self) == 1 and not self._works_in_batches:
             self._process_oldest(HEAVY_BYTES)
-        elif entry.work <= self._most_help:
+        elif work <= self._most_help():
             deadline = time.perf_counter() + SLICE_SECONDS
-            while self._budget.waiting > self._max_bytes // 4 and self._process_oldest(self._most_help):
+            while self._budget.waiting > self._max_bytes // 4 and self._process_oldest(self._most_help()):
                 if time.perf_counter() > deadline:
                     break
         if self._waiting:
-            may_linger = self._works_in_batches and len(self) < _BATCH_EXCHANGES and entry.work <= HEAVY_BYTES
-            self._worker.defer(self, may_linger)
+            self._worker.defer(self, self._works_in_batches and len(self) < _BATCH_EXCHANGES and work <= HEAVY_BYTES)
 
     def drain(self) -> None:
         """In the worker. When it returns, the store has every exchange that had ended when it was called."""
         pause_at = time.perf_counter() + SLICE_SECONDS / 2
         for _ in range(len(self._waiting)):
-            self._process_oldest(None)
             if time.perf_counter() > pause_at:
                 time.sleep(0.0001)  # or each system call of the event loop would wait 5 ms to get the GIL back
                 pause_at = time.perf_counter() + SLICE_SECONDS / 2
+            self._process_oldest(None)
         with self._done:
             taken = self._taken.copy()
             self._done.wait_for(lambda: taken.isdisjoint(self._taken))
 
-    @property
+    def _is_needed(self, captured: Captured) -> bool:
+        """Whether more than the store depends on its record."""
+        return self._needs_all or bool(captured.collectors) or captured.is_deleted or captured.needs_known_api
+
     def _most_help(self) -> int:
         """The most work that a carrier takes from the worker: some 10 ms of ours, and less for a `redact`.
 
@@ -151,32 +142,44 @@ class EndedQueue:
     def _process_oldest(self, most_work: int | None) -> bool:
         """False if there was none. A carrier gives `most_work`, and passes over those that it could be held up by."""
         with self._lock:
-            for entry in self._waiting.values():
-                if most_work is None or (entry.work <= most_work and not entry.reading.lock.locked()):
+            for id, captured in self._waiting.items():
+                is_locked = id in self._readings and self._readings[id].lock.locked()
+                # By its whole size: one that was cut behind a slow `redact` must not move that to the event loop.
+                if most_work is None or (captured.work(captured.size) <= most_work and not is_locked):
                     break
             else:
                 return False
-            captured, evicted, self._evicted = entry.reading.captured, self._evicted, 0
-            self._taken.add(captured.id)
-            del self._waiting[captured.id]
+            self._taken.add(id)
+            reading, evicted, self._evicted = self._remove(id), self._evicted, 0
         try:
             if evicted:
                 self._store.count_evicted(evicted)
-            self._pipeline.process(captured, *entry.reading.finish(), may_wait=most_work is None)
+            bodies = (reading or Reading(captured, self._limit)).finish()
+            self._pipeline.process(captured, *bodies, may_wait=most_work is None)
         except BaseException as error:
             self._faults.report("internal", error)
             if not isinstance(error, Exception) and most_work is not None:
                 raise
         finally:
             with self._lock:
-                self._taken.discard(captured.id)
-                self._count(-entry.size)
+                self._taken.discard(id)
+                self._bytes -= captured.held
+                self._update_budget()
                 self._done.notify_all()
         self._pipeline.refresh_outputs()
         return True
 
-    def _count(self, growth: int) -> None:
+    def _evict_oldest(self) -> None:
+        if not self._is_needed(oldest := next(iter(self._waiting.values()))):
+            self._remove(oldest.id)
+            self._bytes -= oldest.held
+            self._evicted += 1
+
+    def _remove(self, id: str) -> Reading | None:
+        del self._waiting[id]
+        return self._readings.pop(id, None)
+
+    def _update_budget(self) -> None:
         """What does not fit the store's spare room is counted with the exchanges in flight."""
-        self._bytes += growth
         spare = 0 if self._needs_all else self._max_bytes - self._store.state.bytes
-        self._budget.waiting = max(self._bytes - spare, 0)
+        self._budget.waiting = self._bytes - spare if self._bytes > spare else 0

@@ -1,8 +1,10 @@
 """One exchange while it is captured, whoever carries it: the middleware, a transport or the proxy.
 
 The carrier writes the `Captured`, with no lock, and its calls never raise and never wait. Mostly they append a chunk to
-a list. The bodies are read under the lock of the `Reading`. A reader takes that lock and then checks the state, so it
-leaves alone an exchange that has ended.
+a list. All else is done under the lock of a `Reading`, which is made when first needed, so a small exchange has none.
+
+A reader takes that lock and then checks the state. The carrier sets `ENDED` and then checks for a `Reading`. So either
+the reader leaves the chunks alone, or whoever makes the record gets the `Reading`, and waits for its lock.
 """
 
 import contextlib
@@ -17,7 +19,7 @@ from asgi_recorder._build.annotations import Annotations
 from asgi_recorder._build.headers import keep_of_reply
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.reading import Reading
-from asgi_recorder._record.captured import CHUNK_OVERHEAD, Captured, Decoded
+from asgi_recorder._record.captured import CHUNK_OVERHEAD, OVERHEAD, Captured, Decoded
 from asgi_recorder._record.record import HEAVY_BYTES, Stored
 from asgi_recorder._runtime.loops import SLICE_SECONDS
 from asgi_recorder._store.hub import Follow
@@ -46,61 +48,60 @@ class InFlight:
         self.id, self._capture, self._query = captured.id, capture, query
         self.state, self.is_deleted, self._is_sampled = RECEIVING, False, captured.is_sampled
         self._annotations: Annotations | None = None
-        self._checkpoint = capture.budget.open(self.id)
+        self._first_allowance = capture.budget.first_allowance()
+        self._checkpoint = self._first_allowance
         """When the `Captured` passes this size, `drain` is due. Any thread may set it to 0."""
-        self._reading: Reading | None = Reading(captured, capture.body_limit, self._checkpoint)
+        self._captured: Captured | None = captured
         """`None` once it has ended, since the host may keep this object for much longer."""
+        self._reading: Reading | None = None
         capture.exchanges[self.id] = self
 
     # What the carrier calls.
 
     def request_data(self, chunk: bytes, is_last: bool) -> None:
-        if not (reading := self._reading):
-            return
-        if chunk:
-            captured = reading.captured
+        if chunk and (captured := self._captured):
             captured.request += (0.0, chunk)
             captured.size += len(chunk) + CHUNK_OVERHEAD
             if captured.size > self._checkpoint:
                 self.drain(is_response=False)
         if is_last and self.state is RECEIVING:
             self.state = REPLYING
-            if self._capture.hub.watchers and self.is_listed:
+            if self._capture.hub.watchers and self.is_listed and (reading := self._get_reading()):
                 reading.follows += self._capture.hub.announce(self.id)
                 self._checkpoint = 0
 
     def response_start(self, status: int, headers: Any) -> None:
-        if not (reading := self._reading):
+        if not (captured := self._captured):
             return
         try:
-            captured = reading.captured
             captured.response_headers = kept = keep_of_reply(headers or ())
             captured.size += sum(map(len, kept.values())) + CHUNK_OVERHEAD * len(kept)
             captured.status = int(status)
-            self.request_data(b"", True)
-            self._capture.pipeline.note(captured)
+            if self.state is RECEIVING:
+                self.request_data(b"", True)
+            if captured.contexts:
+                self._capture.pipeline.note(captured)
         except Exception as error:
             self.abandon(error)
 
     def response_data(self, chunk: bytes) -> bool:
         """True means that `drain` is due, which is best done once the chunk is sent."""
-        if not (chunk and (reading := self._reading)):
+        if not (chunk and (captured := self._captured)):
             return False
-        captured = reading.captured
         captured.response += (perf_counter(), chunk)
         captured.size += len(chunk) + CHUNK_OVERHEAD
         return captured.size > self._checkpoint
 
     def unsend(self, chunk: object) -> None:
         """Takes back the last chunk, which the connection refused."""
-        if (reading := self._reading) and reading.lock.acquire(False):
+        if (reading := self._get_reading()) and reading.lock.acquire(False):
             if (chunks := reading.captured.response) and chunks[-1] == chunk:
                 del chunks[-2:]
             reading.lock.release()
 
     def drain(self, is_response: bool = True) -> None:
         """Reads chunks for one slice of time, reserves memory and wakes watchers, unless the lock is taken."""
-        if not ((reading := self._reading) and reading.lock.acquire(False)):
+        if not ((reading := self._get_reading()) and reading.lock.acquire(False)):
             return
         try:
             if self.state < ENDED:
@@ -125,20 +126,24 @@ class InFlight:
 
     def end(self, is_complete: bool = False, error: BaseException | None = None) -> None:
         """`is_complete`: the last byte was sent. With neither argument, the client left. The first call counts."""
-        self.request_data(b"", True)
-        if self.state is ENDED or not (reading := self._reading):
+        if self.state is RECEIVING:
+            self.request_data(b"", True)
+        if self.state is ENDED or not (captured := self._captured):
             return
-        captured, self.state = reading.captured, ENDED
+        self.state = ENDED
         try:
             captured.end_time, captured.is_complete, captured.is_deleted = perf_counter(), is_complete, self.is_deleted
+            reading = self._reading
+            captured.held = OVERHEAD + (reading.held if reading else captured.size)
             if error is not None:
                 captured.exception = errors.from_exception(error, captured.fingerprints, self._query)
+                captured.held += len(captured.exception)
             if self._annotations:
                 self._annotations.write_to(captured)
-            due = self._capture.ended.put(reading)
+            is_due = self._capture.ended.put(captured, reading)
             self._close()
-            if due:
-                self._capture.ended.advance(due)
+            if is_due:
+                self._capture.ended.advance(captured.work(captured.size))
         except BaseException as fault:
             self._fail(fault)
 
@@ -169,13 +174,13 @@ class InFlight:
     @property
     def is_heavy(self) -> bool:
         """Whether `record_so_far` might take more than a few milliseconds."""
-        reading = self._reading
-        return reading is not None and (reading.lock.locked() or reading.held * reading.expansion > HEAVY_BYTES)
+        reading = self._get_reading()
+        return reading is not None and (reading.lock.locked() or reading.captured.work(reading.held) > HEAVY_BYTES)
 
     def send_deltas(self) -> None:
         """Gives watchers the deltas of what has been sent, and has the next chunk wake them."""
         self._checkpoint = 0
-        if (reading := self._reading) and reading.lock.acquire(False):
+        if (reading := self._get_reading()) and reading.lock.acquire(False):
             try:
                 if self.state < ENDED and reading.captured.status:
                     reading.read(True, perf_counter() + SLICE_SECONDS)
@@ -186,7 +191,7 @@ class InFlight:
 
     def record_so_far(self, follow: Follow | None = None) -> Stored | None:
         """`None` once it has ended. A `follow` is given every delta that comes after this record."""
-        if not (reading := self._reading):
+        if not (reading := self._get_reading()):
             return None
         with reading.lock:
             # Copied before the state is checked, so that the copy has nothing that is set at the end.
@@ -209,7 +214,14 @@ class InFlight:
 
     def forget(self) -> None:
         self.state, self._query = ENDED, b""
-        self._reading = self._annotations = None
+        self._captured = self._reading = self._annotations = None
+
+    def _get_reading(self) -> Reading | None:
+        """`None` once it has ended."""
+        if not self._reading and (captured := self._captured):
+            with self._capture.budget.lock:
+                self._reading = self._reading or Reading(captured, self._capture.body_limit, self._first_allowance)
+        return self._reading if self.state < ENDED else None
 
     def _close(self) -> None:
         self.forget()

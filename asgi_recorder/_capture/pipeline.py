@@ -1,6 +1,6 @@
 """Makes the record of an exchange: `Stored`, `redact`, `redact_text`, then the outputs and the store. Calls block."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
 
 from asgi_recorder._apis import OTHER
@@ -24,7 +24,6 @@ class Pipeline:
         self._redact, self._redact_text = settings.redact, settings.redact_text
         self._keeps_bodies, self._limit = settings.record_bodies, settings.body_limit
         self._context = settings.build_context
-        self.is_unwanted: Callable[[Stored], bool] | None = None
         self.is_metered = any(output.counts_every_exchange for output in outputs)
         self._directions: set[bool] = set()
         """Whether exchanges have been outbound. A call can be seen twice only once there have been both kinds."""
@@ -42,8 +41,6 @@ class Pipeline:
         """`may_wait`: for room in a shared store's queue."""
         whole = build_record(captured, request, response, self._limit, self._context)
         if captured.needs_known_api and whole.fields()["api"] == OTHER.name:
-            return
-        if self.is_unwanted and self.is_unwanted(whole):
             return
         stored = whole if self._keeps_bodies else without_bodies(whole)
         kept = self._redacted(stored, captured) if captured.is_sampled else None

@@ -20,9 +20,7 @@ _BATCH_BYTES = 128 * 1024
 class Reading:
     """Whoever holds `lock` owns this, and may take chunks from the front of the lists that the carrier appends to."""
 
-    __slots__ = ("_allowance", "_limit", "_readers", "captured", "follows", "lock")
-
-    def __init__(self, captured: Captured, limit: int, allowance: int) -> None:
+    def __init__(self, captured: Captured, limit: int, allowance: int = 0) -> None:
         self.captured, self._limit, self._allowance = captured, limit, allowance
         self.lock = Lock()
         self.follows: tuple[Follow, ...] = ()
@@ -35,12 +33,6 @@ class Reading:
             return self.captured.size
         unread = _held_by(self.captured.request) + _held_by(self.captured.response)
         return unread + sum(reader.size for reader in list(self._readers.values()))
-
-    @property
-    def expansion(self) -> int:
-        """How many times more work each byte may be, since it is compressed."""
-        captured, name = self.captured, b"content-encoding"
-        return 32 if name in captured.request_headers or name in captured.response_headers else 1
 
     def read(self, is_response: bool, deadline: float = math.inf) -> BodyReader:
         chunks, headers = self._body(is_response)

@@ -11,7 +11,7 @@ class Output:
     counts_every_exchange = False
     """Whether it also gets those that sampling or `redact` dropped, with no text that `redact` has not passed."""
     queue: WriteQueue[tuple[Stored, Any]] | None = None
-    """Where records wait to be written."""
+    """Where records wait to be written, each with its context. An output that has none has a `send` of its own."""
 
     def context(self, known: Any, headers: Headers) -> Any:
         """What `send` needs from the request's own context. Called when it starts, and again when its reply does."""
@@ -19,8 +19,8 @@ class Output:
 
     def send(self, stored: Stored, context: Any) -> None:
         """Called from any thread, often the event loop's, so it must not wait."""
-        if self.queue:
-            self.queue.put((stored, context), stored.size)
+        assert self.queue
+        self.queue.put((stored, context), stored.size)
 
     def refresh(self) -> None:
         """Called when an exchange has been stored or dropped."""

@@ -209,6 +209,7 @@ class Metrics(Output):
 
     def _move(self, metric: Counter | Gauge, value: int) -> None:
         """By the difference, so that the figures of several recorders add up."""
-        if change := value - self._reported.get(metric, 0):
+        change, self._reported[metric] = value - self._reported.get(metric, 0), value
+        # A store counts from 0 again when it is replaced, as it may be in a forked child.
+        if change > 0 or (change and isinstance(metric, Gauge)):
             metric.inc(change)
-            self._reported[metric] = value

@@ -1,7 +1,8 @@
 """An exchange as its carrier writes it. It holds no key from a header or the query, so it may wait to be read."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from time import perf_counter, time
 from typing import Any, NamedTuple
 
 from asgi_recorder._record.record import Stored
@@ -53,19 +54,18 @@ class Captured:
     method: str
     path: str
     root_path: str | None
-    query: dict[str, str] | None
     request_headers: Headers
     fingerprints: bytes
-    started_at: float
-    start_time: float
-    """By `perf_counter`, as `end_time` is."""
-    status: int
-    """0 until the reply begins. It is set after `response_headers`, so a reader takes it before them."""
-    response_headers: Headers
-    request: Chunks
-    response: Chunks
     size: int
     """The bytes that have come, whether or not they are still held."""
+    query: dict[str, str] | None = None
+    started_at: float = field(default_factory=time)
+    start_time: float = field(default_factory=perf_counter)
+    status: int = 0
+    """0 until the reply begins. It is set after `response_headers`, so a reader takes it before them."""
+    response_headers: Headers = field(default_factory=dict)
+    request: Chunks = field(default_factory=list)
+    response: Chunks = field(default_factory=list)
     upstream: str | None = None
     is_outbound: bool = False
     """A proxy's exchanges have an `upstream`, and are inbound."""
@@ -75,11 +75,14 @@ class Captured:
 
     # Set when it ends.
     end_time: float | None = None
+    """By `perf_counter`, as `start_time` is."""
     is_complete: bool = False
     """Whether the reply's last byte was sent."""
     exception: bytes | None = None
     annotations: bytes = b"{}"
     config: bytes | None = None
+    held: int = 0
+    """The memory that it takes while it waits."""
 
     # Where its record goes.
     is_sampled: bool = True
@@ -92,3 +95,8 @@ class Captured:
     """What each output took from the request's context."""
     gateway: dict[Any, Any] | None = None
     """A recorded request and the calls that it makes share this. Each `Ledger` notes their records in it."""
+
+    def work(self, size: int) -> int:
+        """What so many of its bytes may grow to when they are read."""
+        is_compressed = b"content-encoding" in self.request_headers or b"content-encoding" in self.response_headers
+        return OVERHEAD + (32 * size if is_compressed else size)

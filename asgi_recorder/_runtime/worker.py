@@ -12,7 +12,7 @@ from asgi_recorder._runtime.process import renew_after_fork
 
 T = TypeVar("T")
 
-_BATCH_SECONDS = 0.04
+_BATCH_SECONDS = 0.08
 """From one batch to the next, so work that comes after a pause does not wait."""
 
 

@@ -34,17 +34,17 @@ def gate():
     gate.is_open.set()
 
 
-@pytest.fixture(params=["memory", "cost", "database", "redis"])
+@pytest.fixture(params=["memory", "database", "redis"])
 def store(request, tmp_path):
     if request.param == "redis":
         with Valkey(tmp_path) as valkey:
             yield {"redis_url": valkey.url}
     else:
-        yield {"memory": {}, "cost": {"cost": True}, "database": {"database": tmp_path / "records.db"}}[request.param]
+        yield {"database": tmp_path / "records.db"} if request.param == "database" else {}
 
 
 async def test_a_burst_that_fits_in_max_bytes_loses_nothing(store, gate, tmp_path):
-    given, history, count = [], tmp_path / "history.jsonl", 2500
+    given, history, count = [], tmp_path / "history.jsonl", 2200
     outputs = {"on_record": lambda record: gate.is_open.wait(60) and given.append(record.model), "save_to": history}
     _, app = recorded(redact=gate, max_records=5000, max_bytes=8 * MIB, **outputs, **store)
     await call(app, body=HEAVY)

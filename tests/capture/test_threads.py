@@ -48,7 +48,7 @@ def pause():
 
 
 def makes_readers_wait(exchange):
-    return exchange.has_ended or exchange._reading.lock.locked()
+    return exchange.has_ended or (exchange._reading and exchange._reading.lock.locked())
 
 
 class Traffic:
@@ -82,7 +82,7 @@ class Traffic:
 
     def holds_a_shared_lock(self):
         capture = self.recorder._parts.capture
-        return capture.ended._lock.locked() or capture.budget._lock.locked()
+        return capture.ended._lock.locked() or capture.budget.lock.locked()
 
     def holds_a_lock(self):
         exchanges = self.recorder._parts.capture.exchanges.values()

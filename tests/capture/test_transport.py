@@ -13,11 +13,11 @@ import openai
 import pytest
 
 from asgi_recorder import Recorder
-from asgi_recorder._build.credentials.fields import REMOVED
 from asgi_recorder.transport import AsyncRecordingTransport, RecordingTransport
 from tests.support.asgi import CHAT, chat_reply, chat_stream, frame, host, question, read_request, text_of
 from tests.support.servers import eventually, free_port, serve
 
+REMOVED = "[credential removed]"
 KEY = "sk-made-up-marker"
 ASK = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
 

@@ -1,4 +1,3 @@
-import asyncio
 import concurrent.futures
 import json
 import stat
@@ -8,14 +7,14 @@ import sys
 import pytest
 
 from asgi_recorder import Recorder
-from tests.support.asgi import FEED, call, get, memory, question, recorded
+from tests.support.asgi import FEED, call, get, memory, question, recorded, shut_down
 from tests.support.parts import ROOT
 
 
 async def save(app, *models):
     for model in models:
         await call(app, body=question(model=model))
-    await asyncio.to_thread(app._recorder._parts.flush)
+    await shut_down(app)
 
 
 def models(*paths):

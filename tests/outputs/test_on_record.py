@@ -9,7 +9,7 @@ from starlette.routing import Mount
 from starlette.testclient import TestClient
 
 from asgi_recorder import RecorderMiddleware
-from tests.support.asgi import CHAT, call, host, memory, question, recorded
+from tests.support.asgi import CHAT, call, host, memory, question, recorded, shut_down
 from tests.support.servers import eventually, wait_until
 
 
@@ -48,7 +48,8 @@ async def test_a_failing_callback_is_counted_and_logged_once(callback, caplog):
     recorder, app = recorded(on_record=callback)
     for _ in range(3):
         await call(app)
-    await eventually(lambda: recorder._parts.faults.counts["on_record"] == 3)
+    await shut_down(app)
+    assert (await memory(app))["dropped"]["on_record"] == 3
     assert caplog.text.count("a record was lost") == 1 and len(await recorder.records()) == 3
 
 

@@ -1,6 +1,5 @@
 """Through the real SDK and its OTLP exporter, to a receiver on loopback."""
 
-import asyncio
 import json
 
 import httpx2
@@ -16,7 +15,7 @@ from starlette.responses import Response
 
 from asgi_recorder import Recorder, RecorderMiddleware
 from asgi_recorder.transport import AsyncRecordingTransport
-from tests.support.asgi import CHAT, DONE, call, chat_stream, chunk, host, question, read_request, recorded
+from tests.support.asgi import CHAT, DONE, call, chat_stream, chunk, host, question, read_request, recorded, shut_down
 from tests.support.servers import serve
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -32,7 +31,7 @@ def spans(monkeypatch):
         await Response()(scope, receive, send)
 
     async def arrived(recorder):
-        await asyncio.to_thread(recorder._parts.flush)
+        await shut_down(RecorderMiddleware(host(), recorder=recorder))
         return [span for span in arrived.all if "gen_ai.operation.name" in attributes(span)]
 
     arrived.all = []
