@@ -29,7 +29,10 @@ from tests.support.asgi import (
 )
 
 PACKAGE = Path(asgi_recorder.__file__).parent
-SHARED_STATE = {str(file) for folder in ("_capture", "_reader") for file in (PACKAGE / folder).glob("*.py")}
+SHARED_STATE = {
+    *(str(PACKAGE / f"_capture/{name}.py") for name in ("asgi", "budget", "capture", "ended", "in_flight", "reading")),
+    str(PACKAGE / "_reader/query.py"),
+}
 
 STREAM = chat_stream("hel", "lo")
 STREAM = [b"".join(STREAM[:2]), b"".join(STREAM[2:])]
