@@ -52,9 +52,13 @@ class Scanner:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._members: OrderedDict[Key, Member] = OrderedDict()
-        self._histories: OrderedDict[Key, list[Groups]] = OrderedDict()
-        self._group_count = 0
+        self.clear()
+
+    def clear(self) -> None:
+        with self._lock:
+            self.members: dict[Key, Member] = {}
+            self.histories: OrderedDict[Key, list[Groups]] = OrderedDict()
+            self._group_count = 0
 
     def scan(self, dialect: Dialect, data: bytes) -> Scanned:
         try:
@@ -66,37 +70,22 @@ class Scanner:
         except (ValueError, IndexError, RecursionError):
             return Scanned(None, Groups())
 
-    def clear(self) -> None:
-        with self._lock:
-            self._members.clear()
-            self._histories.clear()
-            self._group_count = 0
-
-    def known_member(self, key: Key) -> Member | None:
-        return self._members.get(key)
-
     def remember_member(self, key: Key, value: Member) -> None:
-        with self._lock:
-            self._members[key] = value
-            if len(self._members) > _MAX_MEMBERS:
-                self._members.popitem(last=False)
-
-    def known_histories(self, key: Key) -> list[Groups]:
-        return self._histories.get(key, [])
+        if len(self.members) >= _MAX_MEMBERS:
+            self.members.clear()
+        self.members[key] = value
 
     def remember_history(self, key: Key, groups: Groups, replaced: Groups | None) -> None:
         with self._lock:
-            before = self._histories.pop(key, [])
-            kept = [groups, *(other for other in before if other is not replaced)][:_MAX_ALIKE]
-            self._histories[key] = kept
+            before = self.histories.pop(key, [])
+            self.histories[key] = kept = [groups, *(other for other in before if other is not replaced)][:_MAX_ALIKE]
             self._group_count += sum(map(len, kept)) - sum(map(len, before))
             while self._group_count > _MAX_GROUPS:
-                oldest_key, oldest = next(iter(self._histories.items()))
-                self._group_count -= len(oldest[-1])
-                if len(oldest) > 1:
-                    self._histories[oldest_key] = oldest[:-1]
-                else:
-                    del self._histories[oldest_key]
+                oldest_key, (*others, oldest) = next(iter(self.histories.items()))
+                self._group_count -= len(oldest)
+                self.histories[oldest_key] = others
+                if not others:
+                    del self.histories[oldest_key]
 
 
 class _Scan:
@@ -151,14 +140,8 @@ class _Scan:
 
     def _read_groups(self, key: Key) -> None:
         known, count = self._longest_known(key)
-        groups = self._groups = Groups(known, count)
-        following = list(itertools.islice(self._items_after(groups.ends[-1]), 1))
-        if count and following and following[0].is_said == groups[-1].is_said:  # its last group has grown
-            groups = self._groups = Groups(known, count - 1)
-            following = []
-        self._add_groups(
-            itertools.chain(following, self._items_after(following[0].end if following else groups.ends[-1]))
-        )
+        groups = self._groups = Groups(known, max(0, count - 1))  # the last may have grown, so it is read again
+        self._add_groups(self._items_after(groups.ends[-1]))
         if len(groups) >= _LEAST_GROUPS or groups.ends[-1] >= _LEAST_BYTES:
             is_same_run = count > 0 and count >= len(known) - _SAME_RUN_GROUPS
             self._scanner.remember_history(key, groups, known if is_same_run else None)
@@ -169,16 +152,12 @@ class _Scan:
 
         def count_alike(groups: Groups) -> int:
             """Checks a few groups only. What follows a difference is nearly always shifted, and so differs too."""
+            ends, crcs = groups.ends, groups.crcs
+            return bisect.bisect(
+                range(len(groups)), False, key=lambda at: crc32(view[ends[at] : ends[at + 1]], crcs[at]) != crcs[at + 1]
+            )
 
-            def differs(index: int) -> bool:
-                return (
-                    crc32(view[groups.ends[index] : groups.ends[index + 1]], groups.crcs[index])
-                    != groups.crcs[index + 1]
-                )
-
-            return bisect.bisect(range(len(groups)), False, key=differs)
-
-        found = [(groups, count_alike(groups)) for groups in self._scanner.known_histories(key)]
+        found = [(groups, count_alike(groups)) for groups in self._scanner.histories.get(key, ())]
         known, count = max(found, key=lambda pair: pair[1], default=(Groups(), 0))
         return known, count if crc32(view[: known.ends[count]]) == known.crcs[count] else 0
 
@@ -200,7 +179,7 @@ class _Scan:
     def _member(self, name: str, at: int) -> Member:
         """With no name, it is an item of the history."""
         key = self._dialect.name, name, crc32(self._view[at : at + _HEAD_BYTES])
-        known = self._scanner.known_member(key)
+        known = self._scanner.members.get(key)
         if known and crc32(self._view[at : at + known.size]) == known.crc:
             return known._replace(start=at)
 

@@ -33,33 +33,21 @@ class Totals:
     """One conversation's entry in the list. Give it the exchanges oldest first."""
 
     def __init__(self) -> None:
-        self._sums = Sums()
-        self._json: Json = {}
+        self._sums, self._models = Sums(), dict[str, None]()
+        self._json: Json = {"title": "", "count": 0, "errors": 0, "tool_errors": 0, "misses": 0, "run_id": None}
 
     def add(self, stored: Stored, counted: Counted) -> None:
-        if not self._json:
-            self._json = {
-                "id": stored.id,
-                "title": "",
-                "count": 0,
-                "models": [],
-                "started_at": stored.started_at,
-                "ended_at": stored.started_at,
-                "errors": 0,
-                "tool_errors": 0,
-                "misses": 0,
-                "run_id": None,
-            }
         totals, fields = self._json, stored.fields()
+        if not totals["count"]:
+            totals |= {"id": stored.id, "started_at": stored.started_at, "ended_at": stored.started_at}
         if totals["count"] < 2 and not totals["title"]:  # the first may only warm up, as Codex's does
             totals["title"] = jsonlib.loads(stored.preview)
         self._sums.add(fields)
-        totals["count"] += 1
-        if stored.model not in totals["models"] and len(totals["models"]) < _MAX_MODELS:
-            totals["models"].append(stored.model)
+        self._models[stored.model] = None
         ended_at = round(stored.started_at + (fields.get("duration_ms") or 0) / 1000, 6)
+        totals["count"] += 1
         totals["ended_at"] = max(totals["ended_at"], ended_at)
-        totals["errors"] += int(fields["state"] == "failed")
+        totals["errors"] += fields["state"] == "failed"
         totals["tool_errors"] += counted.tool_errors
         totals["misses"] += counted.is_missed
         totals["run_id"] = totals["run_id"] or fields.get("run_id")
@@ -67,15 +55,10 @@ class Totals:
 
     def result(self) -> Json:
         """Empty if it was given none."""
-        if not self._json:
+        if not self._models:
             return {}
-        sums = self._sums
-        return self._json | {
-            "tokens": sums.tokens,
-            "cost": sums.cost,
-            "unpriced": sums.unpriced,
-            "uncounted": sums.uncounted,
-        }
+        sums = {name: getattr(self._sums, name) for name in ("tokens", "cost", "unpriced", "uncounted")}
+        return {"id": self._json["id"], **self._json, "models": list(self._models)[:_MAX_MODELS], **sums}
 
 
 class Exchange:

@@ -115,8 +115,8 @@ class Conversations:
         last_seq = self._store.state.last_seq
 
         def work(linker: "Linker") -> bool:
-            self._scanner = linker.scanner
             self.is_indexing = not linker.catch_up(self._store.state, _SLICE_SECONDS, 0, last_seq)
+            self._scanner = linker.scanner
             return self.is_indexing and not (may_stop and linker.was_far_behind)
 
         while await self._store.ask_linker(work, False):

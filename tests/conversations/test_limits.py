@@ -110,7 +110,7 @@ def test_a_scanner_forgets_the_oldest_histories(monkeypatch):
         known.scan(dialect_named("messages"), request)
         counts.append(len(parsed))
         parsed.clear()
-    assert counts == [19, 19, 19, 0, 19]
+    assert counts == [19, 19, 19, 1, 19]
 
 
 async def test_a_new_turn_is_all_that_is_parsed_and_linked(monkeypatch):
@@ -125,7 +125,7 @@ async def test_a_new_turn_is_all_that_is_parsed_and_linked(monkeypatch):
     groups, next_group = [], scanner.next_group
     monkeypatch.setattr(scanner, "next_group", lambda *arguments: groups.append(1) or next_group(*arguments))
     assert (await whole_run(app))["count"] == 60
-    assert len(groups) == 3  # the reply, the result, and the result before it, which lost its cache mark
+    assert len(groups) == 4  # the reply and the result, the result that lost its cache mark, and the reply before it
     assert max(parsed) < len(last.request) // 4
 
 

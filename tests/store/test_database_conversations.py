@@ -13,7 +13,7 @@ import pytest
 
 from tests.cli.support import write_database
 from tests.conversations.support import Traffic, Writer, assistant, user
-from tests.store.sqlite.support import all_bytes, read_only, sql, stop
+from tests.store.sqlite.support import all_bytes, read_only, run, sql, stop
 from tests.store.test_conversations import Worker, answer, assert_as_if_linked_once, delete, hard_traffic, send_chat
 from tests.support.asgi import get, recorded, shut_down
 from tests.support.parts import ROOT
@@ -114,6 +114,20 @@ async def test_a_file_that_is_locked_for_writing_is_linked_all_the_same(path, st
         assert await counts(app) == [4]
     assert await counts(app) == [4]
     await eventually(lambda: len(sql(path, LINKS)) == 4)
+
+
+ON_A_FULL_DISK = """
+import resource
+from tests.support.asgi import get
+resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize(path),) * 2)
+print(asyncio.run(get(recorded(database=path)[1], "/conversations")).body.decode())
+"""
+
+
+def test_a_file_that_cannot_grow_is_linked_all_the_same(path):
+    write(path, send_chat(Traffic(), 40).records.values())
+    found, _ = run(ON_A_FULL_DISK, path)
+    assert ([one["count"] for one in found], names(path)) == ([40], set())
 
 
 async def test_a_full_file_makes_room_for_its_links(path, start):

@@ -26,7 +26,9 @@ class PrivateTables:
             with backend.tables.connection() as source:
                 self._copy(source)
         with self.connection() as db:
-            if not schema.has_tables(db):
+            if schema.has_tables(db):
+                db.executescript(";".join(schema.INDEXES_AND_TRIGGERS))
+            else:
                 schema.create(db)
 
     @contextlib.contextmanager
@@ -52,4 +54,3 @@ class PrivateTables:
             source.commit()
             source.backup(self._db, name="copy")
             source.executescript("DETACH copy; PRAGMA temp_store = MEMORY")
-            self._db.executescript(";".join(schema.INDEXES_AND_TRIGGERS))

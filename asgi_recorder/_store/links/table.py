@@ -1,8 +1,8 @@
 """Reads and changes the tables of links through one connection.
 
 sqlite3 lets go of the GIL for each statement and each row. So rows come and go as JSON lists, and what a batch of
-searches will probably read is fetched for all of them together. A batch is held as text and bytes, and only
-one search's digests as objects: hundreds of those would start full runs of the garbage collector, which stop the loop.
+searches will probably read is fetched for all of them together. A batch is held as text and bytes, and only one
+search's digests as objects: hundreds of those would start full runs of the garbage collector, which stop the loop.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -17,14 +17,14 @@ from asgi_recorder._conversations.links import link_of
 from asgi_recorder._conversations.steps import Step, attempt_of, step_after
 from asgi_recorder._conversations.table import CROWD, FETCH_RANK, Entry, keys_of, likely_keys_of
 from asgi_recorder._conversations.views import Counted
+from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
 
 BATCH_RECORDS = 200
 
-_IN_LIST = "IN (SELECT value FROM json_each(?))"
 _ORDER = "started_us, rank, id"
 _OWN = f"seq, root, {_ORDER}, is_listed, prompt, attempt"
 _LINKED = "seq, is_stale, parent, depth, is_missed, tool_errors, tool_errors_if_retry, keys_read"
-_MEMBERS = f"(SELECT * FROM links WHERE root {_IN_LIST} ORDER BY {_ORDER} LIMIT -1)"
+_MEMBERS = f"(SELECT * FROM links WHERE root {IN_LIST} ORDER BY {_ORDER} LIMIT -1)"
 """Without a limit, SQLite may ignore the order of a subquery."""
 
 # These are about the row that is called `this`.
@@ -50,7 +50,12 @@ class Packed(NamedTuple):
     def of(cls, entry: Entry) -> "Packed":
         digest = entry.digest
         return cls(
-            entry.seq, entry.id, _json(_own(entry)), _json(keys_of(digest)), pack(digest), _json(likely_keys_of(digest))
+            entry.seq,
+            entry.id,
+            as_list(_own(entry)),
+            as_list(keys_of(digest)),
+            pack(digest),
+            as_list(likely_keys_of(digest)),
         )
 
 
@@ -89,8 +94,8 @@ class Links:
 
     def missing(self, low: int, high: int) -> list[range]:
         """The sequence numbers from one to another that `add` has not been given."""
-        (ranges,) = self._column("missing", "FROM link_state")
-        return list(filter(None, (range(max(first, low), min(last, high) + 1) for first, last in orjson.loads(ranges))))
+        ranges = self._fetch("SELECT missing FROM link_state", [])
+        return list(filter(None, (range(max(first, low), min(last, high) + 1) for first, last in ranges)))
 
     def needs_relinking(self, first_seq: int) -> bool:
         query = "SELECT 1 FROM links WHERE is_stale UNION ALL SELECT 1 FROM links WHERE seq < ? LIMIT 1"
@@ -104,9 +109,9 @@ class Links:
         expired = f"SELECT seq FROM links WHERE seq < ? ORDER BY seq DESC LIMIT {BATCH_RECORDS}"
         self._db.execute(f"DELETE FROM link_digests WHERE seq IN ({expired})", [first_seq])
         missing = self.missing(first_seq, span.start - 1) + self.missing(max(first_seq, span.stop), 2**62)
-        self._db.execute("UPDATE link_state SET missing = ?", [_json((one[0], one[-1]) for one in missing)])
+        self._db.execute("UPDATE link_state SET missing = ?", [as_list((one[0], one[-1]) for one in missing)])
         if records:
-            rows, marks = _json(orjson.Fragment(one.row) for one in records), ",".join(["(?, ?, ?)"] * len(records))
+            rows, marks = as_list(orjson.Fragment(one.row) for one in records), ",".join(["(?, ?, ?)"] * len(records))
             self._db.execute(f"INSERT OR IGNORE INTO links ({_OWN}) {_rows_of(_OWN)}", [rows])
             values = [value for one in records for value in (one.seq, one.keys, one.digest)]
             self._db.execute(f"INSERT OR IGNORE INTO link_digests VALUES {marks}", values)
@@ -115,7 +120,7 @@ class Links:
         self._load_holders({key for one in records for key in orjson.loads(one.likely_keys)})
 
     def keep_only(self, seqs: Iterable[int]) -> None:
-        self._db.execute(f"DELETE FROM link_digests WHERE seq NOT {_IN_LIST}", [_json(seqs)])
+        self._db.execute(f"DELETE FROM link_digests WHERE seq NOT {IN_LIST}", [as_list(seqs)])
 
     def relink(self) -> None:
         """The oldest of the stale links. Later ones that depend on them may become stale."""
@@ -128,7 +133,7 @@ class Links:
             parent, depth, keys_read = link_of(entry := self.entry(seq), self)
             step = step_after(entry, parent, depth)
             counts = is_missed(step), step.count_failed_tools(), step._replace(is_retry=True).count_failed_tools()
-            self._unwritten.append(_json([seq, False, parent and parent.seq, depth, *counts, keys_read]))
+            self._unwritten.append(as_list([seq, False, parent and parent.seq, depth, *counts, keys_read]))
             if parent is None or parent.seq != old_parent:
                 changed_roots.add(root)
         self._write_links()
@@ -142,7 +147,7 @@ class Links:
         """Of all that had one of these. A parent comes before its children."""
         columns = "seq, parent, root, (SELECT root FROM links WHERE seq = this.parent)"
         roots, moved = dict[int, int](), []
-        for seq, parent, old_root, parents_root in self._rows(columns, _MEMBERS, _json(old_roots)):
+        for seq, parent, old_root, parents_root in self._rows(columns, _MEMBERS, as_list(old_roots)):
             roots[seq] = roots.get(parent) or parents_root or seq
             if roots[seq] != old_root:
                 moved.append([seq, roots[seq]])
@@ -151,35 +156,35 @@ class Links:
     # Questions. A conversation is named by its root.
 
     def roots_of(self, seqs: Iterable[int]) -> list[int]:
-        return list(set(self._column("root", f"FROM links WHERE seq {_IN_LIST}", _json(seqs))))
+        return list(set(self._column("root", f"FROM links WHERE seq {IN_LIST}", as_list(seqs))))
 
     def newest_roots(self, limit: int | None, before: int | None, among: Iterable[int] | None) -> list[int]:
         """Oldest first, without the exchanges that are no conversation, such as embeddings."""
-        chosen = "parent IS NULL" if among is None else f"+parent IS NULL AND root {_IN_LIST}"
+        chosen = "parent IS NULL" if among is None else f"+parent IS NULL AND root {IN_LIST}"
         chosen += f" AND ({_ORDER}) < (SELECT {_ORDER} FROM links WHERE seq = {before})" if before else ""
         chosen += " AND (is_listed OR EXISTS (SELECT 1 FROM links WHERE parent = this.seq))"
         source = f"FROM links AS this WHERE {chosen} ORDER BY started_us DESC, rank DESC, id DESC LIMIT {limit or -1}"
-        roots = self._column("root", source, *([] if among is None else [_json(among)]))
+        roots = self._column("root", source, *([] if among is None else [as_list(among)]))
         # From a deletion until the next `relink`, the parts of a conversation have one root.
         return list(dict.fromkeys(reversed(roots)))
 
     def ids(self, roots: Iterable[int]) -> list[str]:
-        return [id for (id,) in self._rows("id", _MEMBERS, _json(roots))]
+        return self._column("id", f"FROM {_MEMBERS}", as_list(roots))
 
     def counted(self, roots: Iterable[int], enough: int) -> list[list[Counted]]:
         """The exchanges of as many of the first conversations as have `enough` of them together."""
         found: dict[int, list[Counted]] = {}
-        sizes = self._rows("value, (SELECT count(*) FROM links WHERE root = value)", "json_each(?)", _json(roots))
+        sizes = self._rows("value, (SELECT count(*) FROM links WHERE root = value)", "json_each(?)", as_list(roots))
         for root, size in sizes:
             if enough > 0:
                 found[root], enough = [], enough - size
         errors = f"CASE WHEN tool_errors AND {_IS_RETRY} THEN tool_errors_if_retry ELSE tool_errors END"
-        for root, seq, count, missed in self._rows(f"root, seq, {errors}, is_missed", _MEMBERS, _json(found)):
+        for root, seq, count, missed in self._rows(f"root, seq, {errors}, is_missed", _MEMBERS, as_list(found)):
             found[root].append(Counted(seq, count or 0, bool(missed)))
         return list(found.values())
 
     def steps(self, roots: Iterable[int]) -> list[Step]:
-        rows = self._rows(_STEP, _MEMBERS, _json(roots))
+        rows = self._rows(_STEP, _MEMBERS, as_list(roots))
         self._load_digests(seq for seq, *_ in rows)
         return [self._step(*row) for row in rows]
 
@@ -187,12 +192,14 @@ class Links:
         """Of any record, such as one in flight."""
         parent, depth, _ = link_of(entry, self)
         self._entries[entry.seq], row = entry, [*_own(entry), parent and parent.seq, depth]
-        return self._step(*self._rows(_STEP, f"({_rows_of(f'{_OWN}, parent, depth')})", _json([row]))[0])
+        return self._step(*self._rows(_STEP, f"({_rows_of(f'{_OWN}, parent, depth')})", as_list([row]))[0])
 
     def lines_of(self, seqs: Iterable[int]) -> list[str]:
         """Their ids and those of their ancestors."""
         line = "line(seq) AS (SELECT value FROM json_each(?) UNION SELECT parent FROM line JOIN links USING (seq))"
-        return self._column("id", f"FROM links WHERE seq IN (WITH RECURSIVE {line} SELECT seq FROM line)", _json(seqs))
+        return self._column(
+            "id", f"FROM links WHERE seq IN (WITH RECURSIVE {line} SELECT seq FROM line)", as_list(seqs)
+        )
 
     def _step(
         self, seq: int, parent: int | None, depth: int | None, is_repeated: int, is_retry: int, idle_us: int | None
@@ -206,28 +213,30 @@ class Links:
 
     def _load_digests(self, seqs: Iterable[int]) -> None:
         if unknown := [seq for seq in seqs if seq not in self._ids]:
-            query = f"SELECT seq, id, digest FROM links JOIN link_digests USING (seq) WHERE seq {_IN_LIST}"
-            for seq, id, digest in self._db.execute(query, [_json(unknown)]):
+            query = f"SELECT seq, id, digest FROM links JOIN link_digests USING (seq) WHERE seq {IN_LIST}"
+            for seq, id, digest in self._db.execute(query, [as_list(unknown)]):
                 self._ids[seq], self._digests[seq] = id, digest
 
     def _load_holders(self, keys: Iterable[int]) -> None:
         holders = f"SELECT json_group_array(seq) FROM (SELECT seq FROM link_keys WHERE hash = value LIMIT {CROWD + 1})"
         query = f"SELECT json_group_object('' || value, '' || ({holders})) FROM json_each(?)"
-        self._holders |= orjson.loads(self._db.execute(query, [_json(keys)]).fetchone()[0])
+        self._holders |= self._fetch(query, [as_list(keys)])
 
     def _update(self, columns: str, rows: list[Any]) -> None:
         """Of rows that it has. `UPDATE FROM` would need SQLite 3.33."""
         if rows:
             changes = ", ".join(f"{name} = excluded.{name}" for name in columns.split(", ")[1:])
             upsert = f"INSERT INTO links ({columns}) {_rows_of(columns)} ON CONFLICT (seq) DO UPDATE SET {changes}"
-            self._db.execute(upsert, [_json(rows)])
+            self._db.execute(upsert, [as_list(rows)])
 
     def _rows(self, columns: str, source: str, *parameters: Any) -> list[Any]:
-        query = f"SELECT json_group_array(json_array({columns})) FROM {source} AS this"
-        return list(orjson.loads(self._db.execute(query, parameters).fetchone()[0]))
+        return list(self._fetch(f"SELECT json_group_array(json_array({columns})) FROM {source} AS this", parameters))
 
     def _column(self, name: str, source: str, *parameters: Any) -> list[Any]:
-        return [value for (value,) in self._rows(name, f"(SELECT {name} {source})", *parameters)]
+        return list(self._fetch(f"SELECT json_group_array({name}) FROM (SELECT {name} {source})", parameters))
+
+    def _fetch(self, query: str, parameters: Sequence[Any]) -> Any:
+        return orjson.loads(self._db.execute(query, parameters).fetchone()[0])
 
 
 def _own(entry: Entry) -> list[Any]:
@@ -240,7 +249,3 @@ def _rows_of(columns: str) -> str:
     """A query for the rows in a JSON list of lists."""
     values = [f"json_extract(value, '$[{at}]') AS {name}" for at, name in enumerate(columns.split(", "))]
     return f"SELECT {', '.join(values)} FROM json_each(?) WHERE true"
-
-
-def _json(values: Iterable[Any]) -> str:
-    return orjson.dumps(list(values)).decode()
