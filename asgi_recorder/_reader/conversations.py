@@ -12,8 +12,6 @@ from asgi_recorder._conversations.steps import Step
 from asgi_recorder._conversations.views import Counted, Exchange, Json, needs_bodies
 from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Stored
-from asgi_recorder._runtime.log import Faults
-from asgi_recorder._runtime.loops import Pace
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._store.backend import Row
 from asgi_recorder._store.buffered import BufferedStore
@@ -34,7 +32,7 @@ _NEAR_RECORDS = 128
 class Conversations:
     """Call `update` first. The other methods answer for the store as it was then, or later."""
 
-    def __init__(self, store: BufferedStore, worker: Worker, faults: Faults | None = None) -> None:
+    def __init__(self, store: BufferedStore, worker: Worker) -> None:
         self._store, self._worker = store, worker
         self._scanner: Scanner | None = None
         """The linker's, once there is one."""
@@ -82,7 +80,7 @@ class Conversations:
         step = await self._store.ask_linker(lambda linker: linker.step_of(stored, against), None)
         return step or Step(0, stored.id, await self._worker.run(digest_of, stored, Scanner()))
 
-    async def totals(self, steps: list[Step], pace: Pace | None = None) -> Json:
+    async def totals(self, steps: list[Step]) -> Json:
         def add_up(linker: "Linker") -> Json:
             return linker.totals([[Counted(step.seq, step.count_failed_tools(), is_missed(step)) for step in steps]])[0]
 
