@@ -2,7 +2,9 @@
 
 import pickle
 import sqlite3
+import threading
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import click
 
@@ -27,6 +29,8 @@ class Spool(Backend):
     def __init__(self, records: Iterable[Stored]) -> None:
         """Numbers them oldest first. Of two with one id the first is kept, unless that was in flight."""
         self._db = db = sqlite3.connect("", check_same_thread=False)
+        self._lock = threading.Lock()
+        """After Ctrl-C a thread may still be reading, and to close the connection under it would crash."""
         rows = ((one.id, one.started_at, one.fields()["state"] == "in_flight", pickle.dumps(one)) for one in records)
         try:
             db.executescript(_SETTINGS)
@@ -50,18 +54,23 @@ class Spool(Backend):
         raise TypeError("a spool is read-only")
 
     def close(self) -> None:
-        self._db.close()
+        with self._lock:
+            self._db.close()
 
     def numbers(self, after: int, limit: int | None) -> list[int]:
         return list(range(after + 1, self.count + 1)[:limit])
 
     def places(self, ids: Collection[str]) -> dict[str, Place]:
-        found = self._db.execute(f"SELECT id, started_at, seq FROM places WHERE id {IN_LIST}", [as_list(ids)])
+        found = self._select(f"SELECT id, started_at, seq FROM places WHERE id {IN_LIST}", [as_list(ids)])
         return {id: (started_at, seq) for id, started_at, seq in found}
 
     def read(self, seqs: Sequence[int], with_bodies: bool = True) -> dict[int, Stored | None]:
-        found = self._db.execute("SELECT data FROM places JOIN records ON records.rowid = row WHERE seq = ?", seqs[:1])
+        found = self._select("SELECT data FROM places JOIN records ON records.rowid = row WHERE seq = ?", seqs[:1])
         return {seqs[0]: next((pickle.loads(data) for (data,) in found), None)}
+
+    def _select(self, statement: str, parameters: Sequence[Any]) -> list[Any]:
+        with self._lock:
+            return self._db.execute(statement, parameters).fetchall()
 
 
 def cannot_copy(error: Exception) -> click.ClickException:
