@@ -1,11 +1,11 @@
 """Every reader of a file gives the same prices, and marks what they leave out."""
 
+import asyncio
 import json
 
 import pytest
 
 from asgi_recorder._build.importers import read_record
-from asgi_recorder._replay import Replayer, reply_text
 from tests.cli.support import write_database, write_records
 from tests.cli.test_view import view  # noqa: F401
 from tests.records.test_bills import SEARCHED, message, response
@@ -80,5 +80,8 @@ def test_commands_keep_numbers_digit_for_digit(cli, tmp_path):
 
     call = f'{{"content":[{{"type":"tool_use","name":"f","input":{numbers}}}]}}'
     record = read_record({"id": "a", "url": "/v1/messages", "request": numbers, "response": call})
-    assert Replayer("", "new", {}, 1, 1)._body(record).decode() == numbers[:-1] + ',"model":"new"}'
-    assert reply_text(record).endswith('{"amount": 19.90, "iccid": 89014103211118510720}')
+    recorder, app = recorded()
+    with serve(app) as url:
+        (line,) = cli("replay", write_records(tmp_path / "f", record), "--to", url, "--model", "new").lines
+    assert asyncio.run(recorder.records())[0].request == numbers[:-1] + ',"model":"new"}'
+    assert line["recorded"]["text"].endswith('{"amount": 19.90, "iccid": 89014103211118510720}')

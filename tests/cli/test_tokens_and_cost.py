@@ -9,13 +9,10 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from asgi_recorder import Record, RecorderMiddleware
-from asgi_recorder._cli.comparison import as_json, as_text
-from asgi_recorder._cli.output import console
 from asgi_recorder._exports.figures import cached_share, dollars
-from asgi_recorder._replay import Replayed
 from tests.cli.support import terminal, write_records
 from tests.outputs.test_prometheus import scrape, total
-from tests.support.asgi import host, question, recorded, shut_down
+from tests.support.asgi import CHAT, chat_reply, host, question, recorded, shut_down
 from tests.support.runs import MODEL, Exchange, play, provider
 from tests.support.servers import serve, wait_until
 
@@ -80,15 +77,14 @@ async def test_cached_input_counts_in_metrics_and_spans(run):
     assert spans[0].attributes["asgi_recorder.cost"] == pytest.approx(COST)
 
 
-def test_cached_input_counts_in_a_replays_comparison(capsys):
-    record = Record(id="r", tokens=TOKENS, cost=COST)
-    result = Replayed(record, "same", Record(id="s", tokens=TOKENS | {"cached": 0}))
-    out = console()
-    out.print(as_text(result, out))
-    assert re.search(
-        r"tokens in +232,000 +232,000 *\ncached +99% +0% *\n.*\ncost +\$0\.0766 *\n", capsys.readouterr().out
-    )
-    assert (as_json(result)["recorded"]["tokens"], as_json(result)["replayed"]["cost"]) == (TOKENS, None)
+def test_cached_input_counts_in_a_replays_comparison(cli, tmp_path):
+    record = Record(id="r", url=CHAT, api="chat", request=question().decode(), tokens=TOKENS, cost=COST)
+    file = write_records(tmp_path / "f", record)
+    usage = {"prompt_tokens": 232_000, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 0}}
+    with serve(host(json.dumps(json.loads(chat_reply()) | {"usage": usage}).encode())) as url:
+        text, (line,) = cli("replay", file, "--to", url, "--text").out, cli("replay", file, "--to", url).lines
+    assert re.search(r"tokens in +232,000 +232,000 *\ncached +99% +0% *\n.*\ncost +\$0\.0766 *\n", text)
+    assert (line["recorded"]["tokens"], line["replayed"]["cost"]) == (TOKENS, None)
 
 
 @pytest.mark.parametrize("command", ["list", "stats", "show last"])

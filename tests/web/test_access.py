@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from asgi_recorder import Recorder, RecorderMiddleware
-from asgi_recorder._runtime.token_file import shared_token, token_file
 from tests.support.asgi import FEED, call, get, host, recorded
+from tests.web.support import shared_token, token_file
 
 
 @pytest.fixture(autouse=True)

@@ -9,11 +9,10 @@ import sys
 import httpx2
 import pytest
 
-from asgi_recorder import Recorder, RecorderMiddleware
-from asgi_recorder._common.addresses import bind
-from asgi_recorder._runtime.token_file import shared_token, token_file
-from tests.support.asgi import FEED, host
+from tests.cli.support import COMMAND, SAMPLE
+from tests.support.asgi import FEED
 from tests.support.servers import spawn, wait_until
+from tests.web.support import shared_token, token_file
 
 ADDED, WRAPPED = "tests.support.service:app", "tests.dashboard.process_host:app"
 
@@ -54,17 +53,15 @@ def test_a_terminal_gets_the_token_once_and_a_log_file_never_does(set_up, is_in_
         assert (tmp_path / "app.log").read_text().endswith(f"{FEED}/ui (its token is in {token_file()})\n")
 
 
-def test_our_own_commands_know_their_address_and_log_no_token_that_was_given(caplog):
-    with bind("127.0.0.1", 0) as listener:
-        RecorderMiddleware(host(), token="s3cret")
-        port = listener.getsockname()[1]
-    assert caplog.messages == [f"asgi-recorder: the dashboard is at http://127.0.0.1:{port}{FEED}/ui"]
+def test_our_own_commands_know_their_address_and_log_no_token_that_was_given():
+    with spawn(*COMMAND, "view", SAMPLE, "--token", "s3cret", "--port", "{port}") as server:
+        assert links(server) == [f"{server.url}{FEED}/ui"] and "s3cret" not in server.output
 
 
-def test_it_is_logged_again_only_once_the_address_has_become_known(caplog):
-    link = Recorder(token="t").app.link
-    link.log()
-    with bind("127.0.0.1", 0):
-        link.log()
-        link.log()
-    assert ["http://" in message for message in caplog.messages] == [False, True]
+def test_it_is_logged_again_once_the_address_has_become_known():
+    code = """import sys, uvicorn, asgi_recorder, starlette.applications
+app = asgi_recorder.RecorderMiddleware(starlette.applications.Starlette(), token="t")
+uvicorn.run(app, port=int(sys.argv[1]))"""
+    with spawn(sys.executable, "-c", code, "{port}") as server:
+        wait_until(lambda: len(links(server)) > 1)
+        assert links(server) == [f"{FEED}/ui", f"{server.url}{FEED}/ui"]
