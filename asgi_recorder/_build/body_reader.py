@@ -67,8 +67,7 @@ class BodyReader:
     def read(self, chunks: list[Any], deadline: float = math.inf, on_delta: OnDelta = None) -> None:
         """Takes the `Chunks` out of the list. Another thread may be adding to it."""
         self._on_delta = on_delta
-        if self.backlog:
-            self._read_backlog(deadline)
+        self._read_backlog(deadline)
         left = len(chunks) // 2 * 2  # a time may be there before its chunk
         while left:
             # One at a time, to tell which held the first token, while there is time for that.
@@ -77,11 +76,7 @@ class BodyReader:
             self._read_until, data, left = chunks[count - 2], b"".join(chunks[1:count:2]), left - count
             del chunks[:count]
             self._received += len(data)
-            if not data or self._stopped:
-                continue
-            if len(data) <= PIECE_BYTES and not (self._encoding or self.backlog):
-                self._take(data)
-            else:
+            if data and not self._stopped:
                 self.backlog.append(data)
                 self._backlog_size += len(data)
                 self._read_backlog(deadline)

@@ -26,7 +26,8 @@ def outcome_of(captured: Captured, response: Decoded, dialect: Dialect) -> Outco
         is_plain = not response.data.lstrip().startswith(b"{")
         error = (captured.exception if is_plain else None) or errors.from_body(response.data, status)
     else:
-        error = response.error or _in_reply(response, dialect) or (None if is_whole else captured.exception)
+        in_reply = reported_error(dialect, response.value)
+        error = response.error or (in_reply and jsonlib.dumps(in_reply)) or (None if is_whole else captured.exception)
         if not error and has_sent_all and status == 200 and _is_cut_off(response, dialect):
             error = errors.STREAM_CUT_OFF
     if captured.end_time is None:
@@ -54,11 +55,6 @@ def _ends_at_its_reason(response: Decoded, dialect: Dialect) -> bool:
         return False
     dialect = dialect_for_reply(dialect, reply)
     return not dialect.has_closing_event and dialect.is_finished(reply)
-
-
-def _in_reply(response: Decoded, dialect: Dialect) -> bytes | None:
-    error = reported_error(dialect, response.value)
-    return None if error is None else jsonlib.dumps(error)
 
 
 def _is_cut_off(response: Decoded, dialect: Dialect) -> bool:

@@ -5,17 +5,23 @@ Nothing here fails a call.
 
 import _thread
 import contextlib
+import gc
 import re
 import weakref
-from collections.abc import Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
-from .._runtime import garbage
 from .call_errors import for_record
 
 _CARRIES_RECORDS = re.compile(b"OTel-OTLP-Exporter|^asgi-recorder-client$")
 """The user agents that export spans and read the feed. With a wide `include`, each record would lead to another."""
+
+_phases = OrderedDict.fromkeys(("start", "stop"))
+_COLLECTING = OrderedDict.fromkeys(("stop", "start"))
+_note_phase: Any = _phases.move_to_end
+"""The garbage collector calls it with its phase. A callback in Python could swallow the host's KeyboardInterrupt."""
 
 
 class Head(NamedTuple):
@@ -90,30 +96,24 @@ class Sink(Protocol):
 Sinks = Sequence[Sink]
 
 
-class Claim:
-    """While it is entered, these recorders have been offered this request, and the layers below leave it to them.
+_Claim = set[tuple[Sink, tuple[str, int], str]]
+_claims: ContextVar[tuple[_Claim, ...]] = ContextVar("asgi_recorder_claims", default=())
+
+
+@contextlib.contextmanager
+def claiming(sinks: Sinks, head: Head) -> Iterator[None]:
+    """Meanwhile these recorders have been offered this request, and the layers below leave it to them.
 
     An httpx client may send through a transport of ours, and that through aiohttp.
     """
-
-    def __init__(self, sinks: Sinks, head: Head) -> None:
-        self.sinks, self.head = sinks, head
-
-    def __enter__(self) -> None:
-        self._outer = _claims.get()
-        _claims.set((*self._outer, self))
-
-    def __exit__(self, *details: object) -> None:
-        self.sinks = ()  # a task that was started meanwhile keeps its copy of the context
-        # `reset` would raise when the garbage collector closes a coroutine, in another context.
-        if self in _claims.get():
-            _claims.set(self._outer)
-
-    def covers(self, sink: Sink, head: Head) -> bool:
-        return sink in self.sinks and (head.server, head.path) == (self.head.server, self.head.path)
-
-
-_claims: ContextVar[tuple[Claim, ...]] = ContextVar("asgi_recorder_claims", default=())
+    outer, claim = _claims.get(), {(sink, head.server, head.path) for sink in sinks}
+    _claims.set(claims := (*outer, claim))
+    try:
+        yield
+    finally:
+        claim.clear()  # a task that was started meanwhile keeps its copy of the context
+        if _claims.get() is claims:  # the garbage collector closes a coroutine in another context
+            _claims.set(outer)
 
 
 def begin(sinks: Sinks, head: Head) -> "Call | None":
@@ -121,9 +121,9 @@ def begin(sinks: Sinks, head: Head) -> "Call | None":
     for name, value in head.headers:
         if name == b"user-agent" and _CARRIES_RECORDS.search(value):
             return None
-    claims, exchanges = _claims.get(), []
+    exchanges = []
     for sink in sinks:
-        if claims and any(claim.covers(sink, head) for claim in claims):
+        if any((sink, head.server, head.path) in claim for claim in _claims.get()):
             continue
         try:
             if (exchange := sink.begin(head)) is not None:
@@ -140,18 +140,20 @@ class Call:
     """
 
     def __init__(self, exchanges: list[Exchange]) -> None:
-        self.exchanges = exchanges
+        self.exchanges, self.is_sent = exchanges, False
         self._finalizer = weakref.finalize(self, _end_abandoned, exchanges)
         self._finalizer.atexit = False
-        garbage.watch()
+        if _note_phase not in gc.callbacks:
+            gc.callbacks.append(_note_phase)
 
     def request_data(self, chunk: bytes | bytearray | memoryview, is_last: bool) -> None:
+        self.is_sent |= is_last
         for exchange in self.exchanges:
             exchange.request_data(bytes(chunk), is_last)
 
     def request_cut(self) -> None:
-        """The reply or an error came before the whole body was sent."""
-        for exchange in self.exchanges:
+        """No more of the request will be sent. Unless it is whole, the record says so."""
+        for exchange in () if self.is_sent else self.exchanges:
             exchange.annotate({}, is_cut=True)
 
     def response_start(self, status: int, headers: Iterable[tuple[bytes, bytes]], is_decoded: bool = False) -> None:
@@ -168,7 +170,7 @@ class Call:
 
     def end(self, error: BaseException | None = None, complete: bool = False) -> None:
         """The first call counts. A cancellation or an interrupt is the caller leaving, not a failure."""
-        if not (complete or isinstance(error, Exception)) and garbage.is_collecting():
+        if not (complete or isinstance(error, Exception)) and _phases == _COLLECTING:
             self._finalizer()  # a generator that was dropped closes its response
         elif self._finalizer.detach():
             for exchange in self.exchanges:
@@ -184,6 +186,12 @@ class Call:
         if self._finalizer.detach():
             for exchange in self.exchanges:
                 exchange.abandon(error)
+
+    def guard(self, step: Callable[..., object], *arguments: Any) -> None:
+        try:
+            step(*arguments)
+        except Exception as error:
+            self.abandon(error)
 
 
 def _end_abandoned(exchanges: list[Exchange]) -> None:

@@ -1,9 +1,8 @@
 """The errors of HTTP libraries, without the headers and passwords that some of them quote."""
 
 import contextlib
-import functools
 import re
-from typing import Any
+from typing import cast
 
 # By message and not by class, since an httpx transport that runs on aiohttp copies the message into its own errors.
 _EDITS = [
@@ -29,10 +28,4 @@ def for_record(error: Exception) -> Exception:
 
 
 def error_named(name: str, message: str) -> Exception:
-    error: Exception = _error_class(name)(message)
-    return error
-
-
-@functools.lru_cache(64)
-def _error_class(name: str) -> Any:
-    return type(name, (Exception,), {})
+    return cast(Exception, type(name, (Exception,), {})(message))

@@ -3,10 +3,10 @@
 import contextlib
 import functools
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Self, TypeVar
 
-from .call import Call, Claim, Head, Sinks, begin
+from .call import Call, Head, Sinks, begin, claiming
 
 R = TypeVar("R")
 
@@ -28,52 +28,50 @@ class Sending:
     def __init__(self, sinks: Sinks, request: Any, is_async: bool, proxy: tuple[str, int | None] | None = None) -> None:
         self._sinks, self._request, self._is_async, self._proxy = sinks, request, is_async, proxy
         self._call: Call | None = None
-        self._claim: Claim | None = None
-        self._upload: _Tee | None = None
+        self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         try:
             head = head_of(self._request, self._proxy)
             self._call = begin(self._sinks, head)
-            self._claim = Claim(self._sinks, head)
-            self._claim.__enter__()
-            if self._call:
-                self._take_body(self._call)
+            self._undo.enter_context(claiming(self._sinks, head))
         except Exception as error:
-            self._fail(error)
+            for sink in self._sinks:
+                sink.report(error)
+        if self._call:
+            self._call.guard(self._take_body, self._call)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._call and error is not None:
-            self._mark_if_cut(self._call)
+            self._call.request_cut()
             self._call.end(error)
-        if self._upload is not None and self._request.stream is self._upload:
-            self._request.stream = self._upload._stream
-        if self._claim:
-            self._claim.__exit__()
+        self._undo.close()
 
     def receive(self, response: R) -> R:
         if self._call:
-            try:
-                self._take_response(self._call, response)
-            except Exception as error:
-                self._fail(error)
+            self._call.guard(self._take_response, self._call, response)
         return response
 
     def _take_body(self, call: Call) -> None:
-        stream, library = self._request.stream, library_of(self._request)
+        def end(error: BaseException | None = None, complete: bool = False) -> None:
+            if complete:
+                call.request_data(b"", True)
+
+        def restore() -> None:
+            if request.stream is tee:
+                request.stream = stream
+
+        request, stream, library = self._request, self._request.stream, library_of(self._request)
         if isinstance(stream, library.ByteStream):
             call.request_data(b"".join(stream), True)
         elif isinstance(stream, library.AsyncByteStream if self._is_async else library.SyncByteStream):
-            kind = _stream_class(_AsyncUpload if self._is_async else _Upload, library)
-            self._request.stream = self._upload = kind(stream, call)
-
-    def _mark_if_cut(self, call: Call) -> None:
-        if self._upload is not None and not self._upload.is_whole:
-            call.request_cut()
+            take = functools.partial(call.request_data, is_last=False)
+            request.stream = tee = _tee_class(library, self._is_async)(stream, take, end)
+            self._undo.callback(restore)
 
     def _take_response(self, call: Call, response: Any) -> None:
-        self._mark_if_cut(call)
+        call.request_cut()
         # A mock or a cache has read the body already, and so decoded it.
         call.response_start(response.status_code, response.headers.raw, is_decoded=response.is_stream_consumed)
         if response.is_stream_consumed:
@@ -81,92 +79,54 @@ class Sending:
                 call.response_data(response.content)
             call.end(complete=True)
         else:
-            kind = _stream_class(_AsyncDownload if self._is_async else _Download, library_of(self._request))
-            response.stream = kind(response.stream, call)
-
-    def _fail(self, error: Exception) -> None:
-        if self._call:
-            self._call.abandon(error)
-        else:
-            for sink in self._sinks:
-                sink.report(error)
+            tee = _tee_class(library_of(self._request), self._is_async)
+            response.stream = tee(response.stream, call.response_data, call.end)
 
 
 @functools.cache
-def _stream_class(tee: type, library: Any) -> Any:
-    return type(tee.__name__, (tee, library.AsyncByteStream if hasattr(tee, "aclose") else library.SyncByteStream), {})
+def _tee_class(library: Any, is_async: bool) -> Any:
+    return type("Tee", (_AsyncTee, library.AsyncByteStream) if is_async else (_SyncTee, library.SyncByteStream), {})
 
 
 class _Tee:
-    is_whole = False
-
-    def __init__(self, stream: Any, call: Call) -> None:
-        self._stream = stream
-        self._call = call
+    def __init__(self, stream: Any, take: Callable[[bytes], None], end: Callable[..., None]) -> None:
+        """`end` is called as `Call.end` is."""
+        self._stream, self._take, self._end = stream, take, end
 
     def __getattr__(self, name: str) -> Any:
         """httpx2 reads a response's `elapsed` from its stream."""
         return getattr(object.__getattribute__(self, "_stream"), name)
 
 
-class _Upload(_Tee):
-    def __iter__(self) -> Iterator[bytes]:
-        for chunk in self._stream:
-            self._call.request_data(chunk, False)
-            yield chunk
-        self.is_whole = True
-        self._call.request_data(b"", True)
-
-    def close(self) -> None:
-        self._stream.close()
-
-
-class _AsyncUpload(_Tee):
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        async with _iterating(self._stream) as chunks:
-            async for chunk in chunks:
-                self._call.request_data(chunk, False)
-                yield chunk
-        self.is_whole = True
-        self._call.request_data(b"", True)
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()
-
-
-class _Download(_Tee):
+class _SyncTee(_Tee):
     def __iter__(self) -> Iterator[bytes]:
         try:
             for chunk in self._stream:
-                self._call.response_data(chunk)
+                self._take(chunk)
                 yield chunk
         except BaseException as error:
-            self._call.end(error)
+            self._end(error)
             raise
-        self._call.end(complete=True)
+        self._end(complete=True)
 
     def close(self) -> None:
-        self._call.end()
+        self._end()
         self._stream.close()
 
 
-class _AsyncDownload(_Tee):
+class _AsyncTee(_Tee):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:
-            async with _iterating(self._stream) as chunks:
+            chunks = aiter(self._stream)
+            async with contextlib.aclosing(chunks) if hasattr(chunks, "asend") else contextlib.nullcontext():
                 async for chunk in chunks:
-                    self._call.response_data(chunk)
+                    self._take(chunk)
                     yield chunk
         except BaseException as error:
-            self._call.end(error)
+            self._end(error)
             raise
-        self._call.end(complete=True)
+        self._end(complete=True)
 
     async def aclose(self) -> None:
-        self._call.end()
+        self._end()
         await self._stream.aclose()
-
-
-def _iterating(stream: Any) -> contextlib.AbstractAsyncContextManager[Any]:
-    chunks = aiter(stream)
-    return contextlib.aclosing(chunks) if hasattr(chunks, "asend") else contextlib.nullcontext(chunks)

@@ -51,7 +51,7 @@ class Use(NamedTuple):
 
 class Billing:
     def __init__(self, prices: Prices | None = None, uses_list: bool = False) -> None:
-        self._prices, self._uses_list = prices, uses_list
+        self._prices, self.uses_list, self.has_prices = prices, uses_list, bool(prices or uses_list)
         with needs_extra("cost", "cost=True"):
             if uses_list and not find_spec("genai_prices"):
                 raise ModuleNotFoundError(name="genai_prices")
@@ -70,7 +70,7 @@ class Billing:
         if captured.end_time is None:
             return Charge(without_output(tokens) if is_cut_short else tokens)
         models, sale = tuple(label(name) for name in (model, found.model) if name), None
-        if self._uses_list and not is_local_engine(captured.path, upstream, reply, headers):
+        if self.uses_list and not is_local_engine(captured.path, upstream, reply, headers):
             sale = sale_of(captured.path, upstream, models, dialect.provider)
         stated = cost_in_headers(headers), response.streamed
         charge = self.charge_for(Use(reply, tokens, models, sale, captured.started_at, is_cut_short, *stated))

@@ -8,17 +8,12 @@ from asgi_recorder._apis.providers import is_local_engine, provider_at
 from asgi_recorder._apis.sales import sale_of
 from asgi_recorder._common import jsonlib
 from asgi_recorder._cost.billing import CUT_SHORT, Billing, Charge, Use
-from asgi_recorder._cost.prices import Prices
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import counts_of
 
 
-class Pricing:
+class Pricing(Billing):
     """The same prices, for a record that has lost its headers."""
-
-    def __init__(self, prices: Prices | None, uses_list: bool) -> None:
-        self._billing = Billing(prices, uses_list)
-        self.uses_list, self.has_prices = uses_list, bool(prices or uses_list)
 
     def priced(self, stored: Stored) -> Stored:
         """A stored cost never changes."""
@@ -46,7 +41,7 @@ class Pricing:
             sale = sale_of(path, upstream, sold, dialect.provider)
         is_cut_short = fields.get("streamed") and fields["state"] != "completed" and not fields.get("finish_reason")
         is_cut_short = bool(is_cut_short or CUT_SHORT in (fields.get("cost_missing") or ""))
-        charge = self._billing.charge_for(Use(reply, tokens, models, sale, stored.started_at, is_cut_short))
+        charge = self.charge_for(Use(reply, tokens, models, sale, stored.started_at, is_cut_short))
         if reply or charge.cost.dollars is None:
             return charge
         missing = (*charge.cost.missing, "any tools or tier, since the reply was not kept")

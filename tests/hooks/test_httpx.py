@@ -260,7 +260,7 @@ def test_other_calls_are_never_read(server, http, options):
     assert compare(server, client, whole(), **options) == []
 
 
-@pytest.mark.parametrize("part", ["outbound.head_of", "outbound._stream_class", "call.Head.scope"])
+@pytest.mark.parametrize("part", ["outbound.head_of", "outbound._tee_class", "call.Head.scope"])
 def test_a_fault_of_ours_costs_only_the_record(server, http, monkeypatch, part):
     monkeypatch.setattr(f"asgi_recorder._capture.{part}", lambda *arguments: 1 / 0)
     assert compare(server, http.posting(), whole(), faults=1) == []

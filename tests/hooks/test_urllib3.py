@@ -11,7 +11,6 @@ import urllib3
 import vcr
 from botocore.config import Config
 
-from asgi_recorder._capture.hooks import http_client
 from tests.serving.support import self_signed
 from tests.support.apis import ASK_CONVERSE, AWS, CLAUDE, STREAMS, compact
 from tests.support.asgi import CHAT, question, text_of
@@ -89,12 +88,14 @@ def test_the_first_token_is_timed_even_inside_one_long_read(server, reply):
     assert PAUSE * 1000 <= records[0].ttft_ms < records[0].duration_ms
 
 
-def test_chunks_are_found_wherever_the_socket_cuts_them():
+@pytest.mark.parametrize("size", [1, 2, 3, 7])
+def test_chunks_are_found_wherever_the_socket_cuts_them(server, size):
     wire = b"3;name=value\r\na\r\n\r\nA\r\n0\r\n\r\n56789\r\n0\r\nTrailer: 1\r\n\r\n"
-    for size in range(1, len(wire)):
-        body = http_client.Body(is_chunked=True, length=None)
-        assert b"".join(body.read(wire[at : at + size]) for at in range(0, len(wire), size)) == b"a\r\n0\r\n\r\n56789"
-        assert body.is_whole
+    steps = [step for at in range(0, len(wire), size) for step in (0.002, wire[at : at + size])]
+    server.play([head(200, "text/html", Transfer_Encoding="chunked"), *steps])
+    with hooked() as records:
+        post(server.url)
+    assert [(one.state, one.response) for one in records] == [("completed", "a\r\n0\r\n\r\n56789")]
 
 
 BODIES = {

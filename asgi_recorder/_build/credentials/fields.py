@@ -5,7 +5,6 @@ does not tell, and those inside a conversation.
 """
 
 import re
-from collections.abc import Collection
 from typing import Any
 
 from asgi_recorder._apis import DIALECTS
@@ -40,15 +39,29 @@ def parse_and_remove(data: bytes, reply_of: Dialect | None = None) -> tuple[byte
         data, found = remove_from_text(data) if b"{" in data[:64] else _remove_from_form(data)
         return data, None, found
     value = jsonlib.with_digits(value, data) if shadowed else value
-    found = remove(value, reply_of)
-    if shadowed:
-        found += _remove(shadowed, _conversation_keys(value, reply_of))
+    found = remove(value, reply_of) + (remove(shadowed, reply_of) if shadowed else [])
     return rewritten(data, value) if found else data, value, found
 
 
-def remove(value: Any, reply_of: Dialect | None = None) -> list[str]:
+def remove(body: Any, reply_of: Dialect | None = None) -> list[str]:
     """Puts `REMOVED` in their place, so that a reader sees that they were sent. Returns their values."""
-    return _remove(value, _conversation_keys(value, reply_of))
+    found: list[str] = []
+    dialect = reply_of and shape_of(reply_of, body)
+    spared = dialect.output_keys if dialect else () if reply_of else places().inputs
+    _remove_below(body, places().credentials, found)
+    envelopes = [body[key] for key in places().envelopes if key in body] if type(body) is dict else []
+    tops = [body, *envelopes, *(body if type(body) is list else ())]
+    top_ids, waiting = set(map(id, tops)), [body]
+    while waiting:
+        if type(holder := waiting.pop()) is list:
+            if holder and type(holder[0]) not in (int, float):
+                waiting += holder
+        elif type(holder) is dict:
+            left = spared if id(holder) in top_ids else _SCHEMA_KEYS if _is_schema(holder) else ()
+            for name, value in holder.items():
+                if value and name not in left:
+                    holder[name] = _member(name, value, holder, waiting, found)
+    return found
 
 
 def remove_from_text(data: bytes) -> tuple[bytes, list[str]]:
@@ -84,31 +97,6 @@ def without_users(text: str) -> str:
 
 def were_removed(request: str) -> bool:
     return REMOVED in request and any(REMOVED in value for value in remove(jsonlib.loads_object(request)))
-
-
-def _conversation_keys(body: Any, reply_of: Dialect | None) -> Collection[str]:
-    if reply_of is None:
-        return places().inputs
-    return dialect.output_keys if (dialect := shape_of(reply_of, body)) else ()
-
-
-def _remove(body: Any, spared: Collection[str]) -> list[str]:
-    """`spared` are the members at its top that hold the conversation."""
-    found: list[str] = []
-    _remove_below(body, places().credentials, found)
-    envelopes = [body[key] for key in places().envelopes if key in body] if type(body) is dict else []
-    tops = [body, *envelopes, *(body if type(body) is list else ())]
-    top_ids, waiting = set(map(id, tops)), [body]
-    while waiting:
-        if type(holder := waiting.pop()) is list:
-            if holder and type(holder[0]) not in (int, float):
-                waiting += holder
-        elif type(holder) is dict:
-            left = spared if id(holder) in top_ids else _SCHEMA_KEYS if _is_schema(holder) else ()
-            for name, value in holder.items():
-                if value and name not in left:
-                    holder[name] = _member(name, value, holder, waiting, found)
-    return found
 
 
 def _member(name: str, value: Any, holder: dict[str, Any], waiting: list[Any], found: list[str]) -> Any:

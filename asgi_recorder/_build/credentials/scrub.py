@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from asgi_recorder._apis import OTHER, dialect_for_reply, dialect_named
-from asgi_recorder._apis.folding.deltas import objects
 from asgi_recorder._build.credentials import find
 from asgi_recorder._build.credentials.fields import REMOVED, parse_and_remove
 from asgi_recorder._build.credentials.fingerprints import recover
@@ -48,7 +47,7 @@ class Scrubber:
         """Leaves the members named in `spared`, but for their items' errors. The same bytes if it finds nothing."""
         try:
             value = jsonlib.loads_keeping_digits(data)
-            scrubbed, shadowed = self._members(value, spared), with_shadowed(data, value)
+            scrubbed, shadowed = _outside(value, spared, self.value), with_shadowed(data, value)
             if scrubbed == value and self.value(shadowed) == shadowed:
                 return data
             data = rewritten(data, scrubbed)
@@ -56,25 +55,22 @@ class Scrubber:
             data = data if spared else self.text(data.decode(errors="replace")).encode()
         return shorten(data, limit)
 
-    def _members(self, value: Any, spared: Collection[str]) -> Any:
-        if not spared or not isinstance(value, dict):
-            return value if spared else self.value(value)
-        return {key: self._member(key, item, spared) for key, item in value.items()}
 
-    def _member(self, key: str, item: Any, spared: Collection[str]) -> Any:
+def _outside(body: Any, spared: Collection[str], change: Callable[[Any], Any], is_top: bool = True) -> Any:
+    """With all changed but the members named in `spared`, which hold the conversation. Their items' errors are."""
+    if not spared or not isinstance(body, dict):
+        return body if spared else change(body)
+
+    def with_error_changed(item: Any) -> Any:
+        return item | {"error": change(item["error"])} if isinstance(item, dict) and "error" in item else item
+
+    def changed(key: str, item: Any) -> Any:
         if key in spared:
-            return self._errors(item)
-        if isinstance(item, dict) and key in places().envelopes:
-            return {name: one if name in spared else self.value(one) for name, one in item.items()}
-        return self.value(item)
+            return list(map(with_error_changed, item)) if isinstance(item, list) else item
+        is_envelope = is_top and isinstance(item, dict) and key in places().envelopes
+        return _outside(item, spared, change, is_top=False) if is_envelope else change(item)
 
-    def _errors(self, items: Any) -> Any:
-        if not isinstance(items, list):
-            return items
-        return [
-            item | {"error": self.value(item["error"])} if isinstance(item, dict) and "error" in item else item
-            for item in items
-        ]
+    return {key: changed(key, item) for key, item in body.items()}
 
 
 def without_secrets(
@@ -121,16 +117,10 @@ def _without_annotated(stored: Stored, secrets: list[str], limit: int) -> Stored
 
 def _all_but_conversation(stored: Stored, api: str, captured: Captured, request: Any, reply: Any) -> bytes:
     """As it was before any label was cut, and without JSON's escapes."""
-    asked, generated = places().asked, _generated_keys(api, reply)
     values = [stored.error and jsonlib.loads(stored.error), captured.root_path, captured.path, captured.query]
     values += captured.cause or ()
-    if type(request) is dict:
-        wrapped = {key: inner for key in places().envelopes if type(inner := request.get(key)) is dict}
-        for body in (request, *wrapped.values()):
-            values.append({key: value for key, value in body.items() if key not in asked and key not in wrapped})
-    if type(reply) is dict:
-        values.append({key: value for key, value in reply.items() if key not in generated})
-        values += [item.get("error") for key in generated if key in reply for item in objects(reply[key])]
+    _outside(request, places().asked, values.append)
+    _outside(reply, _generated_keys(api, reply), values.append)
     written = b"".join((jsonlib.dumps(values), stored.config or b"", stored.annotations))
     headers = (*captured.request_headers.values(), *captured.response_headers.values())
     return b"".join((*headers, written.replace(b"\\\\", b"\\").replace(b'\\"', b'"')))

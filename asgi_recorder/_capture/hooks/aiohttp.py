@@ -24,7 +24,7 @@ class _Try:
         self._writer: Any = None
         self._content: Any = None
         self._unwrap: Callable[[], None] | None = None
-        self._is_whole = self._decompresses = False
+        self._decompresses = False
         self._unsent: float = math.inf
 
     def take_request(self, request: Any) -> None:
@@ -32,7 +32,6 @@ class _Try:
         if isinstance(body, self._library.BytesPayload):
             body = body._value
         if isinstance(body, bytes | bytearray | memoryview):
-            self._is_whole = True
             self.call.request_data(body, True)
         elif (length := request.headers.get("Content-Length", "")).isdecimal():
             self._unsent = int(length)  # a reply may come before the writer has found the end of its file
@@ -40,17 +39,11 @@ class _Try:
     def take_connection(self, request: Any, connection: Any) -> None:
         _wrap_once(connection.protocol, "set_response_params", self._set_response_params)
         _wrap_once(request, "send", self._send)
-        if not self._is_whole:
+        if not self.call.is_sent:
             _wrap_once(request, "write_bytes", self._write_bytes)
 
-    def guard(self, step: Callable[..., object], *args: Any) -> None:
-        try:
-            step(*args)
-        except Exception as error:
-            self.call.abandon(error)
-
     def end(self, error: BaseException | None = None, complete: bool = False) -> None:
-        if not (self._is_whole or (self._writer and self._writer._eof)):
+        if not (self._writer and self._writer._eof):
             self.call.request_cut()
         if not (complete or isinstance(error, Exception)) and getattr(self._timer, "_cancelled", False):
             error = TimeoutError()  # the total timeout works by cancelling the task
@@ -64,15 +57,15 @@ class _Try:
         return original(*args, **options)
 
     def _write_bytes(self, original: Any, writer: Any, *args: Any, **options: Any) -> Any:
-        self.guard(self._tee_upload, writer)
+        self.call.guard(self._tee_upload, writer)
         return original(writer, *args, **options)
 
     def _tee_upload(self, writer: Any) -> None:
         trace = writer._on_chunk_sent
 
         async def on_chunk_sent(chunk: Any) -> None:
-            if isinstance(chunk, bytes | bytearray | memoryview) and not self._is_whole:
-                self.guard(self._take_upload, bytes(chunk))
+            if isinstance(chunk, bytes | bytearray | memoryview) and not self.call.is_sent:
+                self.call.guard(self._take_upload, bytes(chunk))
             if trace:
                 await trace(chunk)
 
@@ -80,17 +73,16 @@ class _Try:
 
     def _take_upload(self, chunk: bytes) -> None:
         self._unsent -= len(chunk)
-        self._is_whole = self._unsent <= 0
-        self.call.request_data(chunk, self._is_whole)
+        self.call.request_data(chunk, self._unsent <= 0)
 
     async def _send(self, original: Any, *args: Any, **options: Any) -> Any:
         response = await self.step(original(*args, **options))
-        self.guard(_wrap_once, response, "start", partial(self._start, response))
+        self.call.guard(_wrap_once, response, "start", partial(self._start, response))
         return response
 
     async def _start(self, response: Any, original: Any, *args: Any, **options: Any) -> Any:
         result = await self.step(original(*args, **options))
-        self.guard(self._tee_response, response)
+        self.call.guard(self._tee_response, response)
         return result
 
     async def step(self, awaitable: Any) -> Any:
@@ -99,7 +91,7 @@ class _Try:
         except GeneratorExit:
             raise  # from the garbage collector, where only the `Call` itself can end the record safely
         except BaseException as error:
-            self.guard(self.end, error)
+            self.call.guard(self.end, error)
             raise
 
     def _tee_response(self, response: Any) -> None:
@@ -118,7 +110,8 @@ class _Try:
         if (type(content._buffer), type(content._eof_callbacks)) != (deque, list):
             raise TypeError("This version of aiohttp holds a reply in a way that is not known.")
         buffer, callbacks = _Buffer(content._buffer), _EofCallbacks(content._eof_callbacks)
-        buffer.on_append, callbacks.on_clear = partial(self.guard, self.call.response_data), self._on_clear
+        buffer.on_append = partial(self.call.guard, self.call.response_data)
+        callbacks.on_clear = partial(self.call.guard, self._finish)
         content._buffer, content._eof_callbacks = buffer, callbacks
         self._unwrap = _wrap_once(response.connection.protocol, "connection_lost", self._connection_lost)
         return None
@@ -128,13 +121,11 @@ class _Try:
         self._unwrap = None
         original(error)
         if self._content is not None:
-            self.guard(self.end)
-
-    def _on_clear(self) -> None:
-        if self._content is not None:
-            self.guard(self._finish)
+            self.call.guard(self.end)
 
     def _finish(self) -> None:
+        if self._content is None:
+            return
         error = self._content.exception()
         # A response that is released or closed gives its reader an error of this very class.
         if error and (type(error) is self._library.ClientConnectionError or self._connector.closed):
@@ -201,9 +192,9 @@ def _install(library: Any, hook: Hook) -> None:
             if call is None:
                 return await original(self, req, *args, **options)
             attempt = _Try(call, library, self)
-            attempt.guard(attempt.take_request, req)
+            call.guard(attempt.take_request, req)
             connection = await attempt.step(original(self, req, *args, **options))
-            attempt.guard(attempt.take_connection, req, connection)
+            call.guard(attempt.take_connection, req, connection)
             return connection
 
         return connect

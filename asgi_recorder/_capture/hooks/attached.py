@@ -39,6 +39,7 @@ class _Hooks:
         self._lock = threading.RLock()  # a finalizer may detach, in the middle of anything
 
     def attach(self, capture: Capture[InFlight]) -> Callable[[], None]:
+        """Has `capture` record the process's calls until the result is called. Attached twice, it gets each once."""
         key = object()
         with self._lock:
             self._attached[key] = capture
@@ -83,9 +84,4 @@ class _Hooks:
                 logger.warning("asgi-recorder: %s", refusal)
 
 
-_hooks = _Hooks()
-
-
-def attach(capture: Capture[InFlight]) -> Callable[[], None]:
-    """Has `capture` record the process's calls until the result is called. Attached twice, it gets each call once."""
-    return _hooks.attach(capture)
+attach = _Hooks().attach

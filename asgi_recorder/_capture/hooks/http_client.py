@@ -35,23 +35,21 @@ def tee_response(call: Call, response: Any, owner: object = None) -> bool:
     if response.length == 0:
         call.end(complete=True)
     else:
-        _Tee(call, response, owner).attach(reader)
+        _Tee(call, response, owner)
     return True
 
 
 class _Tee:
     def __init__(self, call: Call, response: Any, owner: object) -> None:
         self._call: Call | None = call
-        self._body = Body(response.chunked, response.length)
+        self._body = _Body(response.chunked, response.length)
         # A `Call` that is dropped ends itself, in a way that is safe inside the garbage collector.
         self._owner = None if owner is None else weakref.ref(owner, lambda _: setattr(self, "_call", None))
-
-    def attach(self, reader: Any) -> None:
-        self._raw = raw = reader.raw
+        self._raw = raw = response.fp.raw
         self._readinto, self._close = raw.readinto, raw.close
         try:
             raw.readinto = lambda buffer: None  # "nothing yet", so that `peek` gives only what came with the head
-            start = reader.peek()
+            start = response.fp.peek()
         finally:
             raw.readinto, raw.close = self.readinto, self.close
         if start:
@@ -96,7 +94,7 @@ class _Tee:
             call.end(error, complete)
 
 
-class Body:
+class _Body:
     """Removes the framing. `http.client` can do so only for a file that it reads itself."""
 
     def __init__(self, is_chunked: bool, length: int | None) -> None:

@@ -19,7 +19,7 @@ from .http_client import tee_response
 class _Try:
     def __init__(self, call: Call, url: str) -> None:
         self.call, self.url = call, url
-        self._is_sent = self._has_response = False
+        self._has_response = False
 
     def tee_body(self, body: Any) -> Any:
         """Returns what to send in its place."""
@@ -39,7 +39,6 @@ class _Try:
         self.sent(b"", is_last=True)
 
     def sent(self, chunk: Any, is_last: bool = False) -> None:
-        self._is_sent = is_last
         try:
             self.call.request_data(_as_bytes(chunk) if chunk else b"", is_last)
         except TypeError:
@@ -51,22 +50,10 @@ class _Try:
         if self._has_response:
             return
         self._has_response = True
-        try:
-            self._mark_if_cut()
-            if urllib3_future.is_its_response(response):
-                urllib3_future.tee_response(self.call, response)
-            elif not tee_response(self.call, response, owner):  # a cassette or a mock has answered
-                self.call.discard()
-        except Exception as error:
-            self.call.abandon(error)
-
-    def fail(self, error: BaseException) -> None:
-        self._mark_if_cut()
-        self.call.end(error)
-
-    def _mark_if_cut(self) -> None:
-        if not self._is_sent:
-            self.call.request_cut()
+        self.call.request_cut()
+        # A cassette or a mock has answered, if it is neither.
+        if not (urllib3_future.tee_response(self.call, response) or tee_response(self.call, response, owner)):
+            self.call.discard()
 
 
 class _Upload:
@@ -140,11 +127,12 @@ def _install(library: Any, hook: Hook) -> None:
             try:
                 response = original(self, conn, method, url, *args, **options)
             except BaseException as error:
-                attempt.fail(error)
+                call.request_cut()
+                call.end(error)
                 raise
             finally:
                 _current.reset(token)
-            attempt.receive(response)  # version 1 returns the response of `http.client`, unread
+            call.guard(attempt.receive, response)  # version 1 returns the response of `http.client`, unread
             return response
 
         return make_request
@@ -157,7 +145,7 @@ def _install(library: Any, hook: Hook) -> None:
             attempt = _current.get()
             # urllib3.future also makes one for an interim reply, such as a 103.
             if attempt and options.get("request_url") == attempt.url and options.get("status") not in (100, 102, 103):
-                attempt.receive(options.get("original_response"), self)
+                attempt.call.guard(attempt.receive, options.get("original_response"), self)
             original(self, *args, **options)
 
         return init

@@ -12,21 +12,20 @@ from ..call import Call
 _READERS = ("_LowLevelResponse__internal_read_st", "_stream_refill")
 
 
-def is_its_response(response: Any) -> bool:
-    return _READERS[0] in getattr(response, "__dict__", ())
-
-
-def tee_response(call: Call, response: Any) -> None:
-    """Call it before any of the body is read."""
+def tee_response(call: Call, response: Any) -> bool:
+    """Call it before any of the body is read. False means that the response is another library's."""
+    if _READERS[0] not in getattr(response, "__dict__", ()):
+        return False
     headers = [(name.encode("latin-1"), value.encode("latin-1", "replace")) for name, value in response.msg.items()]
     call.response_start(response.status, headers)
     if response.closed:
-        return call.end(complete=True)
+        call.end(complete=True)
+        return True
     for name in _READERS:
         if reader := getattr(response, name, None):
             setattr(response, name, partial(_read, call, reader))
     response.close = partial(_close, call, weakref.ref(response))
-    return None
+    return True
 
 
 def _read(call: Call, reader: Any, *arguments: Any) -> Any:
