@@ -1,12 +1,8 @@
-"""What chat and text completions share: chunks that each carry a list of choices.
-
-Most of a chunk repeats the one before. Merging the same values twice changes nothing, so all but its choices is
-compared with the last chunk's, in C, and is merged only when it differs.
-"""
+"""What chat and text completions share: chunks that each carry a list of choices."""
 
 import re
 from abc import abstractmethod
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 from asgi_recorder._apis.folding.budget import Budget
 from asgi_recorder._apis.folding.deltas import TEXT_KINDS, add_per_token, as_index
@@ -19,38 +15,34 @@ _PER_TOKEN = ("token_ids", "output_ids")
 
 
 class Choice:
-    __slots__ = ("fields", "finish_reason", "index")
-    overhead = 700
+    __slots__ = ("fields", "finish_reason", "had_delta", "index", "message")
 
     def __init__(self, budget: Budget, index: int) -> None:
         self.index = index
+        self.message = Fields(budget)
+        """What was generated."""
         self.fields = Fields(budget)
         self.finish_reason: str | None = None
+        self.had_delta = False
 
 
-C = TypeVar("C", bound=Choice)
-
-
-class ChoicesFold(Fold, Generic[C]):
+class ChoicesFold(Fold):
     content_keys = ("choices",)
     padding = re.compile(rb'(?:,"(?:obfuscation|p)":"\w*")?\}')
     object_name: ClassVar[str]
-    choice_type: type[C]
 
     def __init__(self, budget: Budget, signals: Signals) -> None:
         super().__init__(budget, signals)
-        self.choices: Table[int, C] = Table(budget, 40, self.choice_type.overhead)
-        self._last_head: dict[str, Any] | None = None
-        self._identified = False
+        self.choices = Table[int, Choice](budget, 40, 960)
         self._highest = -1
         self._one_after_another = True
 
     @abstractmethod
-    def add_delta(self, choice: C, chunk: dict[str, Any]) -> None:
+    def add_delta(self, choice: Choice, chunk: dict[str, Any]) -> None:
         """Takes the generated content out of one choice of a chunk."""
 
     @abstractmethod
-    def content(self, choice: C) -> dict[str, Any]: ...
+    def content(self, choice: Choice) -> dict[str, Any]: ...
 
     def apply(self, event: dict[str, Any]) -> bool:
         chunks = event.get("choices")
@@ -61,23 +53,11 @@ class ChoicesFold(Fold, Generic[C]):
         for chunk in chunks:
             if type(chunk) is not dict and chunk is not None:
                 return False
-        event["choices"] = None
-        event.pop("obfuscation", None)
-        if "p" in event and type(event["p"]) is str:
-            del event["p"]
-        if self._identified:
-            event["id"] = event["created"] = None
-        if event != self._last_head:
-            self._merge_head(event)
+        self._merge_head(event)
         for position, chunk in enumerate(chunks):
             if chunk:
                 self._add_choice(chunk, position)
-        if len(chunks) != 1:
-            self.repeatable = None
         return True
-
-    def forget_events(self) -> None:
-        self._last_head = None
 
     def reply(self) -> dict[str, Any]:
         reply = self.head.value()
@@ -95,10 +75,10 @@ class ChoicesFold(Fold, Generic[C]):
         return "choices" in event or any(key in event for key in _WITHOUT_CHOICES)
 
     def _merge_head(self, event: dict[str, Any]) -> None:
-        last, self._last_head = self._last_head or {}, event
         head = self.head
         for key, value in event.items():
-            if key == "choices" or (key in last and last[key] == value):
+            is_repeated = key in head.entries and head.entries[key] == value
+            if is_repeated or key in ("choices", "obfuscation") or (key == "p" and type(value) is str):
                 continue
             if key in _FIRST_WINS:
                 if not head.entries.get(key):
@@ -111,34 +91,28 @@ class ChoicesFold(Fold, Generic[C]):
                     self.add_usage(value.get("usage"))
         if error := error_beside_choices(event):
             self.signals.fail({"error": error})
-        self._identified = bool(head.entries.get("id") and head.entries.get("created"))
 
     def _add_choice(self, chunk: dict[str, Any], position: int) -> None:
-        index = chunk.get("index")
-        choice = self.choices.get(index) if type(index) is int else None
-        if choice is None:
-            index = as_index(index)
-            choice = self._choice(position if index is None else index)
+        index = as_index(chunk.pop("index", None))
+        index = position if index is None else index
+        choice = self.choices.get(index) or self._open(index)
         if choice.index < self._highest and not chunk.get("finish_reason"):
             self._one_after_another = False
         self.add_delta(choice, chunk)
         if logprobs := chunk.pop("logprobs", None):
             add_per_token(choice.fields, "logprobs", logprobs)
-            self.repeatable = None
-        if not (len(chunk) == 2 and "index" in chunk and chunk.get("finish_reason", "") is None):
+        if chunk != {"finish_reason": None}:
             self._merge_choice(choice, chunk)
 
-    def _choice(self, index: int) -> C:
-        choice = self.choices.get(index)
-        if choice is None:
-            if self._highest >= 0 and self.choices[self._highest].finish_reason:
-                self._one_after_another = False
-            choice = self.choices.open(index, lambda budget: self.choice_type(budget, index), force=not self.choices)
-            if index in self.choices:
-                self._highest = max(self._highest, index)
+    def _open(self, index: int) -> Choice:
+        if self._highest >= 0 and self.choices[self._highest].finish_reason:
+            self._one_after_another = False
+        choice = self.choices.open(index, lambda budget: Choice(budget, index), force=not self.choices)
+        if index in self.choices:
+            self._highest = max(self._highest, index)
         return choice
 
-    def _merge_choice(self, choice: C, chunk: dict[str, Any]) -> None:
+    def _merge_choice(self, choice: Choice, chunk: dict[str, Any]) -> None:
         if error := error_of_choice(chunk):
             self.signals.fail({"error": error})
         for key, value in chunk.items():
@@ -147,13 +121,12 @@ class ChoicesFold(Fold, Generic[C]):
                     choice.finish_reason = value[:64]
             elif key in _PER_TOKEN and value:
                 add_per_token(choice.fields, key, value)
-                self.repeatable = None
             elif key == "usage":
                 self.add_usage(value)
-            elif key != "index":
+            else:
                 choice.fields.merge(key, value)
 
-    def _value(self, choice: C) -> dict[str, Any]:
+    def _value(self, choice: Choice) -> dict[str, Any]:
         value = {"index": choice.index, **self.content(choice), "logprobs": None, "finish_reason": choice.finish_reason}
         for key, extra in choice.fields.value().items():
             if value.get(key) is None:

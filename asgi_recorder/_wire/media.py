@@ -12,6 +12,7 @@ import string
 from collections.abc import Sequence
 
 KEPT_CHARS = 100
+MARKER = re.compile(r"\.\.\.\[truncated (\d{1,18}) chars\]")
 
 _LOOKAHEAD = 1024
 _LOOKBEHIND = 200

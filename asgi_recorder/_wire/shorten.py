@@ -1,16 +1,14 @@
 """Shortens a body to a size. JSON stays JSON and keeps its shape: the largest parts are cut first."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import orjson
 
 from asgi_recorder._common import jsonlib
-from asgi_recorder._wire.media import marker
+from asgi_recorder._wire.media import MARKER, marker
 
-_MARKER = re.compile(r"\.\.\.\[truncated (\d{1,18}) chars\]")
 _NOTE_BYTES = 40
 _MAX_DEPTH = 16
 _DIGITS_KEPT = json.JSONDecoder(parse_float=orjson.Fragment, parse_int=orjson.Fragment, strict=False)
@@ -93,7 +91,7 @@ def _fit_text(text: str, size: int, budget: int) -> str:
     while True:
         chars = max(0, min(chars - 1, chars * (budget - _NOTE_BYTES) // size))
         head, tail = chars - chars // 4, len(text) - chars // 4
-        removed = tail - head + sum(int(cut[1]) - len(cut[0]) for cut in _MARKER.finditer(text, head, tail))
+        removed = tail - head + sum(int(cut[1]) - len(cut[0]) for cut in MARKER.finditer(text, head, tail))
         short = text[:head] + marker(removed) + text[tail:]
         size = len(jsonlib.dumps(short))
         if size <= budget or chars == 0:

@@ -4,12 +4,13 @@ import re
 from typing import Any
 
 from asgi_recorder._apis.folding.budget import Budget
-from asgi_recorder._apis.folding.deltas import Parts, as_index, as_label, objects
+from asgi_recorder._apis.folding.deltas import as_index, as_label, objects
 from asgi_recorder._apis.folding.fold import Fold, Signals
-from asgi_recorder._apis.folding.values import Fields, Items, Media, Text
+from asgi_recorder._apis.folding.values import Fields, Items, Media, Parts, Text
 from asgi_recorder._common.jsonlib import loads_exact
 
 _EVENTS = ("contentBlockDelta", "contentBlockStart", "contentBlockStop", "messageStart", "messageStop", "metadata")
+_TEXTS = {("text", "text"): "text", ("toolUse", "input"): "tool", ("reasoningContent", "text"): "reasoning"}
 
 
 class ConverseFold(Fold):
@@ -35,7 +36,6 @@ class ConverseFold(Fold):
             for delta in objects(payload.get("delta")):
                 for kind, value in delta.items():
                     self._add_delta(index, kind, value)
-                self.repeatable = self.repeatable if len(delta) == 1 and not event else None
         elif name == "contentBlockStart":
             for start in objects(payload.get("start")):
                 for kind, value in start.items():
@@ -53,13 +53,12 @@ class ConverseFold(Fold):
         message = {"role": "assistant", "content": [_nested(block) for block in self._blocks.value()]}
         return self.with_usage(self.head.value() | {"output": {"message": message}})
 
-    def _block(self, index: int, kind: str, is_new: bool = False) -> Fields | None:
+    def _block(self, index: int, kind: str, is_new: bool = False) -> Fields:
         """Text and reasoning have no start event."""
         block = self._blocks.by_key.get(index)
         if is_new or block is None or block.entries.get("kind") != kind[:32]:
-            self._blocks.by_key.pop(index, None)
-            if block := self._blocks.open(index):
-                block.set("kind", kind[:32], force=True)
+            block = self._blocks.open(index)
+            block.set("kind", kind[:32], force=True)
         return block
 
     def _start_block(self, index: int, kind: str, start: Any) -> None:
@@ -67,51 +66,35 @@ class ConverseFold(Fold):
             return
         if kind == "toolUse":
             self.signals.token("tool", "", 0, index, as_label(start.get("name")) or None)
-        if block := self._block(index, kind, is_new=True):
-            for key in sorted(start.keys() - {"kind"}):
-                block.set(key, start[key])
+        block = self._block(index, kind, is_new=True)
+        for key in sorted(start.keys() - {"kind"}):
+            block.set(key, start[key])
 
     def _add_delta(self, index: int, kind: str, value: Any) -> None:
-        if kind == "text":
-            self._add_text(index, kind, "text", "text", value)
-        elif kind == "citation":
-            self._append(self._block(index, "text"), "citations", [value])
+        if kind == "citation":
+            self._block(index, "text").node("citations", Items).add([value])
+        elif kind == "text":
+            self._add_member(index, kind, "text", value)
         elif type(value) is list:
-            self._append(self._block(index, kind), "content", value)
+            self._block(index, kind).node("content", Items).add(value)
         elif type(value) is dict:
             for key, item in value.items():
-                if (kind, key) == ("toolUse", "input"):
-                    self._add_text(index, kind, key, "tool", item)
-                elif (kind, key) == ("reasoningContent", "text"):
-                    self._add_text(index, kind, key, "reasoning", item)
-                elif item and key != "kind":
-                    self._add_other(self._block(index, kind), key, item)
-            self.repeatable = self.repeatable if len(value) == 1 else None
+                self._add_member(index, kind, key, item)
 
-    def _add_text(self, index: int, kind: str, key: str, live_kind: str, fragment: Any) -> None:
-        if type(fragment) is str and fragment:
-            self.signals.token(live_kind, fragment, 0, index)
-            if (block := self._block(index, kind)) and (text := block.node(key, Text)):
-                text.add(fragment)
-                self.repeatable = key, text
-
-    def _add_other(self, block: Fields | None, key: str, value: Any) -> None:
-        self.signals.has_token = True
-        if block is None:
+    def _add_member(self, index: int, kind: str, key: str, value: Any) -> None:
+        live_kind = _TEXTS.get((kind, key))
+        if not value or key == "kind" or (live_kind and type(value) is not str):
             return
-        if key in ("signature", "redactedContent") and type(value) is str:
-            if text := block.node(key, Text):
-                text.add(value)
+        self.signals.has_token = True
+        block = self._block(index, kind)
+        if live_kind:
+            self.add_text(block, key, value, live_kind, 0, index)
+        elif key in ("signature", "redactedContent") and type(value) is str:
+            block.node(key, Text).add(value)
         elif key == "source" and type(value) is dict and type(value.get("bytes")) is str:
-            if (source := block.node(key, Fields)) and (media := source.node("bytes", Media)):
-                media.add(value["bytes"])
+            block.node(key, Fields).node("bytes", Media).add(value["bytes"])
         else:
             block.merge(key, value)
-
-    def _append(self, block: Fields | None, key: str, values: list[Any]) -> None:
-        if block and (items := block.node(key, Items)):
-            for value in values:
-                items.append(value)
 
 
 def _nested(block: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from asgi_recorder._apis.folding.aws import INVOCATION_METRICS
 from asgi_recorder._apis.folding.deltas import objects
-from asgi_recorder._apis.folding.objects import Growth, ObjectFold
+from asgi_recorder._apis.folding.objects import ObjectFold
 from asgi_recorder._apis.folding.values import Fields
 
 _TEXTS = ("generation", "outputText", "completion", "text")
@@ -21,11 +21,11 @@ class InvokeFold(ObjectFold):
         pieces = [event, *(piece for key in _LISTS for piece in objects(event.get(key)))]
         return INVOCATION_METRICS in event or any(type(piece.get(key)) is str for piece in pieces for key in _TEXTS)
 
-    def add_member(self, fields: Fields, key: str, value: Any) -> Growth:
-        is_one = key in _LISTS and fields is self.head and len(objects(value)) == 1
-        if is_one and (inner := fields.node(key, Fields, force=True)):
-            return self.add(inner, objects(value)[0])
-        return super().add_member(fields, key, value)
+    def add_member(self, fields: Fields, key: str, value: Any) -> None:
+        if key in _LISTS and fields is self.head and len(objects(value)) == 1:
+            self.add(fields.node(key, Fields, force=True), objects(value)[0])
+        else:
+            super().add_member(fields, key, value)
 
     def reply(self) -> dict[str, Any]:
         reply = super().reply()

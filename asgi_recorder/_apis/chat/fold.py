@@ -8,27 +8,20 @@ from asgi_recorder._apis.chat.tool_calls import ToolCalls
 from asgi_recorder._apis.choices import Choice, ChoicesFold, first_choice
 from asgi_recorder._apis.folding.budget import Budget
 from asgi_recorder._apis.folding.deltas import LABELS, TEXT_KINDS, as_label, grow, objects
-from asgi_recorder._apis.folding.values import Fields, Table, Text
+from asgi_recorder._apis.folding.fold import Signals
+from asgi_recorder._apis.folding.values import Table, Text
 
 _REASONING = ("reasoning_content", "reasoning", "reasoning_text", "thinking", "reasoning_details", "thinking_blocks")
 _INSTEAD_OF_CONTENT = ("tool_calls", "function_call", "refusal", "audio")
 
 
-class ChatChoice(Choice):
-    __slots__ = ("calls", "had_delta", "message")
-    overhead = Choice.overhead + Fields.overhead
-
-    def __init__(self, budget: Budget, index: int) -> None:
-        super().__init__(budget, index)
-        self.message = Fields(budget)
-        self.calls: Table[str, ToolCalls] = Table(budget, 20, ToolCalls.overhead)
-        """Under `tool_calls` and under the older `function_call`."""
-        self.had_delta = False
-
-
-class ChatFold(ChoicesFold[ChatChoice]):
+class ChatFold(ChoicesFold):
     object_name = "chat.completion"
-    choice_type = ChatChoice
+
+    def __init__(self, budget: Budget, signals: Signals) -> None:
+        super().__init__(budget, signals)
+        self._calls: Table[tuple[int, str], ToolCalls] = Table(budget, 20, ToolCalls.overhead)
+        """By a choice's index, and `tool_calls` or the older `function_call`."""
 
     @staticmethod
     def claims(event: dict[str, Any]) -> bool:
@@ -37,7 +30,7 @@ class ChatFold(ChoicesFold[ChatChoice]):
             return choice is not None and event.get("object") != "text_completion"
         return "delta" in choice or "message" in choice or "text" not in choice
 
-    def add_delta(self, choice: ChatChoice, chunk: dict[str, Any]) -> None:
+    def add_delta(self, choice: Choice, chunk: dict[str, Any]) -> None:
         delta = chunk.pop("delta", None)
         if type(delta) is dict:
             if delta:
@@ -58,77 +51,48 @@ class ChatFold(ChoicesFold[ChatChoice]):
         # A fragment that opens an object may be a tool call's arguments sent again.
         return takewhile(lambda fragment: not fragment.startswith((b"{", b"\\u007")), fragments)
 
-    def content(self, choice: ChatChoice) -> dict[str, Any]:
+    def content(self, choice: Choice) -> dict[str, Any]:
         message = {"role": "assistant", "content": None, **choice.message.value()}
         message["role"] = message["role"] or "assistant"
-        for key, calls in choice.calls.items():
-            if calls.calls and key == "tool_calls":
-                message[key] = [call.value() for call in calls.calls.values()]
-            elif calls.calls:
-                message[key] = calls.calls[0].function_value()
+        for key in ("tool_calls", "function_call"):
+            if (held := self._calls.get((choice.index, key))) and (calls := list(held.calls.values())):
+                message[key] = [call.value() for call in calls] if key == "tool_calls" else calls[0].function_value()
         if message["content"] == "" and any(message.get(key) for key in _INSTEAD_OF_CONTENT):
             message["content"] = None
         return {"message": message}
 
-    def _grow_message(self, choice: ChatChoice, delta: dict[str, Any]) -> None:
+    def _grow_message(self, choice: Choice, delta: dict[str, Any]) -> None:
         message = choice.message
-        entries = message.entries
-        changes = 0
-        repeatable = None
         for key, value in delta.items():
-            if not value and key in entries:
+            if not value and key in message.entries:
                 continue
-            entry = entries.get(key)
+            entry = message.entries.get(key)
             if type(entry) is Text and type(value) is str:
                 entry.add(value)
-                repeatable = key, entry
-                changes += 1
+                self.repeatable = key, entry
                 self._report(choice, delta, key)
             elif key in LABELS or key == "token_id":
                 if value != entry and not (entry and key == "role"):
                     message.merge(key, value)
-            elif key == "tool_calls" and (arguments := self._add_plain_call(choice, value)):
-                repeatable = "arguments", arguments
-                changes += 1
-            elif value:
-                changes += 2
-                self._grow_field(choice, delta, key)
+            elif not value:
+                grow(message, key, value)
+            elif key == "tool_calls" and (calls := objects(value)):
+                self._add_calls(choice, key, calls)
+            elif key == "function_call" and type(value) is dict:
+                self._add_calls(choice, key, [{"function": value}])
+            elif key == "usage":
+                self.add_usage(value)
             else:
                 grow(message, key, value)
-        if changes == 1:
-            self.repeatable = repeatable
+                self._report(choice, delta, key)
 
-    def _add_plain_call(self, choice: ChatChoice, deltas: Any) -> Text | None:
-        calls = choice.calls.get("tool_calls")
-        if calls is None or type(deltas) is not list or len(deltas) != 1 or type(deltas[0]) is not dict:
-            return None
-        added = calls.add_plain(deltas[0])
-        if added is None:
-            return None
-        call, text = added
-        self.signals.token("tool", text, choice.index, call.number)
-        return call.arguments
-
-    def _grow_field(self, choice: ChatChoice, delta: dict[str, Any], key: str) -> None:
-        value = delta[key]
-        if key == "tool_calls" and (calls := objects(value)):
-            self._add_calls(choice, key, calls)
-        elif key == "function_call" and type(value) is dict:
-            self._add_calls(choice, key, [{"function": value}])
-        elif key == "usage":
-            self.add_usage(value)
-        else:
-            grow(choice.message, key, value)
-            self._report(choice, delta, key)
-
-    def _add_calls(self, choice: ChatChoice, key: str, deltas: list[dict[str, Any]]) -> None:
-        calls = choice.calls.get(key) or choice.calls.open(key, ToolCalls)
+    def _add_calls(self, choice: Choice, key: str, deltas: list[dict[str, Any]]) -> None:
+        calls = self._calls.get((choice.index, key)) or self._calls.open((choice.index, key), ToolCalls)
         for delta in deltas:
-            if added := calls.add(delta):
-                text, number, name = added
-                self.signals.token("tool", text, choice.index, number, name)
+            arguments = calls.add(delta, self.signals, choice.index)
+            self.repeatable = ("arguments", arguments) if arguments and len(deltas) == 1 else None
 
-    def _add_snapshot(self, choice: ChatChoice, message: dict[str, Any]) -> None:
+    def _add_snapshot(self, choice: Choice, message: dict[str, Any]) -> None:
         """A `message` in a chunk is the whole so far. It supplies only what the deltas have not."""
         delta = {}
         for key, value in message.items():
@@ -138,11 +102,11 @@ class ChatFold(ChoicesFold[ChatChoice]):
                 data = value.encode("utf-8", "surrogatepass")
                 grown = data.startswith(entry.data)
                 delta[key] = data[len(entry.data) :].decode("utf-8", "surrogatepass") if grown else value
-            elif not choice.message.has(key) and not (key in choice.calls and choice.had_delta):
+            elif not choice.message.has(key) and not ((choice.index, key) in self._calls and choice.had_delta):
                 delta[key] = value
         self._grow_message(choice, delta)
 
-    def _report(self, choice: ChatChoice, delta: dict[str, Any], key: str) -> None:
+    def _report(self, choice: Choice, delta: dict[str, Any], key: str) -> None:
         """Reports the generated text in one field. Reasoning that comes in several spellings is reported once."""
         value = delta[key]
         kind = TEXT_KINDS.get(key)
@@ -157,7 +121,7 @@ class ChatFold(ChoicesFold[ChatChoice]):
             return
         self._report_text(choice, kind, value, 3)
 
-    def _report_text(self, choice: ChatChoice, kind: str, value: Any, depth: int) -> None:
+    def _report_text(self, choice: Choice, kind: str, value: Any, depth: int) -> None:
         if type(value) is str:
             if value:
                 self.signals.token(kind, value, choice.index)

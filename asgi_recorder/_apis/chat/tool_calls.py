@@ -9,23 +9,23 @@ from typing import Any
 
 from asgi_recorder._apis.folding.budget import Budget
 from asgi_recorder._apis.folding.deltas import as_index, as_label, grow
-from asgi_recorder._apis.folding.values import MAX_LABEL_CHARS, Fields, Label, Table, Text
+from asgi_recorder._apis.folding.fold import Signals
+from asgi_recorder._apis.folding.values import Fields, Table, Text, label_size
 from asgi_recorder._common.jsonlib import dumps, loads
 
-_PLAIN_KEYS = frozenset({"index", "function", "id", "type"})
-_PLAIN_FUNCTION_KEYS = frozenset({"arguments", "name"})
+_MAX_LABEL_CHARS = 4096
 _MAX_CHECKED = 16 * 1024
 """Longer arguments are taken to be whole if they end in a brace, so that each fragment costs a bounded time."""
 
 
 class Call:
-    __slots__ = ("arguments", "fields", "function", "id", "name", "number")
+    __slots__ = ("arguments", "budget", "fields", "function", "id", "name", "number")
     overhead = 1200
 
     def __init__(self, budget: Budget, number: int) -> None:
+        self.budget = budget
         self.number = number
-        self.id = Label(budget)
-        self.name = Label(budget)
+        self.id = self.name = ""
         self.arguments = Text(budget)
         self.function = Fields(budget)
         self.fields = Fields(budget)
@@ -50,10 +50,14 @@ class Call:
 
     def add_name(self, name: str) -> bool:
         """Takes a name, a repeat of it or a fragment of it. True if that told something new."""
-        known = self.name.text
-        if name == known or (known and self.arguments.data):
+        if name == self.name or (self.name and self.arguments.data):
             return False
-        return self.name.set(name if name.startswith(known) else known + name)
+        more = name.removeprefix(self.name)
+        if len(self.name) + len(more) > _MAX_LABEL_CHARS or not self.budget.take(label_size(more)):
+            self.budget.truncated = True
+            return False
+        self.name += more
+        return True
 
     def add_arguments(self, text: str) -> bool:
         """False for a repeat of the whole arguments, which some servers send at the end."""
@@ -66,12 +70,12 @@ class Call:
         return True
 
     def function_value(self) -> dict[str, Any]:
-        return {"name": self.name.text, "arguments": self.arguments.value(), **self.function.value()}
+        return {"name": self.name, "arguments": self.arguments.value(), **self.function.value()}
 
     def value(self) -> dict[str, Any]:
-        value: dict[str, Any] = {"id": self.id.text, "type": "function", **self.fields.value()}
+        value: dict[str, Any] = {"id": self.id, "type": "function", **self.fields.value()}
         value["type"] = value["type"] or "function"
-        if self.name.text or self.arguments.data or value["type"] == "function":
+        if self.name or self.arguments.data or value["type"] == "function":
             value["function"] = self.function_value()
         return value
 
@@ -87,24 +91,8 @@ class ToolCalls:
         self._latest: Call | None = None
         self._full = False
 
-    def add_plain(self, delta: dict[str, Any]) -> tuple[Call, str] | None:
-        """The usual fragment, which holds nothing but a known index and more arguments. `None` for any other."""
-        index, function = delta.get("index"), delta.get("function")
-        if type(index) is not int or type(function) is not dict or index not in self._by_index:
-            return None
-        text, call = function.get("arguments"), self._by_index[index]
-        if type(text) is not str or not text or text[0] == "{" or function.get("name") or delta.get("id"):
-            return None
-        if not (delta.keys() <= _PLAIN_KEYS and function.keys() <= _PLAIN_FUNCTION_KEYS):
-            return None
-        if (kind := delta.get("type")) and kind != call.fields.entries.get("type"):
-            return None
-        call.arguments.add(text)
-        self._latest = call
-        return call, text
-
-    def add(self, delta: dict[str, Any]) -> tuple[str, int, str | None] | None:
-        """Returns what is new: the text of the arguments, the call's number and its name. `None` if nothing is."""
+    def add(self, delta: dict[str, Any], signals: Signals, choice: int) -> Text | None:
+        """Reports what is new. Returns the arguments that it grew, if a like fragment would go to the same call."""
         function = delta.pop("function", None)
         if type(function) is not dict:
             function = {}
@@ -112,7 +100,7 @@ class ToolCalls:
         if type(text) is not str:
             text = "" if text is None else dumps(text).decode()
         id = delta.pop("id", None)
-        id = str(id) if type(id) is int else as_label(id)[:MAX_LABEL_CHARS]
+        id = str(id) if type(id) is int else as_label(id)[:_MAX_LABEL_CHARS]
         custom = delta.get("custom")
         if type(custom) is not dict:
             custom = {}
@@ -127,7 +115,8 @@ class ToolCalls:
             self._latest = None
             if index is not None:
                 self._by_index.pop(index, None)
-            return text, len(self.calls), title or None
+            signals.token("tool", text, choice, len(self.calls), title or None)
+            return None
         self._remember(call, index, id)
         named = call.add_name(name) if name else bool(title)
         if text and not call.add_arguments(text):
@@ -136,21 +125,22 @@ class ToolCalls:
             grow(call.function, key, value)
         for key, value in delta.items():
             grow(call.fields, key, value)
-        text = text or as_label(custom.get("input"))
-        return (text, call.number, (call.name.text or title) if named else None) if text or named else None
+        if (written := text or as_label(custom.get("input"))) or named:
+            signals.token("tool", written, choice, call.number, (call.name or title) if named else None)
+        return call.arguments if text and not title else None
 
     def _find(self, index: int | None, id: str, name: str, text: str) -> Call | None:
         """The call that a fragment continues, or `None` if it begins one."""
         at_index = None if index is None else self._by_index.get(index)
         new_index = index is not None and at_index is None
-        if id and (call := at_index if at_index and at_index.id.text == id else self._by_id.get(id)):
+        if id and (call := at_index if at_index and at_index.id == id else self._by_id.get(id)):
             return None if name and _shares_id(call, new_index, name, text) else call
         call = at_index or self._latest
         if call is None:
             return None
         if new_index:
             return None if name or (id and not text) or call.is_whole() else call
-        return None if _follows(call, bool(id and call.id.text), name, text) else call
+        return None if _follows(call, bool(id and call.id), name, text) else call
 
     def _open(self) -> Call | None:
         number = len(self.calls)
@@ -165,13 +155,14 @@ class ToolCalls:
             self._by_index[index] = call
         elif index is not None:
             self._by_index.open(index, lambda _: call)
-        if id and not call.id.text and call.id.set(id):
+        if id and not call.id and call.budget.take(label_size(id)):
+            call.id = id
             self._by_id[id] = call
 
 
 def _shares_id(call: Call, new_index: bool, name: str, text: str) -> bool:
     """Whether a named fragment with the id of `call` is another call, and not a repeat or the rest of it."""
-    if call.name.text and name != call.name.text:
+    if call.name and name != call.name:
         return new_index or bool(call.arguments.data)
     if not text:
         return new_index
@@ -185,8 +176,8 @@ def _follows(call: Call, new_id: bool, name: str, text: str) -> bool:
     started = bool(call.arguments.data)
     if not name:
         return new_id and text.startswith("{") and call.is_whole()
-    if name != call.name.text:
-        return new_id or (started and bool(call.name.text))
+    if name != call.name:
+        return new_id or (started and bool(call.name))
     if new_id and not started:
         return not text or (text[0] == "{" and text[-1] == "}")
     return (new_id or text.startswith("{")) and call.is_whole()

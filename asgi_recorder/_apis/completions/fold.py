@@ -3,24 +3,13 @@
 from typing import Any, ClassVar
 
 from asgi_recorder._apis.choices import Choice, ChoicesFold, first_choice
-from asgi_recorder._apis.folding.budget import Budget
 from asgi_recorder._apis.folding.deltas import grow
 from asgi_recorder._apis.folding.objects import ObjectFold
 from asgi_recorder._apis.folding.values import Text
 
 
-class TextChoice(Choice):
-    __slots__ = ("text",)
-    overhead = Choice.overhead + Text.overhead
-
-    def __init__(self, budget: Budget, index: int) -> None:
-        super().__init__(budget, index)
-        self.text = Text(budget)
-
-
-class CompletionsFold(ChoicesFold[TextChoice]):
+class CompletionsFold(ChoicesFold):
     object_name = "text_completion"
-    choice_type = TextChoice
 
     @staticmethod
     def claims(event: dict[str, Any]) -> bool:
@@ -29,23 +18,23 @@ class CompletionsFold(ChoicesFold[TextChoice]):
             return choice is not None and event.get("object") != "chat.completion.chunk"
         return "text" in choice or not ("delta" in choice or "message" in choice)
 
-    def add_delta(self, choice: TextChoice, chunk: dict[str, Any]) -> None:
+    def add_delta(self, choice: Choice, chunk: dict[str, Any]) -> None:
         key, text = "text", chunk.pop("text", None)
         # Some servers send a chat delta beside the text, or in its place.
         delta = chunk.pop("delta", None)
         if text is None and type(delta) is dict:
             key, text = "content", delta.get("content")
         if text and type(text) is str:
-            choice.text.add(text)
             self.signals.token("text", text, choice.index)
-            self.repeatable = key, choice.text
+            grown = choice.message.node("text", Text, force=True)
+            grown.add(text)
+            self.repeatable = key, grown
         if (reasoning := chunk.pop("reasoning_content", None)) and type(reasoning) is str:
             grow(choice.fields, "reasoning_content", reasoning)
             self.signals.token("reasoning", reasoning, choice.index)
-            self.repeatable = None
 
-    def content(self, choice: TextChoice) -> dict[str, Any]:
-        return {"text": choice.text.value()}
+    def content(self, choice: Choice) -> dict[str, Any]:
+        return {"text": ""} | choice.message.value()
 
 
 class LlamaCppFold(ObjectFold):

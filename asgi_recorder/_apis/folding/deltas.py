@@ -7,7 +7,7 @@ appended; the parts of a list of parts are joined by type and index. An empty va
 from typing import Any
 
 from asgi_recorder._apis.folding.budget import Budget
-from asgi_recorder._apis.folding.values import Fields, Items, Media, Node, PerToken, Text, is_empty
+from asgi_recorder._apis.folding.values import Fields, Items, Media, Parts, PerToken, Text, is_empty
 
 TEXT_KINDS = {
     "content": "text",
@@ -44,42 +44,13 @@ class Unknown(Text):
         if self._repeats is not None and self.data:
             if self.data == text.encode("utf-8", "surrogatepass"):
                 self._repeats += 1
+                self.budget.growths += 1
                 return
             first = self.value()
             for _ in range(self._repeats):
                 super().add(first)
             self._repeats = None
         super().add(text)
-
-
-class Parts(Node):
-    """A list of objects that are still growing, each of which can be found again by a key."""
-
-    __slots__ = ("by_key", "parts")
-    overhead = 360
-    _PART_OVERHEAD = Fields.overhead + 140
-
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
-        self.parts: list[Fields] = []
-        self.by_key: dict[Any, Fields] = {}
-
-    def open(self, key: Any = None) -> Fields | None:
-        if not self.budget.take(3, self._PART_OVERHEAD):
-            return None
-        part = self.by_key[key] = Fields(self.budget)
-        self.parts.append(part)
-        return part
-
-    def value(self) -> list[dict[str, Any]]:
-        return [part.value() for part in self.parts]
-
-    def release(self) -> None:
-        for part in self.parts:
-            part.release()
-            self.budget.take(-3, -self._PART_OVERHEAD)
-        self.parts.clear()
-        self.by_key.clear()
 
 
 def as_index(value: Any) -> int | None:
@@ -108,43 +79,35 @@ def grow(fields: Fields, key: str, value: Any, depth: int = _MAX_DEPTH) -> None:
     elif kind is str and key not in LABELS:
         _grow_text(fields, key, value)
     elif kind is dict and depth:
-        if child := fields.node(key, Fields):
-            _grow_object(child, key, value, depth - 1)
+        _grow_object(fields.node(key, Fields), key, value, depth - 1)
     elif kind is list and depth:
         _grow_list(fields, key, value, depth - 1)
     else:
         fields.merge(key, value)
 
 
-def add_per_token(fields: Fields, key: str, value: Any) -> None:
+def add_per_token(fields: Fields, key: str, value: Any, is_inner: bool = False) -> None:
     """Logprobs and the like: a list, or an object of lists, with a member for each token."""
-    if type(value) is dict and value:
-        if child := fields.node(key, Fields):
-            for name, item in value.items():
-                _add_per_token_list(child, name, item)
-    else:
-        _add_per_token_list(fields, key, value)
-
-
-def _add_per_token_list(fields: Fields, key: str, value: Any) -> None:
     if is_empty(value):
         fields.merge(key, value)
-    elif per_token := fields.node(key, PerToken):
-        per_token.add(value if type(value) is list else [value])
+    elif type(value) is dict and not is_inner:
+        for name, item in value.items():
+            add_per_token(fields.node(key, Fields), name, item, is_inner=True)
+    else:
+        fields.node(key, PerToken).add(value if type(value) is list else [value])
 
 
 def _grow_text(fields: Fields, key: str, value: str) -> None:
     if type(fields.entries.get(key)) is Parts:
         _grow_list(fields, key, [{"type": "text", "text": value}], 1)
-    elif text := fields.node(key, Text if key in TEXT_KINDS or key in ("arguments", "input") else Unknown):
-        text.add(value)
+    else:
+        fields.node(key, Text if key in TEXT_KINDS or key in ("arguments", "input") else Unknown).add(value)
 
 
 def _grow_object(fields: Fields, name: str, delta: dict[str, Any], depth: int) -> None:
     for key, value in delta.items():
         if name == "audio" and key == "data" and type(value) is str:
-            if media := fields.node(key, Media):
-                media.add(value)
+            fields.node(key, Media).add(value)
         else:
             grow(fields, key, value, depth)
 
@@ -155,11 +118,10 @@ def _grow_list(fields: Fields, key: str, items: list[Any], depth: int) -> None:
         add_per_token(fields, key, items)
     elif key in _PART_LISTS or type(old) is Parts or (old is None and _is_numbered_fragment(first)):
         parts = _text_to_parts(fields, key) if type(old) is Text else fields.node(key, Parts)
-        if parts:
-            for item in items:
-                _grow_part(parts, item if type(item) is dict else {"type": "text", "text": item}, depth)
-    elif whole := fields.node(key, Items):
-        whole.add(items)
+        for item in items:
+            _grow_part(parts, item if type(item) is dict else {"type": "text", "text": item}, depth)
+    else:
+        fields.node(key, Items).add(items, may_repeat=True)
 
 
 def _is_numbered_fragment(item: Any) -> bool:
@@ -171,15 +133,14 @@ def _is_whole(part: dict[str, Any]) -> bool:
     return any(part.get(key) for key in ("data", "image_url", "url", "url_citation"))
 
 
-def _text_to_parts(fields: Fields, key: str) -> Parts | None:
+def _text_to_parts(fields: Fields, key: str) -> Parts:
     """Content that began as a string and goes on as a list: the string becomes the first part."""
     parts = Parts(fields.budget)
     first = parts.open()
-    if first is None:
-        return None
-    first.set("type", "text", force=True)
-    first.attach("text", fields.detach(key))
-    fields.attach(key, parts)
+    if parts.parts:
+        first.set("type", "text", force=True)
+        first.attach("text", fields.detach(key))
+        fields.attach(key, parts)
     return parts
 
 
@@ -193,8 +154,7 @@ def _grow_part(parts: Parts, delta: dict[str, Any], depth: int) -> None:
         part = parts.open(key)
     elif delta.get("signature") and _repeats_thinking(part, delta):
         del delta["thinking"]
-    if part:
-        _grow_object(part, "", delta, depth)
+    _grow_object(part, "", delta, depth)
 
 
 def _repeats_thinking(part: Fields, delta: dict[str, Any]) -> bool:

@@ -78,7 +78,7 @@ class Fold(ABC):
         self.head = Fields(budget)
         self.repeatable: tuple[str, Text] | None = None
         """For the fast path: `apply` sets a key and a text if the same event, with another string at that key,
-        would do nothing but add that string to that text."""
+        would add that string to that text. It is heeded only if nothing else has grown."""
         self._usage = b""
 
     @staticmethod
@@ -98,9 +98,6 @@ class Fold(ABC):
         """What to apply in place of an event of this name that was too large to read."""
         return None
 
-    def forget_events(self) -> None:  # noqa: B027
-        """Drops the parsed events that are kept for comparison, which the budget does not count."""
-
     def next_heads(self, head: bytes) -> Iterator[bytes]:
         """For the fast path: what stands before the text in each following frame, given what did in this one."""
         return repeat(head)
@@ -108,6 +105,14 @@ class Fold(ABC):
     def plain_fragments(self, key: str, fragments: Iterator[bytes]) -> Iterator[bytes]:
         """For the fast path: the fragments up to the first one that `apply` would do more with than append."""
         return fragments
+
+    def add_text(self, fields: Fields, key: str, fragment: str, kind: str, choice: int = 0, index: int = 0) -> None:
+        """Appends generated text that stands at the same key in its event, and reports it."""
+        text = fields.node(key, Text)
+        if fragment:
+            self.signals.token(kind, fragment, choice, index)
+            text.add(fragment)
+            self.repeatable = key, text
 
     def add_usage(self, usage: Any, trust_zeros: bool = False) -> None:
         """Counts are running totals, so the latest wins. A zero is taken for a placeholder unless trusted."""

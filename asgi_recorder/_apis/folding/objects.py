@@ -6,9 +6,6 @@ from asgi_recorder._apis.folding.deltas import add_per_token
 from asgi_recorder._apis.folding.fold import Fold
 from asgi_recorder._apis.folding.values import Fields, Text
 
-Growth = list[tuple[str, Text] | None]
-"""What one event has appended to: a text, with its key, or something else."""
-
 
 class ObjectFold(Fold):
     texts: ClassVar[dict[str, str]]
@@ -23,25 +20,21 @@ class ObjectFold(Fold):
         if not (type(event.get(self.closing_key)) is bool if self.closing_key else self.claims(event)):
             return False
         self.signals.closed |= event.get(self.closing_key) is True
-        growth = self.add(self.head, event)
-        self.repeatable = growth[0] if len(growth) == 1 else None
+        self.add(self.head, event)
         return True
 
     def reply(self) -> dict[str, Any]:
         return self.head.value()
 
-    def add(self, fields: Fields, delta: dict[str, Any]) -> Growth:
-        return [grown for key, value in delta.items() for grown in self.add_member(fields, key, value)]
+    def add(self, fields: Fields, delta: dict[str, Any]) -> None:
+        for key, value in delta.items():
+            if key in self.texts and type(value) is str:
+                fields.node(key, Text, force=True)
+                self.add_text(fields, key, value, self.texts[key])
+            elif key in self.per_token:
+                add_per_token(fields, key, value)
+            else:
+                self.add_member(fields, key, value)
 
-    def add_member(self, fields: Fields, key: str, value: Any) -> Growth:
-        if key in self.texts and type(value) is str:
-            if value:
-                self.signals.token(self.texts[key], value)
-            if text := fields.node(key, Text, force=True):
-                text.add(value)
-            return [(key, text) if text else None] if value else []
-        if key in self.per_token:
-            add_per_token(fields, key, value)
-            return [None]
+    def add_member(self, fields: Fields, key: str, value: Any) -> None:
         fields.merge(key, value, force=key in self.forced)
-        return []

@@ -42,7 +42,7 @@ class RunFolder(StreamFolder):
             single = self.read_frame(frames[position])
             position += 1
             fold = self._fold
-            if not single or fold is None or fold.repeatable is None:
+            if not single or fold is None or fold.repeatable is None or self._budget.growths != 1:
                 continue
             if next_try <= position < count - 2 and self.signals.on_delta is None:
                 key, text = fold.repeatable

@@ -36,7 +36,6 @@ class SseFolder(LineFolder, RunFolder):
         if self._lines.skipping:
             self._skip_oversize(data)
         if lines := self._lines.feed(data):
-            is_long = len(self._held) + len(lines) > LONG_LINE
             frames = _split_frames(lines)
             rest = frames.pop()
             if frames:
@@ -44,9 +43,6 @@ class SseFolder(LineFolder, RunFolder):
             if rest:
                 for line in rest[:-1].split(b"\n"):
                     self._read_line(line)
-            # While frames come one at a time, comparing with the last one saves work.
-            if self._fold is not None and is_long:
-                self._fold.forget_events()
         if self._lines.skipping:
             self._budget.truncated = self.signals.has_gap = True
             self._oversize_tail = self._oversize_tail or data[-_TAIL_BYTES:]

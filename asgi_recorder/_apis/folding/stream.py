@@ -102,12 +102,11 @@ class StreamFolder(ABC):
         if self._fold is None and (kind := next((kind for kind in self._folds if kind.claims(event)), None)):
             self._fold = kind(self._budget, self.signals)
         if (fold := self._fold) is not None:
-            fold.repeatable = None
+            fold.repeatable, self._budget.growths = None, 0
             try:
                 if fold.apply(event):
                     return True
             except RecursionError:  # from comparing two values that are nested a thousand deep
-                fold.forget_events()
                 return False
         if "error" in (event.get("type"), event.get("object")):
             self.signals.fail(event)

@@ -3,23 +3,22 @@
 Every node counts itself against a `Budget` before it grows, and can give back what it took. Text is held as UTF-8
 and other values as serialised JSON, so the bytes counted are the bytes held. `value()` builds plain objects and
 changes nothing. The overheads are CPython's object sizes, rounded up.
+
+A node for which there is no room is made all the same, outside the tree, and keeps nothing. So a fold need not ask
+whether it got one, and still sees the tokens and errors that come past the limit.
 """
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from asgi_recorder._apis.folding.budget import Budget
 from asgi_recorder._common.jsonlib import dumps, fix_surrogates, loads_keeping_digits, trimmed
-from asgi_recorder._wire.media import KEPT_CHARS, marker
-
-MAX_LABEL_CHARS = 4096
+from asgi_recorder._wire.media import KEPT_CHARS, MARKER, marker
 
 _ENTRY_OVERHEAD = 130
 _MOST_FORCED = 1024
 _MISSING = object()
-_MARKER = re.compile(r"\.\.\.\[truncated (\d{1,12}) chars\]")
 
 N = TypeVar("N", bound="Node")
 K = TypeVar("K")
@@ -56,19 +55,12 @@ class Text(Node):
         self.data = bytearray()
         self.cut = False
 
-    def replace(self, text: str) -> None:
-        self.release()
-        self.cut = False
-        self.add(text)
-
     def add(self, text: str) -> None:
+        budget = self.budget
+        budget.growths += text != ""
         if self.cut:
             return
-        try:
-            data = text.encode()
-        except UnicodeEncodeError:
-            data = text.encode("utf-8", "surrogatepass")
-        budget = self.budget
+        data = text.encode("utf-8", "surrogatepass")
         if len(data) > budget.room and data:
             budget.drop_per_token()
             if len(data) > budget.room:
@@ -79,7 +71,7 @@ class Text(Node):
                 budget.take(max(budget.room, 0) - end, force=True)
                 data = data[:end]
                 self.cut = True
-        budget.room -= len(data)
+        budget.used += len(data)
         self.data += data
 
     def value(self) -> str:
@@ -89,8 +81,9 @@ class Text(Node):
             return fix_surrogates(self.data.decode("utf-8", "surrogatepass"))
 
     def release(self) -> None:
-        self.budget.room += len(self.data)
+        self.budget.used -= len(self.data)
         self.data.clear()
+        self.cut = False
 
 
 class Media(Node):
@@ -105,7 +98,8 @@ class Media(Node):
         self._length = 0
 
     def add(self, text: str) -> None:
-        if cut := _MARKER.fullmatch(text, KEPT_CHARS):
+        self.budget.growths += 1
+        if cut := MARKER.fullmatch(text, KEPT_CHARS):
             text = text[:KEPT_CHARS]
             self._length += int(cut[1])
         self._start += text[: KEPT_CHARS - len(self._start)]
@@ -128,17 +122,12 @@ class Items(Node):
         self.budget = budget
         self._data = bytearray()
 
-    def add(self, items: list[Any]) -> None:
-        """Appends, except that objects which repeat the whole list so far count once."""
+    def add(self, items: list[Any], may_repeat: bool = False) -> None:
+        """With `may_repeat`, objects that repeat the whole list so far count once."""
         data = _members(items)
-        if isinstance(items[0], dict) and data.startswith(self._data):
-            data = data[len(self._data) :]
-        if self.budget.take(len(data)):
-            self._data += data
-
-    def append(self, item: Any) -> None:
-        data = _members([item])
-        if self.budget.take(len(data)):
+        if may_repeat and isinstance(items[0], dict):
+            data = data.removeprefix(self._data)
+        if items and self.budget.take(len(data)):
             self._data += data
 
     def value(self) -> Any:
@@ -155,7 +144,7 @@ class PerToken(Items):
     __slots__ = ()
     overhead = 240
 
-    def add(self, items: list[Any]) -> None:
+    def add(self, items: list[Any], may_repeat: bool = False) -> None:
         budget = self.budget
         if budget.per_token_dropped:
             return
@@ -163,12 +152,13 @@ class PerToken(Items):
         if len(data) > budget.room:
             budget.drop_per_token()
             return
-        budget.room -= len(data)
+        budget.used += len(data)
+        budget.growths += 1
         budget.per_token[id(self._data)] = self._data
         self._data += data
 
     def release(self) -> None:
-        self.budget.room += len(self._data)
+        self.budget.used -= len(self._data)
         self.budget.per_token.pop(id(self._data), None)
         self._data.clear()
 
@@ -203,19 +193,19 @@ class Fields(Node):
                 return
         self._put(key, new, force)
 
-    def node(self, key: str, kind: type[N], force: bool = False) -> N | None:
-        """The node of that kind at `key`, made in place of whatever else is there. `None` if there is no room."""
+    def node(self, key: str, kind: type[N], force: bool = False) -> N:
+        """The node of that kind at `key`, made in place of whatever else is there."""
         node = self.entries.get(key)
         if type(node) is kind:
             return node
         node = kind(self.budget)
-        return node if self._put(key, node, force) else None
+        return node if self._put(key, node, force) else kind(Budget(0))
 
     def detach(self, key: str) -> Any:
         """Removes an entry. What a node holds stays counted, so that it can be attached elsewhere."""
         old = self.entries.pop(key)
         size, overhead = _cost(old)
-        self.budget.take(-size - _key_size(key), -overhead - _ENTRY_OVERHEAD)
+        self.budget.take(-size - label_size(key), -overhead - _ENTRY_OVERHEAD)
         return old
 
     def discard(self, key: str) -> None:
@@ -245,16 +235,16 @@ class Fields(Node):
             self.discard(key)
 
     def _merge_object(self, key: str, value: dict[str, Any], depth: int) -> None:
-        if child := self.node(key, Fields):
-            for name, item in value.items():
-                child.merge(name, item, depth=depth - 1)
+        child = self.node(key, Fields)
+        for name, item in value.items():
+            child.merge(name, item, depth=depth - 1)
 
     def _put(self, key: str, new: Any, force: bool) -> bool:
         old = self.entries.get(key, _MISSING)
         size, overhead = _cost(new)
         force = force and size <= _MOST_FORCED
         if old is _MISSING:
-            size += _key_size(key)
+            size += label_size(key)
             overhead += _ENTRY_OVERHEAD
         else:
             old_size, old_overhead = _cost(old)
@@ -268,25 +258,44 @@ class Fields(Node):
         return True
 
 
-class Label:
-    """A short string that is replaced whole, such as a name or an id."""
+class Parts(Node):
+    """A list of objects that are still growing, each of which can be found again by a key. It never has a gap."""
 
-    __slots__ = ("_budget", "text")
+    __slots__ = ("_is_full", "by_key", "parts")
+    overhead = 360
+    _PART_OVERHEAD = Fields.overhead + 140
 
     def __init__(self, budget: Budget) -> None:
-        self._budget = budget
-        self.text = ""
+        self.budget = budget
+        self.parts: list[Fields] = []
+        self.by_key: dict[Any, Fields] = {}
+        self._is_full = False
 
-    def set(self, text: str) -> bool:
-        """False, with nothing changed, if it does not fit."""
-        if len(text) > MAX_LABEL_CHARS or not self._budget.take(_key_size(text) - _key_size(self.text)):
-            self._budget.truncated = True
-            return False
-        self.text = text
-        return True
+    def open(self, key: Any = None) -> Fields:
+        self._is_full = self._is_full or not self.budget.take(3, self._PART_OVERHEAD)
+        if self._is_full:
+            self.by_key.pop(key, None)
+            return Fields(Budget(0))
+        part = self.by_key[key] = Fields(self.budget)
+        self.parts.append(part)
+        return part
+
+    def at(self, key: Any) -> Fields:
+        return self.by_key.get(key) or self.open(key)
+
+    def value(self) -> list[dict[str, Any]]:
+        return [part.value() for part in self.parts]
+
+    def release(self) -> None:
+        for part in self.parts:
+            part.release()
+            self.budget.take(-3, -self._PART_OVERHEAD)
+        self.parts.clear()
+        self.by_key.clear()
+        self._is_full = False
 
 
-class Table(dict[K, V], Generic[K, V]):
+class Table(dict[K, V]):
     """A fold's own objects by key, such as its choices. Each counts as `size` bytes of reply and its `overhead`."""
 
     __slots__ = ("_budget", "_overhead", "_size")
@@ -295,7 +304,6 @@ class Table(dict[K, V], Generic[K, V]):
         self._budget, self._size, self._overhead = budget, size, overhead
 
     def open(self, key: K, make: Callable[[Budget], V], force: bool = False) -> V:
-        """A new member. Without room it is not added and keeps nothing, so its tokens and errors are still seen."""
         if not self._budget.take(self._size, self._overhead, force):
             return make(Budget(0))
         self[key] = member = make(self._budget)
@@ -328,5 +336,5 @@ def _cost(entry: Any) -> tuple[int, int]:
     return (4, 0) if kind in _SCALARS else (2, entry.overhead)
 
 
-def _key_size(key: str) -> int:
+def label_size(key: str) -> int:
     return 4 + (len(key) if key.isascii() else 4 * len(key))

@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from asgi_recorder._apis.folding.budget import Budget
-from asgi_recorder._apis.folding.deltas import Parts, add_per_token, as_index, as_label, objects
+from asgi_recorder._apis.folding.deltas import add_per_token, as_index, as_label, objects
 from asgi_recorder._apis.folding.fold import Fold, Signals
-from asgi_recorder._apis.folding.values import Fields, Items, Table, Text
+from asgi_recorder._apis.folding.values import Fields, Items, Parts, Table, Text
 from asgi_recorder._apis.gemini.arguments import join_arguments
 from asgi_recorder._common.jsonlib import dumps
 
@@ -62,8 +62,8 @@ class GeminiFold(Fold):
             if key == "usageMetadata":
                 self.add_usage(value, trust_zeros=True)
             elif key == "candidates":
-                for candidate in (candidates := objects(value)):
-                    self._add_candidate(candidate, len(candidates) == 1)
+                for candidate in objects(value):
+                    self._add_candidate(candidate)
             else:
                 self.head.merge(key, value, force=key in _FORCED)
         return True
@@ -73,44 +73,36 @@ class GeminiFold(Fold):
         reply = self.with_usage(({"candidates": candidates} if candidates else {}) | self.head.value(), "usageMetadata")
         return reply if self._envelope is None else {"response": reply, **self._envelope.value()}
 
-    def _add_candidate(self, delta: dict[str, Any], is_alone: bool) -> None:
+    def _add_candidate(self, delta: dict[str, Any]) -> None:
         index = as_index(delta.get("index")) or 0
         candidate = self._candidates.get(index) or self._candidates.open(index, _Candidate, force=index == 0)
-        text, is_repeatable = None, is_alone
         for key, value in delta.items():
             if key == "content" and type(value) is dict:
                 candidate.role = as_label(value.get("role"))[:32] or candidate.role
-                for part in (parts := objects(value.get("parts"))):
-                    text = self._add_part(candidate, index, part)
-                is_repeatable &= len(parts) == 1
+                for part in objects(value.get("parts")):
+                    self._add_part(candidate, index, part)
             elif key == "logprobsResult":
                 add_per_token(candidate.fields, key, value)
-                is_repeatable = False
             elif key == "citationMetadata" and type(value) is dict:
                 _add_citations(candidate.fields.node(key, Fields), value)
-                is_repeatable = False
             else:
                 candidate.fields.merge(key, value, force=key in _FORCED)
-        self.repeatable = ("text", text) if text and is_repeatable else None
 
-    def _add_part(self, candidate: _Candidate, choice: int, delta: dict[str, Any]) -> Text | None:
-        """Returns the text that it grew, if it did nothing else."""
+    def _add_part(self, candidate: _Candidate, choice: int, delta: dict[str, Any]) -> None:
         if type(delta.get("text")) is str and _TEXT_KEYS.issuperset(delta):
-            return self._add_text(candidate, choice, delta)
-        self.signals.has_token = True
-        if type(call := delta.get("functionCall")) is dict:
+            self._add_text(candidate, choice, delta)
+        elif type(call := delta.get("functionCall")) is dict:
             self._add_call(candidate, choice, delta, call)
-        elif part := candidate.parts.open():
+        else:
+            self.signals.has_token = True
+            part = candidate.parts.open()
             for key, value in delta.items():
                 part.set(key, value)
-        return None
 
-    def _add_text(self, candidate: _Candidate, choice: int, delta: dict[str, Any]) -> Text | None:
-        fragment, is_thought, signature = delta["text"], bool(delta.get("thought")), delta.get("thoughtSignature")
-        if fragment:
-            self.signals.token("reasoning" if is_thought else "text", fragment, choice)
-        elif not signature:
-            return None
+    def _add_text(self, candidate: _Candidate, choice: int, delta: dict[str, Any]) -> None:
+        fragment, is_thought, signature = delta.pop("text"), bool(delta.get("thought")), delta.get("thoughtSignature")
+        if not fragment and not signature:
+            return
         part = candidate.parts.parts[-1] if candidate.parts.parts else None
         if not (
             part
@@ -119,12 +111,9 @@ class GeminiFold(Fold):
             and not (signature and "thoughtSignature" in part.entries)
         ):
             part = candidate.parts.open()
-        if part is None or (text := part.node("text", Text)) is None:
-            return None
-        text.add(fragment)
-        for key in delta.keys() - {"text"}:
-            part.merge(key, delta[key], force=key == "thought")
-        return None if signature else text
+        self.add_text(part, "text", fragment, "reasoning" if is_thought else "text", choice)
+        for key, value in delta.items():
+            part.merge(key, value, force=key == "thought")
 
     def _add_call(self, candidate: _Candidate, choice: int, delta: dict[str, Any], call: dict[str, Any]) -> None:
         """A call comes whole, unless the request asked Vertex to stream its arguments."""
@@ -135,18 +124,14 @@ class GeminiFold(Fold):
         written = dumps(call["args"]).decode() if "args" in call else ""
         written += "".join(as_label(piece.get("stringValue")) for piece in pieces)
         self.signals.token("tool", written, choice, candidate.calls - 1, as_label(call.get("name")) or None)
-        part = candidate.parts.open("call") if is_new else candidate.parts.by_key.get("call")
-        if part is None:
-            candidate.parts.by_key.pop("call", None)
-            return
+        part = candidate.parts.open("call") if is_new else candidate.parts.at("call")
         for key, value in delta.items():
             part.merge(key, value)
-        if pieces and (held := part.node("partialArgs", Items)):
-            for piece in pieces:
-                held.append(piece)
+        if pieces:
+            part.node("partialArgs", Items).add(pieces)
 
 
-def _add_citations(metadata: Fields | None, delta: dict[str, Any]) -> None:
+def _add_citations(metadata: Fields, delta: dict[str, Any]) -> None:
     for key, value in delta.items():
-        if metadata and type(value) is list and value and (items := metadata.node(key, Items)):
-            items.add(value)
+        if type(value) is list and value:
+            metadata.node(key, Items).add(value, may_repeat=True)

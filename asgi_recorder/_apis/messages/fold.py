@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from asgi_recorder._apis.folding.budget import Budget
-from asgi_recorder._apis.folding.deltas import Parts, as_index, as_label, grow, objects
+from asgi_recorder._apis.folding.deltas import as_index, as_label, grow, objects
 from asgi_recorder._apis.folding.fold import Fold, Signals
-from asgi_recorder._apis.folding.values import Fields, Items, Text
+from asgi_recorder._apis.folding.values import Fields, Items, Parts
 from asgi_recorder._common.jsonlib import loads_exact
 
 _EVENTS = frozenset(
@@ -31,7 +31,6 @@ class MessagesFold(Fold):
         super().__init__(budget, signals)
         self._blocks = Parts(budget)
         self._index = 0
-        self._full = False
 
     @staticmethod
     def claims(event: dict[str, Any]) -> bool:
@@ -92,20 +91,14 @@ class MessagesFold(Fold):
             else:
                 self.head.merge(key, value, force=key in _FORCED)
 
-    def _open(self, index: int) -> Fields | None:
-        self._blocks.by_key.pop(index, None)
-        block = None if self._full else self._blocks.open(index)
-        self._full = block is None
-        return block
-
     def _start_block(self, index: int, start: dict[str, Any]) -> None:
         kind = as_label(start.get("type"))
-        if block := self._open(index):
-            for key, value in start.items():
-                if key in ("text", "thinking", "citations"):
-                    grow(block, key, value)
-                else:
-                    block.set(key, value)
+        block = self._blocks.open(index)
+        for key, value in start.items():
+            if key in ("text", "thinking", "citations"):
+                grow(block, key, value)
+            else:
+                block.set(key, value)
         if kind.endswith("tool_use"):
             self.signals.token("tool", "", 0, index, as_label(start.get("name")) or None)
         elif kind == "redacted_thinking":
@@ -115,15 +108,15 @@ class MessagesFold(Fold):
         elif kind == "fallback" and type(start.get("to")) is dict:
             self.head.merge("model", start["to"].get("model"), force=True)
 
-    def _block(self, index: int, kind: str) -> Fields | None:
+    def _block(self, index: int, kind: str) -> Fields:
         """The block that a delta is for. One is made where its start never came, or came for another kind."""
         block = self._blocks.by_key.get(index)
         if block is not None:
             found = block.entries.get("type")
             if found == kind or not kind or found not in ("text", "thinking", "tool_use"):
                 return block
-        if block := self._open(index):
-            block.set("type", kind or None)
+        block = self._blocks.open(index)
+        block.set("type", kind or None)
         return block
 
     def _add_delta(self, index: int, delta: dict[str, Any]) -> None:
@@ -137,18 +130,12 @@ class MessagesFold(Fold):
                 return
             block = self._block(index, implied)
             if fragment:
-                self.signals.token(live_kind, fragment, 0, index)
-                if block and (text := block.node(key, Text)):
-                    text.add(fragment)
-                    self.repeatable = None if delta else (key, text)
+                self.add_text(block, key, fragment, live_kind, 0, index)
         else:
             block = self._block(index, _IMPLIED_BLOCKS.get(kind, ""))
-        if block is None:
-            return
         for key, value in delta.items():
             if key == "citation":
-                if citations := block.node("citations", Items):
-                    citations.append(value)
+                block.node("citations", Items).add([value])
             elif key == "signature" or kind == "compaction_delta":
                 block.merge(key, value)
             else:

@@ -4,9 +4,8 @@ import re
 from typing import Any, ClassVar
 
 from asgi_recorder._apis.content import member
-from asgi_recorder._apis.folding.budget import Budget
 from asgi_recorder._apis.folding.deltas import as_label, objects
-from asgi_recorder._apis.folding.objects import Growth, ObjectFold
+from asgi_recorder._apis.folding.objects import ObjectFold
 from asgi_recorder._apis.folding.values import Fields, Items
 from asgi_recorder._common.jsonlib import dumps
 
@@ -24,20 +23,14 @@ class OllamaFold(ObjectFold):
         has_content = type(event.get("message")) is dict or type(event.get("response")) is str
         return type(event.get("done")) is bool and type(event.get("model")) is str and (has_content or event["done"])
 
-    def add_member(self, fields: Fields, key: str, value: Any) -> Growth:
+    def add_member(self, fields: Fields, key: str, value: Any) -> None:
         if key == "message" and type(value) is dict and fields is self.head:
-            return self.add(fields.node(key, Fields, force=True) or Fields(Budget(0)), value)
-        if key in ("tool_calls", "images") and type(value) is list and value:
-            self._append(fields.node(key, Items), value, key == "tool_calls")
-            return [None]
-        return super().add_member(fields, key, value)
-
-    def _append(self, items: Items | None, values: list[Any], are_calls: bool) -> None:
-        for call in objects(values) if are_calls else ():
-            function = call.get("function")
-            arguments, name = dumps(member(function, "arguments") or {}).decode(), as_label(member(function, "name"))
-            self.signals.token("tool", arguments, 0, self._calls, name or None)
-            self._calls += 1
-        for value in values:
-            if items:
-                items.append(value)
+            self.add(fields.node(key, Fields, force=True), value)
+        elif key in ("tool_calls", "images") and type(value) is list and value:
+            fields.node(key, Items).add(value)
+            for call in objects(value) if key == "tool_calls" else ():
+                arguments, name = (member(call.get("function"), one) for one in ("arguments", "name"))
+                self.signals.token("tool", dumps(arguments or {}).decode(), 0, self._calls, as_label(name) or None)
+                self._calls += 1
+        else:
+            super().add_member(fields, key, value)

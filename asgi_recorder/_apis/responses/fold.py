@@ -11,9 +11,9 @@ from itertools import count, repeat
 from typing import Any, NamedTuple
 
 from asgi_recorder._apis.folding.budget import Budget
-from asgi_recorder._apis.folding.deltas import Parts, add_per_token, as_index, as_label, objects
+from asgi_recorder._apis.folding.deltas import add_per_token, as_index, as_label, objects
 from asgi_recorder._apis.folding.fold import Fold, Signals
-from asgi_recorder._apis.folding.values import Fields, Items, Media, Text
+from asgi_recorder._apis.folding.values import Fields, Items, Media, Parts, Text
 
 
 class _Stream(NamedTuple):
@@ -130,33 +130,28 @@ class ResponsesFold(Fold):
         elif subject in _PART_EVENTS and type(event.get("part")) is dict:
             value, parts = event["part"], _PART_EVENTS[subject]
             reasoning = parts == "summary" or value.get("type") == "reasoning_text"
-            part = self._part(self._item(event, "reasoning" if reasoning else "message"), parts, event)
-            if part and not (_has_text(part) and not (value.get("text") or value.get("refusal"))):
+            part = _part(self._item(event, "reasoning" if reasoning else "message"), parts, event)
+            if value.get("text") or value.get("refusal") or not (part.has("text") or part.has("refusal")):
                 _load(part, value)
         elif subject in _STREAMS and step in ("added", "done"):
             stream = _STREAMS[subject]
             if whole := as_label(event.get(stream.key)):
                 self.signals.has_token = True
-                if target := self._target(stream, event):
-                    _load(target, {stream.key: whole})
+                _load(self._target(stream, event), {stream.key: whole})
         elif subject == "output_text.annotation":
-            part = self._target(_STREAMS["output_text"], event) if event.get("annotation") else None
-            if part and (annotations := part.node("annotations", Items)):
-                annotations.append(event["annotation"])
+            if annotation := event.get("annotation"):
+                self._target(_STREAMS["output_text"], event).node("annotations", Items).add([annotation])
         elif subject == "shell_call_output_content":
             return self._add_shell_output(step, event)
         elif step == "partial_image":
             self.signals.has_token = True
-            if item := self._item(event, subject):
-                _load(item, {key: value for key, value in event.items() if key not in _NOT_CONTENT})
+            _load(self._item(event, subject), {key: value for key, value in event.items() if key not in _NOT_CONTENT})
         elif subject == "audio":
-            item = self._item(event, "output_audio") if step == "delta" else None
-            self.signals.has_token |= step == "delta"
-            if item and (audio := item.node("data", Media)):
-                audio.add(as_label(event.get("delta")))
+            if step == "delta":
+                self.signals.has_token = True
+                self._item(event, "output_audio").node("data", Media).add(as_label(event.get("delta")))
         elif step in _PROGRESS and "output_index" in event:
-            if item := self._item(event, subject):
-                item.set("status", step)
+            self._item(event, subject).set("status", step)
         else:
             return False
         return True
@@ -164,11 +159,10 @@ class ResponsesFold(Fold):
     def _set_item(self, event: dict[str, Any], value: dict[str, Any], step: str) -> None:
         kind, id, index = as_label(value.get("type")), as_label(value.get("id")), as_index(event.get("output_index"))
         item = self._find(id, index, kind)
-        if item and step == "added" and (index is None or item is self._items.by_key.get(index)):
-            # The same place again is a new item, unless it has the same id or was only implied by its deltas.
-            item = item if item.entries.get("id") == id and id else None
-        elif step == "added":
-            item = None
+        if item and step == "added":
+            # It is a new item, unless it has the place and the id of a known one.
+            is_known = index is None or item is self._items.by_key.get(index)
+            item = item if is_known and id and item.entries.get("id") == id else None
         self._load_item(item or self._items.open(index), value)
         if kind.endswith("_call") and (step == "added" or item is None):
             text = as_label(value.get("arguments"))
@@ -176,13 +170,11 @@ class ResponsesFold(Fold):
         elif step == "done" and (value.get("content") or value.get("summary")):
             self.signals.has_token = True
 
-    def _load_item(self, item: Fields | None, value: dict[str, Any]) -> None:
-        if item:
-            if (id := as_label(value.get("id"))) and not item.has("id"):
-                self._by_id[hash(id)] = item
-            _load(item, value)
-            if not item.has("id"):
-                self._by_id.pop(hash(id), None)
+    def _load_item(self, item: Fields, value: dict[str, Any]) -> None:
+        had_id = item.has("id")
+        _load(item, value)
+        if (id := as_label(value.get("id"))) and item.has("id") and not had_id:
+            self._by_id[hash(id)] = item
 
     def _find(self, id: str, index: int | None, kind: str) -> Fields | None:
         """By id, since an index may always be 0; else by index, since an id may be new in every event."""
@@ -196,7 +188,7 @@ class ResponsesFold(Fold):
         # Servers stream reasoning under its message's index, but a message never belongs in another kind of item.
         return item if item.entries.get("id") == id and kind != "message" else None
 
-    def _item(self, event: dict[str, Any], kind: str) -> Fields | None:
+    def _item(self, event: dict[str, Any], kind: str) -> Fields:
         id, index = as_label(event.get("item_id")), as_index(event.get("output_index"))
         item = self._find(id, index, kind)
         if item is None:
@@ -205,19 +197,12 @@ class ResponsesFold(Fold):
             self._load_item(item, implied | {"role": "assistant"} if kind == "message" else implied)
         return item
 
-    def _part(self, item: Fields | None, key: str, event: dict[str, Any]) -> Fields | None:
-        parts = item.node(key, Parts) if item else None
-        if parts is None:
-            return None
-        index = as_index(event.get(f"{key}_index")) or 0
-        return parts.by_key.get(index) or parts.open(index)
-
-    def _target(self, stream: _Stream, event: dict[str, Any]) -> Fields | None:
+    def _target(self, stream: _Stream, event: dict[str, Any]) -> Fields:
         item = self._item(event, stream.item)
         if not stream.parts:
             return item
-        part = self._part(item, stream.parts, event)
-        if part and "type" not in part.entries:
+        part = _part(item, stream.parts, event)
+        if "type" not in part.entries:
             part.set("type", stream.part)
         return part
 
@@ -231,12 +216,11 @@ class ResponsesFold(Fold):
         separated = self._separator(stream, index, event) + fragment
         self.signals.token(stream.kind, separated, 0, index)
         target = self._target(stream, event)
-        if target and (text := target.node(stream.key, Text)):
-            text.add(fragment if stream.parts else separated)
-            if logprobs := event.get("logprobs"):
-                add_per_token(target, "logprobs", logprobs)
-            else:
-                self.repeatable = "delta", text
+        text = target.node(stream.key, Text)
+        text.add(fragment if stream.parts else separated)
+        self.repeatable = "delta", text
+        if logprobs := event.get("logprobs"):
+            add_per_token(target, "logprobs", logprobs)
         return True
 
     def _separator(self, stream: _Stream, index: int, event: dict[str, Any]) -> str:
@@ -254,23 +238,20 @@ class ResponsesFold(Fold):
         values = event.get("delta" if step == "delta" else "output")
         if step not in ("delta", "done") or type(values) not in (dict, list):
             return False
-        item, index = self._item(event, "shell_call_output"), as_index(event.get("command_index")) or 0
-        if item and (parts := item.node("output", Parts)):
-            for position, value in enumerate(objects(values)):
-                key = (index, position) if position else index
-                if part := parts.by_key.get(key) or parts.open(key):
-                    (_load if step == "done" else _append_printed)(part, value)
+        parts = self._item(event, "shell_call_output").node("output", Parts)
+        index = as_index(event.get("command_index")) or 0
+        for position, value in enumerate(objects(values)):
+            part = parts.at((index, position) if position else index)
+            if step == "done":
+                _load(part, value)
+            else:
+                for key in ("stdout", "stderr"):
+                    part.node(key, Text).add(as_label(value.get(key)))
         return True
 
 
-def _append_printed(part: Fields, delta: dict[str, Any]) -> None:
-    for key in ("stdout", "stderr"):
-        if text := part.node(key, Text):
-            text.add(as_label(delta.get(key)))
-
-
-def _has_text(part: Fields) -> bool:
-    return part.has("text") or part.has("refusal")
+def _part(item: Fields, key: str, event: dict[str, Any]) -> Fields:
+    return item.node(key, Parts).at(as_index(event.get(f"{key}_index")) or 0)
 
 
 def _load(fields: Fields, whole: dict[str, Any], nested: bool = False) -> None:
@@ -279,32 +260,26 @@ def _load(fields: Fields, whole: dict[str, Any], nested: bool = False) -> None:
         for key in _PARTIAL_KEYS.intersection(fields.entries):
             fields.discard(key)
     lists = ("output",) if whole.get("type") == "shell_call_output" else ("content", "summary")
+    images = ("partial_image_b64", "result") if whole.get("type") == "image_generation_call" else ("partial_image_b64",)
     for key, value in whole.items():
         is_text = type(value) is str
         if not value:
             fields.merge(key, value)
         elif is_text and key in _TEXT_KEYS:
-            if (text := fields.node(key, Text)) and not (text.data and fields.budget.is_short):
-                text.replace(value)
-        elif is_text and (
-            key == "partial_image_b64" or (key == "result" and whole.get("type") == "image_generation_call")
-        ):
-            if media := fields.node(key, Media):
-                media.release()
-                media.add(value)
+            if not ((text := fields.node(key, Text)).data and fields.budget.is_short):
+                text.release()
+                text.add(value)
+        elif is_text and key in images:
+            fields.discard(key)
+            fields.node(key, Media).add(value)
         elif key in lists and not nested and type(value) is list and objects(value) == value:
-            if (parts := fields.node(key, Parts)) and not (parts.parts and fields.budget.is_short):
-                _load_parts(parts, value)
+            if not ((parts := fields.node(key, Parts)).parts and fields.budget.is_short):
+                parts.release()
+                for index, part in enumerate(value):
+                    _load(parts.open(index), part, nested=True)
         elif key == "logprobs":
             fields.discard(key)
             add_per_token(fields, key, value)
         else:
             # These may come after the text that used up the limit.
             fields.set(key, value, force=is_text and len(value) < 32 and key in ("type", "role", "status"))
-
-
-def _load_parts(parts: Parts, values: list[dict[str, Any]]) -> None:
-    parts.release()
-    for index, value in enumerate(values):
-        if part := parts.open(index):
-            _load(part, value, nested=True)
