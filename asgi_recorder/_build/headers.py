@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import lru_cache
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -83,14 +82,17 @@ class RequestHeaders:
         # Those of every dialect are kept on every path, since gateways pass them from one API to another.
         self._lists = {name.encode() for dialect in DIALECTS.values() for name in dialect.headers}
         self._kept = {*_FOR_FIELDS, b"content-type", *self._lists}
-        self._digest, self._use_of = digest, lru_cache(_MAX_REMEMBERED_NAMES)(self._find_use)
+        self._digest = digest
+        self._uses: dict[bytes, bytes] = {}
 
     def keep(self, headers: Iterable[tuple[bytes, bytes]], query: bytes) -> tuple[Headers, fingerprints.Fingerprints]:
         """The harmless headers, and the fingerprints of the secrets in the others and in the query."""
         kept: Headers = {SIGNED: b""} if query and is_signed_query(query) else {}
         prints = b""
         for given, value in headers:
-            if (name := self._use_of(given[-_MAX_NAME_BYTES:])) is None:
+            if (name := self._uses.get(given)) is None:
+                name = self._find_use(given)
+            if not name:
                 continue
             if name is KEY or name is _CREDENTIAL:
                 if name is KEY and value:
@@ -107,13 +109,17 @@ class RequestHeaders:
                 kept[name] = value[:_MAX_VALUE_BYTES]
         return kept, fingerprints.join(prints, fingerprints.of_query(query)) if query else prints
 
-    def _find_use(self, name: bytes) -> bytes | None:
-        """For a name in any case: the name to keep it under, or `KEY` or `_CREDENTIAL`, or `None` to drop it."""
-        if (name := name.lower()) in self._kept:
-            return name
-        if is_credential(name.decode("latin-1")):
-            return KEY if _KEY_HEADER.fullmatch(name) else _CREDENTIAL
-        return None
+    def _find_use(self, given: bytes) -> bytes:
+        """For a name in any case: the name to keep it under, or `KEY` or `_CREDENTIAL`, or nothing to drop it."""
+        name = given[-_MAX_NAME_BYTES:].lower()
+        if name not in self._kept:
+            is_secret = is_credential(name.decode("latin-1"))
+            name = b"" if not is_secret else KEY if _KEY_HEADER.fullmatch(name) else _CREDENTIAL
+        if len(self._uses) >= _MAX_REMEMBERED_NAMES:
+            self._uses.clear()
+        if len(given) <= _MAX_NAME_BYTES:
+            self._uses[given] = name
+        return name
 
 
 def _better_key_header(one: bytes, other: bytes) -> bytes:

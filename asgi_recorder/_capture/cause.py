@@ -36,6 +36,7 @@ class CaptureSink:
         captured.upstream, captured.is_outbound = head.address, not self.is_inbound
         captured.needs_known_api = self.only_model_calls and not self.capture.is_named(scope)
         captured.collectors = tuple(self.capture.collectors)
+        captured.is_needed = bool(captured.collectors) or captured.needs_known_api
         if head.is_websocket:
             captured.request_headers[WEBSOCKET] = b""
         if (inbound := current.get()) and (served := inbound.scope) is not None:

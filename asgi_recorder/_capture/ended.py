@@ -67,8 +67,9 @@ class EndedQueue:
         self._lock = threading.Lock()
         self._done = threading.Condition(self._lock)
         for id, captured in list(self._waiting.items()):
-            if self._is_needed(captured) or (id in self._readings and self._readings[id].lock.locked()):
-                self._remove(id)
+            if captured.is_needed or (id in self._readings and self._readings[id].lock.locked()):
+                del self._waiting[id]
+                self._readings.pop(id, None)
         self._taken: set[str] = set()
         """Those whose records are being made."""
         self._bytes = sum(captured.held for captured in self._waiting.values())
@@ -87,6 +88,7 @@ class EndedQueue:
     def put(self, captured: Captured, reading: Reading | None) -> bool:
         """True if it is due. The carrier must then call `advance`."""
         work = captured.work(captured.size)
+        captured.is_needed |= self._needs_all or captured.is_deleted
         with self._lock:
             is_full = self._budget.waiting + captured.held > self._max_bytes and len(self) >= _MAX_PAST_BUDGET
             if is_full and work > self._most_help():
@@ -97,9 +99,14 @@ class EndedQueue:
             if reading:
                 self._readings[captured.id] = reading
             # Under the lock, so that a new subscriber either is seen here or finds this exchange when it catches up.
-            is_due = self._is_needed(captured) or bool(self._hub.wakers)
+            is_due = captured.is_needed or bool(self._hub.wakers)
             if not is_due and len(self._waiting) > self._max_records:
-                self._evict_oldest()
+                oldest = next(iter(self._waiting.values()))
+                if not oldest.is_needed:
+                    del self._waiting[oldest.id]
+                    self._readings.pop(oldest.id, None)
+                    self._bytes -= oldest.held
+                    self._evicted += 1
             self._update_budget()
         return is_due or captured.held > self._share or work > HEAVY_BYTES or self._budget.waiting > 0
 
@@ -127,10 +134,6 @@ class EndedQueue:
             taken = self._taken.copy()
             self._done.wait_for(lambda: taken.isdisjoint(self._taken))
 
-    def _is_needed(self, captured: Captured) -> bool:
-        """Whether more than the store depends on its record."""
-        return self._needs_all or bool(captured.collectors) or captured.is_deleted or captured.needs_known_api
-
     def _most_help(self) -> int:
         """The most work that a carrier takes from the worker: some 10 ms of ours, and less for a `redact`.
 
@@ -150,7 +153,8 @@ class EndedQueue:
             else:
                 return False
             self._taken.add(id)
-            reading, evicted, self._evicted = self._remove(id), self._evicted, 0
+            del self._waiting[id]
+            reading, evicted, self._evicted = self._readings.pop(id, None), self._evicted, 0
         try:
             if evicted:
                 self._store.count_evicted(evicted)
@@ -168,16 +172,6 @@ class EndedQueue:
                 self._done.notify_all()
         self._pipeline.refresh_outputs()
         return True
-
-    def _evict_oldest(self) -> None:
-        if not self._is_needed(oldest := next(iter(self._waiting.values()))):
-            self._remove(oldest.id)
-            self._bytes -= oldest.held
-            self._evicted += 1
-
-    def _remove(self, id: str) -> Reading | None:
-        del self._waiting[id]
-        return self._readings.pop(id, None)
 
     def _update_budget(self) -> None:
         """What does not fit the store's spare room is counted with the exchanges in flight."""

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from asgi_recorder._cost.seen_twice import MAX_RECENT as MAX_RECENT
 from asgi_recorder._cost.seen_twice import Pairs, Sighting, less, spent_of
 from asgi_recorder._record.record import Stored
 

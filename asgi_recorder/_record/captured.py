@@ -86,6 +86,8 @@ class Captured:
 
     # Where its record goes.
     is_sampled: bool = True
+    is_needed: bool = False
+    """Whether more than the store depends on its record, so that it cannot wait unread."""
     is_deleted: bool = False
     needs_known_api: bool = False
     """Whether it is left out unless its bodies have the shape of a model's API."""
