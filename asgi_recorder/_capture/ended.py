@@ -119,7 +119,7 @@ class EndedQueue:
             while self._budget.waiting > self._max_bytes // 4 and self._process_oldest(self._most_help()):
                 if time.perf_counter() > deadline:
                     break
-        if self._waiting:
+        if len(self):  # also one that another thread has taken, so that a flush waits for it
             self._worker.defer(self, self._works_in_batches and len(self) < _BATCH_EXCHANGES and work <= HEAVY_BYTES)
 
     def drain(self) -> None:
