@@ -32,7 +32,7 @@ class Case:
 CASES = [
     Case("not recorded", request(path="/other"), 500, with_usual=True),
     Case("one small reply", request(), 500, guard=0.60, with_usual=True),
-    Case("200 chunks", request(200), 24, guard=0.80, with_usual=True),
+    Case("200 chunks, unread", request(200), 24, guard=0.80, with_usual=True),
     Case("200 chunks, redact", request(200), 24, options={"redact": "benchmarks.hosts:keep"}),
     Case("200 chunks, 1 subscriber", request(200), 24, subscribers=1),
     Case("200 chunks, 1 live subscriber", request(200), 24, subscribers=1, query="?live=true"),
