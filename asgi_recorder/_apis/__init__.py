@@ -13,7 +13,6 @@ from asgi_recorder._apis.chat import Chat
 from asgi_recorder._apis.completions import Completions
 from asgi_recorder._apis.content import Content
 from asgi_recorder._apis.embeddings import Embeddings, Rerank
-from asgi_recorder._apis.folding.fold import Fold
 from asgi_recorder._apis.folding.stream import StreamFolder
 from asgi_recorder._apis.gemini import Gemini
 from asgi_recorder._apis.messages import Messages
@@ -87,7 +86,7 @@ def framings_for(dialect: Dialect, status: int) -> tuple[type[StreamFolder], ...
 
 
 def new_folder(dialect: Dialect, framing: type[StreamFolder], limit: int) -> StreamFolder:
-    return framing(_folds(dialect, framing, tuple(DIALECTS.values())), limit)
+    return framing([fold for other in _from(dialect) if framing in other.framings for fold in other.folds], limit)
 
 
 def content_reader(dialect: Dialect) -> Content:
@@ -130,12 +129,6 @@ def reported_error(dialect: Dialect, reply: Any) -> Json | None:
 def _matchers(dialect: Dialect) -> tuple[Callable[[str], object], Callable[[str], object]]:
     """For all its paths, and for those that no other API has."""
     return matcher(dialect.paths), matcher(path for path in dialect.paths if not (path.is_mixed or path.is_common))
-
-
-@functools.cache
-def _folds(dialect: Dialect, framing: type[StreamFolder], registered: tuple[Dialect, ...]) -> tuple[type[Fold], ...]:
-    """`registered` is only a key, so that a new dialect is seen."""
-    return tuple(fold for other in _from(dialect) if framing in other.framings for fold in other.folds)
 
 
 def _from(dialect: Dialect) -> Iterable[Dialect]:

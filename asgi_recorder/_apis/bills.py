@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from asgi_recorder._apis import billed, defaults
+from asgi_recorder._apis import billed
 from asgi_recorder._apis.base import Json
 from asgi_recorder._apis.billed import Rule, Tier, Unit, Unpriced
 from asgi_recorder._apis.content import member
+from asgi_recorder._apis.defaults import counts_in
 from asgi_recorder._apis.folding.aws import INVOCATION_METRICS
 from asgi_recorder._apis.folding.deltas import as_label, objects
 from asgi_recorder._apis.gemini.fold import opened_reply
@@ -57,7 +58,7 @@ def read_bill(reply: Json, tokens: Tokens, model: str) -> Bill:
     usage = next(filter(None, (*places, reply.get("usageMetadata"), reply.get(INVOCATION_METRICS))), None)
     # Cohere bills fewer tokens than its model reads.
     if units := member(usage, "billed_units") or member(reply.get("meta"), "billed_units"):
-        main.tokens = from_usage(defaults.usage({"usage": units}) or {}) or tokens
+        main.tokens = from_usage(counts_in(units) or {}) or tokens
     _read_fields(bill, main, usage, billed.USAGE, "usage.")
     _read_fields(bill, main, {key: reply[key] for key in _BESIDE_USAGE if key in reply}, billed.BESIDE_USAGE)
     _read_iterations(bill, objects(member(usage, "iterations")))
@@ -144,7 +145,7 @@ def _read_iterations(bill: Bill, iterations: list[Json]) -> None:
             if fallback and model != fallback and iteration.get("output_tokens"):
                 bill.missing.append("the attempt of a model that declined")
             continue
-        tokens = from_usage(defaults.usage({"usage": iteration}) or {}, is_cache_apart=True)
+        tokens = from_usage(counts_in(iteration) or {}, is_cache_apart=True)
         is_known = kind == "compaction" or (kind == "advisor_message" and model)
         if is_known and tokens and len(bill.lines) <= _MAX_ITERATIONS:
             bill.lines.append(line := Line(tokens, model or fallback))
@@ -157,7 +158,7 @@ def _read_iterations(bill: Bill, iterations: list[Json]) -> None:
 def _read_images(bill: Bill, reply: Json) -> None:
     """The image tool runs a model of its own, which the Response names among its tools."""
     usage = member(reply.get("tool_usage"), "image_gen")
-    tokens = from_usage(defaults.usage({"usage": usage}) or {})
+    tokens = from_usage(counts_in(usage) or {})
     if not tokens or not any(tokens.values()):
         return
     tools = [tool for tool in objects(reply.get("tools")) if tool.get("type") == "image_generation"]

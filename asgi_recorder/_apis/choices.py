@@ -10,6 +10,7 @@ from asgi_recorder._apis.folding.fold import Fold, Signals
 from asgi_recorder._apis.folding.values import Fields, Table, is_empty
 
 _FIRST_WINS = frozenset({"id", "created", "model"})
+_SKIPPED = frozenset({"choices", "obfuscation"})
 _WITHOUT_CHOICES = ("usage", "timings", "x_groq", "citations", "search_results", "prompt_filter_results", "cost")
 _PER_TOKEN = ("token_ids", "output_ids")
 
@@ -75,13 +76,12 @@ class ChoicesFold(Fold):
         return "choices" in event or any(key in event for key in _WITHOUT_CHOICES)
 
     def _merge_head(self, event: dict[str, Any]) -> None:
-        head = self.head
+        head, entries = self.head, self.head.entries
         for key, value in event.items():
-            is_repeated = key in head.entries and head.entries[key] == value
-            if is_repeated or key in ("choices", "obfuscation") or (key == "p" and type(value) is str):
+            if (key in entries and entries[key] == value) or key in _SKIPPED or (key == "p" and type(value) is str):
                 continue
             if key in _FIRST_WINS:
-                if not head.entries.get(key):
+                if not entries.get(key):
                     head.set(key, value, force=True)
             elif key == "usage" and value:
                 self.add_usage(value)
@@ -89,8 +89,8 @@ class ChoicesFold(Fold):
                 head.merge(key, value, force=key in ("timings", "object"))
                 if key == "x_groq" and type(value) is dict:
                     self.add_usage(value.get("usage"))
-        if error := error_beside_choices(event):
-            self.signals.fail({"error": error})
+                if error := error_beside_choices({key: value}):
+                    self.signals.fail({"error": error})
 
     def _add_choice(self, chunk: dict[str, Any], position: int) -> None:
         index = as_index(chunk.pop("index", None))

@@ -18,85 +18,50 @@ COUNTS_IN_HEADERS = {
 }
 _TEXT_KEYS = ("content", "text", "parts", "guardContent")
 _NOT_ASKED = ("tool_result", "reasoning")
-_USAGE_PLACES = (
-    ("usage",),
-    ("x_groq", "usage"),
-    ("meta",),
-    ("usageMetadata",),
-    (INVOCATION_METRICS,),
-    (),
-)
 _COUNTS = {
-    # Our name: the servers' names, first match first.
+    # Our name: the servers' names, first match first. A dot leads into an object.
     "input_tokens": (
-        ("prompt_tokens",),
-        ("input_tokens",),
-        ("tokens", "input_tokens"),
-        ("billed_units", "input_tokens"),
-        ("promptTokenCount",),
-        ("inputTokens",),
-        ("inputTokenCount",),
-        ("inputTextTokenCount",),
-        ("prompt_eval_count",),
-        ("tokens_evaluated",),
+        *("prompt_tokens", "input_tokens", "tokens.input_tokens", "billed_units.input_tokens", "promptTokenCount"),
+        *("inputTokens", "inputTokenCount", "inputTextTokenCount", "prompt_eval_count", "tokens_evaluated"),
     ),
     "output_tokens": (
-        ("completion_tokens",),
-        ("output_tokens",),
-        ("tokens", "output_tokens"),
-        ("billed_units", "output_tokens"),
-        ("candidatesTokenCount",),
-        ("outputTokens",),
-        ("outputTokenCount",),
-        ("eval_count",),
-        ("tokens_predicted",),
+        *("completion_tokens", "output_tokens", "tokens.output_tokens", "billed_units.output_tokens"),
+        *("candidatesTokenCount", "outputTokens", "outputTokenCount", "eval_count", "tokens_predicted"),
     ),
-    "total_tokens": (("total_tokens",), ("totalTokenCount",), ("totalTokens",)),
+    "total_tokens": ("total_tokens", "totalTokenCount", "totalTokens"),
     "cached_tokens": (
-        ("prompt_tokens_details", "cached_tokens"),
-        ("input_tokens_details", "cached_tokens"),
-        ("cache_read_input_tokens",),
-        ("prompt_cache_hit_tokens",),
-        ("cached_tokens",),
-        ("num_cached_tokens",),
-        ("cachedContentTokenCount",),
-        ("cacheReadInputTokens",),
-        ("cacheReadInputTokenCount",),
-        ("prompt_eval_cached_count",),
+        *("prompt_tokens_details.cached_tokens", "input_tokens_details.cached_tokens", "cache_read_input_tokens"),
+        *("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens", "cachedContentTokenCount"),
+        *("cacheReadInputTokens", "cacheReadInputTokenCount", "prompt_eval_cached_count"),
     ),
     "cache_write_tokens": (
-        ("cache_creation_input_tokens",),
-        ("prompt_tokens_details", "cache_write_tokens"),
-        ("input_tokens_details", "cache_write_tokens"),
-        ("prompt_tokens_details", "cache_creation_input_tokens"),
-        ("cacheWriteInputTokens",),
-        ("cacheWriteInputTokenCount",),
+        *("cache_creation_input_tokens", "prompt_tokens_details.cache_write_tokens"),
+        *("input_tokens_details.cache_write_tokens", "prompt_tokens_details.cache_creation_input_tokens"),
+        *("cacheWriteInputTokens", "cacheWriteInputTokenCount"),
     ),
     "reasoning_tokens": (
-        ("completion_tokens_details", "reasoning_tokens"),
-        ("output_tokens_details", "reasoning_tokens"),
-        ("output_tokens_details", "thinking_tokens"),
-        ("reasoning_tokens",),
-        ("thoughtsTokenCount",),
+        *("completion_tokens_details.reasoning_tokens", "output_tokens_details.reasoning_tokens"),
+        *("output_tokens_details.thinking_tokens", "reasoning_tokens", "thoughtsTokenCount"),
     ),
 }
-_PATHS: dict[str, list[tuple[str, int, str]]] = {}
-"""The same table by a server's key: our name, the rank of this spelling, and the key inside it if any."""
-for _name, _spellings in _COUNTS.items():
-    for _rank, _path in enumerate(_spellings):
-        _PATHS.setdefault(_path[0], []).append((_name, _rank, "".join(_path[1:])))
 
 
 def usage(reply: dict[str, Any]) -> Usage | None:
-    for path in _USAGE_PLACES:
-        place: Any = reply
-        for key in path:
-            place = place.get(key) if type(place) is dict else None
-        if type(place) is dict and (counts := _counts(place)):
-            return {"input_tokens": None, "output_tokens": None} | {
-                name: counts[name][1] for name in _COUNTS if name in counts
-            }
-    return None
+    others = map(reply.get, ("meta", "usageMetadata", INVOCATION_METRICS))
+    places = reply.get("usage"), member(reply.get("x_groq"), "usage"), *others, reply
+    return next(filter(None, map(counts_in, places)), None)
+
+
+def counts_in(place: Any) -> Usage | None:
+    if type(place) is not dict:
+        return None
+    inner = {f"{key}.{name}": n for key, value in place.items() if type(value) is dict for name, n in value.items()}
+    stated, counts = place | inner, Usage()
+    for name, spellings in _COUNTS.items():
+        for spelling in spellings:
+            if spelling in stated and (count := as_count(stated[spelling])) is not None:
+                counts.setdefault(name, count)
+    return {"input_tokens": None, "output_tokens": None} | counts if counts else None
 
 
 def tokens(reply: dict[str, Any], usage: Usage) -> Tokens | None:
@@ -142,16 +107,6 @@ def malformed_output(reason: Any) -> dict[str, str] | None:
     if type(reason) is not str or "malformed_" not in reason[:64].lower():
         return None
     return {"type": reason[:64], "message": f"The model ended with {reason[:64]}."}
-
-
-def _counts(usage: dict[str, Any]) -> dict[str, tuple[int, int]]:
-    found: dict[str, tuple[int, int]] = {}
-    for key, value in usage.items():
-        for name, rank, inner in _PATHS.get(key, ()):
-            count = as_count(member(value, inner) if inner else value)
-            if count is not None and (name not in found or rank < found[name][0]):
-                found[name] = rank, count
-    return found
 
 
 def preview(request: dict[str, Any]) -> str:

@@ -3,29 +3,18 @@
 import functools
 import importlib
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import Any
 
 from asgi_recorder._runtime.process import no_fork
 
 PIECE_BYTES = 64 * 1024
 
 _MAX_CODINGS = 3
-_ZSTD_WINDOW = 8 * 2**20  # the most that HTTP allows (RFC 9659)
 
 
 class Undecodable(Exception):
     pass
-
-
-class _Coding(Protocol):
-    window: int
-    """The most memory that the decoder holds."""
-
-    @property
-    def finished(self) -> bool: ...
-
-    def read(self, data: bytes) -> Iterator[bytes]: ...
 
 
 @functools.cache
@@ -38,9 +27,8 @@ class _Zlib:
     """gzip, in any number of members, and deflate with or without its zlib wrapper."""
 
     window = 48 * 1024
-
-    def __init__(self) -> None:
-        self._decoder: Any = None
+    """The most memory that the decoder holds."""
+    _decoder: Any = None
 
     @property
     def finished(self) -> bool:
@@ -75,10 +63,10 @@ class _Brotli:
 
 
 class _Zstd:
-    window = _ZSTD_WINDOW
+    window = 8 * 2**20  # the most that HTTP allows (RFC 9659)
 
     def __init__(self) -> None:
-        self._context = _library("zstandard").ZstdDecompressor(max_window_size=_ZSTD_WINDOW)
+        self._context = _library("zstandard").ZstdDecompressor(max_window_size=self.window)
         self._decoder = self._context.decompressobj()
 
     @property
@@ -98,7 +86,7 @@ class _Zstd:
                     yield piece[offset : offset + PIECE_BYTES]
 
 
-_CODINGS: dict[str, Callable[[], _Coding]] = {
+_CODINGS: dict[str, type[_Zlib | _Brotli | _Zstd]] = {
     "gzip": _Zlib,
     "x-gzip": _Zlib,
     "deflate": _Zlib,

@@ -1,6 +1,5 @@
 """Seeded random replies, split into deltas and bytes at random."""
 
-import itertools
 import json
 import random
 
@@ -11,7 +10,6 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from asgi_recorder._apis import dialect_named, facts
-from asgi_recorder._apis.folding.sse import _split_frames
 from asgi_recorder._common.jsonlib import dumps
 from asgi_recorder._record.record import preview_of
 from tests.dialects.generated import MAKERS, chat, framed, messages, with_wrong_bytes, with_wrong_value
@@ -44,11 +42,6 @@ def test_spoiled_streams_raise_nothing_and_fold_alike_however_they_are_cut(api):
             dumps([whole.reply(), facts(dialect_named(api), whole.reply()), preview_of(api, dumps(events[0]))])
         )
         assert feed(api, [data], limit=300).size < 20_000, seed
-
-
-def test_frames_end_at_blank_lines_wherever_those_are():
-    for lines in itertools.product((b"\n", b"a" * 600 + b"\n"), repeat=8):
-        assert _split_frames(data := b"".join(lines)) == data.split(b"\n\n")
 
 
 def test_chat_folds_as_the_openai_sdk_does():

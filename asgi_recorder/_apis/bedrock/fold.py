@@ -3,11 +3,9 @@
 import re
 from typing import Any
 
-from asgi_recorder._apis.folding.budget import Budget
-from asgi_recorder._apis.folding.deltas import as_index, as_label, objects
-from asgi_recorder._apis.folding.fold import Fold, Signals
-from asgi_recorder._apis.folding.values import Fields, Items, Media, Parts, Text
-from asgi_recorder._common.jsonlib import loads_exact
+from asgi_recorder._apis.folding.deltas import as_index, as_label, objects, parse_input
+from asgi_recorder._apis.folding.fold import Fold
+from asgi_recorder._apis.folding.values import Fields, Items, Media, Text
 
 _EVENTS = ("contentBlockDelta", "contentBlockStart", "contentBlockStop", "messageStart", "messageStop", "metadata")
 _TEXTS = {("text", "text"): "text", ("toolUse", "input"): "tool", ("reasoningContent", "text"): "reasoning"}
@@ -17,10 +15,6 @@ class ConverseFold(Fold):
     """While it grows, a block is one flat object with its `kind`. `_nested` gives it the API's shape."""
 
     padding = re.compile(rb'\w*"\}\}')
-
-    def __init__(self, budget: Budget, signals: Signals) -> None:
-        super().__init__(budget, signals)
-        self._blocks = Parts(budget)
 
     @staticmethod
     def claims(event: dict[str, Any]) -> bool:
@@ -50,14 +44,14 @@ class ConverseFold(Fold):
         return True
 
     def reply(self) -> dict[str, Any]:
-        message = {"role": "assistant", "content": [_nested(block) for block in self._blocks.value()]}
+        message = {"role": "assistant", "content": [_nested(block) for block in self.blocks.value()]}
         return self.with_usage(self.head.value() | {"output": {"message": message}})
 
     def _block(self, index: int, kind: str, is_new: bool = False) -> Fields:
         """Text and reasoning have no start event."""
-        block = self._blocks.by_key.get(index)
+        block = self.blocks.by_key.get(index)
         if is_new or block is None or block.entries.get("kind") != kind[:32]:
-            block = self._blocks.open(index)
+            block = self.blocks.open(index)
             block.set("kind", kind[:32], force=True)
         return block
 
@@ -106,10 +100,7 @@ def _nested(block: dict[str, Any]) -> dict[str, Any]:
         )
     if kind == "reasoningContent" and "redactedContent" not in block:
         return {kind: {"reasoningText": {"text": ""} | block}}
-    if kind == "toolUse" and type(written := block.setdefault("input", {})) is str:
-        # Input that was cut off, or is not JSON, stays as text.
-        try:
-            block["input"] = loads_exact(written)
-        except ValueError:
-            block |= {"input": {}, "partial_json": written}
+    if kind == "toolUse" and type(block.setdefault("input", {})) is str:
+        block["partial_json"], block["input"] = block["input"], {}
+        parse_input(block)
     return {kind: block}

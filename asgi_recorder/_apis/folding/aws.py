@@ -1,39 +1,41 @@
 """The framing of AWS's binary event stream. Each frame is turned into JSON, which then takes the fast path.
 
+A frame is, big-endian: its length, the length of its headers, a CRC-32 of those two, the headers, the payload, and a
+CRC-32 of all before. The first checksum says whether the lengths can be trusted. The second is not checked.
+
 An event becomes `{type: payload}`, as AWS's SDKs give it. A `chunk` holds the model's own event, in base64.
 """
 
 import binascii
+import struct
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
+from zlib import crc32
 
 import orjson
 
-from asgi_recorder._apis.folding.fold import Fold
-from asgi_recorder._apis.folding.repeats import RunFolder
+from asgi_recorder._apis.folding.stream import StreamFolder
 from asgi_recorder._common import jsonlib
-from asgi_recorder._wire.aws_frames import CHECKSUM_BYTES, PRELUDE_BYTES, lengths, read_headers
 
 INVOCATION_METRICS = "amazon-bedrock-invocationMetrics"
 """Bedrock adds this to the last event of a model's own stream."""
 
+_PRELUDE_BYTES, _CHECKSUM_BYTES = 12, 4
+_FIXED_SIZES = {0: 0, 1: 0, 2: 1, 3: 2, 4: 4, 5: 8, 8: 8, 9: 16}
+_BYTES, _STRING = 6, 7
+_MAX_HEADERS = 32
 
-class AwsFolder(RunFolder):
-    def __init__(self, folds: Sequence[type[Fold]], limit: int) -> None:
-        super().__init__(folds, limit)
-        self._held = bytearray()
-        self._wanted = self._to_skip = 0
-        """The length of the frame that is held, once that is known. It is never allocated ahead."""
+
+class AwsFolder(StreamFolder):
+    _to_skip = 0
+    _wanted = 0
+    """The length of the frame that is held, once that is known. It is never allocated ahead."""
 
     @staticmethod
     def recognizes(content_type: bytes, start: bytes) -> bool | None:
         return content_type.startswith(b"application/vnd.amazon.eventstream")
-
-    @property
-    def unfinished_bytes(self) -> int:
-        return len(self._held)
 
     def feed(self, data: bytes) -> None:
         self._held += data[self._to_skip :]
@@ -54,25 +56,49 @@ class AwsFolder(RunFolder):
 
     def _read_held(self) -> None:
         data, start, events, known = bytes(self._held), 0, [], None
-        while (body := start + PRELUDE_BYTES) <= len(data):
-            length, headers_length = lengths(data[start:body])
+        while (body := start + _PRELUDE_BYTES) <= len(data):
+            length, headers_length = _lengths(data[start:body])
             if not 0 < length <= len(data) - start:
                 break
             if (headers := data[body : body + headers_length]) != known:
-                known, as_json = headers, _reader_for(read_headers(headers))
-            events.append(as_json(data[body + headers_length : start + length - CHECKSUM_BYTES]))
+                known, as_json = headers, _reader_for(_read_headers(headers))
+            events.append(as_json(data[body + headers_length : start + length - _CHECKSUM_BYTES]))
             start += length
         del self._held[:start]
         self.read_frames(events)
         self._wanted = length if body <= len(data) else 0
         if body <= len(data) and not length:
             self.keep(b"[a frame with a false length; the rest was not read]")
-            self._budget.truncated = self.signals.has_gap = True
+            self.note_gap()
             self._skip(sys.maxsize)  # the next frame cannot be found
 
     def _skip(self, count: int) -> None:
         self._to_skip, self._wanted = count, 0
         self._held.clear()
+
+
+@lru_cache(1024)  # the frames of a stream have few different ones
+def _lengths(prelude: bytes) -> tuple[int, int]:
+    """Of a frame, and of its headers. Zeros if they cannot be trusted."""
+    length, headers, checksum = struct.unpack(">III", prelude)
+    is_sound = checksum == crc32(prelude[:8]) and length >= _PRELUDE_BYTES + headers + _CHECKSUM_BYTES
+    return (length, headers) if is_sound else (0, 0)
+
+
+def _read_headers(data: bytes) -> dict[bytes, str]:
+    """Those that are strings."""
+    headers: dict[bytes, str] = {}
+    position, end = 0, len(data)
+    for _ in range(_MAX_HEADERS):
+        if position >= end or (value := position + data[position] + 2) > end:
+            break
+        name, kind = data[position + 1 : value - 1], data[value - 1]
+        if kind in (_BYTES, _STRING):
+            position = value + 2 + int.from_bytes(data[value : value + 2])
+            headers[name] = data[value + 2 : position].decode(errors="replace")
+        else:
+            position = value + _FIXED_SIZES.get(kind, end)
+    return headers
 
 
 def _reader_for(headers: dict[bytes, str]) -> Callable[[bytes], bytes]:

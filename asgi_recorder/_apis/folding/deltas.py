@@ -8,6 +8,7 @@ from typing import Any
 
 from asgi_recorder._apis.folding.budget import Budget
 from asgi_recorder._apis.folding.values import Fields, Items, Media, Parts, PerToken, Text, is_empty
+from asgi_recorder._common.jsonlib import loads_exact
 
 TEXT_KINDS = {
     "content": "text",
@@ -95,6 +96,18 @@ def add_per_token(fields: Fields, key: str, value: Any, is_inner: bool = False) 
             add_per_token(fields.node(key, Fields), name, item, is_inner=True)
     else:
         fields.node(key, PerToken).add(value if type(value) is list else [value])
+
+
+def parse_input(block: dict[str, Any]) -> None:
+    """A tool's input that was cut off, or is not JSON, stays as text under `partial_json`."""
+    text = block.get("partial_json")
+    if type(text) is str:
+        try:
+            block["input"] = loads_exact(text)
+        except ValueError:
+            block.setdefault("input", {})
+        else:
+            del block["partial_json"]
 
 
 def _grow_text(fields: Fields, key: str, value: str) -> None:

@@ -7,7 +7,7 @@ from itertools import islice, repeat
 from typing import Any, ClassVar, NamedTuple
 
 from asgi_recorder._apis.folding.budget import Budget
-from asgi_recorder._apis.folding.values import Fields, Text, is_empty
+from asgi_recorder._apis.folding.values import Fields, Parts, Text, is_empty
 from asgi_recorder._common.jsonlib import dumps, fix_surrogates, loads_keeping_digits, trimmed
 
 _MAX_ERROR_BYTES = 16 * 1024
@@ -76,6 +76,8 @@ class Fold(ABC):
         self.budget = budget
         self.signals = signals
         self.head = Fields(budget)
+        self.blocks = Parts(budget)
+        """The blocks or items of a reply that is one list of them."""
         self.repeatable: tuple[str, Text] | None = None
         """For the fast path: `apply` sets a key and a text if the same event, with another string at that key,
         would add that string to that text. It is heeded only if nothing else has grown."""

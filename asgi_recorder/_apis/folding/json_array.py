@@ -6,11 +6,8 @@ otherwise scanned after all.
 """
 
 import re
-from collections.abc import Sequence
 
-from asgi_recorder._apis.folding.fold import Fold
-from asgi_recorder._apis.folding.repeats import RunFolder
-from asgi_recorder._apis.folding.stream import event_in
+from asgi_recorder._apis.folding.stream import StreamFolder, event_in
 from asgi_recorder._wire.media import cut_media
 
 _REST_OF_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
@@ -20,23 +17,16 @@ _PUNCTUATION = b"[], \t\r\n"
 _QUOTE, _OPEN = b'"{'
 
 
-class JsonArrayFolder(RunFolder):
-    def __init__(self, folds: Sequence[type[Fold]], limit: int) -> None:
-        super().__init__(folds, limit)
-        self._held = bytearray()
-        self._depth = 0
-        self._in_string = self._after_backslash = self._skipping = False
-        self._separator = self._opening = b""
+class JsonArrayFolder(StreamFolder):
+    _depth = 0
+    _in_string = _after_backslash = _skipping = False
+    _separator = _opening = b""
 
     @staticmethod
     def recognizes(content_type: bytes, start: bytes) -> bool | None:
         if content_type and not content_type.startswith(b"application/json"):
             return False
         return start.lstrip().startswith(b"[") if start.strip() else None
-
-    @property
-    def unfinished_bytes(self) -> int:
-        return len(self._held)
 
     def feed(self, data: bytes) -> None:
         end = self._scan(data, 0, is_one=True)

@@ -3,21 +3,23 @@
 from collections.abc import Sequence
 
 from asgi_recorder._apis.folding.fold import Fold
-from asgi_recorder._apis.folding.repeats import RunFolder
-from asgi_recorder._apis.folding.stream import LONG_LINE, event_in
+from asgi_recorder._apis.folding.repeats import LONG_LINE
+from asgi_recorder._apis.folding.stream import StreamFolder, event_in
 from asgi_recorder._common.sse import Lines
 from asgi_recorder._wire.media import cut_media
 
 _TYPES = (b"application/x-ndjson", b"application/ndjson", b"application/jsonl")
 
 
-class NdjsonFolder(RunFolder):
+class NdjsonFolder(StreamFolder):
     """A stream whose first line is of no known API is somebody's own, and all of it is kept as text."""
 
     def __init__(self, folds: Sequence[type[Fold]], limit: int) -> None:
         super().__init__(folds, limit)
         self._lines = Lines(self.max_event_bytes)
+        self._held = self._lines.held
         self._end = b"\n"
+        self._is_foreign = False
 
     @staticmethod
     def recognizes(content_type: bytes, start: bytes) -> bool | None:
@@ -31,33 +33,29 @@ class NdjsonFolder(RunFolder):
             return None if line[:1] in (b"", b"{") else False
         return len(line) < LONG_LINE and rest[:1] == line[:1] == b"{" and line.rstrip().endswith(b"}")
 
-    @property
-    def unfinished_bytes(self) -> int:
-        return len(self._lines.held)
-
     def feed(self, data: bytes) -> None:
         self._lines.max_bytes = self.max_event_bytes
         self.read_frames(self._lines.feed(data).split(b"\n")[:-1])
         if self._lines.skipping:
-            self._budget.truncated = self.signals.has_gap = True
+            self.note_gap()
 
     def feed_after_gap(self, data: bytes) -> None:
-        self._lines.held.clear()
+        self._held.clear()
         self.feed(data.partition(b"\n")[2])
 
     def finish(self) -> None:
-        if self._lines.held:
+        if self._held:
             self._end = b""
             self.feed(b"\n")
 
     def read_frame(self, frame: bytes) -> bool:
-        if self._fold is not None or self._unknown is None:
+        if not self._is_foreign:
             if not frame.strip():
                 return False
-            if (event := event_in(frame)) and self._is_ours(event) and self.take(event):
+            event = event_in(frame) or {}
+            is_ours = self._fold or "error" in event or any(fold.claims(event) for fold in self._folds)
+            if event and is_ours and self.take(event):
                 return True
+        self._is_foreign = self._fold is None
         self.keep((cut_media(frame) if len(frame) > LONG_LINE else frame) + self._end)
         return False
-
-    def _is_ours(self, event: dict[str, object]) -> bool:
-        return self._fold is not None or "error" in event or any(fold.claims(event) for fold in self._folds)

@@ -17,42 +17,13 @@ from operator import itemgetter
 import orjson
 
 from asgi_recorder._apis.folding.fold import Fold
-from asgi_recorder._apis.folding.stream import LONG_LINE, StreamFolder, event_in
-from asgi_recorder._wire.media import cut_media
+
+LONG_LINE = 1024
+"""Inline media is cut out of a line longer than this before it is parsed, so such a line is not part of a run."""
 
 _STRING = re.compile(rb': ?"((?:[^"\\]++|\\.)*+)"')
 _DIGITS = b"0123456789."
 _LONGEST_FRAME = 4 * LONG_LINE
-
-
-class RunFolder(StreamFolder):
-    """A framing whose frames take the fast path."""
-
-    def read_frame(self, frame: bytes) -> bool:
-        """True if it was one event, written as JSON in these very bytes, and it was folded."""
-        if (event := event_in(frame)) is not None and self.take(event):
-            return True
-        self.keep(cut_media(frame) + b"\n")
-        return False
-
-    def read_frames(self, frames: list[bytes]) -> None:
-        position, count = 0, len(frames)
-        next_try, pause = 0, 1
-        while position < count:
-            single = self.read_frame(frames[position])
-            position += 1
-            fold = self._fold
-            if not single or fold is None or fold.repeatable is None or self._budget.growths != 1:
-                continue
-            if next_try <= position < count - 2 and self.signals.on_delta is None:
-                key, text = fold.repeatable
-                length, run = read_run(frames, position, key, fold)
-                text.add(run)
-                position += length
-                self.signals.fragments += length
-                # In a stream without runs, the search is tried less and less often.
-                pause = 1 if length > 2 else pause * 2
-                next_try = position + pause - 1
 
 
 def read_run(frames: list[bytes], start: int, key: str, fold: Fold) -> tuple[int, str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from asgi_recorder._apis.folding.budget import Budget
 from asgi_recorder._apis.folding.fold import Fold, Signals
+from asgi_recorder._apis.folding.repeats import LONG_LINE, read_run
 from asgi_recorder._apis.folding.values import Text
 from asgi_recorder._common.jsonlib import loads_keeping_digits
 from asgi_recorder._common.sse import MAX_EVENT_BYTES
@@ -14,8 +15,6 @@ from asgi_recorder._wire.media import cut_media
 UNKNOWN_KEY = "unrecognized_events"
 """Where a reply keeps, as text, the frames whose shape was not known."""
 KEEP_ALIVES = ("ping", "keepalive", "keep-alive", "keep_alive", "heartbeat")
-LONG_LINE = 1024
-"""Inline media is cut out of a line longer than this before it is parsed."""
 
 _MIN_EVENT_BYTES = 64 * 1024
 _OWN_SIZE = 1200
@@ -33,8 +32,9 @@ def event_in(data: bytes) -> dict[str, Any] | None:
 class StreamFolder(ABC):
     """Folds a streamed reply into the object that the same call returns unstreamed.
 
-    A subclass is one framing: it cuts the bytes into events, and calls `take`, or `keep` for what it cannot read. No
-    bytes may make it raise, and within the limit the result must not depend on how they are cut.
+    A subclass is one framing: it cuts the bytes into frames for `read_frames`, or into events for `take`, and calls
+    `keep` for what it cannot read. No bytes may make it raise, and within the limit the result must not depend on how
+    they are cut.
     """
 
     def __init__(self, folds: Sequence[type[Fold]], limit: int) -> None:
@@ -45,7 +45,9 @@ class StreamFolder(ABC):
         self._folds = folds
         self._budget = Budget(limit)
         self._fold: Fold | None = None
-        self._unknown: Text | None = None
+        self._unknown = Text(self._budget)
+        self._held = bytearray()
+        """What has come of an unfinished event."""
 
     @staticmethod
     @abstractmethod
@@ -60,8 +62,8 @@ class StreamFolder(ABC):
         """Ends the body."""
 
     @property
-    @abstractmethod
-    def unfinished_bytes(self) -> int: ...
+    def unfinished_bytes(self) -> int:
+        return len(self._held)
 
     def feed_after_gap(self, data: bytes) -> None:  # noqa: B027
         """Takes bytes that follow some that were skipped, if the framing can find the next event in them."""
@@ -83,13 +85,34 @@ class StreamFolder(ABC):
 
     def reply(self) -> Any:
         """The reply so far: an object; the raw text if no event had a known shape; `None` if nothing came."""
-        unknown = self._unknown.value() if self._unknown else ""
+        unknown = self._unknown.value()
         if self._fold is None:
             return unknown or None
-        reply = self._fold.reply()
-        if unknown:
-            reply[UNKNOWN_KEY] = unknown
-        return reply
+        return self._fold.reply() | ({UNKNOWN_KEY: unknown} if unknown else {})
+
+    def read_frames(self, frames: list[bytes]) -> None:
+        """After a frame that only added text, those that repeat it take the fast path of `repeats`."""
+        position, next_try, pause, count = 0, 0, 1, len(frames)
+        while position < count:
+            is_one_event = self.read_frame(frames[position])
+            position += 1
+            may_try = next_try <= position < count - 2 and is_one_event and self.signals.on_delta is None
+            if may_try and (fold := self._fold) and fold.repeatable and self._budget.growths == 1:
+                key, text = fold.repeatable
+                length, run = read_run(frames, position, key, fold)
+                text.add(run)
+                position += length
+                self.signals.fragments += length
+                # In a stream without runs, the search is tried less and less often.
+                pause = 1 if length > 2 else pause * 2
+                next_try = position + pause - 1
+
+    def read_frame(self, frame: bytes) -> bool:
+        """True if it was one event, written as JSON in these very bytes, and it was folded."""
+        if (event := event_in(frame)) is not None and self.take(event):
+            return True
+        self.keep(cut_media(frame) + b"\n")
+        return False
 
     def take(self, event: dict[str, Any], is_error: bool = False) -> bool:
         """Folds an event in. False if its shape is unknown."""
@@ -115,8 +138,6 @@ class StreamFolder(ABC):
 
     def keep(self, raw: bytes) -> None:
         """Keeps, as text, bytes that were not understood."""
-        if self._unknown is None:
-            self._unknown = Text(self._budget)
         # Beside a known reply, unknown frames must leave room for its text.
         if self._fold is not None and (len(self._unknown.data) + len(raw)) * 4 > self._budget.limit:
             room = max(self._budget.limit // 4 - len(self._unknown.data), 0)
@@ -128,5 +149,8 @@ class StreamFolder(ABC):
     def fits(self, size: int) -> bool:
         """Whether this much of one event may be held. If not, the reply is marked as truncated."""
         if size > self.max_event_bytes:
-            self._budget.truncated = self.signals.has_gap = True
+            self.note_gap()
         return size <= self.max_event_bytes
+
+    def note_gap(self) -> None:
+        self._budget.truncated = self.signals.has_gap = True

@@ -61,7 +61,7 @@ class Text(Node):
         if self.cut:
             return
         data = text.encode("utf-8", "surrogatepass")
-        if len(data) > budget.room and data:
+        if budget.used + len(data) > budget.limit and data:
             budget.drop_per_token()
             if len(data) > budget.room:
                 end = max(budget.room, 0)

@@ -3,11 +3,9 @@
 import re
 from typing import Any
 
-from asgi_recorder._apis.folding.budget import Budget
-from asgi_recorder._apis.folding.deltas import as_index, as_label, grow, objects
-from asgi_recorder._apis.folding.fold import Fold, Signals
-from asgi_recorder._apis.folding.values import Fields, Items, Parts
-from asgi_recorder._common.jsonlib import loads_exact
+from asgi_recorder._apis.folding.deltas import as_index, as_label, grow, objects, parse_input
+from asgi_recorder._apis.folding.fold import Fold
+from asgi_recorder._apis.folding.values import Fields, Items
 
 _EVENTS = frozenset(
     {"message", "message_start", "message_delta", "content_block_start", "content_block_delta", "message_stop"}
@@ -26,11 +24,7 @@ _INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_inpu
 class MessagesFold(Fold):
     type_prefixes = (b"message_", b"content_block_")
     padding = re.compile(rb"\} *\} *")
-
-    def __init__(self, budget: Budget, signals: Signals) -> None:
-        super().__init__(budget, signals)
-        self._blocks = Parts(budget)
-        self._index = 0
+    _index = 0
 
     @staticmethod
     def claims(event: dict[str, Any]) -> bool:
@@ -44,10 +38,10 @@ class MessagesFold(Fold):
         elif kind == "content_block_start" and type(event.get("content_block")) is dict:
             self._start_block(self._number(event), event["content_block"])
         elif kind == "content_block_stop":
-            if event.get("incomplete") is True and (block := self._blocks.by_key.get(self._number(event))):
+            if event.get("incomplete") is True and (block := self.blocks.by_key.get(self._number(event))):
                 block.set("incomplete", True)
         elif kind == "message_start" and type(event.get("message")) is dict:
-            self._blocks.by_key.clear()
+            self.blocks.by_key.clear()
             self._merge(event["message"])
         elif kind == "message" and self.claims(event):
             self._merge(event)
@@ -64,8 +58,8 @@ class MessagesFold(Fold):
     def reply(self) -> dict[str, Any]:
         reply = {"type": "message", "role": "assistant", **self.head.value()}
         reply["content"] = []
-        for block in self._blocks.value():
-            _parse_input(block)
+        for block in self.blocks.value():
+            parse_input(block)
             if block.pop("incomplete", None):
                 reply["incomplete_content"] = [_incomplete(block)]
             else:
@@ -93,7 +87,7 @@ class MessagesFold(Fold):
 
     def _start_block(self, index: int, start: dict[str, Any]) -> None:
         kind = as_label(start.get("type"))
-        block = self._blocks.open(index)
+        block = self.blocks.open(index)
         for key, value in start.items():
             if key in ("text", "thinking", "citations"):
                 grow(block, key, value)
@@ -110,12 +104,12 @@ class MessagesFold(Fold):
 
     def _block(self, index: int, kind: str) -> Fields:
         """The block that a delta is for. One is made where its start never came, or came for another kind."""
-        block = self._blocks.by_key.get(index)
+        block = self.blocks.by_key.get(index)
         if block is not None:
             found = block.entries.get("type")
             if found == kind or not kind or found not in ("text", "thinking", "tool_use"):
                 return block
-        block = self._blocks.open(index)
+        block = self.blocks.open(index)
         block.set("type", kind or None)
         return block
 
@@ -140,18 +134,6 @@ class MessagesFold(Fold):
                 block.merge(key, value)
             else:
                 grow(block, key, value)
-
-
-def _parse_input(block: dict[str, Any]) -> None:
-    """Input that was cut off, or is not JSON, stays as text under `partial_json`."""
-    text = block.get("partial_json")
-    if type(text) is str:
-        try:
-            block["input"] = loads_exact(text)
-        except ValueError:
-            block.setdefault("input", {})
-        else:
-            del block["partial_json"]
 
 
 def _incomplete(block: dict[str, Any]) -> dict[str, Any]:

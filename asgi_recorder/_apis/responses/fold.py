@@ -58,7 +58,6 @@ class ResponsesFold(Fold):
 
     def __init__(self, budget: Budget, signals: Signals) -> None:
         super().__init__(budget, signals)
-        self._items = Parts(budget)
         self._by_id: dict[int, Fields] = {}
         """By the hash of the id, so that an entry has a fixed size."""
         self._last_place: tuple[Any, ...] = ()
@@ -101,7 +100,7 @@ class ResponsesFold(Fold):
         return (b"%b%d%b" % (before, number, after) for number in count(int(match[1]) + 1))
 
     def reply(self) -> dict[str, Any]:
-        return self.with_usage({"object": "response", **self.head.value(), "output": self._items.value()})
+        return self.with_usage({"object": "response", **self.head.value(), "output": self.blocks.value()})
 
     def _set_response(self, response: dict[str, Any], step: str) -> None:
         output = objects(response.pop("output", None))
@@ -117,11 +116,11 @@ class ResponsesFold(Fold):
         if response.get("error"):
             self.signals.fail({"error": response["error"]})
         final = step in _CLOSING or not step
-        if output and (not self._items.parts or (final and not self.budget.is_short)):
-            self._items.release()
+        if output and (not self.blocks.parts or (final and not self.budget.is_short)):
+            self.blocks.release()
             self._by_id.clear()
             for index, value in enumerate(output):
-                self._load_item(self._items.open(index), value)
+                self._load_item(self.blocks.open(index), value)
             self.signals.has_token |= final
 
     def _apply_to_item(self, subject: str, step: str, event: dict[str, Any]) -> bool:
@@ -161,9 +160,9 @@ class ResponsesFold(Fold):
         item = self._find(id, index, kind)
         if item and step == "added":
             # It is a new item, unless it has the place and the id of a known one.
-            is_known = index is None or item is self._items.by_key.get(index)
+            is_known = index is None or item is self.blocks.by_key.get(index)
             item = item if is_known and id and item.entries.get("id") == id else None
-        self._load_item(item or self._items.open(index), value)
+        self._load_item(item or self.blocks.open(index), value)
         if kind.endswith("_call") and (step == "added" or item is None):
             text = as_label(value.get("arguments"))
             self.signals.token("tool", text, 0, index or 0, as_label(value.get("name")) or kind)
@@ -178,11 +177,11 @@ class ResponsesFold(Fold):
 
     def _find(self, id: str, index: int | None, kind: str) -> Fields | None:
         """By id, since an index may always be 0; else by index, since an id may be new in every event."""
-        item = self._items.by_key.get(index)
+        item = self.blocks.by_key.get(index)
         if item is None or item.entries.get("id") != id:
             item = self._by_id.get(hash(id)) or item
-        if item is None and index is None and self._items.parts:
-            item = self._items.parts[-1]
+        if item is None and index is None and self.blocks.parts:
+            item = self.blocks.parts[-1]
         if item is None or item.entries.get("type") == kind:
             return item
         # Servers stream reasoning under its message's index, but a message never belongs in another kind of item.
@@ -192,7 +191,7 @@ class ResponsesFold(Fold):
         id, index = as_label(event.get("item_id")), as_index(event.get("output_index"))
         item = self._find(id, index, kind)
         if item is None:
-            item = self._items.open(index)
+            item = self.blocks.open(index)
             implied = {"type": kind, "id": id} if id else {"type": kind}
             self._load_item(item, implied | {"role": "assistant"} if kind == "message" else implied)
         return item

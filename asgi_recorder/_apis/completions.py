@@ -1,24 +1,30 @@
-"""Text completions: each choice is one growing string."""
+"""OpenAI's text completions, and llama.cpp's own."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._apis.choices import Choice, ChoicesFold, first_choice
+from asgi_recorder._apis.content import Content
+from asgi_recorder._apis.folding.aws import AwsFolder
 from asgi_recorder._apis.folding.deltas import grow
 from asgi_recorder._apis.folding.objects import ObjectFold
+from asgi_recorder._apis.folding.sse import SseFolder
 from asgi_recorder._apis.folding.values import Text
+from asgi_recorder._apis.paths import Path
+from asgi_recorder._apis.turns import Turn
 
 
 class CompletionsFold(ChoicesFold):
     object_name = "text_completion"
 
     @staticmethod
-    def claims(event: dict[str, Any]) -> bool:
+    def claims(event: Json) -> bool:
         choice = first_choice(event)
         if not choice:
             return choice is not None and event.get("object") != "chat.completion.chunk"
         return "text" in choice or not ("delta" in choice or "message" in choice)
 
-    def add_delta(self, choice: Choice, chunk: dict[str, Any]) -> None:
+    def add_delta(self, choice: Choice, chunk: Json) -> None:
         key, text = "text", chunk.pop("text", None)
         # Some servers send a chat delta beside the text, or in its place.
         delta = chunk.pop("delta", None)
@@ -33,7 +39,7 @@ class CompletionsFold(ChoicesFold):
             grow(choice.fields, "reasoning_content", reasoning)
             self.signals.token("reasoning", reasoning, choice.index)
 
-    def content(self, choice: Choice) -> dict[str, Any]:
+    def content(self, choice: Choice) -> Json:
         return {"text": ""} | choice.message.value()
 
 
@@ -46,5 +52,30 @@ class LlamaCppFold(ObjectFold):
     closing_key = "stop"
 
     @staticmethod
-    def claims(event: dict[str, Any]) -> bool:
+    def claims(event: Json) -> bool:
         return type(event.get("content")) is str and type(event.get("stop")) is bool
+
+
+class Completions(Dialect):
+    """A reply with `choices` is read by the chat dialect, since servers mix the two kinds of choice."""
+
+    name = "completions"
+    paths = (Path("/completions"),)
+    operation = "text_completion"
+    framings = (SseFolder, AwsFolder)
+    folds = (CompletionsFold, LlamaCppFold)
+    input_keys = ("system", "prompt", "suffix")
+    output_keys = ("content", "prompt")
+
+    def request_turns(self, request: Json, content: Content) -> list[Turn]:
+        return [
+            *content.turn("system", request.get("system")),
+            *content.batch("prompt", request.get("prompt")),
+            *content.turn("user", request.get("suffix"), "suffix"),
+        ]
+
+    def claims_reply(self, reply: Json) -> bool:
+        return isinstance(reply.get("content"), str) and "choices" not in reply
+
+    def reply_turns(self, reply: Json, request: Json, content: Content) -> list[Turn]:
+        return content.turn("assistant", reply["content"])
