@@ -13,6 +13,8 @@ from benchmarks import (
     harness,
     hooks,
     memory,
+    observers,
+    prices,
     readers,
     shared,
     sharing,
@@ -20,7 +22,9 @@ from benchmarks import (
 )
 
 PARTS = {
+    "observers": observers.main,
     "cost": cost.main,
+    "prices": prices.main,
     "hooks": hooks.main,
     "folding": folding.main,
     "stall": stall.main,

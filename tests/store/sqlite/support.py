@@ -8,11 +8,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from asgi_recorder import Record
-from asgi_recorder._cli.view import viewer
 from asgi_recorder._record.record import Stored
 from asgi_recorder._recorder import Parts
 from asgi_recorder._settings import Settings
+from asgi_recorder._store.backend import Unavailable
+from asgi_recorder._store.sqlite.backend import load
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.reading import all_records
 from tests.store.support import written
@@ -50,6 +53,8 @@ def wait_until_written(app):
 
 
 def read_only(path):
+    from asgi_recorder._cli.view import viewer  # the core's tests run without the `cli` extra
+
     settings = Settings(database=str(path), allow_local=True)
     return viewer(Parts(settings, is_read_only=True).feed, FEED)
 
@@ -58,8 +63,18 @@ def record(id, **fields):
     return Stored.from_record(Record(id=id, **fields))
 
 
+def fill(path, records):
+    load(str(path), records)
+
+
 def stored_in(path):
     return [stored for _, stored in all_records(DatabaseFile(str(path), is_read_only=True))]
+
+
+def why_unreadable(path):
+    with pytest.raises(Unavailable) as caught:
+        stored_in(path)
+    return str(caught.value)
 
 
 def texts_in_the_file_alone(path):

@@ -12,20 +12,19 @@ import time
 
 import pytest
 
-from asgi_recorder._store.backend import Unavailable
-from asgi_recorder._store.sqlite.backend import load
 from tests.store.sqlite.support import (
     START,
     all_bytes,
     ask,
+    fill,
     previews,
-    read_only,
     record,
     run,
     sql,
     stop,
     stored_in,
     wait_until_written,
+    why_unreadable,
 )
 from tests.support.asgi import FEED, call, get, listed, memory, question
 from tests.support.parts import ROOT, missing, program
@@ -46,12 +45,12 @@ def another_programs_with_a_log(path):
 
 
 def later_version(path):
-    load(str(path), [record("a")])
+    fill(path, [record("a")])
     sql(path, "PRAGMA user_version = 2")
 
 
 def cut_short(path):
-    load(str(path), [record(f"r{number}") for number in range(50)])
+    fill(path, [record(f"r{number}") for number in range(50)])
     path.write_bytes(path.read_bytes()[:30_000])
 
 
@@ -82,12 +81,11 @@ async def test_a_file_that_cannot_be_used_is_left_as_it_is(path, worker, caplog,
     (line,) = errors(caplog)
     assert cause in line and str(path) in line and "\n" not in line
     assert (all_bytes(path), path.stat().st_mode) == before
-    with pytest.raises(Unavailable, match=cause):
-        read_only(path)
+    assert cause in why_unreadable(path)
 
 
 async def test_damage_deep_in_the_file_stops_writing_until_the_file_is_moved_away(path, worker, caplog):
-    load(str(path), [record(f"r{number}", request="x" * 3000) for number in range(200)])
+    fill(path, [record(f"r{number}", request="x" * 3000) for number in range(200)])
     data = path.read_bytes()
     path.write_bytes(data[:200_000] + b"\xff" * 100_000 + data[300_000:])
     app = worker()
@@ -110,15 +108,14 @@ async def test_damage_deep_in_the_file_stops_writing_until_the_file_is_moved_awa
     ids=["a column's name", "a statement", "a record"],
 )
 def test_a_part_that_cannot_be_read_is_named(path, old, new):
-    load(str(path), [record("a")])
+    fill(path, [record("a")])
     path.write_bytes(path.read_bytes().replace(old, new))
-    with pytest.raises(Unavailable, match="whether it is damaged"):
-        stored_in(path)
+    assert "whether it is damaged" in why_unreadable(path)
 
 
 @pytest.mark.parametrize("change", ["fields = '{'", "request_bytes = 999"])
 async def test_a_record_that_cannot_be_read_does_not_stop_writing(path, worker, change):
-    load(str(path), [record("a", started_at=1.0)])
+    fill(path, [record("a", started_at=1.0)])
     sql(path, f"UPDATE contents SET {change}")
     await get(app := worker())
     await ask(app, "kept")

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from asgi_recorder import Record
 from asgi_recorder._record.record import Stored
-from asgi_recorder._store.sqlite.backend import load
-from tests.store.sqlite.support import ask, record, sql, stop, stored_in
-from tests.support.asgi import FEED, call, chat_reply, listed, question
+from tests.store.sqlite.support import ask, fill, record, sql, stop, stored_in
+from tests.support.asgi import FEED, call, chat_reply, get, listed, question
 from tests.support.docs import blocks
 
 SAMPLE = Path(__file__).with_name("version-1.db")
@@ -56,15 +55,17 @@ async def test_a_recorder_goes_on_with_the_sample(path, worker):
 
 
 def test_a_new_file_has_the_schema_of_the_sample(path):
-    load(str(path), [record("a")])
+    fill(path, [record("a")])
     sample = shutil.copy(SAMPLE, path.with_name("sample.db"))
     for statement in ("SELECT sql FROM sqlite_master", "PRAGMA user_version", "PRAGMA application_id"):
         assert sql(path, statement) == sql(sample, statement)
 
 
-def test_the_manuals_queries(path):
+async def test_the_manuals_queries(path, worker):
     shutil.copy(SAMPLE, path)
+    await get(worker(), "/conversations")
     assert [sql(path, block.code) for block in blocks("sql")] == [
+        [(1, 1, 0.25), (2, 1, 0.5), (3, 1, None)],
         [("2026-09-21", "m", 2, 6, 2, 0.75), ("2026-09-22", "m", 1, None, None, None)],
         [("c", 429, "curl/8", '{"error":"slow down"}', question().decode())],
     ]

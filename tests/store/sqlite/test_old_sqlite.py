@@ -12,7 +12,8 @@ OLD = ROOT / ".tools/sqlite3.30/lib/libsqlite3.so.0"
 TESTS = (
     "sqlite/test_format.py",
     "sqlite/test_the_file.py",
-    "sqlite/test_reading.py::test_every_filter_gives_what_the_memory_store_gives",
+    "test_backends.py::test_every_filter_selects_and_adds_up_what_matches[database]",
+    "test_backends.py::test_the_stats_of_many_records_are_exact_before_and_after_tidying_and_deleting[database]",
     "sqlite/test_reading.py::test_a_subscriber_is_told_what_another_worker_has_deleted",
     "sqlite/test_writing.py::test_bytes_that_are_not_text_read_back",
     "sqlite/test_writing.py::test_deleted_text_has_gone_when_the_reply_comes_though_its_history_stays",

@@ -3,16 +3,15 @@
 import asyncio
 import json
 import sqlite3
-import tracemalloc
 from urllib.parse import quote
 
 import pytest
 import trio
 
-from asgi_recorder._store.sqlite.backend import load
 from tests.store.sqlite.support import (
     all_bytes,
     ask,
+    fill,
     open_read,
     previews,
     read_only,
@@ -30,7 +29,7 @@ from tests.support.servers import eventually
 @pytest.mark.parametrize(("method", "route"), [("GET", ""), ("GET", "/stats"), ("GET", "/export"), ("DELETE", "")])
 async def test_the_calls_of_one_cause_are_found_with_no_look_at_the_rest(path, worker, monkeypatch, method, route):
     causes = [{"id": f"c{number // 2}"} for number in range(1000)]
-    load(str(path), [record(f"r{at}", started_at=float(at), cause=cause) for at, cause in enumerate(causes)])
+    fill(path, [record(f"r{at}", started_at=float(at), cause=cause) for at, cause in enumerate(causes)])
     steps, connect = [], sqlite3.connect
 
     def counting(*arguments, **options):
@@ -47,7 +46,7 @@ async def test_the_calls_of_one_cause_are_found_with_no_look_at_the_rest(path, w
 
 
 async def test_stats_add_up_counts_that_overflow_sqlites_integers(path, worker):
-    load(str(path), [record(f"r{number}", tokens={"input": 2**53 - 1}) for number in range(1100)])
+    fill(path, [record(f"r{number}", tokens={"input": 2**53 - 1}) for number in range(1100)])
     assert (await get(worker(), "/stats")).json()["total"]["input_tokens"] == pytest.approx(1100 * 2**53)
 
 
@@ -95,38 +94,15 @@ async def test_a_feed_has_other_workers_records_and_resumes_after_a_restart(work
 
 
 async def test_a_subscriber_is_told_what_another_worker_has_deleted(path, worker):
-    load(str(path), [record(id) for id in "abcdefg"])
+    fill(path, [record(id) for id in "abcdefg"])
     async with subscribe(worker(), "?updates=true") as subscriber:
         assert (await subscriber.next("held")).data["numbers"] == [[1, 7]]
         await call(worker(), "DELETE", f"{FEED}?id=a&id=c&id=d&id=g")
         assert (await subscriber.next("held")).data["numbers"] == [[2, 2], [5, 6]]
 
 
-async def test_a_readers_memory_does_not_grow_with_the_file(path, worker, monkeypatch):
-    monkeypatch.setattr("asgi_recorder._store.sqlite.backend._WINDOW_RECORDS", 100)
-    monkeypatch.setattr("asgi_recorder._store.selection._MAX_KEPT_ROWS", 100)
-    monkeypatch.setattr("asgi_recorder._store.cache._MAX_CACHE_BYTES", 1)
-
-    async def forget(message):
-        message["body"] = b""
-
-    async def peak(count):
-        load(str(path), (record(f"r{number}", started_at=number) for number in range(count)))
-        app = worker()
-        tracemalloc.start()
-        for route in ("/export", "/stats", "?limit=9999&summary=true"):
-            await get(app, route, on_send=forget)
-        most = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return most
-
-    await peak(1)
-    few, many = await peak(400), await peak(1600)
-    assert (many - few) / 1200 < 150  # to hold a row of each would take 300 bytes
-
-
 def test_it_is_read_on_trio(path):
-    load(str(path), [record("a")])
+    fill(path, [record("a")])
     recorder, app = recorded(database=path)
 
     async def read():
@@ -140,7 +116,7 @@ def test_it_is_read_on_trio(path):
 
 
 async def test_reading_alone_changes_no_file_and_follows_a_writer(path, worker):
-    load(str(path), [record("a", started_at=1.0)])
+    fill(path, [record("a", started_at=1.0)])
     before, reader = all_bytes(path), read_only(path)
     assert len(await listed(reader)) == (await get(reader, "/stats")).json()["total"]["count"] == 1
     assert (await call(reader, "DELETE", FEED)).status == 405

@@ -18,11 +18,11 @@ import pytest
 
 from asgi_recorder._store.backend import Unavailable
 from asgi_recorder._store.sqlite import lock, writing
-from asgi_recorder._store.sqlite.backend import load
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from tests.store.sqlite.support import (
     START,
     ask,
+    fill,
     no_write_under_way,
     open_read,
     previews,
@@ -171,7 +171,7 @@ with DatabaseFile(sys.argv[1]).writing() as db:
 @pytest.mark.skipif(sys.platform != "linux", reason="the log's mark is an extended attribute")
 @pytest.mark.parametrize("is_replaced", [False, True])
 async def test_a_killed_writers_log_follows_its_file_and_is_given_to_no_other(path, worker, is_replaced):
-    load(str(path), [record("a")])
+    fill(path, [record("a")])
     python(KILLED_AFTER_ITS_COMMIT, path)
     old = path.rename(path.with_name("old.db"))
     if is_replaced:
@@ -185,7 +185,7 @@ async def test_a_killed_writers_log_follows_its_file_and_is_given_to_no_other(pa
 
 @pytest.mark.parametrize("size", [0, 32, 40, 1080])
 async def test_a_log_that_a_kill_cut_short_is_ignored(path, worker, size):
-    load(str(path), [record("a")])
+    fill(path, [record("a")])
     python(KILLED_AFTER_ITS_COMMIT.replace("'from the log'", "hex(zeroblob(9000))"), path)
     os.truncate(f"{path}-wal", size)
     assert len(stored_in(path)) == 1
@@ -194,7 +194,7 @@ async def test_a_log_that_a_kill_cut_short_is_ignored(path, worker, size):
 
 
 async def test_a_copy_of_the_folder_keeps_a_killed_writers_log(path, worker, tmp_path):
-    load(str(path), [record("a")])
+    fill(path, [record("a")])
     python(KILLED_AFTER_ITS_COMMIT, path)
     copy = shutil.copytree(path.parent, tmp_path / "copy") / path.name
     await write(worker(database=copy), "new")
@@ -249,7 +249,7 @@ def test_a_write_and_its_checkpoint_keep_out_every_other_even_after_a_download(p
 
 
 def test_reads_that_always_overlap_let_a_writer_in(path):
-    load(str(path), [])
+    fill(path, [])
     file, is_done, has_begun = DatabaseFile(str(path)), threading.Event(), threading.Condition()
 
     def read():
@@ -267,7 +267,7 @@ def test_reads_that_always_overlap_let_a_writer_in(path):
     try:
         for _ in range(20):
             with contextlib.suppress(Unavailable):
-                load(str(path), [record("a")])
+                fill(path, [record("a")])
                 break
     finally:
         is_done.set()

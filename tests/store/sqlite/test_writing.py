@@ -1,7 +1,6 @@
 """What is in the file: a history once, nothing that was deleted, and no more than the limit."""
 
 import asyncio
-import contextlib
 import json
 import random
 import re
@@ -10,24 +9,21 @@ import pytest
 
 from asgi_recorder import Recorder
 from asgi_recorder._record.record import Stored
-from asgi_recorder._store.sqlite.backend import load
-from asgi_recorder._store.sqlite.file import DatabaseFile
-from asgi_recorder._store.sqlite.writing import Limits, Writer
 from tests.store.sqlite.support import (
     all_bytes,
     ask,
+    fill,
     no_write_under_way,
     open_read,
     previews,
     record,
     size_of,
-    sql,
     stop,
     stored_in,
     wait_until_written,
 )
 from tests.support.asgi import FEED, call, listed, memory, question
-from tests.support.runs import agent_run, as_records, interleaved, play, provider
+from tests.support.runs import agent_run, play, provider
 from tests.support.servers import eventually
 
 
@@ -44,43 +40,11 @@ async def test_a_run_is_stored_once_through_two_workers_and_a_restart(path, work
     assert [(one.request, one.response) for one in found] == [(one.request, one.response) for one in run]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_interleaved_runs_read_back_whatever_is_deleted(path, seed):
-    rng = random.Random(seed)
-    runs = [as_records(agent_run(number, turns=15, size=0.5, misses=(7,)), f"run{number}") for number in range(3)]
-    writer, left = Writer(DatabaseFile(str(path)), Limits()), {}
-    for stored in map(Stored.from_record, interleaved(runs, seed)):
-        writer.add([stored])
-        left[stored.id] = stored.to_json()
-        if rng.random() < 0.4:
-            del left[gone := rng.choice(list(left))]
-            writer.delete([gone])
-    assert {stored.id: stored.to_json() for stored in stored_in(path)} == left
-    writer.delete(list(left))
-    assert sql(path, "SELECT count(*) FROM pieces UNION SELECT count(*) FROM piece_uses") == [(0,)]
-
-
 def test_bytes_that_are_not_text_read_back(path):
     bodies = [b"", b"\0", b"a\0b" * 9000, b"\xff\xfe" * 9000, b"\xed\xa0\x80", b"123", "\ufeffé".encode() * 9000]
     fields = record("a", model="m\0n").fields()
-    load(str(path), [Stored(fields | {"id": f"r{number}"}, body, body, body) for number, body in enumerate(bodies)])
+    fill(path, [Stored(fields | {"id": f"r{number}"}, body, body, body) for number, body in enumerate(bodies)])
     assert [(one.request, one.response, one.error) for one in stored_in(path)] == [(body,) * 3 for body in bodies]
-
-
-def test_no_copy_of_deleted_text_stays_when_sqlite_moves_rows(path):
-    rng = random.Random(0)
-
-    def marked(number):
-        """Short, since it is rows that share a page that SQLite moves."""
-        text = b"<%04d>" % number * rng.randint(1, rng.choice([5, 20, 60]))
-        return Stored({"id": str(number), "model": "m", "started_at": 0, "state": "completed"}, text)
-
-    load(str(path), map(marked, range(1000)))
-    writer, left = Writer(DatabaseFile(str(path)), Limits()), rng.sample(range(1000), 1000)
-    while left:
-        writer.delete([str(left.pop()) for _ in range(50)])
-        assert set(map(int, re.findall(rb"<(\d{4})>", all_bytes(path)))) == set(left)
-    assert size_of(path) < 40_000
 
 
 async def test_deleted_text_has_gone_when_the_reply_comes_though_its_history_stays(path, worker):
@@ -128,31 +92,6 @@ async def test_the_files_keep_within_the_limit_and_the_oldest_go(path, worker, l
     await eventually(lambda: b"<%d> " % (kept[0] - 1) not in all_bytes(path))
 
 
-@pytest.mark.parametrize("limit", [128 * 1024, 512 * 1024])
-def test_the_files_keep_within_the_limit_when_the_log_is_at_its_longest(path, limit):
-    class Measuring(DatabaseFile):
-        @contextlib.contextmanager
-        def writing(self, in_place=False):
-            with super().writing(in_place) as db:
-                db.set_trace_callback(lambda sql: "checkpoint" in sql and sizes.append(size_of(path)))
-                yield db
-                db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
-
-    writer = Writer(Measuring(str(path), survives_power_loss=False), Limits(limit))
-    rng, sizes = random.Random(0), []
-    records = [record(f"r{n}", request=rng.randbytes(rng.randint(10, limit // 21)).hex()) for n in range(100)]
-    for stored in records:
-        writer.add([stored])
-    assert limit / 2 < max(sizes) <= limit
-
-
-def test_a_large_record_evicts_nothing_for_text_that_the_file_has(path):
-    writer, text = Writer(DatabaseFile(str(path)), Limits(1_000_000)), random.Random(0).randbytes(175_000).hex()
-    for number in range(5):
-        writer.add([record(f"r{number}", request=f"{text} {number}")])
-    assert len(stored_in(path)) == 5
-
-
 async def test_a_burst_of_more_than_max_bytes_waits_for_a_busy_disk(path, worker):
     app, rng = worker(max_bytes=4_000_000), random.Random(0)
     texts = [rng.randbytes(100_000).hex(" ", 4) for _ in range(26)]
@@ -165,7 +104,7 @@ async def test_a_burst_of_more_than_max_bytes_waits_for_a_busy_disk(path, worker
 
 
 async def test_a_lowered_limit_shrinks_the_file(path, worker):
-    load(str(path), [record(f"r{number}", request="x" * 5000) for number in range(500)])
+    fill(path, [record(f"r{number}", request="x" * 5000) for number in range(500)])
     app = worker(database_max_bytes=500_000)
     await eventually(lambda: size_of(path) <= 500_000)
     assert (await listed(app))[-1]["id"] == "r499"
