@@ -39,8 +39,7 @@ async def peak(name, options, count=600):
             most = max(most, process.memory_info().rss)
         load.result()
         figures = harness.fetch(server, "/engines/requests/stats?limit=1")["recorder"]
-    queues = 32 * sum(name in options for name in ("save_to", "on_record"))
-    limits = 2 * figures["max_bytes"] // MIB + queues
+    limits = (2 + sum(name in options for name in ("save_to", "on_record"))) * figures["max_bytes"] // MIB
     print(f"| {name} | {(most - start) / MIB:.0f} | {limits} | {(most - start) / MIB / limits:.2f} |", flush=True)
 
 
