@@ -1,9 +1,6 @@
 """`proxy`."""
 
-import asyncio
-import contextlib
 import signal
-from collections.abc import Iterator
 
 import click
 
@@ -61,31 +58,12 @@ def proxy(upstream: str, host: str, port: int, database: str | None, save: str |
         feed = FeedServer(recorder.feed if settings.path else None, settings.path, keeps_alive=False)
         sinks = [CaptureSink(recorder.capture, is_inbound=True)]
         reverse, received = ReverseProxy(target, sinks, feed, recorder.faults, is_loopback(address)), list[int]()
-
-        async def serve() -> None:
-            with _stopping_on_signals(received) as stop:
-                await reverse.serve(listener, stop)
-
+        stopping = signal.SIGINT, signal.SIGTERM
+        handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in stopping}
         try:
-            run_loop(serve())
+            run_loop(reverse.serve(listener, received))
         finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
             recorder.flush()
     signal.raise_signal(received[0])
-
-
-@contextlib.contextmanager
-def _stopping_on_signals(received: list[int]) -> Iterator[asyncio.Event]:
-    """The first Ctrl-C or SIGTERM sets the event. A second one ends the wait for the replies under way."""
-    stop, loop, task = asyncio.Event(), asyncio.get_running_loop(), asyncio.current_task()
-
-    def handle(number: int, frame: object) -> None:
-        loop.call_soon_threadsafe(task.cancel if received and task else stop.set)
-        received.append(number)
-
-    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        with contextlib.suppress(asyncio.CancelledError):
-            yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

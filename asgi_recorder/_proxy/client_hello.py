@@ -1,6 +1,5 @@
 """What a TLS client offers. The `ssl` module tells that only once it has answered. No I/O."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 HANDSHAKE = b"\x16\x03"
@@ -16,9 +15,9 @@ class ClientHello(NamedTuple):
     ciphers: bytes
 
 
-def read_hello(data: bytes) -> ClientHello | None:
+def read_hello(data: bytes | bytearray) -> ClientHello | None:
     """`None` if more has to come. Raises `ValueError` for what is not a ClientHello."""
-    message, rest = b"", data
+    message, rest = b"", bytes(data)
     while len(message) < 4 + int.from_bytes(message[1:4]):
         if not HANDSHAKE.startswith(rest[:2]) or len(message) > _MAX_BYTES:
             raise ValueError("not a TLS handshake")
@@ -34,17 +33,14 @@ def read_hello(data: bytes) -> ClientHello | None:
     while rest:
         kind = int.from_bytes(rest[:2])
         extensions[kind], rest = _vector(rest[2:], 2)
-    name = extensions.get(_SERVER_NAME, b"")[5:].decode("ascii")
-    return ClientHello(name, tuple(_vectors(extensions.get(_PROTOCOLS, b"")[2:])), ciphers)
+    rest, protocols = extensions.get(_PROTOCOLS, b"")[2:], []
+    while rest:
+        protocol, rest = _vector(rest, 1)
+        protocols.append(protocol)
+    return ClientHello(extensions.get(_SERVER_NAME, b"")[5:].decode("ascii"), tuple(protocols), ciphers)
 
 
 def _vector(data: bytes, width: int) -> tuple[bytes, bytes]:
     """The bytes whose number stands before them, and what follows."""
     end = width + int.from_bytes(data[:width])
     return data[width:end], data[end:]
-
-
-def _vectors(data: bytes) -> Iterator[bytes]:
-    while data:
-        value, data = _vector(data, 1)
-        yield value

@@ -23,7 +23,7 @@ _LOOKUPS = ThreadPoolExecutor(64, "asgi-recorder-lookup")
 """uvloop makes two at a time, so two names that get no answer would hold up every other."""
 
 
-async def connect(origin: Origin) -> Stream:
+async def connect(origin: Origin, tls: ssl.SSLContext | None = None) -> Stream:
     """Raises `OSError`. Like most clients, it tries the next address while one hangs, and knows `*.localhost`."""
     loop = asyncio.get_running_loop()
     name = b"localhost" if origin.host.endswith(".localhost") else origin.host.encode()
@@ -32,16 +32,9 @@ async def connect(origin: Origin) -> Stream:
     with contextlib.suppress(OSError):  # it may have been reset already
         for option in TCP_KEEPALIVE:
             connected.setsockopt(*option)
-    return (await loop.create_connection(Stream, sock=connected))[1]
-
-
-async def secure(server: Stream, context: ssl.SSLContext, host: str) -> Stream:
-    """Starts TLS, or closes the connection and raises `OSError`."""
-    try:
-        await server.start_tls(Tls(context, host))
-    except BaseException:
-        server.abort()
-        raise
+    _, server = await loop.create_connection(Stream, sock=connected)
+    if tls:
+        await server.start_tls(Tls(tls, origin.host))
     return server
 
 

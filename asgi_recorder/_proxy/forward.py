@@ -4,25 +4,24 @@ A client's connection has one connection to a server, and each end passes to the
 twice, and no time limit is ours.
 """
 
+import asyncio
 import base64
 import contextlib
 import re
 import secrets
-from collections.abc import Awaitable, Callable
-from time import monotonic
+from collections.abc import Callable
 
 from asgi_recorder._capture.call import Sinks
 from asgi_recorder._common.failures import cause
 from asgi_recorder._proxy.client_hello import HANDSHAKE, ClientHello, read_hello
-from asgi_recorder._proxy.connecting import connect, secure, while_waiting
+from asgi_recorder._proxy.connecting import while_waiting
 from asgi_recorder._proxy.framing import refusal
 from asgi_recorder._proxy.hosts import Hosts
 from asgi_recorder._proxy.intercept import Interceptor
 from asgi_recorder._proxy.relay import Relay, hang_up, pipe, read_request
 from asgi_recorder._proxy.requests import BadRequest, Origin, Request
 from asgi_recorder._proxy.stream import Stream, wait_for
-from asgi_recorder._proxy.trust import Trust
-from asgi_recorder._proxy.user_proxies import LOGIN, TunnelRefused, UserProxies, open_proxy, open_tunnel
+from asgi_recorder._proxy.user_proxies import LOGIN, TunnelRefused, UserProxies
 
 _URL = re.compile(rb"(https?://[^/?]*)(.*)", re.IGNORECASE)
 _ASK_FOR_LOGIN = (b"proxy-authenticate", b'Basic realm="asgi-recorder run"')
@@ -30,19 +29,19 @@ _ASK_FOR_LOGIN = (b"proxy-authenticate", b'Basic realm="asgi-recorder run"')
 
 class ForwardProxy:
     def __init__(
-        self, sinks: Sinks, hosts: Hosts, trust: Trust, proxies: UserProxies, is_ours: Callable[[int], Awaitable[bool]]
+        self, sinks: Sinks, hosts: Hosts, proxies: UserProxies, password: str, is_ours: Callable[[int], bool]
     ) -> None:
         """`is_ours` tells whether a process of the run has a port, for clients that send no login, as browsers do."""
         self.sinks = sinks
         """With none, no more TLS is read."""
-        self.password = secrets.token_hex(16)
+        self._password = password
         self.strangers = 0
-        self._hosts, self._trust, self._proxies, self._is_ours = hosts, trust, proxies, is_ours
-        self._interceptor = Interceptor(trust, hosts)
+        self._hosts, self._proxies, self._is_ours = hosts, proxies, is_ours
+        self._interceptor = Interceptor(proxies.trust, hosts.unread)
 
     def url(self, scheme: str, port: int) -> str:
         """The user's name tells which variable a client has read, and so which of the user's own it would have."""
-        return f"http://{scheme}:{self.password}@127.0.0.1:{port}"
+        return f"http://{scheme}:{self._password}@127.0.0.1:{port}"
 
     async def serve(self, client: Stream) -> None:
         try:
@@ -64,17 +63,17 @@ class ForwardProxy:
     async def _admit(self, client: Stream, request: Request) -> str | None:
         login = request.header(LOGIN).partition(b" ")[2]
         for scheme in ("http", "https"):
-            if secrets.compare_digest(login, base64.b64encode(f"{scheme}:{self.password}".encode())):
+            if secrets.compare_digest(login, base64.b64encode(f"{scheme}:{self._password}".encode())):
                 return scheme
         usual = "https" if request.method == "CONNECT" else "http"
-        return usual if await self._is_ours(client.peer[1]) else None
+        return usual if await asyncio.to_thread(self._is_ours, client.peer[1]) else None
 
     # CONNECT.
 
     async def _connect(self, client: Stream, request: Request, scheme: str) -> None:
         origin = _origin(b"https://" + request.target)
         try:
-            server = await while_waiting(client, self._reach(origin, scheme, request))
+            server = await while_waiting(client, self._proxies.open_tunnel(scheme, origin, request))
         except OSError as error:
             if self._hosts.is_watched(origin):
                 self._hosts.unreached[origin] = cause(error)
@@ -87,26 +86,23 @@ class ForwardProxy:
                 return await self._relay_all(client, server, origin._replace(scheme="http"))
             if not self._hosts.is_watched(origin):
                 traffic = self._hosts.traffic_of(origin)
-                return await pipe(client, server, traffic.upload, lambda data: traffic.download(len(data), monotonic()))
+                return await pipe(client, server, traffic.upload, traffic.download)
             if not (self.sinks and (hello := await _hello(client)) and self._interceptor.wants(origin, hello)):
                 return await pipe(client, server)
             if context := await while_waiting(client, self._interceptor.check_server(server, origin, hello)):
                 if await self._interceptor.greet_client(client, context, origin, hello):
                     await self._relay_all(client, server, origin)
                 return None
-        with contextlib.closing(server := await while_waiting(client, self._reach(origin, scheme, request))):
+        server = await while_waiting(client, self._proxies.open_tunnel(scheme, origin, request))
+        with contextlib.closing(server):
             return await pipe(client, server)
-
-    async def _reach(self, origin: Origin, scheme: str, request: Request) -> Stream:
-        proxy = self._proxies.choose(scheme, origin)
-        return await (open_tunnel(proxy, request, self._trust) if proxy else connect(origin))
 
     async def _relay_all(self, client: Stream, server: Stream, origin: Origin) -> None:
         """What is not HTTP, or not to be understood, passes too."""
         try:
             while request := await read_request(client, server):
                 relay = Relay(client, request, request.describe(origin, request.target), self.sinks)
-                await _carry(relay, server, request.raw)
+                await relay.carry(server, request.raw)
                 if not relay.reply.is_done:
                     break
         except BadRequest:
@@ -128,7 +124,7 @@ class ForwardProxy:
                 if not (last and last[0] == origin and last[1].is_idle):
                     opened.close()
                     try:
-                        last = origin, await while_waiting(client, self._open(origin, scheme))
+                        last = origin, await while_waiting(client, self._proxies.open_for_requests(scheme, origin))
                     except OSError as error:
                         # Any status of ours would look like the server's.
                         await relay.fail(cause(error))
@@ -137,28 +133,11 @@ class ForwardProxy:
                 server, head = last[1], request.edited(target, {LOGIN: b"", b"proxy-connection": b""})
                 if origin.scheme == "http" and (proxy := self._proxies.choose(scheme, origin)):
                     head = request.edited(request.target, {LOGIN: proxy.login})
-                await _carry(relay, server, head)
+                await relay.carry(server, head)
                 if not (relay.reply.keeps_alive and relay.reply.is_done and request.body.is_done) or client.is_closed:
                     return client.reset() if server.was_reset and not relay.reply.is_done else None
                 request = await read_request(client)
         return None
-
-    async def _open(self, origin: Origin, scheme: str) -> Stream:
-        if origin.scheme == "http":
-            proxy = self._proxies.choose(scheme, origin)
-            return await (open_proxy(proxy, self._trust) if proxy else connect(origin))
-        # Some clients, such as axios, leave their TLS to a proxy.
-        tunnel = Request(f"CONNECT {origin.address} HTTP/1.1\r\nHost: {origin.address}\r\n\r\n".encode())
-        return await secure(await self._reach(origin, scheme, tunnel), self._trust.context, origin.host)
-
-
-async def _carry(relay: Relay, server: Stream, head: bytes) -> None:
-    try:
-        await relay.carry(server, head)
-    finally:
-        relay.end()
-    if relay.reply.status == 101:
-        await relay.switch_protocols(server)
 
 
 def _origin(url: bytes) -> Origin:
@@ -177,7 +156,5 @@ async def _begins_tls(client: Stream, server: Stream) -> bool:
 
 async def _hello(client: Stream) -> ClientHello | None:
     with contextlib.suppress(ValueError):
-        while (hello := read_hello(bytes(client.unread))) is None and not client.has_ended:
-            await wait_for(client)
-        return hello
+        return await client.peek(read_hello)
     return None

@@ -4,32 +4,37 @@ import asyncio
 import contextlib
 import re
 import ssl
+from collections import Counter
 from typing import Any
 from weakref import WeakSet
 
 from asgi_recorder._common.failures import cause
 from asgi_recorder._proxy.client_hello import ClientHello
-from asgi_recorder._proxy.hosts import REFUSED, Hosts
 from asgi_recorder._proxy.requests import Origin
-from asgi_recorder._proxy.stream import Stream, wait_for
+from asgi_recorder._proxy.stream import Stream
 from asgi_recorder._proxy.tls import Tls
 from asgi_recorder._proxy.trust import Trust
 
 _HANDSHAKE, _CERTIFICATE_REQUEST = 22, 13
 _HOST = re.compile(r"[\w:-]{1,63}(\.[\w-]{1,63})*\.?", re.ASCII)
 _PIN_CHECK_SECONDS = 1.0
+_REFUSED = "a client refused the certificate of `run`, which failed that one connection"
 
 
 class Interceptor:
-    def __init__(self, trust: Trust, hosts: Hosts) -> None:
-        self._trust, self._hosts = trust, hosts
+    def __init__(self, trust: Trust, unread: dict[Origin, str]) -> None:
+        """`unread` gets the reason for each host that it leaves alone."""
+        self._trust, self._unread = trust, unread
+        self._given_up: set[Origin] = set()
+        self._doubts = Counter[tuple[Origin, bytes, tuple[bytes, ...]]]()
+        """For a host and a kind of client: -1 after a request, and one more for each hang-up before any."""
         self._asked_for_certificate: WeakSet[ssl.SSLObject] = WeakSet()
 
     def wants(self, origin: Origin, hello: ClientHello) -> bool:
         if hello.protocols and b"http/1.1" not in hello.protocols:
-            self._hosts.unread.setdefault(origin, "a client speaks only HTTP/2 to it, as gRPC does")
+            self._unread.setdefault(origin, "a client speaks only HTTP/2 to it, as gRPC does")
             return False
-        return self._hosts.may_read(origin, hello)
+        return origin not in self._given_up and self._doubts[origin, hello.ciphers, hello.protocols] < 1
 
     async def check_server(self, server: Stream, origin: Origin, hello: ClientHello) -> ssl.SSLContext | None:
         """Shakes hands with the server, and gives the context to show the client.
@@ -46,11 +51,11 @@ class Interceptor:
         try:
             await server.start_tls(tls)
         except ssl.SSLCertVerificationError as error:
-            self._hosts.give_up(origin, f"its certificate could not be verified: {error.verify_message}")
+            self._give_up(origin, f"its certificate could not be verified: {error.verify_message}")
         except OSError as error:
-            self._hosts.unread.setdefault(origin, f"its TLS handshake failed: {cause(error)}")
+            self._unread.setdefault(origin, f"its TLS handshake failed: {cause(error)}")
         if tls.session in self._asked_for_certificate:
-            self._hosts.give_up(origin, "it asks for a client's certificate, which only the program has")
+            self._give_up(origin, "it asks for a client's certificate, which only the program has")
         elif tls.is_ready and (authority := self._trust.authority_for(tls.session)):
             tls.session.context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # or the callback would run for each record
             return authority.context_for(host)
@@ -60,20 +65,26 @@ class Interceptor:
         """Returns whether it has accepted the certificate."""
         if client.has_ended:
             return False
-        tls = Tls(context)
+        tls, kind = Tls(context), (origin, hello.ciphers, hello.protocols)
         with contextlib.suppress(OSError):
             await client.start_tls(tls)
             # One that pins a key checks it after the handshake.
-            async with asyncio.timeout(_PIN_CHECK_SECONDS):
-                while not (client.unread or client.has_ended):
-                    await wait_for(client)
+            await asyncio.wait_for(client.peek(bool), _PIN_CHECK_SECONDS)
         if client.unread:
-            self._hosts.note_request(origin, hello)
+            self._doubts[kind] = -1
         elif tls.error:
-            self._hosts.give_up(origin, REFUSED)
+            self._give_up(origin, _REFUSED)
         elif client.has_ended:
-            self._hosts.note_hang_up(origin, hello)
+            # Some clients refuse a certificate by closing, with no alert. So do those that are merely cancelled. That
+            # must not end the recording of other clients, nor at once that of one which has accepted it before.
+            self._doubts[kind] += 1
+            if self._doubts[kind] >= 1:
+                self._unread[origin] = _REFUSED
         return bool(client.unread) or not client.has_ended
+
+    def _give_up(self, origin: Origin, reason: str) -> None:
+        self._given_up.add(origin)
+        self._unread[origin] = reason
 
     def _note_message(
         self, session: ssl.SSLObject, direction: str, version: Any, kind: int, message: int, _: Any

@@ -8,6 +8,7 @@ caller to decide.
 import asyncio
 import contextlib
 from collections.abc import Callable
+from functools import partial
 
 from asgi_recorder._capture.call import Head, Sinks, begin
 from asgi_recorder._proxy.framing import JSON, Framing
@@ -53,7 +54,8 @@ class Relay:
     async def carry(self, server: Stream, head: bytes) -> None:
         """Sends `head` and the body. Returns when the exchange is over, or either side cannot go on with it.
 
-        If the server fails before its reply has begun, the record stays open: for another try, or `refuse`, or `end`.
+        After a 101, that is when the connection ends. With `framing`, if the server fails before its reply has begun,
+        the record stays open: for another try, or `refuse`, or `end`.
         """
         client, body = self._client, self._request.body
         self._server, self.reply, self.failure = server, ReplyParser(self._request.method == "HEAD"), ""
@@ -63,21 +65,21 @@ class Relay:
                 client.deliver_to(self._upload, server)
             server.deliver_to(self._download, client)
             while not (self._is_over() or server.has_ended or client.is_closed):
-                if client.has_ended and not self.reply.is_done:
+                if client.has_ended:
                     self.end()
-                    if self._framing:  # a hang-up is what stops a generation
-                        return
+                    if self._framing or self.reply.is_done:  # a hang-up is what stops a generation
+                        break
                     server.write_eof()
-                elif client.has_ended:
-                    return
                 await wait_for(client, server)
             if server.has_ended and not (self.reply.is_done or self.failure):
                 self._end_with_connection(server)
         finally:
             client.deliver_to(None)
             server.deliver_to(None)
-        if self._has_begun or client.has_ended:
-            self.end()
+            if self._has_begun or client.has_ended or not self._framing:
+                self.end()
+        if self.reply.status == 101:
+            await self._switch_protocols(server)
 
     async def refuse(self, status: int, body: bytes) -> None:
         """Records an answer of our own. The rest of the request is read first, so that the record has all of it."""
@@ -96,11 +98,8 @@ class Relay:
 
     async def skip_upload(self) -> None:
         self._server = None
-        while not self._request.body.is_done:
+        while not self._request.body.is_done and await self._client.peek(bool):
             self._upload(self._client.take())
-            if self._request.body.is_done or self._client.has_ended:
-                break
-            await wait_for(self._client)
 
     def end(self) -> None:
         """Ends the record, if it is still open: as failed where there is a `failure`, or else as left by the client."""
@@ -111,8 +110,7 @@ class Relay:
             self._call.end(UpstreamFailed(message) if self.failure else None, self.reply.is_done)
             self._call = None
 
-    async def switch_protocols(self, server: Stream) -> None:
-        """After a 101, until the connection ends."""
+    async def _switch_protocols(self, server: Stream) -> None:
         if self._framing:
             self._client.write(self.reply.after_upgrade)
         tap = WebSocketTap.open(self._sinks, self._head, self.reply.headers) if self._request.is_websocket else None
@@ -195,7 +193,7 @@ async def pipe(
     """Passes all bytes both ways, and each side's end as it came, until both have ended."""
     sides = (client, server, on_upload), (server, client, on_download)
     for source, sink, observer in sides:
-        source.deliver_to(_copier(sink, observer), sink)
+        source.deliver_to(partial(_copy, sink, observer) if observer else sink.write, sink)
     while not (client.is_closed or server.is_closed or (client.has_ended and server.has_ended)):
         for source, sink, _ in sides:
             if source.has_ended:
@@ -210,18 +208,10 @@ async def hang_up(client: Stream) -> None:
     client.write_eof()
     client.deliver_to(lambda data: None)
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_LINGER_SECONDS):
-            while not client.has_ended:
-                await wait_for(client)
+        await asyncio.wait_for(client.peek(bool), _LINGER_SECONDS)  # nothing stays unread, so until its end
     client.close()
 
 
-def _copier(sink: Stream, observer: Callable[[bytes], None] | None) -> Callable[[bytes], None]:
-    if observer is None:
-        return sink.write
-
-    def copy(data: bytes) -> None:
-        sink.write(data)
-        observer(data)
-
-    return copy
+def _copy(sink: Stream, observer: Callable[[bytes], None], data: bytes) -> None:
+    sink.write(data)
+    observer(data)

@@ -44,7 +44,7 @@ class ReplyParser:
     @property
     def allows_reuse(self) -> bool:
         """After a reply that broke a rule, the two sides may not agree on where the next one begins."""
-        return self.is_done and self.keeps_alive and self._strict is not None and not self._is_head
+        return self.is_done and self.keeps_alive and bool(self._strict) and not (self._is_head or self.status == 101)
 
     def feed(self, data: bytes) -> None:
         try:

@@ -28,11 +28,13 @@ class ReverseProxy:
         self._upstream, self._sinks, self._feed, self._faults = upstream, sinks, feed, faults
         self._is_private, self._under_way = is_private, 0
 
-    async def serve(self, listening: socket.socket, stop: asyncio.Event) -> None:
+    async def serve(self, listening: socket.socket, signals: list[int]) -> None:
+        """Until `signals` gets a first entry. A second one ends the wait for the replies under way."""
         await (listener := Listener(self._serve_client, self._faults)).start(listening)
-        await stop.wait()
+        while not signals:
+            await asyncio.sleep(0.1)
         listener.stop_listening()
-        await until(lambda: not self._under_way, _GRACE_SECONDS)
+        await until(lambda: not self._under_way or len(signals) > 1, _GRACE_SECONDS)
         await listener.close()
         await self._feed.close()
         self._upstream.close()
@@ -99,14 +101,13 @@ class ReverseProxy:
             await self._carry(relay, request, head, server)
 
     async def _carry(self, relay: Relay, request: Request, head: bytes, server: Stream) -> None:
-        with contextlib.ExitStack() as unless_kept:
-            unless_kept.callback(server.abort)
+        try:
             await relay.carry(server, head)
-            if relay.reply.status == 101:
-                await relay.switch_protocols(server)
-            elif relay.reply.allows_reuse and request.body.is_done:
-                unless_kept.pop_all()
+        finally:
+            if relay.reply.allows_reuse and request.body.is_done:
                 self._upstream.keep(server)
+            else:
+                server.abort()
 
 
 async def _read_in_time(client: Stream) -> Request | None:

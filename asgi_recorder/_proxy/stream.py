@@ -9,8 +9,11 @@ import socket
 import struct
 from collections.abc import Callable
 from time import monotonic
+from typing import TypeVar
 
 from asgi_recorder._proxy.tls import Tls
+
+T = TypeVar("T")
 
 MAX_UNREAD_BYTES = 256 * 1024
 _CHECK_SECONDS = 1.0
@@ -42,11 +45,6 @@ class Stream(asyncio.Protocol):
         self._waiter: asyncio.Future[None] | None = None
 
     @property
-    def peer(self) -> tuple[str, int]:
-        host, port = (self.transport.get_extra_info("peername") or ("", 0))[:2]
-        return host, port
-
-    @property
     def is_idle(self) -> bool:
         """Whether the peer has neither sent anything nor closed, even if the event loop has yet to notice."""
         if self.has_ended or self.unread or not hasattr(select, "poll"):
@@ -64,6 +62,12 @@ class Stream(asyncio.Protocol):
             receiver(self.take())
         self._control_flow()
 
+    async def peek(self, parse: Callable[[bytearray], T]) -> T:
+        """What `parse` makes of the unread bytes, as soon as that is true or no more will come."""
+        while not ((found := parse(self.unread)) or self.has_ended):
+            await wait_for(self)
+        return found
+
     def take(self, size: int | None = None) -> bytes:
         data = bytes(self.unread[:size])
         del self.unread[:size]
@@ -79,14 +83,15 @@ class Stream(asyncio.Protocol):
             self.transport.write(data)
 
     async def start_tls(self, tls: Tls) -> None:
-        """What is unread belongs to the handshake. Raises `OSError`."""
-        start = self.take()
+        """What is unread belongs to the handshake. A failure closes the connection, and raises `OSError`."""
         self._layers.append(tls)
-        self._take_in(start, len(self._layers) - 1)
-        while not (tls.is_ready or self.has_ended):
-            await wait_for(self)
-        if not tls.is_ready:
-            raise tls.error or ConnectionError("it closed the connection during the TLS handshake")
+        try:
+            self._take_in(self.take(), len(self._layers) - 1)
+            if not await self.peek(lambda _: tls.is_ready):
+                raise tls.error or ConnectionError("it closed the connection during the TLS handshake")
+        finally:
+            if not tls.is_ready:
+                self.abort()
 
     def write_eof(self) -> None:
         if self.is_closed or self._has_sent_eof:
@@ -108,8 +113,8 @@ class Stream(asyncio.Protocol):
         if not self.is_closed:
             with contextlib.suppress(OSError):
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            self.transport.close()
-            self._set_closed()
+            self._has_sent_eof = True  # so TLS does not announce an end either
+            self.close()
 
     def abort(self) -> None:
         """Closes at once, without sending what is left."""
@@ -187,6 +192,7 @@ class Stream(asyncio.Protocol):
         self.transport = transport  # type: ignore[assignment]
         self._socket: socket.socket = transport.get_extra_info("socket")
         self._descriptor = self._socket.fileno()
+        self.peer: tuple[str, int] = (transport.get_extra_info("peername") or ("", 0))[:2]
         self._on_connection(self)
 
     data_received = _take_in

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import httpx2
 
-from asgi_recorder._proxy.connecting import connect, secure
+from asgi_recorder._proxy.connecting import connect
 from asgi_recorder._proxy.requests import Origin
 from asgi_recorder._proxy.stream import Stream
 
@@ -44,8 +44,7 @@ class Upstream:
 
     async def connect(self) -> Stream:
         async with asyncio.timeout(_CONNECT_SECONDS):
-            server = await connect(self.origin)
-            return await secure(server, self._tls, self.origin.host) if self._tls else server
+            return await connect(self.origin, self._tls)
 
     def keep(self, server: Stream) -> None:
         self._idle.append((server, monotonic()))
@@ -53,5 +52,5 @@ class Upstream:
             self._idle.pop(0)[0].abort()
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop()[0].abort()
+        for server, _ in self._idle:
+            server.abort()

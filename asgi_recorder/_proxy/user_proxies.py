@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from asgi_recorder._proxy.connecting import connect, secure
+from asgi_recorder._proxy.connecting import connect
 from asgi_recorder._proxy.replies import HEAD_END, BadReply, ReplyParser
 from asgi_recorder._proxy.requests import Origin, Request
-from asgi_recorder._proxy.stream import Stream, wait_for
+from asgi_recorder._proxy.stream import Stream
+from asgi_recorder._proxy.tls import Tls
 from asgi_recorder._proxy.trust import Trust
 
 LOGIN = b"proxy-authorization"
@@ -29,14 +30,43 @@ class TunnelRefused(OSError):
 
 
 class UserProxies:
-    def __init__(self, environ: Mapping[str, str]) -> None:
+    def __init__(self, environ: Mapping[str, str], trust: Trust) -> None:
         """Raises `ValueError` for a proxy that cannot be used. Its message does not quote the proxy's password."""
         self.by_scheme = {scheme: _read(environ, scheme) for scheme in ("http", "https")}
-        self.exceptions = entries_of(environ.get("no_proxy") or environ.get("NO_PROXY", ""))
+        self._exceptions = entries_of(environ.get("no_proxy") or environ.get("NO_PROXY", ""))
+        self.trust = trust
 
     def choose(self, scheme: str, origin: Origin) -> UserProxy | None:
         """`scheme` is that of the variable which the client has read."""
-        return None if any(covers(entry, origin) for entry in self.exceptions) else self.by_scheme[scheme]
+        return None if any(covers(entry, origin) for entry in self._exceptions) else self.by_scheme[scheme]
+
+    async def open_tunnel(self, scheme: str, origin: Origin, request: Request) -> Stream:
+        """A connection that leads to the server itself. `request` is a CONNECT."""
+        if not (proxy := self.choose(scheme, origin)):
+            return await connect(origin)
+        server, reply = await self._connect(proxy.origin), ReplyParser(is_head=True)  # its reply has no body either
+        with contextlib.ExitStack() as on_failure, contextlib.suppress(BadReply):
+            on_failure.callback(server.abort)
+            server.write(request.edited(request.target, {LOGIN: proxy.login}))
+            if end := await server.peek(HEAD_END.search):
+                reply.feed(server.take(end.end()))
+            if 200 <= reply.status < 300:
+                on_failure.pop_all()
+                return server
+        raise TunnelRefused(proxy, reply.status or 502)
+
+    async def open_for_requests(self, scheme: str, origin: Origin) -> Stream:
+        """For plain HTTP it may end at a proxy. Some clients, such as axios, leave their TLS to us."""
+        if origin.scheme == "http":
+            proxy = self.choose(scheme, origin)
+            return await self._connect(proxy.origin if proxy else origin)
+        request = Request(f"CONNECT {origin.address} HTTP/1.1\r\nHost: {origin.address}\r\n\r\n".encode())
+        server = await self.open_tunnel(scheme, origin, request)
+        await server.start_tls(Tls(self.trust.context, origin.host))
+        return server
+
+    async def _connect(self, origin: Origin) -> Stream:
+        return await connect(origin, self.trust.context if origin.scheme == "https" else None)
 
 
 def entries_of(no_proxy: str) -> list[str]:
@@ -49,26 +79,6 @@ def covers(entry: str, origin: Origin) -> bool:
         return ipaddress.ip_address(origin.host) in ipaddress.ip_network(entry.strip("[]"), strict=False)
     name = entry.lower().rpartition("://")[2].lstrip("*.")
     return entry == "*" or any(f".{one}".endswith(f".{name}") for one in (origin.host, origin.address))
-
-
-async def open_proxy(proxy: UserProxy, trust: Trust) -> Stream:
-    server = await connect(proxy.origin)
-    return await secure(server, trust.context, proxy.origin.host) if proxy.origin.scheme == "https" else server
-
-
-async def open_tunnel(proxy: UserProxy, request: Request, trust: Trust) -> Stream:
-    """`request` is a CONNECT."""
-    server, reply = await open_proxy(proxy, trust), ReplyParser(is_head=True)  # its reply has no body either
-    with contextlib.ExitStack() as on_failure, contextlib.suppress(BadReply):
-        on_failure.callback(server.abort)
-        server.write(request.edited(request.target, {LOGIN: proxy.login}))
-        while not (end := HEAD_END.search(server.unread)) and not server.has_ended:
-            await wait_for(server)
-        reply.feed(server.take(end.end()) if end else b"")
-        if 200 <= reply.status < 300:
-            on_failure.pop_all()
-            return server
-    raise TunnelRefused(proxy, reply.status or 502)
 
 
 def _read(environ: Mapping[str, str], scheme: str) -> UserProxy | None:

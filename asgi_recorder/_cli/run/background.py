@@ -55,7 +55,7 @@ def serve(options: Options, control: socket.socket) -> NoReturn:
     """For a process that has just been forked."""
     try:
         os.setsid()
-        inherited = {int(name) for name in os.listdir("/dev/fd") if _is_inherited(int(name))}
+        inherited = {int(name) for name in os.listdir("/dev/fd")}
         with contextlib.suppress(ValueError, OSError):  # it has two sockets for each of the program's
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         # A signal for all of a service's processes must leave the program its network while it shuts down.
@@ -90,7 +90,8 @@ async def _serve(options: Options, control: socket.socket, inherited: set[int]) 
         async with feed.listening(dashboard), watcher.recording(settings.include):
             lines = [*log.take(), *remarks.at_start(settings, dashboard, watcher)]
             _tell(control, lines=lines, variables=watcher.variables)
-            await asyncio.to_thread(_wait_for_end, control)
+            with contextlib.suppress(OSError):
+                await asyncio.to_thread(control.recv, 1)  # until the program has ended
         lines = await asyncio.to_thread(_finish, recorder, tally)
         lines += remarks.at_end(watcher, tally.calls, options.command)
         if not (stays := watcher.is_needed):
@@ -138,17 +139,6 @@ def _finish(recorder: Parts, tally: Tally) -> list[str]:
     return lines
 
 
-def _wait_for_end(control: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        control.recv(1)
-
-
 def _tell(control: socket.socket, **message: Any) -> None:
     with contextlib.suppress(OSError):  # `run` has been killed
         control.sendall(json.dumps(message).encode() + b"\n")
-
-
-def _is_inherited(descriptor: int) -> bool:
-    with contextlib.suppress(OSError):
-        return os.get_inheritable(descriptor)
-    return False

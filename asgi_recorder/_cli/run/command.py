@@ -11,16 +11,8 @@ from typing import Any, BinaryIO
 import click
 
 from asgi_recorder._cli.output import say
-from asgi_recorder._cli.run.program import catching_signals, check_command, end_as, own_environment, run_program
 
 _HOST_GLOB = re.compile(r"[\w.*?\[\]:!-]+", re.ASCII)
-
-
-def _check_hosts(context: click.Context, option: click.Parameter, globs: tuple[str, ...]) -> tuple[str, ...]:
-    for glob in globs:
-        if not _HOST_GLOB.fullmatch(glob):
-            raise click.UsageError(f"--intercept takes a host or a glob, such as '*.corp.example', not {glob!r}.")
-    return globs
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -28,7 +20,6 @@ def _check_hosts(context: click.Context, option: click.Parameter, globs: tuple[s
     "--intercept",
     metavar="HOST",
     multiple=True,
-    callback=_check_hosts,
     help="Also read TLS to this host, such as a company's gateway. A glob; may be repeated.",
 )
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="The dashboard's.  [default: a free one]")
@@ -44,11 +35,14 @@ def run_command(
     requests to the same servers as without it. It ends as COMMAND does. Every other setting comes from its
     ASGI_RECORDER_* variable.
     """
+    for glob in intercept:
+        if not _HOST_GLOB.fullmatch(glob):
+            raise click.UsageError(f"--intercept takes a host or a glob, such as '*.corp.example', not {glob!r}.")
     if os.name != "posix":
         raise click.ClickException("run needs Linux or macOS. Use proxy, or Recorder(outbound=True).")
-    check_command(command[0])
-    from asgi_recorder._cli.run import background
+    from asgi_recorder._cli.run import background, program
 
+    program.check_command(command[0])
     control, theirs = socket.socketpair()
     if not (pid := os.fork()):
         control.close()
@@ -62,9 +56,9 @@ def run_command(
             error.exit_code = ready.get("code", 1)  # type: ignore[misc]
             raise error
         _say_all(ready["lines"])
-        with catching_signals() as signals:
+        with program.catching_signals() as signals:
             try:
-                code = run_program(command, own_environment() | ready["variables"], signals)
+                code = program.run_program(command, program.own_environment() | ready["variables"], signals)
             finally:
                 with contextlib.suppress(OSError):
                     control.shutdown(socket.SHUT_WR)
@@ -72,7 +66,7 @@ def run_command(
     if not summary.get("stays"):
         os.waitpid(pid, 0)
     _say_all(summary.get("lines", ["the recorder's process ended early, and the program's network with it"]))
-    end_as(code)
+    program.end_as(code)
 
 
 def _next_message(messages: BinaryIO) -> dict[str, Any]:

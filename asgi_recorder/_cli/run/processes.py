@@ -15,6 +15,7 @@ class Processes:
     def __init__(self, mark: str, root: int) -> None:
         """`mark` is text that only this run's variables have. `root` is the id of `run`'s own process."""
         self._mark, self._root, self._started_at = mark, root, time.time()
+        self._survivor: psutil.Process | None = None
 
     def has_port(self, port: int) -> bool:
         """Whether one of them has connected from this port."""
@@ -26,13 +27,17 @@ class Processes:
                     return True
         return False
 
-    def survivor(self) -> psutil.Process | None:
-        """One that may still need the proxy."""
+    def has_survivor(self) -> bool:
+        """Whether one may still need the proxy. Until the last one found has ended, no other is looked for."""
+        with contextlib.suppress(psutil.Error):
+            if self._survivor and self._survivor.is_running() and self._survivor.status() != psutil.STATUS_ZOMBIE:
+                return True
         for process in self._candidates():
             with contextlib.suppress(psutil.Error):
                 if process.status() != psutil.STATUS_ZOMBIE and self._is_marked(process):
-                    return process
-        return None
+                    self._survivor = process
+                    return True
+        return False
 
     def _candidates(self) -> Iterator[psutil.Process]:
         """Those that began after the run. A daemon may fork and exit meanwhile, so it looks again for new ones."""

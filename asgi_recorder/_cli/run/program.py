@@ -7,6 +7,7 @@ group, such as Ctrl-C, reaches it directly. One for this process alone is passed
 import contextlib
 import errno
 import os
+import resource
 import select
 import shutil
 import signal
@@ -16,8 +17,10 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 import click
+import psutil
 
-_PASSED_ON = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH", "TSTP", "CONT")
+_NAMES = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH", "TSTP", "CONT")
+_PASSED_ON = [signal.Signals[f"SIG{name}"] for name in _NAMES]
 _ANSWER_SECONDS = 5.0
 
 # A signal does not tell whom else it was sent to. So a third process in the group keeps them blocked, and is asked
@@ -56,7 +59,7 @@ def check_command(name: str) -> None:
 @contextlib.contextmanager
 def catching_signals() -> Iterator[int]:
     """Yields a pipe that gets the number of each. One that is ignored, as under `nohup`, stays so for the program."""
-    numbers = [number for number in _passed_on() if signal.getsignal(number) != signal.SIG_IGN]
+    numbers = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     previous = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
@@ -99,8 +102,6 @@ def run_program(command: tuple[str, ...], environ: dict[str, str], signals: int)
 
 def own_environment() -> dict[str, str]:
     """As the user gave it. In the C locale, Python has added `LC_CTYPE`."""
-    import psutil
-
     is_added = os.environ.get("LC_CTYPE") == "C.UTF-8" and "LC_CTYPE" not in psutil.Process().environ()
     return {name: value for name, value in os.environ.items() if not (is_added and name == "LC_CTYPE")}
 
@@ -115,17 +116,11 @@ def release(descriptor: int, instead: int | None = None) -> None:
 def end_as(code: int) -> NoReturn:
     """Dies of the program's signal, since a shell leaves a loop only for a command that Ctrl-C killed."""
     if code < 0:
-        import resource
-
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the program's
         with contextlib.suppress(OSError, ValueError):
             signal.signal(-code, signal.SIG_DFL)
         os.kill(os.getpid(), -code)
     raise click.exceptions.Exit(code if code >= 0 else 128 - code)
-
-
-def _passed_on() -> list[signal.Signals]:
-    return [signal.Signals[f"SIG{name}"] for name in _PASSED_ON]
 
 
 def _has_terminal() -> bool:
@@ -143,7 +138,7 @@ def _stop_too() -> None:
 
 class _Witness:
     def __enter__(self) -> "_Witness":
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*_passed_on(), signal.SIGTTIN, signal.SIGTTOU])
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*_PASSED_ON, signal.SIGTTIN, signal.SIGTTOU])
         try:
             command, pipe = [sys.executable, "-I", "-S", "-c", _WITNESS], subprocess.PIPE
             self._process = subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)

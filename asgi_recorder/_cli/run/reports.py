@@ -9,7 +9,7 @@ from asgi_recorder._common import jsonlib
 from asgi_recorder._proxy.hosts import Hosts
 from asgi_recorder._proxy.replies import Headers
 from asgi_recorder._proxy.requests import Origin
-from asgi_recorder._proxy.stream import Stream, wait_for
+from asgi_recorder._proxy.stream import Stream
 from asgi_recorder._runtime.log import logger
 
 
@@ -45,17 +45,12 @@ class Reports:
 
 async def _read_event(hook: Stream) -> tuple[bytes, bytes]:
     """No letter means that the connection has ended."""
-    start = await _read(hook, 5)
-    content = await _read(hook, size := int.from_bytes(start[1:]))
-    return (start[:1], content) if (len(start), len(content)) == (5, size) else (b"", b"")
-
-
-async def _read(hook: Stream, size: int) -> bytes:
-    data = bytearray(hook.take(size))
-    while len(data) < size and not hook.has_ended:
-        await wait_for(hook)
+    data = bytearray()
+    while len(data) < (size := 5 + int.from_bytes(data[1:5])):
+        if not await hook.peek(bool):
+            return b"", b""
         data += hook.take(size - len(data))
-    return bytes(data)
+    return bytes(data[:1]), bytes(data[5:])
 
 
 def _write(call: Call, kind: bytes, content: bytes) -> bool:

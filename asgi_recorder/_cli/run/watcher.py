@@ -5,11 +5,10 @@ import contextlib
 import json
 import os
 import re
+import secrets
 import socket
 from collections.abc import AsyncIterator
 from pathlib import Path
-
-import psutil
 
 from asgi_recorder._apis import known_paths
 from asgi_recorder._capture.cause import CaptureSink
@@ -72,26 +71,24 @@ class Watcher:
 
     @property
     def is_needed(self) -> bool:
-        return bool(self._processes and (self._clients.has_clients or self._processes.survivor()))
+        return bool(self._processes and (self._processes.has_survivor() or self._clients.has_clients))
 
     async def serve_survivors(self) -> None:
-        while self._processes and ((survivor := self._processes.survivor()) or self._clients.has_clients):
+        while self.is_needed:
             await asyncio.sleep(_SURVIVOR_POLL_SECONDS)
-            with contextlib.suppress(psutil.Error):
-                while survivor and survivor.is_running() and survivor.status() != psutil.STATUS_ZOMBIE:
-                    await asyncio.sleep(_SURVIVOR_POLL_SECONDS)
 
     async def _start_proxy(self, plan: handover.Plan) -> None:
+        trust = Trust(os.environ)
         try:
             environment.check_dotenv(self.dotenv, os.environ)
-            proxies = UserProxies(os.environ)
+            proxies = UserProxies(os.environ, trust)
         except ValueError as error:
             self.why_no_proxy = str(error)
             return
-        trust, listening = Trust(os.environ), take_port("127.0.0.1", 0)
+        listening, password = take_port("127.0.0.1", 0), secrets.token_hex(16)
         plan["port"] = port = listening.getsockname()[1]
-        self.proxy = proxy = ForwardProxy(self._sinks, self.hosts, trust, proxies, self._has_port)
-        self._processes = Processes(proxy.password, os.getppid())
+        self._processes = Processes(password, os.getppid())
+        self.proxy = proxy = ForwardProxy(self._sinks, self.hosts, proxies, password, self._processes.has_port)
         roots = trust.write_files(self._folder)
         urls = proxy.url("http", port), proxy.url("https", port)
         self.variables |= roots | environment.for_proxy(os.environ, *urls, self.hosts.globs)
@@ -99,10 +96,6 @@ class Watcher:
         plan["added"] |= {} if proxies.by_scheme["http"] else {"http_proxy": f"127.0.0.1:{port}"}
         self._clients = Listener(proxy.serve, self._faults)
         await self._clients.start(listening)
-
-    async def _has_port(self, port: int) -> bool:
-        assert self._processes
-        return await asyncio.to_thread(self._processes.has_port, port)
 
     async def _end_calls(self, reports: Listener) -> None:
         """What the program sent last may not have been read yet."""

@@ -6,6 +6,7 @@ It also undoes what `run`'s variables would change for them.
 import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -24,9 +25,12 @@ def hook(name: str) -> None:
         return
     patches, added = Hook([reporter]), reporter.plan["added"]
     if name.endswith("requests"):
-        _keep_own_verify(module, patches, added.get("REQUESTS_CA_BUNDLE"))
+        if "REQUESTS_CA_BUNDLE" in added:
+            _keep_own_verify(module, patches, added["REQUESTS_CA_BUNDLE"])
     elif name == "urllib.request":
-        _keep_own_roots(patches, {added.get("SSL_CERT_FILE"), added.get("REQUESTS_CA_BUNDLE")} - {None})
+        files = {added[one] for one in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE") if one in added}
+        if files and "ssl" in sys.modules:
+            _keep_own_roots(patches, files)
         if "http_proxy" in added:
             _hook_urllib(module, patches)
             _keep_plain_http_direct(module, patches, added["http_proxy"])
@@ -37,6 +41,11 @@ def hook(name: str) -> None:
 @functools.cache
 def _reporter() -> Reporter:
     return Reporter(_FOLDER)
+
+
+def _replacing(hook: Hook, owner: Any, name: str) -> Callable[[Any], None]:
+    """A decorator for a function that is to be called in the place of another, and gets that as its first argument."""
+    return lambda new: hook.patch(owner, name, lambda old: lambda *values, **named: new(old, *values, **named))
 
 
 def _hook_httpx(library: Any, hook: Hook) -> None:
@@ -58,31 +67,27 @@ def _hook_httpx(library: Any, hook: Hook) -> None:
 def _hook_urllib(library: Any, hook: Hook) -> None:
     """For plain HTTP alone. The rest goes through the proxy."""
 
-    def wrap(original: Any) -> Any:
-        def http_open(handler: Any, request: Any) -> Any:
-            url = urlsplit(request.full_url)
-            if not hook.wants(request.get_method(), path := unquote(url.path)):
-                return original(handler, request)
-            headers = [(name.lower().encode(), str(value).encode()) for name, value in request.header_items()]
-            via = urlsplit(f"//{request.host}")
-            place = url.hostname or "", url.port, path, url.query.encode()
-            call = hook.begin(Head(request.get_method(), "http", *place, headers, (via.hostname or "", via.port)))
-            if call is None:
-                return original(handler, request)
-            is_whole = isinstance(request.data, bytes | bytearray | memoryview | None)
-            call.request_data(request.data or b"", True) if is_whole else call.request_cut()
-            try:
-                response = original(handler, request)
-            except BaseException as error:
-                call.end(error)
-                raise
-            if not tee_response(call, response):
-                call.discard()
-            return response
-
-        return http_open
-
-    hook.patch(library.HTTPHandler, "http_open", wrap)
+    @_replacing(hook, library.HTTPHandler, "http_open")
+    def http_open(original: Any, handler: Any, request: Any) -> Any:
+        url = urlsplit(request.full_url)
+        if not hook.wants(request.get_method(), path := unquote(url.path)):
+            return original(handler, request)
+        headers = [(name.lower().encode(), str(value).encode()) for name, value in request.header_items()]
+        via = urlsplit(f"//{request.host}")
+        place = url.hostname or "", url.port, path, url.query.encode()
+        call = hook.begin(Head(request.get_method(), "http", *place, headers, (via.hostname or "", via.port)))
+        if call is None:
+            return original(handler, request)
+        is_whole = isinstance(request.data, bytes | bytearray | memoryview | None)
+        call.request_data(request.data or b"", True) if is_whole else call.request_cut()
+        try:
+            response = original(handler, request)
+        except BaseException as error:
+            call.end(error)
+            raise
+        if not tee_response(call, response):
+            call.discard()
+        return response
 
 
 def _keep_plain_http_direct(library: Any, hook: Hook, ours: str) -> None:
@@ -91,33 +96,24 @@ def _keep_plain_http_direct(library: Any, hook: Hook, ours: str) -> None:
     Every library here asks this function for the proxies, and the hooks see what they then send.
     """
 
-    def wrap(original: Any) -> Any:
-        def getproxies() -> dict[str, str]:
-            proxies: dict[str, str] = original()
-            if proxies.get("http", "").endswith(ours):
-                del proxies["http"]
-                if (own := os.environ.get("HTTP_PROXY")) and not own.endswith(ours):  # the program has set it
-                    proxies["http"] = own
-            return proxies
-
-        return getproxies
-
-    hook.patch(library, "getproxies", wrap)
+    @_replacing(hook, library, "getproxies")
+    def getproxies(original: Any) -> dict[str, str]:
+        proxies: dict[str, str] = original()
+        if proxies.get("http", "").endswith(ours):
+            del proxies["http"]
+            if (own := os.environ.get("HTTP_PROXY")) and not own.endswith(ours):  # the program has set it
+                proxies["http"] = own
+        return proxies
 
 
-def _keep_own_roots(hook: Hook, ours: set[str | None]) -> None:
+def _keep_own_roots(hook: Hook, ours: set[str]) -> None:
     """Where we named a file of roots, a client would have read its own `certifi`, which may have a company's CA."""
 
-    def wrap(original: Any) -> Any:
-        def load_verify_locations(context: Any, cafile: Any = None, capath: Any = None, cadata: Any = None) -> None:
-            original(context, cafile, capath, cadata)
-            if isinstance(cafile, str) and cafile in ours and (more := _own_roots(cafile)):
-                original(context, cadata=more)
-
-        return load_verify_locations
-
-    if ours and (ssl := sys.modules.get("ssl")):
-        hook.patch(ssl.SSLContext, "load_verify_locations", wrap)
+    @_replacing(hook, sys.modules["ssl"].SSLContext, "load_verify_locations")
+    def load(original: Any, context: Any, cafile: Any = None, capath: Any = None, cadata: Any = None) -> None:
+        original(context, cafile, capath, cadata)
+        if isinstance(cafile, str) and cafile in ours and (more := _own_roots(cafile)):
+            original(context, cadata=more)
 
 
 @functools.cache
@@ -132,22 +128,15 @@ def _own_roots(bundle: str) -> str:
     return "".join(f"{begin}{body}{end}\n" for body in set(bodies[0]) - set(bodies[1]))
 
 
-def _keep_own_verify(library: Any, hook: Hook, ours: str | None) -> None:
+def _keep_own_verify(library: Any, hook: Hook, ours: str) -> None:
     """requests lets `REQUESTS_CA_BUNDLE` win over a session's own `verify`."""
 
-    def wrap(original: Any) -> Any:
-        def merge_environment_settings(
-            session: Any, url: Any, proxies: Any, stream: Any, verify: Any, cert: Any
-        ) -> Any:
-            merged = original(session, url, proxies, stream, verify, cert)
-            if verify is None and merged["verify"] == ours and session.verify not in (True, None):
-                merged["verify"] = session.verify
-            return merged
-
-        return merge_environment_settings
-
-    if ours:
-        hook.patch(library.Session, "merge_environment_settings", wrap)
+    @_replacing(hook, library.Session, "merge_environment_settings")
+    def merge(original: Any, session: Any, url: Any, proxies: Any, stream: Any, verify: Any, cert: Any) -> Any:
+        merged = original(session, url, proxies, stream, verify, cert)
+        if verify is None and merged["verify"] == ours and session.verify not in (True, None):
+            merged["verify"] = session.verify
+        return merged
 
 
 _FOLDER = os.environ.get(handover.VARIABLE, "")
