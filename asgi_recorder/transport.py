@@ -39,27 +39,27 @@ class _Recording(Generic[T]):
     def _empty(self) -> None:
         """A child must not share its parent's connections."""
         self._lock = threading.Lock()
-        self._made: dict[Any, tuple[Any, T]] = {}
-        """For each library: a client, which knows the proxies, and the transport for calls that need none."""
+        self._clients: dict[Any, Any] = {}
+        """One of each library. It sends nothing, but knows the proxies and holds the transports."""
 
     def _transport_for(self, request: httpx2.Request) -> T:
         if self._transport:
             return self._transport
         library = outbound.library_of(request)
         with self._lock:
-            if library not in self._made:
+            if library not in self._clients:
                 # The limits of the openai and anthropic SDKs, ten times those of a bare client.
                 limits = library.Limits(max_connections=1000, max_keepalive_connections=100)
                 direct = getattr(library, f"{self._PREFIX}HTTPTransport")(limits=limits, socket_options=TCP_KEEPALIVE)
-                self._made[library] = getattr(library, f"{self._PREFIX}Client")(limits=limits), direct
-            client, direct = self._made[library]
-        chosen = client._transport_for_url(request.url)
-        return direct if chosen is client._transport else chosen
+                self._clients[library] = getattr(library, f"{self._PREFIX}Client")(limits=limits)
+                self._clients[library]._transport = direct  # as an argument, it would turn the proxies off
+            chosen: T = self._clients[library]._transport_for_url(request.url)
+        return chosen
 
     def _release(self) -> list[T]:
         with self._lock:
-            made, self._made = self._made, {}
-        return [self._transport] if self._transport else [one for pair in made.values() for one in pair]
+            clients, self._clients = self._clients, {}
+        return [self._transport] if self._transport else list(clients.values())
 
 
 class RecordingTransport(_Recording[httpx2.BaseTransport], httpx2.BaseTransport):
@@ -76,10 +76,8 @@ class RecordingTransport(_Recording[httpx2.BaseTransport], httpx2.BaseTransport)
         return self
 
     def __exit__(self, *details: Any) -> None:
-        if self._transport:
-            self._transport.__exit__(*details)
-        else:
-            self.close()
+        for owned in self._release():
+            owned.__exit__(*details)
 
     def close(self) -> None:
         for owned in self._release():
@@ -102,10 +100,8 @@ class AsyncRecordingTransport(_Recording[httpx2.AsyncBaseTransport], httpx2.Asyn
         return self
 
     async def __aexit__(self, *details: Any) -> None:
-        if self._transport:
-            await self._transport.__aexit__(*details)
-        else:
-            await self.aclose()
+        for owned in self._release():
+            await owned.__aexit__(*details)
 
     async def aclose(self) -> None:
         for owned in self._release():

@@ -4,6 +4,7 @@ Everything stays bytes. A character that straddles two chunks then needs no care
 line. Time is linear however the input is cut: a chunk is searched once, and held bytes are never searched again.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 MAX_EVENT_BYTES = 16 * 2**20
@@ -66,63 +67,47 @@ class Lines:
 
 
 class Decoder:
-    """An incremental event-stream parser. An event over `max_event_bytes` is skipped, and sets `overflowed`."""
+    """An incremental event-stream parser."""
 
     def __init__(self, max_event_bytes: int = MAX_EVENT_BYTES) -> None:
         self.last_id: str | None = None
         """What a reconnection sends as `Last-Event-ID`. An event that was cut off does not change it."""
-        self.overflowed = False
         self._lines = Lines(max_event_bytes)
         self._id: str | None = None
         self._name = ""
         self._data = bytearray()
-        self._spoiled = False
+        self._is_too_large = False
 
     @property
     def size(self) -> int:
         """Bytes held of the unfinished event."""
         return len(self._lines.held) + len(self._data) + len(self._name)
 
-    def feed(self, chunk: bytes) -> list[Event]:
-        events: list[Event] = []
-        limit = self._lines.max_bytes
+    def feed(self, chunk: bytes) -> Iterator[Event | None]:
+        """`None` stands for an event over `max_event_bytes`, as soon as it has outgrown that. It is skipped."""
         for line in self._lines.feed(chunk).split(b"\n")[:-1]:
+            field, _, value = line.partition(b":")
+            value = value.removeprefix(b" ")
             if not line:
-                self._end_event(events)
-            elif len(line) > limit:
-                self._spoil()
-            else:
-                self._read_field(line)
+                self.last_id = self._id
+                if self._data:
+                    yield Event(self._name, bytes(self._data[:-1]), self._id)
+                self._name, self._data, self._is_too_large = "", bytearray(), False
+            elif max(len(line), len(self._data) + len(value) if field == b"data" else 0) > self._lines.max_bytes:
+                yield from self._skip()
+            elif field == b"data" and not self._is_too_large:
+                self._data += value + b"\n"
+            elif field == b"event":
+                self._name = value.decode("utf-8", "replace")
+            elif field == b"id" and 0 not in value:
+                self._id = value.decode("utf-8", "replace") or None
         if self._lines.skipping:
-            self._spoil()
-        return events
+            yield from self._skip()
 
-    def _read_field(self, line: bytes) -> None:
-        field, _, value = line.partition(b":")
-        value = value.removeprefix(b" ")
-        if field == b"data":
-            if len(self._data) + len(value) > self._lines.max_bytes:
-                self._spoil()
-            elif not self._spoiled:
-                self._data += value
-                self._data.append(10)
-        elif field == b"event":
-            self._name = value.decode("utf-8", "replace")
-        elif field == b"id" and 0 not in value:
-            self._id = value.decode("utf-8", "replace") or None
-
-    def _end_event(self, events: list[Event]) -> None:
-        self.last_id = self._id
-        if self._data:
-            self._data.pop()
-            events.append(Event(self._name, bytes(self._data), self._id))
-            self._data.clear()
-        self._name = ""
-        self._spoiled = False
-
-    def _spoil(self) -> None:
-        self.overflowed = self._spoiled = True
-        self._data.clear()
+    def _skip(self) -> Iterator[None]:
+        if not self._is_too_large:
+            self._data, self._is_too_large = bytearray(), True
+            yield None
 
 
 def encode(name: str, data: bytes, id: str | None = None) -> bytes:

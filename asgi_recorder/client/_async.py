@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 import anyio
@@ -25,12 +25,16 @@ def _method(
 ) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
     @functools.wraps(make)
     async def ask(client: "AsyncClient", /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        return await client._ask(make(client._service, *arguments, **keywords))
+        question = make(client._service, *arguments, **keywords)
+        service = await client._locate()
+        async with client._send(service.request(client._http, question.route, question.query)) as response:
+            await response.aread()
+        return question.read(service.value(response, question.kind))
 
     return ask
 
 
-class AsyncClient:
+class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
     """`Client`, for `await`, `async for` and `async with`."""
 
     def __init__(
@@ -44,9 +48,6 @@ class AsyncClient:
         self._service = Service(url, token)
         self._is_own = http_client is None
         self._http = http_client or httpx2.AsyncClient(timeout=timeout, trust_env=not self._service.is_local)
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
@@ -67,12 +68,6 @@ class AsyncClient:
     ) -> "AsyncFollowing":
         """Records as they finish, for ever, as `Client.follow` gives them. `on_gap` is a plain function."""
         return AsyncFollowing(self._notices(parameters(filters), include_existing), on_gap)
-
-    async def _ask(self, question: Question[T]) -> T:
-        service = await self._locate()
-        async with self._send(service.request(self._http, question.route, question.query)) as response:
-            await response.aread()
-        return question.read(service.value(response, question.kind))
 
     async def _locate(self) -> Service:
         if probe := self._service.probe(self._http):

@@ -62,12 +62,12 @@ class Follower:
 
     def feed(self, chunk: bytes) -> Iterator[Notice]:
         for event in self._decoder.feed(chunk):
-            yield from self._notices(event.name, event.data)
-            self._last_id = event.id or self._last_id
-            self._has_begun = True
-        if self._decoder.overflowed:
-            self._decoder.overflowed = False
-            yield Notice("gap", 1)
+            if event is None:
+                yield Notice("gap", 1)
+            else:
+                yield from self._notices(event.name, event.data)
+                self._last_id = event.id or self._last_id
+                self._has_begun = True
 
     @property
     def is_due(self) -> bool:
@@ -91,7 +91,8 @@ class Follower:
         """Seconds until the next try: none after a connection that lasted, then more each time."""
         if self._failures == 1 and monotonic() - self._opened_at > 1:
             return 0
-        return min(_FIRST_DELAY * 2.0 ** min(self._failures - 1, 10), _LONGEST_DELAY) * _jitter(0.5, 1)
+        longest = min(_FIRST_DELAY * 2.0 ** min(self._failures - 1, 10), _LONGEST_DELAY)
+        return random.SystemRandom().uniform(longest / 2, longest)
 
     def _notices(self, name: str, data: bytes) -> Iterator[Notice]:
         if name in _RECORD_EVENTS:
@@ -116,6 +117,3 @@ class Follower:
             yield Notice("degraded", bool(fields.get("degraded")))
         elif name == "delta" and isinstance(fields.get("id"), str) and isinstance(fields.get("text"), str):
             yield Notice("delta", fields)
-
-
-_jitter = random.SystemRandom().uniform

@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Generator, Iterator
-from contextlib import aclosing
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclosing, closing
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import httpx2
 
@@ -59,18 +59,15 @@ class _Reader(Generic[T]):
             if len(self._start) == MAX_ERROR_BYTES:
                 self._finish()
             return
-        # In pieces no larger than the limit, so that what precedes an event that is too large is still delivered.
-        for start in range(0, len(chunk), self._max_event_bytes):
-            events = self._decoder.feed(chunk[start : start + self._max_event_bytes])
-            if self._decoder.overflowed:
+        for event in self._decoder.feed(chunk):
+            if event is None:
                 raise StreamError(f"An event is larger than max_event_bytes ({self._max_event_bytes}).")
-            for event in events:
-                self._is_stream = True
-                self.event, self.last_event_id = event.name or "message", event.id
-                if event.data.strip() == b"[DONE]":
-                    self.done = True
-                    return
-                yield from self._values(event.data)
+            self._is_stream = True
+            self.event, self.last_event_id = event.name or "message", event.id
+            if event.data.strip() == b"[DONE]":
+                self.done = True
+                return
+            yield from self._values(event.data)
         self.last_event_id = self._decoder.last_id
 
     def _values(self, data: bytes) -> Iterator[Any]:
@@ -99,7 +96,7 @@ class _Reader(Generic[T]):
             raise StreamError(f"{what}: {explanation(body)}", status, jsonlib.loads_object(body) or explanation(body))
 
 
-class Stream(_Reader[T], Iterator[T]):
+class Stream(_Reader[T], Iterator[T], AbstractContextManager["Stream[T]"]):
     """The values of an event stream, until `[DONE]` or its end. The response is closed however the stream ends.
 
     `cast_to` is a pydantic model, a dataclass, any function of the JSON value, or `str` for the data as it is.
@@ -110,9 +107,6 @@ class Stream(_Reader[T], Iterator[T]):
         value: T = next(self._iterator)
         return value
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -121,25 +115,20 @@ class Stream(_Reader[T], Iterator[T]):
         self.response.close()
 
     def _read(self) -> Generator[T, None, None]:
-        try:
+        with closing(self.response):
             for chunk in self.response.iter_bytes():
                 yield from self._feed(chunk)
                 if self.done:
                     return
             self._finish()
-        finally:
-            self.response.close()
 
 
-class AsyncStream(_Reader[T], AsyncIterator[T]):
+class AsyncStream(_Reader[T], AsyncIterator[T], AbstractAsyncContextManager["AsyncStream[T]"]):
     """`Stream`, for `async for` and `async with`."""
 
     async def __anext__(self) -> T:
         value: T = await anext(self._iterator)
         return value
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
@@ -149,16 +138,13 @@ class AsyncStream(_Reader[T], AsyncIterator[T]):
         await self.response.aclose()
 
     async def _read(self) -> AsyncGenerator[T, None]:
-        try:
-            async with chunks_of(self.response) as chunks:
-                async for chunk in chunks:
-                    for value in self._feed(chunk):
-                        yield value
-                    if self.done:
-                        return
+        async with aclosing(self.response), chunks_of(self.response) as chunks:
+            async for chunk in chunks:
+                for value in self._feed(chunk):
+                    yield value
+                if self.done:
+                    return
             self._finish()
-        finally:
-            await self.response.aclose()
 
 
 def chunks_of(response: httpx2.Response) -> aclosing[AsyncGenerator[bytes, None]]:

@@ -82,7 +82,7 @@ def _method(make: Callable[Concatenate[Service, P], Question[T]]) -> Callable[Co
     return ask
 
 
-class Client:
+class Client(AbstractContextManager["Client"]):
     """Reads the feed of a running service.
 
     `url` is the service's, its feed's or its dashboard's; the default is `ASGI_RECORDER_URL`, then
@@ -99,9 +99,6 @@ class Client:
         http_client: httpx2.Client | None = None,
     ) -> None:
         self._connection = Connection(url, token, timeout, http_client)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -51,15 +51,13 @@ def test_the_id_of_a_cut_off_event_is_not_resumed_from():
 @pytest.mark.parametrize("large", [b"data: " + b"x" * 50 + b"\ndata: y\n", b"data: 12345678\n" * 9])
 def test_an_event_over_the_cap_is_skipped_whole(large):
     for pieces in every_cut(b"data: a\n\n" + large + b"\ndata: b\n\n"):
-        events, decoder = decode(pieces, max_event_bytes=20)
-        assert events == [plain(b"a"), plain(b"b")]
-        assert decoder.overflowed
+        assert decode(pieces, max_event_bytes=20)[0] == [plain(b"a"), None, plain(b"b")]
 
 
 def test_an_endless_line_is_not_held():
     decoder = Decoder(max_event_bytes=1000)
     for _ in range(100):
-        assert decoder.feed(b"x" * 300) == []
+        assert not any(decoder.feed(b"x" * 300))
         assert decoder.size <= 1000
 
 

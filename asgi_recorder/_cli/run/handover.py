@@ -29,7 +29,3 @@ class Plan(TypedDict):
     """Our proxy's, on 127.0.0.1."""
     added: dict[str, str]
     """The variables for proxies and roots of which the user had none. A proxy's is without its login."""
-
-
-def event(kind: bytes, content: bytes = b"") -> bytes:
-    return kind + len(content).to_bytes(4) + content

@@ -33,7 +33,7 @@ class Reader:
             self._read(orjson.loads(data[6:]), events)
             return events
         for frame in self._decoder.feed(data):
-            if not self.finished and frame.data != b"[DONE]":
+            if frame and not self.finished and frame.data != b"[DONE]":
                 self._read(orjson.loads(frame.data), events)
         return events
 

@@ -20,15 +20,15 @@ class Reporter:
         """Raises `OSError` where `run` has ended, or a sandbox keeps it out of reach."""
         with open(os.path.join(folder, handover.PLAN), "rb") as file:
             self.plan: handover.Plan = json.load(file)
-        self._socket, self._paths = os.path.join(folder, handover.SOCKET), re.compile(self.plan["paths"])
-        _Report(self._socket).close()
+        self.address, self._paths = os.path.join(folder, handover.SOCKET), re.compile(self.plan["paths"])
+        _Report(self).close()
 
     def may_select(self, method: str, path: str) -> object:
         return self._paths.search(path)
 
     def begin(self, head: Head) -> "_Report | None":
         try:
-            report = _Report(self._socket)
+            report = _Report(self)
         except OSError:
             return None
         is_proxied = head.proxy == ("127.0.0.1", self.plan["port"])
@@ -40,22 +40,20 @@ class Reporter:
         self.log(f"a record was lost in a Python process: {type(error).__name__}")
 
     def log(self, text: str) -> None:
-        with contextlib.suppress(OSError):
-            report = _Report(self._socket)
+        with contextlib.suppress(OSError), contextlib.closing(_Report(self)) as report:
             report.send(handover.LOG, text.encode(errors="replace"))
-            report.close()
 
 
 class _Report:
     """The `Exchange` of one call."""
 
-    def __init__(self, path: str) -> None:
-        self._path, self._pid = path, os.getpid()
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter, self._pid = reporter, os.getpid()
         # Not `socket.socket`, which gevent and test tools replace.
         self._socket = _socket.socket(_socket.AF_UNIX)
         try:
             self._socket.settimeout(_SEND_SECONDS)
-            self._socket.connect(path)
+            self._socket.connect(reporter.address)
         except OSError:
             self.close()
             raise
@@ -63,7 +61,7 @@ class _Report:
     def send(self, kind: bytes, content: bytes = b"") -> None:
         try:
             if os.getpid() == self._pid:  # a call that was under way at a fork is the parent's
-                self._socket.sendall(handover.event(kind, content), getattr(_socket, "MSG_NOSIGNAL", 0))
+                self._socket.sendall(kind + len(content).to_bytes(4) + content, getattr(_socket, "MSG_NOSIGNAL", 0))
         except OSError:
             self.close()
 
@@ -100,8 +98,7 @@ class _Report:
 
     def abandon(self, error: Exception) -> None:
         self.discard()
-        with contextlib.suppress(OSError):
-            Reporter(os.path.dirname(self._path)).report(error)
+        self._reporter.report(error)
 
     __del__ = close
 
