@@ -107,13 +107,16 @@ def run_records(count, turns, size):
 
 
 FILES = {
-    # Each has its records at a tenth of the size or at the whole, and a question.
+    # Each has its records at a tenth of the size or at the whole, and questions. The first finds the file unlinked.
     "all conversations, of single questions": (lambda scale: chat_records(300 * scale, 1), "/conversations"),
     "all conversations, of 5 turns each": (lambda scale: chat_records(300 * scale, 5), "/conversations"),
-    "one run, in the list": (lambda scale: run_records(1, 150 * scale, 0.05), "/conversations"),
-    "one run, with its exchanges": (lambda scale: run_records(1, 150 * scale, 0.05), "/conversations/run0-1"),
+    "one run, in the list, then with its exchanges": (
+        lambda scale: run_records(1, 150 * scale, 0.05),
+        "/conversations",
+        "/conversations/run0-1",
+    ),
     "six runs, in the list": (lambda scale: run_records(6, 15 * scale, 1.0), "/conversations"),
-    "the first 50 conversations": (lambda scale: chat_records(3000 * scale, 5), "/conversations?limit=50"),
+    "the first 50 conversations": (lambda scale: chat_records(1000 * scale, 5), "/conversations?limit=50"),
 }
 
 
@@ -136,13 +139,16 @@ def show_files(pool, names):
     print("| Question | Records | Linked by the writer | Never linked | Linking, µs of CPU a record | File grows by |")
     print("| --- " * 6 + "|")
     for name, scale in ((name, scale) for name in names for scale in (1, 10)):
-        records, route = FILES[name]
+        records, *routes = FILES[name]
         with tempfile.TemporaryDirectory() as folder:
             load(path := f"{folder}/records.db", records(scale))
             size = os.path.getsize(path)
-            count, cold, cpu = pool.submit(run, first_question, path, route).result()
-            linked = statistics.median(pool.submit(run, first_question, path, route).result()[1] for _ in range(RUNS))
-            figures = " | ".join(f"{figure:,.0f}" for figure in (count, linked, cold, cpu))
+            count, cold, cpu = pool.submit(run, first_question, path, routes[0]).result()
+            tries = [
+                [pool.submit(run, first_question, path, route).result()[1] for _ in range(RUNS)] for route in routes
+            ]
+            linked = ", then ".join(f"{statistics.median(times):,.0f}" for times in tries)
+            figures = f"{count:,} | {linked} | {cold:,.0f} | {cpu:,.0f}"
             print(f"| {name} | {figures} | {os.path.getsize(path) / size - 1:.0%} |", flush=True)
 
 

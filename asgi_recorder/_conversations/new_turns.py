@@ -35,7 +35,10 @@ def _request_turns(step: Step, stored: Stored, previous: Stored, answered: list[
     before_reply, reply = [Group(), Group(), *groups[-step.depth - 2 :]][-step.depth - 2 :][:2]
     if all(own.said.gist != reply.gist for own in step.previous.replies):
         turns += _additions(new.turns_between(before_reply, reply), answered)
-    return turns + new.turns_between(reply, prompt.last)
+    asked = new.turns_between(reply, prompt.last)
+    if prompt.last.failures > reply.failures:  # their names must not need the previous record's bodies
+        name_results(new.turns_between(before_reply, reply) + asked)
+    return turns + asked
 
 
 def _is_reply_far_back(step: Step) -> bool:

@@ -126,7 +126,11 @@ class Exchange:
 
 def needs_bodies(step: Step) -> bool:
     """Whether its `Exchange` reads them even when it is not asked for turns."""
-    return not _is_known_to_extend(step) or step.count_failed_tools() > 0 or step.digest.states_cause
+    return needs_previous_bodies(step) or step.count_failed_tools() > 0 or step.digest.states_cause
+
+
+def needs_previous_bodies(step: Step) -> bool:
+    return not _is_known_to_extend(step) or (step.depth is None and step.count_failed_tools() > 0)
 
 
 def _is_known_to_extend(step: Step) -> bool:

@@ -9,7 +9,7 @@ from asgi_recorder._conversations.cache import is_missed
 from asgi_recorder._conversations.digest import digest_of
 from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._conversations.steps import Step
-from asgi_recorder._conversations.views import Counted, Exchange, Json, needs_bodies
+from asgi_recorder._conversations.views import Counted, Exchange, Json, needs_bodies, needs_previous_bodies
 from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.worker import Worker
@@ -97,7 +97,8 @@ class Conversations:
             await self._store.preload([one.seq for one in later], with_bodies)
         if (stored := await self._store.get(step.id, with_bodies)) is None:
             return None
-        previous = await self._store.get(step.previous_id, with_bodies) if step.previous_id else None
+        with_previous_bodies = not later or needs_previous_bodies(step)
+        previous = await self._store.get(step.previous_id, with_previous_bodies) if step.previous_id else None
         if step.previous_id and not (previous or with_bodies):  # it is then shown as a first one, which may need them
             return await self.view(step, render)
         exchange = Exchange(step, stored, previous, self._scanner or Scanner())

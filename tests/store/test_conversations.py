@@ -145,6 +145,14 @@ async def test_a_retry_or_a_second_fetch_counts_no_failed_tool_again(on_each_sto
     assert [(one["count"], one["tool_errors"]) for one in found] == [(4, 1), (3, 0)]
 
 
+async def test_a_failed_tool_has_its_name_with_or_without_turns(on_each_store):
+    app, exchanges = on_each_store(provider), list(agent_run(1, turns=30, size=0.02))
+    await play(app, exchanges)
+    (run,) = await assert_as_if_linked_once(app, samples=1)
+    found = (await answer(app, f"/conversations/{run['id']}"))["exchanges"]
+    assert [one["tool_errors"] for one in found] == [one.failed_tools for one in exchanges] != [[]] * 30
+
+
 @pytest.mark.parametrize(("before", "deleted", "counts"), [(1, 63, [3]), (12, 57, [14]), (2, 64, [2, 2])])
 async def test_a_run_is_whole_from_either_side_of_up_to_63_deleted_exchanges(on_each_store, before, deleted, counts):
     worker = Worker(on_each_store)
