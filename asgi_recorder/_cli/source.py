@@ -159,8 +159,8 @@ class ServiceSource(Source):
     def _get(self, route: str, query: Parameters, kind: type) -> Any:
         response = self.connection.get(route, query)
         self.has_older = "x-recorder-more" in response.headers
-        # A list of conversations with no limit or cause waits for the whole index.
-        if "x-recorder-indexing" in response.headers and (kind is dict or {"limit", "cause"} & dict(query).keys()):
+        waits_for_all_links = route == "conversations" and not {"limit", "cause"} & dict(query).keys()
+        if "x-recorder-indexing" in response.headers and not waits_for_all_links:
             say(NOT_INDEXED)
         return self.connection.service.value(response, kind)
 

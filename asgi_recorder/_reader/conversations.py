@@ -39,9 +39,10 @@ class Conversations:
         self.is_indexing = False
         """Whether the last `update` left records unlinked."""
 
-    async def update(self) -> None:
+    async def update(self, may_stop: bool = True) -> None:
+        """It `may_stop` early in a large file that has few links yet."""
         await self._store.wait_for_backlog()
-        await self._catch_up(may_stop=True)
+        await self._catch_up(may_stop)
 
     async def forget_deleted(self) -> None:
         if self._scanner:

@@ -180,6 +180,9 @@ class Reader:
 
     async def delete(self) -> int:
         """Returns how many went, or raises `CannotDelete`. One in flight is not stored when it ends."""
+        if self._filter.conversations:
+            await self._store.refresh()
+            await self._linked.update(may_stop=False)
         selection = await self._query.select()
         try:
             async for page in selection.pages():

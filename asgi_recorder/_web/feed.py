@@ -133,11 +133,12 @@ class Feed:
         if route == "stream":
             return Streamed(slot, await self._stream(query, request))
         if route == "stats":
-            return Streamed(slot, self._stats(query, await reader.stats()))
-        reply = await QUESTIONS[route](reader, request)
+            reply = self._stats(query, await reader.stats())
+        else:
+            reply = await QUESTIONS[route](reader, request)
         if query.store.degraded:
             reply.headers["x-recorder-degraded"] = "true"
-        if reader.is_indexing and route.startswith("conversations"):
+        if reader.is_indexing and (route.startswith("conversations") or filter.conversations):
             reply.headers["x-recorder-indexing"] = "true"
         return Streamed(slot, reply)
 

@@ -15,7 +15,7 @@ from tests.cli.support import write_database
 from tests.conversations.support import Traffic, Writer, assistant, user
 from tests.store.sqlite.support import all_bytes, read_only, run, sql, stop
 from tests.store.test_conversations import Worker, answer, assert_as_if_linked_once, delete, hard_traffic, send_chat
-from tests.support.asgi import get, recorded, shut_down
+from tests.support.asgi import FEED, call, get, recorded, shut_down
 from tests.support.parts import ROOT
 from tests.support.servers import eventually
 
@@ -150,8 +150,8 @@ async def test_another_file_in_its_place_has_its_own_conversations(path, start, 
     assert await counts(app) == [2, 2]
 
 
-@pytest.mark.parametrize("is_read_only", [False, True])
-async def test_a_large_file_answers_before_it_is_linked_and_says_so(path, start, is_read_only):
+def write_large_file(path):
+    """Gives the ids of the two exchanges of a conversation that lie far apart."""
     traffic, writer = send_chat(Traffic(), 3), Writer(1)
     history = [user(writer.text()), assistant(writer.text()), user(writer.text())]
     first = traffic.send(history[:1], history[1])
@@ -159,6 +159,20 @@ async def test_a_large_file_answers_before_it_is_linked_and_says_so(path, start,
         traffic.send([], more={"messages": None})
     last = traffic.send(history, assistant("Yes"))
     write(path, traffic.records.values())
+    return first, last
+
+
+async def test_a_conversation_in_a_file_that_is_being_linked_is_deleted_whole(path, start):
+    first, last = write_large_file(path)
+    app = start()
+    assert (await get(app, f"/stats?conversation={last}")).headers["x-recorder-indexing"] == "true"
+    assert (await call(app, "DELETE", f"{FEED}?conversation={last}")).headers["x-recorder-count"] == "2"
+    assert (await get(app, f"/{first}")).status == 404
+
+
+@pytest.mark.parametrize("is_read_only", [False, True])
+async def test_a_large_file_answers_before_it_is_linked_and_says_so(path, start, is_read_only):
+    first, last = write_large_file(path)
     app = read_only(path) if is_read_only else start()
 
     reply = await get(app, "/conversations?limit=1")
