@@ -4,17 +4,20 @@ from typing import Any, ClassVar, NamedTuple
 
 from asgi_recorder._apis import defaults
 from asgi_recorder._apis.content import Content, as_list, first, member
+from asgi_recorder._apis.folding.aws import INVOCATION_METRICS
 from asgi_recorder._apis.folding.deltas import as_label
 from asgi_recorder._apis.folding.fold import Fold
 from asgi_recorder._apis.folding.sse import SseFolder
 from asgi_recorder._apis.folding.stream import StreamFolder
 from asgi_recorder._apis.paths import Path, model_in
 from asgi_recorder._apis.session import Session
-from asgi_recorder._apis.tokens import Tokens, Usage, tokens_besides_reasoning
+from asgi_recorder._apis.tokens import Tokens, Usage, counts_reasoning_apart
 from asgi_recorder._apis.turns import Part, ToolDefinition, Turn, as_text, json_text
 from asgi_recorder._common.jsonlib import fix_surrogates
 
 Json = dict[str, Any]
+
+_PREVIEW_CHARS = 200
 
 
 class Facts(NamedTuple):
@@ -87,14 +90,20 @@ class Dialect:
 
     def preview(self, request: Json) -> str:
         """The beginning of the last thing that the user asked, on one line."""
-        return defaults.preview(request)
+        for key in ("messages", "query", "input", "prompt", "contents", "inputs", "texts", "content", "inputText"):
+            for text in defaults.user_texts(request.get(key)):
+                if words := text.lstrip()[: 4 * _PREVIEW_CHARS].split():
+                    return fix_surrogates(" ".join(words)[:_PREVIEW_CHARS])
+        return ""
 
     def served_model(self, reply: Json) -> str:
         return fix_surrogates(as_label(reply.get("model")) or as_label(reply.get("modelVersion")))
 
     def usage(self, reply: Json) -> Usage | None:
         """A count that the server did not report is never made up."""
-        return defaults.usage(reply)
+        others = map(reply.get, ("meta", "usageMetadata", INVOCATION_METRICS))
+        places = reply.get("usage"), member(reply.get("x_groq"), "usage"), *others, reply
+        return next(filter(None, map(defaults.counts_in, places)), None)
 
     def tokens(self, reply: Json, usage: Usage) -> Tokens | None:
         return defaults.tokens(reply, usage)
@@ -128,7 +137,8 @@ class Dialect:
 
         `None` where that cannot be told.
         """
-        return tokens_besides_reasoning(usage)
+        output = usage.get("output_tokens")
+        return output and output - (0 if counts_reasoning_apart(usage) else usage.get("reasoning_tokens") or 0)
 
     def reported_speed(self, reply: Json) -> Any:
         """Tokens a second, where the server measures them, as llama.cpp does in every API."""

@@ -3,12 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from asgi_recorder._apis.content import member
 from asgi_recorder._apis.folding.aws import INVOCATION_METRICS
+from asgi_recorder._apis.folding.deltas import as_object
 from asgi_recorder._apis.tokens import Tokens, Usage, as_count, from_usage, total
-from asgi_recorder._common.jsonlib import fix_surrogates
-
-PREVIEW_CHARS = 200
 
 COUNTS_IN_HEADERS = {
     "input_tokens": b"x-amzn-bedrock-input-token-count",
@@ -46,15 +43,8 @@ _COUNTS = {
 }
 
 
-def usage(reply: dict[str, Any]) -> Usage | None:
-    others = map(reply.get, ("meta", "usageMetadata", INVOCATION_METRICS))
-    places = reply.get("usage"), member(reply.get("x_groq"), "usage"), *others, reply
-    return next(filter(None, map(counts_in, places)), None)
-
-
 def counts_in(place: Any) -> Usage | None:
-    if type(place) is not dict:
-        return None
+    place = as_object(place)
     inner = {f"{key}.{name}": n for key, value in place.items() if type(value) is dict for name, n in value.items()}
     stated, counts = place | inner, Usage()
     for name, spellings in _COUNTS.items():
@@ -66,11 +56,10 @@ def counts_in(place: Any) -> Usage | None:
 
 def tokens(reply: dict[str, Any], usage: Usage) -> Tokens | None:
     """Gateways mix APIs, so the spelling tells whether the input has the cached tokens in it. Anthropic's has not."""
-    own = reply["usage"] if type(reply.get("usage")) is dict else {}
+    own = as_object(reply.get("usage"))
     is_anthropics = "cache_read_input_tokens" in own or "cache_creation_input_tokens" in own
     is_apart = is_anthropics and own.get("prompt_tokens") is None and not own.get("input_tokens_details")
-    if type(timings := reply.get("timings")) is dict:
-        usage = _with_timings(usage, timings)
+    usage = _with_timings(usage, as_object(reply.get("timings")))
     found = from_usage(usage, is_apart or (INVOCATION_METRICS in reply and not own))
     return _with_hidden_reasoning(found, usage) if found and "choices" in reply else found
 
@@ -109,21 +98,13 @@ def malformed_output(reason: Any) -> dict[str, str] | None:
     return {"type": reason[:64], "message": f"The model ended with {reason[:64]}."}
 
 
-def preview(request: dict[str, Any]) -> str:
-    for key in ("messages", "query", "input", "prompt", "contents", "inputs", "texts", "content", "inputText"):
-        for text in _texts(request.get(key), 6):
-            if words := text.lstrip()[: 4 * PREVIEW_CHARS].split():
-                return fix_surrogates(" ".join(words)[:PREVIEW_CHARS])
-    return ""
-
-
-def _texts(value: Any, depth: int) -> Iterator[str]:
+def user_texts(value: Any, depth: int = 6) -> Iterator[str]:
     """The user's texts, best first: turns and their parts from the end, a batch of inputs from the start."""
     if type(value) is str:
         yield value
     elif type(value) is list and value and depth:
         if type(value[0]) in (str, dict):
             for item in value if type(value[0]) is str else reversed(value):
-                yield from _texts(item, depth - 1)
+                yield from user_texts(item, depth - 1)
     elif type(value) is dict and depth and value.get("role") in (None, "user") and value.get("type") not in _NOT_ASKED:
-        yield from _texts(next(filter(None, map(value.get, _TEXT_KEYS)), None), depth - 1)
+        yield from user_texts(next(filter(None, map(value.get, _TEXT_KEYS)), None), depth - 1)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._apis.chat.message import message_parts, message_turns
 from asgi_recorder._apis.content import Content, as_list, first, member, placed, placed_items
-from asgi_recorder._apis.folding.deltas import as_label, objects
+from asgi_recorder._apis.folding.deltas import as_label, as_object, objects
 from asgi_recorder._apis.folding.ndjson import NdjsonFolder
 from asgi_recorder._apis.folding.objects import ObjectFold
 from asgi_recorder._apis.folding.sse import SseFolder
@@ -96,7 +96,7 @@ class Ollama(Dialect):
         return [Turn("assistant", message_parts(_as_chat(message), content))]
 
     def settings(self, request: Json) -> Json:
-        options = request["options"] if isinstance(request.get("options"), dict) else {}
+        options = as_object(request.get("options"))
         own = {"max_tokens": options.get("num_predict"), "reasoning.level": request.get("think")}
         return super().settings(options) | own
 

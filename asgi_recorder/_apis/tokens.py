@@ -35,11 +35,6 @@ def counts_reasoning_apart(usage: Usage) -> bool:
     return reasoning > output * _MOST_OVERESTIMATE or (reasoning > 0 and stated == input + output + reasoning)
 
 
-def tokens_besides_reasoning(usage: Usage) -> int | None:
-    output = usage.get("output_tokens")
-    return output and output - (0 if counts_reasoning_apart(usage) else usage.get("reasoning_tokens") or 0)
-
-
 def from_usage(usage: Usage, is_cache_apart: bool = False, is_reasoning_apart: bool = False) -> Tokens | None:
     """The two flags say what the API's own counts leave out. So do counts that would not add up otherwise."""
     input, output, cached, written, reasoning, stated = map(as_count, map(usage.get, _USAGE_NAMES))

@@ -20,8 +20,6 @@ _CLOSERS = bytes.maketrans(b"[{", b"]}")
 
 
 class Clip:
-    __slots__ = ("_ceiling", "_head", "_head_size", "_skipped_a_quote", "_tail", "_tail_limit", "skipped")
-
     def __init__(self, ceiling: int) -> None:
         self._ceiling = ceiling
         self._head: list[bytes] = []

@@ -64,8 +64,6 @@ def may_hold_large_media(chunks: Sequence[bytes]) -> bool:
 class MediaCutter:
     """Gives the same output however its input is cut. It holds back about a kilobyte at most."""
 
-    __slots__ = ("_before", "_held", "_other_escape", "_removed")
-
     def __init__(self) -> None:
         self._before = b""
         self._held = b""

@@ -25,6 +25,7 @@ START = compact({"start": {"toolUse": {"name": "f", "input": "@"}}})
         (STREAMS["Gemini, array"].target, "application/json", lambda put: b"[%b]" % put(GEMINI)),
         ("/api/chat", "application/x-ndjson", lambda put: put(OLLAMA) + b"\n"),
         ("/v1/chat/completions", "text/event-stream", lambda put: b"data: %b\n\n" % put(CHAT)),
+        ("/v1/chat/completions", "text/event-stream", lambda put: b"data: {}data: %b\n\n" % put(CHAT)),
         ("/v1/messages", "text/event-stream", lambda put: b"data: %b\n\n" % put(BLOCK)),
         (
             STREAMS["Converse"].target,

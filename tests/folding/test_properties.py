@@ -13,7 +13,7 @@ from asgi_recorder._apis import dialect_named, facts
 from asgi_recorder._common.jsonlib import dumps
 from asgi_recorder._record.record import preview_of
 from tests.dialects.generated import MAKERS, chat, framed, messages, with_wrong_bytes, with_wrong_value
-from tests.dialects.streams import LIMIT, cut_at_random, feed, outcome, sse, sse_folder
+from tests.dialects.streams import LIMIT, chunk, cut_at_random, feed, fold, outcome, sse, sse_folder
 
 
 @pytest.mark.parametrize("api", MAKERS)
@@ -42,6 +42,24 @@ def test_spoiled_streams_raise_nothing_and_fold_alike_however_they_are_cut(api):
             dumps([whole.reply(), facts(dialect_named(api), whole.reply()), preview_of(api, dumps(events[0]))])
         )
         assert feed(api, [data], limit=300).size < 20_000, seed
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        chunk({"refusal": "no"}),
+        chunk({"audio": {"data": "QUJD"}}),
+        chunk({"annotations": ["note"]}),
+        chunk({"unknown": "same"}),
+        chunk({"tool_calls": [{"function": {"arguments": "1"}, "id": "c"}]}),
+        chunk(logprobs=[{"token": "a"}]),
+    ],
+)
+def test_what_grows_beside_the_text_is_not_skipped_with_like_chunks(other):
+    (choice,) = other["choices"]
+    events = [other | {"choices": [choice | {"delta": choice["delta"] | {"content": text}}]} for text in "abcdefgh"]
+    folder = fold("chat", sse(*events, chunk({"unknown": "!"})))
+    assert folder.reply()["choices"][0]["message"]["content"] == "abcdefgh"
 
 
 def test_chat_folds_as_the_openai_sdk_does():

@@ -3,8 +3,7 @@
 from typing import Any
 
 from asgi_recorder._apis.base import Dialect, Json
-from asgi_recorder._apis.bedrock.fold import ConverseFold
-from asgi_recorder._apis.bedrock.invoke import InvokeFold
+from asgi_recorder._apis.bedrock.fold import ConverseFold, InvokeFold
 from asgi_recorder._apis.chat.message import history_turns
 from asgi_recorder._apis.content import Content, as_list, first, joined_text, member, rest
 from asgi_recorder._apis.defaults import malformed_output

@@ -1,14 +1,18 @@
-"""A stream of Bedrock's Converse: blocks that start, grow and stop, then the stop reason, then the usage."""
+"""Bedrock's streams. Converse has blocks that start, grow and stop, then the stop reason, then the usage."""
 
 import re
 from typing import Any
 
+from asgi_recorder._apis.folding.aws import INVOCATION_METRICS
 from asgi_recorder._apis.folding.deltas import as_index, as_label, objects, parse_input
 from asgi_recorder._apis.folding.fold import Fold
+from asgi_recorder._apis.folding.objects import ObjectFold
 from asgi_recorder._apis.folding.values import Fields, Items, Media, Text
 
 _EVENTS = ("contentBlockDelta", "contentBlockStart", "contentBlockStop", "messageStart", "messageStop", "metadata")
-_TEXTS = {("text", "text"): "text", ("toolUse", "input"): "tool", ("reasoningContent", "text"): "reasoning"}
+_BLOCK_TEXTS = {("text", "text"): "text", ("toolUse", "input"): "tool", ("reasoningContent", "text"): "reasoning"}
+_TEXTS = ("generation", "outputText", "completion", "text")
+_LISTS = ("outputs", "generations")
 
 
 class ConverseFold(Fold):
@@ -76,7 +80,7 @@ class ConverseFold(Fold):
                 self._add_member(index, kind, key, item)
 
     def _add_member(self, index: int, kind: str, key: str, value: Any) -> None:
-        live_kind = _TEXTS.get((kind, key))
+        live_kind = _BLOCK_TEXTS.get((kind, key))
         if not value or key == "kind" or (live_kind and type(value) is not str):
             return
         self.signals.has_token = True
@@ -89,6 +93,29 @@ class ConverseFold(Fold):
             block.node(key, Fields).node("bytes", Media).add(value["bytes"])
         else:
             block.merge(key, value)
+
+
+class InvokeFold(ObjectFold):
+    """`InvokeModel` in a model's own shape: Llama's, Titan's, Mistral's, Cohere's or the older Claude's."""
+
+    texts = dict.fromkeys(_TEXTS, "text")
+    forced = (INVOCATION_METRICS, "stop_reason", "completionReason", "finish_reason")
+
+    @staticmethod
+    def claims(event: dict[str, Any]) -> bool:
+        """The last event of every model has the metrics."""
+        pieces = [event, *(piece for key in _LISTS for piece in objects(event.get(key)))]
+        return INVOCATION_METRICS in event or any(type(piece.get(key)) is str for piece in pieces for key in _TEXTS)
+
+    def add_member(self, fields: Fields, key: str, value: Any) -> None:
+        if key in _LISTS and fields is self.head and len(objects(value)) == 1:
+            self.add(fields.node(key, Fields, force=True), objects(value)[0])
+        else:
+            super().add_member(fields, key, value)
+
+    def reply(self) -> dict[str, Any]:
+        reply = super().reply()
+        return reply | {key: [reply[key]] for key in _LISTS if type(reply.get(key)) is dict}
 
 
 def _nested(block: dict[str, Any]) -> dict[str, Any]:

@@ -8,11 +8,12 @@ call, else a known index, else the latest call, and the fragment then either con
 from typing import Any
 
 from asgi_recorder._apis.folding.budget import Budget
-from asgi_recorder._apis.folding.deltas import as_index, as_label, grow
+from asgi_recorder._apis.folding.deltas import as_index, as_label, as_object, grow
 from asgi_recorder._apis.folding.fold import Signals
 from asgi_recorder._apis.folding.values import Fields, Table, Text, label_size
 from asgi_recorder._common.jsonlib import dumps, loads
 
+_INDEX_OVERHEAD = 100
 _MAX_LABEL_CHARS = 4096
 _MAX_CHECKED = 16 * 1024
 """Longer arguments are taken to be whole if they end in a brace, so that each fragment costs a bounded time."""
@@ -87,23 +88,18 @@ class ToolCalls:
     def __init__(self, budget: Budget) -> None:
         self.calls: Table[int, Call] = Table(budget, 60, Call.overhead)
         self._by_id: dict[str, Call] = {}
-        self._by_index: Table[int, Call] = Table(budget, 0, 100)
+        self._by_index: dict[int, Call] = {}
         self._latest: Call | None = None
         self._full = False
 
     def add(self, delta: dict[str, Any], signals: Signals, choice: int) -> Text | None:
         """Reports what is new. Returns the arguments that it grew, if a like fragment would go to the same call."""
-        function = delta.pop("function", None)
-        if type(function) is not dict:
-            function = {}
+        function, custom = as_object(delta.pop("function", None)), as_object(delta.get("custom"))
         name, text = as_label(function.pop("name", None)), function.pop("arguments", None)
         if type(text) is not str:
             text = "" if text is None else dumps(text).decode()
         id = delta.pop("id", None)
         id = str(id) if type(id) is int else as_label(id)[:_MAX_LABEL_CHARS]
-        custom = delta.get("custom")
-        if type(custom) is not dict:
-            custom = {}
         title = name or as_label(custom.get("name"))
         index = as_index(delta.pop("index", None))
 
@@ -151,10 +147,8 @@ class ToolCalls:
 
     def _remember(self, call: Call, index: int | None, id: str) -> None:
         self._latest = call
-        if index is not None and index in self._by_index:
+        if index is not None and (index in self._by_index or call.budget.take(0, _INDEX_OVERHEAD)):
             self._by_index[index] = call
-        elif index is not None:
-            self._by_index.open(index, lambda _: call)
         if id and not call.id and call.budget.take(label_size(id)):
             call.id = id
             self._by_id[id] = call

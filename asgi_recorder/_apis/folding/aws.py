@@ -42,7 +42,7 @@ class AwsFolder(StreamFolder):
         self._to_skip = max(0, self._to_skip - len(data))
         if len(self._held) >= self._wanted:
             self._read_held()
-        if not self.fits(self._wanted):
+        if self._wanted > self.max_event_bytes:
             self._skip(self._wanted - len(self._held))
 
     def finish(self) -> None:
@@ -69,12 +69,12 @@ class AwsFolder(StreamFolder):
         self._wanted = length if body <= len(data) else 0
         if body <= len(data) and not length:
             self.keep(b"[a frame with a false length; the rest was not read]")
-            self.note_gap()
             self._skip(sys.maxsize)  # the next frame cannot be found
 
     def _skip(self, count: int) -> None:
         self._to_skip, self._wanted = count, 0
         self._held.clear()
+        self.note_gap()
 
 
 @lru_cache(1024)  # the frames of a stream have few different ones

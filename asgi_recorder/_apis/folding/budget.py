@@ -8,8 +8,6 @@ _FREE_OVERHEAD = 16 * 1024
 class Budget:
     """Text may fill the whole limit, and everything else three quarters of it. Per-token data is dropped first."""
 
-    __slots__ = ("_extras", "_overhead", "growths", "limit", "per_token", "per_token_dropped", "truncated", "used")
-
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0

@@ -65,6 +65,10 @@ def as_label(value: Any) -> str:
     return value if type(value) is str else ""
 
 
+def as_object(value: Any) -> dict[str, Any]:
+    return value if type(value) is dict else {}
+
+
 def objects(value: Any) -> list[dict[str, Any]]:
     """The objects in what should be a list of them."""
     if type(value) is list:
@@ -152,8 +156,8 @@ def _text_to_parts(fields: Fields, key: str) -> Parts:
     first = parts.open()
     if parts.parts:
         first.set("type", "text", force=True)
-        first.attach("text", fields.detach(key))
-        fields.attach(key, parts)
+        first.set("text", fields.detach(key), force=True)
+        fields.set(key, parts, force=True)
     return parts
 
 

@@ -28,8 +28,6 @@ class Delta(NamedTuple):
 class Signals:
     """What a fold reports while it runs. None of it depends on the limit."""
 
-    __slots__ = ("_half", "closed", "error", "fragments", "has_gap", "has_token", "on_delta")
-
     def __init__(self) -> None:
         self.has_token = False
         self.fragments = 0
@@ -92,8 +90,8 @@ class Fold(ABC):
     def apply(self, event: dict[str, Any]) -> bool:
         """Folds an event in, and may take it apart. False, with the event intact, for an unknown shape."""
 
-    @abstractmethod
-    def reply(self) -> dict[str, Any]: ...
+    def reply(self) -> dict[str, Any]:
+        return self.head.value()
 
     @staticmethod
     def empty_event(name: bytes) -> dict[str, Any] | None:

@@ -19,7 +19,7 @@ _QUOTE, _OPEN = b'"{'
 
 class JsonArrayFolder(StreamFolder):
     _depth = 0
-    _in_string = _after_backslash = _skipping = False
+    _in_string = _after_backslash = False
     _separator = _opening = b""
 
     @staticmethod
@@ -37,11 +37,6 @@ class JsonArrayFolder(StreamFolder):
             data, end = self._opening + rest, 0
         self._scan(data, end)
 
-    def finish(self) -> None:
-        if self._held:
-            self.keep(cut_media(bytes(self._held)))
-            self._held.clear()
-
     def read_frame(self, frame: bytes) -> bool:
         """It lacks its first key and its last brace."""
         whole = b"%b%b}" % (self._opening, frame)
@@ -58,11 +53,7 @@ class JsonArrayFolder(StreamFolder):
         while position < len(data):
             start = position if self._depth else self._skip_to_object(data, position)
             position = self._end_of_object(data, start)
-            if not self._skipping and self.fits(len(self._held) + position - start):
-                self._held += data[start:position]
-            else:
-                self._held.clear()
-                self._skipping = True
+            self.hold(data[start:position])
             if not self._depth:
                 whole, self._skipping = bytes(self._held), False
                 self._held.clear()

@@ -23,9 +23,6 @@ class ObjectFold(Fold):
         self.add(self.head, event)
         return True
 
-    def reply(self) -> dict[str, Any]:
-        return self.head.value()
-
     def add(self, fields: Fields, delta: dict[str, Any]) -> None:
         for key, value in delta.items():
             if key in self.texts and type(value) is str:

@@ -29,7 +29,6 @@ class SseFolder(StreamFolder):
         super().__init__(folds, limit)
         self._lines = Lines(self.max_event_bytes)
         self._name = self._oversize_tail = b""
-        self._skipping = False
         self._kept = False
         """Whether lines of this frame were kept as text."""
 
@@ -156,7 +155,7 @@ class SseFolder(StreamFolder):
         data = data.strip()
         if data[:1] not in (b"{", b"["):
             if self._held or self._skipping:
-                self._hold(line)
+                self.hold(line + b"\n")
             elif data and not self._take_text(self._name, data):
                 self._keep_frame(line)
             return
@@ -166,25 +165,17 @@ class SseFolder(StreamFolder):
             return
         # After a comma, colon or bracket, even a whole object is a member of the value that is held.
         if self._held[-4:].rstrip().endswith((b",", b":", b"[")):
-            self._hold(line)
+            self.hold(line + b"\n")
             return
         try:
             value = loads_keeping_digits(data)
         except ValueError:
-            self._hold(line)
+            self.hold(line + b"\n")
             return
         self._flush()
         self._skipping = False
         if not self._take_value(self._name, value):
             self._keep_frame(line)
-
-    def _hold(self, line: bytes) -> None:
-        if self._skipping or not self.fits(len(self._held) + len(line)):
-            self._held.clear()
-            self._skipping = True
-        else:
-            self._held += line
-            self._held.append(10)
 
     def _flush(self) -> None:
         if not self._held:

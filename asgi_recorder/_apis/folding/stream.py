@@ -48,6 +48,8 @@ class StreamFolder(ABC):
         self._unknown = Text(self._budget)
         self._held = bytearray()
         """What has come of an unfinished event."""
+        self._skipping = False
+        """Whether that event is too large to hold."""
 
     @staticmethod
     @abstractmethod
@@ -57,9 +59,11 @@ class StreamFolder(ABC):
     @abstractmethod
     def feed(self, data: bytes) -> None: ...
 
-    @abstractmethod
     def finish(self) -> None:
-        """Ends the body."""
+        """Ends the body. An event that was cut off is kept as text."""
+        if self._held:
+            self.keep(cut_media(bytes(self._held)))
+            self._held.clear()
 
     @property
     def unfinished_bytes(self) -> int:
@@ -129,7 +133,7 @@ class StreamFolder(ABC):
             try:
                 if fold.apply(event):
                     return True
-            except RecursionError:  # from comparing two values that are nested a thousand deep
+            except RecursionError:  # from a value that is nested a thousand deep
                 return False
         if "error" in (event.get("type"), event.get("object")):
             self.signals.fail(event)
@@ -146,11 +150,14 @@ class StreamFolder(ABC):
         else:
             self._unknown.add(raw.decode("utf-8", "replace"))
 
-    def fits(self, size: int) -> bool:
-        """Whether this much of one event may be held. If not, the reply is marked as truncated."""
-        if size > self.max_event_bytes:
+    def hold(self, data: bytes) -> None:
+        """Adds to the unfinished event. One that is too large is dropped, until the framing clears `_skipping`."""
+        if self._skipping or len(self._held) + len(data) > self.max_event_bytes:
+            self._held.clear()
+            self._skipping = True
             self.note_gap()
-        return size <= self.max_event_bytes
+        else:
+            self._held += data
 
     def note_gap(self) -> None:
         self._budget.truncated = self.signals.has_gap = True

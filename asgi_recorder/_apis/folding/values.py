@@ -202,18 +202,15 @@ class Fields(Node):
         return node if self._put(key, node, force) else kind(Budget(0))
 
     def detach(self, key: str) -> Any:
-        """Removes an entry. What a node holds stays counted, so that it can be attached elsewhere."""
+        """Removes an entry. What a node holds stays counted, so that it can be set elsewhere."""
         old = self.entries.pop(key)
         size, overhead = _cost(old)
         self.budget.take(-size - label_size(key), -overhead - _ENTRY_OVERHEAD)
         return old
 
     def discard(self, key: str) -> None:
-        if key in self.entries and type(old := self.detach(key)) not in _PACKED:
+        if key in self.entries and isinstance(old := self.detach(key), Node):
             old.release()
-
-    def attach(self, key: str, node: Node) -> None:
-        self._put(key, node, True)
 
     def has(self, key: str) -> bool:
         """Whether `key` holds more than a placeholder."""
@@ -221,14 +218,7 @@ class Fields(Node):
         return bool(value.data) if type(value) is Text else value not in (None, "", b"[]", b"{}")
 
     def value(self) -> dict[str, Any]:
-        return {
-            key: loads_keeping_digits(entry)
-            if type(entry) is bytes
-            else entry
-            if type(entry) in _SCALARS
-            else entry.value()
-            for key, entry in self.entries.items()
-        }
+        return {key: _unpacked(entry) for key, entry in self.entries.items()}
 
     def release(self) -> None:
         for key in list(self.entries):
@@ -253,7 +243,7 @@ class Fields(Node):
         if not self.budget.take(size, overhead, force):
             return False
         self.entries[key] = new
-        if old is not _MISSING and type(old) not in _PACKED:
+        if isinstance(old, Node):
             old.release()
         return True
 
@@ -311,7 +301,6 @@ class Table(dict[K, V]):
 
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
-_PACKED = _SCALARS | {bytes}
 
 
 def _packed(value: Any) -> Any:
@@ -319,9 +308,15 @@ def _packed(value: Any) -> Any:
     if kind is str:
         if len(value) <= KEPT_CHARS and value.isascii():
             return value
-    elif kind in _SCALARS and (kind is not int or value.bit_length() <= 64):
+    elif (kind in _SCALARS and (kind is not int or value.bit_length() <= 64)) or isinstance(value, Node):
         return value
     return trimmed(dumps(value))
+
+
+def _unpacked(entry: Any) -> Any:
+    if isinstance(entry, Node):
+        return entry.value()
+    return loads_keeping_digits(entry) if type(entry) is bytes else entry
 
 
 def _members(items: list[Any]) -> bytes:

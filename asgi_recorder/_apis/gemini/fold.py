@@ -7,13 +7,14 @@ from asgi_recorder._apis.folding.budget import Budget
 from asgi_recorder._apis.folding.deltas import add_per_token, as_index, as_label, objects
 from asgi_recorder._apis.folding.fold import Fold, Signals
 from asgi_recorder._apis.folding.values import Fields, Items, Parts, Table, Text
-from asgi_recorder._apis.gemini.arguments import join_arguments
 from asgi_recorder._common.jsonlib import dumps
 
 REPLY_KEYS = ("candidates", "promptFeedback", "usageMetadata")
 
 _FORCED = frozenset({"modelVersion", "responseId", "promptFeedback", "finishReason", "index"})
 _TEXT_KEYS = frozenset({"text", "thought", "thoughtSignature"})
+_STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,6})\]|\['([^']*)'\]|\["([^"]*)"\]""")
+_MAX_STEPS = 32
 
 
 def opened_reply(reply: dict[str, Any]) -> dict[str, Any]:
@@ -32,7 +33,7 @@ class _Candidate:
         self.is_call_open = False
 
     def value(self) -> dict[str, Any]:
-        content: dict[str, Any] = {"parts": [join_arguments(part) for part in self.parts.value()]}
+        content: dict[str, Any] = {"parts": [_join_arguments(part) for part in self.parts.value()]}
         content = (content if content["parts"] else {}) | ({"role": self.role} if self.role else {})
         return ({"content": content} if content else {}) | self.fields.value()
 
@@ -84,7 +85,10 @@ class GeminiFold(Fold):
             elif key == "logprobsResult":
                 add_per_token(candidate.fields, key, value)
             elif key == "citationMetadata" and type(value) is dict:
-                _add_citations(candidate.fields.node(key, Fields), value)
+                metadata = candidate.fields.node(key, Fields)
+                for name, cited in value.items():
+                    if type(cited) is list and cited:
+                        metadata.node(name, Items).add(cited, may_repeat=True)
             else:
                 candidate.fields.merge(key, value, force=key in _FORCED)
 
@@ -131,7 +135,37 @@ class GeminiFold(Fold):
             part.node("partialArgs", Items).add(pieces)
 
 
-def _add_citations(metadata: Fields, delta: dict[str, Any]) -> None:
-    for key, value in delta.items():
-        if type(value) is list and value:
-            metadata.node(key, Items).add(value, may_repeat=True)
+def _join_arguments(part: dict[str, Any]) -> dict[str, Any]:
+    """Each piece that Vertex streams is a value, or more of a string, at a JSON path. One that leads nowhere stays."""
+    if type(call := part.get("functionCall")) is not dict or type(part.get("partialArgs")) is not list:
+        return part
+    root: dict[str, Any] = {"args": call.get("args") or {}}
+    strings: dict[str, list[str]] = {}
+    values: dict[str, Any] = {}
+    for piece in part.pop("partialArgs"):
+        path = as_label(piece.get("jsonPath"))
+        if type(text := piece.get("stringValue")) is str:
+            values[path] = strings.setdefault(path, [])
+            strings[path].append(text)
+        elif piece.keys() & {"numberValue", "boolValue", "nullValue"}:
+            values[path] = piece.get("numberValue", piece.get("boolValue"))
+    values |= {path: "".join(texts) for path, texts in strings.items()}
+    lost = [{"jsonPath": path, "value": value} for path, value in values.items() if not _put(root, path, value)]
+    call |= root | ({"partialArgs": lost} if lost else {})
+    return part
+
+
+def _put(place: Any, path: str, value: Any) -> bool:
+    steps = [int(found[2]) if found[2] else found[found.lastindex or 0] for found in _STEP.finditer(path)]
+    if not 0 < len(steps) <= _MAX_STEPS:
+        return False
+    for step, following in zip(["args", *steps], [*steps, None], strict=True):
+        new = value if following is None else [] if type(following) is int else {}
+        if type(place) is dict and type(step) is str:
+            place = place.setdefault(step, new)
+        elif type(place) is list and type(step) is int and step <= len(place):
+            place += [new] * (step == len(place))
+            place = place[step]
+        else:
+            return False
+    return place is value

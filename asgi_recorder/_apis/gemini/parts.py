@@ -56,7 +56,7 @@ def _part(block: Any, content: Content) -> list[Part]:
         arguments = as_text(call.get("args")) or "{}"
         details = rest(call, "id", "name", "args")
         return [ToolCall(as_text(call.get("id")), as_text(call.get("name")), arguments, details)]
-    if isinstance(result := field(block, "functionResponse"), dict):
+    if isinstance(result := first(block, *spellings("functionResponse", "toolResponse")), dict):
         return [_result(result, content)]
     if isinstance(source := field(block, "inlineData") or field(block, "fileData"), dict):
         kind = as_label(media_type := field(source, "mimeType")).partition("/")[0]
@@ -71,8 +71,6 @@ def _part(block: Any, content: Content) -> list[Part]:
     if isinstance(call := field(block, "toolCall"), dict):
         name = as_text(field(call, "toolName") or field(call, "toolType"))
         return [ToolCall(as_text(call.get("id")), name, as_text(call.get("args")))]
-    if isinstance(result := field(block, "toolResponse"), dict):
-        return [_result(result, content)]
     if isinstance(text := block.get("text"), str):
         return [] if not text else [Reasoning(text)] if block.get("thought") else [Text(text)]
     return content.parts([block]) if block.keys() - {"thought", *spellings("thoughtSignature")} else []

@@ -269,8 +269,9 @@ def _load(fields: Fields, whole: dict[str, Any], nested: bool = False) -> None:
                 text.release()
                 text.add(value)
         elif is_text and key in images:
-            fields.discard(key)
-            fields.node(key, Media).add(value)
+            media = fields.node(key, Media)
+            media.release()
+            media.add(value)
         elif key in lists and not nested and type(value) is list and objects(value) == value:
             if not ((parts := fields.node(key, Parts)).parts and fields.budget.is_short):
                 parts.release()
