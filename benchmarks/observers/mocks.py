@@ -14,6 +14,10 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
     wbufsize = 2**20  # a reply goes in one write, so that the caller's reads do not depend on timing
 
+    def handle(self):
+        with contextlib.suppress(ConnectionResetError):  # the SDK hangs up at `[DONE]`
+            super().handle()
+
     def do_GET(self):
         """Logfire asks whose its token is."""
         self._answer(json.dumps({"project_name": "benchmark", "project_url": "http://127.0.0.1"}).encode())
