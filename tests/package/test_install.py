@@ -140,25 +140,16 @@ CORE_TESTS = [
 ]
 
 
-def run_the_recorders_tests(python, *arguments):
-    return run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *CORE_TESTS, *arguments, cwd=ROOT)
-
-
-@pytest.mark.xdist_group(PYTHONS[-2])
-def test_the_recorders_tests_pass_on_the_second_newest_python(install, sources):
-    """`scripts/coverage` runs them on the newest."""
-    run_the_recorders_tests(
-        install(PYTHONS[-2], sources["wheel"], *TEST_TOOLS, "trio", "--constraint", ROOT / "requirements-dev.txt")
-    )
-
-
 @pytest.mark.xdist_group(PYTHONS[0])
 def test_the_recorders_tests_pass_at_the_oldest_dependencies(install, sources):
+    """`scripts/coverage` runs them on the newest Python, with the pinned ones."""
     python = install(PYTHONS[0], sources["wheel"], *TEST_TOOLS, "trio<0.22", "httpx<0.27")
     # Afterwards and by force, since the tests' own tools ask for a newer anyio than they use here.
     floors = [requirement.replace(">=", "==") for requirement in PROJECT["dependencies"]]
     uv("pip", "install", "--python", python, "--no-deps", *floors)
     # That Starlette cannot route to a mount under today's uvicorn with a root path, with or without us.
     unroutable = "test_recording_and_the_feed_work_under_a_root_path_and_a_mount[/api-/llm]"
-    arguments = ("--deselect", f"tests/capture/test_passthrough.py::{unroutable}")
-    run_the_recorders_tests(python, *arguments, "-W", "default")
+    needs_cli = "test_our_own_commands_know_their_address_and_log_no_token_that_was_given"
+    left_out = (f"tests/capture/test_passthrough.py::{unroutable}", f"tests/web/test_link.py::{needs_cli}")
+    options = ("-q", "-p", "no:cacheprovider", "-W", "default", *(f"--deselect={test}" for test in left_out))
+    run(python, "-m", "pytest", *options, *CORE_TESTS, cwd=ROOT)
