@@ -3,7 +3,7 @@
 -- records  stream  one entry a record, with the id MILLISECONDS-SEQ; SEQ counts all records of the epoch
 -- index    zset    score SEQ, member "ID SIZE MODEL_HASH": lets us trim without reading a record
 -- models   zset    member "MODEL_HASH SEQ", in lexical order: for the limit per model
--- meta     hash    epoch, seq, ms, bytes, evicted, dropped, deletes
+-- meta     hash    epoch, seq, ms, bytes, evicted, dropped, deletes, records
 -- writer   string  the last batch of one writer, so that a batch sent twice counts once
 
 local records, index, models, meta, writer = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
@@ -16,7 +16,7 @@ local HIGH_MARK, OUR_SHARE = 0.8, 0.1
 
 local time = redis.call("TIME")
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
-local saved = redis.call("HMGET", meta, "epoch", "seq", "ms", "bytes", "evicted", "dropped", "deletes")
+local saved = redis.call("HMGET", meta, "epoch", "seq", "ms", "bytes", "evicted", "dropped", "deletes", "records")
 local epoch = saved[1]
 local function number(position) return tonumber(saved[position]) or 0 end
 local seq, ms, bytes, evicted, dropped, deletes = number(2), number(3), number(4), number(5), number(6), number(7)
@@ -68,11 +68,10 @@ end
 
 -- The keys expire with max_age, and a server short of memory may evict any of them. The stream gives the others.
 if redis.call("XLEN", records) == 0 then
-  if redis.call("EXISTS", index, models) > 0 then
-    evicted = evicted + redis.call("ZCARD", index)
-    redis.call("DEL", index, models)
-  end
-  changed, bytes = bytes > 0, 0
+  local gone = redis.call("ZCARD", index)
+  if gone == 0 and bytes > 0 then gone = number(8) end
+  if redis.call("EXISTS", index, models) > 0 then redis.call("DEL", index, models) end
+  evicted, changed, bytes = evicted + gone, bytes > 0, 0
 elseif not epoch or redis.call("EXISTS", index, models) < 2 then
   if redis.call("EXISTS", index) == 0 then rebuild_index() end
   rebuild_from_index()
@@ -157,7 +156,8 @@ end
 local oldest = trim()
 if changed then
   redis.call("HSET", meta, "epoch", epoch, "seq", whole(seq), "ms", whole(ms), "bytes", whole(bytes),
-    "evicted", whole(evicted), "dropped", whole(dropped), "deletes", whole(deletes))
+    "evicted", whole(evicted), "dropped", whole(dropped), "deletes", whole(deletes),
+    "records", redis.call("ZCARD", index))
 end
 local first_seq = oldest and tonumber(string.match(oldest, "^%d+%-(%d+)")) or seq + 1
 return { is_primary and 1 or 0, epoch, seq, ms, first_seq, redis.call("ZCARD", index), bytes, evicted, dropped, deletes, now }

@@ -113,6 +113,7 @@ def test_each_models_oldest_go_for_its_limit(make):
 def test_an_old_record_goes(make):
     write(backend := make(max_age=0.3), "a")
     assert backend.needs_tidying or not backend.sync().records
+    time.sleep(0.4)  # with no look meanwhile, Redis lets its keys expire by itself
     wait_until(lambda: backend.sync().evicted)
     backend.tidy()
     assert (backend.numbers(0, None), backend.sync().last_seq, backend.sync().evicted) == ([], 1, 1)

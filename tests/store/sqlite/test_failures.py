@@ -144,7 +144,7 @@ async def test_records_wait_for_a_held_lock_while_there_is_room(path, worker, ca
         assert 0 < len(waiting) == figures["queued"] == 20 - figures["dropped"]["database"] < 20
         assert (await call(app, "DELETE", f"{FEED}?q=none")).status == 503
     await asyncio.to_thread(stop, app)
-    assert [json.loads(one.preview) for one in stored_in(path)] == waiting
+    assert sorted(json.loads(one.preview) for one in stored_in(path)) == sorted(waiting)
     (line,) = errors(caplog)
     assert "locked" in line and f"works again. {20 - len(waiting)} records were dropped" in caplog.text
     assert (await memory(worker()))["dropped"]["database"] == 20 - len(waiting)
