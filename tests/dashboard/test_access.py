@@ -143,7 +143,10 @@ PLACES = {
 
 
 @pytest.mark.parametrize("place", PLACES)
-async def test_it_works_wherever_the_feed_is(page, start, place):
+async def test_it_works_wherever_the_feed_is(page, start, place, tolerated):
+    tolerated.append("status of 404")  # the page asks whether the open record is still stored
+    not_found = []
+    page.on("response", lambda response: response.status == 404 and not_found.append(response.url))
     path, options = PLACES[place]
     service = start(**options)
     id = await service.chat("found", model="m")
@@ -155,12 +158,15 @@ async def test_it_works_wherever_the_feed_is(page, start, place):
     await expect(page.locator(".reply .text")).to_have_text("hello")
     await page.get_by_role("button", name="Copy link").click()
     assert await copied(page, "Link") == f"{feed}/ui#id={id}"
+    assert not_found == []
     await delete_listed(page)
     await expect_listed(page)
+    assert all(url.startswith(feed) and id in url for url in not_found)
 
 
 @pytest.mark.parametrize("root_path", ["", "/llm"])
-async def test_behind_an_nginx_that_strips_a_prefix_addresses_have_it_once(page, start, tmp_path, root_path):
+async def test_behind_an_nginx_that_strips_a_prefix_addresses_have_it_once(page, start, tmp_path, root_path, tolerated):
+    tolerated.append("status of 404")  # for the open record, once it is deleted
     service = start(token=TOKEN, config={"root_path": root_path})
     with nginx(tmp_path, recipe("Behind a proxy", "nginx").replace("http://127.0.0.1:8000", service.url)) as url:
         await visit(page, f"{url}/llm{FEED}/ui#token={quote(TOKEN)}")
