@@ -19,7 +19,7 @@ from asgi_recorder._capture.reading import Reading
 from asgi_recorder._record.captured import Captured
 from asgi_recorder._record.record import HEAVY_BYTES
 from asgi_recorder._runtime.log import Faults
-from asgi_recorder._runtime.loops import SLICE_SECONDS
+from asgi_recorder._runtime.loops import SLICE_SECONDS, ThreadPace
 from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
@@ -124,11 +124,9 @@ class EndedQueue:
 
     def drain(self) -> None:
         """In the worker. When it returns, the store has every exchange that had ended when it was called."""
-        pause_at = time.perf_counter() + SLICE_SECONDS / 2
+        pace = ThreadPace()
         for _ in range(len(self._waiting)):
-            if time.perf_counter() > pause_at:
-                time.sleep(0.0001)  # or each system call of the event loop would wait 5 ms to get the GIL back
-                pause_at = time.perf_counter() + SLICE_SECONDS / 2
+            pace.pause_if_due()
             self._process_oldest(None)
         with self._done:
             taken = self._taken.copy()

@@ -5,7 +5,7 @@ import contextlib
 import sys
 import threading
 from concurrent.futures import Future
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any, TypeVar
 
 import anyio
@@ -77,3 +77,19 @@ class Pace:
         if perf_counter() > self._until:
             await anyio.sleep(0)
             self._until = perf_counter() + SLICE_SECONDS
+
+
+class ThreadPace:
+    """The same for a long loop in another thread.
+
+    Without it, each system call of the event loop waits 5 ms to get the GIL back. It waits far longer for a thread that
+    lets go of the GIL often and briefly, as `zlib` and `sqlite3` do, since that is never asked to give it up.
+    """
+
+    def __init__(self) -> None:
+        self._until = perf_counter() + SLICE_SECONDS / 2
+
+    def pause_if_due(self) -> None:
+        if perf_counter() > self._until:
+            sleep(0.0001)
+            self._until = perf_counter() + SLICE_SECONDS / 2

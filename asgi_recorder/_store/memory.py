@@ -1,7 +1,7 @@
 """The default backend: the records of this process, with each piece of their long bodies held once."""
 
 import secrets
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from time import monotonic
 
@@ -24,7 +24,8 @@ class MemoryBackend(Backend):
         self._by_model: dict[str, OrderedDict[int, None]] = {}
         self._deadlines: dict[int, float] = {}
         self._pieces: dict[bytes, bytes] = {}
-        self._uses = Counter[bytes]()
+        self._uses: dict[bytes, int] = {}
+        """Not a `Counter`, whose every key the garbage collector would visit."""
         self._bytes = self._last_seq = self._evicted = self._deletions = 0
 
     def sync(self) -> State:
@@ -114,7 +115,8 @@ class MemoryBackend(Backend):
         pieces = cut(body)
         self._bytes += sum(_PIECE_BYTES + len(piece) for piece in set(pieces).difference(self._pieces))
         pieces = list(map(self._pieces.setdefault, pieces, pieces))
-        self._uses.update(pieces)
+        for piece in pieces:
+            self._uses[piece] = self._uses.get(piece, 0) + 1
         return SharedBody(pieces, len(body))
 
 

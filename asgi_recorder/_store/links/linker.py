@@ -24,6 +24,7 @@ from asgi_recorder._conversations.table import Entry
 from asgi_recorder._conversations.views import Counted, Json, Totals
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
+from asgi_recorder._runtime.loops import ThreadPace
 from asgi_recorder._store.backend import Backend, State, Tables, Unavailable
 from asgi_recorder._store.links import schema
 from asgi_recorder._store.links.private import PrivateTables
@@ -155,8 +156,11 @@ class Linker:
         links.relink()
 
     def _read(self, seqs: list[int], with_bodies: bool) -> Iterator[tuple[int, Stored]]:
-        done = 0
+        done, pace = 0, ThreadPace()
         while done < len(seqs):
             page = self._backend.read(seqs[done : done + BATCH_RECORDS], with_bodies)
             done += len(page)
-            yield from ((seq, stored) for seq, stored in page.items() if stored)
+            for seq, stored in page.items():
+                pace.pause_if_due()
+                if stored:
+                    yield seq, stored

@@ -17,6 +17,7 @@ from asgi_recorder._conversations.links import link_of
 from asgi_recorder._conversations.steps import Step, attempt_of, step_after
 from asgi_recorder._conversations.table import CROWD, FETCH_RANK, Entry, keys_of, likely_keys_of
 from asgi_recorder._conversations.views import Counted
+from asgi_recorder._runtime.loops import ThreadPace
 from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
 
 BATCH_RECORDS = 200
@@ -128,7 +129,9 @@ class Links:
         stale, changed_roots = self._rows("seq, parent, root", oldest), set()
         sole_holders = [int(seqs[1:-1]) for seqs in self._holders.values() if seqs[1:-1].isdigit()]
         self._load_digests([seq for seq, _, _ in stale] + sole_holders)
+        pace = ThreadPace()
         for seq, old_parent, root in stale:
+            pace.pause_if_due()
             self._entries.clear()
             parent, depth, keys_read = link_of(entry := self.entry(seq), self)
             step = step_after(entry, parent, depth)
