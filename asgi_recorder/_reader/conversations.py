@@ -24,7 +24,8 @@ T = TypeVar("T")
 
 _SLICE_SECONDS = 0.2
 """The linker's thread is then free for another question."""
-_PAGE_RECORDS = 200
+_PAGE_RECORDS = 100
+"""More would keep enough objects alive to set off full passes of the garbage collector, which stop the event loop."""
 _NEAR_RECORDS = 128
 """While a file is being linked, a question about an exchange first has this many on each side of it linked."""
 

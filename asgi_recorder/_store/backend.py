@@ -22,7 +22,8 @@ from asgi_recorder._record.record import Stored
 from asgi_recorder._record.search import Search
 from asgi_recorder._record.stats import Group
 
-_GROUPS_AT_ONCE = 250
+_GROUPS_AT_ONCE = 64
+"""More would keep enough objects alive to set off full passes of the garbage collector."""
 
 
 class Unavailable(Exception):

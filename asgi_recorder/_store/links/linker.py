@@ -11,6 +11,7 @@ links. So any number of workers may link one file, and a kill loses one batch.
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from sqlite3 import Connection
 from time import monotonic
 from typing import TypeVar
@@ -94,12 +95,15 @@ class Linker:
 
     def totals(self, conversations: Sequence[Sequence[Counted]]) -> list[Json]:
         """Empty for one whose records have all gone."""
-        all_totals = [Totals() for _ in conversations]
-        places = {one.seq: (totals, one) for totals, own in zip(all_totals, conversations, strict=True) for one in own}
-        for seq, stored in self._read(list(places), with_bodies=False):
-            totals, counted = places[seq]
-            totals.add(stored, counted)
-        return [totals.result() for totals in all_totals]
+        counted = {one.seq: one for own in conversations for one in own}
+        owners = {one.seq: index for index, own in enumerate(conversations) for one in own}
+        results: list[Json] = [{} for _ in conversations]
+        for index, records in groupby(self._read(list(counted), with_bodies=False), lambda pair: owners[pair[0]]):
+            totals = Totals()
+            for seq, stored in records:
+                totals.add(stored, counted[seq])
+            results[index] = totals.result()
+        return results
 
     def _work(self, tables: Tables, seconds: float, low: int, high: int) -> bool:
         state, deadline, is_shared = self._state, monotonic() + seconds, tables is self._backend.tables
