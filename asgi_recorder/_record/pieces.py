@@ -49,13 +49,19 @@ def cut(body: bytes) -> list[bytes]:
 def _end_of_piece(body: bytes, start: int) -> int:
     """A long string starts a piece, so that it is cut in the same places whatever comes before it."""
     least, most = start + LEAST_PIECE, start + _MOST_PIECE
-    if (end := body.find(_END_OF_KEY, least, most)) >= 0:
+    if (end := _find(body, _END_OF_KEY, least, most)) >= 0:
         return end
     if least < len(body) and (end := body.rfind(_END_OF_KEY, start + 1, least + 1)) >= 0:
         return end
     if most >= len(body):
         return len(body)
     for place in _PLACES_IN_TEXT:
-        if (end := body.find(place, least + LEAST_PIECE, most)) >= 0:
+        if (end := _find(body, place, least + LEAST_PIECE, most)) >= 0:
             return end
     return next((end for end in range(most, most - 4, -1) if body[end] & 0xC0 != 0x80), most)  # between characters
+
+
+def _find(body: bytes, text: bytes, start: int, end: int) -> int:
+    """As `body.find`, which is many times quicker for a single byte."""
+    first = body.find(text[0], start, end)
+    return first if first < 0 else body.find(text, first, end)
