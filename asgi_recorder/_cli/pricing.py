@@ -55,11 +55,8 @@ class PricedDatabase(SqliteBackend):
             yield from super().aggregate(filter, state, low, high)
             return
         for _, rows in self.select(replace(filter, limit=None), state, low, high):
-            seqs = [int(row.key) for row in rows]
-            while seqs:
-                page = self.read(seqs)
-                yield [Group.of(stored.fields(), seq) for seq, stored in page.items() if stored]
-                del seqs[: len(page)]
+            for page in self.read_pages([int(row.key) for row in rows]):
+                yield [Group.of(stored.fields(), seq) for seq, stored in page.items()]
 
 
 def needs_prices(path: str) -> bool:

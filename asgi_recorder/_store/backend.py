@@ -22,6 +22,7 @@ from asgi_recorder._record.record import Stored
 from asgi_recorder._record.search import Search
 from asgi_recorder._record.stats import Group
 
+_PAGE_RECORDS = 200
 _GROUPS_AT_ONCE = 64
 """More would keep enough objects alive to set off full passes of the garbage collector."""
 
@@ -152,6 +153,14 @@ class Backend(ABC):
 
         Without bodies, a record may be good for its fields, its annotations and its summary alone.
         """
+
+    def read_pages(self, seqs: Sequence[int], with_bodies: bool = True) -> Iterator[dict[int, Stored]]:
+        """All of them that have not gone, one `read` at a time."""
+        done = 0
+        while done < len(seqs):
+            page = self.read(seqs[done : done + _PAGE_RECORDS], with_bodies)
+            done += len(page)
+            yield {seq: stored for seq, stored in page.items() if stored}
 
     def ranges(self, state: State) -> list[tuple[int, int]]:
         """The first and last of each run of `numbers`. Where there are very many, the oldest may be joined."""

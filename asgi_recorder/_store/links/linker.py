@@ -160,11 +160,8 @@ class Linker:
         links.relink()
 
     def _read(self, seqs: list[int], with_bodies: bool) -> Iterator[tuple[int, Stored]]:
-        done, pace = 0, ThreadPace()
-        while done < len(seqs):
-            page = self._backend.read(seqs[done : done + BATCH_RECORDS], with_bodies)
-            done += len(page)
+        pace = ThreadPace()
+        for page in self._backend.read_pages(seqs, with_bodies):
             for seq, stored in page.items():
                 pace.pause_if_due()
-                if stored:
-                    yield seq, stored
+                yield seq, stored
