@@ -29,7 +29,7 @@ class Choice:
 
 class ChoicesFold(Fold):
     content_keys = ("choices",)
-    padding = re.compile(rb'(?:,"(?:obfuscation|p)":"\w*")?\}')
+    counters = re.compile(rb',"(?:obfuscation|p)":"\w*"\}$')
     object_name: ClassVar[str]
 
     def __init__(self, budget: Budget, signals: Signals) -> None:

@@ -18,7 +18,7 @@ _LISTS = ("outputs", "generations")
 class ConverseFold(Fold):
     """While it grows, a block is one flat object with its `kind`. `_nested` gives it the API's shape."""
 
-    padding = re.compile(rb'\w*"\}\}')
+    counters = re.compile(rb'"p":"\w*"\}\}$')
 
     @staticmethod
     def claims(event: dict[str, Any]) -> bool:

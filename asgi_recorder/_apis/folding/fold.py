@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from itertools import islice, repeat
+from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
 from asgi_recorder._apis.folding.budget import Budget
@@ -65,10 +65,8 @@ class Fold(ABC):
     """The keys under which an event holds generated content."""
     type_prefixes: ClassVar[tuple[bytes, ...]] = ()
     """An event whose name begins with one of these has that name as its `type`, if its data gives none."""
-    padding: ClassVar[re.Pattern[bytes]] = re.compile(rb"\}")
-    """The end of a text event that differs from one to the next and means nothing, closing brace included."""
     counters: ClassVar[re.Pattern[bytes] | None] = None
-    """Its first group is a stretch of a text event whose digits differ from one to the next. The latest must win."""
+    """Finds what differs from one text event to the next, and either means nothing or is replaced by the latest."""
 
     def __init__(self, budget: Budget, signals: Signals) -> None:
         self.budget = budget
@@ -97,10 +95,6 @@ class Fold(ABC):
     def empty_event(name: bytes) -> dict[str, Any] | None:
         """What to apply in place of an event of this name that was too large to read."""
         return None
-
-    def next_heads(self, head: bytes) -> Iterator[bytes]:
-        """For the fast path: what stands before the text in each following frame, given what did in this one."""
-        return repeat(head)
 
     def plain_fragments(self, key: str, fragments: Iterator[bytes]) -> Iterator[bytes]:
         """For the fast path: the fragments up to the first one that `apply` would do more with than append."""

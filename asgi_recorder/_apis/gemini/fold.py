@@ -40,7 +40,7 @@ class _Candidate:
 
 class GeminiFold(Fold):
     content_keys = ("candidates",)
-    counters = re.compile(rb'"usageMetadata"\D*+((?s:.*)\d)')
+    counters = re.compile(rb'okenCount": ?\d++')
 
     def __init__(self, budget: Budget, signals: Signals) -> None:
         super().__init__(budget, signals)

@@ -23,7 +23,7 @@ _INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_inpu
 
 class MessagesFold(Fold):
     type_prefixes = (b"message_", b"content_block_")
-    padding = re.compile(rb"\} *\} *")
+    counters = re.compile(rb"\} *+\} *+$")
     _index = 0
 
     @staticmethod

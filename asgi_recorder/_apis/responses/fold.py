@@ -6,8 +6,6 @@ Whole values are loaded into the same tree as deltas, so the limit cuts both ali
 """
 
 import re
-from collections.abc import Iterator
-from itertools import count, repeat
 from typing import Any, NamedTuple
 
 from asgi_recorder._apis.folding.budget import Budget
@@ -48,13 +46,12 @@ _FORCED = frozenset({"id", "object", "created_at", "model", "status", "error", "
 _TEXT_KEYS = frozenset({"text", "refusal", "arguments", "input", "code", "stdout", "stderr"})
 _PARTIAL_KEYS = frozenset({"partial_command", "partial_diff", "partial_image_b64", "partial_image_index"})
 _NOT_CONTENT = frozenset({"type", "item_id", "output_index", "sequence_number", "obfuscation"})
-_NUMBERED = re.compile(rb'[^{]*\{"type": ?"response\.[\w.]+",[^{\[]*"sequence_number": ?(\d{1,9}),')
 
 
 class ResponsesFold(Fold):
     content_keys = ("output", "response")
     type_prefixes = (b"response.",)
-    padding = re.compile(rb'(?:,"obfuscation":"\w*")?(?:,"sequence_number":[1-9]\d{0,8})?\}')
+    counters = re.compile(rb', ?"(?:obfuscation": ?"\w*"|sequence_number": ?\d++)')
 
     def __init__(self, budget: Budget, signals: Signals) -> None:
         super().__init__(budget, signals)
@@ -91,13 +88,6 @@ class ResponsesFold(Fold):
     @staticmethod
     def empty_event(name: bytes) -> dict[str, Any] | None:
         return {"response": {}} if name in (b"response.completed", b"response.incomplete", b"response.failed") else None
-
-    def next_heads(self, head: bytes) -> Iterator[bytes]:
-        """Each event has the next sequence number."""
-        if (match := _NUMBERED.match(head)) is None:
-            return repeat(head)
-        before, after = head[: match.start(1)], head[match.end(1) :]
-        return (b"%b%d%b" % (before, number, after) for number in count(int(match[1]) + 1))
 
     def reply(self) -> dict[str, Any]:
         return self.with_usage({"object": "response", **self.head.value(), "output": self.blocks.value()})
