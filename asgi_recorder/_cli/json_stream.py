@@ -10,8 +10,6 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import orjson
-
 from asgi_recorder._common import jsonlib
 
 MAX_VALUE_CHARS = 512 * 2**20
@@ -30,7 +28,6 @@ _OBJECT_OR_LINE = re.compile(r'(?<=\n).|\{ ?"id"')
 _OBJECT_OR_OPENING_LINE = re.compile(r'(?<=\n)[\[{]|\{(?:\n| ?"id")')
 _OPENING_LINE = re.compile(r"(?<=\n)[\[{]")
 _TRAILING_COMMA = re.compile(r",(?=\s*[\]}])")
-_QUICK_CHARS = 2**18
 _NEAR = 64
 """Characters: more than any token or first key has, with its indentation."""
 
@@ -71,11 +68,7 @@ class JsonStream:
             if noise := _NOISE.match(self._text, self._position):
                 self._move_to(noise.end())
                 continue
-            first_line, line_end = self.line, self._text.find("\n", self._position, self._position + _QUICK_CHARS)
-            if line_end > 0 and (record := _plain_record(self._text[self._position : line_end])):
-                self._move_to(line_end)
-                yield Value(first_line, record)
-                continue
+            first_line = self.line
             try:
                 yield from map(self._unless_undecoded, self._pieces())
             except (_Broken, RecursionError) as error:
@@ -202,13 +195,3 @@ class JsonStream:
         following = _OPENING_LINE.search(self._text, self._position + 1)
         rest = self._text[self._position : following.start() if following else None]
         return self._line_at(min(position, self._position + len(rest.rstrip())))
-
-
-def _plain_record(line: str) -> dict[str, Any] | None:
-    """If the line is one record that orjson may read. That is faster, but would rewrite a user's own numbers."""
-    try:
-        value: dict[str, Any] = orjson.loads(line) if line.startswith('{"id"') else {}
-    except orjson.JSONDecodeError:
-        return None
-    has_numbers = any(type(value.get(name)) in (dict, list) for name in ("request", "response", "error"))
-    return None if has_numbers or value.get("annotations") or value.get("config") else value

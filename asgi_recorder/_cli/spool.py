@@ -3,22 +3,21 @@
 import pickle
 import sqlite3
 import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import click
 
-from asgi_recorder._record.filters import Filter, Place
+from asgi_recorder._record.filters import Place
 from asgi_recorder._record.record import Stored
-from asgi_recorder._store.backend import Backend, Row, State
+from asgi_recorder._store.backend import Backend, State
 from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
 
 _SETTINGS = "PRAGMA page_size = 32768; PRAGMA cache_size = -8192; PRAGMA journal_mode = OFF"
 """A cache of 8 MiB."""
 _ADD = """
-INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6)
-ON CONFLICT (id) DO UPDATE SET started_at = ?2, model = ?3, config = ?4, is_in_flight = ?5, data = ?6
-WHERE is_in_flight
+INSERT INTO records VALUES (?1, ?2, ?3, ?4)
+ON CONFLICT (id) DO UPDATE SET started_at = ?2, is_in_flight = ?3, data = ?4 WHERE is_in_flight
 """
 
 
@@ -34,10 +33,10 @@ class Spool(Backend):
         """After Ctrl-C a thread may still be reading, and to close the connection under it would crash."""
         try:
             db.executescript(_SETTINGS)
-            db.execute("CREATE TABLE records (id TEXT UNIQUE, started_at, model, config, is_in_flight, data)")
+            db.execute("CREATE TABLE records (id TEXT UNIQUE, started_at, is_in_flight, data)")
             db.executemany(_ADD, map(_columns, records))
-            db.execute("CREATE TABLE places (seq INTEGER PRIMARY KEY, id TEXT UNIQUE, started_at, model, config, row)")
-            oldest_first = "SELECT NULL, id, started_at, model, config, rowid FROM records ORDER BY started_at, rowid"
+            db.execute("CREATE TABLE places (seq INTEGER PRIMARY KEY, id TEXT UNIQUE, started_at, row)")
+            oldest_first = "SELECT NULL, id, started_at, rowid FROM records ORDER BY started_at, rowid"
             self.count = db.execute(f"INSERT INTO places {oldest_first}").rowcount
             db.commit()
         except BaseException as error:
@@ -68,13 +67,6 @@ class Spool(Backend):
         found = self._select("SELECT data FROM places JOIN records ON records.rowid = row WHERE seq = ?", seqs[:1])
         return {seqs[0]: next((pickle.loads(data) for (data,) in found), None)}
 
-    def select(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[tuple[Place, list[Row]]]:
-        if not filter.keeps_all:
-            yield from super().select(filter, state, low, high)
-            return
-        rows = map(Row._make, self._select("SELECT started_at, seq, id, model, config FROM places ORDER BY seq", []))
-        yield low, [row for row in rows if low <= row.place < high]
-
     def _select(self, statement: str, parameters: Sequence[Any]) -> list[Any]:
         with self._lock:
             return self._db.execute(statement, parameters).fetchall()
@@ -82,7 +74,7 @@ class Spool(Backend):
 
 def _columns(stored: Stored) -> tuple[object, ...]:
     is_in_flight = stored.fields()["state"] == "in_flight"
-    return stored.id, stored.started_at, stored.model, stored.config, is_in_flight, pickle.dumps(stored)
+    return stored.id, stored.started_at, is_in_flight, pickle.dumps(stored)
 
 
 def cannot_copy(error: Exception) -> click.ClickException:

@@ -10,7 +10,7 @@ import binascii
 import struct
 import sys
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 from zlib import crc32
 
@@ -77,7 +77,6 @@ class AwsFolder(StreamFolder):
         self.note_gap()
 
 
-@lru_cache(1024)  # the frames of a stream have few different ones
 def _lengths(prelude: bytes) -> tuple[int, int]:
     """Of a frame, and of its headers. Zeros if they cannot be trusted."""
     length, headers, checksum = struct.unpack(">III", prelude)

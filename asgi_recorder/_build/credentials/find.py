@@ -30,8 +30,6 @@ _KEY = (
 """The keys of well-known providers, and JSON web tokens."""
 _WHOLE_KEY = re.compile(rf"{_KEY}|Bearer [\w.~+/=-]{{20,}}", re.ASCII)
 _ANY_KEY = re.compile(rf"(?:(?<![\w-])|(?<=\\[nt])){_KEY}", re.ASCII)
-_MAY_HOLD_A_KEY = re.compile(r"=|@|: |Bearer |sk-|AIza|A[KS]IA|gh[opsu]_|hf_|gsk_|xai-|ya29|eyJ")
-"""Several times faster than the next."""
 _KEY_IN_TEXT = re.compile(
     rf"(?<![\w-])(?:({_KEY})|(?:([\w-]++)(?:=|: )(?:(?:Bearer|Basic) )?|Bearer )(?=([\w.~+/%=-]{{{SHORTEST},}}+)))"
     r"|://[^/:@\s]*+:([^/@\s]++)@",
@@ -91,8 +89,6 @@ def by_shape(data: bytes) -> list[str]:
 
 def in_text(text: str) -> list[str]:
     """In a path or a header that should hold none: keys by their shape, by a name before them, or in a URL's user."""
-    if not _MAY_HOLD_A_KEY.search(text):
-        return []
     found = [one.groups() for one in itertools.islice(_KEY_IN_TEXT.finditer(text, 0, _MAX_TEXT_CHARS), MAX_SECRETS)]
     return [key or value or password for key, name, value, password in found if not name or is_credential(name)]
 

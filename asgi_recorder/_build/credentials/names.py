@@ -37,11 +37,6 @@ _OTHER_TOKEN = re.compile(
 )
 _ADDRESS = re.compile(r"(?:^|_)(?:url|uri|base|endpoint|host|proxy|dsn)$")
 _TEXT = re.compile(r"(?:^|_)(?:messages|contents|schema|logprobs|logprobs_result|probabilities|input_examples)$")
-_ANY_OF_THESE = re.compile(
-    r"key|token|secret|pass|pwd|cred|auth|jwt|bearer|cookie|connection|assertion|headers"
-    r"|ur[il]|base|endpoint|host|proxy|dsn|messages|contents|schema|prob|examples"
-)
-"""Rules out most names quickly."""
 _ONE_WORD = re.compile(rf"(?:(?:Bearer|Basic|Token) )?[\w.~+/=:|-]{{{find.SHORTEST},}}", re.ASCII)
 
 
@@ -76,8 +71,6 @@ def _words(name: str) -> str:
 
 @functools.lru_cache(2048)
 def _kind_of(name: str) -> Kind:
-    if not _ANY_OF_THESE.search(name.lower()):
-        return Kind.OTHER
     words = _words(name)
     if _CREDENTIAL.search(words):
         return Kind.CREDENTIAL
