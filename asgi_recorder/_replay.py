@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -28,6 +28,7 @@ from asgi_recorder._record.record import Record
 from asgi_recorder._record.turns import turns_of
 from asgi_recorder._recorder import Parts
 from asgi_recorder._settings import Settings
+from asgi_recorder._wire.rewrite import rewritten
 
 _VERSION = re.compile(r"/v\d[a-z0-9]*(?=/|$)")
 _CALL_ID = re.compile(r" \(.*\)$", re.DOTALL)
@@ -72,11 +73,16 @@ def reply_text(record: Record) -> str:
         if section.role == "error":
             text = error_message(record.error or "")
         elif section.is_json and (value := jsonlib.loads_object(text, keeps_digits=True)):
-            with suppress(RecursionError):
-                text = jsonlib.dumps_as_python(value, sort_keys=True)
+            text = _on_one_line(value)
         title = _CALL_ID.sub("", section.title).removeprefix("assistant").lstrip(": ")
         lines.append(f"[{title}] {text}" if title else text)
     return "\n".join(lines)
+
+
+def _on_one_line(value: Any) -> str:
+    """With sorted keys, and a space after each colon and comma. orjson writes spaces only when it indents."""
+    indented = jsonlib.dumps(value, indent=True, sort_keys=True).decode()
+    return re.sub(r"\n *", "", indented.replace(",\n", ", \n"))
 
 
 def _reply(record: Record) -> list[Turn]:
@@ -166,15 +172,12 @@ class Replayer:
         return replace(record, url=record.url[:start] + self.model + record.url[end:]) if self.model and end else record
 
     def _body(self, record: Record) -> bytes | None:
-        is_in_path_alone = model_in(record.url) and "model" not in jsonlib.loads_object(record.request)
-        if self.model is None or is_in_path_alone or not record.request:
-            return record.request.encode()
-        try:
-            value = jsonlib.loads_exact(record.request)
-            text = jsonlib.dumps_as_python({**value, "model": self.model}, (",", ":"))
-        except (ValueError, TypeError, RecursionError):
-            return None
-        return text.encode(errors="backslashreplace")
+        body, value = record.request.encode(), jsonlib.loads_object(record.request, keeps_digits=True)
+        is_in_path_alone = model_in(record.url) and "model" not in value
+        if self.model is None or is_in_path_alone or not body:
+            return body
+        is_object = value or "".join(record.request.split()) == "{}"
+        return rewritten(body, value | {"model": self.model}) if is_object else None
 
 
 def _compare(recorded: Record, replayed: Record, problem: str | None) -> Replayed:

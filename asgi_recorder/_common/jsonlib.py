@@ -7,6 +7,7 @@ try orjson first and fall back. It cannot write an integer of over 64 bits, and 
 import json
 import math
 import re
+from collections.abc import Callable
 from typing import Any, cast
 
 import orjson
@@ -32,7 +33,26 @@ def _float(text: str) -> float:
     return value if repr(value := float(text)) == text and "e" not in text else _Number(text)
 
 
-_EXACT = json.JSONDecoder(parse_float=_float, parse_int=_integer, strict=False)
+def _reader(**options: Any) -> Callable[[bytes | str], Any]:
+    """`loads` by Python's own parser."""
+    decoder = json.JSONDecoder(strict=False, **options)
+
+    def read(data: bytes | str) -> Any:
+        text = data if isinstance(data, str) else data.decode("utf-8", "replace")
+        try:
+            return decoder.decode(text.removeprefix("\ufeff"))
+        except RecursionError:
+            raise ValueError("JSON nested too deeply") from None
+
+    return read
+
+
+loads_as_python = _reader()
+"""It keeps a whole number of over 64 bits."""
+loads_exact = _reader(parse_float=_float, parse_int=_integer)
+"""Several times slower, for numbers that `dumps` must write again digit for digit."""
+loads_verbatim = _reader(parse_float=orjson.Fragment, parse_int=orjson.Fragment)
+"""Its numbers are good only for `dumps`. It is many times faster than `loads_exact` on embeddings."""
 decode_exact = json.JSONDecoder(parse_float=_float, parse_int=_integer).raw_decode
 """The value at a position of a text, as `loads_exact` gives it, and where it ends."""
 _MAY_CHANGE = re.compile(rb"[:,\[]\s*+(?:-0|-?(?:[\d.]{16}|0\.0000|\d++\.\d*0(?!\d)|\d[\d.]*+[eE]))")
@@ -44,19 +64,7 @@ def loads(data: bytes | str) -> Any:
     try:
         return orjson.loads(data)
     except orjson.JSONDecodeError:
-        text = data if isinstance(data, str) else data.decode("utf-8", "replace")
-    try:
-        return json.loads(text.removeprefix("\ufeff"), strict=False)
-    except RecursionError:
-        raise ValueError("JSON nested too deeply") from None
-
-
-def loads_exact(text: str) -> Any:
-    """`loads`, several times slower, for numbers that `dumps` must write again digit for digit."""
-    try:
-        return _EXACT.decode(text.removeprefix("\ufeff"))
-    except RecursionError:
-        raise ValueError("JSON nested too deeply") from None
+        return loads_as_python(data)
 
 
 def loads_keeping_digits(data: bytes) -> Any:
@@ -72,7 +80,7 @@ def with_digits(value: Any, data: bytes) -> Any:
     except TypeError:
         pass
     try:
-        return loads_exact(data.decode(errors="replace")) if _MAY_CHANGE.search(data) else value
+        return loads_exact(data) if _MAY_CHANGE.search(data) else value
     except ValueError:
         return value
 
@@ -90,28 +98,13 @@ def loads_object(data: bytes | str, keeps_digits: bool = False) -> dict[str, Any
     return cast(dict[str, Any], value)
 
 
-def dumps(value: Any, indent: bool = False) -> bytes:
+def dumps(value: Any, indent: bool = False, sort_keys: bool = False) -> bytes:
     """UTF-8 JSON for any value. What JSON cannot hold becomes text."""
-    option = orjson.OPT_INDENT_2 if indent else 0
+    option = (orjson.OPT_INDENT_2 if indent else 0) | (orjson.OPT_SORT_KEYS if sort_keys else 0)
     try:
         return orjson.dumps(value, option=option)
     except TypeError:
         return orjson.dumps(_writable(value, MAX_DEPTH, set()), option=option)
-
-
-def dumps_as_python(value: Any, separators: tuple[str, str] = (", ", ": "), sort_keys: bool = False) -> str:
-    """As `json.dumps`, which keeps NaN and lone surrogates, for what `loads_exact` gave. May raise `RecursionError`."""
-    comma, colon = separators
-
-    def written(item: Any) -> str:
-        if isinstance(item, dict):
-            keys = sorted(item) if sort_keys else item
-            return "{" + comma.join(written(key) + colon + written(item[key]) for key in keys) + "}"
-        if isinstance(item, list):
-            return "[" + comma.join(map(written, item)) + "]"
-        return item.text if isinstance(item, _Number) else json.dumps(item, ensure_ascii=False)
-
-    return written(value)
 
 
 def trimmed(data: bytes) -> bytes:
@@ -125,7 +118,7 @@ def fix_surrogates(text: str) -> str:
 
 
 def _writable(value: Any, depth: int, parents: set[int]) -> Any:
-    if value is None or isinstance(value, bool):
+    if value is None or isinstance(value, bool | orjson.Fragment):
         return value
     if isinstance(value, int):
         return int(value) if -(2**63) <= value < 2**64 else orjson.Fragment(str(int(value)))

@@ -1,17 +1,13 @@
 """Shortens a body to a size. JSON stays JSON and keeps its shape: the largest parts are cut first."""
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
-
-import orjson
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._wire.media import MARKER, marker
 
 _NOTE_BYTES = 40
 _MAX_DEPTH = 16
-_DIGITS_KEPT = json.JSONDecoder(parse_float=orjson.Fragment, parse_int=orjson.Fragment, strict=False)
 
 
 def shorten(data: bytes, limit: int) -> bytes:
@@ -20,7 +16,7 @@ def shorten(data: bytes, limit: int) -> bytes:
     if len(data) <= limit:
         return data
     try:
-        value = _read(data.decode(errors="replace"))
+        value = jsonlib.loads_verbatim(data)
     except ValueError:
         kept = data[: limit - _NOTE_BYTES].decode(errors="ignore").encode()
         return kept + marker(len(data) - len(kept)).encode()
@@ -35,16 +31,6 @@ def fair_share(sizes: Sequence[int], budget: int) -> int:
             return share
         budget -= size
     return max(sizes, default=0)
-
-
-def _read(text: str) -> Any:
-    """With numbers that are written again digit for digit. `loads_exact` is many times slower on embeddings."""
-    try:
-        value = _DIGITS_KEPT.decode(text)
-        orjson.dumps(value)
-    except (ValueError, TypeError, RecursionError):  # `jsonlib.dumps` would have to fall back, and knows no fragments
-        return jsonlib.loads_exact(text)
-    return value
 
 
 def _fit(value: Any, budget: int, depth: int) -> Any:

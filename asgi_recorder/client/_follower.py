@@ -10,7 +10,7 @@ import httpx2
 from asgi_recorder._common import jsonlib, sse
 from asgi_recorder._runtime.log import logger
 from asgi_recorder.client._errors import ClientError
-from asgi_recorder.client._service import Http, Parameters, Service, read_json
+from asgi_recorder.client._service import Http, Parameters, Service
 
 RENEW_SECONDS = 60.0
 """A server that recycles its workers waits for open connections, so none is kept for longer than this."""
@@ -97,7 +97,7 @@ class Follower:
     def _notices(self, name: str, data: bytes) -> Iterator[Notice]:
         if name in _RECORD_EVENTS:
             try:
-                records = self._service.records(read_json(data))
+                records = self._service.records(jsonlib.loads_as_python(data))
             except (ValueError, ClientError):
                 yield Notice("gap", 1)
             else:

@@ -1,6 +1,5 @@
 """Where a feed is, what to send it and how to read its answers: all that the two clients share."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,14 +21,6 @@ FEED_PATH = "/engines/requests"
 
 Parameters = list[tuple[str, str]]
 Http = httpx2.Client | httpx2.AsyncClient
-
-
-def read_json(data: bytes) -> Any:
-    """Raises `ValueError`. Not orjson, which rounds a whole number of over 64 bits."""
-    try:
-        return json.loads(data.decode("utf-8-sig", "replace"), strict=False)
-    except RecursionError:
-        raise ValueError("JSON nested too deeply") from None
 
 
 def checked_id(id: str) -> str:
@@ -114,7 +105,7 @@ class Service:
 
     def value(self, response: httpx2.Response, kind: type) -> Any:
         try:
-            value = read_json(response.content)
+            value = jsonlib.loads_as_python(response.content)
         except ValueError:
             value = None
         if not isinstance(value, kind):

@@ -9,7 +9,6 @@ import httpx2
 
 from asgi_recorder._common import jsonlib, sse
 from asgi_recorder.client._errors import MAX_ERROR_BYTES, StreamError, explanation
-from asgi_recorder.client._service import read_json
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -72,7 +71,7 @@ class _Reader(Generic[T]):
 
     def _values(self, data: bytes) -> Iterator[Any]:
         try:
-            value, is_json = read_json(data), True
+            value, is_json = jsonlib.loads_as_python(data), True
         except ValueError:
             value, is_json = data.decode(errors="replace"), False
         is_error = isinstance(value, dict) and (value.get("error") or value.get("type") in _ERROR_EVENTS)
