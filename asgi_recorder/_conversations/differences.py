@@ -4,7 +4,6 @@ Values are compared as a cache sees them, and the place is then looked up in the
 """
 
 import bisect
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,9 +14,9 @@ from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations import causes
 from asgi_recorder._conversations.request import Path, Request, Values
 from asgi_recorder._conversations.text_diff import changed_lines, common_length
+from asgi_recorder._wire.media import MARKER
 
 _LEAD_CHARS, _EXCERPT_CHARS, _ANCHOR_CHARS = 40, 120, 64
-_CUT = re.compile(r"\.\.\.\[truncated \d{1,18} chars\]")
 _ABSENT: Any = object()
 
 
@@ -236,7 +235,7 @@ def _tools_by_name(request: Request, members: Values) -> dict[str, list[Any]]:
 
 
 def _diff(before: str, after: str, may_be_cut: bool = False, by_words: bool = True) -> dict[str, Any]:
-    is_cut = may_be_cut and any(map(_CUT.search, (before, after)))
+    is_cut = may_be_cut and any(map(MARKER.search, (before, after)))
     if is_cut:
         before, after = _up_to_a_cut(before, after)
     lines, is_whole = changed_lines(jsonlib.fix_surrogates(before), jsonlib.fix_surrogates(after), by_words)
@@ -248,7 +247,7 @@ def _diff(before: str, after: str, may_be_cut: bool = False, by_words: bool = Tr
 
 def _up_to_a_cut(before: str, after: str) -> tuple[str, str]:
     """An insertion moves the words at which a text is cut, and that is no second difference."""
-    old, new = (_CUT.split(text, maxsplit=1)[0] for text in (before, after))
+    old, new = (MARKER.split(text, maxsplit=1)[0] for text in (before, after))
     old_end, new_end = old[-_ANCHOR_CHARS:], new[-_ANCHOR_CHARS:]
     if (at := old.rfind(new_end)) >= 0 and old[: at + len(new_end)] != new:
         return old[: at + len(new_end)], new
@@ -260,5 +259,5 @@ def _up_to_a_cut(before: str, after: str) -> tuple[str, str]:
 def _is_alike_up_to_a_cut(old: Any, new: Any) -> bool:
     """The recorder cuts a text in its middle, and makes a text of a value that is nested too deeply."""
     texts = [value for value in (old, new) if isinstance(value, str)]
-    cuts = [found.start() for text in texts if (found := _CUT.search(text))]
+    cuts = [found.start() for text in texts if (found := MARKER.search(text))]
     return bool(cuts) and (len(texts) == 1 or old[: min(cuts)] == new[: min(cuts)])

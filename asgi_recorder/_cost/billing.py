@@ -12,7 +12,7 @@ from asgi_recorder._apis.providers import is_local_engine
 from asgi_recorder._apis.sales import Sale, sale_of
 from asgi_recorder._apis.tokens import Tokens
 from asgi_recorder._common.extras import needs_extra
-from asgi_recorder._cost.prices import Prices
+from asgi_recorder._cost.prices import Prices, cost_at
 from asgi_recorder._record.captured import Captured, Decoded
 from asgi_recorder._record.record import label
 from asgi_recorder._runtime.process import no_fork
@@ -85,7 +85,7 @@ class Billing:
         return Charge(use.tokens, Cost(cost.dollars, (CUT_SHORT, *cost.missing)) if use.is_cut_short else cost)
 
     def _cost(self, use: Use) -> Cost | None:
-        own = self._worked_out(use, self._prices) if self._prices and self._prices.has(use.models) else None
+        own = self._worked_out(use, self._prices) if self._prices and self._prices.rates_of(use.models) else None
         if own and own.dollars is not None:
             return own
         if stated := stated_cost(use.reply):
@@ -119,8 +119,8 @@ class Billing:
         else:
             models, prices = (label(line.model),), self._prices
             sale = use.sale and use.sale._replace(models=models)
-        if prices and prices.has(models):
-            return prices.cost(models, line, tiers)
+        if prices and (rates := prices.rates_of(models)):
+            return cost_at(rates, line, tiers)
         if not sale:
             return None
         with no_fork:  # the first price loads the library, so no price may be asked for on a request's path

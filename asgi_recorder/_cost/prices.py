@@ -25,22 +25,18 @@ class Prices:
         globs = sorted(self._exact, key=lambda glob: glob.count("*") - len(glob))
         self._globs = [(re.compile(fnmatch.translate(glob)).match, self._exact[glob]) for glob in globs]
 
-    def has(self, models: tuple[str, ...]) -> bool:
-        return self._find(models) is not None
-
-    def cost(self, models: tuple[str, ...], line: Line, tiers: dict[str, str]) -> Cost | None:
-        if (rates := self._find(models)) is None:
-            return None
-        counts = {name: line.tokens[name] or 0 for name in _NAMES}
-        counts["input"] = max(0, counts["input"] - counts["cached"] - counts["cache_write"])
-        dollars = math.fsum(count * rates[name] for name, count in counts.items()) / 1e6
-        return without_rates(Cost(dollars), [name for name, count in line.units.items() if count], tiers)
-
-    def _find(self, models: tuple[str, ...]) -> dict[str, float] | None:
+    def rates_of(self, models: tuple[str, ...]) -> dict[str, float] | None:
         """By the longest glob that matches any of these names of one model."""
         exact = (self._exact[model] for model in models if model in self._exact)
         matching = (rates for matches, rates in self._globs if any(map(matches, models)))
         return next(exact, None) or next(matching, None)
+
+
+def cost_at(rates: dict[str, float], line: Line, tiers: dict[str, str]) -> Cost:
+    counts = {name: line.tokens[name] or 0 for name in _NAMES}
+    counts["input"] = max(0, counts["input"] - counts["cached"] - counts["cache_write"])
+    dollars = math.fsum(count * rates[name] for name, count in counts.items()) / 1e6
+    return without_rates(Cost(dollars), [name for name, count in line.units.items() if count], tiers)
 
 
 def without_rates(plain: Cost, units: list[str], tiers: dict[str, str]) -> Cost:

@@ -1,13 +1,10 @@
 """A record as the data of one event: made once for all subscribers, and short enough for Docker's reader."""
 
-import threading
-from collections import OrderedDict
 from collections.abc import Hashable
 
 from asgi_recorder._common import sse
 from asgi_recorder._reader.answers import group_head
 from asgi_recorder._record.record import Stored
-from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._wire.shorten import fair_share, shorten
 
 MAX_LINE_BYTES = 60_000
@@ -46,14 +43,11 @@ def event_data(stored: Stored, view: str) -> bytes:
 
 
 class FrameCache:
+    """It starts again when it is full, so it needs no lock. Subscribers ask for a record at about the same time."""
+
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = min(_CACHE_BYTES, max_bytes)
-        self._empty()
-        renew_after_fork(self._empty)
-
-    def _empty(self) -> None:
-        self._frames: OrderedDict[Hashable, bytes] = OrderedDict()
-        self._lock = threading.Lock()
+        self._frames: dict[Hashable, bytes] = {}
         self._size = 0
 
     def get(self, key: Hashable) -> bytes | None:
@@ -61,17 +55,13 @@ class FrameCache:
 
     def data(self, key: Hashable, stored: Stored, view: str) -> bytes:
         """`event_data` of a record that is the same whenever the key is."""
-        if data := self.get(key):
-            return data
-        data = event_data(stored, view)
-        with self._lock:
-            self._size += len(data) - len(self._frames.get(key, b""))
+        if (data := self.get(key)) is None:
+            data = event_data(stored, view)
+            if self._size + len(data) > self._max_bytes:
+                self.clear()
             self._frames[key] = data
-            while self._size > self._max_bytes and len(self._frames) > 1:
-                self._size -= len(self._frames.popitem(last=False)[1])
+            self._size += len(data)
         return data
 
     def clear(self) -> None:
-        with self._lock:
-            self._frames.clear()
-            self._size = 0
+        self._frames, self._size = {}, 0

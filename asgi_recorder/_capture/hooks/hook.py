@@ -1,15 +1,12 @@
 """What the module for one HTTP library is given, and what it must offer."""
 
 import functools
-import inspect
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..._runtime.own_work import is_own_work
 from ..call import Call, Head, Sinks, begin
-
-_INHERITED = object()
 
 
 class Hook:
@@ -22,10 +19,9 @@ class Hook:
 
     def patch(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
         """Replaces a method of a class by `wrap(method)`."""
-        original = inspect.getattr_static(owner, name)
         method = getattr(owner, name)
         wrapper = functools.wraps(method, updated=())(wrap(method))
-        self._patches.append((owner, name, original if name in vars(owner) else _INHERITED, wrapper))
+        self._patches.append((owner, name, vars(owner).get(name), wrapper))
         setattr(owner, name, wrapper)
 
     def remove(self) -> None:
@@ -35,7 +31,7 @@ class Hook:
             owner, name, original, wrapper = self._patches.pop()
             if vars(owner).get(name) is not wrapper:
                 continue
-            if original is _INHERITED:
+            if original is None:  # it was inherited
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
