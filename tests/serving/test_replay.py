@@ -66,7 +66,7 @@ def test_request_is_sent_as_it_was_with_the_given_headers(replay, recording):
     assert (result.code, result.lines[0]["outcome"], sent) == (0, "same", body)
     assert (first["path"], first["query_string"], second["path"]) == (CHAT, b"api-version=1", "/other" + CHAT)
     assert {(b"anthropic-version", b"v"), (b"authorization", b"Bearer new")} <= set(first["headers"])
-    assert json.loads(changed) == json.loads(body) | {"model": "bigger"}
+    assert changed == body.replace(b'"m"', b'"bigger"')
     assert "Bearer" not in result.out + result.err
 
 
