@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from asgi_recorder._apis.failures import has_failed
 from asgi_recorder._apis.folding.deltas import as_label
 from asgi_recorder._apis.turns import (
     Citation,
@@ -35,11 +36,12 @@ class Content(NamedTuple):
     def parts(self, content: Any) -> list[Part]:
         return [part for block in as_list(content) for part in self._block(block)]
 
-    def result(self, id: Any, content: Any, is_error: bool = False, details: str = "") -> ToolResult:
+    def result(self, id: Any, content: Any, is_error: Any, details: str = "") -> ToolResult:
+        """`is_error` is the API's own flag. Unless it is true or false, the content decides."""
         blocks = as_list(content)
         has_types = all(isinstance(block, str) or isinstance(member(block, "type"), str) for block in blocks)
         parts: list[Part] = self.parts(blocks) if has_types else [Data(json_text(content))]
-        return ToolResult(as_text(id), parts, is_error, details=details or None)
+        return ToolResult(as_text(id), parts, has_failed(is_error, parts), details=details or None)
 
     def turn(self, role: str, content: Any, label: str | None = None) -> list[Turn]:
         return [] if content is None else [Turn(role, self.parts(content), label=label)]

@@ -7,6 +7,7 @@ from asgi_recorder._apis.bedrock.fold import ConverseFold, InvokeFold
 from asgi_recorder._apis.chat.message import history_turns
 from asgi_recorder._apis.content import Content, as_list, first, joined_text, member, rest
 from asgi_recorder._apis.defaults import malformed_output
+from asgi_recorder._apis.failures import has_failed
 from asgi_recorder._apis.folding.aws import AwsFolder
 from asgi_recorder._apis.folding.deltas import as_label, objects
 from asgi_recorder._apis.paths import INVOKE_PATHS, Path
@@ -27,6 +28,7 @@ from asgi_recorder._apis.turns import (
 )
 
 _MEDIA = ("image", "document", "video", "audio")
+_IS_ERROR = {"error": True, "success": False}
 _SETTINGS = {
     "temperature": "temperature",
     "top_p": "topP",
@@ -109,7 +111,8 @@ def _parts(kind: str, value: Json, content: Content) -> list[Part] | None:
         )
         return [ToolCall(id, as_text(value.get("name")), arguments, details)]
     if kind == "toolResult":
-        return [ToolResult(id, content.parts(value.get("content")), value.get("status") == "error")]
+        parts = content.parts(value.get("content"))
+        return [ToolResult(id, parts, has_failed(_IS_ERROR.get(as_label(value.get("status"))), parts))]
     if kind == "reasoningContent":
         return [Reasoning(joined_text(value.get("reasoningText")))]
     if kind == "citationsContent":

@@ -45,7 +45,7 @@ def message_turns(message: Any, content: Content) -> list[Turn]:
         return [Turn("user" if parts and isinstance(parts[0], Text) else "other", parts)]
     name = as_label(message.get("name")) or None
     if role in ("tool", "function"):
-        result = content.result(message.get("tool_call_id"), message.get("content"), message.get("is_error") is True)
+        result = content.result(message.get("tool_call_id"), message.get("content"), message.get("is_error"))
         return [Turn("tool", [result], name=name)]
     parts = message_parts(message, content)
     if not parts and any(value for key, value in message.items() if key not in _PLAIN_KEYS):

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from asgi_recorder._apis.content import Content, as_list, first, member, rest
+from asgi_recorder._apis.failures import has_failed
 from asgi_recorder._apis.folding.deltas import as_label, objects
 from asgi_recorder._apis.turns import (
     Citation,
@@ -66,8 +67,8 @@ def _part(block: Any, content: Content) -> list[Part]:
     if isinstance(code := field(block, "executableCode"), dict):
         return [ToolCall(as_text(code.get("id")), _CODE, as_text(code.get("code")), rest(code, "id", "code"))]
     if isinstance(ran := field(block, "codeExecutionResult"), dict):
-        has_failed = ran.get("outcome") not in _HAS_SUCCEEDED
-        return [ToolResult(as_text(ran.get("id")), content.parts(ran.get("output")), has_failed, _CODE)]
+        is_error = ran.get("outcome") not in _HAS_SUCCEEDED
+        return [ToolResult(as_text(ran.get("id")), content.parts(ran.get("output")), is_error, _CODE)]
     if isinstance(call := field(block, "toolCall"), dict):
         name = as_text(field(call, "toolName") or field(call, "toolType"))
         return [ToolCall(as_text(call.get("id")), name, as_text(call.get("args")))]
@@ -83,4 +84,5 @@ def _result(result: dict[str, Any], content: Content) -> ToolResult:
     parts: list[Part] = [] if response is None else [Data(json_text(response))]
     for block in as_list(result.get("parts")):
         parts += inner.parts([block]) if content.depth else _part(block, inner)
-    return ToolResult(as_text(result.get("id")), parts, bool(member(response, "error")), as_text(result.get("name")))
+    is_error = has_failed(bool(member(response, "error")) or None, parts)
+    return ToolResult(as_text(result.get("id")), parts, is_error, as_text(result.get("name")))

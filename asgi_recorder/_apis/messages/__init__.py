@@ -88,4 +88,4 @@ def _result(block: Json, content: Content) -> ToolResult:
     outcome = block.get("content")
     kind = as_label(member(outcome, "type"))
     exit_code = member(outcome, "return_code") if kind.endswith("code_execution_result") else None
-    return content.result(id, outcome, block.get("is_error") is True or kind.endswith("_error") or bool(exit_code))
+    return content.result(id, outcome, kind.endswith("_error") or bool(exit_code) or block.get("is_error"))

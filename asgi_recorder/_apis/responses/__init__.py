@@ -165,12 +165,12 @@ def _details(block: Json, *shown: str) -> str:
     return rest(block, *_IDS, *shown, *["status"] * (block.get("status") == "completed"))
 
 
-def _has_failed(block: Json) -> bool:
-    """A shell's output is `completed` whatever became of its commands."""
+def _has_failed(block: Json) -> bool | None:
+    """`None` if the item does not say. Of all but a patch, `completed` means only that the item is whole."""
     commands = as_list(block.get("output")) if block.get("type") == "shell_call_output" else []
     outcomes = [member(command, "outcome") for command in commands]
-    return (
-        bool(block.get("error"))
-        or block.get("status") in ("failed", "error")
-        or any(member(outcome, "exit_code") or member(outcome, "type") == "timeout" for outcome in outcomes)
-    )
+    if block.get("error") or block.get("status") in ("failed", "error"):
+        return True
+    if any(outcomes):
+        return any(member(outcome, "exit_code") or member(outcome, "type") == "timeout" for outcome in outcomes)
+    return False if (block.get("type"), block.get("status")) == ("apply_patch_call_output", "completed") else None
