@@ -5,10 +5,12 @@ from rich.text import Text
 
 from asgi_recorder._cli.rows import Column, Row, local_time, print_table
 from asgi_recorder._cli.views import print_facts, print_sections
-from asgi_recorder._exports import conversation, figures
-from asgi_recorder._exports.conversation import Entry, Json, Outline, Problem
+from asgi_recorder._exports import figures
+from asgi_recorder._exports.changes import cache_in_words, difference_of, prompt_in_words
+from asgi_recorder._exports.conversation import Outline
 from asgi_recorder._exports.differences import INCOMPLETE, Difference, carets, sign_of
-from asgi_recorder._exports.figures import Facts, counted
+from asgi_recorder._exports.entries import Entry, Problem
+from asgi_recorder._exports.figures import Facts, Json, counted
 from asgi_recorder._exports.printable import one_line
 
 _COLUMNS = (
@@ -66,12 +68,12 @@ def print_conversation(out: Console, whole: Json) -> None:
     print_facts(out, [("Conversation", outline.id), *outline.facts(), *outline.problems_in_words()], _PROBLEM_STYLES)
     for exchange in whole["exchanges"]:
         with out:  # one write
-            _print_entry(out, outline.entry(exchange))
+            print_entry(out, outline.entry(exchange))
 
 
-def _print_entry(out: Console, entry: Entry) -> None:
+def print_entry(out: Console, entry: Entry) -> None:
     out.print()
-    title = Text.assemble((f"Exchange {entry.number}", "bold"), "  ", (one_line(entry.id), "dim"))
+    title = Text.assemble((entry.title, "bold"), "  ", (one_line(entry.id), "dim"))
     out.rule(title, style="dim", align="left")
     styles = {
         "Outcome": "red" if Problem.ERROR in entry.problems else "yellow",
@@ -91,12 +93,12 @@ def print_changes(out: Console, id: str, other: str | None, changes: Json) -> No
         ("Exchange", id),
         ("Against", other) if other else ("Continues", changes["previous_id"] or "no stored exchange"),
         ("Added", _added_in_words(changes["added"])),
-        ("Cache", conversation.cache_in_words(changes)),
+        ("Cache", cache_in_words(changes)),
         ("Reason", cache["reason"]),
-        ("Prompt", conversation.prompt_in_words(changes)),
+        ("Prompt", prompt_in_words(changes)),
     ]
     print_facts(out, figures.known(facts), {"Cache": _VERDICT_STYLES.get(cache["verdict"], "")})
-    if difference := conversation.difference_of(changes):
+    if difference := difference_of(changes):
         _print_difference(out, difference)
 
 

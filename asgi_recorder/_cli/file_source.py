@@ -17,7 +17,7 @@ from asgi_recorder._cli.source import NOT_INDEXED, NoSuchRecord, Source
 from asgi_recorder._cli.spool import Spool
 from asgi_recorder._common import jsonlib
 from asgi_recorder._exports import FORMATS
-from asgi_recorder._exports.conversation import Json
+from asgi_recorder._exports.figures import Json
 from asgi_recorder._exports.resend import DEFAULT_ORIGIN
 from asgi_recorder._reader.answers import Answer
 from asgi_recorder._reader.reader import NotFound, Reader

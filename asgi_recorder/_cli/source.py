@@ -11,7 +11,7 @@ import click
 from asgi_recorder._build.importers import unwrap
 from asgi_recorder._cli.output import say
 from asgi_recorder._exports import FORMATS
-from asgi_recorder._exports.conversation import Json
+from asgi_recorder._exports.figures import Json
 from asgi_recorder._record.record import Record
 from asgi_recorder.client import ClientError
 from asgi_recorder.client._service import Parameters, segment

@@ -4,16 +4,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from asgi_recorder._exports import curl, har, html, jsonl, markdown
-from asgi_recorder._exports.conversation import Json, Outline
+from asgi_recorder._exports.conversation import Outline
+from asgi_recorder._exports.entries import Entries, Entry
+from asgi_recorder._exports.run import RunOutline
 from asgi_recorder._record.record import Stored
 
 
 class Document(NamedTuple):
-    """How a format writes a conversation, each turn once."""
+    """How a format writes a conversation or a run, each turn once."""
 
     opening: Callable[[Outline], bytes]
-    exchange: Callable[[Outline, Json], bytes]
-    """Takes an exchange of the conversation's JSON, with its `turns`."""
+    run_opening: Callable[[RunOutline], bytes]
+    exchange: Callable[[Entries, Entry], bytes]
     is_default: bool = False
     """Whether the format writes conversations also when none is asked for by its id."""
 
@@ -21,8 +23,8 @@ class Document(NamedTuple):
 class Format(NamedTuple):
     content_type: str
     extension: str
-    entry: Callable[[Stored, str], bytes]
-    """Takes a record, and the base URL of the service that recorded it."""
+    entry: Callable[[Stored, Stored | None, str], bytes]
+    """Takes a record, the request that caused it, and the base URL of the service that recorded it."""
     separator: bytes = b""
     head: bytes = b""
     tail: bytes = b""
@@ -30,14 +32,14 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "jsonl": Format("application/x-ndjson", "jsonl", lambda stored, _: jsonl.line(stored)),
+    "jsonl": Format("application/x-ndjson", "jsonl", lambda stored, request, _: jsonl.line(stored, request)),
     "har": Format("application/json", "har", har.entry, b",\n", har.HEAD, har.TAIL),
     "markdown": Format(
         "text/markdown; charset=utf-8",
         "md",
         markdown.section,
         separator=b"\n",
-        document=Document(markdown.opening, markdown.exchange),
+        document=Document(markdown.opening, markdown.run_opening, markdown.exchange),
     ),
     "html": Format(
         "text/html; charset=utf-8",
@@ -45,7 +47,7 @@ FORMATS = {
         html.section,
         head=html.HEAD,
         tail=html.TAIL,
-        document=Document(html.opening, html.exchange, is_default=True),
+        document=Document(html.opening, html.run_opening, html.exchange, is_default=True),
     ),
     "curl": Format("text/plain; charset=utf-8", "sh", curl.command, b"\n"),
 }

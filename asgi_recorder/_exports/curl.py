@@ -1,9 +1,9 @@
-"""A request as a command for a POSIX shell. Recorded text stands only inside single quotes, and holds no controls."""
+"""A request as a command for a POSIX shell. Recorded text is in single quotes or comments, with no controls."""
 
 import re
 import shlex
 
-from asgi_recorder._exports import resend
+from asgi_recorder._exports import figures, resend
 from asgi_recorder._exports.printable import one_line
 from asgi_recorder._record.record import Stored
 
@@ -11,7 +11,7 @@ _MAX_ARGUMENT_BYTES = 100_000  # Linux refuses an argument of 128 KiB; a shell's
 _NOT_PLAIN = re.compile(rb"[^\n\x20-\x5b\x5d-\x7e]")
 
 
-def command(stored: Stored, base_url: str) -> bytes:
+def command(stored: Stored, cause: Stored | None, base_url: str) -> bytes:
     record = stored.to_record()
     method = resend.method_of(record)
     lines = ["curl " + "--no-buffer " * record.streamed + shlex.quote(resend.url_of(record, base_url))]
@@ -34,7 +34,11 @@ def command(stored: Stored, base_url: str) -> bytes:
         lines.append(f"--data-raw {shlex.quote(body)}")
 
     missing = resend.what_is_missing(record)
-    warning = f"# This is not the whole request, as {missing}.\n" if missing else ""
+    comments = f"# This is not the whole request, as {missing}.\n" if missing else ""
+    for name, value in figures.cause_of(record, cause) if cause else ():
+        comments += f"# {name}: {one_line(value)}\n"
+    if stored.fields().get("partial_run"):
+        comments += "# Some of its run is not stored.\n"
     if record.signed:
-        warning += f"# As it was sent, {resend.SIGNED}. Set API_KEY to a Bedrock API key.\n"
-    return (warning + " \\\n  ".join(lines) + "\n").encode()
+        comments += f"# As it was sent, {resend.SIGNED}. Set API_KEY to a Bedrock API key.\n"
+    return (comments + " \\\n  ".join(lines) + "\n").encode()

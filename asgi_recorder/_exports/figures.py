@@ -4,9 +4,11 @@ import math
 from datetime import UTC, datetime
 from typing import Any
 
-from asgi_recorder._record.record import Record
+from asgi_recorder._build.errors import error_message, type_and_code
+from asgi_recorder._record.record import Record, Stored
 from asgi_recorder._record.stats import as_cost, counts_of, is_unpriced
 
+Json = dict[str, Any]
 Facts = list[tuple[str, str]]
 """Labels of our own, each with a value that may be recorded text."""
 
@@ -130,25 +132,53 @@ def cache_in_words(tokens: Any) -> str:
 
 def outcome_in_words(record: Record) -> str:
     return listed(
-        f"{record.status_code or ''} {record.state.replace('_', ' ')}".strip(),
+        status_in_words(record.status_code, record.state),
         record.streamed and "streamed",
         record.finish_reason and f"finish reason {record.finish_reason}",
         (record.truncated or record.abridged) and "cut to fit a limit",
     )
 
 
+def sample_in_words(totals: Json) -> str:
+    """Empty unless they are of sampled traffic."""
+    rate = totals.get("sample_rate")
+    return f"from traffic of which {100 * rate:g}% was kept, and failures" if rate is not None and rate < 1 else ""
+
+
+def status_in_words(status_code: int | None, state: str | None) -> str:
+    return f"{status_code or ''} {(state or '').replace('_', ' ')}".strip()
+
+
+def exception_in_words(error: str | None) -> str:
+    """Of a request's `error`. Its type is all that `record_bodies=False` keeps."""
+    if not error:
+        return ""
+    kind, message = str(type_and_code(error.encode()).get("type", "")), error_message(error)
+    return ": ".join(filter(None, (kind, "" if kind and message == error else message)))
+
+
+def cause_of(record: Record, request: Stored | None) -> Facts:
+    """With how it ended, where the `request` is stored."""
+    cause = record.cause if isinstance(record.cause, dict) else {}
+    words = " ".join(str(cause[name]) for name in ("id", "method", "url") if name in cause)
+    if request is None:
+        return [("Cause", words)]
+    found = request.to_record()
+    ending = status_in_words(found.status_code, found.state), duration(found.duration_ms)
+    return [("Cause", listed(words, *ending, exception_in_words(found.error)))]
+
+
 def reply_headers(record: Record) -> Facts:
-    return [("Reply header", pair) for pair in _pairs(record.reply_headers)]
+    return [("Reply header", pair) for pair in pairs(record.reply_headers)]
 
 
-def overview(record: Record) -> Facts:
+def overview(record: Record, request: Stored | None = None) -> Facts:
     """What is known of an exchange apart from its bodies."""
     timing = listed(
         record.duration_ms is not None and f"{duration(record.duration_ms)} in all",
         record.ttft_ms is not None and f"first token after {duration(record.ttft_ms)}",
         record.tokens_per_second is not None and f"{record.tokens_per_second:.1f} tokens/s",
     )
-    cause = record.cause if isinstance(record.cause, dict) else {}
     rows = [
         ("Model", record.model),
         ("Request", f"{record.method} {record.url}" + (f" to {record.upstream}" if record.upstream else "")),
@@ -160,12 +190,12 @@ def overview(record: Record) -> Facts:
         ("Cache", cache_in_words(record.tokens)),
         ("Cost", cost_of(record)),
         ("Run", record.run_id or ""),
-        ("Cause", " ".join(str(cause[name]) for name in ("id", "method", "url") if name in cause)),
+        *cause_of(record, request),
         ("Client", record.user_agent),
         ("Origin", record.origin),
         ("Instance", record.instance),
-        ("Headers", "; ".join(_pairs(record.headers))),
-        ("Query", "; ".join(_pairs(record.query))),
+        ("Headers", "; ".join(pairs(record.headers))),
+        ("Query", "; ".join(pairs(record.query))),
         ("Correlation", record.correlation_id or ""),
         ("Trace", record.trace_id or ""),
         *reply_headers(record),
@@ -181,5 +211,5 @@ def listed(*items: Any) -> str:
     return ", ".join(item for item in items if item)
 
 
-def _pairs(values: object) -> list[str]:
+def pairs(values: object) -> list[str]:
     return [f"{name}: {value}" for name, value in values.items()] if isinstance(values, dict) else []

@@ -7,6 +7,7 @@ from typing import Any
 from asgi_recorder._common import jsonlib
 from asgi_recorder._exports import resend
 from asgi_recorder._exports.figures import moment, start_of
+from asgi_recorder._exports.jsonl import request_json
 from asgi_recorder._exports.printable import printable_json
 from asgi_recorder._record.record import Stored
 
@@ -22,7 +23,7 @@ HEAD = b'{"log":{"version":"1.2","creator":{"name":"asgi-recorder","version":"%s
 TAIL = b"\n]}}\n"
 
 
-def entry(stored: Stored, base_url: str) -> bytes:
+def entry(stored: Stored, cause: Stored | None, base_url: str) -> bytes:
     record = stored.to_record()
     headers = resend.headers_of(record) | ({"user-agent": record.user_agent} if record.user_agent else {})
     request = {
@@ -55,6 +56,8 @@ def entry(stored: Stored, base_url: str) -> bytes:
         rest["error"] = record.error
     if stored.config:
         rest["config"] = jsonlib.loads_exact(stored.config.decode(errors="replace"))
+    if cause:
+        rest["cause_request"] = request_json(cause)
     value = {
         "startedDateTime": moment(start_of(record)).isoformat(timespec="milliseconds"),
         "time": total,

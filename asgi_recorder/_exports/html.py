@@ -6,10 +6,13 @@ from html import escape
 from importlib.resources import files
 
 from asgi_recorder._exports import figures
-from asgi_recorder._exports.conversation import Json, Outline, Problem
+from asgi_recorder._exports.conversation import Outline
 from asgi_recorder._exports.differences import INCOMPLETE, Difference, sign_of
+from asgi_recorder._exports.entries import Entries, Entry, Heading, Problem
 from asgi_recorder._exports.figures import Facts, plural
 from asgi_recorder._exports.printable import one_line, printable
+from asgi_recorder._exports.run import RunOutline
+from asgi_recorder._exports.timeline import Bar
 from asgi_recorder._exports.transcript import Section, transcript
 from asgi_recorder._record.record import Stored
 
@@ -37,11 +40,14 @@ _MAX_UNFOLDED_LINES = 14
 _CHARS_A_LINE = 100
 _MIN_CHART_BARS = 3
 _CHART_HEIGHT = 1000
+_LEAST_BAR = 0.004
+_MAX_INDENT = 4
 
 
-def section(stored: Stored, base_url: str) -> bytes:
+def section(stored: Stored, cause: Stored | None, base_url: str) -> bytes:
     record = stored.to_record()
-    blocks = [f"<h1>Exchange {_line(record.id, 'code')}</h1>", _facts(figures.overview(record), "totals")]
+    facts = figures.overview(record, cause)
+    blocks = [f"<h1>Exchange {_line(record.id, 'code')}</h1>", _facts(facts, "totals")]
     for heading, parts in transcript(record).items():
         blocks += [f"<h2>{heading}</h2>", *map(_part, parts)]
     return "\n".join(("<article>", *blocks, "</article>\n")).encode()
@@ -63,13 +69,20 @@ def opening(outline: Outline) -> bytes:
     return "\n".join(blocks).encode()
 
 
-def exchange(outline: Outline, json: Json) -> bytes:
-    entry = outline.entry(json)
-    anchor = _anchor(outline, entry.number)
+def run_opening(outline: RunOutline) -> bytes:
+    blocks = ["<header>", f"<h1>Run {_line(outline.id, 'code')}</h1>", _facts(outline.facts(), "totals")]
+    blocks += [_heading(request, "h2") for request in outline.requests()]
+    bars = [_bar(outline, bar) for bar in outline.timeline()]
+    return "\n".join([*blocks, "<h2>Timeline</h2>", '<ol class="timeline">', *bars, "</ol>", "</header>\n"]).encode()
+
+
+def exchange(outline: Entries, entry: Entry) -> bytes:
+    anchor = _anchor(outline, outline.numbers[entry.id])
     badges = "".join(f' <b class="{_PROBLEM_CLASSES[problem]}">{_BADGES[problem]}</b>' for problem in entry.problems)
     blocks = [
+        *([f"<header>{_heading(entry.heading, 'h1')}</header>"] if entry.heading else []),
         f'<section id="{anchor}">',
-        f'<h2><a href="#{anchor}">Exchange {entry.number}</a> {_line(entry.id, "code")}{badges}</h2>',
+        f'<h2><a href="#{anchor}">{entry.title}</a> {_line(entry.id, "code")}{badges}</h2>',
         _facts(entry.facts, "facts"),
     ]
     if entry.difference:
@@ -77,7 +90,22 @@ def exchange(outline: Outline, json: Json) -> bytes:
     return "\n".join([*blocks, *map(_part, entry.sections), "</section>\n"]).encode()
 
 
-def _anchor(outline: Outline, number: int) -> str:
+def _heading(heading: Heading, tag: str) -> str:
+    return f"<{tag}>{heading.title} {_line(heading.id, 'code')}</{tag}>{_facts(heading.facts, 'totals')}"
+
+
+def _bar(outline: RunOutline, bar: Bar) -> str:
+    """The policy allows no `style` attribute, so a bar is a picture."""
+    kind = bar.label if bar.number is None else f'<a href="#{_anchor(outline, bar.number)}">{bar.label}</a>'
+    width = max(bar.share, _LEAST_BAR)
+    shape = f'<rect x="{min(bar.offset, 1 - width):.2%}" width="{width:.2%}" height="100%"/>'
+    classes = f"{bar.kind} depth-{min(bar.depth, _MAX_INDENT)}" + " bad" * bar.has_failed
+    name = f"<p>{kind} {_line(bar.name, 'b')} {_line(', '.join(bar.notes), 'i')}</p>"
+    numbers = "".join(_line(text, "span") for text in (bar.start, bar.duration, bar.cost))
+    return f'<li class="{classes}">{name}<svg aria-hidden="true">{shape}</svg>{numbers}</li>'
+
+
+def _anchor(outline: Entries, number: int) -> str:
     """A page may have several conversations. An id from a file is recorded text, so only its hash is in a tag."""
     return f"c{hashlib.sha256(outline.id.encode()).hexdigest()[:8]}-{number}"
 

@@ -1,21 +1,25 @@
-"""An exchange or a conversation as Markdown. Recorded text stands only inside code, where it cannot be markup."""
+"""An exchange, a conversation or a run as Markdown. Recorded text stands only in code, where it cannot be markup."""
 
 import re
 
-from asgi_recorder._exports.conversation import Json, Outline
+from asgi_recorder._exports.conversation import Outline
 from asgi_recorder._exports.differences import INCOMPLETE, Difference, carets, sign_of
+from asgi_recorder._exports.entries import Entries, Entry, Heading
 from asgi_recorder._exports.figures import Facts, overview
 from asgi_recorder._exports.printable import one_line, printable
+from asgi_recorder._exports.run import RunOutline
+from asgi_recorder._exports.timeline import as_lines
 from asgi_recorder._exports.transcript import Section, transcript
 from asgi_recorder._record.record import Stored
 
 _BACKTICKS = re.compile("`+")
+_TIMELINE_COLUMNS = 100
 _PLAIN_WORDS = re.compile(r"[a-z]+(?: [a-z0-9]+){0,2}")
 
 
-def section(stored: Stored, base_url: str) -> bytes:
+def section(stored: Stored, cause: Stored | None, base_url: str) -> bytes:
     record = stored.to_record()
-    blocks = [f"## Exchange {_span(record.id)}", _facts(overview(record))]
+    blocks = [f"## Exchange {_span(record.id)}", _facts(overview(record, cause))]
     for heading, parts in transcript(record).items():
         blocks += [f"### {heading}", *map(_part, parts)]
     return _document(blocks)
@@ -25,16 +29,28 @@ def opening(outline: Outline) -> bytes:
     return _document([f"# Conversation {_span(outline.id)}", _facts(outline.facts() + outline.problems_in_words())])
 
 
-def exchange(outline: Outline, json: Json) -> bytes:
-    entry = outline.entry(json)
-    blocks = [f"## Exchange {entry.number} {_span(entry.id)}", _facts(entry.facts)]
+def run_opening(outline: RunOutline) -> bytes:
+    blocks = [f"# Run {_span(outline.id)}", _facts(outline.facts())]
+    blocks += [block for request in outline.requests() for block in _heading(request)]
+    lines = [line.text for line in as_lines(outline.timeline(), _TIMELINE_COLUMNS)]
+    return _document([*blocks, "## Timeline", _code("\n".join(lines), "text")])
+
+
+def exchange(outline: Entries, entry: Entry) -> bytes:
+    level = "###" if isinstance(outline, RunOutline) else "##"
+    blocks = _heading(entry.heading) if entry.heading else []
+    blocks += [f"{level} {entry.title} {_span(entry.id)}", _facts(entry.facts)]
     if entry.difference:
         blocks.append(_difference(entry.difference))
     return _document([*blocks, *map(_part, entry.sections)])
 
 
+def _heading(heading: Heading) -> list[str]:
+    return [f"## {heading.title}" + (f" {_span(heading.id)}" if heading.id else ""), _facts(heading.facts)]
+
+
 def _document(blocks: list[str]) -> bytes:
-    return ("\n\n".join(blocks) + "\n").encode()
+    return ("\n\n".join(filter(None, blocks)) + "\n").encode()
 
 
 def _facts(facts: Facts) -> str:

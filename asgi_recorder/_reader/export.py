@@ -1,14 +1,17 @@
-"""Writes the entries of an export: each record whole, or each conversation with its turns once."""
+"""Writes the entries of an export: each record whole, or a run or each conversation with its turns once."""
 
 from dataclasses import dataclass
 
 from asgi_recorder._conversations.steps import Step
-from asgi_recorder._conversations.views import Exchange
+from asgi_recorder._conversations.views import Exchange, Json
 from asgi_recorder._exports import Document, Format
 from asgi_recorder._exports.conversation import Outline
+from asgi_recorder._exports.run import RunOutline
 from asgi_recorder._reader.answers import Items
 from asgi_recorder._reader.query import PRELOADED, Query
+from asgi_recorder._reader.run_turns import Run, add_exchanges
 from asgi_recorder._record.filters import Filter
+from asgi_recorder._record.record import Stored
 from asgi_recorder._store.backend import Row
 from asgi_recorder._store.selection import Selection
 
@@ -28,9 +31,27 @@ class Export:
         async for row in self.query.rows(selection):
             await self._write_whole(row)
 
-    async def _write_whole(self, row: Row) -> None:
+    async def write_run(self, run: Run) -> None:
+        if (document := self.format.document) is None:
+            for id in run.ids:
+                await self._write_whole(Row(0, id, id, "", None), run.json["partial"])
+            return
+        outline = RunOutline(run.json)
+
+        def render(exchange: Json, stored: Stored) -> bytes:
+            return document.exchange(outline, outline.entry(exchange, stored))
+
+        await self.items.add(await self.query.worker.run(document.run_opening, outline))
+        await add_exchanges(self.query, self.items, run, render)
+
+    async def _write_whole(self, row: Row, is_partial: bool = False) -> None:
         format, base_url = self.format, self.base_url
-        await self.items.add_row(row, lambda stored: format.entry(stored, base_url), (format, base_url))
+
+        def render(stored: Stored) -> bytes:
+            stored = stored.with_fields(stored.fields() | {"partial_run": True}) if is_partial else stored
+            return format.entry(stored, None, base_url)
+
+        await self.items.add_row(row, render, (format, base_url, is_partial))
 
     async def _write_by_conversation(self, selection: Selection, document: Document) -> None:
         """An exchange in flight that continues a stored one is left out, as it is from the conversation's JSON."""
@@ -62,7 +83,7 @@ class Export:
         await self.items.add(document.opening(outline))
 
         def render(exchange: Exchange) -> bytes:
-            return document.exchange(outline, exchange.to_json(with_turns=True))
+            return document.exchange(outline, outline.entry(exchange.to_json(with_turns=True), exchange.stored))
 
         for step in steps:
             if step.id in wanted and step.id in outline.numbers:

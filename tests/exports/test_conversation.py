@@ -19,6 +19,7 @@ from tests.support.asgi import CHAT, call, get, listed, recorded
 from tests.support.runs import MESSAGES, agent_run, interleaved, play, provider
 
 DOCUMENTS = ["markdown", "html"]
+RULES = "Answer briefly, and say so when you do not know."
 MARKUP = '</pre></dd></h3><script>document.title="ran"</script><img src="/x" onerror="alert(1)">&amp;<!--'
 
 
@@ -63,8 +64,8 @@ async def with_text(text):
     recorder, app = recorded(provider)
     function = {"name": text, "arguments": json.dumps({"file": f"{text}\nend"})}
     asked, said = message("user", text), message("assistant", text, tool_calls=[{"id": text, "function": function}])
-    await chat(app, [message("system", f"one {text}"), asked], said)
-    history = [message("system", f"two {text}"), asked, said, message("tool", text, tool_call_id=text)]
+    await chat(app, [message("system", f"one {text} {RULES}"), asked], said)
+    history = [message("system", f"two {text} {RULES}"), asked, said, message("tool", text, tool_call_id=text)]
     await chat(app, history, {"error": {"message": text}}, 500)
     return app, (await recorder.records())[0].id
 

@@ -26,7 +26,7 @@ AWKWARD = [
 
 def export(format, *records, base_url="http://service"):
     chosen = FORMATS[format]
-    entries = (chosen.entry(Stored.from_record(record), base_url) for record in records)
+    entries = (chosen.entry(Stored.from_record(record), None, base_url) for record in records)
     return chosen.head + chosen.separator.join(entries) + chosen.tail
 
 
