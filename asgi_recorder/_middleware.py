@@ -1,15 +1,15 @@
 """One decision for each scope: serve the feed, capture, or pass."""
 
 import contextlib
+from time import perf_counter
 from typing import Unpack
 
 import anyio.to_thread
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from asgi_recorder._build.errors import IncompleteReply
+from asgi_recorder._capture.annotated import blocks
 from asgi_recorder._capture.asgi import Tap, is_read_once
-from asgi_recorder._capture.in_flight import ENDED
-from asgi_recorder._capture.inbound import Inbound, current
+from asgi_recorder._capture.inbound import Inbound, Watch, current, own_blocks
 from asgi_recorder._capture.selection import is_below, route_path
 from asgi_recorder._recorder import Recorder
 from asgi_recorder._runtime.backlogs import flush_where_atexit_is_skipped
@@ -39,6 +39,7 @@ class RecorderMiddleware:
             return await self._pass(scope, receive, send)
 
         route = tap = captured = None
+        own = own_blocks(scope) if (found := blocks.get()) else ()
         try:
             if self._path and self._path in scope["path"]:
                 route = self._feed_route(scope, self._path)
@@ -46,7 +47,7 @@ class RecorderMiddleware:
                 if is_read_once(headers := scope.get("headers")):
                     scope["headers"] = list(headers)
                 captured = self._capture.captured_from(scope)
-                tap = Tap(self._capture, captured, scope, receive, send)
+                tap = Tap(self._capture, captured, scope, [block.values for block in own] if own else (), receive, send)
                 receive, send = tap.receive, tap.send
         except Exception as error:
             self._capture.faults.report("internal", error)
@@ -55,19 +56,27 @@ class RecorderMiddleware:
         if tap is None and (outer := current.get()) and outer.is_serving(scope):
             return await self.app(scope, receive, send)
 
-        inbound = Inbound(scope, scope.get("path", ""), scope.get("root_path"), self._capture, tap, captured)
+        path, root_path = scope.get("path", ""), scope.get("root_path")
+        inbound = Inbound(scope, path, root_path, self._capture, tap, captured, own, perf_counter())
+        if tap is None and Inbound.are_calls_recorded:
+            watch = Watch(inbound, receive, send)
+            receive, send = watch.receive, watch.send
+        for block in own:
+            inbound.annotate(block.values)
+        if found:
+            blocks.set(own)
         token = current.set(inbound)
         try:
             await self.app(scope, receive, send)
         except BaseException as error:
-            if tap:
-                tap.end(error=error if isinstance(error, Exception) else None)
+            inbound.end(error)
             raise
+        else:
+            inbound.end(None)
         finally:
-            if tap and tap.state is not ENDED:
-                tap.end(error=IncompleteReply("The app returned without finishing its reply."))
-            inbound.scope = inbound.annotations = inbound.captured = None
             current.reset(token)
+            if found:
+                blocks.set(found)
 
     def _feed_route(self, scope: Scope, base: str) -> str | None:
         path = route_path(scope)
@@ -89,6 +98,9 @@ class RecorderMiddleware:
                 anyio.current_time()
             if self._feed:
                 self._feed.link.log()
+        if scope["type"] == "websocket" and (last := current.get()) and not last.is_serving(scope):
+            blocks.set(own_blocks(scope))
+            current.set(None)  # uvicorn has passed on the context of the last request on this connection
         if not is_lifespan or not self._recorder._parts.queues:
             return await self.app(scope, receive, send)
 

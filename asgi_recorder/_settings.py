@@ -30,6 +30,7 @@ _COMMAND_LINE_ONLY = ("url",)
 _NOT_QUOTED = ("token", "metrics_token", "redis_url", "prices")
 """In an error: secrets, and a table whose error names its own part."""
 _LEAST_DATABASE_BYTES = 128 * 1024
+_MAX_LABELS = 16
 _DOTTED_NAME = re.compile(r"[\w.]+:[\w.]+")
 _URL = re.compile(r"""^[\s"']*(?:\w[\w+.-]+:/|(?:file|sqlite3?|jdbc):|[^/]*:[^/]*@)|://""", re.IGNORECASE)
 """`pathlib` leaves one slash of a URL's two. One letter before a colon is a Windows drive."""
@@ -64,6 +65,7 @@ class Options(TypedDict, total=False):
     redact: Redact | None
     redact_text: RedactText | None
     record_bodies: bool
+    labels: str | Iterable[str]
     sample_rate: float
     on_record: OnRecord | Iterable[OnRecord] | None
     save_to: str | os.PathLike[str] | None
@@ -180,6 +182,13 @@ def _rule(value: Any) -> Rule:
     return globs
 
 
+def _labels(value: Any) -> tuple[str, ...]:
+    names = _items(value)
+    if len(names) > _MAX_LABELS or not all(isinstance(name, str) and name for name in names):
+        raise ValueError(f"the names of at most {_MAX_LABELS} annotations")
+    return tuple(dict.fromkeys(names))
+
+
 def _prices(value: Any) -> Prices:
     try:
         table = jsonlib.loads(value) if isinstance(value, str) else value
@@ -219,6 +228,7 @@ class Settings:
     """Set whenever records are redacted, so `unchanged` where only `redact_text` was given."""
     redact_text: RedactText | None = _setting(None, _sync_function)
     record_bodies: bool = _setting(True, _flag)
+    labels: tuple[str, ...] = _setting((), _labels)
     sample_rate: float = _setting(1.0, _share)
     on_record: tuple[OnRecord, ...] = _setting((), _functions)
     save_to: str | None = _setting(None, _file_path)
@@ -242,7 +252,7 @@ class Settings:
     @cached_property
     def build_context(self) -> BuildContext:
         """One for all parts of a recorder, since it remembers which replies have been counted."""
-        return BuildContext(Billing(self.prices, self.cost), RunIds(self.token))
+        return BuildContext(Billing(self.prices, self.cost), RunIds(self.token), self.sample_rate)
 
     @property
     def body_limit(self) -> int:

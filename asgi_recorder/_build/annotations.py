@@ -40,7 +40,7 @@ class Annotations:
 
     def update(self, values: "dict[str, Any] | Annotations", reserve: Callable[[int], bool]) -> None:
         if isinstance(values, Annotations):
-            self.truncated, self.config = values.truncated, values.config
+            self.truncated, self.config = self.truncated or values.truncated, values.config or self.config
             for key, data in values._members.copy().items():
                 self._add(key, data, reserve)
             return

@@ -1,9 +1,11 @@
 """From what was captured to its record, and the reduced forms of a record. Pure functions."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from asgi_recorder._apis import OTHER, dialect_for_exchange, dialect_for_path, dialect_named, facts
 from asgi_recorder._apis.base import Dialect, Json
+from asgi_recorder._apis.turns import as_text
 from asgi_recorder._build import errors
 from asgi_recorder._build.credentials.scrub import without_secrets
 from asgi_recorder._build.headers import SIGNED, WEBSOCKET, header_fields
@@ -11,7 +13,7 @@ from asgi_recorder._build.outcome import outcome_of, speed_of
 from asgi_recorder._build.run_ids import RunIds
 from asgi_recorder._common import jsonlib
 from asgi_recorder._cost.billing import Billing
-from asgi_recorder._record.captured import Captured, Decoded
+from asgi_recorder._record.captured import NO_BODY, Captured, Decoded
 from asgi_recorder._record.record import Record, Stored, label, url_of
 from asgi_recorder._wire.shorten import shorten
 
@@ -25,6 +27,7 @@ class BuildContext(NamedTuple):
 
     billing: Billing
     run_ids: RunIds
+    sample_rate: float
 
 
 def build_record(captured: Captured, request: Decoded, response: Decoded, limit: int, context: BuildContext) -> Stored:
@@ -63,11 +66,15 @@ def build_record(captured: Captured, request: Decoded, response: Decoded, limit:
         **charge.fields(),
         "tokens_per_second": speed_of(response, dialect, found.usage, captured.end_time or 0) if is_timed else None,
         "finish_reason": found.finish_reason and label(found.finish_reason),
-        "run_id": context.run_ids.find(captured.annotations, captured, dialect, asked),
+        "run_id": (run_id := context.run_ids.find(captured.annotations, captured, dialect, asked)),
+        **({"command_id": captured.command_id} if captured.command_id else {}),
+        **({"sample_rate": context.sample_rate} if context.sample_rate < 1 else {}),
         **({"signed": True} if SIGNED in captured.request_headers else {}),
         **({"transport": "websocket"} if WEBSOCKET in captured.request_headers else {}),
         **({"proxy_to": upstream} if upstream and not captured.is_outbound else {}),
     }
+    if run_id and captured.end_time and not (captured.needs_known_api and dialect is OTHER):
+        fields["run_index"] = context.run_ids.next_index(run_id)
     if cause := captured.cause:
         fields["cause"] = {"id": cause.id, "method": cause.method} | ({} if cause.url is None else {"url": cause.url})
     body = None if status >= 400 else response.data
@@ -77,6 +84,35 @@ def build_record(captured: Captured, request: Decoded, response: Decoded, limit:
     return without_secrets(stored, dialect.name, captured, request, response, limit, context.run_ids.digest)
 
 
+def build_request(captured: Captured, limit: int, context: BuildContext) -> Stored:
+    """The record of a cause that is not an exchange. An exception fails it even after its reply has been sent."""
+    status, error = captured.status, captured.exception
+    if captured.end_time is None:
+        state = "in_flight"
+    else:
+        state = "failed" if error or status >= 400 else "completed" if captured.is_complete else "disconnected"
+        status = status or {"failed": 500, "disconnected": 408}.get(state, 0)
+    fields = {
+        "id": captured.id,
+        "model": "unknown",
+        "method": label(captured.method),
+        "url": url_of(captured.root_path, captured.path),
+        "timestamp": int(captured.started_at),
+        "status_code": status,
+        "api": OTHER.name,
+        "state": state,
+        "direction": "inbound",
+        "instance": captured.instance,
+        **header_fields(captured.request_headers, captured.response_headers),
+        "truncated": captured.is_cut,
+        "started_at": round(captured.started_at, 6),
+        "duration_ms": _milliseconds(captured.end_time and captured.end_time - captured.start_time),
+        "run_id": None,
+    }
+    stored = Stored(fields, b"", b"", error, captured.annotations)
+    return without_secrets(stored, OTHER.name, captured, NO_BODY, NO_BODY, limit, context.run_ids.digest)
+
+
 def run_id_after_redact(record: Record, captured: Captured, run_ids: RunIds) -> str | None:
     """Taken again from what `redact` left of the annotations and the request."""
     annotations = jsonlib.dumps({"run_id": record.annotations.get("run_id")})
@@ -84,10 +120,24 @@ def run_id_after_redact(record: Record, captured: Captured, run_ids: RunIds) -> 
     return run_ids.find(annotations, captured, dialect_named(str(record.api)), request)
 
 
-def without_bodies(stored: Stored) -> Stored:
+def with_labels(stored: Stored, names: Sequence[str]) -> Stored:
+    """With these of its annotations among its fields, where a summary has them too."""
+    if not names:
+        return stored
+    found = jsonlib.loads_object(stored.annotations)
+    return stored.with_fields(stored.fields() | {"labels": {key: _short(found[key]) for key in names if key in found}})
+
+
+def _short(value: Any) -> Any:
+    return label(as_text(value)) if isinstance(value, str | list | dict) else value
+
+
+def without_bodies(stored: Stored, labels: Sequence[str] = ()) -> Stored:
     """What `record_bodies=False` keeps."""
     error = stored.error and jsonlib.dumps({"error": errors.type_and_code(stored.error)})
-    return Stored(stored.fields(), b"", stored.response and b"", error, config=stored.config)
+    found = jsonlib.loads_object(stored.annotations, keeps_digits=True) if labels else {}
+    annotations = jsonlib.dumps({key: found[key] for key in labels if key in found})
+    return Stored(stored.fields(), b"", stored.response and b"", error, annotations, stored.config)
 
 
 def without_text(stored: Stored) -> Stored:
@@ -102,7 +152,8 @@ def without_text(stored: Stored) -> Stored:
 def as_started(stored: Stored) -> Stored:
     """A record as it was when its request had been read."""
     fields = stored.fields() | dict.fromkeys(_NOT_YET_KNOWN) | {"state": "in_flight", "status_code": 0}
-    fields.pop("cost_missing", None)
+    for name in ("cost_missing", "run_index", "same_call"):
+        fields.pop(name, None)
     return Stored(fields, stored.request, annotations=stored.annotations, config=stored.config)
 
 

@@ -21,6 +21,10 @@ class IncompleteReply(Exception):
     """Stands for an app that returned without finishing its reply, to a client that was still there."""
 
 
+def incomplete_reply() -> IncompleteReply:
+    return IncompleteReply("The app returned without finishing its reply.")
+
+
 def from_exception(error: BaseException, fingerprints: Fingerprints, query: bytes) -> bytes:
     """Its message may quote URLs. A record keeps no user of one, and none of this query, whatever its names."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:

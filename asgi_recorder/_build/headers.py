@@ -42,7 +42,13 @@ RUN_HEADERS = {
 }
 
 _FOR_CORRELATION = (b"x-correlation-id", b"x-request-id")
-_FOR_FIELDS = (*_FOR_CORRELATION, b"user-agent", b"x-request-origin", b"traceparent", b"content-encoding", *RUN_HEADERS)
+_FOR_FIELDS = (
+    *_FOR_CORRELATION,
+    *(b"user-agent", b"x-request-origin", b"traceparent", b"content-encoding"),
+    *(b"x-stainless-retry-count", b"amz-sdk-request"),
+    *RUN_HEADERS,
+)
+_ATTEMPT = re.compile(rb"\battempt=([0-9]{1,4})\b")
 _NOT_SHOWN = frozenset((*_FOR_FIELDS, KEY, SIGNED, WEBSOCKET))
 _KEY_HEADERS = (b"api-key", b"x-api-key", b"x-goog-api-key", b"authorization")
 """Best first, and before any other, such as a gateway's. SDKs send `authorization` beside their provider's own."""
@@ -157,7 +163,17 @@ def header_fields(request: dict[bytes, bytes], response: dict[bytes, bytes]) -> 
         "correlation_id": (shapes.identifier(header_text(ids[0])) or None) if ids else None,
         "trace_id": trace[1].decode() if trace else None,
     }
+    if retries := _retries(request):
+        fields["retries"] = retries
     return fields | {"key_header": request[KEY].lower().decode()} if KEY in request else fields
+
+
+def _retries(request: Headers) -> int:
+    """How often the SDK says that it has tried this call before."""
+    if attempt := _ATTEMPT.search(request.get(b"amz-sdk-request", b"")):
+        return max(int(attempt[1]) - 1, 0)
+    count = request.get(b"x-stainless-retry-count", b"")
+    return int(count) if count.isdigit() and len(count) < 5 else 0
 
 
 def header_text(value: bytes) -> str:

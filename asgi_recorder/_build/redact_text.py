@@ -21,7 +21,10 @@ _JSON_START = re.compile(r'[\s\ufeff]*+[\[{"]')
 _DECODER = json.JSONDecoder(strict=False)
 
 _OUR_OWN = frozenset(
-    ("id", "api", "state", "direction", "instance", "method", "trace_id", "transport", "key_header", "cost_missing")
+    (
+        *("id", "api", "state", "direction", "instance", "method", "trace_id", "transport"),
+        *("key_header", "cost_missing", "command_id"),
+    )
 )
 _SPELLED_OUT = ("logprobs", "prompt_logprobs", "logprobsResult", "completion_probabilities")
 """The members of a reply that repeat its text as tokens, in which no function could find anything."""

@@ -1,11 +1,17 @@
-"""A record's `run_id`: from an annotation, else from an id that the client sends anyway, else from its cause."""
+"""A record's `run_id`: from an annotation, else from an id that the client sends anyway, else from its cause.
+
+Each process numbers the calls of a run. A gap in the numbers shows that a part has gone, in any store or file.
+"""
 
 import hashlib
 import re
 import secrets
+import threading
+from collections import OrderedDict
 from functools import cached_property
 from typing import Any
 
+from asgi_recorder._apis import OTHER
 from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._build import shapes
 from asgi_recorder._build.credentials.fields import REMOVED
@@ -13,15 +19,31 @@ from asgi_recorder._build.headers import RUN_HEADERS
 from asgi_recorder._common import jsonlib
 from asgi_recorder._record.captured import Captured, Headers
 from asgi_recorder._record.record import MAX_LABEL_CHARS
+from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._runtime.token_file import read_token
 
 _LOOKS_LIKE_A_KEY = re.compile(r"(?:sk-|sess-|eyJ|AIza|AKIA|ASIA|ghp_|ya29\.|Bearer )\S{12}")
 _OWN_KEY = secrets.token_bytes(32)
+_MAX_COUNTED_RUNS = 10_000
+"""A run that is forgotten is numbered from 0 again, which leaves no gap."""
 
 
 class RunIds:
     def __init__(self, token: str | None) -> None:
         self._token = token
+        self._empty()
+        renew_after_fork(self._empty)
+
+    def _empty(self) -> None:
+        self._lock, self._counts = threading.Lock(), OrderedDict[int, int]()
+
+    def next_index(self, run_id: str) -> int:
+        with self._lock:
+            index = self._counts.pop(key := hash(run_id), 0)
+            self._counts[key] = index + 1
+            if len(self._counts) > _MAX_COUNTED_RUNS:
+                self._counts.popitem(last=False)
+        return index
 
     @cached_property
     def _key(self) -> bytes:
@@ -39,9 +61,14 @@ class RunIds:
             return self.digest(session.encode(errors="replace")).decode()
         if not found and captured.cause:
             found = captured.cause.run_id
+        found = found or (captured.id if captured.served else captured.command_id) or ""
         if not found or REMOVED in found:
             return None
         return plain_run_id(found) or self.digest(found.encode(errors="replace")).decode()
+
+    def find_unread(self, annotations: bytes, captured: Captured) -> str | None:
+        """As far as it can be told without the request's body."""
+        return self.find(annotations, captured, OTHER, {})
 
 
 def sent_run_id(headers: Headers) -> str:

@@ -1,14 +1,17 @@
 """The tap on one request's `receive` and `send`. It passes every message on at once, as it is."""
 
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeGuard
 
 from starlette.types import Message, Receive, Scope, Send
 
+from asgi_recorder._build.annotations import Annotations
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.in_flight import RECEIVING, REPLYING, SENDING_LAST, InFlight
 from asgi_recorder._record.captured import Captured
+
+BODY_MESSAGES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
 
 
 def is_read_once(headers: Any) -> TypeGuard[Iterable[Any]]:
@@ -17,8 +20,16 @@ def is_read_once(headers: Any) -> TypeGuard[Iterable[Any]]:
 
 
 class Tap(InFlight):
-    def __init__(self, capture: Capture[InFlight], captured: Captured, scope: Scope, receive: Receive, send: Send):
-        super().__init__(capture, captured, scope.get("query_string") or b"")
+    def __init__(
+        self,
+        capture: Capture[InFlight],
+        captured: Captured,
+        scope: Scope,
+        given: Sequence[Annotations],
+        receive: Receive,
+        send: Send,
+    ) -> None:
+        super().__init__(capture, captured, scope.get("query_string") or b"", given)
         self._receive, self._send, self._status = receive, send, 0
 
     async def receive(self) -> Message:
@@ -41,7 +52,7 @@ class Tap(InFlight):
             if (kind := message["type"]) == "http.response.start":
                 self._status = message["status"]
                 self.response_start(self._status, message.get("headers"))
-            elif kind in ("http.response.body", "http.response.pathsend", "http.response.zerocopysend"):
+            elif kind in BODY_MESSAGES:
                 if kind != "http.response.body":
                     self.annotate({}, is_cut=True)
                 if self.state is RECEIVING:

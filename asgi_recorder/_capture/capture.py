@@ -1,6 +1,6 @@
 """What the exchanges of one recorder share: the rule that selects them, their table, their memory and their queue."""
 
-import random
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -10,9 +10,10 @@ from asgi_recorder._build.headers import RequestHeaders, pick_query, query_names
 from asgi_recorder._capture.budget import Budget
 from asgi_recorder._capture.ended import EndedQueue
 from asgi_recorder._capture.pipeline import Pipeline
+from asgi_recorder._capture.sampling import Sampler
 from asgi_recorder._capture.selection import excluder, selector
 from asgi_recorder._outputs.base import Output
-from asgi_recorder._record.captured import Captured
+from asgi_recorder._record.captured import Captured, Served
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import process, renew_after_fork
@@ -31,13 +32,6 @@ class Exchange(Protocol):
 
 E = TypeVar("E", bound=Exchange)
 
-# A generator of our own leaves the sequence of a host that seeds `random` as it was, and forks safely.
-_chance = random.SystemRandom().random
-
-
-def _sampled(selects: Callable[[Any], object], share: float) -> Callable[[Any], object]:
-    return selects if share == 1 else lambda scope: selects(scope) and _chance() < share
-
 
 class Capture(Generic[E]):
     def __init__(
@@ -53,17 +47,17 @@ class Capture(Generic[E]):
         self.exchanges: dict[str, E] = {}
         """Those in flight, by id. Each adds itself, with no lock, and leaves once it is in the queue."""
         self.budget = Budget(settings.max_bytes, self.exchanges)
-        self.pipeline = Pipeline(settings, store, outputs, faults)
+        self.requests: weakref.WeakValueDictionary[str, Served] = weakref.WeakValueDictionary()
+        """The causes that are not exchanges, by id, for as long as they or their calls go on."""
+        self.sampler = Sampler(settings)
+        self.pipeline = Pipeline(settings, self.sampler, store, outputs, faults)
         self.ended = EndedQueue(settings, self.pipeline, store, self.budget, hub, worker, faults)
         self._headers, self._query_names = RequestHeaders(settings.build_context.run_ids.digest), query_names()
 
-        self._sample_rate = settings.sample_rate if self.pipeline.is_metered else 1.0
-        """Metrics and spans count every exchange. Without them, one that is not sampled is not even selected."""
-        share = 1.0 if self.pipeline.is_metered else settings.sample_rate
-        self.selects, self.selects_outbound = (
-            _sampled(selector(settings.include, settings.exclude, is_outbound), share) for is_outbound in (False, True)
-        )
-        self.excludes = excluder(settings.exclude)
+        # Metrics and spans count every exchange, even where none is stored.
+        include = settings.include if settings.sample_rate or self.pipeline.is_metered else lambda scope: False
+        self.selects, self.selects_outbound = (selector(include, settings.exclude, one) for one in (False, True))
+        self.excludes, self.excludes_by_function = excluder(settings.exclude), callable(settings.exclude)
         # These two are for a scope that has only a method and a path. A rule that is a function needs the whole one.
         self.may_select_outbound: Callable[[Any], object] = bool
         self.is_named: Callable[[Any], object] = bool
@@ -79,6 +73,7 @@ class Capture(Generic[E]):
 
     def _forget_exchanges(self) -> None:
         """Those under way at a fork are the parent's to record."""
+        self.requests.clear()
         while self.exchanges:
             self.exchanges.popitem()[1].forget()
 
@@ -91,7 +86,6 @@ class Capture(Generic[E]):
         captured = Captured(next(process.ids), process.name, method, path, root, headers, fingerprints, size)
         if query and (kept := pick_query(query, self._query_names)):
             captured.query, captured.size = kept, size + len(query)
-        captured.is_sampled = self._sample_rate == 1 or _chance() < self._sample_rate
         return captured
 
     def levels(self) -> tuple[int, int]:
@@ -108,6 +102,10 @@ class Capture(Generic[E]):
 
     def unstored_ids(self) -> list[str]:
         return list(dict.fromkeys([*self.exchanges, *self.ended.ids()]))
+
+    def request_ids(self) -> list[str]:
+        """Another thread may add one meanwhile, which iterating would not survive."""
+        return [reference.key for reference in self.requests.valuerefs()]
 
     async def catch_up(self) -> None:
         """Waits until the store has every exchange that has ended."""

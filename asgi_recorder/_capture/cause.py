@@ -2,17 +2,15 @@
 
 from dataclasses import dataclass
 
-from starlette.types import Scope
-
 from asgi_recorder._build.credentials import fingerprints
 from asgi_recorder._build.headers import WEBSOCKET
 from asgi_recorder._build.run_ids import sent_run_id
-from asgi_recorder._capture.asgi import is_read_once
+from asgi_recorder._capture.annotated import blocks
 from asgi_recorder._capture.call import Head
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.in_flight import InFlight
 from asgi_recorder._capture.inbound import Inbound, current
-from asgi_recorder._record.captured import Captured, Cause
+from asgi_recorder._record.captured import Captured, Cause, Served
 from asgi_recorder._record.record import label, url_of
 
 
@@ -25,6 +23,13 @@ class CaptureSink:
     """As the calls through `proxy` are."""
     only_model_calls: bool = False
     """Leaves out a call to a path that any app may have, such as `/api/chat`, unless its bodies are a model's."""
+    command_id: str | None = None
+    """Of the command under `run`."""
+    takes_late_calls: bool = False
+    """Only the hooks can tell a task that a request has left behind from a queue's worker that it has started."""
+
+    def __post_init__(self) -> None:
+        Inbound.are_calls_recorded = True
 
     def may_select(self, method: str, path: str) -> object:
         return self.capture.may_select_outbound({"method": method, "path": path})
@@ -35,29 +40,23 @@ class CaptureSink:
         captured = self.capture.captured_from(scope)
         captured.upstream, captured.is_outbound = head.address, not self.is_inbound
         captured.needs_known_api = self.only_model_calls and not self.capture.is_named(scope)
+        captured.command_id = self.command_id
         captured.collectors = tuple(self.capture.collectors)
         captured.is_needed = bool(captured.collectors) or captured.needs_known_api
         if head.is_websocket:
             captured.request_headers[WEBSOCKET] = b""
-        if (inbound := current.get()) and (served := inbound.scope) is not None:
-            self._set_cause(captured, inbound, served)
-        call = InFlight(self.capture, captured, head.query)
-        if inbound and (annotations := inbound.annotations):
-            call.annotate(annotations)
-        return call
+        inbound, open_blocks = current.get(), blocks.get()
+        if inbound and (not inbound.returned_at or (self.takes_late_calls and inbound.takes_late_call(open_blocks))):
+            self._set_cause(captured, inbound)
+            return InFlight(self.capture, captured, head.query, inbound.values_for_call(open_blocks))
+        return InFlight(self.capture, captured, head.query, [block.values for block in open_blocks])
 
     def report(self, error: Exception) -> None:
         self.capture.faults.report("internal", error)
 
-    def _set_cause(self, call: Captured, inbound: Inbound, scope: Scope) -> None:
-        scope = {**scope, "path": inbound.path, "root_path": inbound.root_path or ""}
-        if (request := inbound.captured) is None:
-            made = inbound.capture.captured_from(
-                scope | {"headers": ()} if is_read_once(scope.get("headers")) else scope
-            )
-            request = inbound.captured = inbound.captured or made  # another of its threads may have been here meanwhile
-        is_excluded = any(one.excludes(scope) for one in {self.capture, inbound.capture})
-        url = None if is_excluded else url_of(request.root_path, request.path)
+    def _set_cause(self, call: Captured, inbound: Inbound) -> None:
+        request, call.served = inbound.head(), self._served(inbound)
+        url = None if call.served.is_excluded else url_of(request.root_path, request.path)
         call.cause = Cause(request.id, label(request.method), url, sent_run_id(request.request_headers) or request.id)
         # Its record is also scrubbed of the request's keys, which may be annotated.
         call.fingerprints = fingerprints.join(call.fingerprints, request.fingerprints)
@@ -65,3 +64,24 @@ class CaptureSink:
             if request.gateway is None and inbound.tap and not inbound.tap.has_ended:
                 request.gateway = {}
             call.gateway = request.gateway
+
+    def _served(self, inbound: Inbound) -> Served:
+        tap = inbound.tap if inbound.capture is self.capture else None
+        if (served := inbound.served.get(self.capture)) is None:
+            is_excluded = any(_excludes(one, inbound) for one in {self.capture, inbound.capture})
+            is_settled = bool(inbound.returned_at or (tap and tap.has_ended))
+            served = inbound.served.setdefault(self.capture, Served(None, is_excluded, is_settled=is_settled))
+        if tap is None:
+            self.capture.requests[inbound.head().id] = served
+            served.request = inbound.so_far()
+            if inbound.returned_at and not served.request.end_time:  # it has just ended, in another thread
+                served.request = inbound.so_far()
+        elif not tap.has_ended:
+            inbound.head().served = served
+        return served
+
+
+def _excludes(capture: Capture[InFlight], inbound: Inbound) -> bool:
+    """Once the app has returned, a rule that is a function could no longer be given the whole scope."""
+    is_unknown = inbound.returned_at and capture.excludes_by_function
+    return bool(is_unknown or capture.excludes(inbound.as_it_came()))

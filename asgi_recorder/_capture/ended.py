@@ -12,11 +12,12 @@ import sys
 import threading
 import time
 from collections import OrderedDict
+from dataclasses import replace
 
 from asgi_recorder._capture.budget import Budget
 from asgi_recorder._capture.pipeline import Pipeline
 from asgi_recorder._capture.reading import Reading
-from asgi_recorder._record.captured import Captured
+from asgi_recorder._record.captured import OVERHEAD, Captured, Served
 from asgi_recorder._record.record import HEAVY_BYTES
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import SLICE_SECONDS, ThreadPace
@@ -49,7 +50,7 @@ class EndedQueue:
         """A larger exchange is read at once, so that the store holds only once what it has in common with others."""
         self._needs_all = bool(
             (pipeline.outputs or store.is_shared or settings.redact or not settings.record_bodies)
-            or (settings.max_age or settings.max_records_per_model)
+            or (settings.max_age or settings.max_records_per_model or settings.sample_rate < 1)
         )
         self._works_in_batches = settings.cost or store.is_shared
         """List prices are slow to load and to look up, and a shared store's queue would make a record wait anyway."""
@@ -93,6 +94,7 @@ class EndedQueue:
             is_full = self._budget.waiting + captured.held > self._max_bytes and len(self) >= _MAX_PAST_BUDGET
             if is_full and work > self._most_help():
                 self._faults.count("backlog")
+                self._pipeline.skip(captured)
                 return False
             self._waiting[captured.id] = captured
             self._bytes += captured.held
@@ -107,8 +109,16 @@ class EndedQueue:
                     self._readings.pop(oldest.id, None)
                     self._bytes -= oldest.held
                     self._evicted += 1
+                    self._pipeline.skip(oldest)
             self._update_budget()
         return is_due or captured.held > self._share or work > HEAVY_BYTES or self._budget.waiting > 0
+
+    def put_request(self, served: Served) -> None:
+        """Of a cause that has ended, and is not an exchange. While its calls wait unread, it waits with them."""
+        assert served.request
+        if self._needs_all or served.last_call or served.request.held > 2 * OVERHEAD:
+            self.put(end := replace(served.request, served=served, is_request=True, is_needed=True), None)
+            self.advance(end.work(end.size))
 
     def advance(self, work: int) -> None:
         """`work` is that of the carrier's own exchange."""
@@ -156,8 +166,11 @@ class EndedQueue:
         try:
             if evicted:
                 self._store.count_evicted(evicted)
-            bodies = (reading or Reading(captured, self._limit)).finish()
-            self._pipeline.process(captured, *bodies, may_wait=most_work is None)
+            if captured.is_request and captured.served:
+                self._pipeline.end_request(captured.served, may_wait=most_work is None)
+            else:
+                bodies = (reading or Reading(captured, self._limit)).finish()
+                self._pipeline.process(captured, *bodies, may_wait=most_work is None)
         except BaseException as error:
             self._faults.report("internal", error)
             if not isinstance(error, Exception) and most_work is not None:

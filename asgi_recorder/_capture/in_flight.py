@@ -9,6 +9,7 @@ the reader leaves the chunks alone, or whoever makes the record gets the `Readin
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import partial
 from time import perf_counter
@@ -19,12 +20,10 @@ from asgi_recorder._build.annotations import Annotations
 from asgi_recorder._build.headers import keep_of_reply
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.reading import Reading
-from asgi_recorder._record.captured import CHUNK_OVERHEAD, OVERHEAD, Captured, Decoded
+from asgi_recorder._record.captured import CHUNK_OVERHEAD, NO_BODY, OVERHEAD, Captured
 from asgi_recorder._record.record import HEAVY_BYTES, Stored
 from asgi_recorder._runtime.loops import SLICE_SECONDS
 from asgi_recorder._store.hub import Follow
-
-_NO_BODY = Decoded(b"", None, False, 0, (), False)
 
 
 class State(IntEnum):
@@ -42,11 +41,13 @@ RECEIVING, REPLYING, SENDING_LAST, ENDED = State  # globals are read several tim
 
 
 class InFlight:
-    def __init__(self, capture: "Capture[InFlight]", captured: Captured, query: bytes) -> None:
+    def __init__(
+        self, capture: "Capture[InFlight]", captured: Captured, query: bytes, given: Sequence[Annotations]
+    ) -> None:
         """The `query` is held until the end, since an exception may quote it. This call may raise."""
         capture.pipeline.note(captured)
         self.id, self._capture, self._query = captured.id, capture, query
-        self.state, self.is_deleted, self._is_sampled = RECEIVING, False, captured.is_sampled
+        self.state, self.is_deleted, self._is_sampled = RECEIVING, False, capture.sampler.rate == 1
         self._annotations: Annotations | None = None
         self._first_allowance = capture.budget.first_allowance()
         self._checkpoint = self._first_allowance
@@ -55,6 +56,10 @@ class InFlight:
         """`None` once it has ended, since the host may keep this object for much longer."""
         self._reading: Reading | None = None
         capture.exchanges[self.id] = self
+        for annotations in given:
+            self.annotate(annotations)
+        if capture.sampler.rate < 1:
+            self._is_sampled = captured.is_sampled = capture.sampler.guess(self.annotations or b"{}", captured)
 
     # What the carrier calls.
 
@@ -134,7 +139,10 @@ class InFlight:
         try:
             captured.end_time, captured.is_complete, captured.is_deleted = perf_counter(), is_complete, self.is_deleted
             reading = self._reading
-            captured.held = OVERHEAD + (reading.held if reading else captured.size)
+            # It may be the last to hold its request, which waits with it unless that is larger than this.
+            captured.held = (3 * OVERHEAD if captured.served else OVERHEAD) + (
+                reading.held if reading else captured.size
+            )
             if error is not None:
                 captured.exception = errors.from_exception(error, captured.fingerprints, self._query)
                 captured.held += len(captured.exception)
@@ -201,7 +209,7 @@ class InFlight:
             try:
                 if annotations:
                     annotations.write_to(captured)
-                response = reading.read(True).decoded() if captured.status else _NO_BODY
+                response = reading.read(True).decoded() if captured.status else NO_BODY
                 request = reading.read(False).decoded()
                 if follow:
                     reading.follows += (follow,)

@@ -1,29 +1,31 @@
-"""Makes the record of an exchange: `Stored`, `redact`, `redact_text`, then the outputs and the store. Calls block."""
+"""Makes the record of an exchange: `Stored`, sampling, privacy, then the outputs and the store. Calls block."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
 
 from asgi_recorder._apis import OTHER
-from asgi_recorder._build.annotations import take_config
-from asgi_recorder._build.build import build_record, run_id_after_redact, without_bodies, without_text
-from asgi_recorder._build.redact_text import with_text_redacted
-from asgi_recorder._common import jsonlib
+from asgi_recorder._build.build import build_record
+from asgi_recorder._build.run_ids import sent_run_id
+from asgi_recorder._capture.privacy import Privacy
+from asgi_recorder._capture.requests import RequestRecords
+from asgi_recorder._capture.sampling import Made, Sampler
 from asgi_recorder._cost.seen_twice import Ledger
 from asgi_recorder._outputs.base import Output
-from asgi_recorder._record.captured import Captured, Decoded
+from asgi_recorder._record.captured import Captured, Decoded, Served
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
-from asgi_recorder._runtime.own_work import is_own_work
-from asgi_recorder._settings import Redact, Settings, unchanged
+from asgi_recorder._settings import Settings
 from asgi_recorder._store.buffered import BufferedStore
 
 
 class Pipeline:
-    def __init__(self, settings: Settings, store: BufferedStore, outputs: Sequence[Output], faults: Faults) -> None:
-        self.outputs, self._store, self._faults = outputs, store, faults
-        self._redact, self._redact_text = settings.redact, settings.redact_text
-        self._keeps_bodies, self._limit = settings.record_bodies, settings.body_limit
-        self._context = settings.build_context
+    def __init__(
+        self, settings: Settings, sampler: Sampler, store: BufferedStore, outputs: Sequence[Output], faults: Faults
+    ) -> None:
+        self.outputs, self._sampler, self._store, self._faults = outputs, sampler, store, faults
+        self._limit, self._context = settings.body_limit, settings.build_context
+        self._privacy = Privacy(settings, faults)
+        self.requests = RequestRecords(settings, self._privacy, store)
         self.is_metered = any(output.counts_every_exchange for output in outputs)
         self._directions: set[bool] = set()
         """Whether exchanges have been outbound. A call can be seen twice only once there have been both kinds."""
@@ -42,29 +44,34 @@ class Pipeline:
         whole = build_record(captured, request, response, self._limit, self._context)
         if captured.needs_known_api and whole.fields()["api"] == OTHER.name:
             return
-        stored = whole if self._keeps_bodies else without_bodies(whole)
-        kept = self._redacted(stored, captured) if captured.is_sampled else None
-        metered = (kept or self._bare(stored)) if self.is_metered else None
-        if len(self._directions) > 1:
-            reply = response.value if type(response.value) is dict else {}
-            kept = kept and self._kept.count_once(kept, whole, captured, reply)
-            metered = metered and self._metered.count_once(metered, whole, captured, reply)
-        for output, context in zip(self.outputs, captured.contexts, strict=True):
-            try:
-                if sent := metered if output.counts_every_exchange else kept:
-                    output.send(sent, context)
-            except Exception as error:
-                self._faults.report("internal", error)
-        if kept:
-            for collect in captured.collectors:
-                collect(kept)
-            if not captured.is_deleted:
-                self._store.add(kept, may_wait)
+        made = Made(captured, whole, response.value if type(response.value) is dict else {})
+        admitted = self._sampler.admit(made)
+        for earlier in admitted[:-1]:
+            self._deliver(self._kept_of(earlier), earlier, may_wait)
+        kept = self._kept_of(admitted[-1]) if admitted else None
+        if self.is_metered:
+            self._send(self._counted(kept or self._privacy.bare(whole), made, self._metered), captured, is_metered=True)
+        self._deliver(kept, made, may_wait)
+        if captured.served and not captured.cause:
+            self._sampler.settle(captured.served, has_failed=False)
+
+    def end_request(self, served: Served, may_wait: bool) -> None:
+        """Of a cause that is not an exchange, after its calls that ended before it."""
+        request = served.request
+        for made in self._sampler.settle(served, bool(request and (request.exception or request.status >= 400))):
+            self._deliver(self._kept_of(made), made, may_wait)
+        self.requests.store(served)
+
+    def skip(self, captured: Captured) -> None:
+        """Of an exchange whose record will never be made. It leaves a gap in the numbers of its run."""
+        run_ids = self._context.run_ids
+        may_have_run = captured.served or captured.annotations != b"{}" or sent_run_id(captured.request_headers)
+        if may_have_run and (run_id := run_ids.find_unread(captured.annotations, captured)):
+            run_ids.next_index(run_id)
 
     def record_so_far(self, captured: Captured, request: Decoded, response: Decoded) -> Stored:
         """Of an exchange in flight, as far as it may be shown."""
-        stored = build_record(captured, request, response, self._limit, self._context)
-        return self._bare(stored if self._keeps_bodies else without_bodies(stored))
+        return self._privacy.bare(build_record(captured, request, response, self._limit, self._context))
 
     def refresh_outputs(self) -> None:
         try:
@@ -73,52 +80,29 @@ class Pipeline:
         except Exception as error:
             self._faults.log("an output could not be refreshed", error)
 
-    def _redacted(self, stored: Stored, captured: Captured) -> Stored | None:
-        try:
-            if not self._redact or self._redact is unchanged:
-                return self._after_redact_text(stored)
-            if kept := self._after_redact(stored, captured, self._redact):
-                return self._after_redact_text(kept)
-            self._faults.count("redact")
-        except Exception as error:
-            self._faults.report("redact", error)
-        return None
+    def _kept_of(self, made: Made) -> Stored | None:
+        return self._privacy.protected(made.whole, made.captured)
 
-    def _after_redact(self, stored: Stored, captured: Captured, redact: Redact) -> Stored | None:
-        token = is_own_work.set(True)
-        try:
-            original = stored.to_record()
-            if original.annotations:
-                original.annotations = jsonlib.loads_exact(stored.annotations.decode())
-            if stored.config:
-                original.annotations["config"] = jsonlib.loads_exact(stored.config.decode())
-            run_id, had = original.run_id, (original.annotations.get("run_id"), original.request)
-            if (record := redact(original)) is None:
-                return None
-            record.id, record.annotations = stored.id, dict(record.annotations or {})
-            if run_id and record.run_id == run_id and had != (record.annotations.get("run_id"), record.request):
-                record.run_id = run_id_after_redact(record, captured, self._context.run_ids)
-            config = take_config(record.annotations)
-            return Stored.from_record(record, self._limit, config)
-        finally:
-            is_own_work.reset(token)
+    def _counted(self, stored: Stored, made: Made, ledger: Ledger) -> Stored:
+        return ledger.count_once(stored, made.whole, made.captured, made.reply) if len(self._directions) > 1 else stored
 
-    def _after_redact_text(self, stored: Stored) -> Stored:
-        if not self._redact_text:
-            return stored
-        token = is_own_work.set(True)
-        try:
-            return with_text_redacted(stored, self._redact_text, self._limit, self._context.run_ids.digest)
-        finally:
-            is_own_work.reset(token)
+    def _send(self, stored: Stored, captured: Captured, is_metered: bool) -> None:
+        for output, context in zip(self.outputs, captured.contexts, strict=True):
+            try:
+                if output.counts_every_exchange == is_metered:
+                    output.send(stored, context)
+            except Exception as error:
+                self._faults.report("internal", error)
 
-    def _bare(self, stored: Stored) -> Stored:
-        """Of a record that `redact` has not passed. Its path and its model's name are the client's text too."""
-        if not self._redact:
-            return stored
-        bare = without_text(stored)
-        try:
-            return self._after_redact_text(bare)
-        except Exception:
-            blank = {"model": "unknown", "url": "", "upstream": None, "usage": None, "finish_reason": None}
-            return Stored(bare.fields() | blank, b"", bare.response, bare.error and b'{"error":{}}')
+    def _deliver(self, kept: Stored | None, made: Made, may_wait: bool) -> None:
+        if kept is None:
+            return
+        kept, captured = self._counted(kept, made, self._kept), made.captured
+        if self.outputs:
+            self._send(kept, captured, is_metered=False)
+        for collect in captured.collectors:
+            collect(kept)
+        if not captured.is_deleted:
+            self._store.add(kept, may_wait)
+            if captured.served and captured.cause:
+                self.requests.add_call(captured.served, kept)

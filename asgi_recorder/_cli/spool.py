@@ -46,7 +46,7 @@ class Spool(Backend):
     def sync(self) -> State:
         return State("0", last_seq=self.count, records=self.count)
 
-    def write(self, records: Sequence[Stored], lost: int) -> None:
+    def write(self, records: Sequence[Stored], lost: int, requests: Sequence[Stored] = ()) -> None:
         raise TypeError("a spool is read-only")
 
     def delete(self, ids: Collection[str]) -> None:

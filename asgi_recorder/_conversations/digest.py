@@ -11,12 +11,12 @@ from asgi_recorder._apis.content import as_list, member
 from asgi_recorder._apis.providers import is_local_engine
 from asgi_recorder._apis.turns import Part, ToolResult
 from asgi_recorder._common import jsonlib
-from asgi_recorder._conversations.fingerprints import Said, combine, hash_json
+from asgi_recorder._conversations.fingerprints import Said, combine, hash_bytes, hash_json
 from asgi_recorder._conversations.layout import Group, Groups, History, Layout
 from asgi_recorder._conversations.packing import reader_of, to_json
 from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._conversations.users import Users, users_of
-from asgi_recorder._record.record import Stored, named_run
+from asgi_recorder._record.record import Stored, ended_at, named_run
 from asgi_recorder._record.stats import counts_of
 
 RECENT_GROUPS = 8
@@ -66,6 +66,10 @@ class Prompt(NamedTuple):
         """`recent`, without the assistant's words at its end. A reply goes on from those."""
         return self.recent[:-1] if self.last.is_said else self.recent
 
+    @property
+    def has_tools(self) -> bool:
+        return self.setup.tools not in (0, combine())
+
     def said_contexts(self) -> dict[int, int]:
         """The `context` of each group that the assistant said, latest first, by how many groups follow it."""
         depths = range(0 if self.last.is_said else 1, self.group_count, 2)
@@ -107,6 +111,12 @@ class Digest(NamedTuple):
     users: Users = ()
     states_cause: bool = False
     """Whether the reply says why the cache missed."""
+    asks: int = 0
+    """The same for all tries of one call, with any model. 0 if its request was not stored."""
+    origin: int = 0
+    """The hash of its request, its command, its direction and its client."""
+    failed_at: float | None = None
+    """When it ended, if it failed or its client left."""
 
 
 _read_digest = reader_of(Digest)
@@ -124,7 +134,8 @@ def digest_of(stored: Stored, scanner: Scanner) -> Digest:
     fields = stored.fields()
     dialect = dialect_named(fields.get("api", ""))
     if not caches.is_conversational(dialect):
-        return Digest(stored.started_at)
+        asks = combine(hash_bytes(stored.request), hash_json(fields.get("url"))) if stored.request_size else 0
+        return Digest(stored.started_at, asks=asks)
 
     layout, groups = scanner.scan(dialect, data := stored.request)
     prompt = _prompt_of(layout, groups, data, stored.model) if layout else Prompt()
@@ -151,7 +162,16 @@ def digest_of(stored: Stored, scanner: Scanner) -> Digest:
         rules=caches.rules_for(f"{stored.model} {reader.served_model(reply)}", reply, is_local),
         users=users_of(layout.members if layout else {}, data, stored.annotations),
         states_cause=bool(caches.stated_cause(reply)),
+        asks=_asks(prompt, data),
+        origin=hash_json([stored.cause_id, *map(fields.get, ("command_id", "direction", "user_agent"))]),
+        failed_at=ended_at(fields) if fields.get("state") in ("failed", "disconnected") else None,
     )
+
+
+def _asks(prompt: Prompt, data: bytes) -> int:
+    if not prompt.whole:
+        return hash_bytes(data) if data else 0
+    return combine(prompt.last.context, prompt.previous_reply_id, prompt.sender)
 
 
 def _prompt_of(layout: Layout, groups: Groups, data: bytes, model: str) -> Prompt:

@@ -16,10 +16,13 @@ from asgi_recorder._conversations.digest import Prompt, Reply
 from asgi_recorder._conversations.fingerprints import Said, combine
 from asgi_recorder._conversations.layout import Group
 from asgi_recorder._conversations.table import (
+    CLOCK_SLACK_SECONDS,
     CROWD,
+    RETRY,
     Entry,
     Table,
     asked_key,
+    failed_key,
     follower_key,
     order_of,
     reply_id_key,
@@ -34,6 +37,8 @@ _SHORT_OPENING_CROWD = 2
 _GREETING_BYTES = 12
 _GREETING_FOLLOWERS = 8
 """More requests than this after one greeting are other users', whose own greetings are not stored."""
+
+_RETRY_SECONDS, _RETRY_IN_RUN_SECONDS = 120, 3600
 
 _ENOUGH_ALONE = 48
 _ENOUGH_WITH_SUPPORT = 16
@@ -80,7 +85,9 @@ def link_of(entry: Entry, table: Table) -> Link:
         parent, depth = search.parent()
     except _Unclear:
         parent, depth = None, None
-    if parent and parent.digest.is_fetch:  # the reply belongs to the request that asked for it
+    if parent is None and (tried := search.earlier_try()):
+        parent, depth = tried, RETRY
+    elif parent and parent.digest.is_fetch:  # the reply belongs to the request that asked for it
         parent = search.parent_of(parent) or parent
     return Link(parent, depth, tuple(search.keys_read))
 
@@ -99,6 +106,18 @@ class _Search:
             if found := self._parent_at(depth, context):
                 return self._latest_descendant(found, depth)
         return None, None
+
+    def earlier_try(self) -> Entry | None:
+        """The one that failed with the same request just before, and that no other has tried again."""
+        digest = self._digest
+        longest = _RETRY_IN_RUN_SECONDS if digest.run else _RETRY_SECONDS
+        found = [
+            entry
+            for entry in (self._earlier([failed_key(digest)]) if digest.asks and not digest.is_fetch else ())
+            if -CLOCK_SLACK_SECONDS <= digest.started_at - (entry.digest.failed_at or 0) <= longest
+            and not (self._is_other_user(entry) or self._children_of(entry))
+        ]
+        return found[0] if len(found) == 1 else None
 
     # The candidates.
 

@@ -12,7 +12,7 @@ from asgi_recorder._record.turns import name_results, response_turns, turns_of
 def new_turns(step: Step, stored: Stored, previous: Stored | None, scanner: Scanner) -> list[Turn]:
     """Those of its request that the conversation has not had, then its reply's and its error's."""
     if previous is None:
-        return turns_of(stored.to_record())
+        return _response_turns(stored) if step.tried_id else turns_of(stored.to_record())
     if step.is_retry and step.digest.is_fetch:
         return []
     answered = _response_turns(previous)

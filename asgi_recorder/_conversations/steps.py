@@ -6,7 +6,7 @@ from typing import NamedTuple
 from asgi_recorder._conversations.digest import Digest
 from asgi_recorder._conversations.fingerprints import combine
 from asgi_recorder._conversations.layout import Group
-from asgi_recorder._conversations.table import Entry
+from asgi_recorder._conversations.table import RETRY, Entry
 
 
 class Step(NamedTuple):
@@ -26,6 +26,8 @@ class Step(NamedTuple):
     """Whether its conversation has had this history already, or for a fetch this reply."""
     idle_seconds: float = 0.0
     """Since the previous prompt was last sent, by the previous exchange or by another that continues it."""
+    tried_id: str | None = None
+    """Of a retry that continues nothing, the try before it."""
 
     @property
     def sent_back(self) -> Group | None:
@@ -63,6 +65,8 @@ def step_after(entry: Entry, parent: Entry | None, depth: int | None) -> Step:
     digest = entry.digest
     if parent is None:
         return Step(entry.seq, entry.id, digest)
+    if depth == RETRY:
+        return Step(entry.seq, entry.id, digest, is_retry=True, tried_id=parent.id)
     is_retry = digest.is_fetch and attempt_of(digest) == attempt_of(parent.digest._replace(is_fetch=True))
     idle_seconds = digest.started_at - parent.digest.started_at
     return Step(entry.seq, entry.id, digest, digest.is_fetch, parent.id, parent.digest, depth, is_retry, idle_seconds)
@@ -87,7 +91,9 @@ def steps_among(steps: Iterable[Step], ids: Container[str | None]) -> list[Step]
         prompt = step.digest.prompt
         history = step.previous_id, prompt.last.context
         is_repeated = step.is_repeated and prompt.whole in prompts
-        if step.previous_id is None or step.previous_id not in ids:
+        if step.tried_id and step.tried_id in ids:
+            step = step._replace(is_repeated=is_repeated)
+        elif step.previous_id is None or step.previous_id not in ids:
             step = Step(step.seq, step.id, step.digest, is_repeated)
         elif not step.digest.is_fetch:
             step = step._replace(is_repeated=is_repeated, is_retry=step.is_retry and history in histories)

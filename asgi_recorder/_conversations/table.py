@@ -9,6 +9,10 @@ from asgi_recorder._conversations.fingerprints import combine
 CROWD = 32
 """A fingerprint that more exchanges than this have tells nothing."""
 FETCH_RANK = 2**48
+CLOCK_SLACK_SECONDS = 0.002
+"""By which a call may seem to begin before the one that it follows has ended."""
+RETRY = -1
+"""In place of a depth: it continues nothing, and its parent is an earlier try of the same call."""
 
 
 class Entry:
@@ -65,10 +69,16 @@ def sender_key(context: int, digest: Digest) -> int:
     return combine(context, digest.prompt.sender, digest.prompt.setup.model, digest.prompt.setup.tools)
 
 
+def failed_key(digest: Digest) -> int:
+    return combine(4, digest.asks, digest.run, digest.origin)
+
+
 def keys_of(digest: Digest) -> set[int]:
     prompt, keys = digest.prompt, set()
     if prompt.whole:
         keys.add(prompt.whole)
+    if digest.asks and digest.failed_at is not None:
+        keys.add(failed_key(digest))
     if digest.reply_id:
         keys.add(reply_id_key(digest.reply_id))
     if digest.replies and prompt.asked:
@@ -88,7 +98,7 @@ def likely_keys_of(digest: Digest) -> list[int]:
     if named := digest.reply_id if digest.is_fetch else digest.prompt.previous_reply_id:
         return [reply_id_key(named)]
     if len(asked := digest.prompt.asked) < 2:
-        return []
+        return [failed_key(digest)]
     context = asked[-2].context
     keys = [context, follower_key(context), sender_key(context, digest), run_key(context, digest)]
     keys += [key for said in asked[-2].said for key in (*said.ids, *said.lookup_keys())]

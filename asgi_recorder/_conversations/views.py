@@ -11,8 +11,8 @@ from asgi_recorder._conversations.new_turns import new_turns
 from asgi_recorder._conversations.request import Request
 from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._conversations.steps import Step
-from asgi_recorder._record.record import Stored
-from asgi_recorder._record.stats import Sums
+from asgi_recorder._record.record import Stored, ended_at
+from asgi_recorder._record.stats import Sums, as_sampled, sample_rate_of
 
 Json = dict[str, Any]
 
@@ -33,20 +33,19 @@ class Totals:
     """One conversation's entry in the list. Give it the exchanges oldest first."""
 
     def __init__(self) -> None:
-        self._sums, self._models = Sums(), dict[str, None]()
+        self._sums, self._models, self._sample_rate = Sums(), dict[str, None](), 1.0
         self._json: Json = {"title": "", "count": 0, "errors": 0, "tool_errors": 0, "misses": 0, "run_id": None}
 
-    def add(self, stored: Stored, counted: Counted) -> None:
-        totals, fields = self._json, stored.fields()
+    def add(self, stored: Stored, counted: Counted, fields: Json) -> None:
+        totals, self._sample_rate = self._json, min(self._sample_rate, sample_rate_of(fields))
         if not totals["count"]:
             totals |= {"id": stored.id, "started_at": stored.started_at, "ended_at": stored.started_at}
         if totals["count"] < 2 and not totals["title"]:  # the first may only warm up, as Codex's does
             totals["title"] = jsonlib.loads(stored.preview)
         self._sums.add(fields)
         self._models[stored.model] = None
-        ended_at = round(stored.started_at + (fields.get("duration_ms") or 0) / 1000, 6)
         totals["count"] += 1
-        totals["ended_at"] = max(totals["ended_at"], ended_at)
+        totals["ended_at"] = max(totals["ended_at"], ended_at(fields))
         totals["errors"] += fields["state"] == "failed"
         totals["tool_errors"] += counted.tool_errors
         totals["misses"] += counted.is_missed
@@ -58,6 +57,7 @@ class Totals:
         if not self._models:
             return {}
         sums = {name: getattr(self._sums, name) for name in ("tokens", "cost", "unpriced", "uncounted")}
+        sums |= as_sampled(self._sample_rate)
         return {"id": self._json["id"], **self._json, "models": list(self._models)[:_MAX_MODELS], **sums}
 
 
@@ -66,7 +66,7 @@ class Exchange:
 
     def __init__(self, step: Step, stored: Stored, previous: Stored | None, scanner: Scanner) -> None:
         """`previous` is the record of `step.previous_id`. If that has gone, the exchange is shown as a first one."""
-        self.step = step if previous else Step(step.seq, step.id, step.digest, step.is_repeated)
+        self.step = step if previous or step.tried_id else Step(step.seq, step.id, step.digest, step.is_repeated)
         self.stored, self._previous, self._scanner = stored, previous, scanner
 
     @property

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from asgi_recorder._cost.seen_twice import Pairs, Sighting, less, spent_of
+from asgi_recorder._cost.seen_twice import Pairs, Sighting, less, same_call, spent_of
 from asgi_recorder._record.record import Stored
 
 _LATE_SECONDS = 1.0
@@ -30,7 +30,7 @@ class RecentCalls(Pairs[_Call]):
     def count_once(self, stored: Stored, is_noted: bool = True) -> Stored:
         new = _call_of(fields := stored.fields(), stored.request_size, len(stored.bodies[1] or b""))
         if new and (other := self.take_other(new)):
-            return stored.with_fields(less(fields, other.spent))
+            return stored.with_fields(less(fields | {"same_call": same_call(fields, other)}, other.spent))
         if new and is_noted:
             self.add(new)
         return stored
@@ -42,7 +42,7 @@ def _call_of(fields: dict[str, Any], request_bytes: int, response_bytes: int) ->
         return None
     is_sent = "proxy_to" in fields or fields.get("direction") == "outbound"
     seen = hash((fields["model"], spent.input)), is_sent, start, start + duration / 1000, spent
-    return _Call(*seen, fields.get("instance"), fields.get("usage"), request_bytes, response_bytes)
+    return _Call(fields["id"], *seen, fields.get("instance"), fields.get("usage"), request_bytes, response_bytes)
 
 
 def _is_same(sent: _Call, served: _Call) -> bool:

@@ -35,6 +35,7 @@ class Spent:
 
 @dataclass(slots=True, eq=False)
 class Sighting:
+    id: str
     key: int
     """The same for both of a pair."""
     is_sent: bool
@@ -102,13 +103,13 @@ class Ledger:
         key = hash((fields["api"], reply_id, whole.request or whole.model))
         marks = _marks(dialect, reply, reply_id) if is_in_gateway else ()
         times = captured.start_time, captured.end_time
-        new = _Sighting(key, captured.is_outbound, *times, spent_of(fields), is_in_gateway, marks)
+        new = _Sighting(stored.id, key, captured.is_outbound, *times, spent_of(fields), is_in_gateway, marks)
         with self._lock:
             related = [] if captured.gateway is None else captured.gateway.setdefault(self, [])
             new.counted = _in_gateway(new, related)
             related[:] = *related[1 - _MAX_IN_GATEWAY :], new
             if not new.counted and (other := self._pairs.take_other(new)):
-                new.counted = other.spent
+                new.counted, fields["same_call"] = other.spent, same_call(fields, other)
             else:
                 self._pairs.add(new)
         return stored if new.counted is None else stored.with_fields(less(fields, new.counted))
@@ -152,6 +153,12 @@ def _sum(spent: list[Spent]) -> Spent:
     is_partial = len(costs) < len(spent) or any(one.is_partial for one in spent)
     input, output = sum(one.input or 0 for one in spent), sum(one.output or 0 for one in spent)
     return Spent(input, output, sum(costs) if costs else None, is_partial)
+
+
+def same_call(fields: dict[str, Any], other: Sighting) -> dict[str, Any]:
+    """For the second record of a pair. If it is the one that was sent, its run needs what it spent."""
+    spent = () if other.is_sent else ("tokens", "cost", "cost_missing")
+    return {"id": other.id} | {name: fields[name] for name in spent if name in fields}
 
 
 def less(fields: dict[str, Any], counted: Spent) -> dict[str, Any]:

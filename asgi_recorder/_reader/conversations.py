@@ -75,6 +75,13 @@ class Conversations:
         """All exchanges in the conversations of these, oldest first. Unknown ids are passed over."""
         return await self._about(ids, lambda links, roots: links.ids(roots))
 
+    async def steps_of(self, seqs: list[int]) -> list[Step]:
+        return await self._ask(lambda links: links.steps_of(seqs))
+
+    async def link_near(self, seqs: list[int]) -> None:
+        """While a file is being linked, these records come first, with their neighbours."""
+        await self._store.ask_linker(partial(self._link_near, seqs), None)
+
     async def step_of(self, stored: Stored, against: Stored | None = None) -> Step:
         """Also of a record in flight. With `against`, as if it continued that."""
         if self.is_indexing:
@@ -123,6 +130,10 @@ class Conversations:
         while await self._store.ask_linker(work, False):
             pass
 
+    def _link_near(self, seqs: list[int], linker: "Linker") -> None:
+        for seq in seqs if self.is_indexing else ():
+            linker.catch_up(self._store.state, math.inf, seq - _NEAR_RECORDS, seq + _NEAR_RECORDS)
+
     async def _ask(self, question: Callable[["Links"], list[T]]) -> list[T]:
         return await self._store.ask_linker(lambda linker: linker.ask(question), [])
 
@@ -130,9 +141,7 @@ class Conversations:
         """The question is given the roots of their conversations."""
 
         def ask(linker: "Linker") -> list[T]:
-            seqs = linker.seqs_of(ids)
-            for seq in seqs if self.is_indexing else ():
-                linker.catch_up(self._store.state, math.inf, seq - _NEAR_RECORDS, seq + _NEAR_RECORDS)
+            self._link_near(seqs := linker.seqs_of(ids), linker)
             return linker.ask(lambda links: question(links, links.roots_of(seqs)))
 
         return await self._store.ask_linker(ask, [])

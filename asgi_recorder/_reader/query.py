@@ -136,7 +136,8 @@ class Query:
             return id
         if (stored := await self.worker.run(exchange.record_so_far, None)) is None:
             return id
-        return (await self.linked.step_of(stored)).previous_id or id
+        step = await self.linked.step_of(stored)
+        return step.previous_id or step.tried_id or id
 
     async def _update_members(self, key: Key | None = None) -> None:
         """Keeps the filter `conversation` true as the store grows: for the record with this number, or for all."""

@@ -18,6 +18,7 @@ from asgi_recorder._reader.answers import Answer, Fetch, Items, Render, Write, f
 from asgi_recorder._reader.export import Export
 from asgi_recorder._reader.new_records import NewRecords
 from asgi_recorder._reader.query import PRELOADED, Query
+from asgi_recorder._reader.runs import Run, Runs
 from asgi_recorder._record.filters import BadParameter, Filter
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.turns import turns_of
@@ -32,8 +33,8 @@ _NOT_STORED = "is the id of no stored exchange. It may have been evicted"
 class NotFound(Exception):
     """No record has the id, or the one that has it does not match the filters."""
 
-    def __init__(self, parameter: str | None = None) -> None:
-        message = f"{parameter} {_NOT_STORED}." if parameter else "No record has this id. It may have been evicted."
+    def __init__(self, parameter: str | None = None, what: str = "record") -> None:
+        message = f"{parameter} {_NOT_STORED}." if parameter else f"No {what} has this id. It may have been evicted."
         super().__init__(message)
         self.parameter = parameter
 
@@ -43,7 +44,7 @@ class Reader:
 
     def __init__(self, query: Query, fetch: Fetch = fetch_at_once, is_confined: bool = False) -> None:
         """A caller that `is_confined` may have been admitted for any of its filters, and sees nothing beyond them."""
-        self._query, self._fetch = query, fetch
+        self._query, self._fetch, self._is_confined = query, fetch, is_confined
         self._store, self._linked, self._filter = query.store, query.linked, query.filter
         self._scope = self._filter if is_confined else Filter(annotations=self._filter.annotations)
         """Where the filter chooses conversations, the exchanges of them that are shown and counted."""
@@ -146,6 +147,30 @@ class Reader:
 
         return Answer(write_to)
 
+    async def runs(self) -> Answer:
+        """The totals of each in which anything matches. `limit` and `before` count runs."""
+        await (runs := Runs(self._query, self._is_confined)).update()
+        limit, before = self._filter.limit, self._filter.before
+        id = before and await runs.find(before)
+        place = await runs.place_of(id) if id else None
+        if before and not place:
+            raise BadParameter("before", "is the id of no run. It may have been evicted")
+        if self.is_indexing and not limit:
+            await self._linked.update(may_stop=False)
+
+        async def write_to(write: Write) -> None:
+            items = Items(self._query, self._fetch, write, b",")
+            await write(b"[")
+            async for totals in runs.listed(limit, place):
+                await items.add(jsonlib.dumps(totals))
+            await write(b"]")
+
+        return Answer(write_to)
+
+    async def run(self, id: str) -> Json:
+        """By its own id, or that of one of its exchanges or requests."""
+        return (await self._run(id)).json
+
     async def changes(self, id: str, against: str | None = None) -> Json:
         """From the exchange that it continues, or from `against`."""
         query = self._query
@@ -167,16 +192,17 @@ class Reader:
         exchange = await self._linked.exchange(step, stored, other)
         return await query.worker.run(exchange.changes, is_heavy=exchange.is_heavy)
 
-    async def export(self, format: Format, base_url: str) -> Answer:
-        selection = await self._query.select()
+    async def export(self, format: Format, base_url: str, run_id: str | None = None) -> Answer:
+        chosen = await (self._query.select() if run_id is None else self._run(run_id))
 
         async def write_to(write: Write) -> None:
             items = Items(self._query, self._fetch, write, format.separator)
             await write(format.head)
-            await Export(self._query, self._scope, items, format, base_url).write(selection)
+            export = Export(self._query, self._scope, items, format, base_url)
+            await (export.write_run(chosen) if isinstance(chosen, Run) else export.write(chosen))
             await write(format.tail)
 
-        return Answer(write_to, selection.count)
+        return Answer(write_to, len(chosen.ids) if isinstance(chosen, Run) else chosen.count)
 
     async def delete(self) -> int:
         """Returns how many went, or raises `CannotDelete`. One in flight is not stored when it ends."""
@@ -195,6 +221,12 @@ class Reader:
         """`waker` is subscribed to the store's hub already, so that none is missed."""
         await self._query.prepare()
         return NewRecords(self._query, waker)
+
+    async def _run(self, id: str) -> Run:
+        await (runs := Runs(self._query, self._is_confined)).update()
+        if not ((found := await runs.find(id)) and (run := await runs.run(found))):
+            raise NotFound(what="run")
+        return run
 
     async def _one(self, id: str, render: Render, form: Hashable, is_slow: bool = False) -> bytes:
         await self._query.prepare()

@@ -47,6 +47,9 @@ class Decoded(NamedTuple):
     """Whether part of a stream went unread."""
 
 
+NO_BODY = Decoded(b"", None, False, 0, (), False)
+
+
 @dataclass(slots=True, eq=False)
 class Captured:
     id: str
@@ -70,6 +73,7 @@ class Captured:
     is_outbound: bool = False
     """A proxy's exchanges have an `upstream`, and are inbound."""
     cause: Cause | None = None
+    command_id: str | None = None
     is_cut: bool = False
     """Whether an annotation was cut, or something was sent that could not be seen, such as a file by its path."""
 
@@ -86,6 +90,11 @@ class Captured:
 
     # Where its record goes.
     is_sampled: bool = True
+    """As far as can be told when it begins."""
+    served: "Served | None" = None
+    """Of its cause, or its own if it is one."""
+    is_request: bool = False
+    """Whether it only stands for the end of a cause that is not an exchange."""
     is_needed: bool = False
     """Whether more than the store depends on its record, so that it cannot wait unread."""
     is_deleted: bool = False
@@ -102,3 +111,22 @@ class Captured:
         """What so many of its bytes may grow to when they are read."""
         is_compressed = b"content-encoding" in self.request_headers or b"content-encoding" in self.response_headers
         return OVERHEAD + (32 * size if is_compressed else size)
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Served:
+    """What one recorder knows of an inbound request that has made calls. The request and its calls share it."""
+
+    request: Captured | None
+    """As it was when its last call began, and then when it ended. `None` if it is an exchange itself."""
+    is_excluded: bool
+    last_call: dict[str, Any] | None = None
+    """The `run_id`, `run_index` and `cause` of the last of its calls that was kept."""
+    record: Stored | None = None
+    """Once it has ended, as `redact` left it."""
+
+    # For sampling.
+    has_failure: bool = False
+    has_lost_calls: bool = False
+    is_settled: bool = False
+    """Whether the pipeline has come to its end, and so has had every call that ended before."""

@@ -28,6 +28,10 @@ HEAVY_BYTES = 256 * 1024
 _MAX_FIELD_BYTES = 2048
 _OVERHEAD = 1500  # the object, its small strings, its preview and its places in the store's tables
 _BODIES = ("request", "response", "error")
+_ABSENT_IF_NONE = (
+    *("response", "error", "cause", "transport", "cost_missing", "key_header", "proxy_to"),
+    *("labels", "run_index", "command_id", "retries", "sample_rate", "same_call"),
+)
 
 
 @dataclass(kw_only=True, slots=True)
@@ -74,14 +78,21 @@ class Record:
     cost_missing: str | None = None
     key_header: str | None = None
     proxy_to: str | None = None
+    labels: dict[str, Any] | None = None
+    run_index: int | None = None
+    command_id: str | None = None
+    retries: int | None = None
+    sample_rate: float | None = None
+    partial_run: bool = False
+    same_call: dict[str, Any] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The record as the feed sends it."""
         fields = dict(zip(_FIELDS, _values(self), strict=True))
-        for name in ("response", "error", "cause", "transport", "cost_missing", "key_header", "proxy_to"):
+        for name in _ABSENT_IF_NONE:
             if fields[name] is None:
                 del fields[name]
-        for name in ("abridged", "signed"):
+        for name in ("abridged", "signed", "partial_run"):
             if not fields[name]:
                 del fields[name]
         return fields
@@ -119,8 +130,13 @@ def cause_id(fields: dict[str, Any]) -> str | None:
 
 
 def named_run(fields: dict[str, Any]) -> Any:
-    """The `run_id`, unless it is only the id of the record's cause. One conversation may span many of those."""
-    return None if (run_id := fields.get("run_id")) == cause_id(fields) else run_id
+    """The `run_id`, unless it is only that of a request or of a command. One conversation may span many of those."""
+    run_id = fields.get("run_id")
+    return None if run_id in (cause_id(fields), fields["id"], fields.get("command_id")) else run_id
+
+
+def ended_at(fields: dict[str, Any]) -> float:
+    return float(round(fields["started_at"] + (fields.get("duration_ms") or 0) / 1000, 6))
 
 
 def preview_of(api: str, request: bytes | str) -> str:
@@ -139,6 +155,8 @@ class Stored:
         "_request",
         "_response",
         "annotations",
+        "cause_id",
+        "cause_request",
         "config",
         "error",
         "head",
@@ -161,6 +179,9 @@ class Stored:
         self.id: str = fields["id"]
         self.model: str = fields["model"]
         self.started_at: float = fields["started_at"]
+        self.cause_id = cause_id(fields) if "cause" in fields else None
+        self.cause_request: Stored | None = None
+        """The request that caused it, only on the way from a file to a backend."""
         self.head = jsonlib.trimmed(jsonlib.dumps(fields))
         self._request: bytes | SharedBody = jsonlib.trimmed(request)
         self._response: bytes | SharedBody | None = response and jsonlib.trimmed(response)
@@ -224,6 +245,12 @@ class Stored:
         same._request, same._response = request, response
         return same
 
+    def as_summary(self) -> "Stored":
+        """Without its request and its response, but with its preview."""
+        summary = self.with_bodies(b"", None)
+        summary._preview, summary.size = self.preview, self.size - sum(len(body or b"") for body in self.bodies)
+        return summary
+
     def note_preview(self, text: str) -> None:
         """From a caller that has parsed the request, so that `to_summary` need not."""
         self._preview = jsonlib.trimmed(jsonlib.dumps(text))
@@ -247,7 +274,7 @@ class Stored:
 
     def with_fields(self, fields: dict[str, Any]) -> "Stored":
         changed = Stored(fields, self.request, self.response, self.error, self.annotations, self.config)
-        changed._preview = self._preview
+        changed._preview, changed.cause_request = self._preview, self.cause_request
         return changed
 
     def to_record(self) -> Record:
@@ -269,6 +296,16 @@ class Stored:
         """The JSON of a list's row: no bodies, but their sizes and a line of the prompt."""
         sizes = (len(self._request), len(self._response or self.error or b""))
         return b'%s,"preview":%s,"request_bytes":%d,"response_bytes":%d}' % (self.head[:-1], self.preview, *sizes)
+
+
+def hidden_request(id: str, started_at: float) -> Stored:
+    """Stands for a request that `exclude` or `redact` has left out, unlike one that is unknown. It has no method."""
+    fields = {"id": id, "model": "unknown", "method": "", "url": "", "state": "unknown", "status_code": 0}
+    return Stored(fields | {"started_at": round(started_at, 6)})
+
+
+def is_hidden_request(request: Stored) -> bool:
+    return not request.fields().get("method")
 
 
 def _to_text(body: bytes) -> str:
@@ -299,10 +336,11 @@ _TYPES: tuple[tuple[tuple[str, ...], Any], ...] = (
     (("id", "model", "method", "url", "api", "state", "direction"), str),
     (("status_code", "timestamp"), int),
     (("started_at",), int | float),
-    (("duration_ms", "ttft_ms", "tokens_per_second", "cost"), int | float | None),
+    (("duration_ms", "ttft_ms", "tokens_per_second", "cost", "sample_rate"), int | float | None),
     (("annotations",), dict),
-    (("usage", "tokens", "cause"), dict | None),
-    (("run_id", "cost_missing"), str | None),
+    (("usage", "tokens", "cause", "labels", "same_call"), dict | None),
+    (("run_id", "cost_missing", "command_id"), str | None),
+    (("run_index", "retries"), int | None),
 )
 
 

@@ -33,6 +33,15 @@ def as_number(value: Any) -> float | None:
     return value if type(value) in (int, float) and abs(value) < 2**63 else None
 
 
+def sample_rate_of(fields: dict[str, Any]) -> float:
+    return rate if (rate := as_number(fields.get("sample_rate"))) is not None and 0 <= rate < 1 else 1
+
+
+def as_sampled(rate: float) -> dict[str, Any]:
+    """What a total says when some of its records are from a sample."""
+    return {"sampled": True, "sample_rate": rate} if rate < 1 else {}
+
+
 def is_unpriced(fields: dict[str, Any]) -> bool:
     """Whether a total of costs leaves out this record, or a part of it.
 
@@ -88,12 +97,15 @@ class Group(NamedTuple):
     uncounted: int
     measures: Sequence[Sequence[float]]
     """The values of each of `MEASURES`."""
+    sample_rate: float = 1
+    """The lowest."""
 
     @classmethod
     def of(cls, fields: dict[str, Any], seq: float = math.inf) -> "Group":
         """Of one record, whose fields are as in the feed's JSON."""
         measures = [[] if (value := as_number(fields.get(name))) is None else [value] for name in MEASURES]
-        return cls(fields["model"], fields["state"], 1, (fields["started_at"], seq), *_sums_of(fields), measures)
+        first = fields["started_at"], seq
+        return cls(fields["model"], fields["state"], 1, first, *_sums_of(fields), measures, sample_rate_of(fields))
 
 
 class Stats:
@@ -121,11 +133,12 @@ class Stats:
 class _Totals:
     def __init__(self) -> None:
         self.first, self.states, self.sums = LAST, Counter[str](), Sums()
+        self.sample_rate = 1.0
         self._unsorted: dict[str, list[float]] = {name: [] for name in MEASURES}
         self._runs: dict[str, list[Sequence[float]]] = {name: [] for name in MEASURES}
 
     def add(self, group: Group) -> None:
-        self.first = min(self.first, group.first)
+        self.first, self.sample_rate = min(self.first, group.first), min(self.sample_rate, group.sample_rate)
         self.states[group.state] += group.records
         self.sums.add_sums(group.tokens, group.cost, group.unpriced, group.uncounted)
         # A refusal that took a millisecond says nothing about how fast the model is.
@@ -159,6 +172,7 @@ def _json_of(models: list[_Totals]) -> dict[str, Any]:
         "cost": sums.cost,
         "unpriced": sums.unpriced,
         "uncounted": sums.uncounted,
+        **as_sampled(min((one.sample_rate for one in models), default=1)),
         **{name: _percentiles([run for one in models for run in one.runs(name)]) for name in MEASURES},
     }
 

@@ -11,7 +11,7 @@ no connection or lock between its steps.
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
 from operator import attrgetter
@@ -115,10 +115,11 @@ class Backend(ABC):
     # Changes.
 
     @abstractmethod
-    def write(self, records: Sequence[Stored], lost: int) -> None:
+    def write(self, records: Sequence[Stored], lost: int, requests: Sequence[Stored] = ()) -> None:
         """Adds them within its limits. After a failure it may be given some again, and adds each once.
 
-        `lost` records came before these and will never reach it.
+        `lost` records came before these and will never reach it. Each of `requests` takes the place of any with its id,
+        and is kept for as long as it is the `cause_id` of a record. It has no number, and no count includes it.
         """
 
     @abstractmethod
@@ -153,6 +154,19 @@ class Backend(ABC):
 
         Without bodies, a record may be good for its fields, its annotations and its summary alone.
         """
+
+    def requests(self, ids: Collection[str]) -> dict[str, Stored]:
+        """Those that it has. This may need I/O even where other reads do not."""
+        wanted = set(ids)
+        return {request.id: request for request in self.all_requests() if request.id in wanted}
+
+    def all_requests(self) -> Iterable[Stored]:
+        return ()
+
+    def find_requests(self, filter: Filter) -> Iterator[list[Row]]:
+        """Those that match, the newest first. The filter has only times, `state`, `correlation_id` and annotations."""
+        rows = (Row.of(request.id, request) for request in self.all_requests() if filter.matches(request))
+        yield sorted(rows, reverse=True)
 
     def read_pages(self, seqs: Sequence[int], with_bodies: bool = True) -> Iterator[dict[int, Stored]]:
         """All of them that have not gone, one `read` at a time."""

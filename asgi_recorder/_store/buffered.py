@@ -6,7 +6,7 @@ can and the store is `degraded`. A forked child gets threads, a queue and a back
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -24,7 +24,7 @@ from asgi_recorder._store.backend import Backend, Row, State, Unavailable
 from asgi_recorder._store.hub import Hub
 from asgi_recorder._store.keeper import Keeper
 from asgi_recorder._store.selection import Selection
-from asgi_recorder._store.waiting import StoreQueue
+from asgi_recorder._store.waiting import QueuedRequest, StoreQueue
 
 if TYPE_CHECKING:
     from asgi_recorder._store.links.linker import Linker
@@ -93,6 +93,13 @@ class BufferedStore:
             self._keeper.unwritten.add(stored, queue.bytes)
             if not queue.put(stored, stored.size):
                 self._keeper.unwritten.remove([stored.id])
+
+    def add_request(self, request: Stored) -> None:
+        """After one of its calls."""
+        if not self.is_shared:
+            self._keeper.write_now([], 0, [request])
+        elif self.queue:
+            self.queue.put(QueuedRequest(request), request.size)
 
     def count_evicted(self, count: int) -> None:
         """Of exchanges that a store which is not shared would have evicted by now. They leave a gap in the numbers."""
@@ -197,6 +204,31 @@ class BufferedStore:
         if isinstance(keys[0], int) and not is_cached:
             await self._fetch(lambda: self._read([key for key in keys if isinstance(key, int)], with_bodies), None)
 
+    async def pages(self, seqs: Sequence[int], with_bodies: bool) -> AsyncIterator[dict[int, Stored]]:
+        """Those of them that it has."""
+        pages = self._backend.read_pages(seqs, with_bodies)
+        while (page := await self._fetch(lambda: next(pages, None), None)) is not None:
+            yield page
+
+    async def numbers_of(self, ids: Collection[str]) -> dict[str, int]:
+        places = await self._fetch(lambda: self._backend.places(ids), dict[str, Place]()) if ids else {}
+        return {id: int(seq) for id, (_, seq) in places.items()}
+
+    async def requests(self, ids: Collection[str]) -> dict[str, Stored]:
+        """Of the causes that are not exchanges. Some may be `is_hidden_request`."""
+        if not (ids and self.is_shared):
+            return self._backend.requests(ids) if ids else {}
+        return {} if self._is_away else await self._run(self._quick, lambda: self._backend.requests(ids), {})
+
+    async def find_requests(self, filter: Filter, limit: int | None) -> list[Row]:
+        """The newest first."""
+        found: list[Row] = []
+        async for rows in self._steps(iter(()) if self._is_away else self._backend.find_requests(filter)):
+            found += rows
+            if limit and len(found) >= limit:
+                break
+        return found[:limit]
+
     async def place_of(self, id: str) -> Place | None:
         unwritten = self._keeper.unwritten.get(id)
         place = await self._fetch(lambda: self._backend.places([id]).get(id), None)
@@ -241,9 +273,13 @@ class BufferedStore:
         """In a thread, one at a time. `default` if the backend cannot be read."""
         return await self._run(self._linking, lambda: self._keeper.ask_linker(question), default)
 
+    @property
+    def _is_away(self) -> bool:
+        """Whether reads come from a copy, and the backend itself would only keep a reader waiting."""
+        return self.degraded and self._backend.is_in_memory
+
     async def _sync(self) -> None:
-        """While the backend is known to be away, a reader hardly waits for it."""
-        with anyio.move_on_after(_DEGRADED_WAIT_SECONDS if self.degraded and self._backend.is_in_memory else None):
+        with anyio.move_on_after(_DEGRADED_WAIT_SECONDS if self._is_away else None):
             await result_of(self._quick.submit(self._keeper.sync, time.monotonic()))
 
     async def _waiting(self, filter: Filter) -> list[Stored]:

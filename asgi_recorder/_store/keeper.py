@@ -10,7 +10,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
@@ -22,7 +22,7 @@ from asgi_recorder._store.backend import Backend, State, Unavailable
 from asgi_recorder._store.cache import Cache
 from asgi_recorder._store.health import Health
 from asgi_recorder._store.hub import Hub
-from asgi_recorder._store.waiting import Unwritten
+from asgi_recorder._store.waiting import QueuedRequest, Unwritten
 
 if TYPE_CHECKING:
     from asgi_recorder._store.links.linker import Linker
@@ -72,15 +72,17 @@ class Keeper:
                 self._sync()
         self.keep_watch()
 
-    def write_now(self, records: list[Stored], lost: int) -> None:
+    def write_now(self, records: list[Stored], lost: int, requests: Sequence[Stored] = ()) -> None:
         with self.changing:
-            self.backend.write(records, lost)
+            self.backend.write(records, lost, requests)
             self.sync()
 
-    def write(self, records: list[Stored]) -> None:
+    def write(self, batch: list[Stored | QueuedRequest]) -> None:
         """Of the queue. It returns when they are written or dropped."""
-        if self._write_or_drop(records) and self.unreported:
-            self._write_or_drop([])
+        requests = {item.stored.id: item.stored for item in batch if isinstance(item, QueuedRequest)}
+        records = [item for item in batch if isinstance(item, Stored)]
+        if self._write_or_drop(records, list(requests.values())) and self.unreported:
+            self._write_or_drop([], [])
         if self._hub.wakers:
             self.sync()
         self.keep_watch()
@@ -140,13 +142,13 @@ class Keeper:
         if state != before:
             self._hub.publish()
 
-    def _write_or_drop(self, records: list[Stored]) -> bool:
+    def _write_or_drop(self, records: list[Stored], requests: list[Stored]) -> bool:
         lost = self.unreported
         while True:
             try:
                 with self.changing:
                     # One that is not among the unwritten has been deleted.
-                    self.backend.write([stored for stored in records if stored.id in self.unwritten], lost)
+                    self.backend.write([stored for stored in records if stored.id in self.unwritten], lost, requests)
                     self._written_at = time.monotonic()
                     self._reported_lost += lost
                     self.unwritten.remove([stored.id for stored in records])

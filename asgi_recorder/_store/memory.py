@@ -22,6 +22,9 @@ class MemoryBackend(Backend):
         self._records: OrderedDict[int, Stored] = OrderedDict()
         self._seqs: dict[str, int] = {}
         self._by_model: dict[str, OrderedDict[int, None]] = {}
+        self._requests: dict[str, Stored] = {}
+        self._calls: dict[str, int] = {}
+        """How many records each request has caused."""
         self._deadlines: dict[int, float] = {}
         self._pieces: dict[bytes, bytes] = {}
         self._uses: dict[bytes, int] = {}
@@ -35,13 +38,19 @@ class MemoryBackend(Backend):
         counts = len(self._records), self._bytes, self._evicted, self._deletions
         return State(self._epoch, first_seq, self._last_seq, *counts)
 
-    def write(self, records: Sequence[Stored], lost: int) -> None:
+    def write(self, records: Sequence[Stored], lost: int, requests: Sequence[Stored] = ()) -> None:
         """The lost ones were evicted before anybody asked for them."""
         self._last_seq += lost
         self._evicted += lost
         for stored in records:
             if stored.id not in self._seqs:
                 self.put(self._last_seq + 1, stored)
+        for request in requests:
+            if request.id in self._calls:
+                self._remove_request(request.id)
+                self._requests[request.id] = request
+                self._bytes += request.size
+                self._trim()
 
     def put(self, seq: int, stored: Stored, age: float = 0.0) -> None:
         """Under a number that is above all others."""
@@ -50,6 +59,8 @@ class MemoryBackend(Backend):
             self._last_seq, self._evicted = seq, self._evicted + 1
             return
         self._records[seq], self._seqs[stored.id], self._last_seq = self._held(stored), seq, seq
+        if cause := stored.cause_id:
+            self._calls[cause] = self._calls.get(cause, 0) + 1
         if limits.max_age:
             self._deadlines[seq] = monotonic() + limits.max_age - age
         if limits.max_records_per_model:
@@ -57,8 +68,7 @@ class MemoryBackend(Backend):
             siblings[seq] = None
             if len(siblings) > limits.max_records_per_model:
                 self._evict(next(iter(siblings)))
-        while len(self._records) > limits.max_records or self._bytes > limits.max_bytes:
-            self._evict(next(iter(self._records)))
+        self._trim()
 
     def delete(self, ids: Collection[str]) -> None:
         for id in ids:
@@ -70,6 +80,11 @@ class MemoryBackend(Backend):
         stored = self._records.pop(seq)
         self._seqs.pop(stored.id, None)
         self._deadlines.pop(seq, None)
+        if cause := stored.cause_id:
+            self._calls[cause] -= 1
+            if not self._calls[cause]:
+                del self._calls[cause]
+                self._remove_request(cause)
         if siblings := self._by_model.get(stored.model):
             del siblings[seq]
             if not siblings:
@@ -97,6 +112,20 @@ class MemoryBackend(Backend):
 
     def read(self, seqs: Sequence[int], with_bodies: bool = True) -> dict[int, Stored | None]:
         return {seq: self._records.get(seq) for seq in seqs}
+
+    def requests(self, ids: Collection[str]) -> dict[str, Stored]:
+        return {id: request for id in ids if (request := self._requests.get(id))}
+
+    def all_requests(self) -> list[Stored]:
+        return list(self._requests.values())
+
+    def _remove_request(self, id: str) -> None:
+        if request := self._requests.pop(id, None):
+            self._bytes -= request.size
+
+    def _trim(self) -> None:
+        while len(self._records) > self._settings.max_records or self._bytes > self._settings.max_bytes:
+            self._evict(next(iter(self._records)))
 
     def _evict(self, seq: int) -> None:
         self.remove(seq)

@@ -5,8 +5,10 @@
 -- models   zset    member "MODEL_HASH SEQ", in lexical order: for the limit per model
 -- meta     hash    epoch, seq, ms, bytes, evicted, dropped, deletes, records
 -- writer   string  the last batch of one writer, so that a batch sent twice counts once
+-- requests hash    "cause:SEQ" a record's cause, "calls:ID" how many records have that cause, "request:ID" the cause's
+--                  own fields, annotations and error, a line each; and the "bytes" of all those
 
-local records, index, models, meta, writer = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
+local records, index, models, meta, writer, requests = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5], KEYS[6]
 local action, known_epoch, known_seq, new_epoch = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
 local max_records, max_bytes = tonumber(ARGV[5]), tonumber(ARGV[6])
 local max_per_model, max_age_ms = tonumber(ARGV[7]), tonumber(ARGV[8])
@@ -28,7 +30,7 @@ local function parts_of(member) return string.match(member, "^(%d+%-(%d+)) (%d+)
 local function failed_with(reply, word) return type(reply) == "table" and string.find(reply.err or "", word) end
 
 local function set_expiry()
-  for _, key in ipairs({ records, index, models }) do
+  for _, key in ipairs({ records, index, models, requests }) do
     if max_age_ms > 0 then redis.call("PEXPIRE", key, whole(max_age_ms)) else redis.call("PERSIST", key) end
   end
 end
@@ -70,7 +72,7 @@ end
 if redis.call("XLEN", records) == 0 then
   local gone = redis.call("ZCARD", index)
   if gone == 0 and bytes > 0 then gone = number(8) end
-  if redis.call("EXISTS", index, models) > 0 then redis.call("DEL", index, models) end
+  if redis.call("EXISTS", index, models, requests) > 0 then redis.call("DEL", index, models, requests) end
   evicted, changed, bytes = evicted + gone, bytes > 0, 0
 elseif not epoch or redis.call("EXISTS", index, models) < 2 then
   if redis.call("EXISTS", index) == 0 then rebuild_index() end
@@ -84,8 +86,24 @@ if not epoch or (epoch == known_epoch and seq < known_seq) then
   epoch, changed = new_epoch, true
 end
 
+local request_bytes = tonumber(redis.call("HGET", requests, "bytes")) or 0
+
+local function set_request(id, data)
+  local growth = (data and #data or 0) - redis.call("HSTRLEN", requests, "request:" .. id)
+  if data then redis.call("HSET", requests, "request:" .. id, data) else redis.call("HDEL", requests, "request:" .. id) end
+  request_bytes = redis.call("HINCRBY", requests, "bytes", growth)
+end
+
 local function remove(member)
   local id, number, size, model = parts_of(member)
+  local cause = redis.call("HGET", requests, "cause:" .. number)
+  if cause then
+    redis.call("HDEL", requests, "cause:" .. number)
+    if redis.call("HINCRBY", requests, "calls:" .. cause, -1) <= 0 then
+      redis.call("HDEL", requests, "calls:" .. cause)
+      set_request(cause, nil)
+    end
+  end
   redis.call("XDEL", records, id)
   redis.call("ZREM", index, member)
   redis.call("ZREM", models, model_member(model, number))
@@ -103,18 +121,22 @@ local function trim()
   while count > 0 do
     local oldest = redis.call("ZRANGE", index, 0, 0)[1]
     local is_old = max_age_ms > 0 and tonumber(string.match(oldest, "^%d+")) <= now - max_age_ms
-    if count <= max_records and bytes <= max_bytes and not is_old then return oldest end
+    if count <= max_records and bytes + request_bytes <= max_bytes and not is_old then return oldest end
     remove(oldest)
     count, evicted = count - 1, evicted + 1
   end
 end
 
-local function add(size, model, fields)
+local function add(size, model, cause, fields)
   seq, ms, bytes = seq + 1, math.max(ms, now), bytes + size
   local id = whole(ms) .. "-" .. whole(seq)
   redis.call("XADD", records, id, unpack(fields))
   redis.call("ZADD", index, whole(seq), id .. " " .. size .. " " .. model)
   redis.call("ZADD", models, 0, model_member(model, seq))
+  if cause ~= "" then
+    redis.call("HSET", requests, "cause:" .. whole(seq), cause)
+    redis.call("HINCRBY", requests, "calls:" .. cause, 1)
+  end
   local first, last = "[" .. model, "[" .. model .. "~"
   if max_per_model > 0 and redis.call("ZLEXCOUNT", models, first, last) > max_per_model then
     remove_seq(string.match(redis.call("ZRANGEBYLEX", models, first, last, "LIMIT", 0, 1)[1], "%d+$"))
@@ -134,10 +156,12 @@ local function room_with(incoming)
 end
 
 if is_new_batch then
-  local entries, incoming, position = {}, 0, FIRST_ARGUMENT + 2
+  local first_request = FIRST_ARGUMENT + 3
+  local first_record = first_request + 2 * ARGV[FIRST_ARGUMENT + 2]
+  local entries, incoming, position = {}, 0, first_record
   while position <= #ARGV do
-    local last = position + 2 + ARGV[position + 2]
-    table.insert(entries, { ARGV[position], ARGV[position + 1], { unpack(ARGV, position + 3, last) } })
+    local last = position + 3 + ARGV[position + 3]
+    table.insert(entries, { ARGV[position], ARGV[position + 1], ARGV[position + 2], { unpack(ARGV, position + 4, last) } })
     incoming, position = incoming + ARGV[position], last + 1
   end
   if is_full and bytes < incoming then return redis.error_reply("OOM none of our records is left to make room") end
@@ -147,6 +171,9 @@ if is_new_batch then
   local lost = tonumber(ARGV[FIRST_ARGUMENT + 1])
   seq, dropped, changed = seq + lost, dropped + lost, true
   for _, entry in ipairs(entries) do add(unpack(entry)) end
+  for at = first_request, first_record - 1, 2 do
+    if redis.call("HEXISTS", requests, "calls:" .. ARGV[at]) == 1 then set_request(ARGV[at], ARGV[at + 1]) end
+  end
   set_expiry()
 elseif action == "delete" then
   for position = FIRST_ARGUMENT, #ARGV do remove_seq(ARGV[position]) end

@@ -116,16 +116,18 @@ class RedisBackend(Backend):
         counts = held.records, held.bytes, stream.evicted, stream.deletes, stream.dropped
         return State(stream.epoch, first_seq, stream.last_seq, *counts)
 
-    def write(self, records: Sequence[Stored], lost: int) -> None:
+    def write(self, records: Sequence[Stored], lost: int, requests: Sequence[Stored] = ()) -> None:
         """The script passes over a batch whose number it has had, so one that is sent twice counts once."""
-        arguments: list[Any] = [self._batch, lost]
+        arguments: list[Any] = [self._batch, lost, len(requests)]
+        for request in requests:
+            arguments += (request.id, b"\n".join((request.head, request.annotations, request.error or b"")))
         for stored in records:
             fields: list[Any] = ["fields", stored.head]
             for name in _BODIES:
                 if (body := getattr(stored, name)) is not None:
                     fields += (name, body)
             model = hashlib.blake2b(stored.model.encode(), digest_size=8).hexdigest()
-            arguments += (stored.size, model, len(fields), *fields)
+            arguments += (stored.size, model, stored.cause_id or "", len(fields), *fields)
         with _as_unavailable():
             self._run("add", *arguments)
         self._batch += 1
@@ -147,6 +149,16 @@ class RedisBackend(Backend):
     def read(self, seqs: Sequence[int], with_bodies: bool = True) -> dict[int, Stored | None]:
         return self._copy.read(seqs)
 
+    def requests(self, ids: Collection[str]) -> dict[str, Stored]:
+        with _as_unavailable():
+            found = self._client.hmget(f"{self._prefix}:requests", [f"request:{id}" for id in ids])
+            return {request.id: request for request in map(_request, filter(None, found))}
+
+    def all_requests(self) -> Iterator[Stored]:
+        with _as_unavailable():
+            for _, data in self._client.hscan_iter(f"{self._prefix}:requests", "request:*", _PAGE_RECORDS):
+                yield _request(data)
+
     def _numbers_in_redis(self) -> set[int]:
         return {int(seq) for _, seq in self._client.zrange(f"{self._prefix}:index", 0, -1, withscores=True)}
 
@@ -162,7 +174,7 @@ class RedisBackend(Backend):
                     yield seq, (stream.now_ms - milliseconds) / 1000, stored
 
     def _run(self, action: str, *arguments: Any) -> _Stream:
-        names = ("records", "index", "models", "meta", f"writer:{self._name}")
+        names = ("records", "index", "models", "meta", f"writer:{self._name}", "requests")
         keys = [f"{self._prefix}:{name}" for name in names]
         is_primary = False
         try:
@@ -184,6 +196,11 @@ def _as_unavailable() -> Iterator[None]:
     except Exception as error:
         # Only the error's type, since its words may hold the URL.
         raise Unavailable(f"it failed with {type(error).__name__}", is_temporary=True) from None
+
+
+def _request(data: bytes) -> Stored:
+    head, annotations, error = data.split(b"\n", 2)
+    return Stored(jsonlib.loads_object(head), error=error or None, annotations=annotations)
 
 
 def _record(fields: dict[bytes, bytes]) -> Stored | None:

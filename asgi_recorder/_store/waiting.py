@@ -4,6 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from time import monotonic
+from typing import NamedTuple
 
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.queues import WriteQueue
@@ -12,7 +13,11 @@ from asgi_recorder._settings import Settings
 _PAUSE_SECONDS = 0.25
 
 
-class StoreQueue(WriteQueue[Stored]):
+class QueuedRequest(NamedTuple):
+    stored: Stored
+
+
+class StoreQueue(WriteQueue[Stored | QueuedRequest]):
     """It is flushed at shutdown, and then has the backend put in order."""
 
     close: Callable[[], None]

@@ -16,6 +16,7 @@ from asgi_recorder._common import jsonlib
 from asgi_recorder._reader.query import Query
 from asgi_recorder._reader.reader import NotFound, Reader
 from asgi_recorder._record.filters import BadParameter, Filter, is_filter
+from asgi_recorder._record.stats import as_sampled
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import process
 from asgi_recorder._runtime.worker import Worker
@@ -88,7 +89,8 @@ class Feed:
             await reply(scope, receive, send)
 
     async def _reply(self, route: str, request: Request, until_sent: ExitStack) -> ASGIApp:
-        name = route.strip("/")
+        is_run = route.startswith("/runs/") and route != "/runs/"
+        name = route[1:] if is_run else route.strip("/")  # a run's id may end in a slash
         first, slash, rest = name.partition("/")
         accept = request.headers.get("accept", "").lower()
         is_read = request.method in ("GET", "HEAD")
@@ -138,7 +140,7 @@ class Feed:
             reply = await QUESTIONS[route](reader, request)
         if query.store.degraded:
             reply.headers["x-recorder-degraded"] = "true"
-        if reader.is_indexing and (route.startswith("conversations") or filter.conversations):
+        if reader.is_indexing and (route.startswith(("conversations", "runs")) or filter.conversations):
             reply.headers["x-recorder-indexing"] = "true"
         return Streamed(slot, reply)
 
@@ -185,6 +187,7 @@ class Feed:
             recorder["database"] |= {"name": self.file_name}
         else:
             recorder["sample_rate"] = self._settings.sample_rate
+            stats["total"] = as_sampled(self._settings.sample_rate) | stats["total"]  # also where none was kept
         return Reply.of_json(jsonlib.dumps({**stats, "recorder": recorder}))
 
     async def _metrics(self) -> ASGIApp:

@@ -43,11 +43,19 @@ async def _conversation(reader: Reader, request: Request) -> Reply:
     return Reply.of(await reader.conversation(request.path_params["id"], with_turns, after), {})
 
 
+async def _runs(reader: Reader, request: Request) -> Reply:
+    return Reply.of(await reader.runs(), {})
+
+
+async def _run(reader: Reader, request: Request) -> Reply:
+    return Reply.of_json(jsonlib.dumps(await reader.run(request.path_params["id"])))
+
+
 async def _export(reader: Reader, request: Request) -> Reply:
     if (format := FORMATS.get(request.query_params.get("format") or "jsonl")) is None:
         raise BadParameter("format", f"must be one of {', '.join(FORMATS)}")
-    answer = await reader.export(format, _base_url(request))
-    name = "conversation" if any(request.query_params.getlist("conversation")) else "records"
+    answer = await reader.export(format, _base_url(request), run := request.query_params.get("run") or None)
+    name = "run" if run else "conversation" if any(request.query_params.getlist("conversation")) else "records"
     headers = {
         "content-type": format.content_type,
         "content-disposition": f'attachment; filename="{name}.{format.extension}"',
@@ -73,6 +81,8 @@ QUESTIONS: dict[str, Route] = {
     "export": _export,
     "conversations": _conversations,
     "conversations/{id}": _conversation,
+    "runs": _runs,
+    "runs/{id}": _run,
     "{id}": _record,
     "{id}/turns": _turns,
     "{id}/changes": _changes,

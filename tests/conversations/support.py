@@ -192,7 +192,8 @@ class Linked:
     def totals(self, ids):
         totals = Totals()
         for step in map(self._steps.get, ids):
-            totals.add(self._records[step.id], Counted(step.seq, step.count_failed_tools(), is_missed(step)))
+            stored = self._records[step.id]
+            totals.add(stored, Counted(step.seq, step.count_failed_tools(), is_missed(step)), stored.fields())
         return totals.result()
 
     def exchange(self, id, against=None):

@@ -110,21 +110,6 @@ async def test_concurrent_requests_keep_their_own_through_tasks_and_threads(ask)
         assert json.loads(one.request)["messages"][0]["content"] == one.cause["url"] == one.annotations["user"]
 
 
-async def test_a_task_that_outlives_its_request_is_not_given_to_it(ask):
-    tasks, ended = [], asyncio.Event()
-
-    async def later():
-        await ended.wait()
-        ask()
-
-    recorder, app = recorded(doing(lambda: (annotate(user="u1"), tasks.append(asyncio.create_task(later())))))
-    with recorder.capture() as calls:
-        await call(app, target="/ask")
-        ended.set()
-        await tasks[0]
-    assert [(one.cause, one.annotations) for one in calls] == [(None, {})]
-
-
 async def test_a_background_task_and_a_sync_endpoint_belong_to_their_request(ask):
     recorder, app = Recorder(), FastAPI()
     app.add_middleware(RecorderMiddleware, recorder=recorder)

@@ -65,7 +65,7 @@ class _Hooks:
                     self._hooks.popitem()[1].remove()
 
     def _sinks(self) -> tuple[CaptureSink, ...]:
-        return tuple(map(CaptureSink, dict.fromkeys(list(self._attached.values()))))
+        return tuple(CaptureSink(one, takes_late_calls=True) for one in dict.fromkeys(list(self._attached.values())))
 
     def _update(self) -> None:
         for hook in list(self._hooks.values()):

@@ -36,6 +36,7 @@ from asgi_recorder._cli.serving import checking_settings, keywords, take_port
 from asgi_recorder._proxy.serving import FeedServer, run_loop
 from asgi_recorder._record.filters import Filter
 from asgi_recorder._recorder import Parts
+from asgi_recorder._runtime.process import process
 from asgi_recorder._runtime.token_file import read_token, shared_token
 from asgi_recorder._settings import read_settings
 
@@ -84,7 +85,7 @@ async def _serve(options: Options, control: socket.socket, inherited: set[int]) 
         folder = Path(tempfile.mkdtemp(prefix="asgi-recorder-", dir=parent)).absolute()
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         settings = recorder.settings
-        sink = CaptureSink(recorder.capture, only_model_calls=True)
+        sink = CaptureSink(recorder.capture, only_model_calls=True, command_id=f"run-{process.prefix}")
         watcher = Watcher(sink, recorder.faults, options.intercept, options.command, folder)
         feed = FeedServer(recorder.feed if settings.path else None, settings.path, keeps_alive=True)
         async with feed.listening(dashboard), watcher.recording(settings.include):

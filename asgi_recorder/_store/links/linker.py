@@ -101,7 +101,7 @@ class Linker:
         for index, records in groupby(self._read(list(counted), with_bodies=False), lambda pair: owners[pair[0]]):
             totals = Totals()
             for seq, stored in records:
-                totals.add(stored, counted[seq])
+                totals.add(stored, counted[seq], stored.fields())
             results[index] = totals.result()
         return results
 
@@ -131,7 +131,7 @@ class Linker:
         """Of a batch from the start of these numbers, and the numbers that it covers."""
         entries, seqs = [], self._backend.numbers(span.start - 1, BATCH_RECORDS) if span else []
         for seq, stored in self._read([seq for seq in seqs if seq in span], with_bodies=True):
-            entries.append(Packed.of(self._entry_of(seq, stored)))
+            entries.append(Packed.of(self._entry_of(seq, stored), stored.fields()))
             if monotonic() > deadline:
                 return entries, range(span.start, seq + 1)
         return entries, range(span.start, min(span.stop, seqs[-1] + 1)) if seqs else span

@@ -9,17 +9,21 @@ from sqlite3 import Connection
 from asgi_recorder._conversations.fingerprints import combine
 from asgi_recorder._conversations.table import CROWD
 
-VERSION = combine(5, -(2**62))
+VERSION = combine(6, -(2**62))
 """Raise the first number when a digest or a link changes. It differs too on a Python that combines hashes otherwise."""
 
 TABLES = {
     "link_state": "(version INTEGER, missing TEXT /* the ranges of sequence numbers that are not in `links` yet */)",
     "links": """(
     seq INTEGER PRIMARY KEY,
-    parent INTEGER,  -- the exchange that it continues
+    parent INTEGER,  -- the exchange that it continues, or else an earlier try of the same call
     root INTEGER,  -- the earliest of its conversation
     started_us INTEGER, rank INTEGER, id TEXT,  -- their order
     is_listed INTEGER, prompt INTEGER, attempt INTEGER,  -- repeats have the same prompt, and retries the same attempt
+    run TEXT, command TEXT,  -- its `run_id` and `command_id`
+    served_id TEXT,  -- of a call that was recorded where it was sent and where it was served, the second of those
+    asks INTEGER, has_tools INTEGER,
+    past INTEGER,  -- the hash of the last reply in its history, if it has one
     is_stale INTEGER DEFAULT 1,  -- the link, and the columns below, must be worked out again
     depth INTEGER, is_missed INTEGER, tool_errors INTEGER, tool_errors_if_retry INTEGER, keys_read TEXT
 )""",
@@ -31,6 +35,13 @@ FOLLOW_RECORDS = """CREATE TRIGGER link_record_deleted AFTER DELETE ON records B
     DELETE FROM link_digests WHERE seq = old.seq;
 END"""
 
+ORDER = "started_us, rank, id"
+# These are about the row of `links` that a query calls `this`.
+IS_EARLIER = f"({ORDER}) < (this.started_us, this.rank, this.id)"
+SIBLINGS = f"FROM links WHERE parent = this.parent AND {IS_EARLIER}"
+IS_RETRY = f"attempt IN (SELECT attempt {SIBLINGS} ORDER BY started_us DESC LIMIT {CROWD})"
+TOOL_ERRORS = f"CASE WHEN tool_errors AND {IS_RETRY} THEN tool_errors_if_retry ELSE tool_errors END"
+
 # It runs while the record that comes or goes is not under its keys. A crowd stays a crowd, with it or without it.
 _MARK_READERS = f"""UPDATE links SET is_stale = 1 WHERE seq IN (SELECT seq FROM link_reads WHERE hash IN (
         SELECT value FROM json_each({{}}.keys)
@@ -38,6 +49,10 @@ _MARK_READERS = f"""UPDATE links SET is_stale = 1 WHERE seq IN (SELECT seq FROM 
 INDEXES_AND_TRIGGERS = (
     "CREATE INDEX links_by_parent ON links (parent, started_us)",
     "CREATE INDEX links_by_root ON links (root)",
+    "CREATE INDEX links_by_run ON links (run, started_us) WHERE run IS NOT NULL",
+    "CREATE INDEX links_by_command ON links (command, run) WHERE command IS NOT NULL",
+    "CREATE INDEX links_by_served_id ON links (served_id) WHERE served_id IS NOT NULL",
+    "CREATE INDEX links_by_past ON links (past) WHERE past IS NOT NULL AND parent IS NULL AND NOT is_stale",
     "CREATE INDEX links_stale ON links (started_us) WHERE is_stale",
     f"""CREATE TRIGGER link_added AFTER INSERT ON link_digests BEGIN
     {_MARK_READERS.format("new")};

@@ -12,29 +12,29 @@ from typing import Any, NamedTuple
 import orjson
 
 from asgi_recorder._conversations.cache import is_missed
-from asgi_recorder._conversations.digest import pack, unpack
+from asgi_recorder._conversations.digest import Digest, pack, unpack
 from asgi_recorder._conversations.links import link_of
+from asgi_recorder._conversations.runs import served_id
 from asgi_recorder._conversations.steps import Step, attempt_of, step_after
 from asgi_recorder._conversations.table import CROWD, FETCH_RANK, Entry, keys_of, likely_keys_of
 from asgi_recorder._conversations.views import Counted
 from asgi_recorder._runtime.loops import ThreadPace
+from asgi_recorder._store.links.runs import Runs
+from asgi_recorder._store.links.schema import IS_EARLIER, IS_RETRY, ORDER, SIBLINGS, TOOL_ERRORS
 from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
 
 BATCH_RECORDS = 200
 
-_ORDER = "started_us, rank, id"
-_OWN = f"seq, root, {_ORDER}, is_listed, prompt, attempt"
+_OWN = f"seq, root, {ORDER}, is_listed, prompt, attempt"
+_OF_RUN = "run, command, served_id, asks, has_tools, past"
 _LINKED = "seq, is_stale, parent, depth, is_missed, tool_errors, tool_errors_if_retry, keys_read"
-_MEMBERS = f"(SELECT * FROM links WHERE root {IN_LIST} ORDER BY {_ORDER} LIMIT -1)"
+_MEMBERS = f"(SELECT * FROM links WHERE root {IN_LIST} ORDER BY {ORDER} LIMIT -1)"
 """Without a limit, SQLite may ignore the order of a subquery."""
 
 # These are about the row that is called `this`.
-_IS_EARLIER = f"({_ORDER}) < (this.started_us, this.rank, this.id)"
-_SIBLINGS = f"FROM links WHERE parent = this.parent AND {_IS_EARLIER}"
-_IS_RETRY = f"attempt IN (SELECT attempt {_SIBLINGS} ORDER BY started_us DESC LIMIT {CROWD})"
-_SAME_PROMPTS = f"FROM link_keys CROSS JOIN links USING (seq) WHERE hash = this.prompt AND {_IS_EARLIER}"
-_SINCE_SIBLING = f"started_us - (SELECT max(started_us) {_SIBLINGS} AND rank < {FETCH_RANK})"
-_STEP = f"seq, parent, depth, EXISTS (SELECT 1 {_SAME_PROMPTS}), {_IS_RETRY}, {_SINCE_SIBLING}"
+_SAME_PROMPTS = f"FROM link_keys CROSS JOIN links USING (seq) WHERE hash = this.prompt AND {IS_EARLIER}"
+_SINCE_SIBLING = f"started_us - (SELECT max(started_us) {SIBLINGS} AND rank < {FETCH_RANK})"
+_STEP = f"seq, parent, depth, EXISTS (SELECT 1 {_SAME_PROMPTS}), {IS_RETRY}, {_SINCE_SIBLING}"
 
 
 class Packed(NamedTuple):
@@ -48,12 +48,12 @@ class Packed(NamedTuple):
     likely_keys: str
 
     @classmethod
-    def of(cls, entry: Entry) -> "Packed":
+    def of(cls, entry: Entry, fields: dict[str, Any]) -> "Packed":
         digest = entry.digest
         return cls(
             entry.seq,
             entry.id,
-            as_list(_own(entry)),
+            as_list(_own(entry) + _of_run(digest, fields)),
             as_list(keys_of(digest)),
             pack(digest),
             as_list(likely_keys_of(digest)),
@@ -89,7 +89,7 @@ class Links:
 
     def children(self, seq: int) -> Sequence[int]:
         self._write_links()
-        return self._column("seq", f"FROM links WHERE parent = ? ORDER BY {_ORDER} LIMIT {CROWD}", seq)
+        return self._column("seq", f"FROM links WHERE parent = ? ORDER BY {ORDER} LIMIT {CROWD}", seq)
 
     # Filling it.
 
@@ -113,7 +113,8 @@ class Links:
         self._db.execute("UPDATE link_state SET missing = ?", [as_list((one[0], one[-1]) for one in missing)])
         if records:
             rows, marks = as_list(orjson.Fragment(one.row) for one in records), ",".join(["(?, ?, ?)"] * len(records))
-            self._db.execute(f"INSERT OR IGNORE INTO links ({_OWN}) {_rows_of(_OWN)}", [rows])
+            columns = f"{_OWN}, {_OF_RUN}"
+            self._db.execute(f"INSERT OR IGNORE INTO links ({columns}) {_rows_of(columns)}", [rows])
             values = [value for one in records for value in (one.seq, one.keys, one.digest)]
             self._db.execute(f"INSERT OR IGNORE INTO link_digests VALUES {marks}", values)
         for one in records:
@@ -125,7 +126,7 @@ class Links:
 
     def relink(self) -> None:
         """The oldest of the stale links. Later ones that depend on them may become stale."""
-        oldest = f"(SELECT * FROM links WHERE is_stale ORDER BY {_ORDER} LIMIT {2 * BATCH_RECORDS})"
+        oldest = f"(SELECT * FROM links WHERE is_stale ORDER BY {ORDER} LIMIT {2 * BATCH_RECORDS})"
         stale, changed_roots = self._rows("seq, parent, root", oldest), set()
         sole_holders = [int(seqs[1:-1]) for seqs in self._holders.values() if seqs[1:-1].isdigit()]
         self._load_digests([seq for seq, _, _ in stale] + sole_holders)
@@ -158,13 +159,17 @@ class Links:
 
     # Questions. A conversation is named by its root.
 
+    @property
+    def runs(self) -> Runs:
+        return Runs(self._rows)
+
     def roots_of(self, seqs: Iterable[int]) -> list[int]:
         return list(set(self._column("root", f"FROM links WHERE seq {IN_LIST}", as_list(seqs))))
 
     def newest_roots(self, limit: int | None, before: int | None, among: Iterable[int] | None) -> list[int]:
         """Oldest first, without the exchanges that are no conversation, such as embeddings."""
         chosen = "parent IS NULL" if among is None else f"+parent IS NULL AND root {IN_LIST}"
-        chosen += f" AND ({_ORDER}) < (SELECT {_ORDER} FROM links WHERE seq = {before})" if before else ""
+        chosen += f" AND ({ORDER}) < (SELECT {ORDER} FROM links WHERE seq = {before})" if before else ""
         chosen += " AND (is_listed OR EXISTS (SELECT 1 FROM links WHERE parent = this.seq))"
         source = f"FROM links AS this WHERE {chosen} ORDER BY started_us DESC, rank DESC, id DESC LIMIT {limit or -1}"
         roots = self._column("root", source, *([] if among is None else [as_list(among)]))
@@ -181,15 +186,12 @@ class Links:
         for root, size in sizes:
             if enough > 0:
                 found[root], enough = [], enough - size
-        errors = f"CASE WHEN tool_errors AND {_IS_RETRY} THEN tool_errors_if_retry ELSE tool_errors END"
-        for root, seq, count, missed in self._rows(f"root, seq, {errors}, is_missed", _MEMBERS, as_list(found)):
+        for root, seq, count, missed in self._rows(f"root, seq, {TOOL_ERRORS}, is_missed", _MEMBERS, as_list(found)):
             found[root].append(Counted(seq, count or 0, bool(missed)))
         return list(found.values())
 
     def steps(self, roots: Iterable[int]) -> list[Step]:
-        rows = self._rows(_STEP, _MEMBERS, as_list(roots))
-        self._load_digests(seq for seq, *_ in rows)
-        return [self._step(*row) for row in rows]
+        return self._steps(_MEMBERS, roots)
 
     def step_of(self, entry: Entry) -> Step:
         """Of any record, such as one in flight."""
@@ -203,6 +205,14 @@ class Links:
         return self._column(
             "id", f"FROM links WHERE seq IN (WITH RECURSIVE {line} SELECT seq FROM line)", as_list(seqs)
         )
+
+    def steps_of(self, seqs: Iterable[int]) -> list[Step]:
+        return self._steps(f"(SELECT * FROM links WHERE seq {IN_LIST} ORDER BY {ORDER} LIMIT -1)", seqs)
+
+    def _steps(self, source: str, keys: Iterable[int]) -> list[Step]:
+        rows = self._rows(_STEP, source, as_list(keys))
+        self._load_digests(seq for row in rows for seq in row[:2] if seq)
+        return [self._step(*row) for row in rows]
 
     def _step(
         self, seq: int, parent: int | None, depth: int | None, is_repeated: int, is_retry: int, idle_us: int | None
@@ -246,6 +256,16 @@ def _own(entry: Entry) -> list[Any]:
     """The values of `_OWN`, for a record that is not linked yet."""
     digest = entry.digest
     return [entry.seq, entry.seq, *entry.order, digest.is_listed, digest.prompt.whole, attempt_of(digest)]
+
+
+def _of_run(digest: Digest, fields: dict[str, Any]) -> list[Any]:
+    """The values of `_OF_RUN`."""
+    prompt = digest.prompt
+    past = prompt.previous_reply_id or next(
+        (context for depth, context in prompt.said_contexts().items() if depth), None
+    )
+    ids = [fields.get("run_id") or None, fields.get("command_id"), served_id(fields)]
+    return [*ids, digest.asks, prompt.has_tools, past]
 
 
 def _rows_of(columns: str) -> str:

@@ -14,7 +14,7 @@ from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import Group
 from asgi_recorder._store.backend import Backend, Row, State, Unavailable
-from asgi_recorder._store.sqlite import reading, stats
+from asgi_recorder._store.sqlite import causes, reading, stats
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.scan import Scan
 from asgi_recorder._store.sqlite.schema import PAGE_BYTES
@@ -63,10 +63,10 @@ class SqliteBackend(Backend):
         epoch = f"{state.epoch}.{self._earlier_copies}" if self._earlier_copies else state.epoch
         return state._replace(epoch=epoch, bytes=state.bytes if state.records else 0)
 
-    def write(self, records: Sequence[Stored], lost: int) -> None:
+    def write(self, records: Sequence[Stored], lost: int, requests: Sequence[Stored] = ()) -> None:
         if any(stored.size > self._limits.pages * PAGE_BYTES for stored in records):
             raise OSError(errno.EFBIG, "a record is larger than database_max_bytes allows")
-        _patiently(self._writer.add, records, lost)
+        _patiently(self._writer.add, records, lost, requests)
 
     def delete(self, ids: Collection[str]) -> None:
         _patiently(self._writer.delete, ids)
@@ -105,6 +105,15 @@ class SqliteBackend(Backend):
 
     def read(self, seqs: Sequence[int], with_bodies: bool = True) -> dict[int, Stored | None]:
         return self._read(reading.read_records, seqs, with_bodies)
+
+    def requests(self, ids: Collection[str]) -> dict[str, Stored]:
+        return self._read(reading.read_requests, ids)
+
+    def find_requests(self, filter: Filter) -> Iterator[list[Row]]:
+        below = None
+        while page := self._read(causes.read_page, filter, below):
+            yield [Row.of(request.id, request) for request in page if filter.matches(request)]
+            below = page[-1].started_at, page[-1].id
 
     def ranges(self, state: State) -> list[tuple[int, int]]:
         return self._read(reading.read_ranges, state)
@@ -163,13 +172,18 @@ class SqliteBackend(Backend):
 def load(path: str, records: Iterable[Stored]) -> None:
     """Adds those with a new id to a file, which may be new, with no limit."""
     backend = SqliteBackend(DatabaseFile(path, survives_power_loss=False), Limits())
+
+    def write(batch: list[Stored]) -> None:
+        requests = {request.id: request for stored in batch if (request := stored.cause_request)}
+        backend.write(batch, 0, list(requests.values()))
+
     batch, size = list[Stored](), 0
     for stored in records:
         batch.append(stored)
         if (size := size + stored.size) >= backend.batch_bytes:
-            backend.write(batch, 0)
+            write(batch)
             batch, size = [], 0
-    backend.write(batch, 0)
+    write(batch)
     while backend.tidy():
         pass
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from sqlite3 import Connection
 from typing import Any
 
@@ -13,7 +13,7 @@ from asgi_recorder._record.record import Stored
 from asgi_recorder._store.backend import State, Unavailable
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.problems import Cause
-from asgi_recorder._store.sqlite.schema import PAGE_BYTES
+from asgi_recorder._store.sqlite.schema import PAGE_BYTES, has_table
 
 IN_LIST = "IN (SELECT value FROM json_each(?))"
 """Its parameter is made by `as_list`."""
@@ -95,14 +95,29 @@ def read_records(db: Connection, seqs: Sequence[int], with_bodies: bool = True) 
     return {seq: found.get(seq) for seq in seqs}
 
 
+def read_requests(db: Connection, ids: Collection[str]) -> dict[str, Stored]:
+    return {request.id: request for request in select_requests(db, f"id {IN_LIST}", [as_list(ids)])}
+
+
+def select_requests(db: Connection, condition: str, parameters: Sequence[Any]) -> list[Stored]:
+    if not has_table(db, "requests"):
+        return []
+    columns = "CAST(fields AS BLOB), NULL, x'', CAST(annotations AS BLOB), CAST(error AS BLOB), x'', x''"
+    return [_record(0, 0, *row) for row in db.execute(f"SELECT {columns} FROM requests WHERE {condition}", parameters)]
+
+
 def all_records(file: DatabaseFile, after: int = 0) -> Iterator[tuple[int, Stored]]:
-    """With their numbers, in the order of writing."""
+    """With their numbers and their `cause_request`, in the order of writing."""
     while True:
         with file.connection() as db:
             page = read_records(db, read_numbers(db, after, PAGE_RECORDS))
+            found = {seq: stored for seq, stored in page.items() if stored}
+            requests = read_requests(db, {stored.cause_id for stored in found.values() if stored.cause_id})
         if not page:
             return
-        yield from ((seq, stored) for seq, stored in page.items() if stored)
+        for seq, stored in found.items():
+            stored.cause_request = requests.get(stored.cause_id or "")
+            yield seq, stored
         after = max(page)
 
 

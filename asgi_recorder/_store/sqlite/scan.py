@@ -37,6 +37,8 @@ class Scan:
         for name in _INDEXED:
             if not self._indexed and len(filter.exact.get(name, ())) == 1:
                 self._indexed.append((f"{_COLUMNS[name]} = ?", [*filter.exact[name]]))
+        if not self._indexed and "cause" in filter.exact:
+            self._indexed.append((f"cause_id {IN_LIST}", [as_list(filter.exact["cause"])]))
         for name, values in filter.exact.items():
             field = f"(SELECT json_extract(fields, '$.{name}') FROM contents WHERE contents.seq = records.seq)"
             self._others.append((f"{'+' + _COLUMNS[name] if name in _COLUMNS else field} {IN_LIST}", [as_list(values)]))

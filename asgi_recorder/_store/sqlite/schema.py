@@ -1,8 +1,10 @@
 """The file's tables. Users' files outlive our releases: a change here needs a new version, and a reader for the old.
 
-A new field of a record needs no change, since it goes into `contents.fields`. Nor does a table that can be rebuilt from
-these, such as an index. SQLite keeps the comments, so `.schema` shows them to whoever queries the file by hand.
+A new field of a record needs no change, since it goes into `contents.fields`. Nor does a new table, if a trigger keeps
+it true when an older release removes a record. SQLite keeps the comments, so `.schema` shows them.
 """
+
+from sqlite3 import Connection
 
 APPLICATION_ID = int.from_bytes(b"ASGR")
 VERSION = 1
@@ -94,6 +96,36 @@ SELECT records.*, fields, annotations, config, preview, request_bytes, response_
                         FROM json_each(response_pieces) AS part)) AS response
 FROM records JOIN contents USING (seq)""",
 )
+
+REQUESTS = (
+    """CREATE TABLE requests (  -- inbound requests that are the `cause_id` of a record, and are not records themselves
+    id TEXT NOT NULL UNIQUE,
+    started_at REAL NOT NULL,
+    state TEXT NOT NULL,
+    correlation INTEGER,  -- the hash of its correlation id
+    padding BLOB,
+    fields TEXT NOT NULL,
+    annotations TEXT NOT NULL,
+    error TEXT
+)""",
+    "CREATE INDEX requests_by_time ON requests (started_at, id)",
+    "CREATE INDEX requests_by_correlation ON requests (correlation, started_at) WHERE correlation IS NOT NULL",
+    """CREATE TRIGGER last_call_deleted AFTER DELETE ON records
+WHEN old.cause_id IS NOT NULL AND NOT EXISTS (SELECT 1 FROM records WHERE cause_id = old.cause_id) BEGIN
+    DELETE FROM requests WHERE id = old.cause_id;
+END""",
+)
+SAMPLE_RATES = (
+    "CREATE TABLE sample_rates (seq INTEGER PRIMARY KEY, rate REAL NOT NULL /* of a record that was sampled */)",
+    """CREATE TRIGGER sampled_record_deleted AFTER DELETE ON records BEGIN
+    DELETE FROM sample_rates WHERE seq = old.seq;
+END""",
+)
+
+
+def has_table(db: Connection, name: str) -> bool:
+    """`TABLES` are in every file. Any other is made when it is first needed."""
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]).fetchone())
 
 
 def padding_for(text_bytes: int) -> bytes:

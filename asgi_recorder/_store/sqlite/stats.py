@@ -15,6 +15,7 @@ from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.stats import MEASURES, SUMMED_TOKENS, Group
 from asgi_recorder._store.backend import State
 from asgi_recorder._store.sqlite.scan import Condition, Scan
+from asgi_recorder._store.sqlite.schema import has_table
 
 BLOCK_RECORDS = 4096
 """A power of two. Users' files depend on it, and on the form of a `Group`: a change needs a table of another name."""
@@ -46,7 +47,7 @@ def groups_of(
     others = {name: values for name, values in filter.exact.items() if name not in _GROUPED_BY}
     keeps_whole_groups = replace(filter, exact=others, since=Filter.since, until=Filter.until).keeps_all
     is_whole = len(block) == BLOCK_RECORDS and state.first_seq <= block.start and block[-1] <= state.last_seq
-    if keeps_whole_groups and is_whole and _has_table(db):
+    if keeps_whole_groups and is_whole and has_table(db, "block_totals"):
         kept = "SELECT groups FROM block_totals WHERE first_seq = ? AND earliest > ? AND latest < ?"
         if found := db.execute(kept, [block.start, max(low[0], filter.since), min(high[0], filter.until)]).fetchone():
             groups = [Group(*values) for values in orjson.loads(found[0])]
@@ -58,7 +59,7 @@ def groups_of(
 
 def block_without_totals(db: Connection, after: int) -> range | None:
     """The first full one. Not the oldest, from which each eviction would take them."""
-    has_table = _has_table(db)
+    has_totals = has_table(db, "block_totals")
     while True:
         seq, last_seq = db.execute(
             f"""SELECT (SELECT min(seq) FROM records WHERE seq > max(?, (SELECT min(seq) FROM records))
@@ -68,7 +69,7 @@ def block_without_totals(db: Connection, after: int) -> range | None:
         if seq is None or (end := seq | BLOCK_RECORDS - 1) > last_seq:
             return None
         block = range(end + 1 - BLOCK_RECORDS, end + 1)
-        if not (has_table and db.execute("SELECT 1 FROM block_totals WHERE first_seq = ?", [block.start]).fetchone()):
+        if not (has_totals and db.execute("SELECT 1 FROM block_totals WHERE first_seq = ?", [block.start]).fetchone()):
             return block
         after = block[-1]
 
@@ -86,24 +87,22 @@ def keep_totals(db: Connection, block: range) -> None:
     )
 
 
-def _has_table(db: Connection) -> bool:
-    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = 'block_totals'").fetchone())
-
-
 def _added_up(db: Connection, records: Condition) -> list[Group]:
-    # `seq` is that of the row with the least `started_at`.
+    rate = "(SELECT rate FROM sample_rates WHERE seq = records.seq)" if has_table(db, "sample_rates") else "NULL"
+    # `seq` is that of the row with the least `started_at`, as long as there is no other `min`.
     found = db.execute(
         f"""SELECT json_group_array(json_array(model, state, count, first, seq, json(sums), {", ".join(MEASURES)}))
         FROM (SELECT model, state, count(*) AS count, min(started_at) AS first, seq,
-                json_array(sum(cost), sum(unpriced), sum({_IS_UNCOUNTED}), {_TOKENS}) AS sums,
+                json_array(json_group_array(DISTINCT ifnull({rate}, 1)), sum(cost), sum(unpriced),
+                    sum({_IS_UNCOUNTED}), {_TOKENS}) AS sums,
                 {", ".join(f"ifnull(group_concat({name}), '') AS {name}" for name in MEASURES)}
             FROM records {records[0]} GROUP BY +model, state)""",
         records[1],
     )
     groups = []
     for model, state, count, first, seq, sums, *measures in orjson.loads(found.fetchone()[0]):
-        cost, unpriced, uncounted, *totals = sums
+        rates, cost, unpriced, uncounted, *totals = sums
         tokens = {name: None if one is None else int(one) for name, one in zip(SUMMED_TOKENS, totals, strict=True)}
         values = [orjson.loads(f"[{joined}]") for joined in measures]
-        groups.append(Group(model, state, count, (first, seq), tokens, cost, unpriced, uncounted, values))
+        groups.append(Group(model, state, count, (first, seq), tokens, cost, unpriced, uncounted, values, min(rates)))
     return groups

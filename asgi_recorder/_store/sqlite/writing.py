@@ -20,14 +20,15 @@ import orjson
 from asgi_recorder._common import jsonlib
 from asgi_recorder._record import pieces
 from asgi_recorder._record.record import Stored, cause_id
-from asgi_recorder._record.stats import as_cost, as_number, counts_of, is_unpriced
+from asgi_recorder._record.stats import as_cost, as_number, counts_of, is_unpriced, sample_rate_of
 from asgi_recorder._runtime.log import logger
 from asgi_recorder._store.backend import Unavailable
+from asgi_recorder._store.sqlite import causes
 from asgi_recorder._store.sqlite.file import DatabaseFile, transaction
 from asgi_recorder._store.sqlite.problems import Cause
 from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
 from asgi_recorder._store.sqlite.room import has_room
-from asgi_recorder._store.sqlite.schema import PAGE_BYTES, padding_for
+from asgi_recorder._store.sqlite.schema import PAGE_BYTES, SAMPLE_RATES, has_table, padding_for
 from asgi_recorder._store.sqlite.seen_twice import OtherWriters
 
 _FIELD_COLUMNS = (
@@ -90,10 +91,10 @@ class Writer:
             message = "the database %s was moved, removed or replaced. The %d records that it had went with it."
             logger.warning(f"asgi-recorder: {message}", self._file.path, records_before)
 
-    def add(self, records: Sequence[Stored], dropped: int = 0) -> None:
+    def add(self, records: Sequence[Stored], dropped: int, requests: Sequence[Stored]) -> None:
         """`dropped` is added to the file's count."""
         prepared = {stored.id: _Prepared(stored) for stored in records}
-        size = sum(stored.size for stored in records)
+        size = sum(stored.size for stored in (*records, *requests))
         with self._file.writing() as db:
             if size > self.limits.batch_bytes or self.limits.log_bytes < _SMALL_LOG_BYTES:
                 self._make_room(db, prepared.values())
@@ -110,6 +111,7 @@ class Writer:
                     prepared[stored.id] = _Prepared(stored)
                 # It never goes back with the clock, so that records expire in the order of their numbers.
                 _insert(db, list(prepared.values()), last_seq + 1, max(time.time(), last_time or 0))
+                causes.write(db, requests)
                 db.execute(
                     "UPDATE store SET last_seq = last_seq + ?1, records = records + ?1, dropped = dropped + ?2",
                     [len(prepared), dropped],
@@ -292,7 +294,7 @@ class _Prepared:
     def __init__(self, stored: Stored) -> None:
         fields = stored.fields()
         fields["started_at"] = as_number(fields["started_at"]) or 0
-        self.columns = _field_columns(fields)
+        self.columns, self.sample_rate = _field_columns(fields), sample_rate_of(fields)
         request, response = stored.request, stored.response
         self.sizes = len(request), None if response is None else len(response)
         self.pieces: dict[str, bytes] = {}
@@ -329,6 +331,10 @@ def _insert(db: Connection, prepared: list[_Prepared], first_seq: int, now: floa
     numbered = list(enumerate(prepared, first_seq))
     _insert_rows(db, f"records (seq, stored_at, {_FIELD_COLUMNS})", [(seq, now, *one.columns) for seq, one in numbered])
     _insert_rows(db, f"contents ({_CONTENT_COLUMNS})", [one.contents(seq, piece_ids) for seq, one in numbered])
+    rates = [(seq, one.sample_rate) for seq, one in numbered if one.sample_rate < 1]
+    for statement in SAMPLE_RATES if rates and not has_table(db, "sample_rates") else ():
+        db.execute(statement)
+    _insert_rows(db, "sample_rates", rates)
 
 
 def _insert_pieces(db: Connection, prepared: list[_Prepared]) -> dict[str, int]:

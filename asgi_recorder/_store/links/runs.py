@@ -1,0 +1,75 @@
+"""The runs in the table of links.
+
+A run is named by its `run_id`. Exchanges with none are a run for each conversation, named by its earliest exchange.
+Under `run`, calls that name no run have their command's id, and join the run that its other calls name if there is one.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from asgi_recorder._conversations.runs import Member
+from asgi_recorder._store.links.schema import TOOL_ERRORS
+from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
+
+# These are about the row that is called `this`.
+_ROOT_ID = "(SELECT id FROM links WHERE seq = this.root)"
+_IS_SERVED_COPY = "EXISTS (SELECT 1 FROM links WHERE served_id = this.id)"
+_SHARES_PAST = (
+    "EXISTS (SELECT 1 FROM links WHERE past = this.past AND parent IS NULL AND NOT is_stale AND seq != this.seq)"
+)
+"""As the calls with the same examples in their prompts do."""
+_MEMBER = f"""seq, {_ROOT_ID}, ifnull({TOOL_ERRORS}, 0), ifnull(is_missed, 0), asks, has_tools, depth,
+    CASE WHEN parent IS NULL AND past IS NOT NULL THEN NOT {_SHARES_PAST} ELSE 0 END"""
+
+
+class Runs:
+    def __init__(self, rows: Callable[..., list[Any]]) -> None:
+        """Given `Links.rows`."""
+        self._rows = rows
+
+    def of(self, seqs: Iterable[int], is_for_list: bool) -> set[str]:
+        """A list leaves out what is in no conversation, such as embeddings, unless it has a `run_id`.
+
+        A call that was both sent and served is in the run of its sender.
+        """
+        sender = "(SELECT seq FROM links WHERE served_id = this.id AND seq != this.seq)"
+        columns = f"run, {_ROOT_ID}, is_listed OR parent IS NOT NULL, {_IS_SERVED_COPY}, {sender}"
+        found, senders = set[str](), []
+        for run, root, is_listed, is_copy, sent in self._rows(columns, _where(f"seq {IN_LIST}"), as_list(seqs)):
+            if run or not (is_copy or (is_for_list and not is_listed)):
+                found.add(run or root)
+            elif sent and not is_for_list:
+                senders.append(sent)
+        return set(self.joined(found).values()) | (self.of(senders, is_for_list=True) if senders else set())
+
+    def conversation_of(self, seqs: Iterable[int]) -> str | None:
+        return next((id for (id,) in self._rows(_ROOT_ID, _where(f"seq {IN_LIST}"), as_list(seqs))), None)
+
+    def joined(self, ids: Collection[str]) -> dict[str, str]:
+        """For each, the run that it is part of: itself, unless it is a command whose other calls name one run."""
+        others = "SELECT DISTINCT run FROM links WHERE command = value AND run != value LIMIT 2"
+        rows = self._rows(f"value, json((SELECT json_group_array(run) FROM ({others})))", "json_each(?)", as_list(ids))
+        return {id: named[0] if len(named) == 1 else id for id, named in rows}
+
+    def members(self, ids: Collection[str], seqs: dict[str, int], only_first: bool) -> dict[str, list[Member]]:
+        """Oldest first. `seqs` has those of the ids that are an exchange's. A run with no member is left out."""
+        commands = f"(SELECT DISTINCT command FROM links WHERE run {IN_LIST} AND command != run)"
+        joined = self.joined([command for (command,) in self._rows("command", commands, as_list(ids))])
+        by_run_id = {id: id for id in ids} | {command: id for command, id in joined.items() if id in ids}
+        by_root = {seq: id for id, seq in seqs.items()}
+        limit = "ORDER BY started_us LIMIT 1" if only_first else ""
+        chosen = " UNION ALL ".join(
+            f"""SELECT found.value FROM json_each(?) AS wanted, json_each((
+                SELECT json_group_array(seq) FROM (SELECT seq FROM links AS this WHERE {condition} {limit})
+            )) AS found"""
+            for condition in ("run = wanted.value", f"root = wanted.value AND +run IS NULL AND NOT {_IS_SERVED_COPY}")
+        )
+        source = _where(f"seq IN ({chosen}) ORDER BY started_us, rank, id LIMIT -1")
+        found: dict[str, list[Member]] = {}
+        for run, root, *values in self._rows(f"run, root, {_MEMBER}", source, as_list(by_run_id), as_list(by_root)):
+            found.setdefault(by_run_id[run] if run else by_root[root], []).append(Member(*values))
+        return found
+
+
+def _where(condition: str) -> str:
+    return f"(SELECT * FROM links WHERE {condition})"
