@@ -4,14 +4,13 @@ from rich.console import Console
 from rich.text import Text
 
 from asgi_recorder._cli.rows import Column, Row, local_time, print_table
-from asgi_recorder._cli.views import print_facts, print_sections
+from asgi_recorder._cli.views import print_facts, print_sections, print_title
 from asgi_recorder._exports import figures
 from asgi_recorder._exports.changes import cache_in_words, difference_of, prompt_in_words
 from asgi_recorder._exports.conversation import Outline
 from asgi_recorder._exports.differences import INCOMPLETE, Difference, carets, sign_of
 from asgi_recorder._exports.entries import Entry, Problem
 from asgi_recorder._exports.figures import Facts, Json, counted
-from asgi_recorder._exports.printable import one_line
 
 _COLUMNS = (
     Column("ID"),
@@ -29,24 +28,31 @@ _COLUMNS = (
     Column("TITLE"),
 )
 _FIRST_TO_GO = ("OUT", "RUN", "MODEL", "TIME", "MISSES", "IN", "TOOL ERR", "ERRORS", "CACHED", "COST")
-_PROBLEM_STYLES = {Problem.ERROR.value: "red", Problem.FAILED_TOOL.value: "red", Problem.CACHE_MISS.value: "yellow"}
+PROBLEM_STYLES = {Problem.ERROR.value: "red", Problem.FAILED_TOOL.value: "red", Problem.CACHE_MISS.value: "yellow"}
 _VERDICT_STYLES = {"hit": "green", "partial": "yellow", "miss": "yellow"}
 
 
 def print_conversations(out: Console, conversations: list[Json]) -> None:
     has_costs = any(one["cost"] is not None for one in conversations)
-    print_table(out, _COLUMNS, _FIRST_TO_GO, [_row(one, has_costs) for one in conversations])
-    if has_costs and (unpriced := sum(one["unpriced"] for one in conversations)):
+    print_table(out, _COLUMNS, _FIRST_TO_GO, [totals_row(one, has_costs) for one in conversations])
+    print_left_out(out, conversations, has_costs)
+
+
+def print_left_out(out: Console, listed: list[Json], has_costs: bool) -> None:
+    """Under a table of conversations or runs."""
+    if sample := figures.sample_in_words(min(listed, key=lambda one: one.get("sample_rate", 1))):
+        out.print(Text(f"Sampled: these are {sample}.", "dim"))
+    if has_costs and (unpriced := sum(one["unpriced"] for one in listed)):
         out.print(Text(f"Costs with ≥ or ? leave out all or part of {counted(unpriced, 'exchange')}.", "dim"))
 
 
-def _row(one: Json, has_costs: bool) -> Row:
+def totals_row(one: Json, has_costs: bool) -> Row:
     cost = figures.total_in_cell(figures.dollars(one["cost"]), has_costs and one["unpriced"])
     input, output = (figures.count(one["tokens"], name) for name in ("input", "output"))
     cells = {
         "ID": one["id"],
         "TIME": local_time(one["started_at"]),
-        "RUN": one["run_id"] or "",
+        "RUN": one.get("run_id") or "",
         "MODEL": ", ".join(one["models"]),
         "CALLS": f"{one['count']:,}",
         "ERRORS": str(one["errors"] or ""),
@@ -65,21 +71,19 @@ def print_conversation(out: Console, whole: Json) -> None:
     outline = Outline(whole)
     for exchange in whole["exchanges"]:
         outline.add(exchange)
-    print_facts(out, [("Conversation", outline.id), *outline.facts(), *outline.problems_in_words()], _PROBLEM_STYLES)
+    print_facts(out, [("Conversation", outline.id), *outline.facts(), *outline.problems_in_words()], PROBLEM_STYLES)
     for exchange in whole["exchanges"]:
         with out:  # one write
             print_entry(out, outline.entry(exchange))
 
 
 def print_entry(out: Console, entry: Entry) -> None:
-    out.print()
-    title = Text.assemble((entry.title, "bold"), "  ", (one_line(entry.id), "dim"))
-    out.rule(title, style="dim", align="left")
+    print_title(out, entry.title, entry.id)
     styles = {
         "Outcome": "red" if Problem.ERROR in entry.problems else "yellow",
         "Cache": "yellow" if Problem.CACHE_MISS in entry.problems else "",
     }
-    print_facts(out, entry.facts, _PROBLEM_STYLES | styles)
+    print_facts(out, entry.facts, PROBLEM_STYLES | styles)
     if entry.difference:
         _print_difference(out, entry.difference)
     if entry.sections:

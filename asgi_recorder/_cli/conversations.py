@@ -1,11 +1,32 @@
-"""`conversations` and `diff`."""
+"""`runs`, `conversations` and `diff`."""
 
 import click
 
-from asgi_recorder._cli import conversation_views
+from asgi_recorder._cli import conversation_views, run_views
 from asgi_recorder._cli.options import json_option, with_source
 from asgi_recorder._cli.output import console, say, wants_json, write_json
 from asgi_recorder._cli.source import Source
+
+
+@click.command()
+@with_source()
+@json_option
+def runs(source: Source, as_json: bool | None) -> None:
+    """List runs, oldest first: the calls of one request, or of one session of an agent.
+
+    With filters, those in which anything matches, so --correlation-id finds the run of a ticket. --limit counts runs,
+    and --before takes a run's id too.
+    """
+    source.complete_ids(("conversation", "id"))
+    source.parameters = [(name, source.run_id(one) if name == "before" else one) for name, one in source.parameters]
+    found = source.runs(source.parameters)
+    if wants_json(as_json):
+        for run in found:
+            write_json(run)
+    elif found:
+        run_views.print_runs(console(), found)
+    else:
+        say("No run matches." if source.parameters else "There are no runs yet.")
 
 
 @click.command()

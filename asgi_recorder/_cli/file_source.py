@@ -49,12 +49,20 @@ class FileSource(Source):
 
         return list(self._ask(parameters, rows))
 
-    def export(self, format: str, base_url: str | None, write: Callable[[bytes], object]) -> int:
+    def export(self, format: str, base_url: str | None, run: str | None, write: Callable[[bytes], object]) -> int:
         base_url = (base_url or DEFAULT_ORIGIN).rstrip("/")
-        return self._write(self.parameters, lambda reader: reader.export(FORMATS[format], base_url), write)
+        return self._write(self.parameters, lambda reader: reader.export(FORMATS[format], base_url, run), write)
 
     def stats(self) -> Json:
         return dict(self._ask(self.parameters, Reader.stats))
+
+    def runs(self, parameters: Parameters) -> list[Json]:
+        return list(self._json(parameters, Reader.runs))
+
+    def run(self, id: str, with_turns: bool) -> Json:
+        if with_turns:
+            return dict(self._json([], lambda reader: reader.run_with_turns(id)))
+        return dict(self._ask([], lambda reader: reader.run(id)))
 
     def conversations(self) -> list[Json]:
         return list(self._json(self.parameters, Reader.conversations))

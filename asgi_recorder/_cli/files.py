@@ -107,8 +107,24 @@ def _as_text(binary: Any, start: bytes) -> io.TextIOWrapper:
 def _records(piece: Value) -> Iterator[Stored | BadLine]:
     for fields in unwrap(piece.value):
         try:
-            record, config = read_record(fields), fields.get("config")
+            record = read_record(fields)
         except NotARecord as error:
             yield BadLine(piece.line, str(error))
-        else:
-            yield Stored.from_record(record, None, jsonlib.dumps(config) if config and type(config) is dict else None)
+            continue
+        beside = har if isinstance(har := fields.get("_record"), dict) else fields
+        config = beside.get("config")
+        stored = Stored.from_record(record, None, jsonlib.dumps(config) if config and type(config) is dict else None)
+        try:
+            stored.cause_request = _request(beside.get("cause_request"), stored)
+        except NotARecord as error:
+            yield BadLine(piece.line, f"its cause_request alone is bad, as {error}")
+        yield stored
+
+
+def _request(fields: Any, call: Stored) -> Stored | None:
+    if not isinstance(fields, dict):  # a table's tool writes null or NaN where a line has none
+        return None
+    request = read_record({"tokens": None} | fields)
+    if request.id != call.cause_id:
+        raise NotARecord("its id is not that of the record's cause")
+    return Stored.from_record(request)

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from asgi_recorder._cli.conversations import conversations, diff
+from asgi_recorder._cli.conversations import conversations, diff, runs
 from asgi_recorder._cli.output import say
 from asgi_recorder._cli.proxy import proxy
 from asgi_recorder._cli.reading import export, list_records, show, stats
@@ -57,7 +57,7 @@ def _options_named(name: str, commands: Iterable[click.Command]) -> list[click.O
 
 @click.group(
     cls=_Group,
-    commands=[list_records, show, conversations, diff, tail, stats, export, view, replay, proxy, run_command],
+    commands=[list_records, show, runs, conversations, diff, tail, stats, export, view, replay, proxy, run_command],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="asgi-recorder")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from asgi_recorder._cli import conversation_views, views
+from asgi_recorder._cli import conversation_views, run_views, views
 from asgi_recorder._cli.options import json_option, with_source
 from asgi_recorder._cli.output import console, say, wants_json, write_json
 from asgi_recorder._cli.source import Source
@@ -50,13 +50,22 @@ def list_records(source: Source, as_json: bool | None) -> None:
 @with_source(filters=False)
 @click.argument("id")
 @click.option("--conversation", "is_whole", is_flag=True, help="Show its whole conversation, each turn once.")
+@click.option("--run", "is_run", is_flag=True, help="Show its whole run: a waterfall, then each turn once.")
 @json_option
-def show(source: Source, id: str, is_whole: bool, as_json: bool | None) -> None:
-    """Show one exchange, or its whole conversation.
+def show(source: Source, id: str, is_whole: bool, is_run: bool, as_json: bool | None) -> None:
+    """Show one exchange, or its whole conversation or run.
 
-    ID is a record's id, an end of it that no other has, or `last`.
+    ID is a record's id, an end of it that no other has, or `last`. With --run it may also be a run's or a request's.
     """
-    if is_whole:
+    if is_whole and is_run:
+        raise click.UsageError("Give --conversation or --run, not both.")
+    if is_run:
+        run = source.run(source.run_id(id), with_turns=True)
+        if wants_json(as_json):
+            write_json(run)
+        else:
+            run_views.print_run(console(), run)
+    elif is_whole:
         conversation = source.conversation(source.whole_id(id))
         if wants_json(as_json):
             write_json(conversation)
@@ -85,24 +94,28 @@ def stats(source: Source, as_json: bool | None) -> None:
 
 @click.command()
 @with_source()
+@click.option("--run", metavar="ID", help="One whole run, by any id that `show --run` takes.")
 @click.option("--format", type=click.Choice(list(FORMATS)), help="[default: by the name of FILE, or else jsonl]")
 @click.option("-o", "--output", metavar="FILE", help="Write to this file, which only you can then read.")
 @click.option("--base-url", metavar="URL", help="The service's address in HAR and curl.  [default: that of --url]")
 @click.option("--json", "as_json", is_flag=True, hidden=True)
-def export(source: Source, format: str | None, output: str | None, base_url: str | None, as_json: bool) -> None:
+def export(
+    source: Source, run: str | None, format: str | None, output: str | None, base_url: str | None, as_json: bool
+) -> None:
     """Write records as JSON lines, HAR, Markdown, HTML or curl commands.
 
-    HTML, and Markdown with --conversation, have each turn of a conversation once.
+    HTML, and Markdown with --conversation or --run, have each turn once.
     """
     if base_url and not is_base_url(base_url):
         raise click.UsageError("--base-url must be an http or https URL with no user, query or fragment.")
     by_extension = {f".{kind.extension}": name for name, kind in FORMATS.items() if not as_json}
     source.complete_ids(must_exist=True)
+    run = None if run is None else source.run_id(run)
     format = format or by_extension.get(Path(output or "").suffix.lower(), "jsonl")
     if output and output != "-":
         try:
             with _saving(Path(output)) as write:
-                count = source.export(format, base_url, write)
+                count = source.export(format, base_url, run, write)
         except OSError as error:
             is_input = error.filename in source.paths
             raise click.ClickException(f"{error.filename if is_input else output}: {error.strerror}.") from None
@@ -111,10 +124,10 @@ def export(source: Source, format: str | None, output: str | None, base_url: str
     elif sys.stdout.isatty():
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         count = source.export(
-            format, base_url, lambda piece: sys.stdout.buffer.write(printable(decode(piece)).encode())
+            format, base_url, run, lambda piece: sys.stdout.buffer.write(printable(decode(piece)).encode())
         )
     else:
-        count = source.export(format, base_url, sys.stdout.buffer.write)
+        count = source.export(format, base_url, run, sys.stdout.buffer.write)
     if not count:
         _say_none(source)
 

@@ -14,6 +14,7 @@ from asgi_recorder._exports import FORMATS
 from asgi_recorder._exports.figures import Json
 from asgi_recorder._record.record import Record
 from asgi_recorder.client import ClientError
+from asgi_recorder.client._questions import run_route
 from asgi_recorder.client._service import Parameters, segment
 from asgi_recorder.client._sync import Connection
 
@@ -24,6 +25,15 @@ _PAGE = 2000
 
 class NoSuchRecord(click.ClickException):
     pass
+
+
+def _only_one(given: str, ending: list[str], none_has: str) -> str:
+    # An id ends in a serial number, so `7` means -7 rather than -17.
+    if not (found := [id for id in ending if id.endswith(f"-{given}")] or ending):
+        raise NoSuchRecord(f"{none_has} the id {given}.")
+    if len(found) > 1:
+        raise click.ClickException(f"{len(found)} ids end in {given}, such as {found[0]} and {found[1]}.")
+    return found[0]
 
 
 class Source(ABC):
@@ -52,13 +62,21 @@ class Source(ABC):
             return newest[-1]
         if given in self._ids([*among, ("id", given)]):
             return given
-        ending = self._ids_ending_in(given, among) if given else []
-        # An id ends in a serial number, so `7` means -7 rather than -17.
-        if not (found := [id for id in ending if id.endswith(f"-{given}")] or ending):
-            raise NoSuchRecord(f"No record has the id {given}.")
-        if len(found) > 1:
-            raise click.ClickException(f"{len(found)} ids end in {given}, such as {found[0]} and {found[1]}.")
-        return found[0]
+        return _only_one(given, self._ids_ending_in(given, among) if given else [], "No record has")
+
+    def run_id(self, given: str) -> str:
+        """A whole id by which a run can be asked for: its own, or that of one of its requests or exchanges."""
+        if not given:
+            raise click.UsageError("The run's id is empty.")
+        if given == "last":
+            return self.whole_id(given)
+        with contextlib.suppress(NoSuchRecord):
+            self.run(given, with_turns=False)
+            return given
+        newest = self.runs([("limit", str(_PAGE))])
+        ids = [one["id"] for run in newest for one in (run, run["request"]) if one]
+        ending = [id for id in ids if id.endswith(given)] + self._ids_ending_in(given, [])
+        return _only_one(given, list(dict.fromkeys(ending)), "No run, request or record has")
 
     def complete_ids(self, names: tuple[str, ...] = ("conversation", "before", "id"), must_exist: bool = False) -> None:
         """Puts whole ids into these filters. One that no record has matches nothing, or is an error."""
@@ -85,11 +103,18 @@ class Source(ABC):
         """The same without their bodies, each with a line of its prompt."""
 
     @abstractmethod
-    def export(self, format: str, base_url: str | None, write: Callable[[bytes], object]) -> int:
+    def export(self, format: str, base_url: str | None, run: str | None, write: Callable[[bytes], object]) -> int:
         """Returns how many records it took."""
 
     @abstractmethod
     def stats(self) -> Json: ...
+
+    @abstractmethod
+    def runs(self, parameters: Parameters) -> list[Json]: ...
+
+    @abstractmethod
+    def run(self, id: str, with_turns: bool) -> Json:
+        """Raises `NoSuchRecord`."""
 
     @abstractmethod
     def conversations(self) -> list[Json]: ...
@@ -131,9 +156,10 @@ class ServiceSource(Source):
         previews = {fields["id"]: str(fields.get("preview", "")) for fields in unwrap(groups)}
         return [(record, previews[record.id]) for record in records]
 
-    def export(self, format: str, base_url: str | None, write: Callable[[bytes], object]) -> int:
+    def export(self, format: str, base_url: str | None, run: str | None, write: Callable[[bytes], object]) -> int:
         service = self.connection.locate()
         query = [*self.parameters, ("format", format), ("base_url", base_url or service.base_url)]
+        query += [("run", run)] if run else []
         with self.connection.open("export", query) as response:
             if response.headers.get("content-type") != FORMATS[format].content_type:
                 raise service.not_a_feed()
@@ -147,6 +173,15 @@ class ServiceSource(Source):
             raise self.connection.service.not_a_feed()
         return answer
 
+    def runs(self, parameters: Parameters) -> list[Json]:
+        return self.connection.service.conversations(self._get("runs", parameters, list))
+
+    def run(self, id: str, with_turns: bool) -> Json:
+        try:
+            return dict(self._get(run_route(id), [("turns", "true")] if with_turns else [], dict))
+        except ClientError as error:
+            raise (NoSuchRecord(str(error)) if error.status_code == 404 else error) from None
+
     def conversations(self) -> list[Json]:
         return self.connection.service.conversations(self._get("conversations", self.parameters, list))
 
@@ -159,7 +194,7 @@ class ServiceSource(Source):
     def _get(self, route: str, query: Parameters, kind: type) -> Any:
         response = self.connection.get(route, query)
         self.has_older = "x-recorder-more" in response.headers
-        waits_for_all_links = route == "conversations" and not {"limit", "cause"} & dict(query).keys()
+        waits_for_all_links = route in ("conversations", "runs") and not {"limit", "cause"} & dict(query).keys()
         if "x-recorder-indexing" in response.headers and not waits_for_all_links:
             say(NOT_INDEXED)
         return self.connection.service.value(response, kind)

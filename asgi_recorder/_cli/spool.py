@@ -3,7 +3,7 @@
 import pickle
 import sqlite3
 import threading
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import click
@@ -18,6 +18,9 @@ _SETTINGS = "PRAGMA page_size = 32768; PRAGMA cache_size = -8192; PRAGMA journal
 _ADD = """
 INSERT INTO records VALUES (?1, ?2, ?3, ?4)
 ON CONFLICT (id) DO UPDATE SET started_at = ?2, is_in_flight = ?3, data = ?4 WHERE is_in_flight
+"""
+_ADD_REQUEST = """
+INSERT INTO requests VALUES (?1, ?2, ?3) ON CONFLICT (id) DO UPDATE SET is_in_flight = ?2, data = ?3 WHERE is_in_flight
 """
 
 
@@ -34,7 +37,12 @@ class Spool(Backend):
         try:
             db.executescript(_SETTINGS)
             db.execute("CREATE TABLE records (id TEXT UNIQUE, started_at, is_in_flight, data)")
-            db.executemany(_ADD, map(_columns, records))
+            db.execute("CREATE TABLE requests (id TEXT UNIQUE, is_in_flight, data)")
+            for stored in records:
+                if request := stored.cause_request:
+                    db.execute(_ADD_REQUEST, (request.id, _is_in_flight(request), pickle.dumps(request)))
+                    stored.cause_request = None
+                db.execute(_ADD, (stored.id, stored.started_at, _is_in_flight(stored), pickle.dumps(stored)))
             db.execute("CREATE TABLE places (seq INTEGER PRIMARY KEY, id TEXT UNIQUE, started_at, row)")
             oldest_first = "SELECT NULL, id, started_at, rowid FROM records ORDER BY started_at, rowid"
             self.count = db.execute(f"INSERT INTO places {oldest_first}").rowcount
@@ -67,14 +75,20 @@ class Spool(Backend):
         found = self._select("SELECT data FROM places JOIN records ON records.rowid = row WHERE seq = ?", seqs[:1])
         return {seqs[0]: next((pickle.loads(data) for (data,) in found), None)}
 
+    def requests(self, ids: Collection[str]) -> dict[str, Stored]:
+        found = self._select(f"SELECT id, data FROM requests WHERE id {IN_LIST}", [as_list(ids)])
+        return {id: pickle.loads(data) for id, data in found}
+
+    def all_requests(self) -> Iterator[Stored]:
+        return (pickle.loads(data) for (data,) in self._select("SELECT data FROM requests", []))
+
     def _select(self, statement: str, parameters: Sequence[Any]) -> list[Any]:
         with self._lock:
             return self._db.execute(statement, parameters).fetchall()
 
 
-def _columns(stored: Stored) -> tuple[object, ...]:
-    is_in_flight = stored.fields()["state"] == "in_flight"
-    return stored.id, stored.started_at, is_in_flight, pickle.dumps(stored)
+def _is_in_flight(stored: Stored) -> bool:
+    return bool(stored.fields()["state"] == "in_flight")
 
 
 def cannot_copy(error: Exception) -> click.ClickException:

@@ -109,7 +109,9 @@ def _oldest_first(spool: Spool) -> Iterator[Stored]:
         for seq in range(1, spool.count + 1):
             progress.set_share(seq / spool.count)
             progress.count_record()
-            yield from filter(None, spool.read([seq]).values())
+            for stored in filter(None, spool.read([seq]).values()):
+                stored.cause_request = spool.requests([cause]).get(cause) if (cause := stored.cause_id) else None
+                yield stored
 
 
 @contextlib.contextmanager

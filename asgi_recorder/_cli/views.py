@@ -16,7 +16,7 @@ from asgi_recorder._exports.printable import one_line, printable
 from asgi_recorder._exports.transcript import Section, transcript
 from asgi_recorder._record.record import Record
 
-_STATE_STYLES = {"completed": "green", "failed": "red", "disconnected": "yellow", "in_flight": "cyan"}
+STATE_STYLES = {"completed": "green", "failed": "red", "disconnected": "yellow", "in_flight": "cyan"}
 _ROLE_STYLES = {"user": "blue", "assistant": "green", "system": "magenta", "tool": "yellow", "error": "red"}
 
 _COLUMNS = (
@@ -55,7 +55,7 @@ def print_rows(out: Console, records: list[tuple[Record, str]]) -> None:
 
 
 def record_row(record: Record, prompt: str, shows_error: bool = False) -> Row:
-    styles = {"ID": "dim", "STATUS": _STATE_STYLES.get(record.state, "")}
+    styles = {"ID": "dim", "STATUS": STATE_STYLES.get(record.state, "")}
     if shows_error and record.error:
         prompt, styles["PROMPT"] = " ".join(error_message(record.error)[:400].split()), "red"
     status = {"in_flight": "running", "disconnected": "hung up"}.get(record.state, str(record.status_code))
@@ -83,15 +83,20 @@ def speed(value: float | None) -> str:
 
 
 def print_record(out: Console, record: Record) -> None:
-    print_facts(out, [("Id", record.id), *figures.overview(record)], {"Outcome": _STATE_STYLES.get(record.state, "")})
+    print_facts(out, [("Id", record.id), *figures.overview(record)], {"Outcome": STATE_STYLES.get(record.state, "")})
     for heading, parts in transcript(record).items():
-        out.print()
-        out.rule(Text(heading, "bold"), style="dim", align="left")
+        print_title(out, heading)
         print_sections(out, parts)
 
 
+def print_title(out: Console, title: str, id: str = "", line: str = "─") -> None:
+    out.print()
+    text = Text.assemble((title, "bold"), (id and GAP + one_line(id), "dim"))
+    out.rule(text, characters=line, style="dim", align="left")
+
+
 def print_facts(out: Console, facts: figures.Facts, styles: dict[str, str]) -> None:
-    width = max(len(name) for name, _ in facts)
+    width = max((len(name) for name, _ in facts), default=0)
     for name, value in facts:
         line = Text.assemble((name.ljust(width), "dim"), GAP, (one_line(value), styles.get(name, "")))
         out.print(line, soft_wrap=True)
@@ -133,6 +138,8 @@ def print_stats(out: Console, stats: dict[str, Any]) -> None:
                 timings.add_row(name, title, *map(duration if key.endswith("_ms") else speed, row[key].values()))
                 name = Text()
     out.print(counts if rows else "There are no records.")
+    if sample := figures.sample_in_words(total):
+        out.print(f"Sampled: all figures are {sample}.")
     if uncounted := total["uncounted"]:
         out.print(f"Tokens leave out all or part of {figures.counted(uncounted, 'record')}.")
     if any(row[key] is not None for row in rows for key in ("cached_tokens", "cost")):

@@ -26,6 +26,11 @@ class Outline(Entries):
             for problem in problems_of(exchange):
                 self._problems[problem].append(number)
 
+    def _predecessor(self, exchange: Json) -> str | None:
+        """A retry of the first exchange continues none."""
+        is_first = self.numbers[exchange["id"]] == 1
+        return super()._predecessor(exchange) or (None if is_first else next(iter(self.numbers)))
+
     def facts(self) -> Facts:
         totals = self._totals
         seconds = max(totals["ended_at"] - totals["started_at"], 0)

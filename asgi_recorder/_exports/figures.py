@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from asgi_recorder._build.errors import error_message, type_and_code
-from asgi_recorder._record.record import Record, Stored
+from asgi_recorder._record.record import Record, Stored, is_hidden_request
 from asgi_recorder._record.stats import as_cost, counts_of, is_unpriced
 
 Json = dict[str, Any]
@@ -161,7 +161,7 @@ def cause_of(record: Record, request: Stored | None) -> Facts:
     """With how it ended, where the `request` is stored."""
     cause = record.cause if isinstance(record.cause, dict) else {}
     words = " ".join(str(cause[name]) for name in ("id", "method", "url") if name in cause)
-    if request is None:
+    if request is None or is_hidden_request(request):
         return [("Cause", words)]
     found = request.to_record()
     ending = status_in_words(found.status_code, found.state), duration(found.duration_ms)

@@ -1,17 +1,20 @@
 """Writes the entries of an export: each record whole, or a run or each conversation with its turns once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 from asgi_recorder._conversations.steps import Step
 from asgi_recorder._conversations.views import Exchange, Json
 from asgi_recorder._exports import Document, Format
 from asgi_recorder._exports.conversation import Outline
 from asgi_recorder._exports.run import RunOutline
-from asgi_recorder._reader.answers import Items
+from asgi_recorder._reader.answers import Fetch, Items, View
 from asgi_recorder._reader.query import PRELOADED, Query
-from asgi_recorder._reader.run_turns import Run, add_exchanges
+from asgi_recorder._reader.run_records import RunRecords
+from asgi_recorder._reader.run_turns import add_exchanges
+from asgi_recorder._reader.runs import Run
 from asgi_recorder._record.filters import Filter
-from asgi_recorder._record.record import Stored
+from asgi_recorder._record.record import Stored, cause_id
 from asgi_recorder._store.backend import Row
 from asgi_recorder._store.selection import Selection
 
@@ -21,20 +24,25 @@ class Export:
     query: Query
     scope: Filter
     items: Items
+    fetch: Fetch
     format: Format
     base_url: str
+    records: RunRecords
+    _last_request: dict[str, Stored | None] = field(default_factory=dict)
+    """By its id. The calls of one request mostly come together."""
 
     async def write(self, selection: Selection) -> None:
         document = self.format.document
         if document and (document.is_default or self.query.filter.conversations):
             return await self._write_by_conversation(selection, document)
         async for row in self.query.rows(selection):
-            await self._write_whole(row)
+            await self._write_row(row)
 
     async def write_run(self, run: Run) -> None:
         if (document := self.format.document) is None:
+            await self.records.update()  # for the requests that are in flight
             for id in run.ids:
-                await self._write_whole(Row(0, id, id, "", None), run.json["partial"])
+                await self._write_whole(partial(self.query.view, id), run)
             return
         outline = RunOutline(run.json)
 
@@ -44,14 +52,28 @@ class Export:
         await self.items.add(await self.query.worker.run(document.run_opening, outline))
         await add_exchanges(self.query, self.items, run, render)
 
-    async def _write_whole(self, row: Row, is_partial: bool = False) -> None:
-        format, base_url = self.format, self.base_url
+    async def _write_row(self, row: Row) -> None:
+        await self._write_whole(partial(self.query.view_row, row))
+
+    async def _write_whole(self, view: View, run: Run | None = None) -> None:
+        format, base_url, is_partial = self.format, self.base_url, run is not None and run.json["partial"]
+        cause = await view(lambda stored: (stored.cause_id or "").encode())
+        request = await self._request(cause.decode(), run) if cause else None
 
         def render(stored: Stored) -> bytes:
             stored = stored.with_fields(stored.fields() | {"partial_run": True}) if is_partial else stored
-            return format.entry(stored, None, base_url)
+            return format.entry(stored, request, base_url)
 
-        await self.items.add_row(row, render, (format, base_url, is_partial))
+        await self.items.add(await self.fetch(view, render, (format, base_url, is_partial, request)))
+
+    async def _request(self, id: str, run: Run | None = None) -> Stored | None:
+        """If the caller may see it. An exchange is a record of its own, unless a run's export lacks that."""
+        if id not in self._last_request:
+            found = (await self.records.requests({id})).get(id)
+            is_a_record = found and found.is_exchange and (run is None or id in run.ids)
+            is_shown = found and not is_a_record and self.records.shows_request(found)
+            self._last_request = {id: found.stored if found and is_shown else None}
+        return self._last_request[id]
 
     async def _write_by_conversation(self, selection: Selection, document: Document) -> None:
         """An exchange in flight that continues a stored one is left out, as it is from the conversation's JSON."""
@@ -69,22 +91,25 @@ class Export:
                 written |= wanted - {row.id}
                 await self._write_conversation(steps, wanted, document)
             elif whole or not await query.conversation(row.id):
-                await self._write_whole(row)
+                await self._write_row(row)
 
     async def _write_conversation(self, steps: list[Step], wanted: set[str], document: Document) -> None:
         query = self.query
         if not (totals := await query.linked.totals(steps)):
             return
-        outline = Outline(totals)
+        outline, causes = Outline(totals), dict[str, str | None]()
         for index, step in enumerate(steps):
             await query.pace.yield_if_due()
             if exchange := await query.linked.view(step, Exchange.to_json, steps[index : index + PRELOADED]):
                 outline.add(exchange, is_shown=step.id in wanted)
+                causes[step.id] = cause_id(exchange)
         await self.items.add(document.opening(outline))
 
-        def render(exchange: Exchange) -> bytes:
-            return document.exchange(outline, outline.entry(exchange.to_json(with_turns=True), exchange.stored))
+        def render(request: Stored | None, exchange: Exchange) -> bytes:
+            entry = outline.entry(exchange.to_json(with_turns=True), exchange.stored, request)
+            return document.exchange(outline, entry)
 
         for step in steps:
-            if step.id in wanted and step.id in outline.numbers:
-                await self.items.add_exchange(step, render)
+            if step.id in wanted and step.id in causes:
+                request = await self._request(cause) if (cause := causes[step.id]) else None
+                await self.items.add_exchange(step, partial(render, request))

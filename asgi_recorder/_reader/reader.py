@@ -18,6 +18,8 @@ from asgi_recorder._reader.answers import Answer, Fetch, Items, Render, Write, f
 from asgi_recorder._reader.export import Export
 from asgi_recorder._reader.new_records import NewRecords
 from asgi_recorder._reader.query import PRELOADED, Query
+from asgi_recorder._reader.run_records import RunRecords
+from asgi_recorder._reader.run_turns import add_exchanges
 from asgi_recorder._reader.runs import Run, Runs
 from asgi_recorder._record.filters import BadParameter, Filter
 from asgi_recorder._record.record import Stored
@@ -171,6 +173,18 @@ class Reader:
         """By its own id, or that of one of its exchanges or requests."""
         return (await self._run(id)).json
 
+    async def run_with_turns(self, id: str) -> Answer:
+        """The same with its `exchanges`, conversation by conversation, each with the turns that are new in it."""
+        run = await self._run(id)
+
+        async def write_to(write: Write) -> None:
+            items = Items(self._query, self._fetch, write, b",\n", b"\n")
+            await write(jsonlib.dumps(run.json)[:-1] + b',"exchanges":[')
+            await add_exchanges(self._query, items, run, lambda exchange, _: jsonlib.dumps(exchange))
+            await write(b"\n]}")
+
+        return Answer(write_to)
+
     async def changes(self, id: str, against: str | None = None) -> Json:
         """From the exchange that it continues, or from `against`."""
         query = self._query
@@ -198,7 +212,8 @@ class Reader:
         async def write_to(write: Write) -> None:
             items = Items(self._query, self._fetch, write, format.separator)
             await write(format.head)
-            export = Export(self._query, self._scope, items, format, base_url)
+            records = RunRecords(self._query, self._is_confined)
+            export = Export(self._query, self._scope, items, self._fetch, format, base_url, records)
             await (export.write_run(chosen) if isinstance(chosen, Run) else export.write(chosen))
             await write(format.tail)
 

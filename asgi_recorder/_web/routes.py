@@ -48,6 +48,8 @@ async def _runs(reader: Reader, request: Request) -> Reply:
 
 
 async def _run(reader: Reader, request: Request) -> Reply:
+    if flag(request, "turns"):
+        return Reply.of(await reader.run_with_turns(request.path_params["id"]), {})
     return Reply.of_json(jsonlib.dumps(await reader.run(request.path_params["id"])))
 
 

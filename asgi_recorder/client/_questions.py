@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
+from urllib.parse import quote
 
 from asgi_recorder._record.filters import Filter, as_parameters
 from asgi_recorder._record.record import Record
@@ -53,6 +54,13 @@ def parameters(filters: Any) -> Parameters:
     return found
 
 
+def run_route(id: str) -> str:
+    """A run's id is any text. Its dots are encoded too, since a client would resolve a segment of `..`."""
+    if not id:
+        raise ValueError("id is empty")
+    return f"runs/{quote(id, safe='').replace('.', '%2E')}"
+
+
 def records(service: Service, **filters: Unpack[Filters]) -> Question[list[Record]]:
     """All records that match, or the newest `limit`, oldest first, those in flight included."""
     if filters.get("limit") is None:  # a database's list would be only its newest page
@@ -68,6 +76,16 @@ def record(service: Service, id: str) -> Question[Record]:
 def stats(service: Service, **filters: Unpack[Filters]) -> Question[dict[str, Any]]:
     """The JSON of the feed's `stats` route."""
     return Question("stats", parameters(filters))
+
+
+def runs(service: Service, **filters: Unpack[Filters]) -> Question[list[dict[str, Any]]]:
+    """The totals of each run in which anything matches, oldest first. `limit` and `before` count runs."""
+    return Question("runs", parameters(filters), list, service.conversations)
+
+
+def run(service: Service, id: str, *, turns: bool = False) -> Question[dict[str, Any]]:
+    """A run, by its id or that of any of its requests or exchanges. With `turns` it also has its `exchanges`."""
+    return Question(run_route(id), [("turns", "true")] if turns else [])
 
 
 def conversations(service: Service, **filters: Unpack[Filters]) -> Question[list[dict[str, Any]]]:

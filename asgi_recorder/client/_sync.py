@@ -109,6 +109,8 @@ class Client(AbstractContextManager["Client"]):
     records = _method(questions.records)
     record = _method(questions.record)
     stats = _method(questions.stats)
+    runs = _method(questions.runs)
+    run = _method(questions.run)
     conversations = _method(questions.conversations)
     conversation = _method(questions.conversation)
     changes = _method(questions.changes)

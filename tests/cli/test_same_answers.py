@@ -9,6 +9,7 @@ import pytest
 
 from asgi_recorder import RecorderMiddleware
 from asgi_recorder.client import Client
+from tests.cli.support import FORMATS
 from tests.support.asgi import FEED, host, recorded, shut_down
 from tests.support.runs import agent_run, interleaved, play, provider
 from tests.support.servers import serve
@@ -75,6 +76,19 @@ def test_conversations(cli, places, chosen):
     assert [result.lines for result in commands(cli, places, f"conversations {chosen.flags}")] == [expected] * 3
 
 
+def test_runs(cli, places, chosen):
+    expected = route(places, f"/runs?{chosen.query}").json()
+    assert expected and places.client.runs(**chosen.keywords) == expected
+    assert [result.lines for result in commands(cli, places, f"runs {chosen.flags}")] == [expected] * 3
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_export_of_a_run(cli, places, format):
+    expected = route(places, f"/export?format={format}&base_url={BASE}&run={{id}}").text
+    results = commands(cli, places, f"export --format {format} --base-url {BASE} --run {{id}}")
+    assert "Task 0" in expected and "Task 1" not in expected and [result.out for result in results] == [expected] * 3
+
+
 @pytest.mark.parametrize("format", ["jsonl", "html"])
 def test_export(cli, places, chosen, format):
     expected = route(places, f"/export?format={format}&{chosen.query}").text
@@ -100,8 +114,9 @@ def test_export_in_the_other_formats(cli, places, format):
             "show {id} --conversation",
             lambda client, id, first: client.conversation(id, turns=True),
         ),
+        ("/runs/{id}?turns=true", "show {id} --run", lambda client, id, first: client.run(id, turns=True)),
     ],
-    ids=["record", "changes", "changes against another", "conversation"],
+    ids=["record", "changes", "changes against another", "conversation", "run"],
 )
 def test_question_about_one_exchange(cli, places, path, command, ask):
     expected = route(places, path).json()

@@ -55,9 +55,15 @@ class Tally:
         self._may_have_missed = 0
         """The calls that report their cached tokens. `_ids` has theirs."""
         self._first, self._last = math.inf, -math.inf
+        self._runs: dict[str | None, str] = {}
+        """The id of a call of each of the first two runs. A run's own id may be any text."""
+        self._sample_rate: float | None = None
 
     def add(self, record: Record) -> None:
         self.calls += 1
+        if len(self._runs) < 2:
+            self._runs.setdefault(record.run_id, record.id)
+        self._sample_rate = record.sample_rate
         self._states[record.state] += 1
         self._sums.add(record.to_dict())
         self._first, self._last = min(self._first, record.started_at), max(self._last, record.started_at)
@@ -72,11 +78,13 @@ class Tally:
         cost = figures.total_cost(self._sums.cost, self._sums.unpriced, "call")
         unusual = [f"{count:,} {state}" for state, count in self._states.items() if state != "completed"]
         missed = f"{misses:,} cache {'miss' if misses == 1 else 'misses'}"
+        sample = figures.sample_in_words({"sample_rate": self._sample_rate})
         parts = (
             counted(self.calls, "call") + (f" ({', '.join(unusual)})" if unusual else ""),
             f"tokens: {tokens}" if tokens else "no tokens reported",
             cost and f"cost {cost}",
             missed if is_exact else f"{missed} among the calls that could be checked",
+            sample and f"sampled {sample}",
         )
         return "; ".join(filter(None, parts))
 
@@ -86,7 +94,12 @@ class Tally:
         name = shlex.quote(file)
         view = "" if "ASGI_RECORDER_DATABASE" not in os.environ and file == str(default_database()) else f" {name}"
         times = f"--since {math.floor(self._first * 1000) / 1000} --until {math.ceil(self._last * 1000) / 1000}"
-        return [f"open them with: asgi-recorder view{view}", f"or list them: asgi-recorder list --file {name} {times}"]
+        if len(self._runs) == 1:
+            in_text = f"or show this run: asgi-recorder show {next(iter(self._runs.values()))} --run --file {name}"
+        else:
+            in_text = f"or list their runs: asgi-recorder runs --file {name} {times}"
+        listing = f"or list them: asgi-recorder list --file {name} {times}"
+        return [f"open them with: asgi-recorder view{view}", in_text, listing]
 
     async def _count_misses(self, reader: Reader) -> tuple[int, bool]:
         """Also whether every call was looked at."""

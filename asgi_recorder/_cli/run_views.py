@@ -1,0 +1,80 @@
+"""Runs as a terminal shows them."""
+
+from rich.console import Console
+from rich.text import Text
+
+from asgi_recorder._cli.conversation_views import PROBLEM_STYLES, print_entry, print_left_out, totals_row
+from asgi_recorder._cli.rows import Column, Row, print_table
+from asgi_recorder._cli.views import STATE_STYLES, print_facts, print_title
+from asgi_recorder._exports import figures
+from asgi_recorder._exports.entries import Heading
+from asgi_recorder._exports.figures import Json, counted
+from asgi_recorder._exports.run import RunOutline
+from asgi_recorder._exports.timeline import as_lines
+
+_COLUMNS = (
+    Column("ID"),
+    Column("TIME"),
+    Column("STATE"),
+    Column("REQUEST", is_optional=True),
+    Column("LABELS", is_optional=True),
+    Column("MODEL"),
+    Column("TOTAL", is_number=True),
+    Column("CALLS", is_number=True),
+    Column("ERRORS", is_number=True, is_optional=True),
+    Column("TOOL ERR", is_number=True, is_optional=True),
+    Column("MISSES", is_number=True, is_optional=True),
+    Column("IN", is_number=True),
+    Column("CACHED", is_number=True, is_optional=True),
+    Column("OUT", is_number=True),
+    Column("COST", is_number=True, is_optional=True),
+    Column("TITLE"),
+)
+_FIRST_TO_GO = (
+    *("OUT", "CACHED", "MODEL", "MISSES", "IN", "LABELS", "REQUEST"),
+    *("TIME", "TOOL ERR", "ERRORS", "CALLS", "TOTAL", "COST"),
+)
+
+
+def print_runs(out: Console, runs: list[Json]) -> None:
+    has_costs = any(run["cost"] is not None for run in runs)
+    print_table(out, _COLUMNS, _FIRST_TO_GO, [_row(run, has_costs) for run in runs])
+    print_left_out(out, runs, has_costs)
+    if partial := sum(run["partial"] for run in runs):
+        out.print(Text(f"Totals leave out what is not stored of {counted(partial, 'partial run')}.", "dim"))
+
+
+def _row(run: Json, has_costs: bool) -> Row:
+    row, request = totals_row(run, has_costs), run["request"] or {}
+    cells = {
+        "STATE": figures.listed(
+            "running" if run["state"] == "in_flight" else run["state"], run["partial"] and "partial"
+        ),
+        "REQUEST": " ".join(str(request[name]) for name in ("method", "url", "status_code") if request.get(name)),
+        "LABELS": " ".join(f"{key}={value}" for key, value in run["labels"].items()),
+        "TOTAL": figures.long_duration(max(run["ended_at"] - run["started_at"], 0)),
+    }
+    return Row(row.cells | cells, row.styles | {"STATE": STATE_STYLES.get(run["state"], "")})
+
+
+def print_run(out: Console, run: Json) -> None:
+    """It needs its `exchanges`."""
+    outline = RunOutline(run)
+    styles = {"State": STATE_STYLES.get(run["state"], ""), "Partial": "yellow"}
+    print_facts(out, [("Run", outline.id), *outline.facts()], PROBLEM_STYLES | styles)
+    for request in outline.requests():
+        _print_heading(out, request)
+    print_title(out, "Timeline")
+    with out:  # one write
+        for line in as_lines(outline.timeline(), out.width):
+            out.print(Text(line.text, "red" if line.has_failed else ""), soft_wrap=True)
+    for entry in map(outline.entry, run["exchanges"]):
+        with out:
+            if entry.heading:
+                _print_heading(out, entry.heading)
+            print_entry(out, entry)
+
+
+def _print_heading(out: Console, heading: Heading) -> None:
+    print_title(out, heading.title, heading.id, line="═")
+    print_facts(out, heading.facts, {"Exception": "red"})

@@ -1,0 +1,133 @@
+"""`runs`, `show --run` and `export --run`, and a run that is exported and opened again."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import httpx2
+import pytest
+
+from asgi_recorder.client import AsyncClient, Client, ClientError
+from tests.cli.support import COMMAND, terminal
+from tests.exports.service import agent, ask, chat, said, service
+from tests.support.asgi import CHAT, FEED
+from tests.support.servers import serve, spawn
+
+ODD_IDS = ["a/b c", "/a/", "100%2F", "..", "../stats", "ü你😀?#", "-n"]
+
+
+def hello(text):
+    return [chat([said("user", text)], said("assistant", "Good morning"))]
+
+
+@pytest.fixture(scope="module")
+def served():
+    """A run that lost its first call, one that crashed, one of a gateway, and some with odd ids."""
+    recorder, app = service(token="secret", labels=["tenant"])
+
+    async def play():
+        await ask(recorder, app, [*hello("Gone"), *hello("Left")], ticket="partial")
+        await ask(recorder, app, agent(), {"tenant": "acme"}, "the handler broke", ticket="crashed")
+        script = hello("Passed on")
+        await ask(recorder, app, script, path=CHAT, body=json.dumps(script[0].request).encode(), ticket="gateway")
+        for id in ODD_IDS:
+            await ask(recorder, app, hello(f"In {id}"), {"run_id": id})
+
+    asyncio.run(play())
+    with serve(app, lifespan="off") as url, Client(url, "secret") as client:
+        httpx2.delete(
+            f"{url}{FEED}?q=Gone", headers={"authorization": "Bearer secret"}, trust_env=False
+        ).raise_for_status()
+        runs = {name: client.runs(correlation_id=name)[0] for name in ("partial", "crashed", "gateway")}
+        yield SimpleNamespace(url=url, client=client, options=("--url", url, "--token", "secret"), **runs)
+
+
+def test_a_ticket_leads_to_its_run(cli, served):
+    assert cli("runs", "--correlation-id", "crashed", *served.options).lines == [served.crashed]
+    head, row = cli("runs", "--correlation-id", "crashed", "--text", *served.options).out.splitlines()
+    assert head.split()[:3] == ["ID", "TIME", "STATE"] and row.split()[0] == served.crashed["id"] and " failed " in row
+    assert cli("runs", "--correlation-id", "none", "--text", *served.options).err.endswith("No run matches.\n")
+    assert cli("runs", "--before", served.crashed["id"][-6:], *served.options).lines == [served.partial]
+    text = cli("runs", "--text", *served.options).out
+    assert "completed, partial" in text and "not stored of 1 partial run" in text
+
+
+def test_show_takes_any_id_of_a_run(cli, served):
+    run = served.crashed
+    ends = [id.rpartition("-")[2] for id in (run["request"]["id"], run["last_id"])]
+    for id in (run["id"], run["last_id"], *ends):
+        assert cli("show", id, "--run", *served.options).ids == [run["id"]]
+    assert cli("show", "last", "--run", *served.options).ids == [ODD_IDS[-1]]
+
+
+@pytest.mark.parametrize("id", ODD_IDS)
+async def test_a_run_may_have_any_id(served, id):
+    async with AsyncClient(served.url, "secret") as client:
+        assert (await client.run(id))["title"] == served.client.run(id)["title"] == f"In {id}"
+        assert [run["id"] for run in await client.runs(run_id=id)] == [id]
+
+
+@pytest.mark.parametrize("id", ODD_IDS)
+def test_the_commands_take_any_id(cli, served, id):
+    assert cli("show", "--run", *served.options, "--", id).ids == [id]
+    assert [line["run_id"] for line in cli("export", f"--run={id}", *served.options).lines] == [id]
+
+
+def test_an_unknown_run_is_named_and_leaves_no_file(cli, served, tmp_path):
+    for command in (("show", "nothing", "--run"), ("export", "--run", "nothing", "-o", tmp_path / "run.html")):
+        result = cli(*command, *served.options)
+        assert (result.code, result.err) == (1, "asgi-recorder: No run, request or record has the id nothing.\n")
+    assert not list(tmp_path.iterdir())
+    assert cli("export", "--run", "", *served.options).code == cli("show", "1", "--run", "--conversation").code == 2
+    with pytest.raises(ClientError) as caught:
+        served.client.run("nothing")
+    assert caught.value.status_code == 404
+
+
+def test_a_terminal_gets_a_waterfall_and_then_each_turn_once(served):
+    with terminal("show", served.crashed["id"], "--run", *served.options) as screen:
+        assert screen.finish() == 0
+    opening, rest = screen.text.split("Timeline")
+    waterfall, turns = rest.split("Conversation 1")
+    assert "RuntimeError: the handler broke" in opening and "tenant: acme" in opening
+    assert "─" * 25 + "  Request 1 POST /ask (500 failed)" in waterfall and waterfall.count("█ ") == 8
+    assert [turns.count(one) for one in ("You plan journeys", "Plan a trip", "arctic harbours", "Bon voyage")] == [
+        1
+    ] * 4
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "har"])
+@pytest.mark.parametrize("name", ["partial", "crashed", "gateway"])
+def test_an_exported_run_opens_as_it_was(cli, served, tmp_path, name, extension):
+    id, file = getattr(served, name)["id"], tmp_path / f"run.{extension}"
+    assert cli("export", "--run", id, "-o", file, *served.options).code == 0
+    (opened,) = cli("show", id, "--run", "--file", file).lines
+    del opened["exchanges"]
+    assert opened == served.client.run(id) and opened["partial"] == (name == "partial")
+    assert cli("runs", "--correlation-id", name, "--file", file).lines == [getattr(served, name)]
+
+
+def test_view_has_the_requests_of_a_file(cli, served, tmp_path):
+    cli("export", "-o", tmp_path / "all.jsonl", *served.options)
+    command = *COMMAND, "view", tmp_path / "all.jsonl", "--port", "{port}", "--token", "secret"
+    with spawn(*command) as viewer, Client(viewer.url, "secret") as client:
+        assert client.run(served.crashed["id"]) == served.client.run(served.crashed["id"])
+
+
+def test_a_bad_request_in_a_file_costs_no_record_and_is_never_taken_for_one(cli, served, tmp_path):
+    first, second, third, *_ = cli("export", "--run", served.crashed["id"], *served.options).lines
+    first["cause_request"]["status_code"] = "five hundred"
+    text = json.dumps(second)
+    torn = text[text.index('"cause_request"') :]
+    (file := tmp_path / "run.jsonl").write_text(f"{json.dumps(first)}\n{torn}\n{json.dumps(third)}\n")
+    result = cli("list", "--file", file)
+    assert result.ids == [first["id"], third["id"]]
+    assert "line 1: its cause_request" in result.err and "status_code" in result.err and "line 2" in result.err
+
+
+def test_totals_say_that_they_are_sampled(cli, tmp_path):
+    recorder, app = service(sample_rate=0.25, database=tmp_path / "records.db")
+    asyncio.run(ask(recorder, app, hello("Hello"), error="failures are kept"))
+    asyncio.run(recorder.records())
+    for command in ("stats", "runs", "conversations", "show last --run"):
+        assert "of which 25% was kept" in cli(*command.split(), "--text", "--file", tmp_path / "records.db").out
