@@ -12,7 +12,7 @@ from asgi_recorder import Record, Recorder, client
 from tests.project.surface import keywords
 
 PUBLIC = {
-    "asgi_recorder": "DEFAULT_INCLUDE Record Recorder RecorderMiddleware annotate",
+    "asgi_recorder": "DEFAULT_INCLUDE Record Recorder RecorderMiddleware annotate annotated",
     "asgi_recorder.client": "AsyncClient AsyncStream Client ClientError Stream StreamError",
     "asgi_recorder.transport": "AsyncRecordingTransport RecordingTransport",
     "gguf_engine": "ModelError create_app",
@@ -20,13 +20,13 @@ PUBLIC = {
 KEYWORDS = """path include exclude max_records max_records_per_model max_bytes max_age max_body_bytes max_subscribers
 keepalive max_stream_seconds token allow_local authorize redact redact_text record_bodies sample_rate on_record
 save_to save_max_bytes save_backups metrics metrics_token otel otel_content redis_url redis_prefix cost prices
-database database_max_bytes outbound"""
+database database_max_bytes outbound labels"""
 ENGINE_KEYWORDS = """model gpu_layers context_size parallel threads main_gpu tensor_split n_cpu_moe speculate backend
 llama_server max_loaded idle_timeout api_key max_queue max_request_bytes max_stored_bytes"""
 FIELDS = """id model method url request response error timestamp status_code user_agent origin api state direction
 instance upstream headers query streamed truncated started_at duration_ms ttft_ms usage tokens_per_second finish_reason
 annotations correlation_id trace_id abridged tokens cost reply_headers run_id signed cause transport
-cost_missing key_header proxy_to"""
+cost_missing key_header proxy_to labels run_index command_id retries sample_rate partial_run same_call"""
 
 
 def public(thing):

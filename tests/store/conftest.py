@@ -43,7 +43,7 @@ def on_each_store(request, tmp_path):
         recorders.append(recorder)
         return wrapped
 
-    make.kind = request.param
+    make.kind, make.recorders = request.param, recorders
     yield make
     for recorder in recorders:
         stop(RecorderMiddleware(host(), recorder=recorder))
