@@ -52,13 +52,13 @@ class RequestRecords:
         if served.record or not (request := served.request):
             return served.record
         if served.is_excluded:
-            return hidden_request(request.id, request.started_at)
+            return hidden_request(request.id, request.instance, request.started_at)
         return self._privacy.bare(self._built(request, served))
 
     def _protected(self, request: Captured, served: Served) -> Stored:
         whole = None if served.is_excluded else self._built(request, served)
         kept = whole and self._privacy.protected(whole, replace(request, is_request=True))
-        return kept or hidden_request(request.id, request.started_at)
+        return kept or hidden_request(request.id, request.instance, request.started_at)
 
     def _built(self, request: Captured, served: Served) -> Stored:
         """A `redact` that has changed the URL in a call's `cause` has changed it here too."""

@@ -43,22 +43,27 @@ class Runs:
 
     def __init__(self, query: Query, is_confined: bool) -> None:
         self._query, self._store, self._records = query, query.store, RunRecords(query, is_confined)
-        self._now = 0.0
+        self._is_confined, self._now = is_confined, 0.0
 
     async def update(self) -> None:
         await self._records.update()
         self._now = time.time()
 
     async def find(self, id: str) -> str | None:
-        """The run that has this id, or that has an exchange or a request with it."""
-        records, found = self._records, set[str]()
+        """The run that has this id, or has an exchange or a request with it that the caller may see."""
+        records, linked = self._records, self._query.linked
+        found = next((one.run for one in records.running if id in (one.run, one.stored.id, one.stored.cause_id)), None)
         for name in ("run_id", "id", "cause"):
-            if seqs := await self._seqs(Filter({name: {id}}), limit=None if self._query.linked.is_indexing else 1):
-                await self._query.linked.link_near(seqs)
-                found = await records.runs_of(seqs[-1:], is_for_list=False)
+            if seqs := await self._seqs(Filter({name: {id}}), limit=None if linked.is_indexing else 1):
+                await linked.link_near(seqs)
+                found = min(await records.runs_of(seqs[-1:], is_for_list=False), default=found)
                 break
-        running = (one.run for one in records.running if id in (one.run, one.stored.id, one.stored.cause_id))
-        return min(found, default=None) or next(running, None)
+        if not (found and self._is_confined):
+            return found
+        async for call in self._shown_calls({found: self._totals(found)}, await records.members([found])):
+            if id in (found, call.stored.id, call.stored.cause_id, call.fields.get("run_id")):
+                return found
+        return None
 
     async def place_of(self, id: str) -> Place | None:
         return next(iter(await self._places([id])), None)
@@ -132,6 +137,7 @@ class Runs:
 
     async def _with_steps(self, totals: RunTotals, calls: list[Call], steps: dict[str, Step]) -> Run:
         timeline, conversations = Timeline(self._now), dict[str, list[Call]]()
+        renamed: dict[str, str] = {}
         calls.sort(key=lambda call: call.stored.started_at)
         ids = {call.stored.id: None for call in calls}
         # A gateway's request, and the served side of a call, stand for calls that are steps already.
@@ -145,6 +151,8 @@ class Runs:
                 call = call._replace(member=member)
             tried = totals.add(call.member, call.stored, call.fields)
             conversation = call.member.conversation if step.digest.is_listed or step.previous_id else None
+            if conversation and conversation not in ids and not self._records.filter.keeps_all:
+                conversation = renamed.setdefault(conversation, call.stored.id)  # the filter may hide its first
             if call.stored.id not in no_steps:
                 timeline.add(call.stored, call.fields, conversation, step, turns, tried)
                 if conversation:

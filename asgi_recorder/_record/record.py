@@ -298,10 +298,10 @@ class Stored:
         return b'%s,"preview":%s,"request_bytes":%d,"response_bytes":%d}' % (self.head[:-1], self.preview, *sizes)
 
 
-def hidden_request(id: str, started_at: float) -> Stored:
+def hidden_request(id: str, instance: str, started_at: float) -> Stored:
     """Stands for a request that `exclude` or `redact` has left out, unlike one that is unknown. It has no method."""
     fields = {"id": id, "model": "unknown", "method": "", "url": "", "state": "unknown", "status_code": 0}
-    return Stored(fields | {"started_at": round(started_at, 6)})
+    return Stored(fields | {"instance": instance, "started_at": round(started_at, 6)})
 
 
 def is_hidden_request(request: Stored) -> bool:

@@ -273,7 +273,8 @@ async def test_without_bodies_it_keeps_its_labels_and_the_type_of_its_error(mode
     assert json.loads(found["requests"][0]["error"]) == {"error": {"type": "KeyError"}}
     assert [one["labels"] for one in await listed(app, "?summary=true")] == [{"tenant": "acme"}]
     assert (await get(app, "/stats?annotation.tenant=acme")).json()["total"]["cost"] == COST
-    assert not any(text in (await get(app, "/export")).body for text in (b"private", b'"ada', b"'ada"))
+    exported = (await get(app, "/export")).body
+    assert not any(text in exported for text in (b"private", b'"ada', b"'ada"))
 
 
 async def test_its_keys_are_scrubbed(model):

@@ -1,5 +1,6 @@
 """`sample_rate` keeps or drops a run whole, keeps failures, and totals say that they are sampled."""
 
+import asyncio
 import contextlib
 import json
 from collections import Counter
@@ -44,7 +45,7 @@ async def test_a_request_is_kept_whole_or_not_at_all_and_always_if_anything_in_i
 
 async def test_workers_agree_on_a_named_run_and_a_lone_failure_says_that_its_run_is_partial(tmp_path):
     options = {"database": tmp_path / "records.db", "sample_rate": 0.5}
-    apps = [recorded(Provider(), **options)[1] for _ in range(2)]
+    apps = [recorded(handling(lambda _: asyncio.sleep(0, Provider())), **options)[1] for _ in range(2)]
     for number in range(30):
         with annotated(run_id=f"job-{number}"):
             for app, text in zip(apps * 2, ("one", "two", "refuse" if number < 15 else "three", "four"), strict=True):
@@ -73,11 +74,11 @@ async def test_calls_that_wait_for_their_request_are_bounded_and_the_loss_is_sho
     async def work(request):
         for _ in range(20):
             await client.post(CHAT, content=question("word " * 2000))
-        raise ValueError
+        raise ValueError("crash")
 
     recorder, app = recorded(handling(work), sample_rate=1e-12, max_bytes=1_000_000)
     async with client_of(recorder) as client:
-        with pytest.raises(ValueError, match="^$"):
+        with pytest.raises(ValueError, match="crash"):
             await call(app, target="/ask")
     (found,) = await runs(app)
     assert 0 < found["count"] < 20 and found["partial"]
