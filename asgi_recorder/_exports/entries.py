@@ -98,7 +98,7 @@ class Entries:
         shown = sections(Turn("settings", list(new_tools))) if new_tools else []
         prompt, difference = self._system_prompt(exchange, _sections_of(system))
         for turn in turns:
-            may_repeat = self._may_repeat(exchange, turn)
+            may_repeat = self._may_repeat(exchange, turn.source)
             prompt += [
                 one for one in _sections_of([turn]) if self._is_first(record.id, hash(one.text)) or not may_repeat
             ]
@@ -110,8 +110,8 @@ class Entries:
         id: str | None = exchange["previous_id"]
         return id
 
-    def _may_repeat(self, exchange: Json, turn: Turn) -> bool:
-        """Whether a text of this turn that the document has had is a copy, and not said a second time."""
+    def _may_repeat(self, exchange: Json, source: str) -> bool:
+        """Whether a text on this side of it that the document has had is a copy, and not said a second time."""
         return False
 
     def _is_first(self, id: str, key: Hashable) -> bool:
@@ -152,6 +152,8 @@ class Entries:
             found = [] if difference.is_complete and len(text) > _LONG_PROMPT_CHARS else found
         elif difference and is_the_change and found and _added_chars(difference) > len(text) / 2:
             difference = None  # it would only say the same again
+        if self._may_repeat(exchange, "request"):
+            found = [one for one in found if self._once(id, one) is one]
         return [self._once(id, one) for one in found], difference
 
     def _once(self, id: str, section: Section) -> Section:

@@ -1,10 +1,10 @@
 """The JSON of a run in words, for `show --run`, Markdown and HTML."""
 
-from asgi_recorder._apis.turns import Turn, json_text
+from asgi_recorder._apis.turns import json_text
 from asgi_recorder._exports import figures
 from asgi_recorder._exports.entries import Entries, Entry, Heading, Problem
 from asgi_recorder._exports.figures import Facts, Json, counted, known, listed, plural
-from asgi_recorder._exports.timeline import ROLES, Bar, bars_of, notes_of
+from asgi_recorder._exports.timeline import ROLES, Bar, bars_of, notes_of, route_of
 from asgi_recorder._record.record import Stored
 
 _PARTIAL = "some of this run is not stored, and every total leaves that out"
@@ -44,9 +44,7 @@ class RunOutline(Entries):
             ("Started", figures.utc_time(run["started_at"])),
             ("Length", f"{counted(run['count'], 'exchange')} in {figures.long_duration(time['total_ms'] / 1000)}"),
             ("Time", ", ".join(f"{name} {figures.long_duration(value / 1000)}" for name, value in parts.items())),
-            ("Tokens", self._total(figures.total_tokens(run["tokens"], run["uncounted"], "exchange"))),
-            ("Cache", figures.cache_in_words(run["tokens"])),
-            ("Cost", self._total(figures.total_cost(run["cost"], run["unpriced"], "exchange"))),
+            *self._sums(run),
             (Problem.ERROR.value, f"in {plural('exchange', len(failed))} {', '.join(failed)}" if failed else ""),
             (Problem.FAILED_TOOL.value, f"{run['tool_errors']:,}" if run["tool_errors"] else ""),
             (Problem.CACHE_MISS.value, f"{run['misses']:,}" if run["misses"] else ""),
@@ -77,13 +75,19 @@ class RunOutline(Entries):
     def _predecessor(self, exchange: Json) -> str | None:
         return super()._predecessor(exchange) or self._calls.get(exchange["id"], {}).get("retry_of")
 
-    def _may_repeat(self, exchange: Json, turn: Turn) -> bool:
+    def _may_repeat(self, exchange: Json, source: str) -> bool:
         step = self._calls.get(exchange["id"])
-        return step is None or bool(step["retry_of"] and turn.source == "request")
+        return step is None or bool(step["retry_of"] and source == "request")
 
-    def _total(self, words: str) -> str:
-        is_in_flight = self._totals["state"] == "in_flight"
-        return words and listed(words, is_in_flight and "so far", self._totals["partial"] and "for the stored part")
+    def _sums(self, totals: Json) -> Facts:
+        """Of the run, or of one of its conversations."""
+        limits = self._totals["state"] == "in_flight" and "so far", self._totals["partial"] and "for the stored part"
+        sums = [
+            ("Tokens", figures.total_tokens(totals["tokens"], totals["uncounted"], "exchange")),
+            ("Cache", figures.cache_in_words(totals["tokens"])),
+            ("Cost", figures.total_cost(totals["cost"], totals["unpriced"], "exchange")),
+        ]
+        return [(name, listed(words, *limits)) for name, words in known(sums)]
 
     def _heading(self, number: int, conversation: Json) -> Heading:
         tool = self._steps.get(conversation["parent"])
@@ -91,8 +95,7 @@ class RunOutline(Entries):
         facts = [
             ("Started by", listed(f"the tool {tool['name']}", caller and f"in exchange {caller}") if tool else ""),
             ("Length", counted(conversation["count"], "exchange")),
-            ("Tokens", figures.total_tokens(conversation["tokens"], conversation["uncounted"], "exchange")),
-            ("Cost", figures.total_cost(conversation["cost"], conversation["unpriced"], "exchange")),
+            *self._sums(conversation),
         ]
         role = f": {ROLES[conversation['role']]}" if conversation["role"] in ROLES else ""
         return Heading(f"Conversation {number}{role}", conversation["id"], known(facts))
@@ -105,7 +108,7 @@ class RunOutline(Entries):
         return [
             ("Kind", ", ".join(notes_of(step, self.numbers))),
             ("During", f"request {self._request_numbers[step['cause']]}" if is_one_of_many else ""),
-            ("Annotations", _annotations_in_words(own)),
+            ("Annotations", _annotations_in_words(own, is_served=exchange["direction"] == "inbound")),
         ]
 
 
@@ -116,18 +119,18 @@ def _calls(run: Json) -> list[Json]:
 def _request_facts(request: Json) -> Facts:
     started_at = request["started_at"]
     facts = [
-        ("Route", f"{request['method']} {request['url'] or ''}".strip()),
+        ("Route", route_of(request)),
         ("Outcome", figures.status_in_words(request["status_code"], request["state"]) or "not stored"),
         # An exchange's error is one of its turns.
         ("Exception", "" if request["is_exchange"] else figures.exception_in_words(request["error"])),
         ("Time", listed(started_at and figures.utc_time(started_at), figures.duration(request["duration_ms"]))),
         ("Correlation", request["correlation_id"] or ""),
-        ("Annotations", _annotations_in_words(request["annotations"] or {})),
+        ("Annotations", _annotations_in_words(request["annotations"], is_served=request["is_exchange"])),
     ]
     return known(facts)
 
 
-def _annotations_in_words(annotations: Json) -> str:
-    """A templated `prompt` would have every turn again."""
-    shown = {key: value for key, value in annotations.items() if key != "prompt"}
+def _annotations_in_words(annotations: Json, is_served: bool) -> str:
+    """The `prompt` of an exchange that was served is the templated one, which has every turn again."""
+    shown = {key: value for key, value in annotations.items() if not (is_served and key == "prompt")}
     return json_text(shown) if shown else ""

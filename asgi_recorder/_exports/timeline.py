@@ -56,6 +56,10 @@ def bars_of(run: Json, numbers: dict[str, int]) -> list[Bar]:
     return bars
 
 
+def route_of(request: Json) -> str:
+    return " ".join(str(request[name]) for name in ("method", "url") if request[name])
+
+
 def notes_of(step: Json, numbers: dict[str, int]) -> Iterator[str]:
     """What sets a model's step apart from the next turn of the main conversation."""
     if step["role"] in ROLES:
@@ -87,7 +91,7 @@ def as_lines(bars: list[Bar], columns: int) -> list[Line]:
 def _bar(run: Json, item: Json, numbers: dict[str, int]) -> Bar:
     kind, cost, milliseconds = item["kind"], "", item["duration_ms"]
     if kind == "request":
-        label, number, name = f"Request {item['number']}", None, f"{item['method']} {item['url'] or ''}".strip()
+        label, number, name = f"Request {item['number']}", None, route_of(item)
         notes = [figures.status_in_words(item["status_code"], item["state"])]
     elif kind == "tool":
         label, number, name = "Tool", numbers.get(item["result_in"]), item["name"] or "(unnamed)"

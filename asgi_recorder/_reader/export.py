@@ -1,5 +1,6 @@
 """Writes the entries of an export: each record whole, or a run or each conversation with its turns once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -15,7 +16,7 @@ from asgi_recorder._reader.run_turns import add_exchanges
 from asgi_recorder._reader.runs import Run
 from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Stored, cause_id
-from asgi_recorder._store.backend import Row
+from asgi_recorder._store.buffered import Key
 from asgi_recorder._store.selection import Selection
 
 
@@ -28,15 +29,18 @@ class Export:
     format: Format
     base_url: str
     records: RunRecords
-    _last_request: dict[str, Stored | None] = field(default_factory=dict)
-    """By its id. The calls of one request mostly come together."""
+    _requests: dict[str, Stored | None] = field(default_factory=dict)
+    """Those that were read last, by their ids."""
 
     async def write(self, selection: Selection) -> None:
         document = self.format.document
         if document and (document.is_default or self.query.filter.conversations):
             return await self._write_by_conversation(selection, document)
-        async for row in self.query.rows(selection):
-            await self._write_row(row)
+        async for page in selection.pages():
+            keys = [row.key for row in page]
+            for index, row in enumerate(page):
+                await self.query.preload(keys, index)
+                await self._write_whole(partial(self.query.view_row, row), later=keys[index : index + PRELOADED])
 
     async def write_run(self, run: Run) -> None:
         if (document := self.format.document) is None:
@@ -52,13 +56,10 @@ class Export:
         await self.items.add(await self.query.worker.run(document.run_opening, outline))
         await add_exchanges(self.query, self.items, run, render)
 
-    async def _write_row(self, row: Row) -> None:
-        await self._write_whole(partial(self.query.view_row, row))
-
-    async def _write_whole(self, view: View, run: Run | None = None) -> None:
+    async def _write_whole(self, view: View, run: Run | None = None, later: Sequence[Key] = ()) -> None:
         format, base_url, is_partial = self.format, self.base_url, run is not None and run.json["partial"]
         cause = await view(lambda stored: (stored.cause_id or "").encode())
-        request = await self._request(cause.decode(), run) if cause else None
+        request = await self._request(cause.decode(), run, later) if cause else None
 
         def render(stored: Stored) -> bytes:
             stored = stored.with_fields(stored.fields() | {"partial_run": True}) if is_partial else stored
@@ -66,14 +67,21 @@ class Export:
 
         await self.items.add(await self.fetch(view, render, (format, base_url, is_partial, request)))
 
-    async def _request(self, id: str, run: Run | None = None) -> Stored | None:
-        """If the caller may see it. An exchange is a record of its own, unless a run's export lacks that."""
-        if id not in self._last_request:
-            found = (await self.records.requests({id})).get(id)
-            is_a_record = found and found.is_exchange and (run is None or id in run.ids)
-            is_shown = found and not is_a_record and self.records.shows_request(found)
-            self._last_request = {id: found.stored if found and is_shown else None}
-        return self._last_request[id]
+    async def _request(self, id: str, run: Run | None = None, later: Sequence[Key] = ()) -> Stored | None:
+        """If the caller may see it. An exchange is a record of its own, unless a run's export lacks that.
+
+        The requests of the records that come `later` are read with it, since each read opens a database anew.
+        """
+        if id not in self._requests:
+            ids = {id}
+            async for page in self.query.store.pages([key for key in later if isinstance(key, int)], with_bodies=False):
+                ids.update(stored.cause_id for stored in page.values() if stored.cause_id)
+            self._requests = dict.fromkeys(ids)
+            for found in (await self.records.requests(ids)).values():
+                is_a_record = found.is_exchange and (run is None or found.stored.id in run.ids)
+                if not is_a_record and self.records.shows_request(found):
+                    self._requests[found.stored.id] = found.stored
+        return self._requests[id]
 
     async def _write_by_conversation(self, selection: Selection, document: Document) -> None:
         """An exchange in flight that continues a stored one is left out, as it is from the conversation's JSON."""
@@ -91,7 +99,7 @@ class Export:
                 written |= wanted - {row.id}
                 await self._write_conversation(steps, wanted, document)
             elif whole or not await query.conversation(row.id):
-                await self._write_row(row)
+                await self._write_whole(partial(query.view_row, row))
 
     async def _write_conversation(self, steps: list[Step], wanted: set[str], document: Document) -> None:
         query = self.query

@@ -2,6 +2,10 @@
 
 import asyncio
 import json
+import re
+import shlex
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import httpx2
@@ -11,6 +15,7 @@ from asgi_recorder.client import AsyncClient, Client, ClientError
 from tests.cli.support import COMMAND, terminal
 from tests.exports.service import agent, ask, chat, said, service
 from tests.support.asgi import CHAT, FEED
+from tests.support.scripted import scripted_server, whole
 from tests.support.servers import serve, spawn
 
 ODD_IDS = ["a/b c", "/a/", "100%2F", "..", "../stats", "ü你😀?#", "-n"]
@@ -22,14 +27,15 @@ def hello(text):
 
 @pytest.fixture(scope="module")
 def served():
-    """A run that lost its first call, one that crashed, one of a gateway, and some with odd ids."""
-    recorder, app = service(token="secret", labels=["tenant"])
+    """Runs that lost a call, crashed, went through a gateway, came from an excluded route, or have odd ids."""
+    recorder, app = service(token="secret", labels=["tenant"], exclude=["/private"])
 
     async def play():
         await ask(recorder, app, [*hello("Gone"), *hello("Left")], ticket="partial")
         await ask(recorder, app, agent(), {"tenant": "acme"}, "the handler broke", ticket="crashed")
         script = hello("Passed on")
         await ask(recorder, app, script, path=CHAT, body=json.dumps(script[0].request).encode(), ticket="gateway")
+        await ask(recorder, app, hello("Excluded"), {"run_id": "private"}, path="/private")
         for id in ODD_IDS:
             await ask(recorder, app, hello(f"In {id}"), {"run_id": id})
 
@@ -48,6 +54,7 @@ def test_a_ticket_leads_to_its_run(cli, served):
     assert head.split()[:3] == ["ID", "TIME", "STATE"] and row.split()[0] == served.crashed["id"] and " failed " in row
     assert cli("runs", "--correlation-id", "none", "--text", *served.options).err.endswith("No run matches.\n")
     assert cli("runs", "--before", served.crashed["id"][-6:], *served.options).lines == [served.partial]
+    assert [run["title"] for run in served.client.runs() if run["partial"]] == ["Left"]
     text = cli("runs", "--text", *served.options).out
     assert "completed, partial" in text and "not stored of 1 partial run" in text
 
@@ -107,6 +114,13 @@ def test_an_exported_run_opens_as_it_was(cli, served, tmp_path, name, extension)
     assert cli("runs", "--correlation-id", name, "--file", file).lines == [getattr(served, name)]
 
 
+def test_an_excluded_request_stays_out_of_an_export(cli, served, tmp_path):
+    cli("export", "--run", "private", "-o", file := tmp_path / "run.jsonl", *served.options)
+    (opened,) = cli("show", "private", "--run", "--file", file).lines
+    assert opened["requests"] == served.client.run("private")["requests"] == [] and "/private" not in file.read_text()
+    assert "unknown" not in cli("export", "--format", "curl", "--file", file).out
+
+
 def test_view_has_the_requests_of_a_file(cli, served, tmp_path):
     cli("export", "-o", tmp_path / "all.jsonl", *served.options)
     command = *COMMAND, "view", tmp_path / "all.jsonl", "--port", "{port}", "--token", "secret"
@@ -123,6 +137,29 @@ def test_a_bad_request_in_a_file_costs_no_record_and_is_never_taken_for_one(cli,
     result = cli("list", "--file", file)
     assert result.ids == [first["id"], third["id"]]
     assert "line 1: its cause_request" in result.err and "status_code" in result.err and "line 2" in result.err
+
+
+def test_replay_sends_the_calls_of_an_exported_run_and_not_its_request(cli, served, tmp_path):
+    cli("export", "--run", served.crashed["id"], "-o", tmp_path / "run.jsonl", *served.options)
+    with scripted_server() as server:
+        server.play(*[whole()] * 8)
+        result = cli("replay", tmp_path / "run.jsonl", "--to", server.origin)
+    assert len(result.lines) == len(server.requests) == 8 and all(b" /v1/" in sent for _, sent in server.requests)
+
+
+@pytest.mark.parametrize(("sessions", "hint"), [("", "show this run"), ("a b", "list their runs")])
+def test_run_ends_with_the_command_that_shows_it(cli, tmp_path, sessions, hint):
+    program = """import httpx2, sys
+for session in sys.argv[2:] or ["", ""]:
+    body = {"model": "m", "messages": [{"role": "user", "content": "Hello"}], "session_id": session}
+    httpx2.post(sys.argv[1], json=body, trust_env=False)"""
+    with scripted_server() as server:
+        server.play(whole(), whole())
+        options = "--port", "0", "--database", tmp_path / "a b.db"
+        command = *COMMAND, "run", *options, "--", sys.executable, "-c", program, server.url, *sessions.split()
+        err = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    found = cli(*shlex.split(re.search(f"or {hint}: asgi-recorder (.*)", err)[1])).lines
+    assert [run["count"] for run in found] == ([1, 1] if sessions else [2])
 
 
 def test_totals_say_that_they_are_sampled(cli, tmp_path):

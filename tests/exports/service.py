@@ -58,7 +58,7 @@ def agent(text="Plan a trip to Tromsø", name="read_file"):
     history += [said("tool", "Error: no such file", tool_call_id="call_2")]
     history += [said("assistant", "Take the boat, and find a bed there."), said("user", "Summarize our talk.")]
     first = chat([rules, history[0]], history[1], tools=tools)
-    vectors = {"object": "list", "data": [{"embedding": [0.25, 0.5], "index": 0}], "usage": {"prompt_tokens": 4}}
+    vectors = {"object": "list", "data": [{"embedding": [0.123456, 0.5], "index": 0}], "usage": {"prompt_tokens": 4}}
     return [
         Call({"model": "embedder", "input": "arctic harbours"}, vectors, path="/v1/embeddings"),
         chat([said("user", "Give this chat a title")], said("assistant", "Northern holiday"), "small"),

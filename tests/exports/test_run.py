@@ -14,7 +14,8 @@ from tests.dashboard.driver import launch
 from tests.exports.service import SUMMARY, agent, ask, chat, said, service, tool
 from tests.exports.test_conversation import DOCUMENTS, MARKUP, Page, export, read
 from tests.exports.test_formats import AWKWARD, has_controls
-from tests.support.asgi import CHAT, get, listed
+from tests.support.asgi import CHAT, call, get, listed, read_request, recorded
+from tests.support.runs import MESSAGES, agent_run, play, provider
 
 HELLO = [chat([said("user", "Hello there")], said("assistant", "Good morning"))]
 
@@ -34,7 +35,15 @@ def crashed():
 async def test_a_document_has_each_text_of_a_run_once(crashed, format):
     app, run = crashed
     text = await read(app, format, run=run["id"])
-    turns = ["arctic harbours", "0.25", "Give this chat", "Northern holiday", "Plan a trip", "Slow down", "hotel.txt"]
+    turns = [
+        "arctic harbours",
+        "0.123456",
+        "Give this chat",
+        "Northern holiday",
+        "Plan a trip",
+        "Slow down",
+        "hotel.txt",
+    ]
     turns += ["Nine in the morning", "It sails at", "no such file", "Take the boat", "Summarize our", "Bon voyage"]
     setup = ["You plan journeys.", "money is short.", "Starts a helper.", "from the disk.", "from the network."]
     request = ["RuntimeError: the handler broke", "ticket-1", '{"tenant":"acme"}']
@@ -80,12 +89,13 @@ async def test_a_gateway_has_each_turn_once_and_shows_what_it_changed(format):
     history = [said("user", "First question"), said("assistant", "First answer"), said("user", "Call me on [phone]")]
     for messages, answer in ((history[:1], history[1]), (history, said("assistant", "Second answer"))):
         call = chat([said("system", "House rules"), *messages], answer, tools=[tool("dial", "Rings a number.")])
-        body = json.dumps(call.request | {"messages": messages}).replace("[phone]", "555-0100").encode()
+        body = json.dumps(call.request).replace("[phone]", "555-0100").encode()
         await ask(recorder, app, [call], {"run_id": "chat"}, path=CHAT, body=body)
     text = await read(app, format, run="chat")
     once = ["House rules", "Rings a number", "First question", "First answer", "[phone]", "Second answer", "555-0100"]
     assert [text.count(one) for one in once] == [1] * 7
     assert (places := [text.index(one) for one in once[2:]]) == sorted(places)
+    assert text.count("all as in its calls") == 1 and "[as in" not in text
 
 
 @pytest.mark.parametrize("format", DOCUMENTS)
@@ -151,6 +161,27 @@ async def test_a_run_in_flight_is_exported_as_such():
     await ask(recorder, app, HELLO, then=look)
     assert "State: in flight" in exported["markdown"] and re.search(r"Cost: \S+, so far", exported["markdown"])
     assert json.loads(exported["jsonl"])["cause_request"]["state"] == "in_flight"
+
+
+@pytest.mark.parametrize("format", DOCUMENTS)
+async def test_a_call_in_flight_repeats_no_history(format):
+    has_begun = asyncio.Event()
+
+    async def waits(scope, receive, send):
+        if "reply" in scope:
+            return await provider(scope, receive, send)
+        await read_request(receive)
+        has_begun.set()
+        await asyncio.Event().wait()
+
+    (_, app), (*finished, last) = recorded(waits), agent_run(turns=3, size=0.02)
+    await play(app, finished)
+    in_flight = asyncio.create_task(call(app, "POST", MESSAGES, last.request))
+    await has_begun.wait()
+    text = await read(app, format, run=(await listed(app))[0]["id"])
+    in_flight.cancel()
+    newest = json.loads(last.request)["messages"][-1]["content"][0]["content"]
+    assert (text.count("Task 0"), text.count(newest)) == (1, 1) and re.search(r"Exchange 3 \S+ .?in flight", text)
 
 
 @pytest.mark.parametrize("text", [*AWKWARD, MARKUP])
