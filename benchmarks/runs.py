@@ -107,7 +107,7 @@ async def large_file(path, count):
     await show(app, "50 from the middle", f"/runs?limit=50&before={newest[0]['id']}.{count // 2}")
     await show(app, "the last 50 of one tenant in ten", "/runs?limit=50&annotation.tenant=t3")
     await show(app, "one run, by its request's id", f"/runs/{newest[0]['id']}")
-    await show(app, "the run of one `x-request-id`", "/runs?correlation_id=ticket-7")
+    await show(app, "the run of one `x-request-id`", f"/runs?correlation_id={newest[0]['request']['correlation_id']}")
     await shut_down(app)
 
 

@@ -21,6 +21,7 @@ class Member(NamedTuple):
     seq: int
     """0 while it is in flight."""
     conversation: str
+    started_us: int = 0
     tool_errors: int = 0
     is_missed: bool = False
     asks: int = 0

@@ -154,7 +154,7 @@ class Reader:
         await (runs := Runs(self._query, self._is_confined)).update()
         limit, before = self._filter.limit, self._filter.before
         id = before and await runs.find(before)
-        place = await runs.place_of(id) if id else None
+        place = await runs.order.place_of(id) if id else None
         if before and not place:
             raise BadParameter("before", "is the id of no run. It may have been evicted")
         if self.is_indexing and not limit:

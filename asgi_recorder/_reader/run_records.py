@@ -11,6 +11,7 @@ from asgi_recorder._conversations.views import Json
 from asgi_recorder._reader.query import Query
 from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Stored
+from asgi_recorder._store.backend import Row
 
 if TYPE_CHECKING:
     from asgi_recorder._store.links.table import Links
@@ -58,6 +59,10 @@ def call_filter(filter: Filter) -> Filter:
     return replace(filter, exact=exact, annotations={}, since=Filter.since, until=Filter.until)
 
 
+def numbers_in(rows: list[Row]) -> list[int]:
+    return [row.key for row in rows if isinstance(row.key, int)]
+
+
 class RunRecords:
     """Call `update` first."""
 
@@ -93,6 +98,10 @@ class RunRecords:
 
     async def ask(self, question: Callable[["Links"], T], default: T) -> T:
         return await self._store.ask_linker(lambda linker: linker.ask(question), default)
+
+    async def seqs(self, filter: Filter, limit: int | None = None) -> list[int]:
+        selection = await self._store.select(filter, [], limit)
+        return [seq async for page in selection.pages() for seq in numbers_in(page)]
 
     async def runs_of(self, seqs: Collection[int], is_for_list: bool) -> set[str]:
         return await self.ask(lambda links: links.runs.of(seqs, is_for_list), set()) if seqs else set()
@@ -185,8 +194,7 @@ class RunRecords:
             )
             return Running(stored, joined.get(named, named), is_match)
         if unnamed := stored.cause_id or fields.get("command_id"):
-            before = await self._store.select(Filter({"cause": {unnamed}}), [], 1)
-            seqs = [row.key async for page in before.pages() for row in page if isinstance(row.key, int)]
+            seqs = await self.seqs(Filter({"cause": {unnamed}}), limit=1)
             return Running(stored, min(await self.runs_of(seqs, False), default=unnamed), is_match)
         step = await self.step_in_flight(stored.id)
         conversation = await self.conversation_of(step) if step else stored.id

@@ -1,9 +1,7 @@
 """The list of runs, and one run with its steps."""
 
-import math
 import time
-from collections.abc import AsyncIterator, Collection
-from dataclasses import replace
+from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from asgi_recorder._apis.turns import Turn
@@ -14,12 +12,12 @@ from asgi_recorder._conversations.steps import Step, steps_among
 from asgi_recorder._conversations.timeline import Timeline, time_of
 from asgi_recorder._conversations.views import Counted, Json, Totals
 from asgi_recorder._reader.query import Query
-from asgi_recorder._reader.run_records import Call, RunRecords, call_filter, request_filter
+from asgi_recorder._reader.run_order import Place, RunOrder
+from asgi_recorder._reader.run_records import Call, RunRecords
 from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Stored
 
 _RUNS_AT_ONCE = 50
-_IDS_AT_ONCE = 500
 _CONVERSATION_KEYS = ("title", "count", "tokens", "cost", "unpriced", "uncounted")
 
 
@@ -31,18 +29,12 @@ class Run(NamedTuple):
     """Of all its exchanges, oldest first."""
 
 
-class Place(NamedTuple):
-    """Where a run stands in the list."""
-
-    started_at: float
-    id: str
-
-
 class Runs:
     """For one question. Call `update` first."""
 
     def __init__(self, query: Query, is_confined: bool) -> None:
         self._query, self._store, self._records = query, query.store, RunRecords(query, is_confined)
+        self.order = RunOrder(self._records, query.store)
         self._is_confined, self._now = is_confined, 0.0
 
     async def update(self) -> None:
@@ -54,7 +46,7 @@ class Runs:
         records, linked = self._records, self._query.linked
         found = next((one.run for one in records.running if id in (one.run, one.stored.id, one.stored.cause_id)), None)
         for name in ("run_id", "id", "cause"):
-            if seqs := await self._seqs(Filter({name: {id}}), limit=None if linked.is_indexing else 1):
+            if seqs := await self._records.seqs(Filter({name: {id}}), limit=None if linked.is_indexing else 1):
                 await linked.link_near(seqs)
                 found = min(await records.runs_of(seqs[-1:], is_for_list=False), default=found)
                 break
@@ -65,12 +57,9 @@ class Runs:
                 return found
         return None
 
-    async def place_of(self, id: str) -> Place | None:
-        return next(iter(await self._places([id])), None)
-
     async def listed(self, limit: int | None, before: Place | None) -> AsyncIterator[Json]:
         """Oldest first."""
-        ids = [place.id for place in await self._newest(limit, before)]
+        ids = [place.id for place in await self.order.newest(limit, before)]
         for start in range(0, len(ids), _RUNS_AT_ONCE):
             some = {id: self._totals(id) for id in ids[start : start + _RUNS_AT_ONCE]}
             async for call in self._shown_calls(some, await self._records.members(some)):
@@ -83,7 +72,7 @@ class Runs:
         """`None` if nothing in it matches the filter."""
         records, linked = self._records, self._query.linked
         if linked.is_indexing:
-            await linked.link_near(await self._seqs(Filter({"run_id": {id}})))
+            await linked.link_near(await self._records.seqs(Filter({"run_id": {id}})))
         members = await records.members([id])
         steps = {step.id: step for step in await linked.steps_of([member.seq for member in members.get(id, ())])}
         totals, calls, is_match = self._totals(id), list[Call](), records.filter.keeps_all
@@ -142,8 +131,7 @@ class Runs:
         ids = {call.stored.id: None for call in calls}
         # A gateway's request, and the served side of a call, stand for calls that are steps already.
         no_steps = {id for call in calls for id in (call.stored.cause_id, served_id(call.fields))}
-        for call in calls:
-            step, turns = await self._new_turns(call, steps.get(call.stored.id), ids)
+        async for call, step, turns in self._with_turns(calls, steps):
             if not call.member.seq:
                 member = call.member._replace(
                     conversation=await self._records.conversation_of(step), asks=step.digest.asks
@@ -173,67 +161,29 @@ class Runs:
         }
         return Run(found, {id: own for id, own in own_steps.items() if own}, list(ids))
 
-    async def _new_turns(self, call: Call, step: Step | None, ids: Collection[str]) -> tuple[Step, list[Turn]]:
-        query, id = self._query, call.stored.id
-        step = step or await self._records.step_in_flight(id) or Step(0, id, Digest(call.stored.started_at))
-        if step.previous_id and step.previous_id not in ids and not query.filter.keeps_all:
-            (step,) = steps_among([step], [id])  # it must not show what the filter hides
-        if (stored := await query.view(id, lambda stored: stored)) is None:
-            return step, []
-        exchange = await query.linked.exchange(step, stored)
-        return step, await query.worker.run(exchange.turns, is_heavy=exchange.is_heavy)
-
-    async def _newest(self, limit: int | None, before: Place | None) -> list[Place]:
-        """It looks at ever more of the newest matches, until no other can be in a run that began later."""
-        records, count = self._records, limit and 4 * limit
-        places, known = list[Place](), set[str]()
-        running = {call.run for call in await records.running_calls() if records.matches(call)}
-        while True:
-            ids, horizon = await self._matching(count, before)
-            new, known = list((ids | running) - known), known | ids | running
-            for start in range(0, len(new), _IDS_AT_ONCE):
-                places += [
-                    one for one in await self._places(new[start : start + _IDS_AT_ONCE]) if not before or one < before
-                ]
-            places = sorted(places)[-(limit or 0) :]
-            if not count or horizon == -math.inf or (len(places) == limit and places[0].started_at > horizon):
-                return places
-            count *= 4
-
-    async def _matching(self, count: int | None, before: Place | None) -> tuple[set[str], float]:
-        """The runs of the newest exchanges and requests that match, and the time from which none is left out."""
-        records, filter = self._records, self._records.filter
-        of_requests = request_filter(filter)
-        if before and filter.keeps_all:  # each run that began earlier has an exchange or a request that did
-            filter = of_requests = Filter(until=before.started_at)
-        selection = await self._store.select(filter, [], count)
-        found, horizon = set[str](), selection.lowest[0] if selection.count == count else -math.inf
-        async for page in selection.pages():
-            found |= await records.runs_of([row.key for row in page if isinstance(row.key, int)], is_for_list=True)
-        if of_requests:
-            rows = await self._store.find_requests(of_requests, count)
-            horizon = max(horizon, rows[-1].started_at) if len(rows) == count else horizon
-            ids = [row.id for row in rows] + [one.id for one in records.live_requests() if of_requests.matches(one)]
-            rest = call_filter(filter)
-            for start in range(0, len(ids), _IDS_AT_ONCE):
-                causes = set(ids[start : start + _IDS_AT_ONCE])
-                seqs = await self._seqs(
-                    replace(rest, exact=rest.exact | {"cause": causes & rest.exact.get("cause", causes)})
-                )
-                found |= await records.runs_of(seqs, is_for_list=True)
-        return found, horizon
-
-    async def _places(self, ids: list[str]) -> list[Place]:
-        records, starts = self._records, dict[str, float]()
-        calls = [call async for call in records.calls(await records.members(ids, only_first=True))]
-        for call in calls + await records.running_calls(ids):
-            start = min(call.stored.started_at, call.request.stored.started_at if call.request else math.inf)
-            starts[call.run] = min(start, starts.get(call.run, math.inf))
-        return [Place(start, id) for id, start in starts.items()]
-
-    async def _seqs(self, filter: Filter, limit: int | None = None) -> list[int]:
-        selection = await self._store.select(filter, [], limit)
-        return [row.key async for page in selection.pages() for row in page if isinstance(row.key, int)]
+    async def _with_turns(
+        self, calls: list[Call], steps: dict[str, Step]
+    ) -> AsyncIterator[tuple[Call, Step, list[Turn]]]:
+        """Those that are new in each. One that has just gone has none."""
+        query, ids = self._query, {call.stored.id for call in calls}
+        pages = self._store.pages([call.member.seq for call in calls if call.member.seq], with_bodies=True)
+        page, last_page = dict[str, Stored](), dict[str, Stored]()
+        for call in calls:
+            id = call.stored.id
+            if call.member.seq and id not in page and id not in last_page:
+                page, last_page = {stored.id: stored for stored in (await anext(pages, {})).values()}, page
+            step = (
+                steps.get(id) or await self._records.step_in_flight(id) or Step(0, id, Digest(call.stored.started_at))
+            )
+            if step.previous_id and step.previous_id not in ids and not query.filter.keeps_all:
+                (step,) = steps_among([step], [id])  # it must not show what the filter hides
+            if (stored := page.get(id) or await query.view(id, lambda stored: stored)) is None:
+                yield call, step, []
+                continue
+            previous = page.get(step.previous_id or "") or last_page.get(step.previous_id or "")
+            exchange = await query.linked.exchange(step, stored, previous)
+            await query.pace.yield_if_due()
+            yield call, step, await query.worker.run(exchange.turns, is_heavy=exchange.is_heavy)
 
 
 def _texts_of(request: Stored | None) -> Json:

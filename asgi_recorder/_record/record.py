@@ -146,7 +146,7 @@ def preview_of(api: str, request: bytes | str) -> str:
 class Stored:
     """A record as bytes, since one emoji makes a `str` four bytes a character. What it says never changes.
 
-    The memory store may put a large request or response in pieces that other records have too. Each use of that
+    A store may put a large request or response in pieces that other records have too. Each use of that
     attribute then joins them. `size` is always that of the whole record.
     """
 
@@ -255,10 +255,10 @@ class Stored:
         """From a caller that has parsed the request, so that `to_summary` need not."""
         self._preview = jsonlib.trimmed(jsonlib.dumps(text))
 
-    def note_body_sizes(self, request: int, response: int | None) -> None:
-        """For the summary of a record that was read without its bodies."""
-        self._request = SharedBody((), request)
-        self._response = None if response is None else SharedBody((), response)
+    def set_bodies(self, request: bytes | SharedBody, response: bytes | SharedBody | None, are_held: bool) -> None:
+        """Of one that was made without them. For a summary, they may have a size and no pieces."""
+        self._request, self._response = request, response
+        self.size += len(request) + len(response or b"") if are_held else 0
 
     @property
     def preview(self) -> bytes:

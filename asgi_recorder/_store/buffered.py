@@ -207,7 +207,7 @@ class BufferedStore:
     async def pages(self, seqs: Sequence[int], with_bodies: bool) -> AsyncIterator[dict[int, Stored]]:
         """Those of them that it has."""
         pages = self._backend.read_pages(seqs, with_bodies)
-        while (page := await self._fetch(lambda: next(pages, None), None)) is not None:
+        while seqs and (page := await self._fetch(lambda: next(pages, None), None)) is not None:
             yield page
 
     async def numbers_of(self, ids: Collection[str]) -> dict[str, int]:

@@ -41,6 +41,7 @@ class Provider:
             reply = JSONResponse(
                 {"id": secrets.token_hex(9), "object": "chat.completion", "choices": choices, "usage": usage}
             )
+        reply.headers["x-request-id"] = f"req_{secrets.token_hex(8)}"
         await reply(scope, receive, send)
 
 

@@ -67,6 +67,7 @@ async def test_it_is_in_every_store_and_goes_with_its_last_call(on_each_store, m
         assert [one["count"] for one in await runs(other, query)] == [2], query
     for query in ("correlation_id=other", "annotation.user=other", "state=failed&model=other"):
         assert await runs(other, query) == [], query
+    assert len(await runs(other, f"correlation_id={calls[0].correlation_id}")) == 1
     assert [(await memory(other))["records"], len(await listed(other))] == [2, 2]
     await call(other, "DELETE", f"{FEED}?id={calls[1].id}")
     left = await only_run(other)

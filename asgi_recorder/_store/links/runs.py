@@ -7,9 +7,12 @@ Under `run`, calls that name no run have their command's id, and join the run th
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from asgi_recorder._conversations.fingerprints import hash_json
 from asgi_recorder._conversations.runs import Member
 from asgi_recorder._store.links.schema import TOOL_ERRORS
 from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
+
+_MAX_NAMED = 1000
 
 # These are about the row that is called `this`.
 _ROOT_ID = "(SELECT id FROM links WHERE seq = this.root)"
@@ -18,7 +21,7 @@ _SHARES_PAST = (
     "EXISTS (SELECT 1 FROM links WHERE past = this.past AND parent IS NULL AND NOT is_stale AND seq != this.seq)"
 )
 """As the calls with the same examples in their prompts do."""
-_MEMBER = f"""seq, {_ROOT_ID}, ifnull({TOOL_ERRORS}, 0), ifnull(is_missed, 0), asks, has_tools, depth,
+_MEMBER = f"""seq, {_ROOT_ID}, started_us, ifnull({TOOL_ERRORS}, 0), ifnull(is_missed, 0), asks, has_tools, depth,
     CASE WHEN parent IS NULL AND past IS NOT NULL THEN NOT {_SHARES_PAST} ELSE 0 END"""
 
 
@@ -41,6 +44,12 @@ class Runs:
             elif sent and not is_for_list:
                 senders.append(sent)
         return set(self.joined(found).values()) | (self.of(senders, is_for_list=True) if senders else set())
+
+    def correlated(self, correlation_ids: Iterable[str]) -> set[str] | None:
+        """The ids of the exchanges that may have one of these, unless they are too many to be worth naming."""
+        source = _where(f"correlation {IN_LIST} LIMIT {_MAX_NAMED}")
+        found = {id for (id,) in self._rows("id", source, as_list(map(hash_json, correlation_ids)))}
+        return found if len(found) < _MAX_NAMED else None
 
     def conversation_of(self, seqs: Iterable[int]) -> str | None:
         return next((id for (id,) in self._rows(_ROOT_ID, _where(f"seq {IN_LIST}"), as_list(seqs))), None)

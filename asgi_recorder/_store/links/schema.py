@@ -22,6 +22,7 @@ TABLES = {
     is_listed INTEGER, prompt INTEGER, attempt INTEGER,  -- repeats have the same prompt, and retries the same attempt
     run TEXT, command TEXT,  -- its `run_id` and `command_id`
     served_id TEXT,  -- of a call that was recorded where it was sent and where it was served, the second of those
+    correlation INTEGER,  -- the hash of its correlation id
     asks INTEGER, has_tools INTEGER,
     past INTEGER,  -- the hash of the last reply in its history, if it has one
     is_stale INTEGER DEFAULT 1,  -- the link, and the columns below, must be worked out again
@@ -51,6 +52,7 @@ INDEXES_AND_TRIGGERS = (
     "CREATE INDEX links_by_root ON links (root)",
     "CREATE INDEX links_by_run ON links (run, started_us) WHERE run IS NOT NULL",
     "CREATE INDEX links_by_command ON links (command, run) WHERE command IS NOT NULL",
+    "CREATE INDEX links_by_correlation ON links (correlation) WHERE correlation IS NOT NULL",
     "CREATE INDEX links_by_served_id ON links (served_id) WHERE served_id IS NOT NULL",
     "CREATE INDEX links_by_past ON links (past) WHERE past IS NOT NULL AND parent IS NULL AND NOT is_stale",
     "CREATE INDEX links_stale ON links (started_us) WHERE is_stale",

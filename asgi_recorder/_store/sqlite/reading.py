@@ -1,14 +1,16 @@
 """Reads the file's state, and records by their keys. Every call blocks."""
 
+import itertools
 import math
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from sqlite3 import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
 from asgi_recorder._record.filters import Place
+from asgi_recorder._record.pieces import SharedBody
 from asgi_recorder._record.record import Stored
 from asgi_recorder._store.backend import State, Unavailable
 from asgi_recorder._store.sqlite.file import DatabaseFile
@@ -21,7 +23,24 @@ PAGE_RECORDS = 250
 
 _PAGE_TEXT_BYTES = 2**20
 _MAX_GAPS = 10_000
+_ROW_BYTES, _PIECE_BYTES = 1500, 4096
+"""About what each takes in memory, beside a row's text."""
 _SMALL_COLUMNS = ("fields", "config", "preview", "annotations", "error")
+_BODY_COLUMNS = ("request", "request_pieces", "response", "response_pieces")
+
+
+class _Row(NamedTuple):
+    request_bytes: int
+    response_bytes: int | None
+    fields: bytes
+    config: bytes | None
+    preview: bytes
+    annotations: bytes
+    error: bytes | None
+    request: bytes | None = None
+    request_pieces: bytes | None = None
+    response: bytes | None = None
+    response_pieces: bytes | None = None
 
 
 def as_list(items: Iterable[Any]) -> str:
@@ -72,27 +91,28 @@ def find_places(db: Connection, ids: Iterable[str]) -> dict[str, Place]:
 
 
 def read_records(db: Connection, seqs: Sequence[int], with_bodies: bool = True) -> dict[int, Stored | None]:
-    """As many of the first as make a megabyte, with `None` for those that have gone.
+    """As many of the first as make a megabyte, with `None` for those that have gone. They share their pieces.
 
     Without bodies, a record is good for its fields, its annotations and its summary alone.
     """
     seqs = seqs[:PAGE_RECORDS]
-    columns = [*_SMALL_COLUMNS, *(("request", "response") if with_bodies else ())]
-    rows = db.execute(
+    columns = [*_SMALL_COLUMNS, *(_BODY_COLUMNS if with_bodies else ())]
+    found = db.execute(
         f"""SELECT seq, request_bytes, response_bytes, {", ".join(f"CAST({name} AS BLOB)" for name in columns)}
-        FROM json_each(?) CROSS JOIN exchanges ON seq = value""",
+        FROM json_each(?) CROSS JOIN contents ON seq = value""",
         [as_list(seqs)],
     )
-    found: dict[int, Stored] = {}
-    size = 0
-    for seq, *values in rows:
-        found[seq] = stored = _record(*values)
-        size += stored.size
-        if size > _PAGE_TEXT_BYTES:
+    rows, piece_ids, size = dict[int, _Row](), set[int](), 0
+    for seq, *values in found:
+        rows[seq] = row = _Row(*values)
+        piece_ids.update(_ids(row.request_pieces), _ids(row.response_pieces))
+        size += _ROW_BYTES + sum(len(value) for value in values[2:] if value)
+        if size + _PIECE_BYTES * len(piece_ids) > _PAGE_TEXT_BYTES:
             seqs = seqs[: seqs.index(seq) + 1]
             break
-    rows.close()
-    return {seq: found.get(seq) for seq in seqs}
+    found.close()
+    pieces = _read_pieces(db, piece_ids)
+    return {seq: _record(rows[seq], pieces if with_bodies else None) if seq in rows else None for seq in seqs}
 
 
 def read_requests(db: Connection, ids: Collection[str]) -> dict[str, Stored]:
@@ -102,8 +122,9 @@ def read_requests(db: Connection, ids: Collection[str]) -> dict[str, Stored]:
 def select_requests(db: Connection, condition: str, parameters: Sequence[Any]) -> list[Stored]:
     if not has_table(db, "requests"):
         return []
-    columns = "CAST(fields AS BLOB), NULL, x'', CAST(annotations AS BLOB), CAST(error AS BLOB), x'', x''"
-    return [_record(0, 0, *row) for row in db.execute(f"SELECT {columns} FROM requests WHERE {condition}", parameters)]
+    columns = "0, NULL, CAST(fields AS BLOB), NULL, x'', CAST(annotations AS BLOB), CAST(error AS BLOB)"
+    found = db.execute(f"SELECT {columns} FROM requests WHERE {condition}", parameters)
+    return [_record(_Row(*row), {}) for row in found]
 
 
 def all_records(file: DatabaseFile, after: int = 0) -> Iterator[tuple[int, Stored]]:
@@ -121,24 +142,37 @@ def all_records(file: DatabaseFile, after: int = 0) -> Iterator[tuple[int, Store
         after = max(page)
 
 
-def _record(
-    request_bytes: int,
-    response_bytes: int | None,
-    fields: bytes,
-    config: bytes | None,
-    preview: bytes,
-    annotations: bytes,
-    error: bytes | None,
-    request: bytes | None = None,
-    response: bytes | None = None,
-) -> Stored:
+def _ids(pieces: bytes | None) -> list[int]:
+    return list(orjson.loads(pieces)) if pieces else []
+
+
+def _read_pieces(db: Connection, ids: set[int]) -> dict[int, bytes]:
+    """In one row, since sqlite3 lets go of the GIL for each."""
+    if not ids:
+        return {}
+    found, sizes, text = db.execute(
+        f"""SELECT json_group_array(id), json_group_array(length(CAST(text AS BLOB))),
+        CAST(group_concat(text, '') AS BLOB) FROM pieces WHERE id {IN_LIST}""",
+        [as_list(ids)],
+    ).fetchone()
+    bounds = itertools.pairwise(itertools.accumulate(orjson.loads(sizes), initial=0))
+    return {id: text[start:end] for id, (start, end) in zip(orjson.loads(found), bounds, strict=True)}
+
+
+def _record(row: _Row, pieces: dict[int, bytes] | None) -> Stored:
+    def body(text: bytes | None, ids: bytes | None, size: int | None) -> bytes | SharedBody | None:
+        if pieces is None:
+            return None if size is None else SharedBody((), size)
+        parts = [pieces[id] for id in _ids(ids)]
+        if sum(map(len, parts)) + len(text or b"") != (size or 0):
+            raise ValueError
+        return SharedBody(parts, size or 0) if parts else text
+
     try:
-        stored = Stored(orjson.loads(fields), request or b"", response, error, annotations, config)
-        stored.note_preview(preview.decode())
+        stored = Stored(orjson.loads(row.fields), b"", None, row.error, row.annotations, row.config)
+        stored.note_preview(row.preview.decode())
+        request = body(row.request, row.request_pieces, row.request_bytes) or b""
+        stored.set_bodies(request, body(row.response, row.response_pieces, row.response_bytes), pieces is not None)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise Unavailable(Cause.UNREADABLE) from None
-    if request is None:
-        stored.note_body_sizes(request_bytes, response_bytes)
-    elif (len(request), len(response or b"")) != (request_bytes, response_bytes or 0):
-        raise Unavailable(Cause.UNREADABLE)
     return stored

@@ -91,7 +91,7 @@ class Writer:
             message = "the database %s was moved, removed or replaced. The %d records that it had went with it."
             logger.warning(f"asgi-recorder: {message}", self._file.path, records_before)
 
-    def add(self, records: Sequence[Stored], dropped: int, requests: Sequence[Stored]) -> None:
+    def add(self, records: Sequence[Stored], dropped: int = 0, requests: Sequence[Stored] = ()) -> None:
         """`dropped` is added to the file's count."""
         prepared = {stored.id: _Prepared(stored) for stored in records}
         size = sum(stored.size for stored in (*records, *requests))
