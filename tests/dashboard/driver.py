@@ -45,6 +45,10 @@ class Service:
     def ui(self):
         return f"{self.url}{FEED}/ui"
 
+    @property
+    def requests(self):
+        return f"{self.ui}#view=requests"
+
     async def send(self, request, *steps, path=CHAT, headers=None, notes=None, **reply):
         """Records one exchange and returns its id. The steps are those of `host`, or JSON values."""
         played = host(*[as_bytes(step) if isinstance(step, dict | list) else step for step in steps], **reply)

@@ -38,7 +38,7 @@ async def test_they_act_on_the_records_that_match(page, service):
 
 async def test_during_a_pause_they_leave_out_what_came_since(page, service):
     await service.chat("before", model="listed")
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await page.get_by_role("button", name="Pause").click()
     await service.chat("during", model="unseen")
     await expect(page.locator("#connection")).to_have_text("Paused · 1 new")
@@ -55,7 +55,7 @@ async def test_during_a_pause_they_leave_out_what_came_since(page, service):
 
 async def test_a_record_that_comes_while_the_question_is_open_is_not_deleted(page, service):
     await service.chat(model="listed")
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await page.get_by_role("button", name="Delete records").click()
     await service.chat("behind the dialog", model="late")
     await expect(rows(page)).to_have_count(2)
@@ -67,7 +67,7 @@ async def test_a_record_that_comes_while_the_question_is_open_is_not_deleted(pag
 async def test_more_records_than_one_request_can_name_make_the_same_file_and_all_go(page, service):
     for number in range(130):
         await service.chat(f"text {number}")
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     for format in ("JSONL", "HAR", "Markdown", "curl"):
         whole = await page.request.get(f"{service.url}{FEED}/export?format={format.lower()}")
         assert await exported(page, format) == await whole.text()
@@ -91,7 +91,7 @@ async def test_a_pause_that_outlasts_the_store_keeps_its_rows_and_says_what_was_
     service = start(max_records=2)
     await service.chat("one")
     await service.chat("two")
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await page.get_by_role("button", name="Pause").click()
     await service.chat("three")
     await expect(page.get_by_role("alert")).to_contain_text("by eviction or deletion: 1 listed record.")

@@ -53,7 +53,7 @@ async def is_dark(page):
 @in_firefox_too
 async def test_everything_can_be_done_from_the_keyboard(page, service):
     ids = [await service.chat(text) for text in ("apple", "pear", "plum")]
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await expect(rows(page)).to_have_count(3)
     press, question = page.keyboard.press, page.locator(".request .text")
 
@@ -143,7 +143,7 @@ async def test_the_theme_follows_the_system_is_legible_and_can_be_switched(page,
 async def test_on_a_narrow_screen_the_exchange_covers_the_list_and_nothing_overflows(page, service, width):
     await page.set_viewport_size({"width": width, "height": 700})
     await service.chat("w" * 500, "x" * 500, model="y" * 200)
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await expect(page.locator("select[name=model] option")).to_have_count(2)
     assert await page.evaluate(OVERFLOWING) == []
 
@@ -158,7 +158,7 @@ async def test_on_a_narrow_screen_the_exchange_covers_the_list_and_nothing_overf
 
 async def test_no_control_is_cut_off_and_every_width_shows_the_time(page, service):
     await service.chat(model="a-model-with-a-very-long-name-indeed")
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await expect(page.locator("select[name=model] option")).to_have_count(2)
     await page.keyboard.press("p")
     for width in (390, 768, 1024, 1280, 1366, 1400, 1440, 1920):

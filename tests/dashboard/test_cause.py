@@ -29,7 +29,7 @@ async def test_a_call_leads_to_all_calls_of_its_request_with_their_totals(page, 
     service = start(redact=setting(cost=[0.01, 0.02, 0.5], **times))
     await ask(service, "/ask/<b>one</b>", "plan", "answer")
     await ask(service, "/other", "unrelated")
-    await visit(page, service.ui)
+    await visit(page, service.requests)
 
     await rows(page).filter(has_text="unrelated").click()
     await expect(page.get_by_text("All calls of POST /other")).to_be_visible()
@@ -47,6 +47,6 @@ async def test_a_call_leads_to_all_calls_of_its_request_with_their_totals(page, 
 
 
 async def test_the_empty_page_says_how_to_record_outbound_calls(page, service):
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await expect(page.get_by_text("RecorderMiddleware, outbound=True")).to_be_visible()
     await expect(page.get_by_text("asgi-recorder run -- COMMAND")).to_be_visible()

@@ -28,7 +28,7 @@ async def test_after_a_restart_it_reconnects_and_shows_the_new_store(page, toler
     tolerated += ["net::ERR_", "status of 503"]
     port = free_port()
     with run_host(port) as first:
-        await visit(page, f"{first.url}{FEED}/ui")
+        await visit(page, f"{first.url}{FEED}/ui#view=requests")
         await page.request.post(first.url + CHAT, data=question("before"))
         await expect_listed(page, "before")
         await expect(page.locator("#scope")).to_contain_text("One process’s view: ")
@@ -52,7 +52,7 @@ async def test_a_restart_leaves_a_paused_list_in_place_and_says_what_was_lost(pa
     tolerated += ["net::ERR_", "status of 503"]
     with run_host() as first:
         await page.request.post(first.url + CHAT, data=question("listed"))
-        await visit(page, f"{first.url}{FEED}/ui")
+        await visit(page, f"{first.url}{FEED}/ui#view=requests")
         place = await rows(page).bounding_box()
         await page.get_by_role("button", name="Pause").click()
         await page.request.post(first.url + CHAT, data=question("unseen"))
@@ -71,7 +71,7 @@ async def test_streams_that_a_restart_cuts_off_are_counted_as_lost(page, tolerat
     tolerated += ["net::ERR_", "status of 503"]
     store = {"database": str(tmp_path / "db")} if has_database else {}
     with run_host(**store) as first:
-        await visit(page, f"{first.url}{FEED}/ui")
+        await visit(page, f"{first.url}{FEED}/ui#view=requests")
         await page.evaluate(
             "([url, body]) => [1, 2, 3].forEach(() => fetch(url, {method: 'POST', body}).catch(() => {}))",
             [f"{CHAT}?endless", question().decode()],
@@ -88,7 +88,7 @@ async def test_a_search_while_the_service_is_down_does_not_claim_the_old_rows(pa
     tolerated.append("net::ERR_")
     await service.chat("apple")
     await service.chat("pear")
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await page.route("**/stream?*", lambda route: route.abort())
     await page.locator("#search").fill("apple")
     await expect(page.locator("#notices")).to_contain_text("has not been filtered yet")
@@ -125,7 +125,7 @@ async def test_a_conversation_that_is_opened_in_flight_says_that_it_loads(page, 
 @in_firefox_too
 async def test_a_server_that_hangs_is_noticed_and_so_is_its_return(page):
     with run_host(keepalive="0.5") as server:
-        await visit(page, f"{server.url}{FEED}/ui")
+        await visit(page, f"{server.url}{FEED}/ui#view=requests")
         server.process.send_signal(signal.SIGSTOP)
         try:
             await expect(page.locator("#connection")).to_have_text("Reconnecting")
@@ -168,7 +168,7 @@ async def test_a_connection_that_goes_silent_is_given_up_within_two_keep_alives_
     service = start()
     async with relay(service.url) as (url, go_silent):
         await page.clock.install()
-        await visit(page, f"{url}{FEED}/ui")
+        await visit(page, f"{url}{FEED}/ui#view=requests")
         await expect(page.locator("#memory")).to_contain_text("stored")
         go_silent()
         await service.chat("said into the silence")
@@ -183,7 +183,7 @@ async def test_a_connection_that_goes_silent_is_given_up_within_two_keep_alives_
 @in_firefox_too
 async def test_a_feed_that_the_server_ends_is_resumed_with_nothing_missed(page, start):
     service = start(max_stream_seconds=0.3)
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     for text in ("one", "two", "three"):
         async with page.expect_request(lambda request: "last-event-id" in request.headers):
             await service.chat(text)
@@ -194,8 +194,8 @@ async def test_a_full_feed_is_explained_and_tried_again(page, start, tolerated):
     tolerated.append("status of 503")
     service = start(max_subscribers=1)
     first = await page.context.new_page()
-    await visit(first, service.ui)
-    await page.goto(service.ui)
+    await visit(first, service.requests)
+    await page.goto(service.requests)
     await expect(page.locator("#notices")).to_contain_text("max_subscribers")
     await first.close()
     await expect(page.locator("#connection")).to_have_text("Live")
@@ -204,7 +204,7 @@ async def test_a_full_feed_is_explained_and_tried_again(page, start, tolerated):
 async def test_records_that_the_recorder_lost_are_counted(page, start):
     service = start(redact=lambda record: 1 / 0)
     await service.chat()
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await expect(page.locator("#memory")).to_contain_text("1 dropped (redact 1)")
 
 
@@ -216,7 +216,7 @@ async def test_workers_that_do_not_share_are_pointed_out_and_lose_no_rows(page, 
             await route.fulfill(response=await route.fetch(url=f"{other.url}{FEED}/stats"))
 
         await page.route("**/stats", to_the_other_worker)
-        await visit(page, service.ui)
+        await visit(page, service.requests)
         await expect(page.locator("#notices")).to_contain_text("Several workers answer")
         await page.wait_for_event("response", lambda response: response.url.endswith("/stats"))
         await expect_listed(page, "from this worker")
@@ -232,7 +232,7 @@ async def test_an_export_or_a_delete_that_reaches_another_worker_says_so_and_del
             await route.fulfill(response=await route.fetch(url=url, headers={"origin": other.url}))
 
         await page.request.post(other.url + CHAT, data=question("never listed"))
-        await visit(page, service.ui)
+        await visit(page, service.requests)
         await expect_listed(page, "listed")
         await page.route(lambda url: "?id=" in url, to_the_other_worker)
         await export_listed(page)
@@ -247,7 +247,7 @@ async def test_an_export_or_a_delete_that_reaches_another_worker_says_so_and_del
 async def test_a_store_that_is_away_when_the_page_opens_is_not_called_empty(page, tmp_path):
     with Valkey(tmp_path) as valkey, run_host(redis_url=valkey.url) as server:
         valkey.kill()
-        await visit(page, f"{server.url}{FEED}/ui")
+        await visit(page, f"{server.url}{FEED}/ui#view=requests")
         await expect(page.get_by_role("heading", name="The store cannot be reached")).to_be_visible()
         await expect(page.locator("#empty")).to_be_hidden()
         valkey.start()
@@ -258,7 +258,7 @@ async def test_a_store_that_is_away_when_the_page_opens_is_not_called_empty(page
 
 async def test_a_shared_store_shows_other_workers_records_and_says_when_redis_is_away(page, tmp_path):
     with Valkey(tmp_path) as valkey, run_host(redis_url=valkey.url) as one, run_host(redis_url=valkey.url) as other:
-        await visit(page, f"{one.url}{FEED}/ui")
+        await visit(page, f"{one.url}{FEED}/ui#view=requests")
         await page.request.post(other.url + CHAT, data=question("elsewhere"))
         await expect_listed(page, "elsewhere")
         await expect(page.locator("#scope")).to_contain_text("Finished records of all workers")

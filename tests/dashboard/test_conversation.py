@@ -324,7 +324,7 @@ def letters(text):
 
 async def test_exchanges_of_real_providers_are_understood_and_markdown_and_show_have_all_of_them(page, service, cli):
     cases = {path.stem: json.loads(path.read_text("utf-8")) for path in sorted(shared("traffic").glob("*.json"))}
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     unread, missing, compared = [], [], 0
     for name, case in cases.items():
         reply = host(case["response"].encode(), status=case["status"], content_type=case["content_type"])

@@ -62,7 +62,7 @@ async def expect_at(page, number):
 
 async def test_a_run_is_one_row_and_reads_top_to_bottom_with_each_turn_once(page, service):
     await record(service)
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await page.get_by_role("button", name="Conversations").click()
     await expect(page.locator(".row .badge")).to_have_text("40 exchanges")
     await expect(page.locator(".row .flag")).to_have_text([f"{len(FAILURES)} failed tools", "2 cache misses"])
@@ -104,7 +104,7 @@ async def test_the_chart_shows_cached_against_fresh_and_a_click_on_a_miss_shows_
 @in_firefox_too
 async def test_a_run_can_be_read_from_the_keyboard(page, service):
     ids, press = await record(service), page.keyboard.press
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await press("v")
     await expect(rows(page)).to_have_count(1)
     await press("j")

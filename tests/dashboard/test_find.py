@@ -126,7 +126,7 @@ async def test_every_tab_is_searched_and_leads_to_one_that_has_the_match(page, s
 
 
 async def test_new_matches_in_a_stream_are_counted_and_the_current_one_stays(page, service):
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     async with service.streaming() as say:
         await rows(page).click()
         await search(page, "hit", "No matches in this tab")

@@ -26,7 +26,7 @@ async def test_pages_lead_through_every_record_and_back(page, start, tmp_path):
     records = numbered(12)
     records[6].started_at = records[7].started_at = records[5].started_at
     service = start(database=write_database(tmp_path / "db", *records), max_records=4)
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await expect_listed(page, *questions(12, 9))
     await expect(page.locator("#totals")).to_contain_text("4 requests on this page · all 12: 36 tokens in")
     await expect(page.locator("#memory")).to_contain_text("12 stored")
@@ -85,7 +85,7 @@ async def test_when_another_caller_deletes_a_whole_page_the_older_records_take_i
 ):
     tolerated.append("400")  # the page may be asking what stands before its oldest record just as that goes
     service = start(database=write_database(tmp_path / "db", *numbered(6)), max_records=4)
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await page.request.delete(f"{service.url}{FEED}?limit=4")
     await expect_listed(page, *questions(2, 1))
 
@@ -93,7 +93,7 @@ async def test_when_another_caller_deletes_a_whole_page_the_older_records_take_i
 async def test_a_pause_counts_all_that_came_however_many_pages_that_is(page, start, tmp_path):
     first, *rest = numbered(1201)
     service = start(database=write_database(tmp_path / "db", first), max_records=10)
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await page.get_by_role("button", name="Pause").click()
     write_database(tmp_path / "db", *rest)
     await expect(page.locator("#connection")).to_have_text("Paused · 1,200 new")
@@ -145,7 +145,7 @@ async def test_typed_dates_are_local_and_until_includes_its_day(page, start, tmp
     records = numbered(6, start=datetime(2025, 12, 30, 8, tzinfo=UTC).timestamp(), step=5 * 3600)
     service = start(database=write_database(tmp_path / "db", *records))
     await page.clock.set_system_time(datetime(2026, 1, 1, 2, tzinfo=UTC))
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await expect(rows(page).nth(3).locator(".time")).to_have_text("15:00:00Dec 30")
     for text, newest, oldest in [
         ("since:2025-12-30T15:00", 6, 3),
@@ -165,7 +165,7 @@ async def test_typed_dates_are_local_and_until_includes_its_day(page, start, tmp
 async def test_a_time_range_is_an_age_or_two_local_times(page, start, tmp_path):
     records = numbered(6, start=time.time() // 60 * 60 - 6 * 3600 - 570, step=3600)
     service = start(database=write_database(tmp_path / "db", *records))
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     menu = page.get_by_label("Time", exact=True)
     await menu.select_option(label="Last hour")
     await expect_listed(page, "question 6")

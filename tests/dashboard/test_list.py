@@ -17,7 +17,7 @@ pytestmark = in_browser
 
 @in_firefox_too
 async def test_the_empty_state_gives_a_command_and_yields_to_the_first_request(page, service):
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await expect(page.get_by_role("heading", name="No requests yet")).to_be_visible()
     await page.get_by_role("button", name="Copy command").click()
     command = await copied(page, "Command")
@@ -31,7 +31,7 @@ async def test_the_empty_state_gives_a_command_and_yields_to_the_first_request(p
 
 async def test_rows_are_newest_first_and_tell_each_outcome(page, service):
     await service.send(question("fine", "small"), *chat_stream("a", "b"))
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await service.send(question("refused"), {"error": {"message": "no"}}, status=429)
     await service.send(question("broke"), chunk("a"), frame({"error": {"message": "overloaded"}}))
     await service.send(question("cut"), chunk("a"), chunk(finish="length"))
@@ -47,7 +47,7 @@ async def test_rows_are_newest_first_and_tell_each_outcome(page, service):
 async def test_search_and_menus_filter_old_and_new_rows_and_survive_a_reload(page, service):
     await service.chat("capital of Peru", "It is Lima", model="a")
     await service.chat("capital of Chad", "N'Djamena", model="b")
-    await visit(page, service.ui)
+    await visit(page, service.requests)
 
     await page.get_by_label("Search", exact=True).fill("is LIMA")
     await expect_listed(page, "capital of Peru")
@@ -70,7 +70,7 @@ async def test_terms_in_the_search_box_are_filters_and_a_bad_one_is_named(page, 
     await service.send(question("boom"), b"down", status=503)
     await service.chat("mine", notes={"user": "Ada L"})
     await service.chat('say "status:ok"')
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     search = page.locator("#search")
 
     await search.fill("status:5xx")
@@ -90,7 +90,7 @@ async def test_a_pasted_id_a_quoted_phrase_and_a_term_with_a_space_are_found(pag
     await service.send(question("boom"), b"down", status=500)
     id = await service.chat("a lima bean", headers={"x-request-id": "ticket"})
     await service.chat("the log says status: 500", model="logs")
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     for text, *found in [
         (f" {id} ", "a lima bean"),
         ("status: 500", "boom"),
@@ -109,7 +109,7 @@ async def test_a_pasted_id_a_quoted_phrase_and_a_term_with_a_space_are_found(pag
 
 async def test_pause_holds_the_list_and_resume_loses_nothing(page, service):
     await service.chat("before")
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await expect_listed(page, "before")
     await page.get_by_role("button", name="Pause").click()
     await service.chat("during")
@@ -131,7 +131,7 @@ async def test_charts_show_the_listed_records_and_columns_sort(page, start):
     for text in ("slow", "quick", "middle"):
         await service.chat(text)
     await service.send(question("failed"), b"down", status=500)
-    await visit(page, service.ui)
+    await visit(page, service.requests)
 
     await expect(page.locator("#charts b")).to_have_text(["4", "1", "200 ms", "30.0"])
     await expect(page.locator("#charts small")).to_have_text(["", "25%", "median · p95 300 ms", "median · p5 10.0"])
@@ -157,7 +157,7 @@ async def test_a_full_store_of_large_records_loads_summaries_only(page, start):
     network.on("Network.dataReceived", lambda event: received.append(event["dataLength"]))
     await network.send("Network.enable")
 
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await expect(page.locator("#totals")).to_have_text("1,000 requests")
     await expect(page.locator("#memory")).to_contain_text("1,000 of 1,000 stored")
     assert 1000 * len(vector) > 80 * 2**20
@@ -172,7 +172,7 @@ async def test_a_full_store_of_large_records_loads_summaries_only(page, start):
 async def test_new_rows_do_not_move_a_list_that_is_scrolled(page, service):
     for number in range(60):
         await service.chat(f"old {number}")
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await expect(page.locator("#totals")).to_contain_text("60 requests")
     await page.locator("#list").evaluate("list => list.scrollTop = 900")
     row = rows(page).filter(has_text="old 35")
@@ -184,7 +184,7 @@ async def test_new_rows_do_not_move_a_list_that_is_scrolled(page, service):
 
 async def test_evicted_rows_leave_without_listing_the_store_again(page, start):
     service = start(max_records=2)
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     asked = watch_requests(page)
     for text in ("one", "two", "three"):
         await service.chat(text)
@@ -197,7 +197,7 @@ async def test_evicted_rows_leave_without_listing_the_store_again(page, start):
 async def test_rows_that_go_above_do_not_move_a_list_that_is_scrolled(page, service):
     for number in range(60):
         await service.chat(f"old {number}", model="kept" if number < 38 else "deleted")
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await expect(page.locator("#totals")).to_contain_text("60 requests")
     await page.locator("#list").evaluate("list => list.scrollTop = 48 * 21")
     row = rows(page).filter(has_text="old 30")
@@ -223,7 +223,7 @@ async def test_rows_that_another_tab_deletes_leave_a_filtered_list_while_the_sto
 
 
 async def test_a_row_leaves_when_it_is_deleted_in_flight(page, service):
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     async with service.streaming("busy"):
         await expect_listed(page, "busy")
         await page.request.delete(service.url + FEED)
@@ -251,7 +251,7 @@ async def test_a_filter_is_in_any_case_and_half_of_one_gets_a_hint(page, service
     await service.send(question("down\nagain", "a"), b"down", status=503)
     await service.chat("fine", model="a")
     await service.chat("other", model="b")
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     search, hint = page.locator("#search"), page.get_by_role("search").get_by_role("alert")
 
     await search.fill("Model:a Status:")
@@ -269,7 +269,7 @@ async def test_a_filter_is_in_any_case_and_half_of_one_gets_a_hint(page, service
 async def test_back_undoes_one_step(page, service):
     for text, model in (("apple", "a"), ("pear", "a"), ("plum", "b")):
         await service.chat(text, model=model)
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await page.get_by_label("Model", exact=True).select_option("a")
     await expect_listed(page, "pear", "apple")
     await rows(page).first.click()
@@ -295,7 +295,7 @@ async def test_back_undoes_one_step(page, service):
 async def test_the_end_of_a_long_model_name_shows(page, service, width):
     await page.set_viewport_size({"width": width, "height": 700})
     await service.chat(model="hf.co/some-organisation/A-Very-Long-Model-Name-30B-A3B-Instruct-2507-GGUF:Q4_K_M")
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     hidden_at_each_end = """cell => {
         const [box, text] = [cell, cell.firstChild].map(element => element.getBoundingClientRect());
         return [text.left < box.left, text.right > box.right + 0.5];

@@ -15,7 +15,7 @@ def tool_chunk(index, arguments, name=None):
 
 
 async def test_a_stalled_request_is_listed_and_its_tokens_appear_as_they_come(page, service):
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     async with service.streaming("Why is the sky blue?") as say:
         await expect(page.locator(".row .badge")).to_have_text("live")
         await expect(page.locator("#chart-requests small")).to_have_text("1 in flight")
@@ -36,7 +36,7 @@ async def test_a_stalled_request_is_listed_and_its_tokens_appear_as_they_come(pa
 
 
 async def test_interleaved_tool_calls_grow_apart(page, service):
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     async with service.streaming() as say:
         await rows(page).click()
         await say(tool_chunk(0, '{"a"', "add"), tool_chunk(1, '{"b"', "mul"), tool_chunk(0, ":1"), tool_chunk(1, ":2"))
@@ -47,7 +47,7 @@ async def test_interleaved_tool_calls_grow_apart(page, service):
 async def test_a_page_opened_halfway_shows_the_text_from_its_start(page, service):
     async with service.streaming() as say:
         await say(chunk("one "))
-        await visit(page, service.ui)
+        await visit(page, service.requests)
         await rows(page).click()
         await expect(page.locator(".reply .text")).to_have_text("one")
         await say(chunk("two"))
@@ -64,7 +64,7 @@ async def test_a_hidden_tab_lets_go_of_the_feed_and_catches_up(page, service):
             is_hidden,
         )
 
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     async with service.streaming("long") as say:
         await rows(page).click()
         await say(chunk("one "))
@@ -82,7 +82,7 @@ async def test_a_hidden_tab_lets_go_of_the_feed_and_catches_up(page, service):
 
 async def test_a_row_that_redact_drops_shows_no_text_and_then_leaves(page, start):
     service = start(redact=lambda record: None)
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     async with service.streaming("secret") as say:
         await say(chunk("secret"))
         await expect(rows(page)).to_have_count(1)
@@ -133,7 +133,7 @@ async def test_other_framings_show_live_text_and_a_late_error(
     page, start, path, request_body, content_type, piece, error
 ):
     service = start(include=[path])
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     async with service.streaming(request_body, path, content_type) as say:
         await rows(page).click()
         await say(piece)

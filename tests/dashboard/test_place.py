@@ -32,7 +32,7 @@ PLACE = "[String(getSelection()), getSelection().getRangeAt(0).getBoundingClient
 @contextlib.asynccontextmanager
 async def watching(page, service, **options):
     """A stream that is open in the pane from its start."""
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     async with service.streaming(**options) as say:
         await rows(page).click()
         yield say
@@ -66,7 +66,7 @@ async def test_long_reasoning_stays_under_the_reader_as_its_stream_ends(page, se
 async def test_what_is_unfolded_or_closed_in_a_stream_joined_late_stays_so(page, service):
     async with service.streaming() as say:
         await say(chunk(reasoning_content=LINES))
-        await visit(page, service.ui)
+        await visit(page, service.requests)
         await rows(page).click()
         await page.get_by_role("button", name="more characters").click()
         place = await read(page, "Line 150 ")

@@ -72,7 +72,7 @@ async def test_markup_in_every_field_stays_text(page, start):
 
 @in_browser
 async def test_markup_in_live_tokens_and_in_the_address_stays_text(page, service):
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     async with service.streaming() as say:
         await rows(page).click()
         await say(chunk(tool_calls=[{"index": 0, "id": "c", "function": {"name": MARKUP}}]), chunk(MARKUP))
@@ -95,7 +95,7 @@ async def test_a_value_of_the_wrong_type_anywhere_leaves_the_rest_readable(page,
     records = [{"request": json.dumps(odd)} for request in requests for odd in variants(request)]
     records += [{"response": json.dumps(odd)} for reply in replies for odd in variants(reply)]
     records += [{"error": json.dumps(odd)} for odd in variants({"error": {"message": "m", "code": 1}})]
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     given_up = await page.evaluate(
         """async records => {
             const {requestView, replyView} = await import("./ui/detail/transcript.js");
@@ -124,7 +124,7 @@ async def test_nesting_deeper_than_the_stack_is_shown_as_it_is(page, service):
 async def test_the_policy_refuses_markup_and_other_origins(page, start, tolerated):
     tolerated += ["TrustedHTML", "CSP: ", "Content Security Policy"]
     service, other = start(), start()
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     outcomes = await page.evaluate(
         """async url => {
             const attempts = [async () => document.body.innerHTML = "<b>", () => fetch(url, {mode: "no-cors"})];

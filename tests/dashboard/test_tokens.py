@@ -26,7 +26,7 @@ async def test_cached_input_is_counted_in_the_list_the_totals_and_the_exchange(p
     usage = {"input_tokens": 10, "cache_read_input_tokens": 900, "cache_creation_input_tokens": 90, "output_tokens": 7}
     reply = {"type": "message", "role": "assistant", "content": [], "stop_reason": "end_turn", "usage": usage}
     await service.send(question(), reply, path=MESSAGES)
-    await visit(page, service.ui)
+    await visit(page, service.requests)
 
     await expect(page.locator(".row > :is(.tokens, .cached, .cost)")).to_have_text(["1,000 → 7", "90%", "$0.0123"])
     await expect(page.locator("#totals")).to_have_text(
@@ -45,7 +45,7 @@ async def test_an_unknown_cost_is_never_zero_and_a_tiny_one_is_legible(page, sta
     tokens = [{"input": 10_000, "cached": cached} for cached in shares]
     service = start(redact=setting(cost=[*costs.values(), None], tokens=[*tokens, None]))
     await service.chat("none")
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await expect(page.locator("#totals")).to_have_text("1 request · 10K tokens in")
     await expect(page.get_by_role("button", name="Sort by Cost")).to_be_hidden()
 
@@ -65,7 +65,7 @@ async def test_a_cost_that_leaves_something_out_is_marked_wherever_it_is_shown(p
     service = start(redact=setting(cost=[0.5, None, 0.25], cost_missing=["web searches", "the output", None]))
     for text in ("searched", "cut", "plain"):
         await service.chat(text)
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await expect(page.locator(".row > .cost")).to_have_text(["$0.25", "not priced", "≥ $0.50"])
     await expect(page.locator(".row > .cost").last).to_have_attribute("title", "leaves out web searches")
     await expect(page.locator("#totals")).to_contain_text("at least $0.75 (2 not fully priced)")
@@ -79,7 +79,7 @@ async def test_a_total_says_what_was_evicted_dropped_or_not_sampled(page, start)
     service = start(max_records=1, sample_rate=1 - 1e-12, redact=lambda record: 1 / (record.model == "m") and record)
     for model in ("m", "m", "m", "breaks redact"):
         await service.chat(model=model)
-    await visit(page, service.ui)
+    await visit(page, service.requests)
     await expect(page.locator("#totals")).to_contain_text("leaves out 2 evicted, 1 dropped, and the <1% not sampled")
 
 

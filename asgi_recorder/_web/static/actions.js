@@ -1,4 +1,4 @@
-// What the buttons do with records: copy one, export a conversation, export or delete those that match.
+// What the buttons do with records: copy one, export a run or a conversation, export or delete those that match.
 
 import { linkTo } from "./address.js";
 import { explain, getExport, request, SERVICE } from "./common/api.js";
@@ -46,15 +46,22 @@ export async function exportRecords(listed, traffic) {
   });
 }
 
-export async function exportConversation(conversation, traffic) {
+export const exportConversation = (conversation, traffic) =>
+  exportWhole("conversation", conversation.id, () => conversation.storedId ?? conversation.id, traffic);
+
+export const exportRun = (run, traffic) => exportWhole("run", run.id, () => run.id, traffic);
+
+/** `noun` is also the route's parameter. `storedId()` gives its value, which may change while the dialog is open. */
+async function exportWhole(noun, id, storedId, traffic) {
+  setText(byId("save-title"), `Export this ${noun}`);
   const format = await ask(byId("save-dialog"));
   if (!format) return;
   await reporting(async () => {
-    const response = await getExport(format, [["conversation", conversation.storedId ?? conversation.id]]);
-    const text = await response.text();
-    const none = isElsewhere(response, traffic) ? ELSEWHERE : "No exchange of this conversation is in the store.";
+    const response = await getExport(format, [[noun, storedId()]]);
+    const file = await response.blob();
+    const none = isElsewhere(response, traffic) ? ELSEWHERE : `No exchange of this ${noun} is in the store.`;
     if (!countOf(response)) return toast(none);
-    save([text], `conversation-${conversation.id}.${EXTENSIONS[format]}`);
+    save([file], `${noun}-${id.replace(/[^\w.-]+/g, "_")}.${EXTENSIONS[format]}`);
     toast(`${plural(countOf(response), "exchange")} exported`);
   });
 }

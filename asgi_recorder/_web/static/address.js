@@ -1,18 +1,26 @@
 // The page's state in its address: the filters in the query, as the feed takes them, and after "#" the view and the
-// open exchange. In the view of conversations that is the exchange that the reader is at.
+// open exchange. In a conversation that is the exchange that the reader is at. A run is named by its own id, or by that
+// of any of its exchanges or requests.
+
+const VIEWS = ["runs", "requests", "conversations"];
 
 const fragment = () => new URLSearchParams(location.hash.slice(1));
-const asFragment = (view, id) => `${new URLSearchParams({ ...(view !== "requests" && { view }), ...(id && { id }) })}`;
+
+/** An address that names no view is of runs if it is bare, and else of requests. */
+function asFragment(view, id, isFiltered) {
+  const isImplied = id ? view === "requests" : view === "runs" && !isFiltered;
+  return `${new URLSearchParams({ ...(!isImplied && { view }), ...(id && { id }) })}`;
+}
 
 export const addressedFilters = () => [...new URLSearchParams(location.search)];
-export const addressedView = () => (fragment().get("view") === "conversations" ? "conversations" : "requests");
+export const addressedView = () => VIEWS.find((name) => name === fragment().get("view")) ?? (addressedId() || location.search ? "requests" : "runs");
 export const addressedId = () => fragment().get("id") || null;
 
 /** A page of a long history is the filter `before`. The newest page has none. */
 export const pageOf = (filters) => filters.find(([name]) => name === "before")?.[1] || null;
 export const withoutPage = (filters) => filters.filter(([name]) => name !== "before");
 
-/** A link to one exchange, for other people: no token and no filters. */
+/** A link to one exchange or run, for other people: no token and no filters. */
 export const linkTo = (view, id) => `${location.origin}${location.pathname}#${asFragment(view, id)}`;
 
 /** Each change is a step that Back undoes. Changes of the same `run`, such as the letters of a search, are one step. */
@@ -31,7 +39,7 @@ export function amendAddress(view, id) {
 }
 
 function addressOf(view, filters, id) {
-  return Object.assign(new URL(location), { search: new URLSearchParams(filters), hash: asFragment(view, id) });
+  return Object.assign(new URL(location), { search: new URLSearchParams(filters), hash: asFragment(view, id, filters.length > 0) });
 }
 
 function write(method, state, address) {

@@ -5,9 +5,11 @@ import { byId } from "./common/dom.js";
 const BUTTONS = { p: "pause", t: "theme", "?": "help", ">": "older-page", "<": "newer-page" };
 const SCROLLS = ["ArrowDown", "ArrowUp", "PageDown", "PageUp", "End", "Home"];
 const DETAIL_BUTTONS = { Escape: "close", l: "copy-link", c: "copy-curl", m: "copy-markdown" };
-const JUMPS = { f: "next-failure", x: "next-miss", e: "newest" };
+const JUMPS = { f: ["next-failure", "next-failed-step"], x: "next-miss", e: "newest" };
+/** Each leads to its view, and from there to the requests. */
+const VIEWS = { r: "runs", v: "conversations" };
 
-/** `pane()` is what shows the open exchange or conversation. */
+/** `pane()` is what shows the open run, exchange or conversation. */
 export function listenToKeys(list, pane) {
   document.addEventListener("keydown", (event) => {
     const detail = pane();
@@ -24,7 +26,7 @@ export function listenToKeys(list, pane) {
 }
 
 function isBesideExchange(target, detail) {
-  const isOutsidePanel = target.closest("#detail") && !target.closest("#panel, input");
+  const isOutsidePanel = target.closest("#detail") && !target.closest("#panel, #tree, #chosen, #divider, input");
   return detail.id !== null && (target === document.body || isOutsidePanel);
 }
 
@@ -36,9 +38,12 @@ function actionFor({ key, target, shiftKey }, list, detail) {
   if (target.matches("input, select, textarea")) return null;
 
   const isOpen = detail.id !== null;
-  const button = BUTTONS[key] ?? (isOpen && (DETAIL_BUTTONS[key] ?? JUMPS[key.toLowerCase()]));
-  if (button) return isInThisView(byId(button)) && (() => byId(button).dispatchEvent(new MouseEvent("click", { shiftKey })));
-  if (key === "v") return () => document.querySelector("#views :not([aria-current])").click();
+  const ids = BUTTONS[key] ?? (isOpen && (DETAIL_BUTTONS[key] ?? JUMPS[key.toLowerCase()]));
+  if (ids) {
+    const button = [ids].flat().map(byId).find(isInThisView);
+    return button && (() => button.dispatchEvent(new MouseEvent("click", { shiftKey })));
+  }
+  if (VIEWS[key]) return () => byId(`view-${document.body.dataset.view === VIEWS[key] ? "requests" : VIEWS[key]}`).click();
   if (key === "/") return () => byId("search").select();
 
   const isInList = target.id === "list" || target === document.body;
@@ -54,5 +59,5 @@ function actionFor({ key, target, shiftKey }, list, detail) {
 
 function isInThisView(element) {
   const only = element.closest("[data-only]")?.dataset.only;
-  return !only || only === document.body.dataset.view;
+  return !only || only.split(" ").includes(document.body.dataset.view);
 }

@@ -1,16 +1,19 @@
 // Joins the parts: the traffic, the views of it, the address and the buttons.
 
-import { copyAs, copyLink, deleteRecords, exportConversation, exportRecords, firstRequest } from "./actions.js";
+import { copyAs, copyLink, deleteRecords, exportConversation, exportRecords, exportRun, firstRequest } from "./actions.js";
 import { addressedFilters, addressedId, addressedView, amendAddress, pageOf, replaceAddress, withoutPage, writeAddress } from "./address.js";
 import { setUpAppearance, switchTheme } from "./appearance.js";
 import { copy } from "./common/clipboard.js";
 import { ask, byId, setText } from "./common/dom.js";
 import { forgetToken, hasToken, promptForToken, takeTokenFromAddress } from "./common/token.js";
 import { totalOf } from "./common/tokens.js";
+import { showConversationHead } from "./conversation/head.js";
 import { Reader } from "./conversation/reader.js";
 import { Detail } from "./detail/detail.js";
 import { Finder } from "./detail/find.js";
-import { Conversations } from "./feed/conversations.js";
+import { CONVERSATIONS } from "./feed/conversations.js";
+import { Groups } from "./feed/groups.js";
+import { RUNS } from "./feed/runs.js";
 import { Totals } from "./feed/totals.js";
 import { Traffic } from "./feed/traffic.js";
 import { listenToKeys } from "./keys.js";
@@ -22,8 +25,10 @@ import { Listed } from "./list/listed.js";
 import { Pager } from "./list/pager.js";
 import { betterReading } from "./list/readings.js";
 import { REQUEST_ROWS } from "./list/row.js";
+import { RUN_ROWS } from "./list/run-row.js";
 import { showStatus } from "./list/status.js";
 import { showTotals } from "./list/totals.js";
+import { RunPane } from "./run/pane.js";
 
 const TICK_MS = 200;
 // The model may share a processor with this page, so tokens are drawn in batches.
@@ -36,28 +41,39 @@ const traffic = new Traffic({
   onPagedOut: (rows) => view.source === traffic && listed.notePagedOut(rows),
 });
 const totals = new Totals(traffic, schedule);
-const conversations = new Conversations(traffic, schedule);
+const runs = new Groups(RUNS, traffic, schedule);
+const conversations = new Groups(CONVERSATIONS, traffic, schedule);
 const list = new List(select);
 const charts = new Charts();
 const filterBar = new FilterBar(applyFilters);
 const pager = new Pager(setFilters);
 const finder = new Finder(byId("panel"));
-const detail = new Detail(traffic, finder, (name, value) => setFilters([[name, value]]));
-const reader = new Reader(traffic, finder, {
+const actions = {
   onChange: schedule,
-  onMove: () => amendAddress(view.name, reader.id),
+  onMove: () => amendAddress(view.name, view.pane.id),
   onOpen: (id) => {
-    amendAddress(view.name, id);
+    if (view.pane === reader || runPane.has(id)) amendAddress(view.name, id);
     go("requests", id);
   },
+  onRun: (id) => go("runs", id),
   onFilter: (name, ...filter) => go(name, null, [filter]),
-});
-
-/** The list reads a view's `source`, and its `pane` shows what is open. */
-const VIEWS = {
-  requests: { name: "requests", noun: "request", source: traffic, rows: REQUEST_ROWS, pane: detail },
-  conversations: { name: "conversations", noun: "conversation", source: conversations, rows: CONVERSATION_ROWS, pane: reader },
 };
+const detail = new Detail(traffic, finder, { ...actions, onFilter: (name, value) => setFilters([[name, value]]) });
+const reader = new Reader(traffic, finder, {
+  ...actions,
+  onMove: () => (view.pane === runPane ? runPane.noteMove() : actions.onMove()),
+  showHead: (conversation, steps) => (view.pane === runPane ? runPane.showCaption(steps) : showConversationHead(conversation, steps, actions.onFilter)),
+  isOfAnotherRun: (step) => runPane.isOfAnotherRun(step),
+});
+const runPane = new RunPane(traffic, reader, actions);
+
+/** The list reads a view's `source`, and its `pane` shows what is open. A pasted id is looked up on its `route`. */
+const VIEWS = {
+  runs: { name: "runs", noun: "run", opened: "Run", route: "runs", source: runs, rows: RUN_ROWS, pane: runPane },
+  requests: { name: "requests", noun: "request", opened: "Exchange", route: "", source: traffic, rows: REQUEST_ROWS, pane: detail },
+  conversations: { name: "conversations", noun: "conversation", opened: "Conversation", route: "", source: conversations, rows: CONVERSATION_ROWS, pane: reader },
+};
+const GROUPS = [runs, conversations];
 
 let view = null;
 let listed = null;
@@ -73,7 +89,7 @@ function schedule() {
 function paint() {
   isScheduled = false;
   paintedAt = performance.now();
-  conversations.refresh();
+  for (const groups of GROUPS) groups.refresh();
   markPhrases();
   view.pane.paint();
   showRows();
@@ -94,7 +110,7 @@ function paint() {
 /** Time alone changes what is in flight, and brings on what was put off. An idle page draws nothing. */
 function tick() {
   const areTotalsDue = view.source === traffic && !listed.isPaused && totals.isUnsettled;
-  if (view.pane.isUnsettled || listed.isUnsettled || conversations.isUnsettled || areTotalsDue) schedule();
+  if (view.pane.isUnsettled || listed.isUnsettled || GROUPS.some((groups) => groups.isUnsettled) || areTotalsDue) schedule();
 }
 
 function noteLoss({ rows = [], ...loss }) {
@@ -105,7 +121,7 @@ function noteLoss({ rows = [], ...loss }) {
 async function tryOtherReadings() {
   const { source } = view;
   const { asked, filters } = source;
-  const better = await betterReading(filters, source.rows.size > 0);
+  const better = await betterReading(view.route, filters, source.rows.size > 0);
   if (!better || source !== view.source || asked !== source.asked || !isSame(filterBar.filters, asked)) return;
   filterBar.replacePhrase(better);
   load();
@@ -153,8 +169,8 @@ function select(id, run) {
   else if (list.isCovered) view.pane.focus();
 }
 
-/** By default an open exchange leads to its place in its conversation, and back. */
-function go(name, id = view.pane.id, filters = name === view.name ? view.source.asked : withoutPage(view.source.asked)) {
+/** By default an open exchange leads to its place in its run or its conversation, and back. */
+function go(name, id = view.pane === runPane && name !== "runs" ? runPane.exchangeId : view.pane.id, filters = name === view.name ? view.source.asked : withoutPage(view.source.asked)) {
   writeAddress(name, filters, id);
   followAddress();
 }
@@ -168,7 +184,7 @@ function showView(name) {
   for (const other of byId("views").children) other.ariaCurrent = other === link ? "page" : null;
   document.body.dataset.view = name;
   byId("traffic").ariaLabel = byId("list").ariaLabel = link.textContent;
-  byId("detail").ariaLabel = name === "requests" ? "Exchange" : "Conversation";
+  byId("detail").ariaLabel = view.opened;
   showPause();
 }
 
@@ -186,13 +202,14 @@ function showPause() {
   schedule();
 }
 
-/** Any exchange may belong to a conversation that matches, so that view follows all of the traffic. */
+/** Any exchange may belong to a run or a conversation that matches, so those views follow all of the traffic. */
 function load(isForced = false) {
-  const isOfConversations = view.source === conversations;
-  const filters = isOfConversations ? [] : filterBar.filters;
+  const filters = view.source === traffic ? filterBar.filters : [];
   if (isForced || !isSame(filters, traffic.asked)) traffic.load(filters);
-  if (isOfConversations) conversations.load(filterBar.filters);
-  else conversations.close();
+  for (const groups of GROUPS) {
+    if (groups === view.source) groups.load(filterBar.filters);
+    else groups.close();
+  }
   markPhrases();
 }
 
@@ -252,10 +269,14 @@ const CLICKS = {
   },
   "clear-filters": () => setFilters([]),
   "copy-first": () => copy(firstRequest(), "Command"),
+  "view-runs": () => go("runs"),
+  "to-run": () => go("runs"),
+  "to-requests": () => go("requests", null),
+  "look-in-requests": () => go("requests", null),
   "view-requests": () => go("requests"),
   "view-conversations": () => go("conversations"),
   "to-conversation": () => go("conversations"),
-  save: () => exportConversation(reader.conversation, traffic),
+  save: () => (view.pane === runPane ? runPane.json && exportRun(runPane.json, traffic) : exportConversation(reader.conversation, traffic)),
   "copy-link": () => copyLink(view.name, view.pane.id),
   "copy-curl": () => copyAs("curl", detail.id, traffic),
   "copy-markdown": () => copyAs("markdown", detail.id, traffic),

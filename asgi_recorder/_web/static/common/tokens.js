@@ -13,7 +13,7 @@ export function cachedShare({ tokens }) {
   return cached === null || !input ? null : cached / input;
 }
 
-/** `{tokens, cost, unpriced, uncounted}` of a page of conversations, each of which has its totals from the feed. */
+/** `{tokens, cost, unpriced, uncounted, sample_rate}` of a page of runs or conversations, each of which has its totals from the feed. */
 export function totalOf(rows) {
   const of = (name) => [name, sum(rows.map((row) => row.tokens?.[name]))];
   return {
@@ -21,6 +21,7 @@ export function totalOf(rows) {
     cost: sum(rows.map((row) => row.cost)),
     unpriced: sum(rows.map((row) => row.unpriced)) ?? 0,
     uncounted: sum(rows.map((row) => row.uncounted)) ?? 0,
+    sample_rate: Math.min(...rows.map((row) => row.sample_rate ?? 1)),
   };
 }
 

@@ -16,3 +16,9 @@ export function parse(text) {
     return undefined;
   }
 }
+
+/** A whole number that is too large for a double, such as an id in an annotation, keeps its digits for `asText`. */
+export function parseExactly(text) {
+  const isRounded = (value, source) => Math.abs(value) > Number.MAX_SAFE_INTEGER && /^-?\d+$/.test(source);
+  return JSON.parse(text, (_, value, { source } = {}) => (typeof value === "number" && isRounded(value, source) ? JSON.rawJSON(source) : value));
+}

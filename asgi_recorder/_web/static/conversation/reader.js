@@ -1,16 +1,14 @@
-// One conversation, open beside the list, in the pane that otherwise holds an exchange.
+// One conversation, top to bottom: by itself beside the list, or under the waterfall of a run.
 
 import { explain } from "../common/api.js";
-import { button, byId, h, setText } from "../common/dom.js";
+import { byId, h, setText } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { drawHidden, reveal } from "../detail/folding.js";
 import { patch, update } from "../detail/patch.js";
 import { holdingPlace, isHeld, isInView, layOutAround } from "../detail/place.js";
-import { figure, tokenFigures } from "../detail/timing.js";
-import { runName } from "../list/conversation-row.js";
 import { ContextChart } from "./chart.js";
 import { Conversation } from "./conversation.js";
-import { isFailure, isMiss, placesOf, stepView } from "./step.js";
+import { isFailure, isMiss, placesOf, stepView, toolIn } from "./step.js";
 
 const JUMPS = {
   "next-failure": { test: isFailure, one: "failure", many: "failures" },
@@ -35,8 +33,13 @@ export class Reader {
   #version = 0;
   #isArriving = false;
   #jumpedTo = null;
+  /** The tool's call or result to show, once its exchange is drawn. */
+  #part = null;
 
-  /** The `actions` are `onChange()`, `onMove()`, `onOpen(id)` and `onFilter(view, name, value)`. */
+  /**
+   * The `actions` are `onChange()`, `onMove()`, `onOpen(id)`, `showHead(conversation, steps)`,
+   * `isOfAnotherRun(step)` and `onRun(id)`.
+   */
   constructor(traffic, finder, actions) {
     [this.#traffic, this.#finder] = [traffic, finder];
     this.#actions = { ...actions, goTo: (number) => this.#goTo(number) };
@@ -53,7 +56,7 @@ export class Reader {
     this.conversation?.close();
     this.conversation = id === null ? null : new Conversation(id, this.#traffic, this.#actions.onChange);
     [this.id, this.#view, this.#steps, this.#drawn, this.#version] = [id, null, [], new Map(), 0];
-    this.#jumpedTo = null;
+    [this.#jumpedTo, this.#part] = [null, null];
     this.#finder.search(null);
     if (id === null) return this.#panel.replaceChildren();
     this.#panel.ariaBusy = "true";
@@ -61,6 +64,13 @@ export class Reader {
     this.#panel.setAttribute("aria-labelledby", "title");
     // While it loads, the last conversation stays, so that walking the list does not flash.
     if (!this.#panel.firstChild) this.#drawHead();
+  }
+
+  /** As `open`, also where the reader is at that exchange already. `part` is a tool's `{name, index, isResult}`, if any. */
+  showPart(id, part) {
+    this.open(id);
+    this.#part = part;
+    if (this.#drawn.has(id)) this.#show(id);
   }
 
   /** The id of its row in the list. */
@@ -90,7 +100,7 @@ export class Reader {
     const isChanged = conversation.version !== this.#version;
     if (isChanged) {
       [this.#version, this.#steps] = [conversation.version, conversation.steps];
-      this.#places = placesOf(this.#steps);
+      this.#places = placesOf(this.#steps, this.#actions.isOfAnotherRun);
     }
     if (this.#isArriving && this.#index < 0) return;
     if (!this.#steps.length) return (isChanged || conversation.problem) && this.#drawNothing();
@@ -123,7 +133,7 @@ export class Reader {
     this.#panel.replaceChildren(this.#view);
     [this.#panel.ariaBusy, this.#panel.scrollTop] = ["false", 0];
     this.#draw(true);
-    if (id !== this.#steps[0].id && this.#drawn.has(id)) this.#show(id);
+    if ((id !== this.#steps[0].id || this.#part) && this.#drawn.has(id)) this.#show(id);
     if (document.activeElement === this.#panel) this.focus();
   }
 
@@ -154,34 +164,10 @@ export class Reader {
   }
 
   #drawHead() {
-    const [steps, { title }] = [this.#steps, this.conversation];
-    for (const id of ["shares", "timing", "overview"]) byId(id).hidden = !steps.length;
+    const steps = this.#steps;
     // The figures of a part would be false.
     byId("detail").classList.toggle("arriving", this.#isArriving);
-    if (!steps.length) return patch(byId("title"), h("h2.name", "Conversation"));
-
-    const { onFilter } = this.#actions;
-    const [first] = steps;
-    const runId = steps.findLast((step) => step.run_id)?.run_id;
-    const listRun = () => onFilter("conversations", "run_id", runId);
-    const gone = steps.filter((step) => step.isGone).length;
-    const facts = [
-      gone && (gone === steps.length ? "No longer stored" : `${format.count(gone)} no longer stored, and left out of the totals`),
-      `${format.otherDay(first.started_at)} ${format.clock(first.started_at)}`.trim(),
-      runId && Object.assign(h("button.link", { title: `List all of run ${runId}` }, runName(runId)), { onclick: listRun }),
-      [...new Set(steps.map((step) => step.model))].join(", "),
-    ];
-    const name = title || first.preview || "No prompt text";
-    const line = facts.filter(Boolean).map((fact, index) => [index ? " · " : "", fact]);
-    patch(byId("title"), h("h2.name", { title: name, dir: "auto" }, name), h("p", line));
-
-    const ended = steps.reduce((time, step) => Math.max(time, step.started_at + step.duration_ms / 1000), 0);
-    const listAll = () => onFilter("requests", "conversation", this.conversation.storedId ?? this.id);
-    const count = Object.assign(button(".link", format.count(steps.length), listAll), { title: "List them as requests" });
-    const time = format.duration((ended - first.started_at) * 1000);
-    const totals = tokenFigures(this.conversation.totals ?? first);
-    patch(byId("timing"), h("dl", figure("Exchanges", count), figure("Duration", time), totals));
-
+    this.#actions.showHead(this.conversation, steps);
     for (const [id, { test, one, many }] of Object.entries(JUMPS)) {
       const found = steps.filter(test).length;
       byId(id).hidden = !found;
@@ -207,14 +193,18 @@ export class Reader {
   }
 
   #showFailure() {
+    this.#showInStep((step) => step.querySelector(".call.failed, .error"));
+  }
+
+  #showInStep(find) {
     const { element } = this.#drawn.get(this.id);
     drawHidden(element);
-    const failed = element.querySelector(".call.failed, .error");
-    if (!failed) return;
-    reveal(failed);
-    // The call that failed is at the end of the step above.
-    if (failed.matches(".call")) this.#panel.scrollTop -= this.#panel.clientHeight / 3;
-    if (!isInView(this.#panel, failed)) failed.scrollIntoView({ block: "nearest" });
+    const found = find(element);
+    if (!found) return;
+    reveal(found);
+    // The call of a result is at the end of the step above.
+    if (found.matches(".request .call")) this.#panel.scrollTop -= this.#panel.clientHeight / 3;
+    if (!isInView(this.#panel, found)) found.scrollIntoView({ block: "nearest" });
   }
 
   #goTo(number) {
@@ -237,6 +227,9 @@ export class Reader {
     this.#setPlace(id);
     layOutAround(element);
     element.scrollIntoView({ block: "start" });
+    const part = this.#part;
+    this.#part = null;
+    if (part) this.#showInStep((step) => toolIn(step, part));
   }
 
   /** The reader stays at a step until its head has left the view. */

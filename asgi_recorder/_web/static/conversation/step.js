@@ -28,7 +28,7 @@ export function stepFacts(step) {
  * For each step: its `number`, and the numbers of the step that it `repeats`, that it `branches` from, and that are
  * its `next`. Those that only say that it follows the one above are left out.
  */
-export function placesOf(steps) {
+export function placesOf(steps, isOfAnotherRun) {
   const numbers = new Map(steps.map((step, index) => [step.id, index + 1]));
   const children = Map.groupBy(steps, (step) => step.previous_id);
   return steps.map((step, index) => {
@@ -39,6 +39,7 @@ export function placesOf(steps) {
     const isPlain = next.length ? next.length === 1 && next[0] === number + 1 : number === steps.length;
     return {
       number,
+      isElsewhere: isOfAnotherRun(step),
       repeats,
       branches: !repeats && parent !== index && parent,
       next: !isPlain && !step.exchange && next,
@@ -47,8 +48,8 @@ export function placesOf(steps) {
   });
 }
 
-/** `goTo(number)` moves the reader, and `onOpen(id)` shows the exchange by itself. */
-export function stepView(step, place, { goTo, onOpen }) {
+/** `goTo(number)` moves the reader, `onOpen(id)` shows the exchange by itself, and `onRun(id)` its run. */
+export function stepView(step, place, { goTo, onOpen, onRun }) {
   const { exchange } = step;
   const record = exchange?.summary ?? step;
   const turns = exchange ? newTurns(step) : step.turns;
@@ -59,6 +60,7 @@ export function stepView(step, place, { goTo, onOpen }) {
     "div.step",
     { tabindex: -1, "data-mark": isFailure(record) ? "failure" : isMiss(step) && "miss" },
     header(step, record, place, onOpen),
+    place.isElsewhere && h("p.thread", "Of ", button(".link", "another run", () => onRun(step.id)), ", and not in the figures above"),
     place.repeats && h("p.thread", "↻ The same request as ", link(place.repeats)),
     place.branches && h("p.thread", "↳ Continues ", link(place.branches)),
     hasHistory && h("p.thread", "This request came with a history, of which no exchange is stored."),
@@ -71,6 +73,12 @@ export function stepView(step, place, { goTo, onOpen }) {
     ),
     place.next && h("p.thread.onward", onward(place.next.map(link))),
   );
+}
+
+/** The element of a tool's result or call in that of a step. */
+export function toolIn(element, { name, index, isResult }) {
+  const all = [...element.querySelectorAll(isResult ? ".request .call:is(.result, .failed)" : ".answer .call")];
+  return all.filter((call) => call.querySelector("b").textContent === name)[index] ?? all[0];
 }
 
 function onward(links) {

@@ -13,11 +13,13 @@ import { showTiming } from "./timing.js";
 
 /** What takes the place of "In flight" when that is no longer known. */
 const DOUBTS = { gone: "No longer stored", unheard: "State unknown", failed: "State unknown" };
+const IN_NO_CONVERSATION = ["embeddings", "rerank"];
 
 export class Detail {
   id = null;
   #traffic;
   #onFilter;
+  #onRun;
   #panel = byId("panel");
   #tabs = [...byId("tabs").children];
   #tab = "conversation";
@@ -28,8 +30,9 @@ export class Detail {
   #drawn = { status: null, liveTurns: null };
   #seenInFlightAt = null;
 
-  constructor(traffic, finder, onFilter) {
-    [this.#traffic, this.#finder, this.#onFilter] = [traffic, finder, onFilter];
+  /** `onFilter(name, value)` narrows the list, and `onRun(id)` shows an exchange or a request in its run. */
+  constructor(traffic, finder, { onFilter, onRun }) {
+    [this.#traffic, this.#finder, this.#onFilter, this.#onRun] = [traffic, finder, onFilter, onRun];
     for (const tab of this.#tabs) tab.addEventListener("click", () => this.#choose(tab));
   }
 
@@ -158,7 +161,9 @@ export class Detail {
     const badge = isUnknown ? h("span.badge", "?") : statusBadge(summary);
     const cause = causeOf(summary);
     const toCalls = cause && button(".link", `All calls of ${cause.name}`, () => this.#onFilter("cause", cause.id));
-    const lines = [h("p", facts.filter(Boolean).join(" · ")), cause && h("p.cause", toCalls)];
+    const toRequest = cause && button(".link.to-request", "Its request", () => this.#onRun(cause.id));
+    const lines = [h("p", facts.filter(Boolean).join(" · ")), cause && h("p.cause", toRequest, toCalls)];
+    byId("to-run").hidden = !summary.run_id && IN_NO_CONVERSATION.includes(summary.api);
     patch(byId("title"), badge, h("h2", h("bdi", summary.model)), lines);
     showTiming(byId("timing"), isUnknown ? { ...summary, pausedAt: this.#seenInFlightAt } : summary);
 

@@ -5,6 +5,7 @@ const LEAST_PAUSE_MS = 250;
 const PAUSE_PER_MS_TAKEN = 4;
 const MOST_PAUSE_MS = 10_000;
 const RETRY_MS = 2000;
+const OLD_MS = 500;
 const PATIENCE_MS = 60_000;
 
 export class Refresher {
@@ -25,6 +26,11 @@ export class Refresher {
 
   get isUnsettled() {
     return this.#traffic.state === "live" && this.#version !== this.#traffic.version;
+  }
+
+  /** Whether it is time to ask again for what changes with no event. */
+  get isOld() {
+    return performance.now() > this.#notBefore + OLD_MS;
   }
 
   /** Called whenever the traffic may have changed. */

@@ -28,7 +28,7 @@ export class Totals {
     return `${version} ${stats?.recorder.records} ${stats?.recorder.evicted}`;
   }
 
-  /** `{count, tokens, cost, unpriced, uncounted}`, or null while they are not known. */
+  /** `{count, tokens, cost, unpriced, uncounted, sample_rate}`, or null while they are not known. */
   of(filters) {
     return keyOf(filters) === this.#known.key ? this.#known.total : null;
   }
@@ -53,6 +53,6 @@ export class Totals {
 
 const keyOf = (filters) => JSON.stringify(withoutPage(filters));
 
-function asTotal({ count, input_tokens: input, output_tokens: output, cached_tokens: cached, cost, unpriced, uncounted }) {
-  return { count, tokens: { input, output, cached }, cost, unpriced, uncounted };
+function asTotal({ count, input_tokens: input, output_tokens: output, cached_tokens: cached, cost, unpriced, uncounted, sample_rate }) {
+  return { count, tokens: { input, output, cached }, cost, unpriced, uncounted, sample_rate };
 }

@@ -16,8 +16,6 @@ function arrange(rows) {
 }
 
 function cells(row, above, below) {
-  const flag = (count, one, many, state) =>
-    count > 0 && h("span.flag", { "data-state": state }, `${format.count(count)} ${count === 1 ? one : many}`);
   const joins = Object.entries({ above, below }).filter(([, other]) => row.run_id && other?.run_id === row.run_id);
   const models = modelName({ model: row.models.join(", ") });
   const said = `${row.count === 1 ? " exchange" : " exchanges"}${row.live ? ", one in flight" : ""}`;
@@ -31,9 +29,7 @@ function cells(row, above, below) {
       h(
         "span.under",
         row.partial && h("span.flag", { title: "Only the exchanges that match are counted" }, "In part"),
-        flag(row.errors, "error", "errors", "failed"),
-        flag(row.tool_errors, "failed tool", "failed tools", "failed"),
-        flag(row.misses, "cache miss", "cache misses"),
+        failureFlags(row),
         row.run_id && h("span.run", { title: `Run ${row.run_id}` }, runName(row.run_id)),
         models.cloneNode(true),
         h("span.tail", h("bdi")),
@@ -44,6 +40,12 @@ function cells(row, above, below) {
     h("span.spending", { title: unpricedText(row) || null }, shortCost(row), h("small", cachedText(row))),
     h("span.duration", format.duration(row.duration_ms)),
   ];
+}
+
+export function failureFlags({ errors, tool_errors: tools, misses }) {
+  const flag = (count, one, many, state) =>
+    count > 0 && h("span.flag", { "data-state": state }, `${format.count(count)} ${count === 1 ? one : many}`);
+  return [flag(errors, "error", "errors", "failed"), flag(tools, "failed tool", "failed tools", "failed"), flag(misses, "cache miss", "cache misses")];
 }
 
 export function runName(id) {

@@ -1,4 +1,4 @@
-// The list of requests or conversations. Only the rows in view exist as elements, so its cost does not grow with the store.
+// The list of runs, requests or conversations. Only the rows in view exist as elements, so its cost does not grow with the store.
 
 import { byId, fill, h } from "../common/dom.js";
 import { allTokens, cachedShare } from "../common/tokens.js";

@@ -1,4 +1,4 @@
-// The rows that the user is shown. They follow the traffic or its conversations, except during a pause.
+// The rows that the user is shown. They follow the traffic, its runs or its conversations, except during a pause.
 
 import { now } from "../common/api.js";
 import * as format from "../common/format.js";

@@ -25,7 +25,7 @@ export class Pager {
     });
   }
 
-  /** `source` is the traffic or its conversations, and `rows` are those that are listed. */
+  /** `source` is the traffic, its runs or its conversations, and `rows` are those that are listed. */
   paint(source, rows) {
     this.#source = source;
     if (source.isLoaded) byId("pager").hidden = !this.#page && !source.hasOlder;

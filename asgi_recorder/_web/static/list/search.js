@@ -45,11 +45,11 @@ export function unfinishedHint(text) {
   return !name ? "" : quoted ? `Close the quotes to filter by ${name}.` : `Add a value to filter by ${name}.`;
 }
 
-/** The filters that a phrase may have been meant as: an id of any kind, a link to an exchange, or `name: value`. */
+/** The filters that a phrase may have been meant as: an id of any kind, a link to an exchange or a run, or `name: value`. */
 export function otherReadings(phrase) {
-  const linked = /^https?:\S*[#&]id=([\w.~-]+)$/.exec(phrase);
-  if (linked) return [[["id", linked[1]]]];
-  if (/^\S{1,256}$/.test(phrase)) return IDS.map((name) => [[name, phrase]]);
+  const linked = /^https?:\S*[#&](id=[^\s&]+)$/.exec(phrase);
+  const id = linked ? new URLSearchParams(linked[1]).get("id") : /^\S{1,256}$/.test(phrase) && phrase;
+  if (id) return IDS.map((name) => [[name, id]]);
   const closedUp = phrase.replace(NAME_AND_SPACE, "");
   return closedUp === phrase ? [] : [readSearch(closedUp)];
 }

@@ -8,7 +8,7 @@ const CONNECTION = { connecting: "Connecting", live: "Live", reconnecting: "Reco
 
 let shownNotices = "";
 
-/** `source` is what the list reads: the traffic, or its conversations. */
+/** `source` is what the list reads: the traffic, its runs or its conversations. */
 export function showStatus(traffic, source, listed) {
   const { heldBack, loss } = listed;
   const isPaused = listed.isPaused && traffic.state === "live";
@@ -27,11 +27,12 @@ export function showStatus(traffic, source, listed) {
 }
 
 /** An empty list means that there is nothing only while the feed and the store both answer. */
-function showEmpty({ state, isDegraded, source }, { isLoaded, filters, hasOlder }, isEmpty) {
+function showEmpty({ state, isDegraded, source, rows }, { isLoaded, filters, hasOlder }, isEmpty) {
   if (state === "live" && !isLoaded) return;
   if (hasOlder) isEmpty = false;
-  const reason = isDegraded ? "unreachable" : filters.length ? "no-match" : source?.database?.read_only ? "empty-file" : "empty";
-  for (const id of ["unreachable", "no-match", "empty-file", "empty"]) byId(id).hidden = !(isEmpty && state === "live" && id === reason);
+  const none = rows.size ? "ungrouped" : source?.database?.read_only ? "empty-file" : "empty";
+  const reason = isDegraded ? "unreachable" : filters.length ? "no-match" : none;
+  for (const id of ["unreachable", "no-match", "ungrouped", "empty-file", "empty"]) byId(id).hidden = !(isEmpty && state === "live" && id === reason);
 }
 
 function notices({ state, problem, isDegraded, hasOtherWorkers, isInFile, stats }, source, listed) {
@@ -44,7 +45,7 @@ function notices({ state, problem, isDegraded, hasOtherWorkers, isInFile, stats 
     state === "refused" &&
       (problem.status === 401 ? "The feed needs its token. Reload the page to be asked again." : problem.message),
     isDegraded && `${outage}. Records may be missing from the list until it is back.`,
-    source.isIndexing && "The database is still being indexed. Until then, a conversation may be listed in parts.",
+    source.isIndexing && "The database is still being indexed. Until then, a run or a conversation may be listed in parts.",
     hasOtherWorkers && "Several workers answer at this address, each with its own records. Set database or redis_url to see them all.",
   ];
 }

@@ -16,12 +16,13 @@ export function showTotals({ rows, filters, isOnePage, isCurrent }, noun, total,
   const cause = chosen.filter(([name]) => name === "cause").length === 1 && rows.length > 0 && causeOf(rows[0]);
   const counted = format.plural(rows.length, `${chosen.length > (cause ? 1 : 0) ? "matching " : ""}${cause ? "call" : noun}`);
   const figures = total ? figuresOf(total) : "";
+  const partial = rows.filter((row) => row.partial).length;
   const parts = [
     counted + (cause ? ` of ${cause.name}` : "") + (isOnePage ? " on this page" : ""),
     cause && timeText(rows),
     isOnePage && total?.count ? `all ${format.count(total.count)}${figures && ": "}${figures}` : figures,
-    rows.some((row) => row.partial) && "of the matching exchanges only",
-    recorder && leftOutText(recorder),
+    partial > 0 && (noun === "run" ? `${format.count(partial)} partial` : "of the matching exchanges only"),
+    leftOutText(recorder ?? {}, total?.sample_rate),
   ];
   setText(byId("totals"), joined(parts));
 }
@@ -36,12 +37,13 @@ function figuresOf(total) {
   ]);
 }
 
-function leftOutText({ evicted, dropped, sample_rate: rate }) {
+/** Records keep the rate at which they were sampled, which in a file or after a restart is not the recorder's. */
+function leftOutText({ evicted, dropped, sample_rate: rate = 1 }, lowestRate) {
   const lost = NOT_STORED.reduce((sum, cause) => sum + (dropped?.[cause] ?? 0), 0);
   const parts = [
     evicted && `${format.count(evicted)} evicted`,
     lost && `${format.count(lost)} dropped`,
-    rate < 1 && `the ${format.percent(1 - rate)} not sampled`,
+    lowestRate < rate ? `up to ${format.percent(1 - lowestRate)} not sampled` : rate < 1 && `the ${format.percent(1 - rate)} not sampled`,
   ].filter(Boolean);
   return parts.length > 0 && `leaves out ${new Intl.ListFormat("en").format(parts)}`;
 }
