@@ -1,4 +1,4 @@
-"""How long a run of 500 turns takes to open in Chromium, and to be searched."""
+"""How long an agent's 500 turns take to open in Chromium, as a run and as a conversation, and to be searched."""
 
 import asyncio
 import os
@@ -48,20 +48,44 @@ async def time_ms(page, action, selector):
     return (time.perf_counter() - started) * 1000
 
 
-async def one_round(browser, server, first_id):
+async def time_run(browser, server, first_id):
+    """Its waterfall has a step for each call and for each tool between two."""
+    ui, times = f"{server.url}{FEED}/ui", {}
+    page = await browser.new_page(viewport={"width": 1400, "height": 900})
+    times["Run: load the page by a link to it"] = await time_ms(page, page.goto(f"{ui}#view=runs&id={first_id}"), WHOLE)
+    assert await page.text_content("#steps-count") == f"{2 * TURNS - 1} steps"
+    await page.keyboard.press("Escape")
+    await page.locator(".row").wait_for()
+    ms, action = 0, page.keyboard.press("Enter")
+    for name, selector in [("its waterfall", ".line"), ("its first turns", ".step"), ("all of its text", WHOLE)]:
+        ms += await time_ms(page, action, selector)
+        times[f"Run: open it from the list, to {name}"], action = ms, asyncio.sleep(0)
+    await action
+    await page.keyboard.press("Enter")
+    last = f".line[aria-selected=true][aria-posinset='{2 * TURNS - 1}']"
+    times["Run: go to its last step"] = await time_ms(page, page.keyboard.press("End"), last)
+    await page.close()
+    return times
+
+
+async def time_conversation(browser, server, first_id):
     ui, times = f"{server.url}{FEED}/ui#view=conversations", {}
     page = await browser.new_page(viewport={"width": 1400, "height": 900})
-    times["Load the page by a link to it"] = await time_ms(page, page.goto(f"{ui}&id={first_id}"), WHOLE)
+    times["Conversation: load the page by a link"] = await time_ms(page, page.goto(f"{ui}&id={first_id}"), WHOLE)
     await page.keyboard.press("Escape")
     await page.locator(".row").wait_for()
     first_ms = await time_ms(page, page.keyboard.press("Enter"), ".step")
-    times["Open it from the list: its first turns"] = first_ms
-    times["Open it from the list: all, with its chart"] = first_ms + await time_ms(page, asyncio.sleep(0), WHOLE)
+    times["Conversation: open it, to its first turns"] = first_ms
+    times["Conversation: open it, to its chart"] = first_ms + await time_ms(page, asyncio.sleep(0), WHOLE)
     times["Jump to a miss"] = await time_ms(page, page.keyboard.press("x"), "details.cache[open]")
     await page.fill("#search", "quoted")
     times["Search it"] = await time_ms(page, page.keyboard.press("Enter"), ".find:not([hidden])")
     await page.close()
     return times
+
+
+async def one_round(*arguments):
+    return await time_run(*arguments) | await time_conversation(*arguments)
 
 
 async def main(arguments):
@@ -75,7 +99,7 @@ async def main(arguments):
             count = min(arguments.rounds, MOST_ROUNDS)
             first, *later = [await one_round(browser, server, group["records"][0]["id"]) for _ in range(count + 1)]
             await browser.close()
-    print(f"\nA run of {TURNS} turns in Chromium, in ms (target: it opens in 1,000). Load: {os.getloadavg()[0]:.1f}\n")
+    print(f"\n{TURNS} turns in Chromium, in ms (target: 500 steps open in 1,000). Load: {os.getloadavg()[0]:.1f}\n")
     print("| Action | The first time | Later: median (least-most) |\n| --- | --- | --- |")
     for name, ms in first.items():
         times = [one[name] for one in later]

@@ -29,6 +29,7 @@ import { RUN_ROWS } from "./list/run-row.js";
 import { showStatus } from "./list/status.js";
 import { showTotals } from "./list/totals.js";
 import { RunPane } from "./run/pane.js";
+import { totalsOf } from "./run/words.js";
 
 const TICK_MS = 200;
 // The model may share a processor with this page, so tokens are drawn in batches.
@@ -96,7 +97,7 @@ function paint() {
   showStatus(traffic, view.source, listed);
   const isOfRequests = view.source === traffic;
   if (isOfRequests && !listed.isPaused) totals.refresh();
-  showTotals(listed, view.noun, isOfRequests ? totals.of(listed.filters) : totalOf(listed.rows), traffic.stats?.recorder);
+  showTotals(listed, view.noun, isOfRequests ? totals.of(listed.filters) : totalOf(view.source === runs ? listed.rows.map(totalsOf) : listed.rows), traffic.stats?.recorder);
   charts.isOnePage = isOfRequests && listed.isOnePage;
   pager.paint(view.source, listed.rows);
   filterBar.showHint(view.source.rejections);

@@ -19,6 +19,7 @@ export function totalOf(rows) {
   return {
     tokens: Object.fromEntries(["input", "output", "cached"].map(of)),
     cost: sum(rows.map((row) => row.cost)),
+    cost_missing: rows.some((row) => row.cost_missing),
     unpriced: sum(rows.map((row) => row.unpriced)) ?? 0,
     uncounted: sum(rows.map((row) => row.uncounted)) ?? 0,
     sample_rate: Math.min(...rows.map((row) => row.sample_rate ?? 1)),

@@ -33,7 +33,7 @@ function figuresOf(total) {
     input && `${format.shortCount(input)} tokens in`,
     cachedText(total),
     output && `${total.uncounted ? "at least " : ""}${format.shortCount(output)} tokens out`,
-    costText(total) && `${costText(total)}${total.unpriced ? ` (${unpricedText(total)})` : ""}`,
+    costText(total) && `${costText(total)}${total.unpriced ? ` (${unpricedText({ ...total, cost_missing: null })})` : ""}`,
   ]);
 }
 
