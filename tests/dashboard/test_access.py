@@ -62,11 +62,12 @@ async def test_the_token_in_the_logs_link_leaves_the_address_and_enters_no_link(
 
     await rows(page).click()
     await page.get_by_role("button", name="Copy link").click()
-    assert await copied(page, "Link") == f"{closed.ui}#id={id}"
+    assert await copied(page, "Link") == f"{closed.ui}#view=runs&id={id}"
+    await page.get_by_role("button", name="Open the exchange").click()
     await page.get_by_role("button", name="Copy as curl").click()
     assert "s3cret" not in await copied(page, "curl command")
 
-    await page.evaluate("history.back()")
+    await page.evaluate("history.go(-2)")
     await expect(page.locator("#detail")).to_be_hidden()
     assert await page.evaluate("location.href") == closed.ui
     await page.reload()
@@ -169,7 +170,7 @@ async def test_behind_an_nginx_that_strips_a_prefix_addresses_have_it_once(page,
     tolerated.append("status of 404")  # for the open record, once it is deleted
     service = start(token=TOKEN, config={"root_path": root_path})
     with nginx(tmp_path, recipe("Behind a proxy", "nginx").replace("http://127.0.0.1:8000", service.url)) as url:
-        await visit(page, f"{url}/llm{FEED}/ui#token={quote(TOKEN)}")
+        await visit(page, f"{url}/llm{FEED}/ui#view=requests&token={quote(TOKEN)}")
         await expect(page.locator("#first-request")).to_contain_text(f"'{url}/llm{CHAT}'")
         await page.request.post(f"{url}/llm{CHAT}", data=question("through nginx"))
         await rows(page).click()

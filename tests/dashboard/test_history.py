@@ -197,7 +197,7 @@ async def test_view_names_its_database(page, tmp_path):
     with spawn(*COMMAND, "view", file, "--port", "{port}", "--token", "t") as running:
         await visit(page, f"{running.url}/#token=t")
         await expect(page.locator("#scope")).to_have_text("tuesday.db, read-only")
-        await expect(page).to_have_title("Requests · tuesday.db · asgi-recorder")
+        await expect(page).to_have_title("Runs · tuesday.db · asgi-recorder")
         await page.goto("about:blank")
 
 
@@ -209,6 +209,7 @@ async def test_view_shows_a_file_and_offers_no_delete(page, tmp_path):
     with spawn(*COMMAND, "view", file, "--port", "{port}", "--token", "t", env=env) as running:
         await visit(page, f"{running.url}/#token=t")
         assert page.url == f"{running.url}{FEED}/ui"
+        await page.get_by_role("button", name="Requests", exact=True).click()
         await button(page, "Older").click()
         await expect_listed(page, *questions(2, 1))
         await rows(page).last.click()

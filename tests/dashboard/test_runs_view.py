@@ -123,11 +123,15 @@ async def test_any_id_finds_its_run_and_a_call_leads_to_its_run_and_request_and_
         await expect_listed(page, TRIP)
     await page.reload()
     await expect_listed(page, TRIP)
+    await page.fill("#search", "pages found")
+    await rows(page).click()
+    await page.get_by_role("button", name="Found in a sub-agent").click()
+    await expect(page.locator(".find [role=status]")).to_have_text("1 of 1")
 
     await page.goto(f"{service.ui}#id={call}")
     await page.get_by_role("button", name="Show in its run").click()
-    await expect(chosen(page)).to_contain_text(HOTELS)
-    await expect(page.get_by_role("option", selected=True)).to_contain_text(TRIP)
+    await expect(page.locator("#chosen")).to_contain_text(re.compile(f"Model call.*{HOTELS}"))
+    await expect(page.locator(".row[aria-selected=true]")).to_contain_text(TRIP)
     await page.get_by_role("button", name="Open the exchange").click()
     await expect(page.get_by_role("tab", name="Details")).to_be_visible()
     assert page.url.endswith(f"#id={call}")
@@ -234,7 +238,8 @@ async def test_a_conversation_over_several_requests_says_which_exchanges_are_of_
     await rows(page).filter(has_text="/second").click()
     await expect(page.locator("#caption")).to_contain_text("1 of its 2 exchanges in this run")
     await page.locator(".step").first.get_by_role("button", name="another run").click()
-    await expect(chosen(page)).to_contain_text("POST /first")
+    await expect(chosen(page)).to_contain_text("Pick a city")
+    await expect(lines(page).first).to_contain_text("POST /first")
 
 
 async def test_a_long_run_draws_the_lines_in_view_and_one_that_lost_its_start_says_so(page, start):
@@ -269,12 +274,12 @@ async def test_a_service_with_only_embeddings_points_to_its_requests(page, servi
     tolerated.append("404")
     await visit(page, service.ui)
     await expect(page.get_by_role("heading", name="No requests yet")).to_be_visible()
-    id = await service.send({"model": "m", "input": "a phrase"}, {"data": []}, path="/v1/embeddings")
+    await service.send({"model": "m", "input": "a phrase"}, {"data": []}, path="/v1/embeddings")
     await page.get_by_role("button", name="Show the requests").click()
     await rows(page).click()
-    await expect(page.get_by_role("button", name="Copy as curl")).to_be_visible()
-    await expect(page.get_by_role("button", name="Show in its run")).to_be_hidden()
-    await page.goto(f"{service.ui}#view=runs&id={id}")
+    await page.get_by_role("button", name="Show in its run").click()
+    await expect(page.locator("#panel")).to_contain_text("This run has no conversation")
+    await page.goto(f"{service.ui}#view=runs&id=unknown")
     await expect(page.locator("#panel")).to_contain_text("No run in the store has this id")
 
 
@@ -300,7 +305,7 @@ async def test_labels_stay_text_and_can_be_read_in_full_on_a_phone(page, service
         raise RuntimeError(long)
 
     await page.set_viewport_size({"width": 390, "height": 780})
-    await handle(service.recorder, work, f"/{MARKUP}", {"x-request-id": MARKUP})
+    await handle(service.recorder, work, f"/{MARKUP}")
     await visit(page, service.ui)
     for place in (".row .route", ".row .labels"):
         await expect_only_text(page, place)

@@ -64,9 +64,10 @@ const reader = new Reader(traffic, finder, {
   ...actions,
   onMove: () => (view.pane === runPane ? runPane.noteMove() : actions.onMove()),
   showHead: (conversation, steps) => (view.pane === runPane ? runPane.showCaption(steps) : showConversationHead(conversation, steps, actions.onFilter)),
+  elsewhere: () => (view.pane === runPane ? runPane.elsewhere : null),
   isOfAnotherRun: (step) => runPane.isOfAnotherRun(step),
 });
-const runPane = new RunPane(traffic, reader, actions);
+const runPane = new RunPane(traffic, reader, finder, actions);
 
 /** The list reads a view's `source`, and its `pane` shows what is open. A pasted id is looked up on its `route`. */
 const VIEWS = {

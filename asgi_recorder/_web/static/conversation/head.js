@@ -9,7 +9,6 @@ import { runName } from "../list/conversation-row.js";
 /** `onFilter(view, name, value)` narrows a list. */
 export function showConversationHead(conversation, steps, onFilter) {
   for (const id of ["shares", "timing", "overview"]) byId(id).hidden = !steps.length;
-  byId("to-run").hidden = false;
   if (!steps.length) return patch(byId("title"), h("h2.name", "Conversation"));
 
   const [first] = steps;

@@ -38,7 +38,7 @@ export class Reader {
 
   /**
    * The `actions` are `onChange()`, `onMove()`, `onOpen(id)`, `showHead(conversation, steps)`,
-   * `isOfAnotherRun(step)` and `onRun(id)`.
+   * `isOfAnotherRun(step)`, `onRun(id)`, and `elsewhere()`, which is for the finder.
    */
   constructor(traffic, finder, actions) {
     [this.#traffic, this.#finder] = [traffic, finder];
@@ -111,7 +111,7 @@ export class Reader {
     if (isFirst) this.#drawFirst();
     else holdingPlace(this.#panel, follows, () => this.#draw(isChanged));
     if (this.#isArriving) return;
-    if (isFirst || wasArriving) this.#finder.search(this.#view);
+    if (isFirst || wasArriving) this.#finder.search(this.#view, this.#actions.elsewhere());
     else this.#finder.searchSoon();
   }
 

@@ -13,7 +13,6 @@ import { showTiming } from "./timing.js";
 
 /** What takes the place of "In flight" when that is no longer known. */
 const DOUBTS = { gone: "No longer stored", unheard: "State unknown", failed: "State unknown" };
-const IN_NO_CONVERSATION = ["embeddings", "rerank"];
 
 export class Detail {
   id = null;
@@ -115,7 +114,7 @@ export class Detail {
       change();
       panel.scrollTop = view.scrollTop ?? (status === "in_flight" && name === "conversation" ? panel.scrollHeight : 0);
     }
-    this.#finder.search(view.element, (pattern) => this.#tabsThatMatch(pattern));
+    this.#finder.search(view.element, { noun: "tab", links: (pattern) => this.#tabsThatMatch(pattern) });
   }
 
   #fill(view, tab) {
@@ -163,7 +162,6 @@ export class Detail {
     const toCalls = cause && button(".link", `All calls of ${cause.name}`, () => this.#onFilter("cause", cause.id));
     const toRequest = cause && button(".link.to-request", "Its request", () => this.#onRun(cause.id));
     const lines = [h("p", facts.filter(Boolean).join(" · ")), cause && h("p.cause", toRequest, toCalls)];
-    byId("to-run").hidden = !summary.run_id && IN_NO_CONVERSATION.includes(summary.api);
     patch(byId("title"), badge, h("h2", h("bdi", summary.model)), lines);
     showTiming(byId("timing"), isUnknown ? { ...summary, pausedAt: this.#seenInFlightAt } : summary);
 

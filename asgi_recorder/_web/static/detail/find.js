@@ -15,7 +15,7 @@ const SEARCH_AGAIN_MS = 400;
 
 export class Finder {
   pattern = null;
-  #phrases = [];
+  phrases = [];
   #panel;
   #elsewhere = null;
   #timer = null;
@@ -51,14 +51,14 @@ export class Finder {
   }
 
   setPhrases(phrases) {
-    if (JSON.stringify(phrases) === JSON.stringify(this.#phrases)) return;
-    [this.#phrases, this.pattern] = [phrases, patternFor(phrases)];
+    if (JSON.stringify(phrases) === JSON.stringify(this.phrases)) return;
+    [this.phrases, this.pattern] = [phrases, patternFor(phrases)];
     this.searchAgain();
   }
 
   /**
    * `view` is the element to look in, or null. Only the first search for a phrase in it moves the reader.
-   * Where it is one of several tabs, `elsewhere(pattern)` gives buttons that lead to the others with a match.
+   * Where it is one of several, `elsewhere` has their `noun`, and `links(pattern)` to the others with a match.
    */
   search(view, elsewhere = null) {
     [this.#view, this.#elsewhere] = [view, elsewhere];
@@ -110,11 +110,11 @@ export class Finder {
     if (!this.#matches) return;
 
     const all = count(total) + (total === MAX_MATCHES ? "+" : "");
-    const none = this.#elsewhere ? "No matches in this tab" : "No matches";
+    const none = this.#elsewhere ? `No matches in this ${this.#elsewhere.noun}` : "No matches";
     const unplaced = total ? `${all} match${total === 1 ? "" : "es"}` : none;
-    setText(this.#phrase, this.#phrases.join(", "));
+    setText(this.#phrase, this.phrases.join(", "));
     setText(this.#count, this.current ? `${count(this.#number + 1)} of ${all}` : unplaced);
-    patch(this.#hints, !total && this.#elsewhere?.(this.pattern));
+    patch(this.#hints, !total && this.#elsewhere?.links(this.pattern));
     for (const step of this.#steps) step.disabled = !total;
   }
 

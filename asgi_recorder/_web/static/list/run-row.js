@@ -2,6 +2,7 @@
 
 import { h } from "../common/dom.js";
 import * as format from "../common/format.js";
+import { spelled } from "../common/hidden.js";
 import { unpricedText } from "../common/tokens.js";
 import { labelsOf, PARTIAL, requestName, sampledText, stateBadge, totalsOf } from "../run/words.js";
 import { failureFlags } from "./conversation-row.js";
@@ -11,7 +12,9 @@ export const RUN_ROWS = { cells, paint: paintTail, arrange: (rows) => rows };
 
 function cells(run) {
   const [{ request }, totals] = [run, totalsOf(run)];
-  const models = modelName({ model: run.models.join(", ") });
+  const [model, ...others] = run.models;
+  const models = modelName({ model: others.length ? `${model} +${others.length}` : model });
+  models.title = spelled(run.models.join(", "));
   const duration = format.duration(run.duration_ms);
   return [
     h("span.status", stateBadge(run), h("small", `${format.shortCount(run.count)} ${run.count === 1 ? "call" : "calls"}`)),

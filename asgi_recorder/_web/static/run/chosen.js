@@ -6,7 +6,7 @@ import { inAndOut } from "../common/tokens.js";
 import { asText, isObject, isText, parse } from "../common/values.js";
 import { inOneLine } from "../detail/json.js";
 import { costWithNote } from "../detail/timing.js";
-import { keyOf } from "./tree.js";
+import { isTimed, keyOf } from "./tree.js";
 import { requestName, tagsOf } from "./words.js";
 
 const FILTER_CHARS = 200;
@@ -19,11 +19,8 @@ const VIEWS = { request: requestView, agent: agentView, model: modelView, tool: 
 /** The `actions` are `choose(key)`, `has(key)`, `onOpen(id)` and `onFilter(view, name, value)`. */
 export function chosenView(line, actions) {
   const { kind, name, facts, links = [], notes } = VIEWS[line.kind](line.item, actions);
-  const time = line.length !== null && [
-    !line.item.by_provider && format.duration(line.length),
-    line.start >= 0.5 && `at +${format.duration(line.start)}`,
-  ];
-  const figures = [...(time || []), ...facts].filter(Boolean).map((fact) => h("span.figure", fact));
+  const time = [isTimed(line) && format.duration(line.length), line.length !== null && line.start >= 0.5 && `at +${format.duration(line.start)}`];
+  const figures = [...time, ...facts].filter(Boolean).map((fact) => h("span.figure", fact));
   const head = h("header", h("h3", h("span.kind", kind), " ", h("bdi", name)), tagsOf(line), figures, h("span.links", links));
   return h("div", { "data-key": line.key, "data-kind": line.kind }, head, notes);
 }
@@ -83,7 +80,11 @@ function toolView(step) {
     kind: "Tool",
     name: step.name || "with no name",
     facts: [],
-    notes: [step.by_provider && h("p", "It ran inside the model’s call, so it has no time of its own."), step.arguments && h("pre", step.arguments)],
+    notes: [
+      step.by_provider && h("p", "It ran inside the model’s call, so it has no time of its own."),
+      !step.result_in && h("p", "No request has brought its result."),
+      step.arguments && h("pre", step.arguments),
+    ],
   };
 }
 

@@ -4,26 +4,30 @@
 // stands above the text.
 
 import { explain } from "../common/api.js";
-import { byId, h, setText } from "../common/dom.js";
+import { button, byId, h, setText } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { patch } from "../detail/patch.js";
 import { holdingPlace } from "../detail/place.js";
 import { chosenView } from "./chosen.js";
+import { Found } from "./found.js";
 import { showRunHead } from "./head.js";
 import { Run } from "./run.js";
 import { exchangeOf, isFailure, keyOf, linesOf } from "./tree.js";
 import { Waterfall } from "./waterfall.js";
 
-const MISSING = "No run in the store has this id. It was evicted or deleted, or another process recorded it. Embeddings by themselves are in no run.";
+const MISSING = "No run in the store has this id. It was evicted or deleted, or another process recorded it.";
 const GONE = "This run has left the store. It is shown as it last was.";
 const NO_TEXT = "This run has no conversation to read. Choose a call, and open its exchange.";
 const ROLES = { main: "Conversation", subagent: "Sub-agent", side: "Side call", compaction: "Compaction" };
+const OTHERS = { main: "another", subagent: "a sub-agent", side: "a side call", compaction: "a compaction" };
 
 export class RunPane {
   /** What the address has: the run's id, or that of the request or exchange that the user has gone to. */
   id = null;
   #traffic;
   #reader;
+  #finder;
+  #found = new Found(() => this.#finder.searchAgain());
   #actions;
   #panel = byId("panel");
   #waterfall = new Waterfall({ onChoose: (line) => this.#choose(line), onEnter: () => this.#reader.focus() });
@@ -31,12 +35,13 @@ export class RunPane {
   #drawn = { json: null, problem: null };
   /** By key, in reading order. */
   #lines = new Map();
+  /** The line's `key`, the `id` that stands for it in the address, and the `exchange` that it shows. */
   #chosen = null;
   #isTitleWhole = false;
 
   /** The `actions` are `onChange()`, `onMove()`, `onOpen(id)` and `onFilter(view, name, value)`. */
-  constructor(traffic, reader, actions) {
-    [this.#traffic, this.#reader] = [traffic, reader];
+  constructor(traffic, reader, finder, actions) {
+    [this.#traffic, this.#reader, this.#finder] = [traffic, reader, finder];
     this.#actions = { ...actions, has: (key) => this.#lines.has(key), choose: (key) => this.#follow(key) };
     byId("next-failed-step").addEventListener("click", ({ shiftKey }) => this.#jump(shiftKey ? -1 : 1));
   }
@@ -48,8 +53,10 @@ export class RunPane {
     this.#run?.close();
     this.#run = id === null ? null : new Run(id, this.#traffic, this.#actions.onChange);
     [this.#drawn, this.#lines, this.#chosen, this.#isTitleWhole] = [{ json: null, problem: null }, new Map(), null, false];
-    // While it loads, the last run stays, so that walking the list does not flash.
+    this.#panel.role = "region";
+    this.#panel.setAttribute("aria-labelledby", "title");
     byId("detail").classList.toggle("loading", id !== null);
+    // While it loads, the last run stays, so that walking the list does not flash.
     if (id === null || !byId("lines").firstChild) this.#drawNothing();
   }
 
@@ -94,6 +101,7 @@ export class RunPane {
       else if (isFirst) this.#drawFirst();
       else holdingPlace(this.#panel, false, () => this.#draw());
     }
+    if (json) this.#found.refresh(json, this.#finder.phrases);
     this.#reader.paint();
   }
 
@@ -101,18 +109,30 @@ export class RunPane {
   noteMove() {
     const key = keyOf("model", this.#reader.id);
     this.#waterfall.read = key;
-    if (this.#lines.has(key) && this.#reader.id !== exchangeOf(this.#lines.get(this.#chosen) ?? this.#lines.get(key))) this.#setId(this.#reader.id);
+    if (this.#lines.has(key)) this.#setId(this.#reader.id === this.#chosen?.exchange ? this.#chosen.id : this.#reader.id);
   }
 
   /** The line above the reader, which says whose conversation that is. */
   showCaption(steps) {
+    if (!this.json) return;
     const ids = new Set(steps.map((step) => step.id));
-    const ours = this.json?.conversations.find(({ exchanges }) => exchanges.some((id) => ids.has(id)));
+    const ours = this.json.conversations.find(({ exchanges }) => exchanges.some((id) => ids.has(id)));
     byId("overview").hidden = !ours;
     if (!ours) return;
     const others = steps.filter((step) => this.isOfAnotherRun(step)).length;
     const count = others ? `${format.count(steps.length - others)} of its ${format.count(steps.length)} exchanges in this run` : format.plural(steps.length, "exchange");
     patch(byId("caption"), h("b", ROLES[ours.role]), h("span", count), h("bdi", ours.title));
+  }
+
+  /** For the finder. Its link leads to the next conversation of the run that has a match. */
+  get elsewhere() {
+    const links = () => {
+      const all = this.json?.conversations ?? [];
+      const shown = all.findIndex(({ id }) => id === this.#reader.rowId);
+      const next = [...all.slice(shown + 1), ...all.slice(0, Math.max(shown, 0))].find(({ id }) => this.#found.ids.has(id));
+      return next && button(".link", `Found in ${OTHERS[next.role]}`, () => this.#follow(keyOf("model", next.exchanges[0])));
+    };
+    return { noun: "conversation", links };
   }
 
   has(id) {
@@ -140,7 +160,7 @@ export class RunPane {
     for (const id of ["shares", "timing", "overview", "chosen", "divider", "steps-head"]) byId(id).hidden = true;
     patch(byId("title"), h("h2.name", "Run"));
     this.#panel.ariaBusy = String(this.id !== null && !message);
-    if (message) patch(this.#panel, h("p.missing", message));
+    patch(this.#panel, message && h("p.missing", message));
   }
 
   #drawFirst() {
@@ -179,19 +199,19 @@ export class RunPane {
   }
 
   #drawChosen() {
-    const line = this.#lines.get(this.#chosen);
+    const line = this.#lines.get(this.#chosen?.key);
     byId("chosen").hidden = !line;
     patch(byId("chosen"), line && chosenView(line, this.#actions));
   }
 
   #choose(line, id = line.kind === "request" || line.kind === "model" ? line.item.id : exchangeOf(line)) {
     if (!this.json) return;
-    this.#chosen = line.key;
+    this.#chosen = { key: line.key, id: id ?? this.id, exchange: exchangeOf(line) };
     this.#drawChosen();
     byId("chosen").scrollTop = 0;
     this.#waterfall.choose(line);
     this.#read(line);
-    this.#setId(id ?? this.id);
+    this.#setId(this.#chosen.id);
   }
 
   /** A line with no text of its own leaves the reader where it is, or at the run's first text. */
@@ -213,9 +233,9 @@ export class RunPane {
     return { name: tool.name, index: same.indexOf(tool), isResult: Boolean(tool.result_in) && !tool.by_provider };
   }
 
-  /** For a link in the chosen line's facts, which goes when another is chosen. */
+  /** For a link that goes when another line is chosen, and would take the focus with it. */
   #follow(key) {
-    this.#choose(this.#lines.get(key));
+    if (this.#lines.has(key)) this.#choose(this.#lines.get(key));
     this.focus();
   }
 
@@ -223,7 +243,7 @@ export class RunPane {
   #jump(direction) {
     const lines = [...this.#lines.values()];
     if (direction < 0) lines.reverse();
-    const after = lines.findIndex((line) => line.key === this.#chosen) + 1;
+    const after = lines.findIndex((line) => line.key === this.#chosen?.key) + 1;
     const line = lines.slice(after).find(isFailure) ?? lines.find(isFailure);
     if (line) this.#choose(line);
   }

@@ -2,10 +2,11 @@
 
 import { byId, fill, h, icon } from "../common/dom.js";
 import * as format from "../common/format.js";
+import { inAndOut } from "../common/tokens.js";
 import { asNumber } from "../common/values.js";
 import { update } from "../detail/patch.js";
 import { shortCost } from "../list/row.js";
-import { isFailure } from "./tree.js";
+import { isFailure, isTimed } from "./tree.js";
 import { requestName, tagsOf } from "./words.js";
 
 const SPARE_LINES = 20;
@@ -70,7 +71,8 @@ export class Waterfall {
     this.#layOut();
     const [box, height] = [this.#box, this.#lineHeight];
     const top = this.#indexOf(line.key) * height;
-    box.scrollTop = Math.min(top, Math.max(box.scrollTop, top + height - box.clientHeight));
+    const margin = box.clientHeight > 3 * height ? height / 2 : 0;
+    box.scrollTop = Math.min(top - margin, Math.max(box.scrollTop, top + height + margin - box.clientHeight));
     this.#paint();
   }
 
@@ -186,7 +188,7 @@ export class Waterfall {
         h("bdi.detail", detail),
       ),
       h("span.track", line.length !== null && this.#bar(line)),
-      h("span.took", item.by_provider ? "" : format.duration(line.length)),
+      h("span.took", format.duration(isTimed(line) ? line.length : null)),
       h("span.paid", shortCost(item)),
     );
     element.style.setProperty("--depth", depth);
@@ -204,10 +206,11 @@ export class Waterfall {
 }
 
 /** A line's name, and what follows it where there is room. */
-function namesOf({ kind, item }) {
+function namesOf({ kind, item, asksAnew }) {
   if (kind === "request") return [requestName(item), ""];
   if (kind === "agent") return ["Sub-agent", item.title];
-  return kind === "tool" ? [item.name || "A tool", item.arguments] : [item.name, item.error ?? item.title];
+  if (kind === "tool") return [item.name || "A tool", item.arguments];
+  return [item.name, item.error || (asksAnew && item.title) || (item.tokens?.input != null && `${inAndOut(item)} tokens`)];
 }
 
 function tickText(ms) {

@@ -4,7 +4,7 @@ import { h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { asNumber, asText } from "../common/values.js";
 
-export const PARTIAL = "Some of this run is not in the store. It was evicted, deleted or not sampled, and the figures leave it out.";
+export const PARTIAL = "Some of this run was evicted, deleted, not sampled or filtered out, and is not in its figures.";
 
 const STATES = { in_flight: "Live", completed: "Done", failed: "Failed" };
 const ROLES = { side: "Side call", compaction: "Compaction" };
@@ -19,7 +19,7 @@ export const requestName = ({ method, url }) => `${asText(method)} ${url == null
 /** Its tokens and cost, marked as lower bounds if it is partial. */
 export function totalsOf(run) {
   if (!run.partial || asNumber(run.cost) === null) return run;
-  return { ...run, cost_missing: `what is not stored${run.unpriced ? `, and ${format.count(run.unpriced)} not fully priced` : ""}` };
+  return { ...run, cost_missing: `what is missing${run.unpriced ? `, and ${format.count(run.unpriced)} not fully priced` : ""}` };
 }
 
 /** What sets a line of the waterfall apart: each a `text`, with a `state` if it has one. */
