@@ -35,11 +35,19 @@ def welcome(url: str) -> None:
   Dashboard   {url}/engines/requests/ui
   Feed        {url}/engines/requests
 
-Open this in a browser to start an agent, and watch its tools, its cache and its cost:
+Open this in a browser to watch a request fan out, retry and fail, and see where its time and money went:
+
+  {url}/trip
+
+  or send it yourself. It breaks off on purpose, with a traceback here:
+
+  curl -N -X POST {url}/trip -H 'X-Request-ID: ticket-4711' -H 'X-Tenant: acme'
+
+Open this to start an agent, and watch its tools, its cache and its cost:
 
   {url}/agent
 
-  The model and its cache are real. The order of the tools, their results and the prices are made up.
+  In both, the model and its cache are real. The order of the tools, their results and the prices are made up.
 
 Or watch the feed in one terminal:
 

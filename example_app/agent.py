@@ -8,16 +8,14 @@ are made up, and one call is made to fail.
 import asyncio
 import contextlib
 import json
-import secrets
 import time
 from typing import Any
 
 import httpx2
-from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from asgi_recorder import Recorder
+from example_app.calling import watch_route
 
 Json = dict[str, Any]
 
@@ -42,23 +40,7 @@ PAUSE_SECONDS = 0.5
 
 
 def agent_route(recorder: Recorder) -> Route:
-    running: dict[str, asyncio.Task[None]] = {}
-
-    async def start(request: Request) -> Response:
-        """One run at a time: a second visit watches the one that is under way."""
-        if not running:
-            # The socket's own address: the Host header is the caller's to choose.
-            host, port = request.scope["server"]
-            new_id = f"trip-{secrets.token_hex(3)}"
-            running[new_id] = asyncio.create_task(run_agent(httpx2.URL(scheme="http", host=host, port=port), new_id))
-            running[new_id].add_done_callback(lambda _: running.clear())
-        [(correlation_id, task)] = running.items()
-        while not (records := await recorder.records(correlation_id=correlation_id)) and not task.done():
-            await asyncio.wait([task], timeout=0.05)
-        opened = f"&id={records[0].id}" if records else ""
-        return RedirectResponse(f"engines/requests/ui#view=conversations{opened}", 303)
-
-    return Route("/agent", start)
+    return watch_route("/agent", recorder, run_agent)
 
 
 async def run_agent(url: httpx2.URL, correlation_id: str) -> None:

@@ -9,7 +9,9 @@ from starlette.applications import Starlette
 from asgi_recorder import Recorder, RecorderMiddleware
 from example_app.agent import agent_route
 from example_app.conversation import conversation_route
+from example_app.provider import is_providers_side, provider_route
 from example_app.routes import routes
+from example_app.trip import LABELS, trip_routes
 from gguf_engine import create_app as create_engine
 
 PRICES = {"*": {"input": 3.0, "cached": 0.3, "output": 15.0}}
@@ -26,11 +28,12 @@ def create_app(model: str | Path) -> Starlette:
             yield
 
     # allow_local opens the feed to this machine without a token: leave it out behind a proxy.
-    recorder = Recorder(allow_local=True, prices=PRICES)
-    app = Starlette(routes=[*routes, conversation_route(recorder), agent_route(recorder)], lifespan=lifespan)
+    recorder = Recorder(allow_local=True, prices=PRICES, labels=LABELS, exclude=is_providers_side)
+    demos = [*trip_routes(recorder), provider_route(engine), conversation_route(recorder), agent_route(recorder)]
+    app = Starlette(routes=[*routes, *demos], lifespan=lifespan)
     app.state.notes = []
     app.mount("/", engine)
 
-    # The one line. It needs a recorder of our own only because /ask and /agent use it too.
+    # The one line. It needs a recorder of our own only because /trip, /ask and /agent use it too.
     app.add_middleware(RecorderMiddleware, recorder=recorder)
     return app

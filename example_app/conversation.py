@@ -6,7 +6,6 @@ tokens and cost are on one of the two.
 
 import secrets
 
-import httpx2
 import openai
 from openai.types.chat import ChatCompletionMessageParam
 from starlette.requests import Request
@@ -14,7 +13,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from asgi_recorder import Recorder
-from asgi_recorder.transport import AsyncRecordingTransport
+from example_app.calling import own_url, recorded_client
 
 FOLLOW_UP = "Now say that in as few words as you can."
 MAX_QUESTION_BYTES = 2000
@@ -31,17 +30,8 @@ def conversation_route(recorder: Recorder) -> Route:
         if not body.strip():
             return JSONResponse({"error": "Send the question as the request body."}, 400)
 
-        # The socket's own address: the Host header is the caller's to choose.
-        host, port = request.scope["server"]
         correlation_id = secrets.token_hex(8)
-        client = openai.AsyncOpenAI(
-            base_url=httpx2.URL(scheme="http", host=host, port=port, path="/v1"),
-            api_key="unused",
-            default_headers={"X-Correlation-ID": correlation_id},
-            http_client=openai.DefaultAsyncHttpxClient(
-                transport=AsyncRecordingTransport(recorder, httpx2.AsyncHTTPTransport())
-            ),
-        )
+        client = recorded_client(recorder, own_url(request).join("/v1"), {"X-Correlation-ID": correlation_id})
         messages: list[ChatCompletionMessageParam] = []
         try:
             async with client:

@@ -10,7 +10,7 @@ MAX_NOTE_BYTES = 10_000
 
 async def index(request: Request) -> Response:
     paths = {"notes": "notes", "openai_api": "v1", "health": "health", "recorded_requests": "engines/requests"}
-    paths["start_an_agent"] = "agent"
+    paths |= {"watch_a_request_fail": "trip", "start_an_agent": "agent"}
     return JSONResponse({name: f"{request.base_url}{path}" for name, path in paths.items()})
 
 

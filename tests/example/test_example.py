@@ -100,7 +100,7 @@ def test_a_client_that_offers_an_upgrade_keeps_its_body(example):
 def test_the_agents_run_is_one_conversation_with_a_failed_tool_and_an_explained_miss(example):
     started, again = (httpx2.get(f"{example.url}/agent", timeout=200) for _ in range(2))
     assert started.headers["location"] == again.headers["location"]
-    page, id = started.headers["location"].split("#view=conversations&id=")
+    page, id = started.headers["location"].split("#view=runs&id=")
     assert httpx2.get(f"{example.url}/{page}").status_code == 200
 
     def finished():
@@ -114,3 +114,45 @@ def test_the_agents_run_is_one_conversation_with_a_failed_tool_and_an_explained_
     verdicts = [exchange["cache"]["verdict"] for exchange in run["exchanges"][1:]]
     assert verdicts == ["hit", "hit", "hit", "hit", "miss", "hit"]
     assert "clock" in run["exchanges"][5]["cache"]["reason"]
+
+
+def test_the_printed_request_fans_out_retries_and_fails_as_one_run_with_true_totals(example):
+    def get(path, **query):
+        return httpx2.get(f"{example.url}/engines/requests{path}", params=query).json()
+
+    def listed():
+        return {record["id"]: record for group in get("") for record in group["records"]}
+
+    before, runs_before = listed(), get("/runs")
+    line = re.search(r"curl -N -X POST \S+/trip .*", example.output)[0]
+    ended = subprocess.run([program("curl"), *shlex.split(line)[1:]], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout.endswith("Booking a room...\n")) == (18, True)  # the reply broke off
+
+    (summary,) = get("/runs", correlation_id="ticket-4711")
+    assert len(get("/runs")) == len(runs_before) + 1
+    run, calls = get(f"/runs/{summary['id']}"), [record for id, record in listed().items() if id not in before]
+    assert (run["state"], run["count"], run["errors"], run["tool_errors"]) == ("failed", 7, 1, 1)
+    assert (len(calls), run["title"], run["partial"]) == (7, "Plan a weekend in Porto.", False)
+    assert run["cost"] == pytest.approx(sum(call.get("cost") or 0 for call in calls)) and run["cost"] > 0
+    assert run["tokens"]["output"] == sum(call["usage"]["output_tokens"] for call in calls if call.get("usage"))
+    assert sorted(call["labels"]["feature"] for call in calls) == ["guide", "packing", *["plan"] * 4, "title"]
+    assert {call["labels"]["tenant"] for call in calls} == {"acme"}
+
+    (request,) = run["requests"]
+    assert (request["url"], request["status_code"], request["state"]) == ("/trip", 200, "failed")
+    assert "BookingError" in request["error"] and request["correlation_id"] == "ticket-4711"
+    models = [step for step in run["steps"] if step["kind"] == "model"]
+    train, guide = (step for step in run["steps"] if step["kind"] == "tool")
+    assert [(step["name"], step["failed"]) for step in (train, guide)] == [("find_train", True), ("ask_guide", False)]
+    assert sorted(step["role"] for step in models) == [*["main"] * 4, "side", "side", "subagent"]
+    assert [step["parent"] for step in models if step["parent"]] == [guide["key"]]
+    (refused,) = (step for step in models if step["failed"])
+    assert refused["status_code"] == 429
+    assert [step["retry_of"] for step in models if step["retry_of"]] == [refused["id"]]
+
+
+def test_a_browser_is_sent_to_the_run_while_it_goes_on(example):
+    page, id = httpx2.get(f"{example.url}/trip", timeout=200).headers["location"].split("#view=runs&id=")
+    assert httpx2.get(f"{example.url}/{page}").status_code == 200
+    (request,) = httpx2.get(f"{example.url}/engines/requests/runs/{id}").json()["requests"]
+    assert (request["method"], request["url"], request["state"]) == ("POST", "/trip", "in_flight")
