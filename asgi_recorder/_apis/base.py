@@ -85,6 +85,10 @@ class Dialect:
         """The same, where the name may as well be that of a login's credential."""
         return request.get("session_id") or request.get("litellm_session_id")
 
+    def purpose(self, request: Json) -> str:
+        """`subagent`, `compaction` or `side`, where the body says that the call is one."""
+        return ""
+
     def requested_model(self, path: str, request: Json) -> str:
         return as_label(request.get("model")) or model_in(path)
 

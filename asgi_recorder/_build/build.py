@@ -8,7 +8,7 @@ from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._apis.turns import as_text
 from asgi_recorder._build import errors
 from asgi_recorder._build.credentials.scrub import without_secrets
-from asgi_recorder._build.headers import SIGNED, WEBSOCKET, header_fields
+from asgi_recorder._build.headers import SIGNED, WEBSOCKET, header_fields, stated_purpose
 from asgi_recorder._build.outcome import outcome_of, speed_of
 from asgi_recorder._build.run_ids import RunIds
 from asgi_recorder._common import jsonlib
@@ -75,6 +75,8 @@ def build_record(captured: Captured, request: Decoded, response: Decoded, limit:
     }
     if run_id and captured.end_time and not (captured.needs_known_api and dialect is OTHER):
         fields["run_index"] = context.run_ids.next_index(run_id)
+    if purpose := stated_purpose(captured.request_headers) or dialect.purpose(asked):
+        fields["purpose"] = purpose
     if cause := captured.cause:
         fields["cause"] = {"id": cause.id, "method": cause.method} | ({} if cause.url is None else {"url": cause.url})
     body = None if status >= 400 else response.data

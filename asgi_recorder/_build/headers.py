@@ -41,11 +41,14 @@ RUN_HEADERS = {
     b"x-litellm-trace-id": False,
 }
 
+_REQUEST_CLASS, _PARENT_SESSION = b"x-claude-code-request-class", b"x-opencode-parent-session-id"
+_PURPOSES = {b"subagent": "subagent", b"compaction": "compaction", b"auxiliary": "side"}
+
 _FOR_CORRELATION = (b"x-correlation-id", b"x-request-id")
 _FOR_FIELDS = (
     *_FOR_CORRELATION,
     *(b"user-agent", b"x-request-origin", b"traceparent", b"content-encoding"),
-    *(b"x-stainless-retry-count", b"amz-sdk-request"),
+    *(b"x-stainless-retry-count", b"amz-sdk-request", _REQUEST_CLASS, _PARENT_SESSION),
     *RUN_HEADERS,
 )
 _ATTEMPT = re.compile(rb"\battempt=([0-9]{1,4})\b")
@@ -166,6 +169,11 @@ def header_fields(request: dict[bytes, bytes], response: dict[bytes, bytes]) -> 
     if retries := _retries(request):
         fields["retries"] = retries
     return fields | {"key_header": request[KEY].lower().decode()} if KEY in request else fields
+
+
+def stated_purpose(request: Headers) -> str:
+    """What an agent's headers say that its call is for."""
+    return "subagent" if request.get(_PARENT_SESSION) else _PURPOSES.get(request.get(_REQUEST_CLASS, b""), "")
 
 
 def _retries(request: Headers) -> int:

@@ -9,7 +9,8 @@ from typing import NamedTuple, TypeVar
 
 from asgi_recorder._apis.turns import Error, ToolCall, ToolResult, Turn
 from asgi_recorder._common import jsonlib
-from asgi_recorder._conversations.roles import Roles
+from asgi_recorder._conversations.fingerprints import plain_question
+from asgi_recorder._conversations.roles import Exchange, Roles
 from asgi_recorder._conversations.steps import Step
 from asgi_recorder._conversations.views import Json
 from asgi_recorder._record.record import Stored, ended_at, label
@@ -38,6 +39,8 @@ class Timeline:
         self._open: dict[str, list[_Open]] = {}
         """By the id of the exchange whose reply has them."""
         self._answered_at: dict[str, float] = {}
+        self._results: set[int] = set()
+        """Their hashes. A branch, a fork or a compacted history brings some of them again."""
 
     def add(
         self, stored: Stored, fields: Json, conversation: str | None, step: Step, turns: list[Turn], tried: str | None
@@ -46,6 +49,7 @@ class Timeline:
         is_in_flight = fields["state"] == "in_flight"
         errors = [part for turn in turns for part in turn.parts if isinstance(part, Error)]
         before = self._models.get(tried or step.previous_id or "")
+        purpose = "compaction" if str(fields.get("url")).endswith("/compact") else fields.get("purpose")
         model = self._models[stored.id] = {
             "kind": "model",
             "key": stored.id,
@@ -58,14 +62,16 @@ class Timeline:
             "id": stored.id,
             "conversation": conversation,
             "retry_of": tried,
-            "role": "compaction" if str(fields.get("url")).endswith("/compact") else None,
+            "role": purpose if purpose in ("compaction", "side") else None,
             "previous_model": before["name"] if before and before["name"] != stored.model else None,
             **{key: fields.get(key) for key in _OWN_KEYS},
             "cause": stored.cause_id,
             "title": jsonlib.loads(stored.preview),
             "error": label(errors[0].message or " ".join(errors[0].codes), _MAX_TEXT_CHARS) if errors else None,
         }
-        if step.previous and not step.is_retry:
+        is_subagent = purpose == "subagent"
+        # A sub-agent that inherits its parent's history has made-up results for the calls that are still running.
+        if step.previous and not (step.is_retry or (is_subagent and self._roles.starts_subagent(step))):
             self._add_results(model, step, _parts(turns, "request", ToolResult))
         self._steps.append(model)
         calls = {f"{stored.id}/{number}": call for number, call in enumerate(_parts(turns, "response", ToolCall))}
@@ -75,38 +81,36 @@ class Timeline:
                 called |= {"started_at": stored.started_at, "failed": result.is_error, "by_provider": True}
                 self._steps.append(called | {"result_in": stored.id})
         if conversation:
-            self._roles.add(conversation, step, turns, calls, ended_at(model))
+            self._roles.add(Exchange(conversation, step, turns, calls, ended_at(model), tried, is_subagent))
 
     def steps(self) -> list[Json]:
         """In order of start."""
         self._roles.decide(self._answered_at)
-        by_key, depths = {step["key"]: step for step in self._steps}, dict[str | None, int]()
-        owners = {one.step["key"]: one.step for waiting in self._open.values() for one in waiting} | by_key
-        for line in self._roles.lines.values():
-            depths[line.id] = depths.get(owners[line.parent]["conversation"], 0) + 1 if line.parent in owners else 0
-            if line.parent in owners and line.parent not in by_key:
-                self._steps.append(by_key.setdefault(line.parent or "", owners[line.parent]))
-        compactions = set(self._roles.compactions)
-        for step in reversed(self._steps):
-            own = self._roles.lines.get(step["conversation"])
-            step |= {"parent": own and own.parent, "depth": depths.get(step["conversation"], 0)}
+        parents = {line.parent.key for line in self._roles.lines if line.parent}
+        unanswered = [one.step for waiting in self._open.values() for one in waiting if one.step["key"] in parents]
+        steps, compactions = self._steps + unanswered, set(self._roles.compactions)
+        for step in reversed(steps):
+            own = self._roles.line_of.get(_exchange_of(step))
+            step |= {"parent": own and own.parent and own.parent.key, "depth": own.depth if own else 0}
             if step["kind"] == "model":
                 if step["id"] in compactions:
                     compactions.add(step["retry_of"])
                 step["role"] = step["role"] or (
                     "compaction" if step["id"] in compactions else own.role if own else "main"
                 )
-        return sorted(self._steps, key=lambda step: step["started_at"])
+        return sorted(steps, key=lambda step: step["started_at"])
 
     def _add_results(self, model: Json, step: Step, results: list[ToolResult]) -> None:
         """A call that was made before the run, or that its client made up, has no time of its own."""
         waiting = self._open.get(step.previous_id or "", [])
         for number, result in enumerate(results):
+            is_new = (known := hash((result.id, plain_question(result)))) not in self._results
+            self._results.add(known)
             if called := _take(waiting, result):
                 called["duration_ms"] = _milliseconds(model["started_at"] - called["started_at"])
                 called["started_at"] = min(called["started_at"], model["started_at"])
                 self._answered_at[called["key"]] = model["started_at"]
-            elif result.is_error or step.previous_id not in self._models:
+            elif is_new and (result.is_error or step.previous_id not in self._models):
                 called = _tool(f"{model['id']}/result/{number}", ToolCall(result.id, result.name, ""), model)
                 called |= {"started_at": model["started_at"], "called_by": step.previous_id}
             else:
@@ -147,13 +151,18 @@ def _tool(key: str, call: ToolCall, model: Json) -> Json:
     }
 
 
+def _exchange_of(step: Json) -> str:
+    """A step's key begins with the id of the exchange in which it was first seen."""
+    return str(step["id"] if step["kind"] == "model" else step["key"].rpartition("/")[0].removesuffix("/result"))
+
+
 def _take(waiting: list[_Open], result: ToolResult) -> Json | None:
     """Some clients replace the ids of calls, and some APIs have none."""
     by_name = [one for one in waiting if one.step["name"] == label(result.name)]
     for found in (
         [one for one in by_name if one.id == result.id],
         [one for one in waiting if one.id == result.id],
-        by_name,
+        by_name if result.name else waiting[:1],
     ):
         if found:
             waiting.remove(found[0])

@@ -30,7 +30,7 @@ _OVERHEAD = 1500  # the object, its small strings, its preview and its places in
 _BODIES = ("request", "response", "error")
 _ABSENT_IF_NONE = (
     *("response", "error", "cause", "transport", "cost_missing", "key_header", "proxy_to"),
-    *("labels", "run_index", "command_id", "retries", "sample_rate", "same_call"),
+    *("labels", "run_index", "command_id", "retries", "sample_rate", "same_call", "purpose"),
 )
 
 
@@ -85,6 +85,7 @@ class Record:
     sample_rate: float | None = None
     partial_run: bool = False
     same_call: dict[str, Any] | None = None
+    purpose: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The record as the feed sends it."""

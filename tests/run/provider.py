@@ -89,9 +89,9 @@ async def serve_websocket(reader, writer, host, target, headers):
         for frame in protocol.events_received():
             message += frame.data if frame.opcode in (Opcode.TEXT, Opcode.CONT) else b""
             if frame.fin and message:
-                headers = [("is-compressed", str(bool(protocol.extensions)))]
-                note(host=host, method="MESSAGE", target=target, headers=headers, body=message.decode("latin-1"))
-                for event in replies.responses_events(json.loads(message), count := count + 1):
+                facts = [("is-compressed", str(bool(protocol.extensions)))]
+                note(host=host, method="MESSAGE", target=target, headers=facts, body=message.decode("latin-1"))
+                for event in replies.socket_events(headers, json.loads(message), count := count + 1):
                     protocol.send_text(json.dumps(event).encode())
                 message = b""
     writer.write(b"".join(pieces))

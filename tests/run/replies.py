@@ -1,9 +1,12 @@
 """What the mock of the providers answers."""
 
+import collections
 import json
+import re
 
 import zstandard
 
+from tests.run.session import MARK, Session, new_id
 from tests.support import apis
 from tests.support.asgi import DONE, chat_stream, chunk, frame
 
@@ -17,6 +20,15 @@ SHELLS = {
     "run_shell_command": {"command": COMMAND},
 }
 POLICY = {"uuid": "policy-1", "checksum": "sha256:0", "settings": {"permissions": {"deny": ["Bash"]}}}
+TOO_MANY = {"type": "rate_limit_error", "code": "rate_limit_exceeded", "message": "Please try again in 10ms."}
+EXHAUSTED = {"code": 429, "status": "RESOURCE_EXHAUSTED", "message": "Please retry in 10ms."}
+
+sessions = collections.defaultdict(Session)
+
+
+def session_of(headers):
+    found = re.search(rf"{MARK}-\w+", str(headers))
+    return found and sessions[found[0]]
 
 
 def to(target, headers, body):
@@ -27,6 +39,8 @@ def to(target, headers, body):
     asked = json.loads(body) if body.startswith(b"{") else {}
     if path == "/api/claude_code/settings" and b"with-policy" in b"".join(headers.values()):
         return 200, JSON, [apis.compact(POLICY)]
+    if (session := session_of(headers)) and path.endswith(("/messages", "enerateContent")):
+        return in_session(session, path, asked)
     if path.endswith("/chat/completions") and asked:
         return chat(asked)
     if path.endswith("/messages"):
@@ -41,6 +55,14 @@ def to(target, headers, body):
     if path == "/api/chat":
         return 200, "application/x-ndjson", apis.ndjson(apis.ollama_events("hel", "lo"))
     return (200, "text/plain", [b"a file"]) if path == "/file" else (404, JSON, [b'{"error":{"message":"no"}}'])
+
+
+def in_session(session, path, asked):
+    if path.endswith("/messages"):
+        events = session.messages(asked)
+        return named(events) if events else (429, JSON, [apis.compact({"type": "error", "error": TOO_MANY})])
+    event = session.gemini(asked, re.search(r"([^/]+):", path)[1])
+    return (200, SSE, apis.gemini_sse([event])) if event else (429, JSON, [apis.compact({"error": EXHAUSTED})])
 
 
 def shell_to_call(tools, asked, result_mark):
@@ -90,11 +112,23 @@ def responses_events(asked, number):
     elif '"additional_tools"' in json.dumps(asked.get("input")):  # Codex has one tool, which runs JavaScript
         code = f"await tools.exec_command({json.dumps({'cmd': COMMAND})})"
         output = [{"type": "custom_tool_call", "id": "ctc_1", "call_id": "call_1", "name": "exec", "input": code}]
-    usage = {"input_tokens": 1000, "output_tokens": 10 * len(output), "total_tokens": 1000 + 10 * len(output)}
-    begun = {"id": f"resp_{number}", "object": "response", "created_at": 1, "model": asked["model"], "output": []}
+    return as_events(asked, f"resp_{number}", output, 1000)
+
+
+def socket_events(headers, asked, number):
+    if not (session := session_of(headers)):
+        return responses_events(asked, number)
+    if reply := session.responses(asked):
+        return as_events(asked, new_id("resp"), *reply)
+    return [{"type": "response.failed", "response": {"id": new_id("resp"), "status": "failed", "error": TOO_MANY}}]
+
+
+def as_events(asked, id, output, read):
+    usage = {"input_tokens": read, "output_tokens": 10 * len(output), "total_tokens": read + 10 * len(output)}
+    begun = {"id": id, "object": "response", "created_at": 1, "model": asked["model"], "output": []}
     events = [
         {"type": "response.created", "response": begun | {"status": "in_progress"}},
-        *({"type": "response.output_item.done", "output_index": 0, "item": item} for item in output),
+        *({"type": "response.output_item.done", "output_index": at, "item": item} for at, item in enumerate(output)),
         {"type": "response.completed", "response": begun | {"status": "completed", "output": output, "usage": usage}},
     ]
     return [event | {"sequence_number": index} for index, event in enumerate(events)]

@@ -1,4 +1,4 @@
-"""Real coding agents send the same under `run` as without it, through a tool call and its result."""
+"""Real coding agents send the same under `run` as without it, and a session of each is shown as it went."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.run import session
 from tests.run.network import KEY
 from tests.support.parts import program
 
@@ -89,3 +90,42 @@ def test_claude_code_obeys_a_policy_that_denies_its_shell(shell):
     _, has_run_its_tool, places, calls = both_ways(shell, "claude")
     assert ("api.anthropic.com", "GET", "/api/claude_code/settings") in places and not has_run_its_tool
     assert [record.url for record in shell.records()] == ["/v1/messages"] * len(calls)
+
+
+@pytest.mark.parametrize(
+    ("name", "others", "failed_tools"),
+    [
+        ("claude", ["compaction"], ["Bash"]),
+        ("gemini", [], ["run_shell_command"]),  # it compacts only between the user's turns
+        ("opencode", ["side", "compaction"], []),  # it does not send a command's exit code
+    ],
+)
+def test_a_session_is_one_run_with_its_retry_sub_agents_and_compaction(shell, name, others, failed_tools):
+    del shell.env["ASGI_RECORDER_COST"]
+    shell.env["PATH"] += f":{Path(program(name)).parent}"
+    shell.env |= dict.fromkeys(("ANTHROPIC_API_KEY", "CODEX_API_KEY", "GEMINI_API_KEY"), f"sk-{session.MARK}-{name}")
+    out, _ = shell.run(program(name), *(session.PROMPT if word == "go" else word for word in AGENTS[name]))
+    assert out.endswith(session.ANSWER + "\n")
+
+    records = shell.records()
+    (run,) = shell.cli("show", records[-1].id, "--run")
+    models, tools = ([step for step in run["steps"] if step["kind"] == kind] for kind in ("model", "tool"))
+    assert (run["state"], run["partial"], run["title"].strip('"')) == ("completed", False, session.PROMPT)
+    assert sorted(step["id"] for step in models) == sorted(record.id for record in records)
+    assert run["tokens"]["input"] == sum(record.usage["input_tokens"] for record in records if record.usage)
+    assert run["cost"] == pytest.approx(sum(record.cost or 0 for record in records))
+
+    (refused,) = (step for step in models if step["failed"])
+    assert [(step["retry_of"], step["conversation"]) for step in models if step["retry_of"]] == [
+        (refused["id"], refused["conversation"])
+    ]
+    assert [step["role"] for step in models if step["role"] not in ("main", "subagent")] == others
+    assert [step["name"] for step in tools if step["failed"]] == failed_tools
+    assert run["tool_errors"] == len(failed_tools)
+    sent = {record.id: record.request for record in records}
+    for task in session.TASKS:
+        (tool,) = (step for step in tools if task in step["arguments"])
+        nested = [step for step in models if step["parent"] == tool["key"]]
+        assert {(step["role"], step["depth"]) for step in nested} == {("subagent", 1)}
+        assert task in sent[nested[-1]["id"]]
+    assert all(bool(step["parent"]) == (step["role"] == "subagent") for step in models)

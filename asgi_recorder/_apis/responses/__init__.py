@@ -24,7 +24,8 @@ from asgi_recorder._apis.paths import Path
 from asgi_recorder._apis.responses.fold import ResponsesFold
 from asgi_recorder._apis.responses.session import ResponsesSession
 from asgi_recorder._apis.tokens import Usage
-from asgi_recorder._apis.turns import Media, Part, Reasoning, ToolCall, ToolResult, Turn, as_text
+from asgi_recorder._apis.turns import Data, Media, Part, Reasoning, ToolCall, ToolResult, Turn, as_text, json_text
+from asgi_recorder._common.jsonlib import loads_object
 
 _PATHS = ("/v1/responses", "/openai/responses", "/backend-api/codex/responses")
 _MEDIA = re.compile(r"(?:input_|output_)?(image|audio|video|file|document)")
@@ -69,6 +70,13 @@ class Responses(Dialect):
     def run_id(self, request: Json) -> str:
         conversation = request.get("conversation")
         return as_label(member(conversation, "id") or conversation)
+
+    def purpose(self, request: Json) -> str:
+        """Codex describes each call in a JSON text among its metadata."""
+        described = loads_object(as_label(member(request.get("client_metadata"), "x-codex-turn-metadata")))
+        if described.get("request_kind") == "compaction":
+            return "compaction"
+        return "subagent" if described.get("thread_source") == "subagent" else ""
 
     def is_background(self, reply: Json) -> bool | None:
         return flag if type(flag := reply.get("background")) is bool else None
@@ -132,6 +140,10 @@ class Responses(Dialect):
     def read_block(self, kind: str, block: Json, content: Content) -> list[Part] | None:
         if kind == "reasoning":
             return [Reasoning(joined_text(block.get("summary"), block.get("content"), block.get("text")))]
+        if kind == "agent_message":  # from another agent, which stands in the user's place
+            return content.parts(block.get("content")) or None
+        if kind == "encrypted_content" and block.keys() == {"type", kind}:
+            return [Data(json_text(block[kind]), kind)]
         if found := _MEDIA.fullmatch(kind):
             return [media(found[1], block, first(block, kind, "image_url") or block)]
         if kind.endswith("_output"):
