@@ -31,6 +31,7 @@ class Case:
 
 CASES = [
     Case("not recorded", request(path="/other"), 500, with_usual=True),
+    Case("not recorded, with outbound=True", request(path="/other"), 500, options={"outbound": True}),
     Case("one small reply", request(), 500, guard=0.60, with_usual=True),
     Case("200 chunks, unread", request(200), 24, guard=0.80, with_usual=True),
     Case("200 chunks, redact", request(200), 24, options={"redact": "benchmarks.hosts:keep"}),
@@ -73,7 +74,7 @@ async def measure(case, stack, rounds):
         costs = await harness.interleave(runs, rounds)
         figures = harness.fetch(recorded, "/engines/requests/stats")
     total = figures["total"]
-    assert total["count"] == total["completed"] and (total["count"] > 0) == (case.name != "not recorded"), figures
+    assert total["count"] == total["completed"] and (total["count"] > 0) != ("not recorded" in case.name), figures
     added = statistics.median(a - b for a, b in zip(costs["recorder"], costs["bare"], strict=True))
     usual = harness.ratio(costs["bare"], costs["usual"]) if case.with_usual else ""
     cells = (f"{statistics.median(costs['bare']) * 1e6:,.0f}", f"{added * 1e6:,.0f}")

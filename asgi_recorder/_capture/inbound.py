@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from time import perf_counter, time
 from typing import Any, ClassVar
 
@@ -97,13 +97,11 @@ class Inbound:
         return self.captured
 
     def so_far(self) -> Captured:
-        """A copy, with no bodies."""
-        copy = replace(self.head(), request=[], response=[], served=None, contexts=(), gateway=None, end_time=None)
+        copy = self.head().without_bodies()
         if not self.tap:
             copy.status, copy.is_complete = self.status, self.is_complete or not self.is_watched
             copy.response_headers = keep_of_reply(() if is_read_once(self.reply_headers) else self.reply_headers)
-        if self.returned_at:
-            copy.end_time = self.end_time or self.head().end_time or self.returned_at
+        copy.end_time = self.returned_at and (self.end_time or copy.end_time or self.returned_at)
         copy.held = OVERHEAD + len(copy.exception or b"")
         if self.annotations:
             self.annotations.write_to(copy)
@@ -118,22 +116,22 @@ class Inbound:
         if not (self.are_calls_recorded and (scope := self.scope)):
             self.scope = self.annotations = self.captured = None
             return
+        query = scope.get("query_string") or b""
         try:
             if self.is_watched and not (error or self.end_time):
                 failure = errors.incomplete_reply()
             if failure and not (self.tap or self.has_client_left):
-                query = scope.get("query_string") or b""
                 self.head().exception = errors.from_exception(failure, self.head().fingerprints, query)
             if self.tap:
-                self.captured = self.so_far()
-            for capture, served in list(self.served.items()):
+                self.captured = self.head().without_bodies()
+            for capture, served in list(self.served.items()) if self.served else ():
                 if served.request:
                     served.request = self.so_far()
                     capture.ended.put_request(served)
         except Exception as fault:
             self.capture.faults.report("internal", fault)
         finally:
-            self.scope = {key: scope.get(key) for key in ("method", "query_string", "headers")}
+            self.scope = {"method": scope.get("method"), "query_string": query, "headers": scope.get("headers")}
 
 
 class Watch:

@@ -107,6 +107,13 @@ class Captured:
     gateway: dict[Any, Any] | None = None
     """A recorded request and the calls that it makes share this. Each `Ledger` notes their records in it."""
 
+    def without_bodies(self) -> "Captured":
+        """A copy that says only what was asked, and how the reply went."""
+        asked = self.id, self.instance, self.method, self.path, self.root_path, self.request_headers, self.fingerprints
+        copy = Captured(*asked, 0, None, self.started_at, self.start_time, self.status, self.response_headers)
+        copy.end_time, copy.is_complete, copy.exception = self.end_time, self.is_complete, self.exception
+        return copy
+
     def work(self, size: int) -> int:
         """What so many of its bytes may grow to when they are read."""
         is_compressed = b"content-encoding" in self.request_headers or b"content-encoding" in self.response_headers

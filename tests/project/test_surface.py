@@ -50,7 +50,7 @@ def test_the_keywords_fields_and_methods():
     assert set(keywords()) == set(KEYWORDS.split())
     assert public(Record) == {*FIELDS.split(), "to_dict", "from_dict"}
     assert public(Recorder()) == {"app", "capture", "records", "subscribe"}
-    methods = {"records", "record", "stats", "conversations", "conversation", "changes", "follow"}
+    methods = {"records", "record", "stats", "conversations", "conversation", "changes", "follow", "runs", "run"}
     assert (public(client.Client), public(client.AsyncClient)) == (methods | {"close"}, methods | {"aclose"})
     assert list(inspect.signature(gguf_engine.create_app).parameters) == ENGINE_KEYWORDS.split()
 
