@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from asgi_recorder.transport import AsyncRecordingTransport
 from tests.runs.support import handling, run
+from tests.support import asgi
 from tests.support.asgi import CHAT, call, listed, recorded
 
 TASK = "List the files that the build reads"
@@ -117,6 +118,15 @@ async def test_what_an_agent_says_of_its_call_is_kept_as_one_of_three_words(reco
     assert [record.get("purpose") for record in records] == [None, "side", "compaction", "subagent", None, "subagent"]
     assert "my secret" not in json.dumps(records)
     assert await agent.outline() == ["main", "side", "compaction", "subagent", "main", "subagent"]
+
+
+async def test_gemini_clis_compaction_is_known_by_its_last_words():
+    asks = "First, reason in your scratchpad. Then, generate the updated <state_snapshot>."
+    _, app = recorded()
+    for texts in ([asks], [asks, "Go on"], []):
+        body = json.dumps({"contents": [{"role": "user", "parts": [{"text": text}]} for text in texts]})
+        await asgi.call(app, target="/v1beta/models/m:generateContent", body=body.encode())
+    assert [record.get("purpose") for record in await listed(app)] == ["compaction", None, None]
 
 
 @pytest.mark.parametrize(

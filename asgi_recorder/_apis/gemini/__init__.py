@@ -15,6 +15,7 @@ from asgi_recorder._apis.tokens import Tokens, Usage, as_count, from_usage, tota
 from asgi_recorder._apis.turns import Refusal, Text, ToolDefinition, Turn, as_text, json_text
 
 _ROLES = {"model": "assistant", "function": "user", "tool": "user", "": "user"}
+_COMPACTS = ("generate the updated <state_snapshot>.", "repeat the exact same <state_snapshot> again.")
 _FINISH_REASONS = {1: "STOP", 2: "MAX_TOKENS", 3: "SAFETY", 4: "RECITATION", 5: "OTHER"}
 """For `enum-encoding=int`. Higher numbers mean one thing at Vertex and another in the Gemini API."""
 _BLOCK_REASONS = {1: "SAFETY", 2: "OTHER", 3: "BLOCKLIST", 4: "PROHIBITED_CONTENT"}
@@ -65,6 +66,16 @@ class Gemini(Dialect):
 
     def run_id(self, request: Json) -> str:
         return as_label(member(request.get("request"), "session_id"))
+
+    def purpose(self, request: Json) -> str:
+        """Gemini CLI compacts in two calls with fixed words: one writes the summary, and one checks it."""
+        last = [
+            part
+            for content in as_list(self.opened(request).get("contents"))[-1:]
+            for part in as_list(member(content, "parts"))
+        ]
+        text = as_label(member(last[-1], "text")) if last else ""
+        return "compaction" if text.endswith(_COMPACTS) else ""
 
     def served_model(self, reply: Json) -> str:
         return super().served_model(opened_reply(reply)).removeprefix("models/")
