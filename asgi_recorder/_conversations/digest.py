@@ -171,7 +171,8 @@ def digest_of(stored: Stored, scanner: Scanner) -> Digest:
 def _asks(prompt: Prompt, data: bytes) -> int:
     if not prompt.whole:
         return hash_bytes(data) if data else 0
-    return combine(prompt.last.context, prompt.previous_reply_id, prompt.sender)
+    # On a new socket, Codex sends the whole history in place of the reply's id.
+    return prompt.last.identity or combine(prompt.last.context, prompt.previous_reply_id, prompt.sender)
 
 
 def _prompt_of(layout: Layout, groups: Groups, data: bytes, model: str) -> Prompt:

@@ -11,6 +11,7 @@ import orjson
 
 from asgi_recorder._apis import caches, content_reader
 from asgi_recorder._apis.base import Dialect
+from asgi_recorder._apis.content import member
 from asgi_recorder._apis.turns import Data, Text, ToolResult, Turn
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.fingerprints import Said, Sketch, combine, hash_bytes, hash_json, plain_question
@@ -48,6 +49,8 @@ class Group(NamedTuple):
     question: Sketch | None = None
     said: tuple[Said, ...] = ()
     """Its last items, latest first, since each may be a reply. Then all of them as one."""
+    identity: int = 0
+    """Of a question whose items have ids of their own, as Codex's have: the hash of those and its gist. Else 0."""
 
     # These are about the whole history up to its end.
     end: int = 0
@@ -146,7 +149,7 @@ def next_group(before: Group, items: Sequence[Item]) -> Group:
 
     turns = [turn for item in items for turn in item.turns]
     said: tuple[Said, ...] = ()
-    question, failures = None, 0
+    question, failures, identity = None, 0, 0
     if is_said:
         said = tuple(_said([item]) for item in reversed(items[-_SAID_ITEMS:]))
         if len(items) > 1:
@@ -158,11 +161,14 @@ def next_group(before: Group, items: Sequence[Item]) -> Group:
         gist = question.whole
         outline = hash_bytes(b"".join(plain_question(part) for part in parts if isinstance(part, Text)))
         failures = sum(isinstance(part, ToolResult) and part.is_error for part in parts)
+        if ids := [id for item in items if member(item.value, "type") and (id := member(item.value, "id"))]:
+            identity = combine(gist, hash_json(ids))
     return Group(
         is_said=is_said,
         gist=gist,
         question=question,
         said=said,
+        identity=identity,
         end=items[-1].end,
         items=before.items + len(items),
         turns=before.turns + (1 if is_said else len(turns)),

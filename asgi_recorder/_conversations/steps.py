@@ -42,8 +42,8 @@ class Step(NamedTuple):
             return 0, 0
         if self.previous is None:
             return prompt.system_turns + prompt.last.turns, prompt.last.failures
-        if self.depth is None:
-            turns, failures = 0, 0
+        if self.depth is None:  # a sub-agent may begin with its parent's history, whose failures are not its own
+            turns, failures = 0, prompt.recent[-2].failures if len(prompt.recent) > 1 else 0
         elif group := self.sent_back:
             turns, failures = group.turns, group.failures
         else:
@@ -57,7 +57,9 @@ class Step(NamedTuple):
 
 def attempt_of(digest: Digest) -> int:
     """Of the exchanges that continue one and have this in common, all but the first are retries."""
-    return combine(*(reply.said.gist for reply in digest.replies)) if digest.is_fetch else digest.prompt.last.context
+    if digest.is_fetch:
+        return combine(*(reply.said.gist for reply in digest.replies))
+    return digest.prompt.last.identity or digest.prompt.last.context
 
 
 def step_after(entry: Entry, parent: Entry | None, depth: int | None) -> Step:
@@ -89,7 +91,7 @@ def steps_among(steps: Iterable[Step], ids: Container[str | None]) -> list[Step]
     prompts, histories = set[int](), set[tuple[str | None, int]]()
     for step in (step for step in steps if step.id in ids):
         prompt = step.digest.prompt
-        history = step.previous_id, prompt.last.context
+        history = step.previous_id, attempt_of(step.digest)
         is_repeated = step.is_repeated and prompt.whole in prompts
         if step.tried_id and step.tried_id in ids:
             step = step._replace(is_repeated=is_repeated)

@@ -1,7 +1,7 @@
 """The list of runs, and one run with its steps."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
 
 from asgi_recorder._apis.turns import Turn
@@ -131,7 +131,9 @@ class Runs:
         ids = {call.stored.id: None for call in calls}
         # A gateway's request, and the served side of a call, stand for calls that are steps already.
         no_steps = {id for call in calls for id in (call.stored.cause_id, served_id(call.fields))}
-        async for call, step, turns in self._with_turns(calls, steps):
+        sent_ids = {served: _sent_id(call) for call in calls if (served := served_id(call.fields))}
+        async for call, step, turns in self._with_turns(calls, steps | dict(_first_tries(calls, steps))):
+            step = step._replace(previous_id=sent_ids.get(step.previous_id or "", step.previous_id))
             if not call.member.seq:
                 member = call.member._replace(
                     conversation=await self._records.conversation_of(step), asks=step.digest.asks
@@ -151,7 +153,7 @@ class Runs:
         found |= {
             "time": time_of(ordered, found["started_at"], found["ended_at"]),
             "requests": [one | _texts_of(requests.get(id)) for id, one in totals.requests.items()],
-            "conversations": [_conversation(id, own, by_key[own[0].stored.id]) for id, own in conversations.items()],
+            "conversations": [_conversation(id, own, by_key) for id, own in conversations.items()],
             "steps": ordered,
         }
         found["requests"].sort(key=lambda one: one["started_at"] or 0)
@@ -186,6 +188,19 @@ class Runs:
             yield call, step, await query.worker.run(exchange.turns, is_heavy=exchange.is_heavy)
 
 
+def _first_tries(calls: list[Call], steps: dict[str, Step]) -> Iterator[tuple[str, Step]]:
+    """A gateway's call has the history of the request that caused it, and is no retry of that."""
+    for call in calls:
+        own, cause = steps.get(call.stored.id), steps.get(call.stored.cause_id or "")
+        if own and cause and own.previous_id and not cause.is_retry:
+            yield own.id, own._replace(is_retry=False)
+
+
+def _sent_id(call: Call) -> str:
+    """Of the second record of a call that was both sent and served."""
+    return call.stored.id if served_id(call.fields) != call.stored.id else str(call.fields["same_call"]["id"])
+
+
 def _texts_of(request: Stored | None) -> Json:
     if request is None:
         return {"error": None, "annotations": {}}
@@ -193,7 +208,10 @@ def _texts_of(request: Stored | None) -> Json:
     return {"error": error, "annotations": jsonlib.loads_object(request.annotations, keeps_digits=True)}
 
 
-def _conversation(id: str, calls: list[Call], first: Json) -> Json:
+def _conversation(id: str, calls: list[Call], by_key: Json) -> Json:
+    """One that goes on from a compaction has the role of what follows that."""
+    steps = [by_key[call.stored.id] for call in calls]
+    first = next((step for step in steps if step["role"] != "compaction"), steps[0])
     totals = Totals()
     for call in calls:
         totals.add(call.stored, Counted(0, 0, False), call.fields)

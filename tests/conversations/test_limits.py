@@ -198,4 +198,4 @@ def test_digests_are_those_that_the_links_in_users_files_were_made_from():
     """They are the same in every process and on every Python. If they change, raise the version of the tables too."""
     digests = [digest_of(stored, scanner.Scanner()) for stored in mixed_traffic(0)[0].records.values()]
     written = b"".join(to_json((digest, tuple(sorted(keys_of(digest))))) for digest in digests)
-    assert hashlib.sha256(written).hexdigest()[:16] == "f7bfeca389dbea60"
+    assert hashlib.sha256(written).hexdigest()[:16] == "66f71925f5f356ac"

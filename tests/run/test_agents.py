@@ -96,6 +96,7 @@ def test_claude_code_obeys_a_policy_that_denies_its_shell(shell):
     ("name", "others", "failed_tools"),
     [
         ("claude", ["compaction"], ["Bash"]),
+        ("codex", ["compaction"], ["exec"]),
         ("gemini", [], ["run_shell_command"]),  # it compacts only between the user's turns
         ("opencode", ["side", "compaction"], []),  # it does not send a command's exit code
     ],
@@ -128,4 +129,5 @@ def test_a_session_is_one_run_with_its_retry_sub_agents_and_compaction(shell, na
         nested = [step for step in models if step["parent"] == tool["key"]]
         assert {(step["role"], step["depth"]) for step in nested} == {("subagent", 1)}
         assert task in sent[nested[-1]["id"]]
+    assert "compaction" not in [conversation["role"] for conversation in run["conversations"]]
     assert all(bool(step["parent"]) == (step["role"] == "subagent") for step in models)

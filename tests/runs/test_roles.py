@@ -10,7 +10,6 @@ from starlette.responses import Response
 
 from asgi_recorder.transport import AsyncRecordingTransport
 from tests.runs.support import handling, run
-from tests.support import asgi
 from tests.support.asgi import CHAT, call, listed, recorded
 
 TASK = "List the files that the build reads"
@@ -28,13 +27,16 @@ def result(reply, text="done"):
 
 
 class Agent:
-    """It sends chats in one run, and chooses their replies. Through a gateway, each is recorded twice."""
+    """It sends chats in one run, and chooses the replies. Through a `gateway` or to `itself`, each has two records."""
 
-    def __init__(self, is_gateway=False, **options):
+    def __init__(self, way="direct", **options):
         self.may_reply, self._reply = asyncio.Event(), None
         self.may_reply.set()
-        recorder, self.app = recorded(handling(self._forward if is_gateway else self._serve), **options)
+        recorder, self.app = recorded(handling(self._forward if way == "gateway" else self._serve), **options)
         self._transport = AsyncRecordingTransport(recorder, httpx2.MockTransport(self._upstream))
+        self._caller = httpx2.ASGITransport(self.app)
+        if way == "itself":
+            self._caller = AsyncRecordingTransport(recorder, self._caller)
 
     async def _serve(self, request):
         await request.body()
@@ -61,7 +63,8 @@ class Agent:
         )
         body = json.dumps({"model": model, "messages": messages, "tools": tools}).encode()
         await asyncio.sleep(0.002)  # so that steps begin in a known order
-        await call(self.app, body=body, headers={"helicone-session-id": "one"} | (headers or {}))
+        async with httpx2.AsyncClient(transport=self._caller, headers={"helicone-session-id": "one"}) as client:
+            await client.post(f"http://localhost{CHAT}", content=body, headers=headers)
         return reply
 
     async def steps(self):
@@ -125,7 +128,7 @@ async def test_gemini_clis_compaction_is_known_by_its_last_words():
     _, app = recorded()
     for texts in ([asks], [asks, "Go on"], []):
         body = json.dumps({"contents": [{"role": "user", "parts": [{"text": text}]} for text in texts]})
-        await asgi.call(app, target="/v1beta/models/m:generateContent", body=body.encode())
+        await call(app, target="/v1beta/models/m:generateContent", body=body.encode())
     assert [record.get("purpose") for record in await listed(app)] == ["compaction", None, None]
 
 
@@ -180,3 +183,20 @@ async def test_a_call_in_flight_has_its_role_and_the_tool_before_it(is_subagent)
     agent.may_reply.set()
     await sent
     assert (outline, steps[-1]["state"]) == (["main", "tool", " subagent" if is_subagent else "main"], "in_flight")
+
+
+@pytest.mark.parametrize("way", ["gateway", "itself"])
+async def test_a_call_that_is_recorded_twice_is_one_step_and_so_is_its_tool(way):
+    agent, history = Agent(way), [user("Fix it")]
+    for text in ("Error: no such folder", "done"):
+        history.append(reply := await agent.send(*history, calls=TASK if text == "done" else "ls"))
+        history.append(result(reply, text))
+    await agent.send(user(TASK))
+    refused = ["main!"] if way == "gateway" else []  # a call to itself is known by its reply's id
+    if refused:
+        await agent.send(*history, status=429)
+    await agent.send(*history)
+    assert await agent.outline() == ["main", "tool!", "main", "tool", " subagent", *refused, "main"]
+    whole = await run(agent.app, "one")
+    assert all(step["duration_ms"] > 0 for step in whole["steps"] if step["kind"] == "tool")
+    assert (whole["state"], whole["tool_errors"]) == ("completed", 1)
