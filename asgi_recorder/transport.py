@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from asgi_recorder._capture import outbound
 from asgi_recorder._capture.cause import CaptureSink
+from asgi_recorder._capture.inbound import Inbound
 from asgi_recorder._common.addresses import TCP_KEEPALIVE
 from asgi_recorder._common.extras import needs_extra
 from asgi_recorder._recorder import Recorder
@@ -19,6 +20,8 @@ with needs_extra("client", "asgi_recorder.transport"):
 __all__ = ["AsyncRecordingTransport", "RecordingTransport"]
 
 T = TypeVar("T")
+
+Inbound.are_calls_recorded = True  # from now on, since a handler may make the first transport
 
 
 class _Recording(Generic[T]):

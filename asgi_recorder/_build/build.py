@@ -93,7 +93,8 @@ def build_request(captured: Captured, limit: int, context: BuildContext) -> Stor
         state = "in_flight"
     else:
         state = "failed" if error or status >= 400 else "completed" if captured.is_complete else "disconnected"
-        status = status or {"failed": 500, "disconnected": 408}.get(state, 0)
+        if not (status or captured.is_complete):  # else its reply was not watched, and its status is unknown
+            status = 500 if error else 408
     fields = {
         "id": captured.id,
         "model": "unknown",
