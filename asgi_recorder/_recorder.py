@@ -75,7 +75,7 @@ class Parts:
         if settings.metrics:
             from asgi_recorder._outputs.prometheus import Metrics
 
-            outputs.append(metrics := Metrics(self.store, faults))
+            outputs.append(metrics := Metrics(self.store, settings.labels, faults))
             self._metrics = metrics
         if settings.otel:
             from asgi_recorder._outputs.otel import Spans

@@ -1,4 +1,4 @@
-"""Questions about runs in a large database, and one long run in each kind of store.
+"""Questions about runs and totals in a large database, and one long run in each kind of store.
 
 `python -m benchmarks.runs COUNT [FILE]` measures one size. It keeps a FILE, and uses it again.
 """
@@ -20,7 +20,7 @@ from asgi_recorder import annotate, annotated
 from asgi_recorder._store.sqlite.backend import load
 from asgi_recorder.transport import AsyncRecordingTransport
 from benchmarks.stall import discard, longest_stall
-from tests.runs.support import Provider, handling
+from tests.runs.support import PRICES, Provider, handling
 from tests.support.asgi import CHAT, call, get, question, recorded, shut_down
 from tests.support.runs import agent_run, play, provider
 
@@ -33,11 +33,11 @@ async def record(path):
     """Requests that each make `CALLS` calls, linked as the service would leave them."""
 
     async def work(request):
-        annotate(tenant=f"t{int(request.url.path[1:]) % 10}")
+        annotate(tenant=f"t{int(request.url.path[1:]) % 100}")
         for number in range(CALLS):
             await client.post(CHAT, content=question(f"Question {number} of {request.url.path}"))
 
-    recorder, app = recorded(handling(work), database=path, labels="tenant")
+    recorder, app = recorded(handling(work), database=path, labels="tenant", prices=PRICES)
     transport = AsyncRecordingTransport(recorder, httpx2.ASGITransport(Provider()))
     async with httpx2.AsyncClient(transport=transport, base_url="http://model.invalid") as client:
         for number in range(RECORDED // CALLS):
@@ -47,7 +47,7 @@ async def record(path):
 
 
 def multiply(path, count):
-    """Copies those to earlier times under new ids, links included. To record and link a million takes half an hour."""
+    """Copies those under new ids, links included, 86,400 to a day. To record and link a million takes half an hour."""
     renamed = "{0} || '.' || :shift".format
     earlier = "{0} - :shift * {1}".format
 
@@ -105,9 +105,19 @@ async def large_file(path, count):
     newest = (await get(app, "/runs?limit=50")).json()
     assert [one["count"] for one in newest] == [CALLS] * 50
     await show(app, "50 from the middle", f"/runs?limit=50&before={newest[0]['id']}.{count // 2}")
-    await show(app, "the last 50 of one tenant in ten", "/runs?limit=50&annotation.tenant=t3")
+    await show(app, "the last 50 of one tenant in 100", "/runs?limit=50&annotation.tenant=t3")
     await show(app, "one run, by its request's id", f"/runs/{newest[0]['id']}")
     await show(app, "the run of one `x-request-id`", f"/runs?correlation_id={newest[0]['request']['correlation_id']}")
+    day = f"since={newest[0]['started_at'] - 90_000:.0f}&until={newest[0]['started_at'] - 3601:.0f}"
+    total = (await get(app, f"/stats?{day}")).json()["total"]["count"]
+    await show(app, f"one day by tenant, {total:,} records (target 300 ms)", f"/stats?by=annotation.tenant&{day}")
+    await show(app, "the same by hour and tenant", f"/stats?by=annotation.tenant&by=hour&{day}")
+    await show(app, "one tenant's day", f"/stats?annotation.tenant=t3&{day}")
+    await show(app, "all by day and route", "/stats?by=day&by=route")
+    await show(app, "all, not grouped (1 s)", "/stats")
+    await show(app, "the 10 dearest records of all", "?sort=cost&limit=10&summary=true")
+    await show(app, "the 10 dearest runs of one day", f"/runs?sort=cost&limit=10&{day}")
+    await show(app, "the 10 slowest runs of one day", f"/runs?sort=duration_ms&limit=10&{day}")
     await shut_down(app)
 
 

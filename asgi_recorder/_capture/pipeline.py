@@ -50,7 +50,10 @@ class Pipeline:
             self._deliver(self._kept_of(earlier), earlier, may_wait)
         kept = self._kept_of(admitted[-1]) if admitted else None
         if self.is_metered:
-            self._send(self._counted(kept or self._privacy.bare(whole), made, self._metered), captured, is_metered=True)
+            metered = kept or (
+                self._privacy.bare(whole) if admitted else self._privacy.bare_with_labels(whole, captured)
+            )
+            self._send(self._counted(metered, made, self._metered), captured, is_metered=True)
         self._deliver(kept, made, may_wait)
         if captured.served and not captured.cause:
             self._sampler.settle(captured.served, has_failed=False)

@@ -41,6 +41,12 @@ class Privacy:
             blank = {"model": "unknown", "url": "", "upstream": None, "usage": None, "finish_reason": None}
             return Stored(bare.fields() | blank, b"", bare.response, bare.error and b'{"error":{}}')
 
+    def bare_with_labels(self, whole: Stored, captured: Captured) -> Stored:
+        """For the metrics of an exchange that sampling leaves out. Its labels have to pass `redact` all the same."""
+        bare = self.bare(whole)
+        kept = self.protected(whole, captured) if self._redact and self._labels else None
+        return bare.with_fields(bare.fields() | {"labels": kept.fields()["labels"]}) if kept else bare
+
     def _within_settings(self, whole: Stored) -> Stored:
         return whole if self._keeps_bodies else without_bodies(whole, self._labels)
 

@@ -2,19 +2,19 @@
 
 import functools
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
 
 import orjson
 
 from asgi_recorder._cli.databases import InputFile
 from asgi_recorder._cli.serving import checking_settings, keywords
 from asgi_recorder._cost.late_prices import Pricing
+from asgi_recorder._record.columns import Columns
 from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import Group, is_unpriced
 from asgi_recorder._settings import read_settings
-from asgi_recorder._store.backend import State
+from asgi_recorder._store.backend import Backend, State
 from asgi_recorder._store.sqlite.backend import SqliteBackend
 from asgi_recorder._store.sqlite.writing import Limits
 
@@ -50,13 +50,24 @@ class PricedDatabase(SqliteBackend):
             page = super().read(seqs)  # a price needs the reply
         return {seq: stored and pricing.priced(stored) for seq, stored in page.items()}
 
-    def aggregate(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[list[Group]]:
-        if not needs_prices(self._path):
-            yield from super().aggregate(filter, state, low, high)
+    def columns(
+        self, filter: Filter, state: State, low: Place, high: Place, names: Collection[str]
+    ) -> Iterator[Columns]:
+        if not self._needs_prices:
+            yield from super().columns(filter, state, low, high, names)
             return
-        for _, rows in self.select(replace(filter, limit=None), state, low, high):
-            for page in self.read_pages([int(row.key) for row in rows]):
-                yield [Group.of(stored.fields(), seq) for seq, stored in page.items()]
+        for part in super().columns(filter, state, low, high, ["seq"]):
+            yield self.columns_at(part["seq"], {"seq", *names})
+
+    def columns_at(self, seqs: Sequence[int], names: Collection[str]) -> Columns:
+        return (Backend if self._needs_prices else SqliteBackend).columns_at(self, seqs, names)
+
+    def aggregate(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[list[Group]]:
+        return (Backend if self._needs_prices else SqliteBackend).aggregate(self, filter, state, low, high)
+
+    @functools.cached_property
+    def _needs_prices(self) -> bool:
+        return needs_prices(self._path)
 
 
 def needs_prices(path: str) -> bool:

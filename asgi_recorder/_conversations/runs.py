@@ -103,7 +103,9 @@ class RunTotals:
         self._main: str | None = None
         """The first conversation that has tools or goes on."""
         self._labels: Json = {}
-        self._is_empty, self._is_in_flight, self.is_partial = True, False, False
+        self._is_empty, self._is_in_flight, self._is_partial = True, False, False
+        self.has_hidden = False
+        """Whether the caller has left out some of it."""
 
     def add_request(self, request: Stored, is_live: bool, is_exchange: bool) -> None:
         """`is_live`: it comes from this process, and not from the store."""
@@ -144,9 +146,10 @@ class RunTotals:
         is_in_flight = self._is_in_flight or "in_flight" in states
         has_failed = "failed" in {one["state"] for one in requests if not one["is_exchange"]}
         first = min(timed, key=lambda one: one["started_at"], default=requests[0] if requests else None)
-        del totals["run_id"]
+        # A filter may hide the exchange that a conversation's run is named by.
+        id = totals["id"] if totals.pop("run_id") is None and self.has_hidden else self._id
         return totals | {
-            "id": self._id,
+            "id": id,
             "title": self._titles.get(self._main or "") or next(filter(None, self._titles.values()), ""),
             "started_at": min([totals["started_at"], *(one["started_at"] for one in timed)]),
             "ended_at": max([totals["ended_at"], *map(ended_at, timed), self._now if is_in_flight else 0]),
@@ -155,7 +158,7 @@ class RunTotals:
             else "failed"
             if has_failed or self._tries.has_open_failure
             else "completed",
-            "partial": self.is_partial or self._has_gap(is_in_flight),
+            "partial": self.has_hidden or self._is_partial or self._has_gap(is_in_flight),
             "labels": self._labels,
             "request": first and {key: first[key] for key in _REQUEST_KEYS},
         }
@@ -174,7 +177,7 @@ class RunTotals:
         is_by_history = named_run(fields) or not fields.get("run_id")
         lacks_start = self._is_empty and member.lacks_start and self._losses.has_any
         skips_a_reply = not fields.get("run_id") and (member.depth or 0) > 2 and self._losses.has_holes
-        self.is_partial |= bool(fields.get("partial_run") or (is_by_history and lacks_start) or skips_a_reply)
+        self._is_partial |= bool(fields.get("partial_run") or (is_by_history and lacks_start) or skips_a_reply)
 
     def _has_gap(self, is_in_flight: bool) -> bool:
         """While it goes on, a request may have been read after a call that its exchanges do not have yet."""

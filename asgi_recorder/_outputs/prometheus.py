@@ -6,14 +6,15 @@ recorders of a process share. In the client's multi-process mode there is only t
 
 import contextlib
 import os
+import re
 import threading
 import weakref
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from asgi_recorder._apis.turns import as_text
 from asgi_recorder._common.extras import needs_extra
 from asgi_recorder._outputs import genai
 from asgi_recorder._outputs.base import Output
@@ -31,10 +32,13 @@ with needs_extra("prometheus", "metrics=True"):
 MAX_MODELS = 100
 MAX_FAILING_MODELS = 20
 """Of the names with a label, how many may be there without ever having been served. So typos cannot fill the rest."""
+MAX_LABEL_SETS = 100
+"""Of the values of `labels`, taken together."""
 
 _ENGINE = "gguf_engine_"
 _OURS = ("asgi_recorder_", "gen_ai_server_", _ENGINE)
 _TRAFFIC_LABELS = ("api", "model", "direction")
+_TAKEN = (*_TRAFFIC_LABELS, "state", "status", "type", "job", "instance")
 _GENAI_LABELS = ("gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model", "direction")
 _LEVELS = {
     "records": "Finished records held.",
@@ -54,7 +58,10 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Instruments:
-    def __init__(self, registry: CollectorRegistry | None) -> None:
+    def __init__(self, registry: CollectorRegistry | None, own_labels: Sequence[str]) -> None:
+        self._own_labels, self._label_sets = _by_metric_name(own_labels), set[tuple[str, ...]]()
+        traffic = (*_TRAFFIC_LABELS, *self._own_labels)
+
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"asgi_recorder_{name}", text, labels, registry=registry)
 
@@ -62,16 +69,16 @@ class _Instruments:
             labels = (*_GENAI_LABELS, *labels)
             return Histogram(f"gen_ai_server_{name}_seconds", text, labels, registry=registry, buckets=buckets)
 
-        self.requests = counter("requests", "Exchanges that ended.", *_TRAFFIC_LABELS, "state", "status")
-        self.tokens = counter("tokens", "Input, cached or not, and output, with reasoning.", *_TRAFFIC_LABELS, "type")
+        self.requests = counter("requests", "Exchanges that ended.", *traffic, "state", "status")
+        self.tokens = counter("tokens", "Input, cached or not, and output, with reasoning.", *traffic, "type")
         # Not more values of `type`, which would count twice in a sum over it.
         self.parts_of_input = {
-            "cached": counter("cached_tokens", "Input tokens that were read from a cache.", *_TRAFFIC_LABELS),
-            "cache_write": counter("cache_write_tokens", "Input tokens written to a cache.", *_TRAFFIC_LABELS),
+            "cached": counter("cached_tokens", "Input tokens that were read from a cache.", *traffic),
+            "cache_write": counter("cache_write_tokens", "Input tokens written to a cache.", *traffic),
         }
-        self.cost = counter("cost_dollars", "US dollars, of the exchanges that have a price.", *_TRAFFIC_LABELS)
-        self.unpriced = counter("unpriced", "Exchanges that the cost leaves out, in whole or part.", *_TRAFFIC_LABELS)
-        self.uncounted = counter("uncounted", "Exchanges whose tokens, or output, are unknown.", *_TRAFFIC_LABELS)
+        self.cost = counter("cost_dollars", "US dollars, of the exchanges that have a price.", *traffic)
+        self.unpriced = counter("unpriced", "Exchanges that the cost leaves out, in whole or part.", *traffic)
+        self.uncounted = counter("uncounted", "Exchanges whose tokens, or output, are unknown.", *traffic)
         self.evicted = counter("evicted", "Records evicted for count, size or age.")
         self.dropped = counter("dropped", "Records lost, by cause.", "cause")
         self.duration = histogram("request_duration", "Until the last byte.", genai.DURATION_BUCKETS, "error_type")
@@ -87,8 +94,9 @@ class _Instruments:
     def observe(self, fields: dict[str, Any]) -> None:
         api, direction, state, status = fields["api"], fields["direction"], fields["state"], fields["status_code"]
         model = self._label(fields["model"], state)
-        self.requests.labels(api, model, direction, state, str(status if status < 600 else 0)).inc()
-        self._count_use(fields, (api, model, direction))
+        traffic = (api, model, direction, *self._values_of(fields.get("labels") or {}))
+        self.requests.labels(*traffic, state, str(status if status < 600 else 0)).inc()
+        self._count_use(fields, traffic)
         labels = (*genai.operation_and_provider(fields), model, direction)
         self.duration.labels(*labels, genai.error_class(fields)).observe((fields["duration_ms"] or 0) / 1000)
         if state == "completed" and fields["ttft_ms"] is not None:
@@ -110,6 +118,14 @@ class _Instruments:
         self.unpriced.labels(*labels).inc(is_unpriced(fields))
         self.uncounted.labels(*labels).inc(is_uncounted(fields))
 
+    def _values_of(self, labels: dict[str, Any]) -> tuple[str, ...]:
+        values = tuple(as_text(labels.get(name)) for name in self._own_labels.values())
+        if any(values) and values not in self._label_sets:
+            if len(self._label_sets) >= MAX_LABEL_SETS:
+                return ("other",) * len(values)
+            self._label_sets.add(values)
+        return values
+
     def _label(self, model: str, state: str) -> str:
         if model not in self._models:
             if len(self._models) >= MAX_MODELS or (state != "completed" and self._failing >= MAX_FAILING_MODELS):
@@ -117,6 +133,17 @@ class _Instruments:
             self._models.add(model)
             self._failing += state != "completed"
         return model
+
+
+def _by_metric_name(labels: Sequence[str]) -> dict[str, str]:
+    """Prometheus allows few characters in a name, and some names are taken."""
+    found: dict[str, str] = {}
+    for label in labels:
+        name = re.sub(r"\W", "_", label, flags=re.ASCII)
+        while name in (*_TAKEN, *found) or not name[0].isalpha():
+            name = f"label_{name}"
+        found[name] = label
+    return found
 
 
 class _Refresher(Collector):
@@ -137,14 +164,19 @@ class _Selection(Collector):
         return [metric for metric in self._source.collect() if metric.name.startswith(self._prefixes)]
 
 
-@cache
-def _shared() -> _Instruments:
-    REGISTRY.register(_Refresher())
-    try:
-        return _Instruments(REGISTRY)
-    except ValueError as error:
-        logger.warning("asgi-recorder: its metrics are served by its own route alone. %s", error)
-        return _Instruments(None)
+_shared: list[_Instruments] = []
+
+
+def _shared_instruments(labels: Sequence[str]) -> _Instruments:
+    """They have the `labels` of the first recorder in the process."""
+    if not _shared:
+        REGISTRY.register(_Refresher())
+        try:
+            _shared.append(_Instruments(REGISTRY, labels))
+        except ValueError as error:
+            logger.warning("asgi-recorder: its metrics are served by its own route alone. %s", error)
+            _shared.append(_Instruments(None, labels))
+    return _shared[0]
 
 
 def _remove_gauges_of_dead_workers(folder: str) -> None:
@@ -160,7 +192,7 @@ def _remove_gauges_of_dead_workers(folder: str) -> None:
 class Metrics(Output):
     counts_every_exchange = True
 
-    def __init__(self, store: BufferedStore, faults: Faults) -> None:
+    def __init__(self, store: BufferedStore, labels: Sequence[str], faults: Faults) -> None:
         self.in_flight: Callable[[], tuple[int, int]] = lambda: (0, 0)
         """The exchanges under way, and their bytes."""
         self._store, self._faults = store, faults
@@ -168,12 +200,12 @@ class Metrics(Output):
         self._next_sweep = 0.0
         self._reported: dict[Any, int] = {}
         self._registry = CollectorRegistry()
-        self._instruments = [_shared()]
+        self._instruments = [_shared_instruments(labels)]
         if self._folder:
             renew_after_fork(self._forget_levels)
             self._registry.register(_Selection(multiprocess.MultiProcessCollector(None), _OURS))  # type: ignore[no-untyped-call]
         else:
-            self._instruments.append(_Instruments(self._registry))
+            self._instruments.append(_Instruments(self._registry, labels))
             self._registry.register(_Selection(REGISTRY, _ENGINE))
         _instances.add(self)
 

@@ -17,7 +17,7 @@ from asgi_recorder._reader.runs import Run
 from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Stored, cause_id
 from asgi_recorder._store.buffered import Key
-from asgi_recorder._store.selection import Selection
+from asgi_recorder._store.selection import Ranking, Selection
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Export:
     _requests: dict[str, Stored | None] = field(default_factory=dict)
     """Those that were read last, by their ids."""
 
-    async def write(self, selection: Selection) -> None:
+    async def write(self, selection: Selection | Ranking) -> None:
         document = self.format.document
         if document and (document.is_default or self.query.filter.conversations):
             return await self._write_by_conversation(selection, document)
@@ -83,7 +83,7 @@ class Export:
                     self._requests[found.stored.id] = found.stored
         return self._requests[id]
 
-    async def _write_by_conversation(self, selection: Selection, document: Document) -> None:
+    async def _write_by_conversation(self, selection: Selection | Ranking, document: Document) -> None:
         """An exchange in flight that continues a stored one is left out, as it is from the conversation's JSON."""
         query = self.query
         await query.linked.update()

@@ -13,7 +13,7 @@ from asgi_recorder._runtime.loops import Pace
 from asgi_recorder._store.backend import Row
 from asgi_recorder._store.buffered import BufferedStore, Cursor, Key
 from asgi_recorder._store.hub import Follow
-from asgi_recorder._store.selection import Selection
+from asgi_recorder._store.selection import Ranking, Selection
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ class Query:
 
     async def has_annotations(self, id: str) -> bool:
         """Whether an exchange that matched in flight still has the filter's. It builds no record while that is so."""
-        if not self.filter.annotations:
+        if not self.filter.has_annotations:
             return True
         if (exchange := self.in_flight.get(id)) and (notes := exchange.annotations) is not None:
             return self.filter.matches_annotations(notes)
@@ -92,10 +92,12 @@ class Query:
             raise BadParameter("before", "is the id of no record. It may have been evicted")
         self.filter.before_place = place
 
-    async def select(self, is_list: bool = False) -> Selection:
+    async def select(self, is_list: bool = False) -> Selection | Ranking:
         """The records that match, those in flight included. A list has a limit also where the filter gives none."""
-        in_flight = await self.matching_in_flight(lambda stored: Row.of(stored.id, stored))
         limit = self.filter.limit or (self.store.default_limit if is_list else None)
+        if self.filter.sort:
+            return await self.store.largest(self.filter, await self.matching_in_flight(Stored.as_summary), limit)
+        in_flight = await self.matching_in_flight(lambda stored: Row.of(stored.id, stored))
         return await self.store.select(self.filter, in_flight, limit)
 
     async def matching_in_flight(self, render: Callable[[Stored], T]) -> list[T]:
@@ -104,7 +106,7 @@ class Query:
         ids = [id for id in self.capture.unstored_ids() if not named or id in named]
         return [item for id in ids if (item := await self.find(id, render))]
 
-    async def rows(self, selection: Selection, model: str | None = None) -> AsyncIterator[Row]:
+    async def rows(self, selection: Selection | Ranking, model: str | None = None) -> AsyncIterator[Row]:
         """Each is ready for `view` when it is yielded."""
         async for page in selection.pages(model):
             keys = [row.key for row in page]

@@ -4,7 +4,8 @@ A method checks what it was asked before it returns, and raises `BadParameter` o
 as an `Answer`, which reads the records only as it is written.
 """
 
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -18,17 +19,21 @@ from asgi_recorder._reader.answers import Answer, Fetch, Items, Render, Write, f
 from asgi_recorder._reader.export import Export
 from asgi_recorder._reader.new_records import NewRecords
 from asgi_recorder._reader.query import PRELOADED, Query
-from asgi_recorder._reader.run_records import RunRecords
+from asgi_recorder._reader.ranking import largest_of
+from asgi_recorder._reader.run_records import RunRecords, numbers_in
 from asgi_recorder._reader.run_turns import add_exchanges
 from asgi_recorder._reader.runs import Run, Runs
 from asgi_recorder._record.filters import BadParameter, Filter
+from asgi_recorder._record.grouping import Grouping
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.turns import turns_of
 from asgi_recorder._runtime.loops import Waker
 from asgi_recorder._store.buffered import CannotDelete
+from asgi_recorder._store.selection import Ranking
 
 T = TypeVar("T")
 
+_RECORDS_FOR_KEYS, _MAX_KEYS = 200, 64
 _NOT_STORED = "is the id of no stored exchange. It may have been evicted"
 
 
@@ -85,6 +90,8 @@ class Reader:
                     opening = b","
             await write(b"[]" if opening == b"[" else b"]")
 
+        if isinstance(selection, Ranking):
+            return Answer(write_to, selection.count, has_older=selection.has_more and not self._filter.limit)
         if self._filter.limit or selection.count != self._store.default_limit:
             return Answer(write_to, selection.count)
         older = await self._store.select(replace(self._filter, before_place=selection.lowest), [], 1)
@@ -100,8 +107,28 @@ class Reader:
         # Turns cost far more for each byte than a record's JSON does.
         return await self._one(id, render, ("turns", with_settings), is_slow=True)
 
-    async def stats(self) -> Json:
-        return await self._store.stats(self._filter, await self._query.matching_in_flight(Stored.fields))
+    async def stats(self, by: Sequence[str] = ()) -> Json:
+        """With `by`, it has `groups` too."""
+        query, filter = self._query, self._filter
+        grouping = Grouping(by, filter.zone) if by else None
+        if filter.sort and filter.limit:
+            filter = Filter({"id": set(await self.ids())})
+        in_flight = [
+            stored
+            for stored in await query.matching_in_flight(Stored.as_summary)
+            if stored.id in filter.exact.get("id", [stored.id])
+        ]
+        return await self._store.stats(filter, in_flight, grouping)
+
+    async def annotation_keys(self) -> list[str]:
+        """Of the newest records that match, the commonest first."""
+        selection = await self._store.select(self._filter, [], _RECORDS_FOR_KEYS)
+        seqs = [seq async for page in selection.pages() for seq in numbers_in(page)]
+        keys = Counter[str]()
+        async for page in self._store.pages(seqs, with_bodies=False):
+            for stored in page.values():
+                keys.update(await self._query.worker.run(_keys_of, stored, is_heavy=stored.is_heavy))
+        return [key for key, _ in keys.most_common(_MAX_KEYS)]
 
     async def conversations(self) -> Answer:
         """The totals of each in which any stored exchange matches. `limit` and `before` count conversations."""
@@ -112,18 +139,20 @@ class Reader:
             raise BadParameter("before", _NOT_STORED)
         scope = replace(self._scope, before=None)
 
-        async def write_to(write: Write) -> None:
-            items = Items(query, self._fetch, write, b",")
-            await write(b"[")
-            async for totals in self._linked.listed(self._filter, before):
+        async def listed(filter: Filter) -> AsyncIterator[Json]:
+            async for totals in self._linked.listed(filter, before):
                 if totals["count"] > 1 and not scope.keeps_all:
                     whole = await self._linked.conversation(totals["id"])
                     totals = await self._totals(await query.matching_steps(whole, scope), whole)
-                await items.add(jsonlib.dumps(totals) if totals else None)
+                if totals:
+                    yield totals
                 await query.pace.yield_if_due()
-            await write(b"]")
 
-        return Answer(write_to)
+        if sort := self._filter.sort:
+            return self._streamed_list(
+                _each(await largest_of(listed(replace(self._filter, limit=None)), sort, self._filter.limit))
+            )
+        return self._streamed_list(listed(self._filter))
 
     async def steps(self, id: str) -> list[Step]:
         """The links of all stored exchanges in the conversation of this one. Empty if it has gone or does not match."""
@@ -157,17 +186,11 @@ class Reader:
         place = await runs.order.place_of(id) if id else None
         if before and not place:
             raise BadParameter("before", "is the id of no run. It may have been evicted")
-        if self.is_indexing and not limit:
+        if self.is_indexing and (self._filter.sort or not limit):
             await self._linked.update(may_stop=False)
-
-        async def write_to(write: Write) -> None:
-            items = Items(self._query, self._fetch, write, b",")
-            await write(b"[")
-            async for totals in runs.listed(limit, place):
-                await items.add(jsonlib.dumps(totals))
-            await write(b"]")
-
-        return Answer(write_to)
+        if sort := self._filter.sort:
+            return self._streamed_list(_each(await runs.largest(sort, limit)))
+        return self._streamed_list(runs.listed(limit, place))
 
     async def run(self, id: str) -> Json:
         """By its own id, or that of one of its exchanges or requests."""
@@ -243,6 +266,16 @@ class Reader:
             raise NotFound(what="run")
         return run
 
+    def _streamed_list(self, values: AsyncIterator[Json]) -> Answer:
+        async def write_to(write: Write) -> None:
+            items = Items(self._query, self._fetch, write, b",")
+            await write(b"[")
+            async for value in values:
+                await items.add(jsonlib.dumps(value))
+            await write(b"]")
+
+        return Answer(write_to)
+
     async def _one(self, id: str, render: Render, form: Hashable, is_slow: bool = False) -> bytes:
         await self._query.prepare()
         if (data := await self._fetch(partial(self._query.find, id, is_slow=is_slow), render, form)) is None:
@@ -265,6 +298,15 @@ class Reader:
             for exchange in exchanges:
                 exchange.is_deleted = False
             raise
+
+
+async def _each(values: list[Json]) -> AsyncIterator[Json]:
+    for value in values:
+        yield value
+
+
+def _keys_of(stored: Stored) -> list[str]:
+    return list(jsonlib.loads_object(stored.annotations))
 
 
 def _as_json(is_summary: bool) -> Render:

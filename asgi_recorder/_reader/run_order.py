@@ -55,6 +55,20 @@ class RunOrder:
                 break
         return sorted(places)
 
+    async def all(self) -> set[str]:
+        """Those that match, in no order."""
+        records, filter = self._records, self._records.filter
+        found = {call.run for call in await records.running_calls() if records.matches(call)}
+        async for columns in self._store.columns(await self._narrowed(filter), ["seq", "run_id"]):
+            # One record of each named run is enough to find it.
+            seqs = {run_id or seq: seq for seq, run_id in zip(columns["seq"], columns["run_id"], strict=True)}
+            found |= await records.runs_of(list(seqs.values()), is_for_list=True)
+        if of_requests := request_filter(filter):
+            ids = [row.id for row in await self._store.find_requests(of_requests, None)]
+            ids += [one.id for one in records.live_requests() if of_requests.matches(one)]
+            found |= await self._runs_of_requests([id for id in ids if id not in found])
+        return found
+
     async def _matching(self, limit: int | None, before: Place | None) -> AsyncIterator[tuple[set[str], float]]:
         """The runs of the exchanges and requests that match, newest first, with the time from which none is missing."""
         records, filter = self._records, self._records.filter

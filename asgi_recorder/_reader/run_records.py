@@ -68,7 +68,7 @@ class RunRecords:
 
     def __init__(self, query: Query, is_confined: bool) -> None:
         self._query, self._store, self._is_confined = query, query.store, is_confined
-        self.filter = replace(query.filter, before=None, limit=None)
+        self.filter = replace(query.filter, before=None, limit=None, sort=None)
         self.running: list[Running] = []
         self._live: dict[str, Request] = {}
 
@@ -109,6 +109,11 @@ class RunRecords:
     async def members(self, ids: Collection[str], only_first: bool = False) -> dict[str, list[Member]]:
         seqs = await self._store.numbers_of(ids)
         return await self.ask(lambda links: links.runs.members(ids, seqs, only_first), {}) if ids else {}
+
+    async def numbers(self, ids: Collection[str]) -> tuple[dict[str, list[int]], set[str]]:
+        """Those of each run's records, and the runs that have a call which was counted on another record."""
+        seqs = await self._store.numbers_of(ids)
+        return await self.ask(lambda links: links.runs.numbers(ids, seqs), ({}, set()))
 
     async def calls(self, runs: dict[str, list[Member]], with_bodies: bool = False) -> AsyncIterator[Call]:
         """The stored ones, run by run."""

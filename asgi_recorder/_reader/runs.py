@@ -12,6 +12,7 @@ from asgi_recorder._conversations.steps import Step, steps_among
 from asgi_recorder._conversations.timeline import Timeline, time_of
 from asgi_recorder._conversations.views import Counted, Json, Totals
 from asgi_recorder._reader.query import Query
+from asgi_recorder._reader.ranking import RunRanking
 from asgi_recorder._reader.run_order import Place, RunOrder
 from asgi_recorder._reader.run_records import Call, RunRecords
 from asgi_recorder._record.filters import Filter
@@ -53,13 +54,20 @@ class Runs:
         if not (found and self._is_confined):
             return found
         async for call in self._shown_calls({found: self._totals(found)}, await records.members([found])):
-            if id in (found, call.stored.id, call.stored.cause_id, call.fields.get("run_id")):
+            if id in (call.stored.id, call.stored.cause_id, call.fields.get("run_id")):
                 return found
         return None
 
     async def listed(self, limit: int | None, before: Place | None) -> AsyncIterator[Json]:
         """Oldest first."""
-        ids = [place.id for place in await self.order.newest(limit, before)]
+        async for totals in self._added_up([place.id for place in await self.order.newest(limit, before)]):
+            yield totals
+
+    async def largest(self, sort: str, limit: int | None) -> list[Json]:
+        ranking = RunRanking(self._records, self._store, sort)
+        return await ranking.largest(await self.order.all(), limit, self._added_up)
+
+    async def _added_up(self, ids: list[str]) -> AsyncIterator[Json]:
         for start in range(0, len(ids), _RUNS_AT_ONCE):
             some = {id: self._totals(id) for id in ids[start : start + _RUNS_AT_ONCE]}
             async for call in self._shown_calls(some, await self._records.members(some)):
@@ -102,7 +110,7 @@ class Runs:
         async for call in all_calls():
             totals, cause, request = runs[call.run], call.stored.cause_id, call.request
             if not records.is_shown(call):
-                totals.is_partial = True
+                totals.has_hidden = True
                 continue
             if cause and (call.run, cause) not in seen:
                 seen.add((call.run, cause))
@@ -111,7 +119,7 @@ class Runs:
                 elif records.shows_request(request):
                     totals.add_request(*request)
                 else:
-                    totals.is_partial = True
+                    totals.has_hidden = True
             if (
                 (served := served_id(call.fields))
                 and served != call.stored.id

@@ -4,18 +4,25 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime, tzinfo
 from typing import Any
 
 from asgi_recorder._apis import api_names
+from asgi_recorder._apis.content import member
 from asgi_recorder._common import jsonlib
 from asgi_recorder._record.record import DIRECTIONS, STATES, Stored, cause_id, label
 from asgi_recorder._record.search import Phrase
-from asgi_recorder._record.times import as_seconds
+from asgi_recorder._record.times import as_seconds, zone_named
 
-_EXACT = ("id", "model", "api", "state", "direction", "instance", "correlation_id", "trace_id", "run_id", "cause")
-NAMES = (*_EXACT, "conversation", "status", "q", "since", "until", "before", "limit")
-_ANNOTATION = "annotation."
+_EXACT = (
+    *("id", "model", "api", "state", "direction", "instance", "correlation_id", "trace_id", "run_id", "cause"),
+    *("upstream", "route"),
+)
+NAMES = (*_EXACT, "conversation", "status", "q", "without", "since", "until", "tz", "before", "limit", "sort")
+SORTS = ("cost", "duration_ms", "tokens")
+MAX_SORTED = 10_000
+ANNOTATION = "annotation."
+_MAY_BE_MISSING = ("upstream", "route", "run_id")
 _MAX_VALUE_CHARS = 4096
 _MAX_FILTERS = 64
 _QUICK_SEARCH_BYTES = 32 * 1024
@@ -33,7 +40,7 @@ class BadParameter(ValueError):
 
 
 def is_filter(name: str) -> bool:
-    return name in NAMES or name.startswith(_ANNOTATION)
+    return name in NAMES or name.startswith(ANNOTATION)
 
 
 @dataclass
@@ -55,12 +62,16 @@ class Filter:
     before_place: Place = LAST
     """That record's. Whoever has the records sets it. Of those that started at the same time, `matches` keeps all."""
     limit: int | None = None
+    without: set[str] = field(default_factory=set)
+    """The fields and annotations that a record must lack."""
+    sort: str | None = field(default=None, compare=False)
+    zone: tzinfo = field(default=UTC, compare=False)
 
     @classmethod
     def parse(cls, parameters: Iterable[tuple[str, str]]) -> "Filter":
         self = cls()
-        for count, (name, value) in enumerate(parameters):
-            if not is_filter(name) or name == _ANNOTATION:
+        for count, (name, value) in enumerate(sorted(parameters, key=lambda pair: pair[0] != "tz")):
+            if not is_filter(name) or name == ANNOTATION:
                 raise BadParameter(label(name), "is not a filter")
             if count >= _MAX_FILTERS and name != "limit":
                 raise BadParameter(name, f"is one filter more than the {_MAX_FILTERS} allowed")
@@ -77,10 +88,20 @@ class Filter:
                 self.statuses.update(_statuses(value))
             elif name == "q":
                 self.texts.append(Phrase(value))
+            elif name == "without":
+                if value not in _MAY_BE_MISSING and not is_annotation(value):
+                    raise BadParameter(name, f"must be one of {', '.join(_MAY_BE_MISSING)} or annotation.KEY")
+                self.without.add(value)
+            elif name == "sort":
+                if value not in SORTS:
+                    raise BadParameter(name, f"must be one of {', '.join(SORTS)}")
+                self.sort = value
+            elif name == "tz":
+                self.zone = _zone(value)
             elif name == "since":
-                self.since = _moment(name, value)
+                self.since = _moment(name, value, self.zone)
             elif name == "until":
-                self.until = _moment(name, value)
+                self.until = _moment(name, value, self.zone)
             elif name == "before":
                 self.before = value
             elif name == "limit":
@@ -88,7 +109,9 @@ class Filter:
                     raise BadParameter(name, "must be a whole number above 0")
                 self.limit = int(value)
             else:
-                self.annotations.setdefault(name.removeprefix(_ANNOTATION), set()).add(value)
+                self.annotations.setdefault(name.removeprefix(ANNOTATION), set()).add(value)
+        if self.sort and self.before:
+            raise BadParameter("before", "cannot be given with sort, whose order is not that of time")
         return self
 
     @classmethod
@@ -110,21 +133,44 @@ class Filter:
             return False
         if self.conversations and stored.id not in self.members:
             return False
-        if self.exact or self.statuses:
+        if self.exact or self.statuses or self.without:
             fields = stored.fields()
             if self.statuses and fields["status_code"] not in self.statuses:
                 return False
-            if "cause" in self.exact:
-                fields["cause"] = cause_id(fields)
-            if any(fields.get(name) not in values for name, values in self.exact.items()):
+            if any(value_of(name, fields) not in values for name, values in self.exact.items()):
                 return False
-        if self.annotations and not self.matches_annotations(stored.annotations):
+            if any(value_of(name, fields) is not None for name in self.without):
+                return False
+        if self.has_annotations and not self.matches_annotations(stored.annotations):
             return False
         return all(stored.contains(text) for text in self.texts)
 
     def matches_annotations(self, annotations: bytes) -> bool:
         found = jsonlib.loads_object(annotations)
+        if any(found.get(name.removeprefix(ANNOTATION)) is not None for name in self.without if is_annotation(name)):
+            return False
         return all(key in found and _as_text(found[key]) in values for key, values in self.annotations.items())
+
+    @property
+    def has_annotations(self) -> bool:
+        return bool(self.annotations) or any(map(is_annotation, self.without))
+
+
+def is_annotation(name: str) -> bool:
+    return name.startswith(ANNOTATION) and name != ANNOTATION
+
+
+def value_of(name: str, fields: dict[str, Any]) -> str | None:
+    """Of a filter or a key that is not an annotation. A file or `redact` may have put anything in the fields."""
+    if name == "cause":
+        return cause_id(fields)
+    value = member(fields.get("cause"), "url") if name == "route" else fields.get(name)
+    return value if isinstance(value, str) else None
+
+
+def check_sorted(count: int) -> None:
+    if count > MAX_SORTED:
+        raise BadParameter("limit", f"must be given with sort, and be at most {MAX_SORTED:,}, where more match")
 
 
 def as_parameters(keywords: dict[str, Any]) -> list[tuple[str, str]]:
@@ -132,7 +178,7 @@ def as_parameters(keywords: dict[str, Any]) -> list[tuple[str, str]]:
     parameters = []
     for name, value in keywords.items():
         if name == "annotation" and isinstance(value, dict):
-            parameters += [(_ANNOTATION + key, _as_text(item)) for key, item in value.items()]
+            parameters += [(ANNOTATION + key, _as_text(item)) for key, item in value.items()]
         elif value is not None:
             values = value if isinstance(value, list | tuple | set) else [value]
             parameters += [
@@ -153,9 +199,17 @@ def _statuses(value: str) -> range:
     raise BadParameter("status", "must be a code such as 404 or a class such as 5xx")
 
 
-def _moment(name: str, value: str) -> float:
+def _zone(name: str) -> tzinfo:
     try:
-        return as_seconds(value, is_end=name == "until")
+        return zone_named(name)
+    except ValueError:
+        reason = "must be an IANA time zone such as Europe/Oslo. A server that knows none needs the package tzdata"
+        raise BadParameter("tz", reason) from None
+
+
+def _moment(name: str, value: str, zone: tzinfo) -> float:
+    try:
+        return as_seconds(value, name == "until", zone)
     except ValueError:
         forms = "an age such as 15m, a date such as 2026-12-30, today, yesterday, an ISO 8601 time or Unix seconds"
         raise BadParameter(name, f"must be {forms}") from None

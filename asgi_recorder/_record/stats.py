@@ -1,10 +1,10 @@
-"""Counts, tokens, cost and percentiles per model, over any records."""
+"""Counts, tokens, cost and percentiles, per model or by any other key."""
 
 import math
 from array import array
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
@@ -85,9 +85,10 @@ class Sums:
 
 
 class Group(NamedTuple):
-    """Some records of one model in one state, added up."""
+    """Some records with one key and one state, added up."""
 
-    model: str
+    key: Any
+    """A model's name, or the values that they were grouped by."""
     state: str
     records: int
     first: Place
@@ -100,34 +101,31 @@ class Group(NamedTuple):
     sample_rate: float = 1
     """The lowest."""
 
-    @classmethod
-    def of(cls, fields: dict[str, Any], seq: float = math.inf) -> "Group":
-        """Of one record, whose fields are as in the feed's JSON."""
-        measures = [[] if (value := as_number(fields.get(name))) is None else [value] for name in MEASURES]
-        first = fields["started_at"], seq
-        return cls(fields["model"], fields["state"], 1, first, *_sums_of(fields), measures, sample_rate_of(fields))
-
 
 class Stats:
     """Percentiles are exact, so it holds 8 bytes for each measure of each completed record."""
 
-    def __init__(self, records: Iterable[dict[str, Any]] = ()) -> None:
-        self._models: dict[str, _Totals] = {}
-        self.add(map(Group.of, records))
+    def __init__(self) -> None:
+        self._totals: dict[Any, _Totals] = {}
+
+    def __len__(self) -> int:
+        return len(self._totals)
 
     def add(self, groups: Iterable[Group]) -> None:
         for group in groups:
-            if group.model not in self._models:
-                self._models[group.model] = _Totals()
-            self._models[group.model].add(group)
+            if group.key not in self._totals:
+                self._totals[group.key] = _Totals()
+            self._totals[group.key].add(group)
+
+    def by_key(self) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """In the order in which the keys first come."""
+        for key, totals in sorted(self._totals.items(), key=lambda item: item[1].first):
+            yield key, _json_of([totals])
 
     def result(self) -> dict[str, Any]:
-        """Models are in the order in which they first come."""
-        models = sorted(self._models.items(), key=lambda item: item[1].first)
-        return {
-            "models": [{"model": model, **_json_of([totals])} for model, totals in models],
-            "total": _json_of([totals for _, totals in models]),
-        }
+        """Where the keys are models."""
+        models = [{"model": model, **totals} for model, totals in self.by_key()]
+        return {"models": models, "total": _json_of(list(self._totals.values()))}
 
 
 class _Totals:
@@ -179,12 +177,15 @@ def _json_of(models: list[_Totals]) -> dict[str, Any]:
 
 def _percentiles(runs: list[Sequence[float]]) -> dict[str, float] | None:
     """By nearest rank, so each is a value that was really measured."""
-    count = sum(map(len, runs))
+    if (count := sum(map(len, runs))) <= _SORTED_AT_ONCE and len(runs) > 1:
+        runs = [sorted(chain.from_iterable(runs))]
     return {f"p{rank}": _value_at(runs, math.ceil(rank * count / 100) - 1) for rank in _PERCENTILES} if count else None
 
 
 def _value_at(runs: list[Sequence[float]], index: int) -> float:
     """Of the list that merging the runs would give. It halves the range of values until few are left in it."""
+    if len(runs) == 1:
+        return runs[0][index]
     above, up_to = math.nextafter(min(run[0] for run in runs), -math.inf), max(run[-1] for run in runs)
     starts, ends = [0] * len(runs), list(map(len, runs))
     while sum(ends) - sum(starts) > _SORTED_AT_ONCE:

@@ -3,6 +3,7 @@
 import re
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from time import time as now
+from zoneinfo import ZoneInfo
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DAYS_AGO = {"today": 0, "yesterday": 1}
@@ -11,11 +12,19 @@ _AGE = re.compile(r"([0-9]+(?:\.[0-9]+)?)([smhdw])")
 _SECONDS = re.compile(r"0|[0-9]{9,11}|[0-9]{1,11}\.[0-9]+")
 
 
-def as_seconds(value: str, is_end: bool) -> float:
-    """Unix seconds. A date or time that names no zone is in UTC. Raises `ValueError`."""
+def zone_named(name: str) -> tzinfo:
+    """Raises `ValueError`. UTC needs no database of zones, which a small container may lack."""
+    try:
+        return UTC if name.upper() == "UTC" else ZoneInfo(name)
+    except (KeyError, OSError):
+        raise ValueError(name) from None
+
+
+def as_seconds(value: str, is_end: bool, zone: tzinfo = UTC) -> float:
+    """Unix seconds. `zone` is that of a date or time that names none. Raises `ValueError`."""
     if age := _AGE.fullmatch(value):
         return now() - float(age[1]) * _UNITS[age[2]]
-    return float(value) if _SECONDS.fullmatch(value) else _moment(value, is_end, UTC).timestamp()
+    return float(value) if _SECONDS.fullmatch(value) else _moment(value, is_end, zone).timestamp()
 
 
 def in_local_zone(value: str, is_end: bool) -> str:
@@ -29,7 +38,7 @@ def in_local_zone(value: str, is_end: bool) -> str:
 def _moment(value: str, is_end: bool, zone: tzinfo | None) -> datetime:
     """A day begins a range with its first moment, and ends one with its last. No `zone` means the local one."""
     if day := _day(value, zone):
-        moment = datetime.combine(day, time.max if is_end else time.min)
+        moment = datetime.combine(day, time.max.replace(fold=1) if is_end else time.min)
     elif re.match(r"[0-9]{9}", value):  # Python would take the ninth digit for a separator
         raise ValueError(value)
     else:

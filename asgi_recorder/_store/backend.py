@@ -17,14 +17,13 @@ from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
+from asgi_recorder._record.columns import FOR_TOTALS, Columns, columns_of, groups_of
 from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.search import Search
 from asgi_recorder._record.stats import Group
 
 _PAGE_RECORDS = 200
-_GROUPS_AT_ONCE = 64
-"""More would keep enough objects alive to set off full passes of the garbage collector."""
 
 
 class Unavailable(Exception):
@@ -190,11 +189,22 @@ class Backend(ABC):
         rows = (Row.of(seq, stored) for seq, stored in self._matching(filter, state, low, high))
         yield low, sorted(rows, key=attrgetter("place"))
 
-    def aggregate(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[list[Group]]:
-        """The same records added up, in any number of groups."""
+    def columns(
+        self, filter: Filter, state: State, low: Place, high: Place, names: Collection[str]
+    ) -> Iterator[Columns]:
+        """The same records, in any order and any number of parts."""
         matching = self._matching(filter, state, low, high)
-        while groups := [Group.of(stored.fields(), seq) for seq, stored in islice(matching, _GROUPS_AT_ONCE)]:
-            yield groups
+        while (part := columns_of(islice(matching, _PAGE_RECORDS), {"seq", *names}))["seq"]:
+            yield part
+
+    def columns_at(self, seqs: Sequence[int], names: Collection[str]) -> Columns:
+        """Of those of a few thousand that it has."""
+        return columns_of((pair for page in self.read_pages(seqs, False) for pair in page.items()), names)
+
+    def aggregate(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[list[Group]]:
+        """The records that match, added up by model, in any number of groups."""
+        for part in self.columns(filter, state, low, high, FOR_TOTALS):
+            yield list(groups_of(part, part["model"]))
 
     def figures(self) -> dict[str, Any]:
         """Its own, for the `stats` route."""

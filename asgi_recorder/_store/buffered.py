@@ -4,18 +4,22 @@ It shows the backend's records and those that wait for it as one. While the back
 can and the store is `degraded`. A forked child gets threads, a queue and a backend of its own.
 """
 
+import math
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import anyio
 
-from asgi_recorder._record.filters import FIRST, Filter, Place
+from asgi_recorder._record.columns import FOR_SORT, FOR_TOTALS, PLACE, Columns, Largest, columns_of, groups_of, merged
+from asgi_recorder._record.filters import FIRST, LAST, Filter, Place
+from asgi_recorder._record.grouping import Grouping
 from asgi_recorder._record.record import Stored
-from asgi_recorder._record.stats import Group, Stats
+from asgi_recorder._record.stats import Stats
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import result_of
 from asgi_recorder._runtime.process import process, renew_after_fork
@@ -23,7 +27,7 @@ from asgi_recorder._settings import Settings
 from asgi_recorder._store.backend import Backend, Row, State, Unavailable
 from asgi_recorder._store.hub import Hub
 from asgi_recorder._store.keeper import Keeper
-from asgi_recorder._store.selection import Selection
+from asgi_recorder._store.selection import Ranking, Selection
 from asgi_recorder._store.waiting import QueuedRequest, StoreQueue
 
 if TYPE_CHECKING:
@@ -240,23 +244,50 @@ class BufferedStore:
         state, others = await self._not_in_backend({row.id: row for row in others})
         return await self._select(replace(filter, limit=limit), state, others)
 
-    async def stats(self, filter: Filter, others: list[dict[str, Any]]) -> dict[str, Any]:
-        """Of what `select` gives. `others` are fields."""
-        others = others + [stored.fields() for stored in await self._waiting(filter)]
-        state, others = await self._not_in_backend({fields["id"]: fields for fields in others})
-        rows = [Row(fields["started_at"], fields["id"], fields["id"], fields["model"], None) for fields in others]
+    async def largest(self, filter: Filter, others: list[Stored], limit: int | None) -> Ranking:
+        """By the filter's `sort`. `others` are those in flight that match."""
+        state, others = await self._with_waiting(filter, others)
+        best, names = Largest(filter.sort or "", limit), (*PLACE, *FOR_SORT[filter.sort or ""])
+        best.add(columns_of(((-number, stored) for number, stored in enumerate(others)), names))
+        async for _ in self._steps(map(best.add, self._backend.columns(filter, state, FIRST, LAST, names))):
+            pass
+        seqs = best.numbers()
+        rows = {-number: Row.of(stored.id, stored) for number, stored in enumerate(others)}
+        async for page in self.pages([seq for seq in seqs if seq > 0], with_bodies=False):
+            rows |= {seq: Row.of(seq, stored) for seq, stored in page.items()}
+        return Ranking([rows[seq] for seq in seqs if seq in rows], best.has_more)
+
+    async def stats(self, filter: Filter, others: list[Stored], grouping: Grouping | None) -> dict[str, Any]:
+        """Of what `select` gives. `others` are those in flight that match."""
+        state, others = await self._with_waiting(filter, others)
+        rows = [Row.of(stored.id, stored) for stored in others]
         low, high = (await self._select(filter, state, rows)).lowest if filter.limit else FIRST, filter.before_place
-        stats = Stats()
+        stats, names = Stats(), {*FOR_TOTALS, *(grouping.names if grouping else ())}
 
         def add_up() -> Iterator[bool]:
-            stats.add(Group.of(fields) for fields, row in zip(others, rows, strict=True) if low <= row.place < high)
-            for groups in self._backend.aggregate(filter, state, low, high):
+            own = [(math.inf, stored) for stored, row in zip(others, rows, strict=True) if low <= row.place < high]
+            stored = self._backend.columns(filter, state, low, high, names) if grouping else ()
+            for columns in merged(chain([columns_of(own, names)], stored)):
+                stats.add(groups_of(columns, columns["model"]))
+                if grouping:
+                    grouping.add(columns)
+                yield True
+            for groups in () if grouping else self._backend.aggregate(filter, state, low, high):
                 stats.add(groups)
                 yield True
 
         async for _ in self._steps(add_up()):
             pass
-        return await result_of(self._slow.submit(stats.result))
+        found = await result_of(self._slow.submit(stats.result))
+        return found | {"groups": await result_of(self._slow.submit(grouping.result))} if grouping else found
+
+    def columns(self, filter: Filter, names: Collection[str]) -> AsyncIterator[Columns]:
+        """Of the records that match, and that the backend has."""
+        return self._steps(self._backend.columns(filter, self.state, FIRST, LAST, names))
+
+    async def columns_at(self, seqs: Sequence[int], names: Collection[str]) -> Columns:
+        none: Columns = {name: [] for name in names}
+        return await self._run(self._slow, lambda: self._backend.columns_at(seqs, names), none)
 
     async def delete(self, ids: list[str]) -> None:
         """Raises `CannotDelete`. It is tried also while writes fail, since that is how a full backend gets room."""
@@ -285,6 +316,9 @@ class BufferedStore:
     async def _waiting(self, filter: Filter) -> list[Stored]:
         waiting = self._keeper.unwritten.all()
         return waiting and await result_of(self._slow.submit(lambda: [one for one in waiting if filter.matches(one)]))
+
+    async def _with_waiting(self, filter: Filter, others: list[Stored]) -> tuple[State, list[Stored]]:
+        return await self._not_in_backend({stored.id: stored for stored in others + await self._waiting(filter)})
 
     async def _not_in_backend(self, by_id: dict[str, T]) -> tuple[State, list[T]]:
         """A state that has all that waited no longer, and the values of the records that it lacks."""

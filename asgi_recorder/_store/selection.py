@@ -81,3 +81,19 @@ class Selection:
     def _with_others(self, rows: list[Row], low: Place, high: Place) -> list[Row]:
         others = [row for row in self._others if low <= row.place < high]
         return sorted(rows + others, key=attrgetter("place")) if others else rows
+
+
+class Ranking:
+    """As `Selection`, of records in the order of a `sort`."""
+
+    def __init__(self, rows: list[Row], has_more: bool) -> None:
+        self._rows, self.count, self.has_more = rows, len(rows), has_more
+        self.configs: dict[str, bytes | None] = {}
+        for row in rows:
+            self.configs[row.model] = self.configs.get(row.model) or row.config
+
+    async def pages(self, model: str | None = None) -> AsyncIterator[list[Row]]:
+        yield [row for row in self._rows if model is None or row.model == model]
+
+    async def among(self, ids: set[str]) -> set[str]:
+        return ids & {row.id for row in self._rows}

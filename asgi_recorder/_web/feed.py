@@ -135,7 +135,10 @@ class Feed:
         if route == "stream":
             return Streamed(slot, await self._stream(query, request))
         if route == "stats":
-            reply = self._stats(query, await reader.stats())
+            stats = await reader.stats([key for key in request.query_params.getlist("by") if key])
+            if flag(request, "keys"):
+                stats |= {"labels": list(self._settings.labels), "annotation_keys": await reader.annotation_keys()}
+            reply = self._stats(query, stats)
         else:
             reply = await QUESTIONS[route](reader, request)
         if query.store.degraded:
@@ -202,6 +205,8 @@ def _strict_filter(parameters: list[tuple[str, str]]) -> Filter:
     for name, value in parameters:
         if not value:
             raise BadParameter(name, "is empty")
+        if name == "sort" or (name == "tz" and not {"since", "until"} & dict(parameters).keys()):
+            raise BadParameter(name, "does not choose what to remove")
     return Filter.parse(parameters)
 
 
@@ -212,6 +217,6 @@ def _with_each_value(request: Request, filters: list[tuple[str, str]]) -> Iterat
     """
     given = request.query_params
     for name, value in dict.fromkeys(filters):
-        if name not in ("q", "limit") and len(set(given.getlist(name))) > 1:
+        if name not in ("q", "limit", "without") and len(set(given.getlist(name))) > 1:
             others = [pair for pair in given.multi_items() if pair[0] != name]
             yield Request({**request.scope, "query_string": urlencode([*others, (name, value)]).encode()})

@@ -8,7 +8,7 @@ import pytest
 from prometheus_client import REGISTRY
 from prometheus_client.parser import text_string_to_metric_families
 
-from asgi_recorder import RecorderMiddleware
+from asgi_recorder import RecorderMiddleware, annotated
 from gguf_engine import create_app
 from tests.support.asgi import FEED, call, chat_stream, chunk, get, host, listed, memory, question, recorded
 from tests.support.models import demo_model
@@ -125,3 +125,18 @@ def test_in_multi_process_mode_any_worker_reports_for_all(tmp_path, workers):
         os.kill(int(victim["instance"].rpartition(":")[2]), signal.SIGKILL)
         wait_until(lambda: server.output.count("Application startup complete") == 4, 120)
         assert figures() == (200, 200 - victim["records"])
+
+
+@pytest.mark.parametrize("options", [{}, {"sample_rate": 0, "redact": lambda record: record, "record_bodies": False}])
+async def test_labels_are_on_the_counters_and_their_number_is_bounded(options):
+    prices = {"m": {"input": 1e6, "output": 0}}
+    _, app = recorded(metrics=True, prices=prices, labels=["tenant", "model", "plan-name"], **options)
+    for tenant in ['a"b\n', 'a"b\n', *range(120)]:
+        with annotated(tenant=tenant, model="theirs"):
+            await call(app)
+    await call(app)
+    families = text_string_to_metric_families((await get(app, "/metrics")).body.decode())
+    samples = [one for family in families for one in family.samples if one.name == "asgi_recorder_cost_dollars_total"]
+    costs = {(one.labels["tenant"], one.labels["label_model"], one.labels["plan_name"]): one.value for one in samples}
+    assert (costs['a"b\n', "theirs", ""], costs["other", "other", "other"], costs["", "", ""]) == (6, 63, 3)
+    assert len(costs) == 102

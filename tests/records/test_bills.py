@@ -13,10 +13,11 @@ import pytest
 from asgi_recorder import Recorder
 from asgi_recorder._apis import billed
 from asgi_recorder._apis.sales import regional_factor, sale_of
-from asgi_recorder._record.stats import Stats
+from asgi_recorder._record.record import Stored
 from asgi_recorder.transport import AsyncRecordingTransport
 from tests.support.apis import AWS, aws_chunks, claude_events, compact, gemini_events, gemini_sse
 from tests.support.parts import shared
+from tests.support.totals import total_of
 
 OPENAI, ANTHROPIC = "https://api.openai.com/v1", "https://api.anthropic.com/v1/messages"
 CHAT, RESPONSES = f"{OPENAI}/chat/completions", f"{OPENAI}/responses"
@@ -149,7 +150,7 @@ async def test_tokens_are_those_of_the_prompt_and_of_all_that_was_generated():
 async def test_what_has_no_rate_makes_a_lower_bound_or_no_price(url, reply, reason, is_bound, options):
     record = await called(url, reply, **options)
     assert reason in record.cost_missing and bool(record.cost) == is_bound
-    assert Stats([record.to_dict()]).result()["total"]["unpriced"] == 1
+    assert total_of([Stored.from_record(record)])["unpriced"] == 1
 
 
 async def test_own_prices_cover_tokens_alone():
@@ -229,7 +230,7 @@ async def test_a_models_own_stream_at_bedrock_has_the_tokens_of_its_metrics(mode
 )
 async def test_the_output_of_a_stream_that_was_cut_short_is_unknown(url, stream, input):
     record = await called(url, stream, SSE, **OWN)
-    total = Stats([record.to_dict()]).result()["total"]
+    total = total_of([Stored.from_record(record)])
     assert (total["input_tokens"], total["output_tokens"], total["cost"]) == (input, None, input and 0.000003)
     assert (total["unpriced"], total["uncounted"]) == (1, 1) and "cut short" in record.cost_missing
 

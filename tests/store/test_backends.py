@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl, quote
 import pytest
 
 from asgi_recorder import Record
+from asgi_recorder._record.columns import FOR_TOTALS, columns_of
 from asgi_recorder._record.filters import FIRST, LAST, Filter
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import Stats
@@ -16,6 +17,7 @@ from asgi_recorder._settings import Settings
 from asgi_recorder._store.backend import Unavailable
 from asgi_recorder._store.choice import open_backend
 from tests.support.servers import wait_until
+from tests.support.totals import total_of
 
 
 @pytest.fixture(params=["memory", "redis", "database"])
@@ -183,7 +185,7 @@ def assert_adds_up(backend, filter, records, low=FIRST, high=LAST):
         stats.add(groups)
     found, fields = stats.result(), [stored.fields() for stored in records]
     assert [*((one["model"], figures(one)) for one in found["models"]), figures(found["total"])] == plain_stats(fields)
-    assert found["total"] == Stats(fields).result()["total"]
+    assert found["total"] == total_of(records)
 
 
 def in_order(records, filter, low=FIRST, high=LAST):
@@ -205,7 +207,7 @@ def test_every_filter_selects_and_adds_up_what_matches(make):
 def test_the_stats_of_many_records_are_exact_before_and_after_tidying_and_deleting(make, monkeypatch):
     monkeypatch.setattr("asgi_recorder._record.stats._SORTED_AT_ONCE", 16)
     monkeypatch.setattr("asgi_recorder._record.stats._LEAST_RUN", 8)
-    monkeypatch.setattr("asgi_recorder._store.sqlite.stats.BLOCK_RECORDS", 128)
+    monkeypatch.setattr("asgi_recorder._store.sqlite.blocks.BLOCK_RECORDS", 128)
     rng, start = random.Random(0), time.time()
     records = [
         record(
@@ -238,3 +240,44 @@ def test_redis_is_sent_a_batch_in_one_piece():
     backend = open_backend(Settings(redis_url="redis://127.0.0.1:1"))
     (piece,) = backend._client.connection_pool.make_connection().pack_command("EVALSHA", *[b"x" * 20_000] * 50)
     assert piece.startswith(b"*51\r\n") and piece.count(b"x") == 1_000_000
+
+
+def test_columns_are_those_of_the_records_before_and_after_tidying_and_deleting(make, monkeypatch, tmp_path):
+    monkeypatch.setattr("asgi_recorder._store.sqlite.blocks.BLOCK_RECORDS", 32)
+    rng, start = random.Random(1), 1_790_000_000
+    tenants = [
+        {},
+        {"tenant": None},
+        *({"tenant": name} for name in ("acme", 7, "7", '"acme"', "null", "private " * 90)),
+    ]
+    records = [
+        record(
+            f"r{number}",
+            model=rng.choice("ab"),
+            started_at=round(start + number + rng.uniform(-5, 5), 6),
+            cost=rng.choice([None, 0.125]),
+            sample_rate=rng.choice([None, 0.5]),
+            cause=rng.choice([None, {"id": "c", "url": "/ask"}, {"id": "c", "url": 5}]),
+            annotations=rng.choice(tenants) | ({f"key{at}": 1 for at in range(20)} if number == 70 else {}),
+        )
+        for number in range(200)
+    ]
+    records[100] = record("r100", started_at=start + 100, annotations={"tenant": "erase-me"})
+    write(backend := make(), *records)
+    names = [*FOR_TOTALS, "route", "run_id", "annotation.tenant", "annotation.key19", "annotation.none"]
+    queries = ["", "route=/ask&model=a", "without=route", "without=annotation.tenant", "without=route&route=/ask"]
+    queries += [f"annotation.tenant={value}" for value in ("acme", "7", '"acme"', "null")]
+    queries += [f"since={records[40].started_at}&until={records[140].started_at}", "annotation.key19=1"]
+    for step in ("written", "tidied", "deleted"):
+        while step == "tidied" and backend.tidy():
+            pass
+        if step == "deleted":
+            backend.delete([records[100].id])
+            records[100] = None
+        for query in queries:
+            filter = Filter.parse(parse_qsl(query))
+            matching = [(seq, one) for seq, one in enumerate(records, 1) if one and filter.matches(one)]
+            parts = backend.columns(filter, backend.sync(), FIRST, LAST, names)
+            found = sorted(row for part in parts for row in zip(*map(part.get, names), strict=True))
+            assert found == list(zip(*columns_of(matching, names).values(), strict=True)), (step, query)
+    assert not any(b"erase-me" in file.read_bytes() for file in tmp_path.glob("records.db*"))

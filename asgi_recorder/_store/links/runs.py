@@ -4,7 +4,7 @@ A run is named by its `run_id`. Exchanges with none are a run for each conversat
 Under `run`, calls that name no run have their command's id, and join the run that its other calls name if there is one.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from asgi_recorder._conversations.fingerprints import hash_json
@@ -62,6 +62,23 @@ class Runs:
 
     def members(self, ids: Collection[str], seqs: dict[str, int], only_first: bool) -> dict[str, list[Member]]:
         """Oldest first. `seqs` has those of the ids that are an exchange's. A run with no member is left out."""
+        found: dict[str, list[Member]] = {}
+        for id, values in self._of_members(_MEMBER, ids, seqs, only_first):
+            found.setdefault(id, []).append(Member(*values))
+        return found
+
+    def numbers(self, ids: Collection[str], seqs: dict[str, int]) -> tuple[dict[str, list[int]], set[str]]:
+        """Of their members, and the runs in which one is the second record of a call."""
+        found, with_seconds = dict[str, list[int]](), set[str]()
+        for id, (seq, is_second) in self._of_members("seq, served_id IS NOT NULL", ids, seqs, only_first=False):
+            found.setdefault(id, []).append(seq)
+            if is_second:
+                with_seconds.add(id)
+        return found, with_seconds
+
+    def _of_members(
+        self, columns: str, ids: Collection[str], seqs: dict[str, int], only_first: bool
+    ) -> Iterator[tuple[str, list[Any]]]:
         commands = f"(SELECT DISTINCT command FROM links WHERE run {IN_LIST} AND command != run)"
         joined = self.joined([command for (command,) in self._rows("command", commands, as_list(ids))])
         by_run_id = {id: id for id in ids} | {command: id for command, id in joined.items() if id in ids}
@@ -74,10 +91,8 @@ class Runs:
             for condition in ("run = wanted.value", f"root = wanted.value AND +run IS NULL AND NOT {_IS_SERVED_COPY}")
         )
         source = _where(f"seq IN ({chosen}) ORDER BY started_us, rank, id LIMIT -1")
-        found: dict[str, list[Member]] = {}
-        for run, root, *values in self._rows(f"run, root, {_MEMBER}", source, as_list(by_run_id), as_list(by_root)):
-            found.setdefault(by_run_id[run] if run else by_root[root], []).append(Member(*values))
-        return found
+        for run, root, *values in self._rows(f"run, root, {columns}", source, as_list(by_run_id), as_list(by_root)):
+            yield by_run_id[run] if run else by_root[root], values
 
 
 def _where(condition: str) -> str:

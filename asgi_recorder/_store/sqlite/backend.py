@@ -10,11 +10,13 @@ from operator import attrgetter
 from sqlite3 import Connection
 from typing import Any, TypeVar
 
+from asgi_recorder._record.columns import FOR_TOTALS, Columns, groups_of
 from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import Group
 from asgi_recorder._store.backend import Backend, Row, State, Unavailable
-from asgi_recorder._store.sqlite import causes, reading, stats
+from asgi_recorder._store.sqlite import blocks, causes, reading
+from asgi_recorder._store.sqlite.columns import read_columns
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.scan import Scan
 from asgi_recorder._store.sqlite.schema import PAGE_BYTES
@@ -59,7 +61,7 @@ class SqliteBackend(Backend):
             state, last_id, _ = self._read(self._look)
         self._state, self._last_id = state, last_id
         if _blocks_key(state) != _blocks_key(before):
-            self._totals_from = 0 if state.last_seq >= stats.BLOCK_RECORDS else None
+            self._totals_from = 0 if state.last_seq >= blocks.BLOCK_RECORDS else None
         epoch = f"{state.epoch}.{self._earlier_copies}" if self._earlier_copies else state.epoch
         return state._replace(epoch=epoch, bytes=state.bytes if state.records else 0)
 
@@ -130,10 +132,23 @@ class SqliteBackend(Backend):
             yield high, rows
             count = _WINDOW_RECORDS
 
+    def columns(
+        self, filter: Filter, state: State, low: Place, high: Place, names: Collection[str]
+    ) -> Iterator[Columns]:
+        scan, kept = Scan(filter, state), blocks.Blocks(filter, state, low, high)
+        for block in blocks.blocks_of(self._read(scan.numbers, low, high)):
+            yield self._read(_columns_of, block, kept, scan, low, high, names)
+
+    def columns_at(self, seqs: Sequence[int], names: Collection[str]) -> Columns:
+        return self._read(read_columns, (f"WHERE seq {reading.IN_LIST}", [reading.as_list(seqs)]), names)
+
     def aggregate(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[list[Group]]:
-        scan = Scan(filter, state)
-        for block in stats.blocks_of(self._read(scan.numbers, low, high)):
-            yield self._read(stats.groups_of, block, scan, filter, state, low, high)
+        scan, kept = Scan(filter, state), blocks.Blocks(filter, state, low, high)
+        for block in blocks.blocks_of(self._read(scan.numbers, low, high)):
+            if (groups := self._read(kept.totals, block)) is None:
+                part = self._read(_columns_of, block, kept, scan, low, high, FOR_TOTALS)
+                groups = list(groups_of(part, part["model"]))
+            yield groups
 
     def figures(self) -> dict[str, Any]:
         most = None if self.is_read_only else self._limits.max_bytes
@@ -155,10 +170,10 @@ class SqliteBackend(Backend):
         return state, reading.id_at(db, state.last_seq), has_gone_back
 
     def _total_a_block(self) -> bool:
-        block = None if self._totals_from is None else self._read(stats.block_without_totals, self._totals_from)
+        block = None if self._totals_from is None else self._read(blocks.first_not_kept, self._totals_from)
         self._totals_from = block[-1] if block else None
         if block:
-            self.change(partial(stats.keep_totals, block=block))
+            self.change(partial(blocks.keep, block=block))
         return bool(block)
 
     def _empty_log(self, seconds: float) -> None:
@@ -188,9 +203,15 @@ def load(path: str, records: Iterable[Stored]) -> None:
         pass
 
 
+def _columns_of(
+    db: Connection, block: range, kept: blocks.Blocks, scan: Scan, low: Place, high: Place, names: Collection[str]
+) -> Columns:
+    return kept.columns(db, block, names) or read_columns(db, scan.matching(db, low, high, block), names)
+
+
 def _blocks_key(state: State) -> object:
     """Changes when a block has become full, or has lost its totals to a deletion."""
-    return state.epoch, state.deletions, (state.last_seq + 1) // stats.BLOCK_RECORDS
+    return state.epoch, state.deletions, (state.last_seq + 1) // blocks.BLOCK_RECORDS
 
 
 def _patiently(function: Callable[..., T], *arguments: Any) -> T:

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from asgi_recorder._record.filters import Filter, Place
+from asgi_recorder._record.filters import Filter, Place, is_annotation
 from asgi_recorder._record.search import Search
 from asgi_recorder._store.backend import Row, State
 from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
@@ -19,6 +19,17 @@ _INDEXED = ("cause", "run_id", "model")
 
 Condition = tuple[str, list[Any]]
 """SQL and its parameters."""
+
+
+def text_field(name: str) -> str:
+    """The SQL of `value_of`, for a field that has no column."""
+    path = "'$.cause.url'" if name == "route" else f"'$.{name}'"
+    value = f"CASE json_type(fields, {path}) WHEN 'text' THEN json_extract(fields, {path}) END"
+    return f"(SELECT {value} FROM contents WHERE contents.seq = records.seq)"
+
+
+def _value(name: str) -> str:
+    return f"+{_COLUMNS[name]}" if name in _COLUMNS else text_field(name)
 
 
 class Scan:
@@ -40,8 +51,8 @@ class Scan:
         if not self._indexed and "cause" in filter.exact:
             self._indexed.append((f"cause_id {IN_LIST}", [as_list(filter.exact["cause"])]))
         for name, values in filter.exact.items():
-            field = f"(SELECT json_extract(fields, '$.{name}') FROM contents WHERE contents.seq = records.seq)"
-            self._others.append((f"{'+' + _COLUMNS[name] if name in _COLUMNS else field} {IN_LIST}", [as_list(values)]))
+            self._others.append((f"{_value(name)} {IN_LIST}", [as_list(values)]))
+        self._others += [(f"{_value(name)} IS NULL", []) for name in filter.without if not is_annotation(name)]
         if filter.statuses:
             self._others.append((f"status_code {IN_LIST}", [as_list(filter.statuses)]))
 
@@ -63,11 +74,11 @@ class Scan:
         numbers = [("seq BETWEEN ? AND ?", [among[0], among[-1]])] if among else []
         where, parameters = self._where(low, high, [*numbers, *self._indexed, *self._others])
         where = f"{'NOT INDEXED' if among else ''} WHERE {where}"
-        if not (self._filter.annotations or self._searches):
+        if not (self._filter.has_annotations or self._searches):
             return where, parameters
         found = db.execute(f"SELECT json_group_array(seq) FROM records {where}", parameters)
         seqs: list[int] = orjson.loads(found.fetchone()[0])
-        if self._filter.annotations:
+        if self._filter.has_annotations:
             seqs = self._with_annotations(db, seqs)
         for search in self._searches:
             seqs = with_phrase(db, seqs, search)
@@ -99,7 +110,7 @@ class Scan:
         for start in range(0, len(seqs), _ANNOTATIONS_AT_ONCE):
             found = db.execute(
                 f"""SELECT json_group_object(seq, CAST(annotations AS TEXT)) FROM contents
-                WHERE seq {IN_LIST} AND annotations != '{{}}'""",
+                WHERE seq {IN_LIST} AND (annotations != '{{}}' OR {int(not self._filter.annotations)})""",
                 [as_list(seqs[start : start + _ANNOTATIONS_AT_ONCE])],
             )
             by_seq = orjson.loads(found.fetchone()[0])
