@@ -36,7 +36,7 @@ export function placesOf(steps, isOfAnotherRun) {
     const numbersUnder = (id) => (children.get(id) ?? []).map((child) => numbers.get(child.id));
     const repeats = step.prompt === "repeated" && numbersUnder(step.previous_id).findLast((other) => other < number);
     const next = numbersUnder(step.id).filter((other, place) => !place || steps[other - 1].prompt !== "repeated");
-    const isPlain = next.length ? next.length === 1 && next[0] === number + 1 : number === steps.length;
+    const isPlain = next.length ? next.length === 1 && next[0] === number + 1 : number === steps.length || step.state === "failed";
     return {
       number,
       isElsewhere: isOfAnotherRun(step),

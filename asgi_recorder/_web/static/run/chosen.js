@@ -3,11 +3,11 @@
 import { button, h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { inAndOut } from "../common/tokens.js";
-import { asText, isObject, isText, parse } from "../common/values.js";
+import { asText } from "../common/values.js";
 import { inOneLine } from "../detail/json.js";
 import { costWithNote } from "../detail/timing.js";
 import { isTimed, keyOf } from "./tree.js";
-import { requestName, tagsOf } from "./words.js";
+import { errorText, requestName, tagsOf } from "./words.js";
 
 const FILTER_CHARS = 200;
 const ROLES = {
@@ -89,10 +89,3 @@ function toolView(step) {
 }
 
 const spent = (counted) => [counted.tokens?.input != null && `${inAndOut(counted)} tokens`, costWithNote(counted)];
-
-/** An exception as its type and message. Any other error is shown as it was recorded. */
-function errorText(json) {
-  const given = parse(json);
-  const error = isObject(given?.error) ? given.error : given;
-  return isText(error?.message) ? [error.type, error.message].filter((part) => part && isText(part)).join(": ") : json;
-}

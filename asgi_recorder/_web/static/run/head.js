@@ -23,9 +23,11 @@ export function showRunHead(run, { warning, isWhole, onToggle }) {
     element.style.width = `${100 * share(part)}%`;
     return element;
   });
+  // With no bodies, tools cannot be seen.
+  const msOf = (part) => (part === "tool" && !run.steps.some(({ kind }) => kind === "tool") ? null : time[`${part}_ms`]);
   const figures = [
     figure(run.state === "in_flight" ? "So far" : "Total", format.duration(time.total_ms)),
-    Object.entries(PARTS).map(([part, name]) => figure(name, time[`${part}_ms`] ? format.duration(time[`${part}_ms`]) : "0", part)),
+    Object.entries(PARTS).map(([part, name]) => figure(name, format.duration(msOf(part)), part)),
     figure("Calls", format.count(run.count)),
     tokenFigures(totalsOf(run)),
   ];

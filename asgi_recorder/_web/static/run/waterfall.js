@@ -7,10 +7,10 @@ import { asNumber } from "../common/values.js";
 import { update } from "../detail/patch.js";
 import { shortCost } from "../list/row.js";
 import { isFailure, isTimed } from "./tree.js";
-import { requestName, tagsOf } from "./words.js";
+import { errorText, requestName, tagsOf } from "./words.js";
 
 const SPARE_LINES = 20;
-const PX_PER_TICK = 72;
+const PX_PER_TICK = 56;
 const TICK_SECONDS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_600, 43_200, 86_400];
 const TICKS_MS = [1, 2, 5, 10, 20, 50, 100, 200, 500, ...TICK_SECONDS.map((seconds) => seconds * 1000)];
 const KINDS = { request: "Request", model: "Model call", tool: "Tool" };
@@ -129,7 +129,7 @@ export class Waterfall {
     const least = (this.#totalMs * PX_PER_TICK) / (axis.clientWidth || PX_PER_TICK);
     const step = TICKS_MS.find((ms) => ms >= least) ?? Math.ceil(least / TICKS_MS.at(-1)) * TICKS_MS.at(-1);
     // A label needs room after its tick.
-    const count = this.#all.length ? Math.max(1, Math.ceil((this.#totalMs - 0.6 * least) / step)) : 0;
+    const count = this.#all.length ? Math.max(1, Math.ceil((this.#totalMs - 0.8 * least) / step)) : 0;
     fill(axis, Array.from({ length: count }, (_, index) => h("span", tickText(index * step))));
     byId("waterfall").style.setProperty("--tick", this.#share(step));
   }
@@ -207,7 +207,7 @@ export class Waterfall {
 
 /** A line's name, and what follows it where there is room. */
 function namesOf({ kind, item, asksAnew }) {
-  if (kind === "request") return [requestName(item), ""];
+  if (kind === "request") return [requestName(item), item.error && errorText(item.error)];
   if (kind === "agent") return ["Sub-agent", item.title];
   if (kind === "tool") return [item.name || "A tool", item.arguments];
   return [item.name, item.error || (asksAnew && item.title) || (item.tokens?.input != null && `${inAndOut(item)} tokens`)];

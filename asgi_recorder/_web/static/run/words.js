@@ -2,7 +2,7 @@
 
 import { h } from "../common/dom.js";
 import * as format from "../common/format.js";
-import { asNumber, asText } from "../common/values.js";
+import { asNumber, asText, isObject, isText, parse } from "../common/values.js";
 
 export const PARTIAL = "Some of this run was evicted, deleted, not sampled or filtered out, and is not in its figures.";
 
@@ -37,4 +37,11 @@ export function tagsOf({ kind, item }) {
     state === "in_flight" && { text: "In flight", state },
   ];
   return tags.filter(Boolean).map(({ text, state }) => h("span.tag", { "data-state": state }, text));
+}
+
+/** An exception as its type and message. Any other error is shown as it was recorded. */
+export function errorText(json) {
+  const given = parse(json);
+  const error = isObject(given?.error) ? given.error : given;
+  return isText(error?.message) ? [error.type, error.message].filter((part) => part && isText(part)).join(": ") : json;
 }
