@@ -10,11 +10,11 @@ pytestmark = in_browser
 
 
 def setting(**fields):
-    """A `redact` that gives each record the next value of each field."""
+    """A `redact` that gives each exchange the next value of each field. A request that caused one has no body."""
     values = {name: iter(each) for name, each in fields.items()}
 
     def redact(record):
-        for name, each in values.items():
+        for name, each in values.items() if record.request else ():
             setattr(record, name, next(each))
         return record
 
