@@ -6,6 +6,7 @@
 import asyncio
 import contextlib
 import logging
+import random
 import sqlite3
 import statistics
 import sys
@@ -20,9 +21,9 @@ from asgi_recorder import annotate, annotated
 from asgi_recorder._store.sqlite.backend import load
 from asgi_recorder.transport import AsyncRecordingTransport
 from benchmarks.stall import discard, longest_stall
-from tests.runs.support import PRICES, Provider, handling
+from tests.runs.support import Provider, handling
 from tests.support.asgi import CHAT, call, get, question, recorded, shut_down
-from tests.support.runs import agent_run, play, provider
+from tests.support.runs import START, agent_run, play, provider
 
 SIZES = (100_000, 1_000_000)
 RECORDED, CALLS = 2000, 4
@@ -30,36 +31,45 @@ TRIES = 5
 
 
 async def record(path):
-    """Requests that each make `CALLS` calls, linked as the service would leave them."""
+    """Requests that each make `CALLS` calls, linked as the service would leave them. A call begins each second."""
 
     async def work(request):
-        annotate(tenant=f"t{int(request.url.path[1:]) % 100}")
-        for number in range(CALLS):
-            await client.post(CHAT, content=question(f"Question {number} of {request.url.path}"))
+        number = int(request.query_params["n"])
+        annotate(tenant=f"t{number % 100}", number=number)
+        for step in range(CALLS):
+            with annotated(step=step):
+                await client.post(CHAT, content=question(f"Question {step} of {number}"))
 
-    recorder, app = recorded(handling(work), database=path, labels="tenant", prices=PRICES)
+    def retimed(record):
+        record.started_at = START + CALLS * record.annotations.pop("number") + record.annotations.pop("step", -0.5)
+        record.cost = record.cause and rng.random()
+        record.duration_ms = round(rng.uniform(1, 900), 3) + (0 if record.cause else 1000 * CALLS)
+        return record
+
+    rng = random.Random(0)
+    recorder, app = recorded(handling(work), database=path, labels="tenant", redact=retimed)
     transport = AsyncRecordingTransport(recorder, httpx2.ASGITransport(Provider()))
     async with httpx2.AsyncClient(transport=transport, base_url="http://model.invalid") as client:
         for number in range(RECORDED // CALLS):
-            await call(app, target=f"/{number}", headers={"x-request-id": f"ticket-{number}"})
+            await call(app, target=f"/ask?n={number}", headers={"x-request-id": f"ticket-{number}"})
     await get(app, "/runs")
     await shut_down(app)
 
 
 def multiply(path, count):
-    """Copies those under new ids, links included, 86,400 to a day. To record and link a million takes half an hour."""
+    """Copies those under new ids, links included. To record and link a million takes half an hour."""
     renamed = "{0} || '.' || :shift".format
-    earlier = "{0} - :shift * {1}".format
+    later = "{0} + :shift * {1}".format
 
     def fields(*ids):
         changes = [f"'$.{name}', {renamed(f'''json_extract(fields, '$.{name}')''')}" for name in ids]
-        started_at = earlier("json_extract(fields, '$.started_at')", 1)
+        started_at = later("json_extract(fields, '$.started_at')", 1)
         return f"json_replace(fields, {', '.join(changes)}, '$.started_at', {started_at})"
 
     own = {name: renamed(name) for name in ("id", "run_id", "cause_id", "run")}
     own |= {
-        "started_at": earlier("started_at", 1),
-        "started_us": earlier("started_us", 10**6),
+        "started_at": later("started_at", 1),
+        "started_us": later("started_us", 10**6),
         "correlation": "random()",
     }
     own |= {name: f"{name} + :shift" for name in ("seq", "root", "parent")}
@@ -104,9 +114,9 @@ async def large_file(path, count):
     await show(app, "the last 50 runs (target 100 ms)", "/runs?limit=50")
     newest = (await get(app, "/runs?limit=50")).json()
     assert [one["count"] for one in newest] == [CALLS] * 50
-    await show(app, "50 from the middle", f"/runs?limit=50&before={newest[0]['id']}.{count // 2}")
+    await show(app, "50 from the middle", f"/runs?limit=50&before={newest[0]['id'].partition('.')[0]}.{count // 2}")
     await show(app, "the last 50 of one tenant in 100", "/runs?limit=50&annotation.tenant=t3")
-    await show(app, "one run, by its request's id", f"/runs/{newest[0]['id']}")
+    await show(app, "one run, by its request's id", f"/runs/{newest[0]['id'].partition('.')[0]}")
     await show(app, "the run of one `x-request-id`", f"/runs?correlation_id={newest[0]['request']['correlation_id']}")
     day = f"since={newest[0]['started_at'] - 90_000:.0f}&until={newest[0]['started_at'] - 3601:.0f}"
     total = (await get(app, f"/stats?{day}")).json()["total"]["count"]
