@@ -66,6 +66,8 @@ def read_record(fields: Any) -> Record:
             known[name] = jsonlib.fix_surrogates(value) if kind is str else value
         elif kind and value is not None and not (isinstance(value, float) and math.isnan(value)):
             known[name] = _converted(name, value)
+    if "id" not in known:  # NaN
+        raise NotARecord("its id must be text")
     record = Record(**known)
     record.started_at = record.started_at or record.timestamp
     # pandas writes times in milliseconds, and whole numbers with a point.

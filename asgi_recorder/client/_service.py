@@ -1,6 +1,7 @@
 """Where a feed is, what to send it and how to read its answers: all that the two clients share."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -132,4 +133,4 @@ def _is_about_a_record(body: bytes) -> bool:
     error = jsonlib.loads_object(body).get("error")
     if not isinstance(error, dict) or error.get("code") != 404:
         return False
-    return "No record" in explanation(body) or error.get("param") == "against"
+    return bool(re.search("No (record|run) ", explanation(body))) or error.get("param") == "against"

@@ -88,7 +88,7 @@ def test_an_unknown_run_is_named_and_leaves_no_file(cli, served, tmp_path):
     assert cli("export", "--run", "", *served.options).code == cli("show", "1", "--run", "--conversation").code == 2
     with pytest.raises(ClientError) as caught:
         served.client.run("nothing")
-    assert caught.value.status_code == 404
+    assert caught.value.status_code == 404 and "No run has this id" in str(caught.value)
 
 
 def test_a_terminal_gets_a_waterfall_and_then_each_turn_once(served):
@@ -137,6 +137,14 @@ def test_a_bad_request_in_a_file_costs_no_record_and_is_never_taken_for_one(cli,
     result = cli("list", "--file", file)
     assert result.ids == [first["id"], third["id"]]
     assert "line 1: its cause_request" in result.err and "status_code" in result.err and "line 2" in result.err
+
+
+def test_an_id_of_nan_is_a_bad_line(cli, tmp_path):
+    nameless = {"id": float("nan"), "url": "/"}
+    lines = nameless, {"id": "a", "url": "/", "cause": {"id": "b"}, "cause_request": nameless}
+    (file := tmp_path / "run.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    result = cli("list", "--file", file)
+    assert (result.code, result.ids, result.err.count("its id must be text")) == (0, ["a"], 2)
 
 
 def test_replay_sends_the_calls_of_an_exported_run_and_not_its_request(cli, served, tmp_path):
