@@ -96,6 +96,27 @@ class Sink(Protocol):
 Sinks = Sequence[Sink]
 
 
+class Answer(NamedTuple):
+    """A recorded reply, to be given in place of the server's."""
+
+    status: int
+    """0 if no reply came."""
+    headers: list[tuple[str, str]]
+    """With names in lower case, and none about the body's length or coding."""
+    chunks: list[bytes]
+    """One for each event of a stream, or else the whole body."""
+    failure: str | None = None
+    """What follows the chunks, unless the reply is whole: `broken` for a connection lost or refused, or `timeout`."""
+
+
+class Player(Protocol):
+    def may_answer(self, head: Head) -> bool:
+        """A cheap test. If it holds, the whole body is needed before anything is sent."""
+
+    def answer(self, head: Head, body: bytes) -> Answer | None:
+        """`None` if the request is to be sent. What it raises is no `Exception`, and must reach the caller."""
+
+
 _Claim = set[tuple[Sink, tuple[str, int], str]]
 _claims: ContextVar[tuple[_Claim, ...]] = ContextVar("asgi_recorder_claims", default=())
 
