@@ -14,6 +14,7 @@ from asgi_recorder._apis.completions import Completions
 from asgi_recorder._apis.content import Content
 from asgi_recorder._apis.embeddings import Embeddings, Rerank
 from asgi_recorder._apis.folding.stream import StreamFolder
+from asgi_recorder._apis.folding.unfold import CannotUnfold, Stream
 from asgi_recorder._apis.gemini import Gemini
 from asgi_recorder._apis.messages import Messages
 from asgi_recorder._apis.ollama import Ollama
@@ -123,6 +124,13 @@ def reported_error(dialect: Dialect, reply: Any) -> Json | None:
         return None
     error = dialect.reported_error(reply)
     return reply if error is reply else {"error": error} if error else None
+
+
+def unfold(
+    api: str, reply: bytes, request: Json, path: str, query: dict[str, Any], error: bytes | None, is_whole: bool
+) -> Stream:
+    """A stream that folds into a record's `response` and `error`. Unless `is_whole`, it has no closing events."""
+    raise CannotUnfold(f"A reply of the API {api} cannot be turned into a stream.")
 
 
 @functools.cache

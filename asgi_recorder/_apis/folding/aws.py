@@ -9,9 +9,9 @@ An event becomes `{type: payload}`, as AWS's SDKs give it. A `chunk` holds the m
 import binascii
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
 import orjson
@@ -19,6 +19,7 @@ import orjson
 from asgi_recorder._apis.folding.stream import StreamFolder
 from asgi_recorder._common import jsonlib
 
+CONTENT_TYPE = "application/vnd.amazon.eventstream"
 INVOCATION_METRICS = "amazon-bedrock-invocationMetrics"
 """Bedrock adds this to the last event of a model's own stream."""
 
@@ -35,7 +36,7 @@ class AwsFolder(StreamFolder):
 
     @staticmethod
     def recognizes(content_type: bytes, start: bytes) -> bool | None:
-        return content_type.startswith(b"application/vnd.amazon.eventstream")
+        return content_type.startswith(CONTENT_TYPE.encode())
 
     def feed(self, data: bytes) -> None:
         self._held += data[self._to_skip :]
@@ -75,6 +76,41 @@ class AwsFolder(StreamFolder):
         self._to_skip, self._wanted = count, 0
         self._held.clear()
         self.note_gap()
+
+
+class Frame(NamedTuple):
+    headers: dict[str, str]
+    """Those that are strings."""
+    payload: bytes
+
+
+def split_frames(body: bytes) -> Iterator[bytes]:
+    """What follows a false length, or is cut off, comes last and in one piece."""
+    start = 0
+    while start < len(body):
+        prelude = body[start : start + _PRELUDE_BYTES]
+        length = (len(prelude) == _PRELUDE_BYTES and _lengths(prelude)[0]) or len(body)
+        yield body[start : start + length]
+        start += length
+
+
+def read_frame(frame: bytes) -> Frame:
+    payload = _PRELUDE_BYTES + int.from_bytes(frame[4:8])
+    headers = {
+        name.decode(errors="replace"): text for name, text in _read_headers(frame[_PRELUDE_BYTES:payload]).items()
+    }
+    return Frame(headers, frame[payload:-_CHECKSUM_BYTES])
+
+
+def write_frame(headers: dict[str, str], payload: bytes) -> bytes:
+    head = b"".join(_counted(name, 1) + bytes([_STRING]) + _counted(text, 2) for name, text in headers.items())
+    lengths = struct.pack(">II", _PRELUDE_BYTES + len(head) + len(payload) + _CHECKSUM_BYTES, len(head))
+    frame = lengths + crc32(lengths).to_bytes(_CHECKSUM_BYTES) + head + payload
+    return frame + crc32(frame).to_bytes(_CHECKSUM_BYTES)
+
+
+def _counted(text: str, size: int) -> bytes:
+    return len(data := text.encode()).to_bytes(size) + data
 
 
 def _lengths(prelude: bytes) -> tuple[int, int]:
