@@ -117,13 +117,13 @@ class Player(Protocol):
         """`None` if the request is to be sent. What it raises is no `Exception`, and must reach the caller."""
 
 
-_Claim = set[tuple[Sink, tuple[str, int], str]]
+_Claim = set[tuple[Sink | Player, tuple[str, int], str]]
 _claims: ContextVar[tuple[_Claim, ...]] = ContextVar("asgi_recorder_claims", default=())
 
 
 @contextlib.contextmanager
-def claiming(sinks: Sinks, head: Head) -> Iterator[None]:
-    """Meanwhile these recorders have been offered this request, and the layers below leave it to them.
+def claiming(sinks: Sequence[Sink | Player], head: Head) -> Iterator[None]:
+    """Meanwhile these recorders or players have been offered this request, and the layers below leave it to them.
 
     An httpx client may send through a transport of ours, and that through aiohttp.
     """
@@ -137,6 +137,10 @@ def claiming(sinks: Sinks, head: Head) -> Iterator[None]:
             _claims.set(outer)
 
 
+def is_claimed(taker: Sink | Player, head: Head) -> bool:
+    return any((taker, head.server, head.path) in claim for claim in _claims.get())
+
+
 def begin(sinks: Sinks, head: Head) -> "Call | None":
     """`None` if no recorder selects the request."""
     for name, value in head.headers:
@@ -144,7 +148,7 @@ def begin(sinks: Sinks, head: Head) -> "Call | None":
             return None
     exchanges = []
     for sink in sinks:
-        if any((sink, head.server, head.path) in claim for claim in _claims.get()):
+        if is_claimed(sink, head):
             continue
         try:
             if (exchange := sink.begin(head)) is not None:

@@ -5,7 +5,9 @@ import importlib
 import sys
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
+from asgi_recorder._capture.call import Player, Sink
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.cause import CaptureSink
 from asgi_recorder._capture.hooks import aiohttp, httpx, threads, urllib3
@@ -26,32 +28,47 @@ LIBRARIES = {
 }
 
 
+class _Attached(NamedTuple):
+    capture: Capture[InFlight]
+    player: Player | None
+    sink: Sink | None
+
+
 class _Hooks:
     def __init__(self) -> None:
-        self._attached: dict[object, Capture[InFlight]] = {}
+        self._attached: dict[object, _Attached] = {}
         self._hooks: dict[str, Hook] = {}
         self._refused: set[str] = set()
-        self._watcher = ImportWatcher(LIBRARIES, self._install)
+        self._watcher = ImportWatcher(LIBRARIES, lambda name: self._install(name, self._player() is not None))
         self._renew_lock()
         renew_after_fork(self._renew_lock)
 
     def _renew_lock(self) -> None:
         self._lock = threading.RLock()  # a finalizer may detach, in the middle of anything
 
-    def attach(self, capture: Capture[InFlight]) -> Callable[[], None]:
-        """Has `capture` record the process's calls until the result is called. Attached twice, it gets each once."""
+    def attach(
+        self, capture: Capture[InFlight], player: Player | None = None, sink: Sink | None = None
+    ) -> Callable[[], None]:
+        """Has `capture` record the process's calls until the result is called. Attached twice, it gets each once.
+
+        Meanwhile `sink` gets them too, and the latest `player` answers them.
+        """
         key = object()
         with self._lock:
-            self._attached[key] = capture
+            self._attached[key] = _Attached(capture, player, sink)
             self._watcher.start()
             if threads.__name__ not in self._hooks:
                 threads.install(self._hooks.setdefault(threads.__name__, Hook(())))
             self._update()
-        for name in LIBRARIES:
-            if sys.modules.get(name):
-                with contextlib.suppress(Exception):
-                    importlib.import_module(name)  # waits, if another thread is in the middle of importing it
-                self._install(name)
+        try:
+            for name in LIBRARIES:
+                if sys.modules.get(name):
+                    with contextlib.suppress(Exception):
+                        importlib.import_module(name)  # waits, if another thread is in the middle of importing it
+                    self._install(name, must_hook=player is not None)
+        except BaseException:
+            self._detach(key)
+            raise
         return lambda: self._detach(key)
 
     def _detach(self, key: object) -> None:
@@ -64,21 +81,28 @@ class _Hooks:
                 while self._hooks:
                     self._hooks.popitem()[1].remove()
 
-    def _sinks(self) -> tuple[CaptureSink, ...]:
-        return tuple(CaptureSink(one, takes_late_calls=True) for one in dict.fromkeys(list(self._attached.values())))
+    def _sinks(self) -> tuple[Sink, ...]:
+        attached = list(self._attached.values())
+        sinks: list[Sink] = [CaptureSink(one.capture, takes_late_calls=True) for one in attached]
+        return tuple(dict.fromkeys(sinks + [one.sink for one in attached if one.sink is not None]))
+
+    def _player(self) -> Player | None:
+        return next((one.player for one in list(self._attached.values())[::-1] if one.player is not None), None)
 
     def _update(self) -> None:
         for hook in list(self._hooks.values()):
-            hook.sinks = self._sinks()
+            hook.sinks, hook.player = self._sinks(), self._player()
 
-    def _install(self, name: str) -> None:
+    def _install(self, name: str, must_hook: bool) -> None:
         with self._lock:
             module = sys.modules.get(name)
             # `httpx2.alias_httpx()` gives one module both names.
             if not self._attached or name in self._hooks or getattr(module, "__name__", None) != name:
                 return
-            if (refusal := LIBRARIES[name].hook(module, hook := Hook(self._sinks()))) is None:
+            if (refusal := LIBRARIES[name].hook(module, hook := Hook(self._sinks(), self._player()))) is None:
                 self._hooks[name] = hook
+            elif must_hook:
+                raise RuntimeError(f"Playback cannot keep model calls off the network, since {refusal}")
             elif name not in self._refused:
                 self._refused.add(name)
                 logger.warning("asgi-recorder: %s", refusal)

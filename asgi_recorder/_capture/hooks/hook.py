@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..._runtime.own_work import is_own_work
-from ..call import Call, Head, Sinks, begin
+from ..call import Call, Head, Player, Sinks, begin, is_claimed
 
 
 class Hook:
     """The patches of one library, from when they are made until they are removed. It is not used again."""
 
-    def __init__(self, sinks: Sinks) -> None:
+    def __init__(self, sinks: Sinks, player: Player | None = None) -> None:
+        self.player = player
         self.sinks = sinks
         """The recorders that are attached. With none, a wrapper that could not be removed only passes calls on."""
         self._patches: list[tuple[Any, str, Any, Any]] = []
@@ -26,7 +27,7 @@ class Hook:
 
     def remove(self) -> None:
         """A patch that somebody has made over ours stays, and so does ours below it."""
-        self.sinks = ()
+        self.sinks, self.player = (), None
         while self._patches:
             owner, name, original, wrapper = self._patches.pop()
             if vars(owner).get(name) is not wrapper:
@@ -45,6 +46,16 @@ class Hook:
 
     def begin(self, head: Head) -> Call | None:
         return begin(self.sinks, head)
+
+    def player_for(self, head: Head) -> Player | None:
+        """The one to ask before this request is sent.
+
+        No step of playing is guarded: a fault there fails the call, which would otherwise go to the network.
+        """
+        player = self.player
+        if player is None or is_own_work.get() or is_claimed(player, head):
+            return None
+        return player if player.may_answer(head) else None
 
     def report(self, error: Exception) -> None:
         """For a fault of ours before there is a `Call`."""
