@@ -6,6 +6,7 @@ from asgi_recorder._conversations.digest import Digest
 from asgi_recorder._conversations.steps import Step
 
 MISSES = ("miss", "partial")
+UNEXPLAINED = "Nothing that we can see explains it"
 
 _TEMPLATE_TOKENS = 32
 """A chat template's first tokens are the same for every prompt, so that many are cached in any case."""
@@ -51,10 +52,10 @@ def reason_for(step: Step, change: Change | None, stated: str, is_cut: bool) -> 
     if stated:
         return f"The provider gives the cause as {stated}."
     if not (digest.prompt.whole and previous.prompt.whole):
-        return "Nothing that we can see explains it: a request is not stored."
+        return f"{UNEXPLAINED}: a request is not stored."
     if is_cut:
-        return "Nothing that we can see explains it, but a request was too large to be stored whole."
-    return "Nothing that we can see explains it."
+        return f"{UNEXPLAINED}, but a request was too large to be stored whole."
+    return f"{UNEXPLAINED}."
 
 
 def _tokens_in_cache(digest: Digest) -> int:

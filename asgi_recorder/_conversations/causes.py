@@ -45,8 +45,7 @@ def of_history(old: Request, new: Request, at: int) -> str:
 
 def _tool_names(request: Request) -> list[str]:
     dialect = request.dialect
-    members = {str(key): value for (key,), value in request.members(*dialect.tool_keys)}
-    return [dialect.tool_definition(tool).name for tool in dialect.tools(members)]
+    return [dialect.tool_definition(tool).name for tool in dialect.tools(request.tools())]
 
 
 def _has_lost_turns(old: Request, new: Request, at: int) -> bool:

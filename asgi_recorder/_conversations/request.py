@@ -41,9 +41,20 @@ class Request:
     def members(self, *keys: str) -> Values:
         return [((key,), self._read(self.layout.members[key])) for key in keys if self.hash_of(key)]
 
+    def settings(self) -> dict[str, Any]:
+        """All members but the history and the tools."""
+        keys = [key for key in self.layout.members if key not in self.dialect.tool_keys]
+        return {str(key): value for (key,), value in self.members(*keys)}
+
+    def tools(self) -> dict[str, Any]:
+        return {str(key): value for (key,), value in self.members(*self.dialect.tool_keys)}
+
+    def system_messages(self) -> list[Any]:
+        return list(map(self._read, self.layout.system_messages))
+
     def system_prompt(self) -> Values:
         found, key = self.members(*self.dialect.system_keys), self.prompt.history.key
-        for index, message in enumerate(map(self._read, self.layout.system_messages)):
+        for index, message in enumerate(self.system_messages()):
             if "content" in message:
                 found.append(((key, index, "content"), message["content"]))
             else:
@@ -55,16 +66,21 @@ class Request:
         if not (own := self.groups[first:end]):
             return []
         history, before = self.prompt.history, self.groups[first - 1] if first else Group()
-        items = self._items_between(before, own[-1])
+        items = self.items_between(before, own[-1])
         if not history.is_list:
             return [((history.key,), items[0])]
         first_index = len(self.layout.system_messages) + before.items
         return [((history.key, index), item) for index, item in enumerate(items, first_index)]
 
+    def items_between(self, before: Group, last: Group) -> list[Any]:
+        start = self.prompt.history.start
+        data = self._stored.request_part(start + before.end, start + last.end).lstrip(b" \t\r\n,")
+        return list(jsonlib.loads_exact(f"[{data.decode(errors='replace')}]"))
+
     def turns_between(self, before: Group, last: Group) -> list[Turn]:
         """After one group, up to the end of another."""
-        turns = self.prompt.history.turns(self._items_between(before, last))
-        skipped = full_length(self._items_between(Group(), before)) if self.is_shortened else before.items
+        turns = self.prompt.history.turns(self.items_between(before, last))
+        skipped = full_length(self.items_between(Group(), before)) if self.is_shortened else before.items
         skipped += len(self.layout.system_messages)
         for turn in turns:
             turn.place = turn.place and replace(turn.place, index=turn.place.index + skipped)
@@ -84,8 +100,3 @@ class Request:
 
     def _read(self, member: Member) -> Any:
         return jsonlib.loads_exact(self._stored.request_part(member.start, member.end).decode(errors="replace"))
-
-    def _items_between(self, before: Group, last: Group) -> list[Any]:
-        start = self.prompt.history.start
-        data = self._stored.request_part(start + before.end, start + last.end).lstrip(b" \t\r\n,")
-        return list(jsonlib.loads_exact(f"[{data.decode(errors='replace')}]"))

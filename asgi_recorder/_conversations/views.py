@@ -101,6 +101,9 @@ class Exchange:
             "added": {"turns": step.count_new()[0], "tokens": added_tokens},
         }
 
+    def request(self) -> Request:
+        return Request(self.stored, self.step.digest.prompt, self._scanner)
+
     def turns(self) -> list[Turn]:
         return new_turns(self.step, self.stored, self._previous, self._scanner)
 
@@ -115,8 +118,7 @@ class Exchange:
     def _change(self) -> Change | None:
         assert self._previous and self.step.previous
         old = Request(self._previous, self.step.previous.prompt, self._scanner)
-        new = Request(self.stored, self.step.digest.prompt, self._scanner)
-        return first_change(old, new, self.step.digest.rules)
+        return first_change(old, self.request(), self.step.digest.rules)
 
     def _reason(self, change: Change | None) -> str:
         reply = jsonlib.loads_object(self.stored.response or b"") if self.step.digest.states_cause else {}

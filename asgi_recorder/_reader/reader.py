@@ -15,8 +15,10 @@ from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.steps import Step
 from asgi_recorder._conversations.views import Json
 from asgi_recorder._exports import Format
+from asgi_recorder._reader.analysis import context_of
 from asgi_recorder._reader.answers import Answer, Fetch, Items, Render, Write, fetch_at_once, group_head
 from asgi_recorder._reader.export import Export
+from asgi_recorder._reader.findings import dearest_findings
 from asgi_recorder._reader.new_records import NewRecords
 from asgi_recorder._reader.query import PRELOADED, Query
 from asgi_recorder._reader.ranking import largest_of
@@ -207,6 +209,21 @@ class Reader:
             await write(b"\n]}")
 
         return Answer(write_to)
+
+    async def findings(self) -> Json:
+        """Those that wasted most, in the runs in which anything matches. `limit` counts findings."""
+        if self._filter.before:
+            raise BadParameter("before", "cannot be applied to findings, which are ordered by what they wasted")
+        await (runs := Runs(self._query, self._is_confined)).update()
+        return await dearest_findings(runs, self._filter.limit, self.is_indexing)
+
+    async def context(self, id: str) -> Json:
+        """What fills its prompt."""
+        await self._query.prepare()
+        await self._linked.update()
+        if (stored := await self._query.find(id, lambda stored: stored)) is None:
+            raise NotFound
+        return await context_of(self._query, stored)
 
     async def changes(self, id: str, against: str | None = None) -> Json:
         """From the exchange that it continues, or from `against`."""

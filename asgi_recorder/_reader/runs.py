@@ -4,13 +4,13 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
 
-from asgi_recorder._apis.turns import Turn
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.digest import Digest
 from asgi_recorder._conversations.runs import Losses, Member, RunTotals, served_id
 from asgi_recorder._conversations.steps import Step, steps_among
 from asgi_recorder._conversations.timeline import Timeline, time_of
-from asgi_recorder._conversations.views import Counted, Json, Totals
+from asgi_recorder._conversations.views import Counted, Exchange, Json, Totals
+from asgi_recorder._reader.analysis import RunAnalysis
 from asgi_recorder._reader.query import Query
 from asgi_recorder._reader.ranking import RunRanking
 from asgi_recorder._reader.run_order import Place, RunOrder
@@ -140,7 +140,10 @@ class Runs:
         # A gateway's request, and the served side of a call, stand for calls that are steps already.
         no_steps = {id for call in calls for id in (call.stored.cause_id, served_id(call.fields))}
         sent_ids = {served: _sent_id(call) for call in calls if (served := served_id(call.fields))}
-        async for call, step, turns in self._with_turns(calls, steps | dict(_first_tries(calls, steps))):
+        twins, analysis = dict(_twins(calls, sent_ids)), RunAnalysis(self._query)
+        async for call, step, exchange in self._with_bodies(calls, steps | dict(_first_tries(calls, steps))):
+            is_step = call.stored.id not in no_steps
+            turns = await analysis.add(exchange, call.fields, is_step, twins.get(call.stored.id)) if exchange else []
             step = step._replace(previous_id=sent_ids.get(step.previous_id or "", step.previous_id))
             if not call.member.seq:
                 member = call.member._replace(
@@ -151,7 +154,7 @@ class Runs:
             conversation = call.member.conversation if step.digest.is_listed or step.previous_id else None
             if conversation and conversation not in ids and not self._records.filter.keeps_all:
                 conversation = renamed.setdefault(conversation, call.stored.id)  # the filter may hide its first
-            if call.stored.id not in no_steps:
+            if is_step:
                 timeline.add(call.stored, call.fields, conversation, step, turns, tried)
                 if conversation:
                     conversations.setdefault(conversation, []).append(call)
@@ -163,6 +166,7 @@ class Runs:
             "requests": [one | _texts_of(requests.get(id)) for id, one in totals.requests.items()],
             "conversations": [_conversation(id, own, by_key) for id, own in conversations.items()],
             "steps": ordered,
+            **analysis.result(ordered, {twin["id"]: id for id, twin in twins.items()}, found["partial"]),
         }
         found["requests"].sort(key=lambda one: one["started_at"] or 0)
         own_steps = {
@@ -171,10 +175,10 @@ class Runs:
         }
         return Run(found, {id: own for id, own in own_steps.items() if own}, list(ids))
 
-    async def _with_turns(
+    async def _with_bodies(
         self, calls: list[Call], steps: dict[str, Step]
-    ) -> AsyncIterator[tuple[Call, Step, list[Turn]]]:
-        """Those that are new in each. One that has just gone has none."""
+    ) -> AsyncIterator[tuple[Call, Step, Exchange | None]]:
+        """One that has just gone has none."""
         query, ids = self._query, {call.stored.id for call in calls}
         pages = self._store.pages([call.member.seq for call in calls if call.member.seq], with_bodies=True)
         page, last_page = dict[str, Stored](), dict[str, Stored]()
@@ -188,12 +192,12 @@ class Runs:
             if step.previous_id and step.previous_id not in ids and not query.filter.keeps_all:
                 (step,) = steps_among([step], [id])  # it must not show what the filter hides
             if (stored := page.get(id) or await query.view(id, lambda stored: stored)) is None:
-                yield call, step, []
+                yield call, step, None
                 continue
             previous = page.get(step.previous_id or "") or last_page.get(step.previous_id or "")
             exchange = await query.linked.exchange(step, stored, previous)
             await query.pace.yield_if_due()
-            yield call, step, await query.worker.run(exchange.turns, is_heavy=exchange.is_heavy)
+            yield call, step, exchange
 
 
 def _first_tries(calls: list[Call], steps: dict[str, Step]) -> Iterator[tuple[str, Step]]:
@@ -202,6 +206,13 @@ def _first_tries(calls: list[Call], steps: dict[str, Step]) -> Iterator[tuple[st
         own, cause = steps.get(call.stored.id), steps.get(call.stored.cause_id or "")
         if own and cause and own.previous_id and not cause.is_retry:
             yield own.id, own._replace(is_retry=False)
+
+
+def _twins(calls: list[Call], sent_ids: dict[str, str]) -> Iterator[tuple[str, Json]]:
+    """By the id of a call that was sent: the fields of the served side of it, or of the gateway's request."""
+    fields = {call.stored.id: call.fields for call in calls}
+    pairs = [(call.stored.cause_id, call.stored.id) for call in calls] + list(sent_ids.items())
+    return ((sent, fields[other]) for other, sent in pairs if other and other in fields)
 
 
 def _sent_id(call: Call) -> str:

@@ -34,6 +34,14 @@ async def _changes(reader: Reader, request: Request) -> Reply:
     return Reply.of_json(jsonlib.dumps(changes))
 
 
+async def _context(reader: Reader, request: Request) -> Reply:
+    return Reply.of_json(jsonlib.dumps(await reader.context(request.path_params["id"])))
+
+
+async def _findings(reader: Reader, request: Request) -> Reply:
+    return Reply.of_json(jsonlib.dumps(await reader.findings()))
+
+
 async def _conversations(reader: Reader, request: Request) -> Reply:
     return Reply.of(await reader.conversations(), {})
 
@@ -85,7 +93,9 @@ QUESTIONS: dict[str, Route] = {
     "conversations/{id}": _conversation,
     "runs": _runs,
     "runs/{id}": _run,
+    "findings": _findings,
     "{id}": _record,
     "{id}/turns": _turns,
     "{id}/changes": _changes,
+    "{id}/context": _context,
 }

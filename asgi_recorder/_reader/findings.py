@@ -1,0 +1,31 @@
+"""The findings that wasted most, among many runs.
+
+No finding wastes more than its run cost. So runs are read dearest first, until the next one is too cheap to matter.
+"""
+
+import time
+
+from asgi_recorder._conversations.findings import waste_order
+from asgi_recorder._conversations.views import Json
+from asgi_recorder._reader.runs import Runs
+
+_DEFAULT_LIMIT, _MAX_LIMIT = 20, 1000
+_MAX_RUNS = 500
+_SECONDS = 2.0
+"""No run is begun after this long, but for the first."""
+
+
+async def dearest_findings(runs: Runs, limit: int | None, is_indexing: bool) -> Json:
+    deadline, limit = time.monotonic() + _SECONDS, min(limit or _DEFAULT_LIMIT, _MAX_LIMIT)
+    found, count, is_complete = list[Json](), 0, not is_indexing
+    for totals in await runs.largest("cost", _MAX_RUNS + 1):
+        if len(found) == limit and (least := found[-1]["cost"]) and least >= (totals["cost"] or 0):
+            break
+        if count == _MAX_RUNS or (count and time.monotonic() > deadline):
+            is_complete = False
+            break
+        count += 1
+        if run := await runs.run(totals["id"]):
+            found += [one | {"run": totals["id"], "title": totals["title"]} for one in run.json["findings"]]
+            found = sorted(found, key=waste_order)[:limit]
+    return {"findings": found, "runs": count, "complete": is_complete}
