@@ -155,7 +155,7 @@ def without_text(stored: Stored) -> Stored:
 def as_started(stored: Stored) -> Stored:
     """A record as it was when its request had been read."""
     fields = stored.fields() | dict.fromkeys(_NOT_YET_KNOWN) | {"state": "in_flight", "status_code": 0}
-    for name in ("cost_missing", "run_index", "same_call"):
+    for name in ("cost_missing", "rates", "run_index", "same_call"):
         fields.pop(name, None)
     return Stored(fields, stored.request, annotations=stored.annotations, config=stored.config)
 

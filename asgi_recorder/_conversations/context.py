@@ -151,7 +151,7 @@ class Contexts:
         return self._remembered(prompt.last.exact, read) if prompt.recent else Contents()
 
     def _remembered(self, key: Hashable, read: Callable[[], Contents]) -> Contents:
-        return self._keep(key, self._known.pop(key, None) or read())
+        return self._keep(key, self._known.pop(key) if key in self._known else read())
 
     def _keep(self, key: Hashable, found: Contents) -> Contents:
         self._known[key] = found

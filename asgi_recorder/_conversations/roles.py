@@ -10,7 +10,7 @@ Exchanges come oldest first, and only the latest tool calls and replies are reme
 import re
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from asgi_recorder._apis.turns import Data, Text, ToolCall, Turn
@@ -66,8 +66,8 @@ class Line:
     started_at: float
     is_subagent: bool
     """Whether its sender says so."""
-    setup: tuple[int, int] = (0, 0)
-    """The hashes of its sender and of its tools."""
+    setups: set[tuple[int, int]] = field(default_factory=set)
+    """Each that it has had: the hashes of its sender and of its tools."""
     has_tools: bool = False
     turns: int = 0
     """Its exchanges, without retries and warm-ups."""
@@ -104,8 +104,8 @@ class Roles:
         line = self.line_of[step.id] = self._line_for(exchange)
         is_shorter = step.previous is not None and prompt.group_count < step.previous.prompt.group_count
         if not step.is_retry and (not line.turns or is_shorter):
-            line.setup = _setup_of(prompt)
             self._look_back(line, step, turns)
+        line.setups.add(_setup_of(prompt))
         line.has_tools |= prompt.has_tools
         line.turns, line.group_count = line.turns + bool(prompt.group_count and not step.is_retry), prompt.group_count
         for key, call in exchange.calls.items():
@@ -178,7 +178,7 @@ class Roles:
     def _compacted_line(self, prompt: Prompt, summary: _Summary, is_subagent: bool) -> Line | None:
         """The one that had this prompt's system prompt and tools, and a longer history."""
         has_setup = prompt.has_tools or prompt.system_turns
-        alike = [one for one in self.lines if (one.setup, one.is_subagent) == (_setup_of(prompt), is_subagent)]
+        alike = [one for one in self.lines if _setup_of(prompt) in one.setups and one.is_subagent == is_subagent]
         longer = [one for one in alike if one.turns > 1 and one.group_count > prompt.group_count]
         return summary.line if summary.line in longer else longer[-1] if longer and has_setup else None
 

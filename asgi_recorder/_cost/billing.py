@@ -26,11 +26,14 @@ _MAX_REASONS = 3
 class Charge(NamedTuple):
     tokens: Tokens | None
     cost: Cost = Cost(None)
+    rates: dict[str, float] | None = None
+    """The user's own, where they gave the cost. The record keeps them, since whoever reads it may not have them."""
 
     def fields(self) -> dict[str, Any]:
         dollars, reasons = self.cost.dollars, list(dict.fromkeys(self.cost.missing))
         missing = ", ".join(reasons[:_MAX_REASONS]) + (" and more" if len(reasons) > _MAX_REASONS else "")
-        fields = {"tokens": self.tokens, "cost": dollars and round(dollars, 12)}
+        fields: dict[str, Any] = {"tokens": self.tokens, "cost": dollars and round(dollars, 12)}
+        fields |= {"rates": self.rates} if self.rates else {}
         return fields | {"cost_missing": label(missing)} if missing else fields
 
 
@@ -81,13 +84,14 @@ class Billing:
     def charge_for(self, use: Use) -> Charge:
         if use.is_cut_short:
             use = use._replace(tokens=without_output(use.tokens))
-        cost = self._cost(use) or Cost(None)
-        return Charge(use.tokens, Cost(cost.dollars, (CUT_SHORT, *cost.missing)) if use.is_cut_short else cost)
+        rates = self._prices.rates_of(use.models) if self._prices else None
+        cost = self._worked_out(use, self._prices) if rates else None
+        if not cost or cost.dollars is None:
+            cost, rates = self._other_cost(use, cost) or Cost(None), None
+        return Charge(use.tokens, Cost(cost.dollars, (CUT_SHORT, *cost.missing)) if use.is_cut_short else cost, rates)
 
-    def _cost(self, use: Use) -> Cost | None:
-        own = self._worked_out(use, self._prices) if self._prices and self._prices.rates_of(use.models) else None
-        if own and own.dollars is not None:
-            return own
+    def _other_cost(self, use: Use, own: Cost | None) -> Cost | None:
+        """Where the user's prices give none. `own` says what they lack, if they name the model."""
         if stated := stated_cost(use.reply):
             return stated
         if use.in_headers and not use.is_streamed:

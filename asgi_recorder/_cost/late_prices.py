@@ -45,4 +45,4 @@ class Pricing(Billing):
         if reply or charge.cost.dollars is None:
             return charge
         missing = (*charge.cost.missing, "any tools or tier, since the reply was not kept")
-        return Charge(charge.tokens, Cost(charge.cost.dollars, missing))
+        return charge._replace(cost=Cost(charge.cost.dollars, missing))

@@ -30,7 +30,7 @@ _OVERHEAD = 1500  # the object, its small strings, its preview and its places in
 _BODIES = ("request", "response", "error")
 _ABSENT_IF_NONE = (
     *("response", "error", "cause", "transport", "cost_missing", "key_header", "proxy_to"),
-    *("labels", "run_index", "command_id", "retries", "sample_rate", "same_call", "purpose"),
+    *("labels", "run_index", "command_id", "retries", "sample_rate", "same_call", "purpose", "rates"),
 )
 
 
@@ -86,6 +86,7 @@ class Record:
     partial_run: bool = False
     same_call: dict[str, Any] | None = None
     purpose: str | None = None
+    rates: dict[str, float] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The record as the feed sends it."""
@@ -339,7 +340,7 @@ _TYPES: tuple[tuple[tuple[str, ...], Any], ...] = (
     (("started_at",), int | float),
     (("duration_ms", "ttft_ms", "tokens_per_second", "cost", "sample_rate"), int | float | None),
     (("annotations",), dict),
-    (("usage", "tokens", "cause", "labels", "same_call"), dict | None),
+    (("usage", "tokens", "cause", "labels", "same_call", "rates"), dict | None),
     (("run_id", "cost_missing", "command_id"), str | None),
     (("run_index", "retries"), int | None),
 )

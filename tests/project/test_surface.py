@@ -26,7 +26,8 @@ llama_server max_loaded idle_timeout api_key max_queue max_request_bytes max_sto
 FIELDS = """id model method url request response error timestamp status_code user_agent origin api state direction
 instance upstream headers query streamed truncated started_at duration_ms ttft_ms usage tokens_per_second finish_reason
 annotations correlation_id trace_id abridged tokens cost reply_headers run_id signed cause transport
-cost_missing key_header proxy_to labels run_index command_id retries sample_rate partial_run same_call purpose"""
+cost_missing key_header proxy_to labels run_index command_id retries sample_rate partial_run same_call purpose
+rates"""
 
 
 def public(thing):
