@@ -1,7 +1,9 @@
 """The handle that users hold, and the parts behind it."""
 
+import os
+import re
 import weakref
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from functools import cached_property, partial
 from typing import Any, Unpack
@@ -56,6 +58,32 @@ class Recorder:
         from asgi_recorder._capture.block import Block
 
         return Block(self._parts.capture)
+
+    def playback(
+        self, path: str | os.PathLike[str], mode: str = "play", ignore: Iterable[str | re.Pattern[str]] = ()
+    ) -> AbstractContextManager[Sequence[Record]]:
+        """As `capture`, and the calls are answered from a file. `mode` may also be `update` or `record`."""
+        from asgi_recorder._playback.block import playing
+        from asgi_recorder._playback.session import Session
+
+        how = f'To record it, use playback({os.fspath(path)!r}, mode="update").'
+        return playing(Session(path, mode, ignore, self._parts.capture, how), self._parts.capture)
+
+
+def playback(
+    path: str | os.PathLike[str], mode: str = "play", ignore: Iterable[str | re.Pattern[str]] = ()
+) -> AbstractContextManager[Sequence[Record]]:
+    """Answers the model calls of the whole process from a file while it is open, and gives those that have finished.
+
+    In `play`, any other model call raises `PlaybackMiss`. `update` sends those, and `record` sends all. Both then write
+    the file. `ignore` takes regular expressions and JSON pointers, for what may differ.
+    """
+    return recorder_for_playback().playback(path, mode, ignore)
+
+
+def recorder_for_playback() -> Recorder:
+    """It takes no store from the environment, where played calls would count as money spent."""
+    return Recorder(database=None, redis_url=None, save_to=None, sample_rate=1, outbound=False, on_record=None)
 
 
 class Parts:

@@ -98,3 +98,14 @@ def is_local_engine(path: str, upstream: str | None, reply: dict[str, Any], head
         or (type(fingerprint) is str and _LOCAL_FINGERPRINT.fullmatch(fingerprint))
         or any(headers.get(name, b"").startswith(_LOCAL_SERVERS) for name in SERVER_HEADERS)
     )
+
+
+_MADE_UP = "made-up-for-playback"
+MADE_UP_KEYS: tuple[tuple[str, dict[str, str]], ...] = (
+    ("", {"OPENAI_API_KEY": _MADE_UP}),
+    ("", {"ANTHROPIC_API_KEY": _MADE_UP, "ANTHROPIC_AUTH_TOKEN": ""}),
+    ("", {"GEMINI_API_KEY": _MADE_UP, "GOOGLE_API_KEY": ""}),
+    ("/openai/", {"AZURE_OPENAI_API_KEY": _MADE_UP, "AZURE_OPENAI_AD_TOKEN": ""}),
+    ("/model/", {"AWS_ACCESS_KEY_ID": _MADE_UP, "AWS_SECRET_ACCESS_KEY": _MADE_UP, "AWS_PROFILE": ""}),
+)
+"""What SDKs want before they make a call, where a recorded path has this in it. An empty one would do instead."""

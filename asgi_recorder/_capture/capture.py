@@ -57,6 +57,9 @@ class Capture(Generic[E]):
         # Metrics and spans count every exchange, even where none is stored.
         include = settings.include if settings.sample_rate or self.pipeline.is_metered else lambda scope: False
         self.selects, self.selects_outbound = (selector(include, settings.exclude, one) for one in (False, True))
+        self.selects_calls = selector(settings.include, settings.exclude, is_outbound=True)
+        """Whatever is sampled."""
+        self.redact_text = settings.redact_text
         self.excludes, self.excludes_by_function = excluder(settings.exclude), callable(settings.exclude)
         # These two are for a scope that has only a method and a path. A rule that is a function needs the whole one.
         self.may_select_outbound: Callable[[Any], object] = bool

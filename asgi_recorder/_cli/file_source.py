@@ -9,8 +9,6 @@ from typing import Any
 
 import click
 
-from asgi_recorder._cli.databases import is_database
-from asgi_recorder._cli.files import read_records
 from asgi_recorder._cli.output import say
 from asgi_recorder._cli.pricing import PricedDatabase, file_pricing
 from asgi_recorder._cli.source import NOT_INDEXED, NoSuchRecord, Source
@@ -19,6 +17,8 @@ from asgi_recorder._common import jsonlib
 from asgi_recorder._exports import FORMATS
 from asgi_recorder._exports.figures import Json
 from asgi_recorder._exports.resend import DEFAULT_ORIGIN
+from asgi_recorder._files.databases import is_database
+from asgi_recorder._files.records import read_records
 from asgi_recorder._reader.answers import Answer
 from asgi_recorder._reader.reader import NotFound, Reader
 from asgi_recorder._record.filters import BadParameter, Filter
@@ -80,7 +80,7 @@ class FileSource(Source):
     def _parts(self) -> Parts:
         if len(self.paths) == 1 and is_database(self.paths[0]):
             return Parts(Settings(), backend=PricedDatabase(self.paths[0]))
-        records = map(file_pricing().priced, chain.from_iterable(map(read_records, self.paths)))
+        records = map(file_pricing().priced, chain.from_iterable(read_records(path, say) for path in self.paths))
         return Parts(Settings(), backend=click.get_current_context().with_resource(contextlib.closing(Spool(records))))
 
     def _ask(self, parameters: Parameters, question: Callable[[Reader], Awaitable[Any]]) -> Any:

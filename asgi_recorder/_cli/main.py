@@ -16,6 +16,7 @@ from asgi_recorder._cli.replay import replay
 from asgi_recorder._cli.run.command import run_command
 from asgi_recorder._cli.tail import tail
 from asgi_recorder._cli.view import view
+from asgi_recorder._files.problems import BadFile
 from asgi_recorder.client import ClientError
 
 
@@ -75,6 +76,8 @@ def run() -> None:
         sys.exit(128 + signal.SIGINT)
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
+    except BadFile as error:
+        _fail(str(error))
     except ClientError as error:
         if error.status_code == 401:
             _fail("The service wants its token: give --token or ASGI_RECORDER_TOKEN (see its start-up line).")

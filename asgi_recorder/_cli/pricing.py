@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 import orjson
 
-from asgi_recorder._cli.databases import InputFile
 from asgi_recorder._cli.serving import checking_settings, keywords
 from asgi_recorder._cost.late_prices import Pricing
+from asgi_recorder._files.databases import InputFile
 from asgi_recorder._record.columns import Columns
 from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.record import Stored

@@ -6,8 +6,7 @@ import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-import click
-
+from asgi_recorder._files.problems import cannot_copy
 from asgi_recorder._record.filters import Place
 from asgi_recorder._record.record import Stored
 from asgi_recorder._store.backend import Backend, State
@@ -89,10 +88,3 @@ class Spool(Backend):
 
 def _is_in_flight(stored: Stored) -> bool:
     return bool(stored.fields()["state"] == "in_flight")
-
-
-def cannot_copy(error: Exception) -> click.ClickException:
-    cause = str(getattr(error, "strerror", None) or error).rstrip(".")
-    return click.ClickException(
-        f"A temporary copy of the records cannot be written: {cause}. TMPDIR says where it goes."
-    )

@@ -12,17 +12,18 @@ from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from asgi_recorder._capture.selection import is_below
-from asgi_recorder._cli.databases import NewInDatabase, default_database, is_database, naming_problems
-from asgi_recorder._cli.files import name_of, read_records
 from asgi_recorder._cli.output import say
 from asgi_recorder._cli.pricing import file_pricing, how_to_get_prices, lacks_prices, needs_prices
 from asgi_recorder._cli.progress import Progress
 from asgi_recorder._cli.serving import checking_settings, keywords, port_option, serve, take_port, token_option
-from asgi_recorder._cli.spool import Spool, cannot_copy
-from asgi_recorder._cli.temporary import temporary_folder
+from asgi_recorder._cli.spool import Spool
 from asgi_recorder._common.addresses import origin_of
 from asgi_recorder._cost.late_prices import Pricing
 from asgi_recorder._exports.figures import counted
+from asgi_recorder._files.databases import NewInDatabase, default_database, is_database, naming_problems
+from asgi_recorder._files.problems import cannot_copy
+from asgi_recorder._files.records import name_of, read_records
+from asgi_recorder._files.temporary import temporary_folder
 from asgi_recorder._record.record import Stored
 from asgi_recorder._recorder import Parts
 from asgi_recorder._settings import Settings, read_settings
@@ -99,7 +100,7 @@ def _copied(files: tuple[str, ...], pricing: Pricing) -> Iterator[str]:
 def _read(files: tuple[str, ...]) -> Iterator[Stored]:
     for file in files:
         with Progress(f"reading {name_of(file)}") as progress:
-            for stored in read_records(file, progress.set_share):
+            for stored in read_records(file, say, progress.set_share):
                 yield stored
                 progress.count_record()
 

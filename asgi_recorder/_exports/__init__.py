@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from asgi_recorder._exports import curl, har, html, jsonl, markdown
+from asgi_recorder._exports import curl, har, html, jsonl, markdown, playback
 from asgi_recorder._exports.conversation import Outline
 from asgi_recorder._exports.entries import Entries, Entry
 from asgi_recorder._exports.run import RunOutline
 from asgi_recorder._record.record import Stored
+from asgi_recorder._recordings import file
 
 
 class Document(NamedTuple):
@@ -29,6 +30,8 @@ class Format(NamedTuple):
     head: bytes = b""
     tail: bytes = b""
     document: Document | None = None
+    writer: Callable[[], Callable[[Stored], bytes | None]] | None = None
+    """In place of `entry`, where an entry depends on those before it. It makes one for each export."""
 
 
 FORMATS = {
@@ -48,6 +51,9 @@ FORMATS = {
         head=html.HEAD,
         tail=html.TAIL,
         document=Document(html.opening, html.run_opening, html.exchange, is_default=True),
+    ),
+    "playback": Format(
+        "application/json", "json", playback.entry, file.SEPARATOR, file.HEAD, file.TAIL, writer=playback.writer
     ),
     "curl": Format("text/plain; charset=utf-8", "sh", curl.command, b"\n"),
 }

@@ -1,7 +1,7 @@
 """An answer of any size is written a record at a time, so that whoever asks can bound what it holds."""
 
-from collections.abc import Awaitable, Callable, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.steps import Step
@@ -9,6 +9,8 @@ from asgi_recorder._conversations.views import Exchange
 from asgi_recorder._reader.query import Query
 from asgi_recorder._record.record import Stored
 from asgi_recorder._store.backend import Row
+
+T = TypeVar("T")
 
 Write = Callable[[bytes], Awaitable[None]]
 Render = Callable[[Stored], bytes]
@@ -20,6 +22,11 @@ Fetch = Callable[[View, Render, Hashable], Awaitable[bytes | None]]
 
 def fetch_at_once(view: View, render: Render, form: Hashable) -> Awaitable[bytes | None]:
     return view(render)
+
+
+async def each(values: Iterable[T]) -> AsyncIterator[T]:
+    for value in values:
+        yield value
 
 
 class Answer(NamedTuple):

@@ -1,6 +1,6 @@
 """Writes the entries of an export: each record whole, or a run or each conversation with its turns once."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,7 +9,7 @@ from asgi_recorder._conversations.views import Exchange, Json
 from asgi_recorder._exports import Document, Format
 from asgi_recorder._exports.conversation import Outline
 from asgi_recorder._exports.run import RunOutline
-from asgi_recorder._reader.answers import Fetch, Items, View
+from asgi_recorder._reader.answers import Fetch, Items, View, each
 from asgi_recorder._reader.query import PRELOADED, Query
 from asgi_recorder._reader.run_records import RunRecords
 from asgi_recorder._reader.run_turns import add_exchanges
@@ -33,6 +33,8 @@ class Export:
     """Those that were read last, by their ids."""
 
     async def write(self, selection: Selection | Ranking) -> None:
+        if self.format.writer:
+            return await self._write_in_turn(row.key async for row in self.query.rows(selection))
         document = self.format.document
         if document and (document.is_default or self.query.filter.conversations):
             return await self._write_by_conversation(selection, document)
@@ -43,6 +45,8 @@ class Export:
                 await self._write_whole(partial(self.query.view_row, row), later=keys[index : index + PRELOADED])
 
     async def write_run(self, run: Run) -> None:
+        if self.format.writer:  # only its steps, since a gateway's own exchanges stand for the same calls
+            return await self._write_in_turn(each(step["id"] for step in run.json["steps"] if step["kind"] == "model"))
         if (document := self.format.document) is None:
             await self.records.update()  # for the requests that are in flight
             for id in run.ids:
@@ -55,6 +59,12 @@ class Export:
 
         await self.items.add(await self.query.worker.run(document.run_opening, outline))
         await add_exchanges(self.query, self.items, run, render)
+
+    async def _write_in_turn(self, keys: AsyncIterator[Key]) -> None:
+        assert self.format.writer
+        entry = self.format.writer()
+        async for key in keys:
+            await self.items.add(await self.query.view(key, entry, is_slow=True))
 
     async def _write_whole(self, view: View, run: Run | None = None, later: Sequence[Key] = ()) -> None:
         format, base_url, is_partial = self.format, self.base_url, run is not None and run.json["partial"]

@@ -16,7 +16,7 @@ from asgi_recorder._conversations.steps import Step
 from asgi_recorder._conversations.views import Json
 from asgi_recorder._exports import Format
 from asgi_recorder._reader.analysis import context_of
-from asgi_recorder._reader.answers import Answer, Fetch, Items, Render, Write, fetch_at_once, group_head
+from asgi_recorder._reader.answers import Answer, Fetch, Items, Render, Write, each, fetch_at_once, group_head
 from asgi_recorder._reader.export import Export
 from asgi_recorder._reader.findings import dearest_findings
 from asgi_recorder._reader.new_records import NewRecords
@@ -152,7 +152,7 @@ class Reader:
 
         if sort := self._filter.sort:
             return self._streamed_list(
-                _each(await largest_of(listed(replace(self._filter, limit=None)), sort, self._filter.limit))
+                each(await largest_of(listed(replace(self._filter, limit=None)), sort, self._filter.limit))
             )
         return self._streamed_list(listed(self._filter))
 
@@ -191,7 +191,7 @@ class Reader:
         if self.is_indexing and (self._filter.sort or not limit):
             await self._linked.update(may_stop=False)
         if sort := self._filter.sort:
-            return self._streamed_list(_each(await runs.largest(sort, limit)))
+            return self._streamed_list(each(await runs.largest(sort, limit)))
         return self._streamed_list(runs.listed(limit, place))
 
     async def run(self, id: str) -> Json:
@@ -315,11 +315,6 @@ class Reader:
             for exchange in exchanges:
                 exchange.is_deleted = False
             raise
-
-
-async def _each(values: list[Json]) -> AsyncIterator[Json]:
-    for value in values:
-        yield value
 
 
 def _keys_of(stored: Stored) -> list[str]:

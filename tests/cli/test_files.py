@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from asgi_recorder._build.importers import read_record, unwrap
-from asgi_recorder._cli import json_stream
-from asgi_recorder._cli.json_stream import BadLine, JsonStream, TooLong
+from asgi_recorder._files import json_stream
+from asgi_recorder._files.json_stream import BadLine, JsonStream, TooLong
 from tests.cli.support import COMMAND, FORMATS, SAMPLE
 
 TEXT = SAMPLE.read_text("utf-8")

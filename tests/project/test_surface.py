@@ -12,7 +12,7 @@ from asgi_recorder import Record, Recorder, client
 from tests.project.surface import keywords
 
 PUBLIC = {
-    "asgi_recorder": "DEFAULT_INCLUDE Record Recorder RecorderMiddleware annotate annotated",
+    "asgi_recorder": "DEFAULT_INCLUDE PlaybackMiss Record Recorder RecorderMiddleware annotate annotated playback",
     "asgi_recorder.client": "AsyncClient AsyncStream Client ClientError Stream StreamError",
     "asgi_recorder.transport": "AsyncRecordingTransport RecordingTransport",
     "gguf_engine": "ModelError create_app",
@@ -50,7 +50,7 @@ def test_every_other_module_is_private():
 def test_the_keywords_fields_and_methods():
     assert set(keywords()) == set(KEYWORDS.split())
     assert public(Record) == {*FIELDS.split(), "to_dict", "from_dict"}
-    assert public(Recorder()) == {"app", "capture", "records", "subscribe"}
+    assert public(Recorder()) == {"app", "capture", "playback", "records", "subscribe"}
     methods = {"records", "record", "stats", "conversations", "conversation", "changes", "follow", "runs", "run"}
     assert (public(client.Client), public(client.AsyncClient)) == (methods | {"close"}, methods | {"aclose"})
     assert list(inspect.signature(gguf_engine.create_app).parameters) == ENGINE_KEYWORDS.split()

@@ -27,12 +27,12 @@ from typing import Any, NamedTuple, NoReturn
 import click
 
 from asgi_recorder._capture.cause import CaptureSink
-from asgi_recorder._cli.databases import default_database
 from asgi_recorder._cli.run import remarks
 from asgi_recorder._cli.run.program import release
 from asgi_recorder._cli.run.summary import HeldLog, Tally
 from asgi_recorder._cli.run.watcher import Watcher
 from asgi_recorder._cli.serving import checking_settings, keywords, take_port
+from asgi_recorder._files.databases import default_database
 from asgi_recorder._proxy.serving import FeedServer, run_loop
 from asgi_recorder._record.filters import Filter
 from asgi_recorder._recorder import Parts

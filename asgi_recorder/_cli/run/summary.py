@@ -8,11 +8,11 @@ import os
 import shlex
 from collections import Counter
 
-from asgi_recorder._cli.databases import default_database
 from asgi_recorder._cli.serving import is_worth_logging
 from asgi_recorder._conversations.cache import is_missed
 from asgi_recorder._exports import figures
 from asgi_recorder._exports.figures import counted
+from asgi_recorder._files.databases import default_database
 from asgi_recorder._reader.reader import Reader
 from asgi_recorder._record.record import Record
 from asgi_recorder._record.stats import Sums, counts_of

@@ -11,13 +11,11 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import click
-
 from asgi_recorder._build.importers import NotARecord, read_record, unwrap
-from asgi_recorder._cli.databases import HEADER, is_database, read_database, read_piped_database
-from asgi_recorder._cli.json_stream import MAX_VALUE_CHARS, BadLine, JsonStream, TooLong, Value
-from asgi_recorder._cli.output import say
 from asgi_recorder._common import jsonlib
+from asgi_recorder._files.databases import HEADER, is_database, read_database, read_piped_database
+from asgi_recorder._files.json_stream import MAX_VALUE_CHARS, BadLine, JsonStream, TooLong, Value
+from asgi_recorder._files.problems import BadFile
 from asgi_recorder._record.record import Stored
 
 _IN_EVERY_RECORD = {"model", "method", "url", "timestamp", "status_code", "request"}
@@ -38,7 +36,7 @@ def _ignore(share: float) -> None:
     pass
 
 
-def read_records(path: str, on_share: OnShare = _ignore) -> Iterator[Stored]:
+def read_records(path: str, say: Callable[[str], object], on_share: OnShare = _ignore) -> Iterator[Stored]:
     """A bad line costs no other. Only a file that has no good one is a mistake."""
     name = name_of(path)
     unreported: list[str] = []
@@ -52,7 +50,7 @@ def read_records(path: str, on_share: OnShare = _ignore) -> Iterator[Stored]:
         while good and unreported:
             say(f"{name}, {unreported.pop(0)}; skipped.")
     if unreported:
-        raise click.ClickException(f"{name} holds no records; {unreported[0]}.")
+        raise BadFile(f"{name} holds no records; {unreported[0]}.")
     if bad > _MAX_REPORTED_LINES:
         say(f"{name}: {bad - _MAX_REPORTED_LINES} more bad lines were skipped.")
 
@@ -71,9 +69,9 @@ def read_file(path: str, on_share: OnShare = _ignore) -> Iterator[Stored | BadLi
                 yield from read_piped_database(binary, name, on_share)
                 return
         except _GZIP_ERRORS:
-            raise click.ClickException(f"{name}: the compressed data is damaged.") from None
+            raise BadFile(f"{name}: the compressed data is damaged.") from None
         if packing := next((kind for mark, kind in _OTHER_PACKINGS.items() if start.startswith(mark)), None):
-            raise click.ClickException(f"{name} is packed with {packing}. Unpack it first: only gzip is read.")
+            raise BadFile(f"{name} is packed with {packing}. Unpack it first: only gzip is read.")
         for item in _read_text(stack.enter_context(_as_text(binary, start[:4])), name):
             if size:
                 on_share(min(raw.tell() / size, 1))
@@ -94,7 +92,7 @@ def _read_text(file: io.TextIOWrapper, name: str) -> Iterator[Stored | BadLine]:
         yield BadLine(stream.line, "the compressed data is damaged or cut short from here")
     except TooLong:
         reason = f"{name} holds a value of over {MAX_VALUE_CHARS} characters, which is the limit."
-        raise click.ClickException(reason) from None
+        raise BadFile(reason) from None
 
 
 def _as_text(binary: Any, start: bytes) -> io.TextIOWrapper:

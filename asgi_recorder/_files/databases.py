@@ -9,10 +9,8 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import BinaryIO
 
-import click
-
-from asgi_recorder._cli.spool import cannot_copy
-from asgi_recorder._cli.temporary import temporary_folder
+from asgi_recorder._files.problems import BadFile, cannot_copy
+from asgi_recorder._files.temporary import temporary_folder
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.token_file import token_file
 from asgi_recorder._store.backend import Unavailable
@@ -31,7 +29,7 @@ def default_database() -> Path:
 def is_database(path: str) -> bool:
     """One that SQLite can open where it is: not compressed, and not in a pipe."""
     if url := _URL.match(path):  # the rest of it may hold a password
-        raise click.ClickException(f"{url[0]}... is a URL. Give the path of a file.")
+        raise BadFile(f"{url[0]}... is a URL. Give the path of a file.")
     if path == "-" or not os.path.isfile(path):
         return False
     with open(path, "rb") as file:
@@ -45,7 +43,7 @@ def naming_problems(name: str) -> Iterator[None]:
     except Unavailable as problem:
         # Its advice to move a damaged file away is for a service that would write to it.
         cause = "it is damaged" if problem.cause is Cause.DAMAGED else problem.cause
-        raise click.ClickException(f"{name} cannot be read: {cause}.") from None
+        raise BadFile(f"{name} cannot be read: {cause}.") from None
 
 
 class InputFile(DatabaseFile):

@@ -1,0 +1,1 @@
+"""Reads records from the files that people keep them in."""

@@ -1,0 +1,1 @@
+"""Answers model calls from a file, and writes that file."""

@@ -1,0 +1,154 @@
+"""One use of one file: it answers calls, collects those that are sent, and writes the file at the end."""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from asgi_recorder._apis import OTHER, dialect_for_exchange
+from asgi_recorder._apis.providers import MADE_UP_KEYS
+from asgi_recorder._capture.call import Answer, Head
+from asgi_recorder._capture.capture import Capture
+from asgi_recorder._capture.in_flight import InFlight
+from asgi_recorder._files.problems import BadFile
+from asgi_recorder._playback.errors import PlaybackMiss
+from asgi_recorder._playback.misses import address_of, why_not
+from asgi_recorder._playback.recording import Collected, calls_for_file
+from asgi_recorder._playback.sources import is_playback_file, read_calls, write_whole
+from asgi_recorder._playback.wire import request_of, secrets_of
+from asgi_recorder._recordings import file, replies
+from asgi_recorder._recordings.compare import Rules
+from asgi_recorder._recordings.matching import Matcher
+from asgi_recorder._recordings.recorded import Clock, Recorded, Request
+from asgi_recorder._wire.decompress import Undecodable
+
+MODES = ("play", "update", "record")
+_CONVERT = "Record to another path, or make one with: asgi-recorder export --file FILE --format playback -o NEW.json"
+
+Ignore = Iterable[str | re.Pattern[str]]
+
+
+class Session:
+    """It is the `Player` of the hooks, and one of their sinks. Any thread may use it."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        mode: str,
+        ignore: Ignore,
+        capture: Capture[InFlight],
+        how_to_update: str,
+        repeats: bool = False,
+    ) -> None:
+        """Raises `ValueError`. With `repeats`, a call that has been played may be played again."""
+        if mode not in MODES:
+            raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
+        self.path, self.mode = Path(path).expanduser().absolute(), mode
+        self._capture, self._how_to_update, self._repeats = capture, how_to_update, repeats
+        self._rules = Rules(ignore, capture.redact_text)
+        self._matcher = Matcher(self._read(), self._rules)
+        self._since, self._lock = time.time(), threading.Lock()
+        self._collected: list[Collected] = []
+        self._faults: list[Exception] = []
+        self.misses: list[PlaybackMiss] = []
+
+    def missing_keys(self) -> dict[str, str]:
+        """The variables that an SDK wants before it makes a call, with made-up values, where they are not set."""
+        if self.mode != "play":
+            return {}
+        paths = " ".join(call.request.path for call in self._matcher.calls)
+        rows = [variables for in_path, variables in MADE_UP_KEYS if in_path in paths]
+        unset = [row for row in rows if not any(os.environ.get(name) for name in row)]
+        return {name: value for row in unset for name, value in row.items() if value}
+
+    def save(self) -> None:
+        """Raises `ValueError` or `OSError`, and then leaves the file as it was."""
+        if self.mode == "play":
+            return
+        collected = [one for one in self._collected if not one.is_discarded]
+        for fault in filter(None, [*self._faults, *(one.fault for one in collected)]):
+            raise ValueError(f"{self.path} was not written, since a call was lost ({type(fault).__name__}).") from fault
+        secrets = list({secret for one in collected for secret in secrets_of(one.head, b"".join(one.request))})
+        try:
+            sent = [(one, one.recorded(self._since, secrets)) for one in collected]
+        except Undecodable as reason:
+            raise ValueError(f"{self.path} was not written, since a request cannot be read: {reason}.") from None
+        sent = [(one, call) for one, call in sent if self._is_model_call(one.head, call.request)]
+        calls = calls_for_file(sent, Matcher(self._matcher.calls, self._rules), were_played=self.mode == "update")
+        write_whole(self.path, file.to_bytes(calls, secrets))
+
+    # As a `Player`.
+
+    def may_answer(self, head: Head) -> bool:
+        return self.mode != "record" and self._selects(head)
+
+    def answer(self, head: Head, body: bytes) -> Answer | None:
+        try:
+            request = request_of(head, body, Clock.of(self._since, time.time()))
+        except Undecodable as reason:
+            return self._miss(f"{head.method} {head.path}", [f"Its body cannot be read: {reason}."])
+        if not self._is_model_call(head, request):
+            return None
+        with self._lock:
+            match = self._matcher.take(request) or (self._matcher.take_again(request) if self._repeats else None)
+            if not match:
+                nearest = self._matcher.nearest(request) if self.mode == "play" else None
+                lines = (
+                    why_not(request, nearest, secrets_of(head, body)) if self.path.exists() else ["It does not exist."]
+                )
+                return self._miss(address_of(request), lines)
+        try:
+            headers, chunks = replies.chunks_of(reply := match.call.reply, request, match.values)
+        except replies.Unplayable as reason:
+            number = self._matcher.calls.index(match.call) + 1
+            return self._miss(address_of(request), [f"Call {number} is the same, but cannot be played. {reason}"])
+        return Answer(reply.status, list(headers.items()), chunks, reply.failure)
+
+    # As a `Sink`.
+
+    def may_select(self, method: str, path: str) -> object:
+        return self._capture.may_select_outbound({"method": method, "path": path})
+
+    def begin(self, head: Head) -> Collected | None:
+        if self.mode == "play" or not self._selects(head):
+            return None
+        self._collected.append(collected := Collected(head))
+        return collected
+
+    def report(self, error: Exception) -> None:
+        self._faults.append(error)
+
+    def _read(self) -> list[Recorded]:
+        try:
+            if not self.path.exists():
+                return []
+            if not is_playback_file(self.path):
+                self._how_to_update = f"{self.path} is no playback file, so it is not written over. {_CONVERT}"
+                if self.mode != "play":
+                    raise ValueError(self._how_to_update)
+            return read_calls(self.path)
+        except BadFile:
+            if self.mode == "record":  # which is how a damaged file is mended
+                return []
+            raise
+        except OSError as error:
+            raise ValueError(f"{self.path} cannot be read: {error.strerror}.") from None
+
+    def _selects(self, head: Head) -> bool:
+        return bool(self._capture.selects_calls(head.scope()))
+
+    def _is_model_call(self, head: Head, request: Request) -> bool:
+        """Any app may have a path such as `/api/chat`."""
+        body = request.body if isinstance(request.body, dict) else {}
+        is_known = "model" in body or dialect_for_exchange(head.path, body, None) is not OTHER
+        return bool(is_known or head.method == "GET" or self._capture.is_named(head.scope()))
+
+    def _miss(self, address: str, why: list[str]) -> Answer | None:
+        """It raises, or else lets the call be sent."""
+        if self.mode == "play":
+            lines = [f"{self.path} has no reply for this call to {address}.", *why, self._how_to_update]
+            self.misses.append(miss := PlaybackMiss("\n".join(lines)))
+            raise miss
+        return None

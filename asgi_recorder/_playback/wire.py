@@ -1,0 +1,44 @@
+"""Requests and replies as they were on the wire, in the form in which they are recorded."""
+
+from urllib.parse import parse_qsl
+
+from asgi_recorder._apis.folding.events import split_events
+from asgi_recorder._build.credentials import fields, find
+from asgi_recorder._build.headers import header_fields, keep_of_reply
+from asgi_recorder._capture.call import Head
+from asgi_recorder._common import jsonlib
+from asgi_recorder._recordings.recorded import Clock, Reply, Request
+from asgi_recorder._wire.decompress import Decompressor, Undecodable
+
+Headers = list[tuple[bytes, bytes]]
+
+
+def request_of(head: Head, body: bytes, clock: Clock | None) -> Request:
+    """Raises `Undecodable`."""
+    query = dict(parse_qsl(head.query.decode("latin-1")))
+    return Request.of(head.method, head.path, query, _decoded(head.headers, body), clock)
+
+
+def reply_of(status: int, headers: Headers, body: bytes, is_maybe_decoded: bool = False) -> Reply:
+    """Of its headers, only the content type and those that a record keeps."""
+    kept = keep_of_reply(headers)
+    content_type = kept.get(b"content-type", b"").decode("latin-1")
+    shown = ({"content-type": content_type} if content_type else {}) | header_fields({}, kept)["reply_headers"]
+    try:
+        body = _decoded(headers, body)
+    except Undecodable as reason:
+        if not is_maybe_decoded:
+            return Reply(status, shown, problem=f"Its reply could not be decompressed: {reason}.")
+    return Reply(status, shown, split_events(content_type, body) if body else [])
+
+
+def secrets_of(head: Head, body: bytes) -> list[str]:
+    named = [value.decode("latin-1") for name, value in head.headers if find.is_credential(name.decode("latin-1"))]
+    found = [secret for value in named for secret in find.in_header(value)]
+    found += [*find.in_query(head.query.decode("latin-1")), *fields.remove(jsonlib.loads_object(body))]
+    return find.long_enough(found)
+
+
+def _decoded(headers: Headers, body: bytes) -> bytes:
+    coding = next((value for name, value in headers if name.lower() == b"content-encoding"), b"")
+    return b"".join(Decompressor(coding.decode("latin-1")).read(body))

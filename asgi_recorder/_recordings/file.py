@@ -1,0 +1,160 @@
+"""The playback file, format 1. Users keep these in git, so a change needs a new version and a reader for this one.
+
+It is JSON with a value to a line. It has nothing of the moment of recording that matching does not need, so that the
+same run gives the same file.
+"""
+
+import json
+import re
+from collections import deque
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from asgi_recorder._build.credentials import find
+from asgi_recorder._build.credentials.scrub import Scrubber
+from asgi_recorder._common import jsonlib
+from asgi_recorder._recordings import delta, events, varying
+from asgi_recorder._recordings.matching import items_of
+from asgi_recorder._recordings.recorded import Clock, Folded, Recorded, Reply, Request
+
+VERSION = 1
+MARK = "playback_format"
+HEAD, SEPARATOR, TAIL = b'{\n"%s": %d,\n"calls": [\n' % (MARK.encode(), VERSION), b",\n", b"\n]\n}\n"
+
+_MAX_BASES, _MAX_BASE_BYTES = 32, 32 * 2**20
+_MAX_LINE_CHARS = 100
+_CONFLICT = re.compile(r"^(?:<{7}|={7}|>{7})(?: |\r?$)", re.MULTILINE)
+
+
+class _Base(NamedTuple):
+    body: Any
+    sizes: dict[int, int]
+    """Of its members and items, by their hashes."""
+    tells_the_time: bool
+
+
+class Encoder:
+    """Writes calls one after another. Each request is written against the recent one that has most of it."""
+
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        self._secrets = list(secrets)
+        self._bases: deque[_Base] = deque(maxlen=_MAX_BASES)
+
+    def entry(self, call: Recorded) -> bytes:
+        request, bases = call.request, self._bases
+        sizes = {hash(text): len(text) for text in map(jsonlib.dumps, items_of(request.body))}
+        shared = [sum(map(sizes.__getitem__, sizes.keys() & base.sizes.keys())) for base in bases]
+        back = shared.index(max(shared)) if bases else None
+        body = delta.encode(request.body, None if back is None else bases[back].body)
+        is_based = back is not None and b'"$same"' in jsonlib.dumps(body)
+        has_time = bool(request.clock and varying.tells_the_time(_text_of(body), request.clock))
+        has_time |= is_based and bases[back or 0].tells_the_time
+        entry = {
+            "method": request.method,
+            "path": request.path,
+            "query": request.query or None,
+            "clock": [moment.isoformat() for moment in request.clock] if request.clock and has_time else None,
+            "note": call.note,
+            "calls_back": (back or 0) + 1 if is_based else None,
+            "request": body,
+            "reply": _reply_json(call.reply),
+        }
+        bases.appendleft(_Base(request.body, sizes, has_time))
+        while len(bases) > 1 and sum(sum(base.sizes.values()) for base in bases) > _MAX_BASE_BYTES:
+            bases.pop()
+        self._secrets += find.by_shape(jsonlib.dumps(entry))
+        entry = {key: value for key, value in entry.items() if value is not None}
+        return _written(Scrubber(set(self._secrets)).value(entry) if self._secrets else entry, b"")
+
+
+def to_bytes(calls: Iterable[Recorded], secrets: Iterable[str]) -> bytes:
+    return HEAD + SEPARATOR.join(map(Encoder(secrets).entry, calls)) + TAIL
+
+
+def read(text: str) -> list[Recorded]:
+    """Raises `ValueError`, with what follows the file's name in a sentence."""
+    try:
+        document = jsonlib.loads_exact(text)
+    except json.JSONDecodeError as error:
+        if conflict := _CONFLICT.search(text):
+            raise ValueError(
+                f", line {text.count(chr(10), 0, conflict.start()) + 1}: it has a merge conflict"
+            ) from None
+        raise ValueError(f", line {error.lineno}: it is not valid JSON ({error.msg})") from None
+    if not isinstance(document, dict) or not isinstance(document.get("calls"), list):
+        raise ValueError(" has no list of calls")
+    if document.get(MARK) != VERSION:
+        raise ValueError(f" has a {MARK} other than {VERSION}, so it needs a newer asgi-recorder")
+    calls: list[Recorded] = []
+    for entry in document["calls"]:
+        try:
+            calls.append(_call(entry, calls))
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            reason = f"it lacks {error}" if type(error) is KeyError else error
+            raise ValueError(
+                f", line {_line_of_call(text, len(calls))}: call {len(calls) + 1} is damaged: {reason}"
+            ) from None
+    return calls
+
+
+def _call(entry: dict[str, Any], earlier: list[Recorded]) -> Recorded:
+    back, reply = entry.get("calls_back", 0), entry["reply"]
+    if not 0 <= back <= len(earlier):
+        raise ValueError("it refers to a call that is not there")
+    body = delta.decode(entry.get("request"), earlier[-back].request.body if back else None)
+    clock = Clock(*(datetime.fromisoformat(one) for one in entry["clock"])) if "clock" in entry else None
+    if clock and not all(moment.tzinfo for moment in clock):
+        raise ValueError("its clock has no offset")
+    request = Request(entry["method"].upper(), entry["path"].strip(), dict(entry.get("query", {})), body, clock)
+    headers = {name.lower(): str(value) for name, value in reply.get("headers", {}).items()}
+    if "json" in reply:
+        own = [jsonlib.dumps(reply["json"]).decode()]
+    else:
+        own = ["" + delta.decode(reply["text"], None)] if "text" in reply else events.unpack(reply.get("events", []))
+    folded = Folded(**reply["folded"]) if "folded" in reply else None
+    found = Reply(int(reply["status"]), headers, own, folded, reply.get("failure"), reply.get("problem"))
+    return Recorded(request, found, entry.get("note"))
+
+
+def _reply_json(reply: Reply) -> dict[str, Any]:
+    found: dict[str, Any] = {"status": reply.status, "headers": reply.headers}
+    if reply.folded:
+        found["folded"] = reply.folded._asdict()
+    elif len(reply.events) == 1:
+        value = jsonlib.loads_object(text := reply.events[0], keeps_digits=True)
+        is_as_written = jsonlib.dumps(value).decode() == text
+        found |= {"json": value} if is_as_written else {"text": delta.encode(text, None)}
+    elif reply.events:
+        found["events"] = events.pack(reply.events)
+    return found | {name: value for name in ("failure", "problem") if (value := getattr(reply, name))}
+
+
+def _written(value: Any, indent: bytes) -> bytes:
+    """A short list of plain values, or a reference, has one line."""
+    if not (value and isinstance(value, dict | list)):
+        return jsonlib.dumps(value)
+    inner = indent + b" "
+    if isinstance(value, dict):
+        if value.keys() == {"$same"}:
+            return jsonlib.dumps(value)
+        lines = [b"%s%s: %s" % (inner, jsonlib.dumps(key), _written(item, inner)) for key, item in value.items()]
+        return b"{\n%s\n%s}" % (b",\n".join(lines), indent)
+    if not any(isinstance(item, dict | list) for item in value):
+        line = jsonlib.dumps(value)
+        if len(line) <= _MAX_LINE_CHARS or not any(isinstance(item, str) for item in value):
+            return line
+    return b"[\n%s\n%s]" % (b",\n".join(inner + _written(item, inner) for item in value), indent)
+
+
+def _text_of(value: Any) -> str:
+    """Without JSON's escapes, which would hide where a word begins."""
+    return re.sub(r"\\+[nt]", " ", jsonlib.dumps(value).decode())
+
+
+def _line_of_call(text: str, index: int) -> int:
+    at = text.index("[", text.index('"calls"')) + 1
+    for _ in range(index + 1):
+        start = at + len(text[at : at + 200]) - len(text[at : at + 200].lstrip(", \t\r\n"))
+        at = json.JSONDecoder(strict=False).raw_decode(text, start)[1]
+    return text.count("\n", 0, start) + 1

@@ -1,0 +1,112 @@
+"""A call as playback holds it, whichever file it came from."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from asgi_recorder._apis import OTHER, dialect_for_path
+from asgi_recorder._apis.paths import model_in
+from asgi_recorder._build.credentials import fields
+from asgi_recorder._common import jsonlib
+
+_MEANINGFUL_QUERY = ("alt", "stream", "starting_after")
+
+
+class Clock(NamedTuple):
+    """When a request was sent, and when its run had begun. Both are in the zone of the program that sent it."""
+
+    since: datetime
+    at: datetime
+
+    @classmethod
+    def of(cls, since: float, at: float) -> "Clock":
+        return cls(*(datetime.fromtimestamp(int(seconds)).astimezone() for seconds in (since, at)))
+
+
+@dataclass
+class Request:
+    method: str
+    path: str
+    query: dict[str, str]
+    body: Any
+    """Its JSON value, or else its text."""
+    clock: Clock | None
+    """`None` for a recorded one that has no time or date of its own moment in it."""
+
+    @classmethod
+    def of(cls, method: str, path: str, query: dict[str, str], body: bytes, clock: Clock | None) -> "Request":
+        """Without its credentials, and with the results of parallel tools in one order."""
+        try:
+            value = jsonlib.loads_keeping_digits(body)
+        except ValueError:
+            value = body.decode(errors="replace")
+        fields.remove(value)
+        kept = {name: query[name] for name in _MEANINGFUL_QUERY if name in query}
+        return cls(method, path, kept, _with_results_in_order(value, 4), clock)
+
+    @cached_property
+    def endpoint(self) -> tuple[str, ...]:
+        """What its address means, without the host and whatever a gateway puts before an API's own path."""
+        dialect, path = dialect_for_path(self.path), self.path.rstrip("/")
+        deployment = path.partition("/deployments/")[2].partition("/")[0]
+        end = path if dialect is OTHER else f"{model_in(path)}{deployment} {path.rpartition('/')[2]}"
+        return self.method, dialect.name, end, *(f"{name}={value}" for name, value in sorted(self.query.items()))
+
+
+class Folded(NamedTuple):
+    """A stream as a record has it."""
+
+    api: str
+    reply: Any
+    error: Any
+    is_whole: bool
+
+
+@dataclass
+class Reply:
+    status: int
+    """0 if none came."""
+    headers: dict[str, str] = field(default_factory=dict)
+    events: list[str] = field(default_factory=list)
+    """Each as it came, or the whole body as one."""
+    folded: Folded | None = None
+    """In place of the events."""
+    failure: str | None = None
+    """As in `Answer`."""
+    problem: str | None = None
+    """Why it cannot be played."""
+
+
+@dataclass(eq=False)
+class Recorded:
+    request: Request
+    reply: Reply
+    note: str | None = None
+    """What may keep its request from matching, such as a limit that cut it."""
+
+
+def _with_results_in_order(value: Any, depth: int) -> Any:
+    """Programs send them as their tools finish. Results with no id keep their order, which says whose each is."""
+    if type(value) is dict and depth:
+        for key, member in value.items():
+            if type(member) in (list, dict) and key != "tools":
+                value[key] = _with_results_in_order(member, depth - 1)
+    elif type(value) is list and depth:
+        ordered = []
+        for is_result, items in groupby(value, lambda item: _result_key(item) is not None):
+            own = [_with_results_in_order(item, depth - 1) for item in items]
+            ordered += sorted(own, key=lambda item: _result_key(item) or "") if is_result else own
+        return ordered
+    return value
+
+
+def _result_key(item: Any) -> str | None:
+    if type(item) is not dict:
+        return None
+    if type(result := item.get("functionResponse") or item.get("function_response") or item.get("toolResult")) is dict:
+        return f"{result.get('name')} {result.get('id') or result.get('toolUseId')}"
+    if item.get("role") == "tool" or str(item.get("type")).endswith(("tool_result", "_call_output")):
+        return str(next(filter(None, map(item.get, ("tool_call_id", "tool_use_id", "call_id", "tool_name"))), ""))
+    return None

@@ -1,0 +1,72 @@
+"""A recorded reply as the bytes to give, with this run's values where the recorded ones came back in it."""
+
+import re
+
+from asgi_recorder._apis import dialect_for_path, unfold
+from asgi_recorder._apis.folding.events import event_bytes
+from asgi_recorder._apis.folding.unfold import CannotUnfold
+from asgi_recorder._build.body_reader import BodyReader
+from asgi_recorder._common import jsonlib
+from asgi_recorder._record.captured import Decoded
+from asgi_recorder._recordings.recorded import Folded, Reply, Request
+
+_LEAST_VALUE_CHARS = 5
+"""A shorter one is as likely to stand in a reply by chance."""
+_NO_LIMIT = 2**40
+
+
+class Unplayable(Exception):
+    """Its text is a sentence that says why."""
+
+
+def chunks_of(reply: Reply, request: Request, values: dict[str, str]) -> tuple[dict[str, str], list[bytes]]:
+    """With its headers. `request` is this run's."""
+    if reply.problem:
+        raise Unplayable(reply.problem)
+    changed = {old: new for old, new in values.items() if old != new and len(old) >= _LEAST_VALUE_CHARS}
+    content_type, folded = reply.headers.get("content-type", ""), reply.folded
+    if not folded:
+        chunks = [event_bytes(content_type, _replaced(event, changed)) for event in reply.events]
+        # A model writes a value a few characters at a time, so only the folded reply has it whole.
+        folded = fold(reply, request.path, chunks) if changed and len(chunks) > 1 else None
+        if not folded or _replaced(text := jsonlib.dumps(folded.reply).decode(), changed) == text:
+            return reply.headers, chunks
+        folded = fold(reply, request.path) or folded
+    body = _replaced(jsonlib.dumps(folded.reply).decode(), changed).encode()
+    error = folded.error and jsonlib.dumps(folded.error)
+    try:
+        stream = unfold(folded.api, body, request.body, request.path, request.query, error, folded.is_whole)
+    except CannotUnfold as reason:
+        raise Unplayable(str(reason)) from None
+    return reply.headers | {"content-type": stream.content_type}, stream.chunks
+
+
+def read(reply: Reply, path: str, chunks: list[bytes] | None = None) -> Decoded:
+    content_type = reply.headers.get("content-type", "")
+    body = b"".join(chunks or (event_bytes(content_type, event) for event in reply.events))
+    reader = BodyReader(dialect_for_path(path), _NO_LIMIT, {b"content-type": content_type.encode()}, reply.status)
+    reader.read([0.0, body])
+    return reader.finish()
+
+
+def fold(reply: Reply, path: str, chunks: list[bytes] | None = None) -> Folded | None:
+    """`None` for one that is no stream."""
+    found = read(reply, path, chunks)
+    if not (found.streamed and isinstance(found.value, dict)):
+        return None
+    error = jsonlib.loads_object(found.error or b"") or None
+    value = jsonlib.loads_object(found.data, keeps_digits=True)
+    return Folded(dialect_for_path(path).name, value, error, not (reply.failure or error))
+
+
+def _replaced(text: str, changed: dict[str, str]) -> str:
+    """In JSON text, and all at once, since a new value may be another's old one."""
+    found = {_escaped(old): _escaped(new) for old, new in changed.items() if _escaped(old) in text}
+    if not found:
+        return text
+    pattern = "|".join(map(re.escape, sorted(found, key=len, reverse=True)))
+    return re.sub(rf"(?<![0-9])(?:{pattern})(?![0-9])", lambda one: found[one[0]], text)
+
+
+def _escaped(value: str) -> str:
+    return jsonlib.dumps(value).decode()[1:-1]
