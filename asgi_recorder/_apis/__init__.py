@@ -14,13 +14,15 @@ from asgi_recorder._apis.completions import Completions
 from asgi_recorder._apis.content import Content
 from asgi_recorder._apis.embeddings import Embeddings, Rerank
 from asgi_recorder._apis.folding.stream import StreamFolder
-from asgi_recorder._apis.folding.unfold import CannotUnfold, Stream
+from asgi_recorder._apis.folding.unfold import CannotUnfold as CannotUnfold
+from asgi_recorder._apis.folding.unfold import Stream
 from asgi_recorder._apis.gemini import Gemini
 from asgi_recorder._apis.messages import Messages
 from asgi_recorder._apis.ollama import Ollama
 from asgi_recorder._apis.paths import Path, matcher
 from asgi_recorder._apis.providers import KEY_HEADERS, provider_at
 from asgi_recorder._apis.responses import Responses
+from asgi_recorder._apis.unfolding import stream_of
 from asgi_recorder._common.jsonlib import fix_surrogates
 
 OTHER = Dialect()
@@ -127,10 +129,13 @@ def reported_error(dialect: Dialect, reply: Any) -> Json | None:
 
 
 def unfold(
-    api: str, reply: bytes, request: Json, path: str, query: dict[str, Any], error: bytes | None, is_whole: bool
+    api: str, reply: bytes, request: Json, path: str, query: dict[str, str], error: bytes | None, is_whole: bool
 ) -> Stream:
-    """A stream that folds into a record's `response` and `error`. Unless `is_whole`, it has no closing events."""
-    raise CannotUnfold(f"A reply of the API {api} cannot be turned into a stream.")
+    """A stream that folds into a record's `response` and `error`. Raises `CannotUnfold`.
+
+    Unless it `is_whole` or the server ended it with an error, it stops after the last thing that the reply holds.
+    """
+    return stream_of(list(_from(dialect_named(api))), reply, request, path.rstrip("/"), query, error, is_whole)
 
 
 @functools.cache

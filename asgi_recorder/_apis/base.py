@@ -9,6 +9,8 @@ from asgi_recorder._apis.folding.deltas import as_label
 from asgi_recorder._apis.folding.fold import Fold
 from asgi_recorder._apis.folding.sse import SseFolder
 from asgi_recorder._apis.folding.stream import StreamFolder
+from asgi_recorder._apis.folding.unfold import Events, Folded
+from asgi_recorder._apis.folding.writers import InvokeWriter, SseWriter, Writer
 from asgi_recorder._apis.paths import Path, model_in
 from asgi_recorder._apis.session import Session
 from asgi_recorder._apis.tokens import Tokens, Usage, counts_reasoning_apart
@@ -47,6 +49,7 @@ class Dialect:
     """Its names in OpenTelemetry's conventions."""
     framings: ClassVar[tuple[type[StreamFolder], ...]] = (SseFolder,)
     folds: ClassVar[tuple[type[Fold], ...]] = ()
+    sse_writer: ClassVar[type[SseWriter]] = SseWriter
     session: ClassVar[type[Session] | None] = None
     """What finds its calls in a WebSocket."""
     input_keys: ClassVar[tuple[str, ...]] = ()
@@ -148,6 +151,16 @@ class Dialect:
         """Tokens a second, where the server measures them, as llama.cpp does in every API."""
         timings = reply.get("timings")
         return None if member(timings, "predicted_n") in (0, 1) else member(timings, "predicted_per_second")
+
+    # Playback.
+
+    def unfold(self, folded: Folded) -> Events | None:
+        """The events that one of `folds` makes this reply of. `None` if it has not the shape that they give."""
+        return None
+
+    def writer(self, path: str, query: dict[str, str]) -> Writer:
+        """The framing in which a call gets its stream."""
+        return InvokeWriter() if path.endswith("/invoke-with-response-stream") else self.sse_writer()
 
     # Turns.
 

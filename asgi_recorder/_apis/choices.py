@@ -2,17 +2,21 @@
 
 import re
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar
 
+from asgi_recorder._apis.folding.aws import INVOCATION_METRICS
 from asgi_recorder._apis.folding.budget import Budget
-from asgi_recorder._apis.folding.deltas import TEXT_KINDS, add_per_token, as_index
+from asgi_recorder._apis.folding.deltas import TEXT_KINDS, add_per_token, as_index, as_object, objects
 from asgi_recorder._apis.folding.fold import Fold, Signals
+from asgi_recorder._apis.folding.unfold import Events, Folded, Json, only, without
 from asgi_recorder._apis.folding.values import Fields, Table, is_empty
 
 _FIRST_WINS = frozenset({"id", "created", "model"})
 _SKIPPED = frozenset({"choices", "obfuscation"})
 _WITHOUT_CHOICES = ("usage", "timings", "x_groq", "citations", "search_results", "prompt_filter_results", "cost")
 _PER_TOKEN = ("token_ids", "output_ids")
+_AT_THE_END = ("usage", "timings", "cost", "moderation", "error", "base_resp", INVOCATION_METRICS)
 
 
 class Choice:
@@ -140,6 +144,24 @@ class ChoicesFold(Fold):
             return False
         finished = [choice.index for choice in self.choices.values() if choice.finish_reason]
         return len(finished) == 1 and (self.signals.closed or (finished == [self._highest] and len(self.choices) > 3))
+
+
+def unfold_choices(folded: Folded, object_name: str, unfold_choice: Callable[[Json], list[Json]]) -> Events:
+    """`unfold_choice` gives a choice's entries in `choices`, of which the last has its finish reason."""
+    reply = folded.reply
+    head, end = without(reply, "choices", *_AT_THE_END) | {"object": object_name}, only(reply, *_AT_THE_END)
+    if groq := as_object(reply.get("x_groq")):
+        head["x_groq"], end["x_groq"] = without(groq, "usage", "error"), groq
+    choices = [unfold_choice({"index": number} | choice) for number, choice in enumerate(objects(reply["choices"]))]
+    # SDKs need the choices to begin in order.
+    entries = [choice[0] for choice in choices] + [entry for choice in choices for entry in choice[1:]]
+    chunks = [head | {"choices": [entry]} for entry in entries]
+    # Only a program that asks for usage expects a chunk with no choices.
+    is_asked = as_object(folded.request.get("stream_options")).get("include_usage")
+    if not chunks or (is_asked and reply.get("usage")):
+        chunks.append(head | {"choices": []})
+    chunks[-1] |= end
+    return Events(chunks, has_done_marker=True)
 
 
 def error_beside_choices(chunk: dict[str, Any]) -> Any:

@@ -3,12 +3,13 @@
 from typing import ClassVar
 
 from asgi_recorder._apis.base import Dialect, Json
-from asgi_recorder._apis.choices import Choice, ChoicesFold, first_choice
+from asgi_recorder._apis.choices import Choice, ChoicesFold, first_choice, unfold_choices
 from asgi_recorder._apis.content import Content
 from asgi_recorder._apis.folding.aws import AwsFolder
 from asgi_recorder._apis.folding.deltas import grow
 from asgi_recorder._apis.folding.objects import ObjectFold
 from asgi_recorder._apis.folding.sse import SseFolder
+from asgi_recorder._apis.folding.unfold import Events, Folded, only, pieces, without
 from asgi_recorder._apis.folding.values import Text
 from asgi_recorder._apis.paths import Path
 from asgi_recorder._apis.turns import Turn
@@ -67,6 +68,14 @@ class Completions(Dialect):
     input_keys = ("system", "prompt", "suffix")
     output_keys = ("content", "prompt")
 
+    def unfold(self, folded: Folded) -> Events | None:
+        reply = folded.reply
+        if LlamaCppFold.claims(reply):
+            texts = [only(reply, "index") | {"content": piece, "stop": False} for piece in pieces(reply["content"])]
+            return Events([*texts, reply | {"content": ""}])
+        is_ours = CompletionsFold.claims(reply) and reply.get("object") != "chat.completion"
+        return unfold_choices(folded, "text_completion", _unfold_choice) if is_ours else None
+
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
         return [
             *content.turn("system", request.get("system")),
@@ -79,3 +88,13 @@ class Completions(Dialect):
 
     def reply_turns(self, reply: Json, request: Json, content: Content) -> list[Turn]:
         return content.turn("assistant", reply["content"])
+
+
+def _unfold_choice(choice: Json) -> list[Json]:
+    """Logprobs give offsets into the text, so they stay in one chunk with all of it."""
+    blank = {"text": "", "index": choice["index"], "logprobs": None, "finish_reason": None}
+    chunks = [blank | {"reasoning_content": piece} for piece in pieces(choice.get("reasoning_content"))]
+    last = blank | without(choice, "text", "logprobs", *["reasoning_content"] * bool(chunks))
+    if choice.get("logprobs"):
+        return [*chunks, blank | only(choice, "text", "logprobs"), last]
+    return [*chunks, *(blank | {"text": piece} for piece in pieces(choice.get("text"))), last]

@@ -10,7 +10,9 @@ from asgi_recorder._apis.folding.deltas import as_label, as_object, objects
 from asgi_recorder._apis.folding.ndjson import NdjsonFolder
 from asgi_recorder._apis.folding.objects import ObjectFold
 from asgi_recorder._apis.folding.sse import SseFolder
+from asgi_recorder._apis.folding.unfold import Events, Folded, only, pieces, pieces_with, without
 from asgi_recorder._apis.folding.values import Fields, Items
+from asgi_recorder._apis.folding.writers import NdjsonWriter, Writer
 from asgi_recorder._apis.paths import Path
 from asgi_recorder._apis.tokens import Usage, as_count
 from asgi_recorder._apis.turns import Turn
@@ -73,6 +75,12 @@ class Ollama(Dialect):
         count, nanoseconds = as_count(reply.get("eval_count")), as_count(reply.get("eval_duration"))
         return count / nanoseconds * 1e9 if count and count > 1 and nanoseconds else None
 
+    def unfold(self, folded: Folded) -> Events | None:
+        return _unfold(folded.reply) if self.claims_reply(folded.reply) else None
+
+    def writer(self, path: str, query: dict[str, str]) -> Writer:
+        return NdjsonWriter()
+
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
         turns = content.turn("system", request.get("system") or None)
         for message, place in placed_items(request, "messages"):
@@ -99,6 +107,24 @@ class Ollama(Dialect):
         options = as_object(request.get("options"))
         own = {"max_tokens": options.get("num_predict"), "reasoning.level": request.get("think")}
         return super().settings(options) | own
+
+
+def _unfold(reply: Json) -> Events:
+    is_chat = type(reply.get("message")) is dict
+    said, key = (reply["message"], "content") if is_chat else (only(reply, "response", "thinking"), "response")
+    blank = only(said, "role") | dict.fromkeys(only(said, key), "")
+
+    def line(delta: Json, **beside: Any) -> Json:
+        content = {"message": blank | delta} if is_chat else blank | delta
+        return only(reply, "model", "created_at") | content | {"done": False} | beside
+
+    lines = [line({"thinking": piece}) for piece in pieces(said.get("thinking"))]
+    texts = pieces_with(said.get(key), reply.get("logprobs"))
+    lines += [line({key: text.text}, **({"logprobs": text.logprobs} if text.logprobs else {})) for text in texts]
+    if whole := without(said, "role", key, *["thinking"] * bool(said.get("thinking"))):
+        lines.append(line(whole))
+    last = line({}) | without(reply, "message", "response", "thinking", *["logprobs"] * bool(texts))
+    return Events(lines, [last]) if reply["done"] else Events([*lines, last])
 
 
 def _as_chat(message: Any) -> Any:

@@ -4,12 +4,15 @@ from typing import Any
 
 from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._apis.bedrock.fold import ConverseFold, InvokeFold
+from asgi_recorder._apis.bedrock.unfold import unfold_converse, unfold_invoke
 from asgi_recorder._apis.chat.message import history_turns
 from asgi_recorder._apis.content import Content, as_list, first, joined_text, member, rest
 from asgi_recorder._apis.defaults import malformed_output
 from asgi_recorder._apis.failures import has_failed
 from asgi_recorder._apis.folding.aws import AwsFolder
 from asgi_recorder._apis.folding.deltas import as_label, objects
+from asgi_recorder._apis.folding.unfold import Events, Folded
+from asgi_recorder._apis.folding.writers import ConverseWriter, InvokeWriter, Writer
 from asgi_recorder._apis.paths import INVOKE_PATHS, Path
 from asgi_recorder._apis.tokens import Tokens, Usage, from_usage
 from asgi_recorder._apis.turns import (
@@ -65,6 +68,12 @@ class Bedrock(Dialect):
         blocks = objects(member(_message(reply), "content"))
         is_hidden = any(member(block.get("reasoningContent"), "redactedContent") for block in blocks)
         return None if is_hidden or any("toolResult" in block for block in blocks) else usage["output_tokens"]
+
+    def unfold(self, folded: Folded) -> Events | None:
+        return unfold_converse(folded) if self.claims_reply(folded.reply) else unfold_invoke(folded.reply)
+
+    def writer(self, path: str, query: dict[str, str]) -> Writer:
+        return ConverseWriter() if path.endswith("/converse-stream") else InvokeWriter()
 
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
         return history_turns(request | {"system": request.get("system") or None}, content)

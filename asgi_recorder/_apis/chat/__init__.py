@@ -5,12 +5,14 @@ from typing import Any
 from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._apis.chat.fold import ChatFold
 from asgi_recorder._apis.chat.message import history_turns, message_parts
+from asgi_recorder._apis.chat.unfold import unfold_chat
 from asgi_recorder._apis.choices import error_beside_choices, error_of_choice
 from asgi_recorder._apis.content import Content, first, media, member
 from asgi_recorder._apis.defaults import malformed_output
 from asgi_recorder._apis.folding.aws import AwsFolder
 from asgi_recorder._apis.folding.deltas import TEXT_KINDS, as_index, as_label, objects
 from asgi_recorder._apis.folding.sse import SseFolder
+from asgi_recorder._apis.folding.unfold import Events, Folded
 from asgi_recorder._apis.paths import INVOKE_PATHS, RAW_PREDICT_PATHS, Path
 from asgi_recorder._apis.tokens import Usage, counts_reasoning_apart
 from asgi_recorder._apis.turns import Part, Refusal, Turn, as_text
@@ -62,6 +64,9 @@ class Chat(Dialect):
         if is_inline or any(map(message.get, _REASONING_KEYS)):
             return None if counts_reasoning_apart(usage) else usage["output_tokens"]
         return None if details and "reasoning_tokens" not in usage else super().timed_tokens(reply, usage)
+
+    def unfold(self, folded: Folded) -> Events | None:
+        return unfold_chat(folded)
 
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
         return history_turns(request, content)

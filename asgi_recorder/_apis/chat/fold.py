@@ -11,7 +11,7 @@ from asgi_recorder._apis.folding.deltas import LABELS, TEXT_KINDS, as_label, gro
 from asgi_recorder._apis.folding.fold import Signals
 from asgi_recorder._apis.folding.values import Table, Text
 
-_REASONING = ("reasoning_content", "reasoning", "reasoning_text", "thinking", "reasoning_details", "thinking_blocks")
+REASONING = ("reasoning_content", "reasoning", "reasoning_text", "thinking", "reasoning_details", "thinking_blocks")
 _INSTEAD_OF_CONTENT = ("tool_calls", "function_call", "refusal", "audio")
 
 
@@ -117,7 +117,7 @@ class ChatFold(ChoicesFold):
             kind = "text"
         if kind is None or (key == "text" and delta.get("content")):
             return
-        if kind == "reasoning" and key != next((name for name in _REASONING if delta.get(name)), key):
+        if kind == "reasoning" and key != next((name for name in REASONING if delta.get(name)), key):
             return
         self._report_text(choice, kind, value, 3)
 

@@ -8,8 +8,11 @@ from asgi_recorder._apis.content import Content, as_list, by_speaker, member, pl
 from asgi_recorder._apis.folding.deltas import as_index, as_label, objects
 from asgi_recorder._apis.folding.json_array import JsonArrayFolder
 from asgi_recorder._apis.folding.sse import SseFolder
+from asgi_recorder._apis.folding.unfold import Events, Folded
+from asgi_recorder._apis.folding.writers import JsonArrayWriter, SseWriter, Writer
 from asgi_recorder._apis.gemini.fold import GeminiFold, opened_reply
 from asgi_recorder._apis.gemini.parts import citations_of, field, parts_of, spellings
+from asgi_recorder._apis.gemini.unfold import unfold_gemini
 from asgi_recorder._apis.paths import Path
 from asgi_recorder._apis.tokens import Tokens, Usage, as_count, from_usage, total
 from asgi_recorder._apis.turns import Refusal, Text, ToolDefinition, Turn, as_text, json_text
@@ -109,6 +112,12 @@ class Gemini(Dialect):
         parts = objects(member(candidates[0].get("content"), "parts"))
         is_timed = all(_GENERATED.issuperset(part) and not part.get("thought") for part in parts)
         return usage["output_tokens"] if is_timed else None
+
+    def unfold(self, folded: Folded) -> Events | None:
+        return unfold_gemini(folded)
+
+    def writer(self, path: str, query: dict[str, str]) -> Writer:
+        return SseWriter() if query.get("alt", query.get("$alt", "")).startswith("sse") else JsonArrayWriter()
 
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
         request = self.opened(request)

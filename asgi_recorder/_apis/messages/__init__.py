@@ -9,7 +9,10 @@ from asgi_recorder._apis.content import Content, as_list, citations, first, join
 from asgi_recorder._apis.folding.aws import AwsFolder
 from asgi_recorder._apis.folding.deltas import as_label, objects
 from asgi_recorder._apis.folding.sse import SseFolder
+from asgi_recorder._apis.folding.unfold import Events, Folded
+from asgi_recorder._apis.folding.writers import NamedSseWriter
 from asgi_recorder._apis.messages.fold import MessagesFold
+from asgi_recorder._apis.messages.unfold import unfold_messages
 from asgi_recorder._apis.paths import INVOKE_PATHS, RAW_PREDICT_PATHS, Path, model_in
 from asgi_recorder._apis.tokens import Usage
 from asgi_recorder._apis.turns import Media, Part, Reasoning, Text, ToolCall, ToolResult, Turn, as_text
@@ -27,6 +30,7 @@ class Messages(Dialect):
     provider = "anthropic"
     framings = (SseFolder, AwsFolder)
     folds = (MessagesFold,)
+    sse_writer = NamedSseWriter
     is_cache_apart = True
     input_keys = ("system", "messages")
     output_keys = ("content", "incomplete_content")
@@ -51,6 +55,9 @@ class Messages(Dialect):
             return usage["output_tokens"]
         is_countable = len(thoughts) == 1 and blocks[0]["type"].endswith("thinking") and "reasoning_tokens" in usage
         return super().timed_tokens(reply, usage) if is_countable or not thoughts else None
+
+    def unfold(self, folded: Folded) -> Events | None:
+        return unfold_messages(folded)
 
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
         return history_turns(request, content)

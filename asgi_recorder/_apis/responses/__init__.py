@@ -20,9 +20,12 @@ from asgi_recorder._apis.content import (
     rest,
 )
 from asgi_recorder._apis.folding.deltas import as_label, objects
+from asgi_recorder._apis.folding.unfold import Events, Folded
+from asgi_recorder._apis.folding.writers import NamedSseWriter
 from asgi_recorder._apis.paths import Path
 from asgi_recorder._apis.responses.fold import ResponsesFold
 from asgi_recorder._apis.responses.session import ResponsesSession
+from asgi_recorder._apis.responses.unfold import unfold_responses
 from asgi_recorder._apis.tokens import Usage
 from asgi_recorder._apis.turns import Data, Media, Part, Reasoning, ToolCall, ToolResult, Turn, as_text, json_text
 from asgi_recorder._common.jsonlib import loads_object
@@ -53,6 +56,7 @@ class Responses(Dialect):
     can_be_fetched = True
     operation = "chat"
     folds = (ResponsesFold,)
+    sse_writer = NamedSseWriter
     session = ResponsesSession
     input_keys = ("instructions", "input")
     system_keys = ("instructions",)
@@ -108,6 +112,9 @@ class Responses(Dialect):
 
     def settings(self, request: Json) -> Json:
         return super().settings(request) | {"previous_response.id": request.get("previous_response_id")}
+
+    def unfold(self, folded: Folded) -> Events | None:
+        return unfold_responses(folded)
 
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
         """One turn of the assistant is several items in a row, of which at most one is a message."""

@@ -24,7 +24,7 @@ class _Stream(NamedTuple):
     part: str = ""
 
 
-_STREAMS = {
+STREAMS = {
     "output_text": _Stream("text", "message", "text", "content", "output_text"),
     "refusal": _Stream("refusal", "message", "refusal", "content", "refusal"),
     "reasoning_text": _Stream("reasoning", "reasoning", "text", "content", "reasoning_text"),
@@ -38,7 +38,7 @@ _STREAMS = {
     "apply_patch_call_operation_diff": _Stream("tool", "apply_patch_call", "partial_diff"),
     "audio.transcript": _Stream("text", "output_audio", "transcript"),
 }
-_DELTAS = {f"response.{name}.delta": stream for name, stream in _STREAMS.items()}
+_DELTAS = {f"response.{name}.delta": stream for name, stream in STREAMS.items()}
 _PART_EVENTS = {"content_part": "content", "reasoning_part": "content", "reasoning_summary_part": "summary"}
 _CLOSING = frozenset({"completed", "incomplete", "failed", "cancelled", "done"})
 _PROGRESS = frozenset({"in_progress", "searching", "generating", "interpreting", "compacting", "completed", "failed"})
@@ -122,14 +122,14 @@ class ResponsesFold(Fold):
             part = _part(self._item(event, "reasoning" if reasoning else "message"), parts, event)
             if value.get("text") or value.get("refusal") or not (part.has("text") or part.has("refusal")):
                 _load(part, value)
-        elif subject in _STREAMS and step in ("added", "done"):
-            stream = _STREAMS[subject]
+        elif subject in STREAMS and step in ("added", "done"):
+            stream = STREAMS[subject]
             if whole := as_label(event.get(stream.key)):
                 self.signals.has_token = True
                 _load(self._target(stream, event), {stream.key: whole})
         elif subject == "output_text.annotation":
             if annotation := event.get("annotation"):
-                self._target(_STREAMS["output_text"], event).node("annotations", Items).add([annotation])
+                self._target(STREAMS["output_text"], event).node("annotations", Items).add([annotation])
         elif subject == "shell_call_output_content":
             return self._add_shell_output(step, event)
         elif step == "partial_image":
