@@ -67,14 +67,16 @@ def totals_row(one: Json, has_costs: bool) -> Row:
     return Row(cells, {"ID": "dim", "ERRORS": "red", "TOOL ERR": "red", "MISSES": "yellow"})
 
 
-def print_conversation(out: Console, whole: Json) -> None:
+def print_conversation(out: Console, whole: Json, shown: list[str]) -> None:
+    """`shown` are the ids of the exchanges to print, in order."""
     outline = Outline(whole)
     for exchange in whole["exchanges"]:
         outline.add(exchange)
     print_facts(out, [("Conversation", outline.id), *outline.facts(), *outline.problems_in_words()], PROBLEM_STYLES)
-    for exchange in whole["exchanges"]:
+    entries = {entry.id: entry for entry in map(outline.entry, whole["exchanges"])}
+    for id in shown:
         with out:  # one write
-            print_entry(out, outline.entry(exchange))
+            print_entry(out, entries[id])
 
 
 def print_entry(out: Console, entry: Entry) -> None:

@@ -1,59 +1,88 @@
 """`runs`, `conversations` and `diff`."""
 
+from collections.abc import Callable
+
 import click
+from rich.console import Console
 
 from asgi_recorder._cli import conversation_views, run_views
-from asgi_recorder._cli.options import json_option, with_source
-from asgi_recorder._cli.output import console, say, wants_json, write_json
+from asgi_recorder._cli.options import with_source
+from asgi_recorder._cli.output import say
+from asgi_recorder._cli.printing import Printer, with_printer
 from asgi_recorder._cli.source import Source
+from asgi_recorder._exports.figures import Json
+
+_RUNS_A_PAGE = 100
 
 
 @click.command()
-@with_source()
-@json_option
-def runs(source: Source, as_json: bool | None) -> None:
+@with_source(sorts=True)
+@click.option("--failed", "is_failed", is_flag=True, help="Only runs that failed, not those that got over a failure.")
+@with_printer()
+def runs(source: Source, is_failed: bool, printer: Printer) -> None:
     """List runs, oldest first: the calls of one request, or of one session of an agent.
 
     With filters, those in which anything matches, so --correlation-id finds the run of a ticket. --limit counts runs,
     and --before takes a run's id too.
     """
-    source.complete_ids(("conversation", "id"))
-    source.parameters = [(name, source.run_id(one) if name == "before" else one) for name, one in source.parameters]
-    found = source.runs(source.parameters)
-    if wants_json(as_json):
-        for run in found:
-            write_json(run)
-    elif found:
-        run_views.print_runs(console(), found)
-    else:
-        say("No run matches." if source.parameters else "There are no runs yet.")
+    source.complete_ids(of_runs=True)
+    found = _failed_runs(source) if is_failed else source.runs(source.parameters)
+    if found:
+        _print(source, printer, found, run_views.print_runs)
+    elif is_failed:
+        say("No run that matches has failed." if source.has_filters else "No run has failed.")
+    elif not printer.is_json:
+        source.say_none("run")
 
 
 @click.command()
-@with_source()
-@json_option
-def conversations(source: Source, as_json: bool | None) -> None:
+@with_source(sorts=True)
+@with_printer()
+def conversations(source: Source, printer: Printer) -> None:
     """List conversations, oldest first.
 
     With filters, those in which any exchange matches. --limit counts conversations.
     """
     source.complete_ids()
-    found = source.conversations()
-    if wants_json(as_json):
-        for conversation in found:
-            write_json(conversation)
-    elif found:
-        conversation_views.print_conversations(console(), found)
-    else:
-        say("No conversation matches." if source.parameters else "There are no conversations yet.")
+    if found := source.conversations():
+        _print(source, printer, found, conversation_views.print_conversations)
+    elif not printer.is_json:
+        source.say_none("conversation")
+
+
+def _failed_runs(source: Source) -> list[Json]:
+    """The filter `state` is about calls and requests, so it only narrows the runs down."""
+    limit = int(dict(source.parameters).get("limit", 0))
+    parameters = [pair for pair in source.parameters if pair[0] != "limit"]
+    if dict(parameters).keys() <= {"before", "sort", "tz"}:  # it would have to hold for the same call as any other
+        parameters.append(("state", "failed"))
+    if source.sort or not limit:
+        return [run for run in source.runs(parameters) if run["state"] == "failed"][: limit or None]
+    found: list[Json] = []
+    while True:
+        page = source.runs([*parameters, ("limit", str(_RUNS_A_PAGE))])
+        found = [run for run in page if run["state"] == "failed"] + found
+        if len(found) >= limit or len(page) < _RUNS_A_PAGE:
+            return found[-limit:]
+        parameters = [*(pair for pair in parameters if pair[0] != "before"), ("before", page[0]["id"])]
+
+
+def _print(source: Source, printer: Printer, found: list[Json], draw: Callable[[Console, list[Json]], None]) -> None:
+    printer.check_fields_of_totals(found[0])
+    if not (printer.is_json or printer.fields):
+        printer.text(lambda out: draw(out, found))
+        return
+    with printer.lines(is_ranked=bool(source.sort)) as add:
+        for totals in found:
+            add(totals)
 
 
 @click.command()
 @with_source(filters=False)
 @click.argument("id")
 @click.argument("other", required=False)
-@json_option
-def diff(source: Source, id: str, other: str | None, as_json: bool | None) -> None:
+@with_printer(fields=False)
+def diff(source: Source, id: str, other: str | None, printer: Printer) -> None:
     """Say what changed in a prompt, and how the cache did.
 
     The exchange ID is compared with the one that it continues, or with OTHER. Each is a record's id, an end of it that
@@ -63,7 +92,4 @@ def diff(source: Source, id: str, other: str | None, as_json: bool | None) -> No
     if other is not None:
         other = source.whole_id(other)
     changes = source.changes(id, other)
-    if wants_json(as_json):
-        write_json(changes)
-    else:
-        conversation_views.print_changes(console(), id, other, changes)
+    printer.one(changes, lambda out: conversation_views.print_changes(out, id, other, changes))

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -40,21 +40,19 @@ class FileSource(Source):
 
         self._ask(parameters, take_each)
 
-    def rows(self, parameters: Parameters) -> list[tuple[Record, str]]:
-        def row(stored: Stored) -> tuple[Record, str]:
-            return Record.from_dict(stored.fields()), jsonlib.loads(stored.preview)
+    def summaries(self, parameters: Parameters, take: Callable[[Json], object]) -> None:
+        async def take_each(reader: Reader) -> None:
+            async for summary in reader.records(Stored.to_summary, is_summary=True):
+                take(jsonlib.loads(summary))
 
-        async def rows(reader: Reader) -> list[tuple[Record, str]]:
-            return [one async for one in reader.records(row, is_summary=True)]
-
-        return list(self._ask(parameters, rows))
+        self._ask(parameters, take_each)
 
     def export(self, format: str, base_url: str | None, run: str | None, write: Callable[[bytes], object]) -> int:
         base_url = (base_url or DEFAULT_ORIGIN).rstrip("/")
         return self._write(self.parameters, lambda reader: reader.export(FORMATS[format], base_url, run), write)
 
-    def stats(self) -> Json:
-        return dict(self._ask(self.parameters, Reader.stats))
+    def stats(self, by: Sequence[str]) -> Json:
+        return dict(self._ask(self.parameters, lambda reader: reader.stats(by)))
 
     def runs(self, parameters: Parameters) -> list[Json]:
         return list(self._json(parameters, Reader.runs))
@@ -72,6 +70,9 @@ class FileSource(Source):
 
     def changes(self, id: str, other: str | None) -> Json:
         return dict(self._ask([], lambda reader: reader.changes(id, other)))
+
+    def context(self, id: str) -> Json:
+        return dict(self._ask([], lambda reader: reader.context(id)))
 
     def _ids(self, parameters: Parameters) -> list[str]:
         return list(self._ask(parameters, Reader.ids))

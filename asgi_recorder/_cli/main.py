@@ -1,6 +1,5 @@
 """The group of commands, and how any of them ends: a mistake in one sentence, an interruption in silence."""
 
-import os
 import signal
 import sys
 from collections.abc import Iterable
@@ -8,12 +7,16 @@ from typing import Any
 
 import click
 
+from asgi_recorder._cli.check import check
+from asgi_recorder._cli.context import context
 from asgi_recorder._cli.conversations import conversations, diff, runs
-from asgi_recorder._cli.output import say
+from asgi_recorder._cli.export import export
+from asgi_recorder._cli.listing import list_records, show
+from asgi_recorder._cli.output import discard_output, say
 from asgi_recorder._cli.proxy import proxy
-from asgi_recorder._cli.reading import export, list_records, show, stats
 from asgi_recorder._cli.replay import replay
 from asgi_recorder._cli.run.command import run_command
+from asgi_recorder._cli.stats import stats
 from asgi_recorder._cli.tail import tail
 from asgi_recorder._cli.view import view
 from asgi_recorder._files.problems import BadFile
@@ -46,7 +49,7 @@ class _Group(click.Group):
         except KeyboardInterrupt:
             ctx.exit(128 + signal.SIGINT)
         except BrokenPipeError:
-            _discard_output()
+            discard_output()
             ctx.exit(0)
         return result
 
@@ -58,7 +61,10 @@ def _options_named(name: str, commands: Iterable[click.Command]) -> list[click.O
 
 @click.group(
     cls=_Group,
-    commands=[list_records, show, runs, conversations, diff, tail, stats, export, view, replay, proxy, run_command],
+    commands=[
+        *(list_records, show, runs, conversations, diff, context, check, tail, stats, export),
+        *(view, replay, proxy, run_command),
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="asgi-recorder")
@@ -66,6 +72,8 @@ def commands() -> None:
     """See what really went over the wire of a model's API.
 
     A terminal gets tables and conversations. A pipe gets JSON, one record a line.
+
+    For short answers, try `runs --failed -n 3`, then `show ID --run --summary`. See also --fields and --max-chars.
     """
 
 
@@ -83,7 +91,7 @@ def run() -> None:
             _fail("The service wants its token: give --token or ASGI_RECORDER_TOKEN (see its start-up line).")
         _fail(str(error))
     except OSError as error:
-        _discard_output()
+        discard_output()
         if "://" in str(error.filename):  # it may have a password
             _fail("A file's path is wanted, not a URL.")
         _fail(f"{error.filename or 'The output failed'}: {error.strerror or error}.")
@@ -92,8 +100,3 @@ def run() -> None:
 def _fail(message: str, code: int = 1) -> None:
     say(message)
     sys.exit(code)
-
-
-def _discard_output() -> None:
-    """Python flushes once more as it exits, and would complain."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -8,8 +8,8 @@ import click
 
 from asgi_recorder._apis import api_names
 from asgi_recorder._cli.file_source import FileSource
-from asgi_recorder._cli.source import ServiceSource
-from asgi_recorder._record.filters import BadParameter, Filter
+from asgi_recorder._cli.service_source import ServiceSource
+from asgi_recorder._record.filters import SORTS, BadParameter, Filter
 from asgi_recorder._record.record import DIRECTIONS, STATES
 from asgi_recorder._record.times import in_local_zone
 
@@ -28,12 +28,17 @@ _FILTERS = {
     "annotation": ("KEY=VALUE", "Only with this annotation."),
     "id": ("ID", "Only this record: its id, an end of that, or last."),
     "conversation": ("ID", "Only the conversation of this record: its id, an end of that, or last."),
-    "run_id": ("ID", "Only from this run."),
-    "cause": ("ID", "Only the calls that were made during this inbound request."),
+    "run_id": ("ID", "Only from this run: its id, an end of that, or last."),
+    "cause": ("ID", "Only the calls that were made during this inbound request: its id, or an end of that."),
     "correlation_id": ("ID", "Only with this X-Correlation-ID or X-Request-ID."),
     "trace_id": ("ID", "Only from this trace."),
     "instance": ("HOST:PID", "Only from this process."),
+    "route": ("PATH", "Only the calls that a request to this path made."),
+    "upstream": ("HOST", "Only the calls to this upstream."),
+    "without": ("KEY", "Only with no route, upstream, run_id or annotation.NAME."),
+    "tz": ("ZONE", "The time zone of dates, and of the hours and days of stats.  [default: the local one]"),
     "limit": ("N", "Only the newest N."),
+    "sort": ("FIGURE", f"By {', '.join(SORTS[:-1])} or {SORTS[-1]}, largest first. --limit then keeps the largest."),
 }
 _FLAGS = {name: ("--" + name.replace("_", "-"),) for name in _FILTERS} | {
     "q": ("--search", "-q", "--q"),
@@ -45,7 +50,9 @@ json_option = click.option(
 )
 
 
-def with_source(files: bool = True, filters: bool = True, model_flag: str = "--model") -> Callable[[Command], Command]:
+def with_source(
+    files: bool = True, filters: bool = True, sorts: bool = False, model_flag: str = "--model"
+) -> Callable[[Command], Command]:
     """Adds the options that say which records to read, and hands the command one `source`."""
     flags = _FLAGS | {"model": (model_flag,)}
     options = [
@@ -58,7 +65,8 @@ def with_source(files: bool = True, filters: bool = True, model_flag: str = "--m
         about = "Read this file, or - for standard input, instead of a service. May be repeated."
         options.append(click.option("--file", "paths", multiple=True, metavar="FILE", help=about))
     for name, (metavar, about) in _FILTERS.items() if filters else ():
-        options.append(click.option(*flags[name], f"only_{name}", multiple=True, metavar=metavar, help=about))
+        if sorts or name != "sort":
+            options.append(click.option(*flags[name], f"only_{name}", multiple=True, metavar=metavar, help=about))
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -66,7 +74,7 @@ def with_source(files: bool = True, filters: bool = True, model_flag: str = "--m
             if url and paths:
                 raise click.UsageError("Give --url or --file, not both.")
             given = [(name, value) for name in _FILTERS for value in rest.pop(f"only_{name}", ())]
-            parameters = [_parameter(name, value) for name, value in given]
+            parameters = [_parameter(name, value, has_zone="tz" in dict(given)) for name, value in given]
             try:
                 if empty := next((name for name, value in parameters if not value), None):
                     raise BadParameter(empty, "is empty")
@@ -87,8 +95,8 @@ def with_source(files: bool = True, filters: bool = True, model_flag: str = "--m
     return decorate
 
 
-def _parameter(name: str, value: str) -> tuple[str, str]:
-    if name in ("since", "until"):
+def _parameter(name: str, value: str, has_zone: bool) -> tuple[str, str]:
+    if name in ("since", "until") and not has_zone:
         return name, in_local_zone(value, is_end=name == "until")
     return _annotation(value) if name == "annotation" else (name, value)
 

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import os
 import sys
 from typing import Any
 
@@ -36,6 +37,11 @@ def wants_json(chosen: bool | None) -> bool:
 def write_json(value: Any) -> None:
     sys.stdout.buffer.write(printable_json(jsonlib.dumps(value)) + b"\n")
     sys.stdout.buffer.flush()
+
+
+def discard_output() -> None:
+    """Python flushes once more as it exits, and would complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def say(message: str) -> None:

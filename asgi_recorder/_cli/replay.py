@@ -55,6 +55,7 @@ def replay(
         file.records(file.parameters, records.append)
     else:
         source.complete_ids(("conversation", "before"), must_exist=True)
+        source.complete_ids(("run_id", "cause", "id"))
         records = [source.record(what)]
     if not records:
         raise click.ClickException("No record matches." if source.parameters else f"{what} holds no records.")

@@ -33,7 +33,10 @@ class Row(NamedTuple):
 
 
 class Layout:
-    """The last column takes the rest of the line. A narrow terminal loses the least useful others, never an id."""
+    """The last column takes the rest of the line. A narrow terminal loses the least useful others, never an id.
+
+    A table of figures ends with an empty column that has no title.
+    """
 
     def __init__(
         self, out: Console, columns: tuple[Column, ...], first_to_go: tuple[str, ...], rows: list[Row] | None = None
@@ -50,8 +53,9 @@ class Layout:
         }
         if rows and "MODEL" in self._widths:
             self._widths["MODEL"] = min(self._widths["MODEL"], _MAX_MODEL, max(out.width // 5 - 2, 5))
+        least_last = _LEAST_LAST if self._last else 0
         for name in first_to_go:
-            if sum(width + len(GAP) for width in self._widths.values()) + _LEAST_LAST > out.width:
+            if sum(width + len(GAP) for width in self._widths.values()) + least_last > out.width:
                 self._widths.pop(name, None)
 
     def print_head(self) -> None:

@@ -6,10 +6,11 @@ from rich.text import Text
 from asgi_recorder._cli.conversation_views import PROBLEM_STYLES, print_entry, print_left_out, totals_row
 from asgi_recorder._cli.rows import Column, Row, print_table
 from asgi_recorder._cli.views import STATE_STYLES, print_facts, print_title
-from asgi_recorder._exports import figures
+from asgi_recorder._exports import context, figures
 from asgi_recorder._exports.entries import Heading
-from asgi_recorder._exports.figures import Json, counted
-from asgi_recorder._exports.run import RunOutline
+from asgi_recorder._exports.figures import Facts, Json, counted
+from asgi_recorder._exports.printable import one_line
+from asgi_recorder._exports.run import CONTEXT_PARTS, RunOutline
 from asgi_recorder._exports.timeline import as_lines
 
 _COLUMNS = (
@@ -57,22 +58,49 @@ def _row(run: Json, has_costs: bool) -> Row:
     return Row(row.cells | cells, row.styles | {"STATE": STATE_STYLES.get(run["state"], "")})
 
 
-def print_run(out: Console, run: Json) -> None:
-    """It needs its `exchanges`."""
+def print_run(out: Console, run: Json, ranked: Json | None) -> None:
+    """It needs its `exchanges`. `ranked` is the same run with those and its steps in the order of a sort."""
     outline = RunOutline(run)
-    styles = {"State": STATE_STYLES.get(run["state"], ""), "Partial": "yellow"}
-    print_facts(out, [("Run", outline.id), *outline.facts()], PROBLEM_STYLES | styles)
+    print_totals(out, outline, run)
     for request in outline.requests():
         _print_heading(out, request)
+    print_findings(out, outline)
+    print_context(out, run["context"], CONTEXT_PARTS)
     print_title(out, "Timeline")
     with out:  # one write
-        for line in as_lines(outline.timeline(), out.width):
+        for line in as_lines(outline.timeline(ranked["steps"] if ranked else None), out.width):
             out.print(Text(line.text, "red" if line.has_failed else ""), soft_wrap=True)
-    for entry in map(outline.entry, run["exchanges"]):
+    entries = {entry.id: entry for entry in map(outline.entry, run["exchanges"])}
+    for entry in (entries[exchange["id"]] for exchange in (ranked or run)["exchanges"]):
         with out:
-            if entry.heading:
+            if entry.heading and not ranked:
                 _print_heading(out, entry.heading)
             print_entry(out, entry)
+
+
+def print_totals(out: Console, outline: RunOutline, run: Json, instead: Facts | None = None) -> None:
+    """`instead` are facts that take the place of those with their names."""
+    styles = {"State": STATE_STYLES.get(run["state"], ""), "Partial": "yellow"}
+    facts = {"Run": outline.id} | dict(outline.facts()) | dict(instead or ())
+    print_facts(out, list(facts.items()), PROBLEM_STYLES | styles)
+
+
+def print_findings(out: Console, outline: RunOutline) -> None:
+    if findings := outline.findings():
+        print_title(out, "Findings")
+        print_facts(out, [(finding.kind, finding.in_words) for finding in findings], {})
+
+
+def print_context(out: Console, found: Json, max_parts: int) -> None:
+    print_title(out, "Context")
+    print_parts(out, found, True, max_parts)
+
+
+def print_parts(out: Console, found: Json, is_of_run: bool, max_parts: int | None = None) -> None:
+    out.print(one_line(context.context_in_words(found, is_of_run)), soft_wrap=True)
+    if shares := context.shares_of(found, max_parts):
+        out.print()
+        out.print("\n".join(context.as_lines(shares)), soft_wrap=True)
 
 
 def _print_heading(out: Console, heading: Heading) -> None:

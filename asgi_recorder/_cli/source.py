@@ -2,37 +2,36 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import click
 
-from asgi_recorder._build.importers import unwrap
 from asgi_recorder._cli.output import say
-from asgi_recorder._exports import FORMATS
 from asgi_recorder._exports.figures import Json
-from asgi_recorder._record.record import Record
-from asgi_recorder.client import ClientError
-from asgi_recorder.client._questions import run_route
-from asgi_recorder.client._service import Parameters, segment
-from asgi_recorder.client._sync import Connection
+from asgi_recorder._record.record import Record, cause_id
+from asgi_recorder.client._service import Parameters
 
 NOT_INDEXED = "The database is not wholly indexed yet, so exchanges that lie far apart may not be linked."
+DEGRADED = "The service cannot reach its shared store, so records may be missing."
+PAGE = 2000
 
-_PAGE = 2000
+_ID_FILTERS = ("conversation", "before", "run_id", "cause", "id")
+_MAX_CANDIDATES = 10
 
 
 class NoSuchRecord(click.ClickException):
     pass
 
 
-def _only_one(given: str, ending: list[str], none_has: str) -> str:
+def _only_one(given: str, ids: list[str], none_has: str) -> str:
+    ending = [id for id in dict.fromkeys(ids) if id.endswith(given)]
     # An id ends in a serial number, so `7` means -7 rather than -17.
     if not (found := [id for id in ending if id.endswith(f"-{given}")] or ending):
         raise NoSuchRecord(f"{none_has} the id {given}.")
     if len(found) > 1:
-        raise click.ClickException(f"{len(found)} ids end in {given}, such as {found[0]} and {found[1]}.")
+        others = f" and {len(found) - _MAX_CANDIDATES:,} more" if len(found) > _MAX_CANDIDATES else ""
+        candidates = ", ".join(found[-_MAX_CANDIDATES:]) + others
+        raise click.ClickException(f"{len(found):,} ids end in {given}: {candidates}. Give more of the one you mean.")
     return found[0]
 
 
@@ -43,9 +42,20 @@ class Source(ABC):
     """Of the files that it reads."""
     has_older = False
     """Whether the last list left out older records that match."""
+    is_degraded = False
+    """Whether any answer came while the service could not reach its store."""
 
     def __init__(self, parameters: Parameters) -> None:
         self.parameters = parameters
+        self._newest_runs: list[Json] | None = None
+
+    @property
+    def sort(self) -> str | None:
+        return dict(self.parameters).get("sort")
+
+    @property
+    def has_filters(self) -> bool:
+        return bool(self._without("sort", "tz"))
 
     def record(self, given: str) -> Record:
         found: list[Record] = []
@@ -73,21 +83,57 @@ class Source(ABC):
         with contextlib.suppress(NoSuchRecord):
             self.run(given, with_turns=False)
             return given
-        newest = self.runs([("limit", str(_PAGE))])
-        ids = [one["id"] for run in newest for one in (run, run["request"]) if one]
-        ending = [id for id in ids if id.endswith(given)] + self._ids_ending_in(given, [])
-        return _only_one(given, list(dict.fromkeys(ending)), "No run, request or record has")
+        ids = [*self._newest("run_id"), *self._newest("cause"), *self._ids_ending_in(given, [])]
+        return _only_one(given, ids, "No run, request or record has")
 
-    def complete_ids(self, names: tuple[str, ...] = ("conversation", "before", "id"), must_exist: bool = False) -> None:
-        """Puts whole ids into these filters. One that no record has matches nothing, or is an error."""
+    def complete_ids(
+        self, names: tuple[str, ...] = _ID_FILTERS, must_exist: bool = False, of_runs: bool = False
+    ) -> None:
+        """Puts whole ids into these filters. One that no record has matches nothing, or is an error.
+
+        In a list `of_runs`, `before` names a run.
+        """
         for name in names:
-            among = self._without("id", "limit") if name == "id" else []
             for position, (other, given) in enumerate(self.parameters):
                 try:
-                    self.parameters[position] = other, self.whole_id(given, among) if other == name else given
+                    if other == name:
+                        self.parameters[position] = name, self._complete(name, given, of_runs)
                 except NoSuchRecord:
-                    if must_exist or name == "before":  # which has no meaning without its record
+                    # `before` has no meaning without its record.
+                    if name == "before" or (must_exist and name in ("id", "conversation")):
                         raise
+
+    def rows(self, parameters: Parameters) -> list[tuple[Record, str]]:
+        """Records without their bodies, each with a line of its prompt."""
+        rows: list[tuple[Record, str]] = []
+        self.summaries(parameters, lambda one: rows.append((Record.from_dict(one), str(one.get("preview", "")))))
+        return rows
+
+    def say_none(self, noun: str) -> None:
+        say(f"No {noun} matches." if self.has_filters else f"There are no {noun}s yet.")
+
+    def _complete(self, name: str, given: str, of_runs: bool) -> str:
+        if name == "before" and of_runs:
+            return self.run_id(given)
+        if name not in ("run_id", "cause"):
+            return self.whole_id(given, self._without("id", "limit", "sort") if name == "id" else [])
+        if self._ids([(name, given), ("limit", "1")]):
+            return given
+        ids = self._newest(name)
+        whole = ids[-1] if given == "last" and ids else _only_one(given, ids, "Nothing has")
+        # A run's id is any text, so the user may have meant a whole one that is not stored.
+        say(f"--{name.replace('_', '-')} {given} is taken for {whole}.")
+        return whole
+
+    def _newest(self, name: str) -> list[str]:
+        """The values of `run_id` or `cause` in the newest runs and records, that of the newest record last."""
+        if self._newest_runs is None:
+            self._newest_runs = self.runs([("limit", str(PAGE))])
+        ids = [(run if name == "run_id" else run["request"] or {}).get("id") for run in self._newest_runs]
+        self.summaries(
+            [("limit", str(PAGE))], lambda one: ids.append(cause_id(one) if name == "cause" else one.get(name))
+        )
+        return [id for id in ids if id]
 
     def _without(self, *names: str) -> Parameters:
         return [(name, value) for name, value in self.parameters if name not in names]
@@ -96,18 +142,18 @@ class Source(ABC):
 
     @abstractmethod
     def records(self, parameters: Parameters, take: Callable[[Record], object]) -> None:
-        """Oldest first."""
+        """Oldest first, or largest first."""
 
     @abstractmethod
-    def rows(self, parameters: Parameters) -> list[tuple[Record, str]]:
-        """The same without their bodies, each with a line of its prompt."""
+    def summaries(self, parameters: Parameters, take: Callable[[Json], object]) -> None:
+        """The same, as the list has them with `summary=true`."""
 
     @abstractmethod
     def export(self, format: str, base_url: str | None, run: str | None, write: Callable[[bytes], object]) -> int:
         """Returns how many records it took."""
 
     @abstractmethod
-    def stats(self) -> Json: ...
+    def stats(self, by: Sequence[str]) -> Json: ...
 
     @abstractmethod
     def runs(self, parameters: Parameters) -> list[Json]: ...
@@ -127,92 +173,10 @@ class Source(ABC):
     def changes(self, id: str, other: str | None) -> Json: ...
 
     @abstractmethod
+    def context(self, id: str) -> Json: ...
+
+    @abstractmethod
     def _ids(self, parameters: Parameters) -> list[str]: ...
 
     def _ids_ending_in(self, end: str, parameters: Parameters) -> list[str]:
         return [id for id in self._ids(parameters) if id.endswith(end)]
-
-
-class ServiceSource(Source):
-    def __init__(self, url: str | None, token: str | None, parameters: Parameters) -> None:
-        super().__init__(parameters)
-        self._url, self._token = url, token
-
-    @cached_property
-    def connection(self) -> Connection:
-        try:
-            connection = Connection(self._url, self._token)
-        except ValueError as error:
-            raise click.UsageError(f"--{error}.") from None
-        return click.get_current_context().with_resource(contextlib.closing(connection))
-
-    def records(self, parameters: Parameters, take: Callable[[Record], object]) -> None:
-        for record in self.connection.service.records(self._get("", parameters, list)):
-            take(record)
-
-    def rows(self, parameters: Parameters) -> list[tuple[Record, str]]:
-        groups = self._get("", [*parameters, ("summary", "true")], list)
-        records = self.connection.service.records(groups)
-        previews = {fields["id"]: str(fields.get("preview", "")) for fields in unwrap(groups)}
-        return [(record, previews[record.id]) for record in records]
-
-    def export(self, format: str, base_url: str | None, run: str | None, write: Callable[[bytes], object]) -> int:
-        service = self.connection.locate()
-        query = [*self.parameters, ("format", format), ("base_url", base_url or service.base_url)]
-        query += [("run", run)] if run else []
-        with self.connection.open("export", query) as response:
-            if response.headers.get("content-type") != FORMATS[format].content_type:
-                raise service.not_a_feed()
-            for piece in response.iter_bytes():
-                write(piece)
-        return int(response.headers.get("x-recorder-count", 0))
-
-    def stats(self) -> Json:
-        answer: Json = self._get("stats", self.parameters, dict)
-        if not isinstance(answer.get("models"), list):
-            raise self.connection.service.not_a_feed()
-        return answer
-
-    def runs(self, parameters: Parameters) -> list[Json]:
-        return self.connection.service.conversations(self._get("runs", parameters, list))
-
-    def run(self, id: str, with_turns: bool) -> Json:
-        try:
-            return dict(self._get(run_route(id), [("turns", "true")] if with_turns else [], dict))
-        except ClientError as error:
-            raise (NoSuchRecord(str(error)) if error.status_code == 404 else error) from None
-
-    def conversations(self) -> list[Json]:
-        return self.connection.service.conversations(self._get("conversations", self.parameters, list))
-
-    def conversation(self, id: str) -> Json:
-        return dict(self._get(f"conversations/{segment(id)}", [("turns", "true")], dict))
-
-    def changes(self, id: str, other: str | None) -> Json:
-        return dict(self._get(f"{segment(id)}/changes", [("against", other)] if other else [], dict))
-
-    def _get(self, route: str, query: Parameters, kind: type) -> Any:
-        response = self.connection.get(route, query)
-        self.has_older = "x-recorder-more" in response.headers
-        waits_for_all_links = route in ("conversations", "runs") and not {"limit", "cause"} & dict(query).keys()
-        if "x-recorder-indexing" in response.headers and not waits_for_all_links:
-            say(NOT_INDEXED)
-        return self.connection.service.value(response, kind)
-
-    def _ids(self, parameters: Parameters) -> list[str]:
-        return [record.id for record, _ in self.rows(parameters)]
-
-    def _ids_ending_in(self, end: str, parameters: Parameters) -> list[str]:
-        """The list is read backwards until a page has one."""
-        ending: list[str] = []
-        while True:
-            try:
-                page = self._ids([*parameters, ("limit", str(_PAGE))])
-            except ClientError as error:
-                if error.status_code != 400:
-                    raise
-                return ending  # the record of `before` has been evicted, and so have the older ones
-            ending += [id for id in page if id.endswith(end)]
-            if len(page) < _PAGE or any(id.endswith(f"-{end}") or not end.isdigit() for id in ending):
-                return ending
-            parameters = [*(pair for pair in parameters if pair[0] != "before"), ("before", page[0])]

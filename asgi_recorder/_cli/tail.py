@@ -15,7 +15,7 @@ from rich.text import Text
 from asgi_recorder._apis import turns
 from asgi_recorder._cli.options import json_option, with_source
 from asgi_recorder._cli.output import console, say, wants_json, write_json
-from asgi_recorder._cli.source import ServiceSource
+from asgi_recorder._cli.service_source import ServiceSource
 from asgi_recorder._cli.views import record_row, tail_layout
 from asgi_recorder._exports.figures import counted
 from asgi_recorder._exports.printable import one_line, printable
@@ -38,6 +38,10 @@ def tail(source: ServiceSource, include_existing: bool, live: bool, as_json: boo
     """
     include_existing = include_existing or any(name == "limit" for name, _ in source.parameters)
     source.complete_ids(("conversation", "before"), must_exist=True)
+    # A run that has not begun may have an id that is also the end of an older one's.
+    given = source.parameters.copy()
+    source.complete_ids(("run_id", "cause", "id"))
+    source.parameters = list(dict.fromkeys([*given, *source.parameters]))
     view = _Lines() if wants_json(as_json) else _Screen(console())
     _exit_when_pipe_closes()
     was_lost = False

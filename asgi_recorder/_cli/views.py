@@ -1,20 +1,17 @@
 """Records as a terminal shows them. Every recorded text passes `printable` or `one_line` on its way here."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from asgi_recorder._build.errors import error_message
-from asgi_recorder._cli.pricing import how_to_get_prices
 from asgi_recorder._cli.rows import GAP, Column, Layout, Row, local_time, print_table
 from asgi_recorder._exports import figures
 from asgi_recorder._exports.figures import duration
 from asgi_recorder._exports.printable import one_line, printable
 from asgi_recorder._exports.transcript import Section, transcript
-from asgi_recorder._record.record import Record
+from asgi_recorder._record.record import Record, label, preview_of
 
 STATE_STYLES = {"completed": "green", "failed": "red", "disconnected": "yellow", "in_flight": "cyan"}
 _ROLE_STYLES = {"user": "blue", "assistant": "green", "system": "magenta", "tool": "yellow", "error": "red"}
@@ -82,8 +79,13 @@ def speed(value: float | None) -> str:
     return "" if value is None else f"{value:.{1 if value < 100 else 0}f}"
 
 
-def print_record(out: Console, record: Record) -> None:
+def print_record(out: Console, record: Record, is_summary: bool) -> None:
     print_facts(out, [("Id", record.id), *figures.overview(record)], {"Outcome": STATE_STYLES.get(record.state, "")})
+    if is_summary:
+        error = label(error_message(record.error)) if record.error else ""
+        out.print()
+        print_facts(out, figures.known([("Prompt", preview_of(record.api, record.request)), ("Error", error)]), {})
+        return
     for heading, parts in transcript(record).items():
         print_title(out, heading)
         print_sections(out, parts)
@@ -117,69 +119,3 @@ def _print_part(out: Console, part: Section) -> None:
     # Indented, so that no line of a prompt can pass for a heading. The terminal wraps, so that it copies as it was.
     text = GAP + printable(part.text).replace("\n", "\n" + GAP)
     out.out(text, style="dim italic" if part.detail == "reasoning" else None, highlight=False)
-
-
-def print_stats(out: Console, stats: dict[str, Any]) -> None:
-    models, total = stats["models"], stats["total"]
-    rows = [*models, {**total, "model": "all"}] if len(models) > 1 else models
-    counts = _table("REQUESTS", "FAILED", "HUNG UP", "RUNNING", "TOKENS IN", "TOKENS OUT")
-    costs = _table("CACHE READ", "OF INPUT", "CACHE WRITE", "COST", "UNPRICED")
-    timings = _table("", "P50", "P90", "P95", "P99")
-    timings.columns[1].justify = "left"
-    for row in rows:
-        name = Text(one_line(row["model"]), "bold" if row is rows[-1] and len(rows) > 1 else "")
-        keys = ("count", "failed", "disconnected", "in_flight")
-        tokens = ("" if row[key] is None else f"{row[key]:,}" for key in ("input_tokens", "output_tokens"))
-        marked = (text and figures.total_in_cell(text, row["uncounted"]) for text in tokens)
-        counts.add_row(name, *(f"{row[key]:,}" for key in keys), *marked)
-        costs.add_row(name, *_cost_cells(row))
-        for key, title in (("duration_ms", "total"), ("ttft_ms", "first token"), ("tokens_per_second", "tokens/s")):
-            if row[key]:
-                timings.add_row(name, title, *map(duration if key.endswith("_ms") else speed, row[key].values()))
-                name = Text()
-    out.print(counts if rows else "There are no records.")
-    if sample := figures.sample_in_words(total):
-        out.print(f"Sampled: all figures are {sample}.")
-    if uncounted := total["uncounted"]:
-        out.print(f"Tokens leave out all or part of {figures.counted(uncounted, 'record')}.")
-    if any(row[key] is not None for row in rows for key in ("cached_tokens", "cost")):
-        out.print()
-        out.print(costs)
-    if unpriced := total["unpriced"]:
-        out.print()
-        out.print(f"Total cost: {figures.total_cost(total['cost'], unpriced, 'record')}.")
-    if any(row["unpriced"] and row["cost"] is None and row["input_tokens"] for row in models):
-        out.print(how_to_get_prices(is_service="recorder" in stats), soft_wrap=True)
-    if timings.rows:
-        out.print()
-        out.print(timings)
-    if recorder := stats.get("recorder"):
-        out.print()
-        out.print(Text(one_line(_about(recorder)), "dim"))
-
-
-def _cost_cells(row: dict[str, Any]) -> tuple[str, ...]:
-    tokens = {name: row[f"{name}_tokens"] for name in ("input", "cached", "cache_write")}
-    cache = figures.count(tokens, "cached"), figures.cached_share(tokens), figures.count(tokens, "cache_write")
-    return *cache, figures.total_in_cell(figures.dollars(row["cost"]), row["unpriced"]), f"{row['unpriced']:,}"
-
-
-def _about(recorder: dict[str, Any]) -> str:
-    view = "Shared by all workers" if recorder["scope"] == "shared" else f"One process's view ({recorder['instance']})"
-    dropped = ", ".join(f"{number:,} ({cause})" for cause, number in recorder["dropped"].items() if number)
-    if database := recorder.get("database"):
-        held, limit = f"{recorder['records']:,} records in a database", database["max_bytes"]
-        size = database["bytes"]
-    else:
-        held, limit = f"{recorder['records']:,} of {recorder['max_records']:,} records", recorder["max_bytes"]
-        size = recorder["bytes"]
-    room = f"{size / 2**20:,.1f}" + (f" of {limit / 2**20:,.1f}" if limit else "")
-    return f"{view}: {held}, {room} MiB, {recorder['evicted']:,} evicted, {dropped or 'none'} dropped."
-
-
-def _table(*titles: str) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    table.add_column("MODEL", overflow="fold")
-    for title in titles:
-        table.add_column(title, justify="right", no_wrap=True)
-    return table

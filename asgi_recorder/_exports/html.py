@@ -6,10 +6,12 @@ from html import escape
 from importlib.resources import files
 
 from asgi_recorder._exports import figures
+from asgi_recorder._exports.context import KINDS
 from asgi_recorder._exports.conversation import Outline
 from asgi_recorder._exports.differences import INCOMPLETE, Difference, sign_of
 from asgi_recorder._exports.entries import Entries, Entry, Heading, Problem
 from asgi_recorder._exports.figures import Facts, plural
+from asgi_recorder._exports.findings import Finding
 from asgi_recorder._exports.printable import one_line, printable
 from asgi_recorder._exports.run import RunOutline
 from asgi_recorder._exports.timeline import Bar
@@ -72,6 +74,9 @@ def opening(outline: Outline) -> bytes:
 def run_opening(outline: RunOutline) -> bytes:
     blocks = ["<header>", f"<h1>Run {_line(outline.id, 'code')}</h1>", _facts(outline.facts(), "totals")]
     blocks += [_heading(request, "h2") for request in outline.requests()]
+    if findings := [_finding(outline, finding) for finding in outline.findings()]:
+        blocks += ["<h2>Findings</h2>", '<dl class="totals findings">', *findings, "</dl>"]
+    blocks += ["<h2>Context</h2>", _line(outline.context_in_words(), "p"), _context(outline), _context_chart(outline)]
     bars = [_bar(outline, bar) for bar in outline.timeline()]
     return "\n".join([*blocks, "<h2>Timeline</h2>", '<ol class="timeline">', *bars, "</ol>", "</header>\n"]).encode()
 
@@ -92,6 +97,45 @@ def exchange(outline: Entries, entry: Entry) -> bytes:
 
 def _heading(heading: Heading, tag: str) -> str:
     return f"<{tag}>{heading.title} {_line(heading.id, 'code')}</{tag}>{_facts(heading.facts, 'totals')}"
+
+
+def _finding(outline: RunOutline, finding: Finding) -> str:
+    link = f' <a href="#{_anchor(outline, finding.number)}">See exchange {finding.number}</a>' if finding.number else ""
+    words = _line(f"{finding.message} {finding.waste}".strip(), "span")
+    return f'<div class="warn">{_line(finding.kind, "dt")}<dd>{words}{link}</dd></div>'
+
+
+def _context(outline: RunOutline) -> str:
+    rows = []
+    for share in outline.context_shares():
+        classes = _kind_class(share.kind) + " depth-1" * share.is_tool
+        bar = f'<svg aria-hidden="true"><rect width="{share.share:.2%}" height="100%"/></svg>'
+        numbers = f"<span>{share.tokens:,}</span>{_line(share.percent, 'span')}"
+        rows.append(
+            f'<li class="{classes}"><p>{_line(share.name, "i" if share.is_tool else "b")}</p>{bar}{numbers}</li>'
+        )
+    return f'<ol class="parts">{"".join(rows)}</ol>' if rows else ""
+
+
+def _context_chart(outline: RunOutline) -> str:
+    """A bar for each call's prompt, with its kinds stacked in the order in which a prompt has them."""
+    calls = outline.context_of_calls()
+    largest = max((sum(call.values()) for call in calls), default=0)
+    if len(calls) < _MIN_CHART_BARS or not largest:
+        return ""
+    paths, legend, bases = [], [], [0] * len(calls)
+    for kind, name in KINDS.items():
+        heights = [call.get(kind, 0) * _CHART_HEIGHT // largest for call in calls]
+        if any(heights):
+            paths.append(_path(_kind_class(kind), heights, bases))
+            legend.append(f'<span class="{_kind_class(kind)}">{name.lower()}</span>')
+            bases = [base + height for base, height in zip(bases, heights, strict=True)]
+    caption = f"Each call's prompt, up to {largest:,} tokens: {' '.join(legend)}"
+    return _figure(len(calls), "".join(paths), caption)
+
+
+def _kind_class(kind: str) -> str:
+    return f"of-{kind}" if kind in KINDS else "of-other"
 
 
 def _bar(outline: RunOutline, bar: Bar) -> str:
@@ -117,16 +161,24 @@ def _chart(outline: Outline) -> str:
         return ""
 
     def bars(name: str) -> str:
-        heights = (min(tokens[name] or 0, largest) * _CHART_HEIGHT // largest for tokens in outline.tokens)
-        shapes = (f"M{x}.1 {_CHART_HEIGHT}v-{height}h.8v{height}z" for x, height in enumerate(heights) if height)
-        return f'<path class="{name}" d="{"".join(shapes)}"/>'
+        heights = [min(tokens[name] or 0, largest) * _CHART_HEIGHT // largest for tokens in outline.tokens]
+        return _path(name, heights, [0] * len(heights))
 
     caption = f"Input tokens of each exchange, up to {largest:,}"
     if any(tokens["cached"] is not None for tokens in outline.tokens):
         caption += ': <span class="cached">cached</span> <span class="input">not cached</span>'
-    box = f'viewBox="0 0 {len(outline.tokens)} {_CHART_HEIGHT}" preserveAspectRatio="none"'
-    picture = f'<svg {box} aria-hidden="true">{bars("input")}{bars("cached")}</svg>'
-    return f"<figure>{picture}<figcaption>{caption}</figcaption></figure>"
+    return _figure(len(outline.tokens), bars("input") + bars("cached"), caption)
+
+
+def _path(css_class: str, heights: list[int], bases: list[int]) -> str:
+    bars = enumerate(zip(heights, bases, strict=True))
+    shapes = (f"M{x}.1 {_CHART_HEIGHT - base}v-{height}h.8v{height}z" for x, (height, base) in bars if height)
+    return f'<path class="{css_class}" d="{"".join(shapes)}"/>'
+
+
+def _figure(bars: int, paths: str, caption: str) -> str:
+    box = f'viewBox="0 0 {bars} {_CHART_HEIGHT}" preserveAspectRatio="none"'
+    return f'<figure><svg {box} aria-hidden="true">{paths}</svg><figcaption>{caption}</figcaption></figure>'
 
 
 def _facts(facts: Facts, css_class: str, more_rows: str = "") -> str:

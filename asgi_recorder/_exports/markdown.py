@@ -2,6 +2,7 @@
 
 import re
 
+from asgi_recorder._exports import context
 from asgi_recorder._exports.conversation import Outline
 from asgi_recorder._exports.differences import INCOMPLETE, Difference, carets, sign_of
 from asgi_recorder._exports.entries import Entries, Entry, Heading
@@ -32,6 +33,11 @@ def opening(outline: Outline) -> bytes:
 def run_opening(outline: RunOutline) -> bytes:
     blocks = [f"# Run {_span(outline.id)}", _facts(outline.facts())]
     blocks += [block for request in outline.requests() for block in _heading(request)]
+    if findings := outline.findings():
+        blocks += ["## Findings", _facts([(finding.kind, finding.in_words) for finding in findings])]
+    blocks += ["## Context", outline.context_in_words()]
+    if shares := outline.context_shares():
+        blocks.append(_code("\n".join(context.as_lines(shares)), "text"))
     lines = [line.text for line in as_lines(outline.timeline(), _TIMELINE_COLUMNS)]
     return _document([*blocks, "## Timeline", _code("\n".join(lines), "text")])
 

@@ -2,10 +2,14 @@
 
 from asgi_recorder._apis.turns import json_text
 from asgi_recorder._exports import figures
+from asgi_recorder._exports.context import Share, context_in_words, shares_of
 from asgi_recorder._exports.entries import Entries, Entry, Heading, Problem
 from asgi_recorder._exports.figures import Facts, Json, counted, known, listed, plural
-from asgi_recorder._exports.timeline import ROLES, Bar, bars_of, notes_of, route_of
+from asgi_recorder._exports.findings import Finding
+from asgi_recorder._exports.timeline import ROLES, Bar, bar_of, bars_of, notes_of, route_of
 from asgi_recorder._record.record import Stored
+
+CONTEXT_PARTS = 12
 
 _PARTIAL = "some of this run is not stored, and every total leaves that out"
 _OTHER_CALLS = Heading("Calls in no conversation", "", [])
@@ -57,7 +61,22 @@ class RunOutline(Entries):
             for id, request in self._requests.items()
         ]
 
-    def timeline(self) -> list[Bar]:
+    def findings(self) -> list[Finding]:
+        return [Finding.of(one, self.numbers.get(one["id"])) for one in self._totals["findings"]]
+
+    def context_in_words(self) -> str:
+        return context_in_words(self._totals["context"], is_of_run=True)
+
+    def context_shares(self) -> list[Share]:
+        return shares_of(self._totals["context"], CONTEXT_PARTS)
+
+    def context_of_calls(self) -> list[dict[str, int]]:
+        """The tokens of each one's prompt by their kind, in order of start."""
+        return [step["context"] for step in self._calls.values()]
+
+    def timeline(self, ranked_steps: list[Json] | None = None) -> list[Bar]:
+        if ranked_steps:
+            return [bar_of(self._totals, step | {"depth": 0}, self.numbers) for step in ranked_steps]
         return bars_of(self._totals, self.numbers)
 
     def entry(self, exchange: Json, stored: Stored | None = None, cause: Stored | None = None) -> Entry:

@@ -51,7 +51,7 @@ def bars_of(run: Json, numbers: dict[str, int]) -> list[Bar]:
         children[step["parent"] if step["parent"] in keys else None].append(step)
     bars, waiting = [], sorted(children[None], key=lambda item: item["started_at"])[::-1]
     while waiting:
-        bars.append(_bar(run, item := waiting.pop(), numbers))
+        bars.append(bar_of(run, item := waiting.pop(), numbers))
         waiting += children[item["key"]][::-1] if "key" in item else []
     return bars
 
@@ -88,7 +88,7 @@ def as_lines(bars: list[Bar], columns: int) -> list[Line]:
     return lines
 
 
-def _bar(run: Json, item: Json, numbers: dict[str, int]) -> Bar:
+def bar_of(run: Json, item: Json, numbers: dict[str, int]) -> Bar:
     kind, cost, milliseconds = item["kind"], "", item["duration_ms"]
     if kind == "request":
         label, number, name = f"Request {item['number']}", None, route_of(item)

@@ -1,12 +1,13 @@
 """What can be asked of a feed, without the I/O. Both clients make a method of each function that gives a `Question`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
 from urllib.parse import quote
 
 from asgi_recorder._record.filters import Filter, as_parameters
+from asgi_recorder._record.grouping import Grouping
 from asgi_recorder._record.record import Record
 from asgi_recorder.client._service import Parameters, Service, checked_id, segment
 
@@ -16,7 +17,7 @@ _ALL = 10**15
 
 
 class Filters(TypedDict, total=False):
-    """The feed's filters. A list means any of its values, but for `q`, where it means all."""
+    """The feed's filters. A list means any of its values, but for `q` and `without`, where it means all."""
 
     id: str | list[str] | None
     model: str | list[str] | None
@@ -29,13 +30,18 @@ class Filters(TypedDict, total=False):
     conversation: str | list[str] | None
     run_id: str | list[str] | None
     cause: str | list[str] | None
+    route: str | list[str] | None
+    upstream: str | list[str] | None
+    without: str | list[str] | None
     annotation: dict[str, Any] | None
     status: int | str | list[int | str] | None
     q: str | list[str] | None
     since: float | str | datetime | None
     until: float | str | datetime | None
+    tz: str | None
     before: str | None
     limit: int | None
+    sort: str | None
 
 
 @dataclass(frozen=True)
@@ -62,10 +68,13 @@ def run_route(id: str) -> str:
 
 
 def records(service: Service, **filters: Unpack[Filters]) -> Question[list[Record]]:
-    """All records that match, or the newest `limit`, oldest first, those in flight included."""
+    """All records that match, or the newest `limit`, oldest first, those in flight included.
+
+    With `sort` they are the largest, largest first.
+    """
     if filters.get("limit") is None:  # a database's list would be only its newest page
         filters["limit"] = _ALL
-    return Question("", parameters(filters), list, service.records)
+    return Question("", parameters(filters), list, lambda value: service.records(value, filters.get("sort")))
 
 
 def record(service: Service, id: str) -> Question[Record]:
@@ -73,9 +82,21 @@ def record(service: Service, id: str) -> Question[Record]:
     return Question(segment(id), [], read=lambda value: service.records(value)[0])
 
 
-def stats(service: Service, **filters: Unpack[Filters]) -> Question[dict[str, Any]]:
-    """The JSON of the feed's `stats` route."""
-    return Question("stats", parameters(filters))
+def stats(service: Service, *, by: str | Sequence[str] = (), **filters: Unpack[Filters]) -> Question[dict[str, Any]]:
+    """The JSON of the feed's `stats` route. With `by` it has `groups`, by the hours and days of `tz`."""
+    keys = [by] if isinstance(by, str) else by
+    Grouping(keys, UTC)
+    return Question("stats", [*parameters(filters), *(("by", key) for key in keys)])
+
+
+def context(service: Service, id: str) -> Question[dict[str, Any]]:
+    """What fills an exchange's prompt. The `parts` are estimates. A run has its own, as `context`."""
+    return Question(f"{segment(id)}/context", [])
+
+
+def findings(service: Service, **filters: Unpack[Filters]) -> Question[dict[str, Any]]:
+    """The JSON of the feed's `findings` route: the `limit` that wasted most, in the runs where anything matches."""
+    return Question("findings", parameters(filters))
 
 
 def runs(service: Service, **filters: Unpack[Filters]) -> Question[list[dict[str, Any]]]:

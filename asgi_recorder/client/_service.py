@@ -15,6 +15,7 @@ from asgi_recorder._common.addresses import is_loopback
 from asgi_recorder._common.failures import cause
 from asgi_recorder._exports.resend import DEFAULT_ORIGIN, is_base_url
 from asgi_recorder._record.record import Record
+from asgi_recorder._record.stats import counts_of
 from asgi_recorder._runtime.token_file import read_token
 from asgi_recorder.client._errors import ClientError, explanation
 
@@ -32,6 +33,24 @@ def checked_id(id: str) -> str:
 
 def segment(id: str) -> str:
     return quote(checked_id(id), safe="")
+
+
+def largest_first(calls: list[dict[str, Any]], sort: str) -> list[dict[str, Any]]:
+    """Of records or steps, as the feed sorts: unknown figures last, and of equal ones the newest first."""
+
+    def rank(call: dict[str, Any]) -> tuple[float, float]:
+        counts = counts_of(call.get("tokens"))
+        figures = [counts["input"], counts["output"]] if sort == "tokens" else [call.get(sort)]
+        known = [figure for figure in figures if isinstance(figure, int | float)]
+        return sum(known) if known else -1, _start_of(call)
+
+    return sorted(calls, key=rank, reverse=True)
+
+
+def _start_of(fields: dict[str, Any]) -> float:
+    """Docker Model Runner's records have only a `timestamp`."""
+    start = fields.get("started_at") or fields.get("timestamp")
+    return start if isinstance(start, int | float) else 0
 
 
 class Service:
@@ -113,11 +132,19 @@ class Service:
             raise self.not_a_feed()
         return value
 
-    def records(self, value: Any) -> list[Record]:
+    def records(self, value: Any, sort: str | None = None) -> list[Record]:
         try:
-            return sorted(map(read_record, unwrap(value)), key=lambda record: record.started_at)
+            return [read_record(fields) for fields in self.summaries(value, sort)]
         except NotARecord as error:
             raise self.not_a_feed() from error
+
+    def summaries(self, value: Any, sort: str | None) -> list[dict[str, Any]]:
+        """The JSON of the records in all groups of a list, oldest first or largest first."""
+        found = list(unwrap(value))
+        if not all(isinstance(fields, dict) and "id" in fields for fields in found):
+            raise self.not_a_feed()
+        found = [{name: item for name, item in fields.items() if name != "config"} for fields in found]
+        return largest_first(found, sort) if sort else sorted(found, key=_start_of)
 
     def conversations(self, value: list[Any]) -> list[dict[str, Any]]:
         if not all(isinstance(item, dict) and {"id", "count"} <= item.keys() for item in value):

@@ -114,6 +114,8 @@ class Client(AbstractContextManager["Client"]):
     conversations = _method(questions.conversations)
     conversation = _method(questions.conversation)
     changes = _method(questions.changes)
+    context = _method(questions.context)
+    findings = _method(questions.findings)
 
     def follow(
         self, *, include_existing: bool = False, on_gap: OnGap = log_gap, **filters: Unpack[Filters]

@@ -47,7 +47,7 @@ def test_show_takes_an_id_its_end_or_last(cli, service):
 def test_end_of_an_id_must_be_clear(cli, tmp_path):
     (tmp_path / "f").write_text("\n".join(json.dumps({"id": id, "url": "/"}) for id in ("a-7", "a-17", "a-8", "b-8")))
     assert cli("show", "7", "--file", tmp_path / "f").ids == ["a-7"]
-    assert "2 ids end in 8" in cli("show", "8", "--file", tmp_path / "f").err
+    assert "2 ids end in 8: a-8, b-8." in cli("show", "8", "--file", tmp_path / "f").err
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 
 from asgi_recorder.client import AsyncClient, Client, ClientError
 from tests.cli.support import COMMAND, terminal
-from tests.exports.service import agent, ask, chat, said, service
+from tests.exports.service import agent, ask, chat, loop, said, service
 from tests.support.asgi import CHAT, FEED
 from tests.support.scripted import scripted_server, whole
 from tests.support.servers import serve, spawn
@@ -168,6 +168,35 @@ for session in sys.argv[2:] or ["", ""]:
         err = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     found = cli(*shlex.split(re.search(f"or {hint}: asgi-recorder (.*)", err)[1])).lines
     assert [run["count"] for run in found] == ([1, 1] if sessions else [2])
+
+
+def test_run_ends_with_the_findings_of_this_command_alone(cli, tmp_path):
+    program = """import httpx2, json, sys
+for body in json.load(sys.stdin):
+    httpx2.post(sys.argv[1], json=body, trust_env=False)"""
+
+    def run(script, sessions):
+        bodies = [call.request | {"session_id": session} for session in sessions for call in script]
+        with scripted_server() as server:
+            server.play(*(whole(json.dumps(call.reply).encode()) for _ in sessions for call in script))
+            command = (
+                *COMMAND,
+                "run",
+                "--database",
+                tmp_path / "a b.db",
+                "--",
+                sys.executable,
+                "-c",
+                program,
+                server.url,
+            )
+            return subprocess.run(command, input=json.dumps(bodies), capture_output=True, text=True, check=True).stderr
+
+    err = run(loop("read\x1bfile"), "abcd")
+    assert len(re.findall(r"^asgi-recorder: loop: .*read\\x1bfile.* See \S+\.$", err, re.MULTILINE)) == 3
+    rest = cli(*shlex.split(re.search("1 more finding: asgi-recorder (.*)", err)[1]))
+    assert [len(line["findings"]) for line in rest.lines] == [1] * 4
+    assert not re.search("loop|finding", run(hello("Go on"), "a").replace(str(tmp_path), ""))
 
 
 def test_totals_say_that_they_are_sampled(cli, tmp_path):

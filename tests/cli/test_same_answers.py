@@ -8,7 +8,7 @@ import httpx2
 import pytest
 
 from asgi_recorder import RecorderMiddleware
-from asgi_recorder.client import Client
+from asgi_recorder.client import AsyncClient, Client
 from tests.cli.support import FORMATS
 from tests.support.asgi import FEED, host, recorded, shut_down
 from tests.support.runs import agent_run, interleaved, play, provider
@@ -43,13 +43,16 @@ def route(places, path):
     return httpx2.get(places.url + path, headers={"authorization": "Bearer secret"}, trust_env=False).raise_for_status()
 
 
-def commands(cli, places, command):
+def commands(cli, places, command, remark=""):
     results = [cli(*command.format(first=places.first, id=places.id).split(), *where) for where in places.options]
-    assert [(result.code, result.err) for result in results] == [(0, "")] * 3
+    assert [(result.code, result.err) for result in results] == [(0, remark and f"asgi-recorder: {remark}\n")] * 3
     return results
 
 
-@pytest.fixture(params=[{}, {"limit": 3}, {"q": "10:01"}, {"conversation": "{id}"}, {"annotation.team": "a"}], ids=str)
+CHOICES = [{}, {"limit": 3}, {"q": "10:01"}, {"conversation": "{id}"}, {"annotation.team": "a"}, {"without": "route"}]
+
+
+@pytest.fixture(params=CHOICES, ids=str)
 def chosen(request, places):
     """One choice of records, as a route, a command and the client take it."""
     filters = {name: str(value).format(id=places.id) for name, value in request.param.items()}
@@ -68,6 +71,59 @@ def test_stats(cli, places, chosen):
     answers += [result.lines[0] for result in commands(cli, places, f"stats {chosen.flags}")]
     expected, *others = [(answer["models"], answer["total"]) for answer in answers]
     assert others == [expected] * 4 and answers[0]["total"]["cost"] > 0
+
+
+def test_stats_by_key(cli, places, chosen):
+    expected = route(places, f"/stats?by=annotation.team&by=hour&tz=Asia/Kolkata&{chosen.query}").json()["groups"]
+    assert expected[0]["key"]["hour"].endswith("+05:30")
+    assert (
+        places.client.stats(by=["annotation.team", "hour"], tz="Asia/Kolkata", **chosen.keywords)["groups"] == expected
+    )
+    command = f"stats --by annotation.team --by hour --tz Asia/Kolkata {chosen.flags}"
+    results = commands(cli, places, command, "Hours and days are in the time zone Asia/Kolkata.")
+    assert [result.lines[0]["groups"] for result in results] == [expected] * 3
+
+
+def test_summaries(cli, places):
+    (group,) = route(places, "?summary=true").json()
+    assert [result.lines for result in commands(cli, places, "list --summary")] == [group["records"]] * 3
+    expected = route(places, "/{id}?summary=true").json()
+    assert [result.lines for result in commands(cli, places, "show {id} --summary")] == [[expected]] * 3
+
+
+@pytest.mark.parametrize("sort", ["cost", "duration_ms", "tokens"])
+def test_sorts(cli, places, sort):
+    (group,) = route(places, f"?sort={sort}&limit=5").json()
+    assert [record.to_dict() for record in places.client.records(sort=sort, limit=5)] == group["records"]
+    assert [result.lines for result in commands(cli, places, f"list --sort {sort} -n 5")] == [group["records"]] * 3
+    for name in ("runs", "conversations"):
+        expected = route(places, f"/{name}?sort={sort}").json()
+        assert len(expected) == 2 and getattr(places.client, name)(sort=sort) == expected
+        assert [result.lines for result in commands(cli, places, f"{name} --sort {sort}")] == [expected] * 3
+
+
+def test_context(cli, places):
+    of_call, of_run = route(places, "/{id}/context").json(), route(places, "/runs/{id}").json()["context"]
+    assert of_call["parts"] and places.client.context(places.id) == of_call
+    for flag, expected, extent in (("", of_call, ""), ("--run", of_run, " over all calls")):
+        remark = f"{expected['tokens']:,} input tokens{extent}, by the server's count. The parts are estimates."
+        assert [one.lines for one in commands(cli, places, f"context {{id}} {flag}", remark)] == [[expected]] * 3
+
+
+async def test_findings(cli, places):
+    expected = route(places, "/findings?limit=5").json()
+    async with AsyncClient(places.url, "secret") as client:
+        assert await client.findings(limit=5) == places.client.findings(limit=5) == expected
+        assert await client.context(places.id) == places.client.context(places.id)
+    assert [one["id"] for one in expected["findings"] if one["kind"] == "cache_miss"] == [places.id]
+
+
+def test_check(cli, places):
+    expected = [places.client.run(run["id"])["findings"] for run in places.client.runs()]
+    remark = f"2 runs, {len(expected[0] + expected[1])} finding. No limit was given."
+    assert [[line["findings"] for line in one.lines] for one in commands(cli, places, "check", remark)] == [
+        expected
+    ] * 3
 
 
 def test_conversations(cli, places, chosen):

@@ -71,6 +71,17 @@ def agent(text="Plan a trip to Tromsø", name="read_file"):
     ]
 
 
+def loop(name="read_file", times=4):
+    """An agent that reads the same missing file again and again."""
+    history, script = [said("user", "Book the hotel")], []
+    for number in range(times + 1):
+        calls = [tool_call(f"call_{number}", name, path="hotel.txt")]
+        answer = said("assistant", None, tool_calls=calls) if number < times else said("assistant", "I give up")
+        script.append(chat(history, answer, tools=[tool(name, "Reads from the disk.")]))
+        history = [*history, answer, said("tool", "Error: no such file", tool_call_id=f"call_{number}")]
+    return script
+
+
 async def handler(scope, receive, send):
     if scope["type"] != "http":
         return

@@ -11,7 +11,7 @@ from playwright.async_api import async_playwright
 
 from asgi_recorder import annotate
 from tests.dashboard.driver import launch
-from tests.exports.service import SUMMARY, agent, ask, chat, said, service, tool
+from tests.exports.service import SUMMARY, agent, ask, chat, loop, said, service, tool
 from tests.exports.test_conversation import DOCUMENTS, MARKUP, Page, export, read
 from tests.exports.test_formats import AWKWARD, has_controls
 from tests.support.asgi import CHAT, call, get, listed, read_request, recorded
@@ -72,6 +72,21 @@ async def test_a_document_has_the_totals_and_says_what_each_step_is(crashed, for
         "Exchange 8 small",
     ]
     assert re.search(".*\n.*".join(steps), timeline), timeline
+
+
+@pytest.mark.parametrize("format", DOCUMENTS)
+async def test_a_document_has_the_findings_and_what_filled_the_context(format):
+    app, run = await played(loop(name := "<b>read</b>"))
+    (finding,) = run["findings"]
+    findings, context = (
+        (await read(app, format, run=run["id"])).split("Timeline")[0].split("Findings")[1].split("Context")
+    )
+    number = [step["id"] for step in run["steps"] if step["kind"] == "model"].index(finding["id"]) + 1
+    assert "loop" in findings and name in finding["message"] and finding["message"] in findings
+    assert f"See exchange {number}" in findings and f"Wasted: about ${finding['cost']:.3g}" in findings
+    assert f"{run['tokens']['input']:,} input tokens over all calls" in context and "parts are estimates" in context
+    assert re.search(f"Tool results.*{re.escape(name)}", context, re.DOTALL)
+    assert all(f"{part['tokens']:,}" in context for part in run["context"]["parts"])
 
 
 @pytest.mark.parametrize("format", DOCUMENTS)

@@ -132,7 +132,10 @@ def _make_recorder(options: Options, tally: Tally) -> Parts:
 
 def _finish(recorder: Parts, tally: Tally) -> list[str]:
     recorder.flush()
-    lines = [tally.totals(recorder.reader(Filter())), *tally.how_to_open(recorder.settings)] if tally.calls else []
+    lines = []
+    if tally.calls:
+        reader, settings = recorder.reader(Filter()), recorder.settings
+        lines = [tally.totals(reader), *tally.findings(reader, settings), *tally.how_to_open(settings)]
     recorder.flush()
     atexit._run_exitfuncs()  # such as a tracer provider's, since `os._exit` will not
     with contextlib.suppress(AttributeError, OSError):

@@ -10,17 +10,21 @@ from collections import Counter
 
 from asgi_recorder._cli.serving import is_worth_logging
 from asgi_recorder._conversations.cache import is_missed
+from asgi_recorder._conversations.findings import waste_order
 from asgi_recorder._exports import figures
-from asgi_recorder._exports.figures import counted
+from asgi_recorder._exports.figures import Json, counted
+from asgi_recorder._exports.findings import Finding
 from asgi_recorder._files.databases import default_database
-from asgi_recorder._reader.reader import Reader
+from asgi_recorder._reader.reader import NotFound, Reader
 from asgi_recorder._record.record import Record
 from asgi_recorder._record.stats import Sums, counts_of
 from asgi_recorder._settings import Settings
 
 _MAX_LOG_LINES = 20
 _MAX_IDS = 100_000
-_LINKING_SECONDS = 5.0
+_MAX_RUNS, _MAX_FINDINGS = 100, 3
+_LINKING_SECONDS, _FINDING_SECONDS = 5.0, 3.0
+_UNCHECKED = "some calls were not checked for findings"
 
 
 class HeldLog(logging.Handler):
@@ -54,15 +58,18 @@ class Tally:
         self._sums, self._ids = Sums(), set[str]()
         self._may_have_missed = 0
         """The calls that report their cached tokens. `_ids` has theirs."""
+        self._own_ids = set[str]()
         self._first, self._last = math.inf, -math.inf
         self._runs: dict[str | None, str] = {}
-        """The id of a call of each of the first two runs. A run's own id may be any text."""
+        """The id of a call of each of the first runs. A run's own id may be any text."""
         self._sample_rate: float | None = None
 
     def add(self, record: Record) -> None:
         self.calls += 1
-        if len(self._runs) < 2:
+        if len(self._runs) <= _MAX_RUNS:
             self._runs.setdefault(record.run_id, record.id)
+        if len(self._own_ids) < _MAX_IDS:
+            self._own_ids.add(record.id)
         self._sample_rate = record.sample_rate
         self._states[record.state] += 1
         self._sums.add(record.to_dict())
@@ -88,18 +95,43 @@ class Tally:
         )
         return "; ".join(filter(None, parts))
 
+    def findings(self, reader: Reader, settings: Settings) -> list[str]:
+        found, is_complete = asyncio.run(self._find(reader))
+        found.sort(key=waste_order)
+        lines = [f"{one.kind}: {one.in_words}" for one in map(Finding.of, found[:_MAX_FINDINGS])]
+        more = len(found) - len(lines)
+        if rest := figures.listed(more and counted(more, "more finding"), not is_complete and _UNCHECKED):
+            file = settings.database or settings.save_to
+            lines.append(f"{rest}: asgi-recorder check --file {shlex.quote(file)} {self._times}" if file else rest)
+        return lines
+
     def how_to_open(self, settings: Settings) -> list[str]:
         if not (file := settings.database or settings.save_to):
             return ["they are in Redis" if settings.redis_url else "they were not kept: give --database or --save"]
         name = shlex.quote(file)
         view = "" if "ASGI_RECORDER_DATABASE" not in os.environ and file == str(default_database()) else f" {name}"
-        times = f"--since {math.floor(self._first * 1000) / 1000} --until {math.ceil(self._last * 1000) / 1000}"
         if len(self._runs) == 1:
             in_text = f"or show this run: asgi-recorder show {next(iter(self._runs.values()))} --run --file {name}"
         else:
-            in_text = f"or list their runs: asgi-recorder runs --file {name} {times}"
-        listing = f"or list them: asgi-recorder list --file {name} {times}"
+            in_text = f"or list their runs: asgi-recorder runs --file {name} {self._times}"
+        listing = f"or list them: asgi-recorder list --file {name} {self._times}"
         return [f"open them with: asgi-recorder view{view}", in_text, listing]
+
+    @property
+    def _times(self) -> str:
+        return f"--since {math.floor(self._first * 1000) / 1000} --until {math.ceil(self._last * 1000) / 1000}"
+
+    async def _find(self, reader: Reader) -> tuple[list[Json], bool]:
+        """Also whether every run was looked at. A session that was resumed has an earlier command's findings too."""
+        found, unseen = list[Json](), len(self._runs)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FINDING_SECONDS):
+                for run_id, call_id in list(self._runs.items())[:_MAX_RUNS]:
+                    with contextlib.suppress(NotFound):  # evicted
+                        run = await reader.run(run_id or call_id)
+                        found += [one for one in run["findings"] if one["id"] in self._own_ids]
+                        unseen -= 1
+        return found, not unseen and self.calls == len(self._own_ids)
 
     async def _count_misses(self, reader: Reader) -> tuple[int, bool]:
         """Also whether every call was looked at."""

@@ -1,4 +1,4 @@
-"""`list`, `show`, `stats` and `export`."""
+"""`export`."""
 
 import codecs
 import contextlib
@@ -10,86 +10,13 @@ from pathlib import Path
 
 import click
 
-from asgi_recorder._cli import conversation_views, run_views, views
-from asgi_recorder._cli.options import json_option, with_source
-from asgi_recorder._cli.output import console, say, wants_json, write_json
+from asgi_recorder._cli.options import with_source
+from asgi_recorder._cli.output import say
 from asgi_recorder._cli.source import Source
 from asgi_recorder._exports import FORMATS
 from asgi_recorder._exports.figures import counted
 from asgi_recorder._exports.printable import printable
 from asgi_recorder._exports.resend import is_base_url
-from asgi_recorder._record.record import Record
-
-_DEGRADED = "The service cannot reach its shared store, so records may be missing."
-
-
-@click.command("list")
-@with_source()
-@json_option
-def list_records(source: Source, as_json: bool | None) -> None:
-    """List records, oldest first."""
-    source.complete_ids()
-    oldest: list[str] = []
-
-    def write(record: Record) -> None:
-        oldest[:] = oldest or [record.id]
-        write_json(record.to_dict())
-
-    if wants_json(as_json):
-        source.records(source.parameters, write)
-    elif rows := source.rows(source.parameters):
-        oldest.append(rows[0][0].id)
-        views.print_rows(console(), rows)
-    else:
-        _say_none(source)
-    if oldest and source.has_older:
-        say(f"Older records match too. --before {oldest[0]} lists the next, --limit lists more, and export has all.")
-
-
-@click.command()
-@with_source(filters=False)
-@click.argument("id")
-@click.option("--conversation", "is_whole", is_flag=True, help="Show its whole conversation, each turn once.")
-@click.option("--run", "is_run", is_flag=True, help="Show its whole run: a waterfall, then each turn once.")
-@json_option
-def show(source: Source, id: str, is_whole: bool, is_run: bool, as_json: bool | None) -> None:
-    """Show one exchange, or its whole conversation or run.
-
-    ID is a record's id, an end of it that no other has, or `last`. With --run it may also be a run's or a request's.
-    """
-    if is_whole and is_run:
-        raise click.UsageError("Give --conversation or --run, not both.")
-    if is_run:
-        run = source.run(source.run_id(id), with_turns=True)
-        if wants_json(as_json):
-            write_json(run)
-        else:
-            run_views.print_run(console(), run)
-    elif is_whole:
-        conversation = source.conversation(source.whole_id(id))
-        if wants_json(as_json):
-            write_json(conversation)
-        else:
-            conversation_views.print_conversation(console(), conversation)
-    elif wants_json(as_json):
-        write_json(source.record(id).to_dict())
-    else:
-        views.print_record(console(), source.record(id))
-
-
-@click.command()
-@with_source()
-@json_option
-def stats(source: Source, as_json: bool | None) -> None:
-    """Count requests and tokens, and time them, per model."""
-    source.complete_ids()
-    result = source.stats()
-    if wants_json(as_json):
-        write_json(result)
-    else:
-        views.print_stats(console(), result)
-    if result.get("recorder", {}).get("degraded"):
-        say(_DEGRADED)
 
 
 @click.command()
@@ -129,11 +56,7 @@ def export(
     else:
         count = source.export(format, base_url, run, sys.stdout.buffer.write)
     if not count:
-        _say_none(source)
-
-
-def _say_none(source: Source) -> None:
-    say("No record matches." if source.parameters else "There are no records yet.")
+        source.say_none("record")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,108 @@
+"""`--url`: the routes of a running service."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import click
+
+from asgi_recorder._cli.output import say
+from asgi_recorder._cli.source import NOT_INDEXED, PAGE, NoSuchRecord, Source
+from asgi_recorder._exports import FORMATS
+from asgi_recorder._exports.figures import Json
+from asgi_recorder._record.record import Record
+from asgi_recorder.client import ClientError
+from asgi_recorder.client._questions import run_route
+from asgi_recorder.client._service import Parameters, segment
+from asgi_recorder.client._sync import Connection
+
+
+class ServiceSource(Source):
+    def __init__(self, url: str | None, token: str | None, parameters: Parameters) -> None:
+        super().__init__(parameters)
+        self._url, self._token = url, token
+
+    @cached_property
+    def connection(self) -> Connection:
+        try:
+            connection = Connection(self._url, self._token)
+        except ValueError as error:
+            raise click.UsageError(f"--{error}.") from None
+        return click.get_current_context().with_resource(contextlib.closing(connection))
+
+    def records(self, parameters: Parameters, take: Callable[[Record], object]) -> None:
+        for record in self.connection.service.records(self._get("", parameters, list), dict(parameters).get("sort")):
+            take(record)
+
+    def summaries(self, parameters: Parameters, take: Callable[[Json], object]) -> None:
+        groups = self._get("", [*parameters, ("summary", "true")], list)
+        for summary in self.connection.service.summaries(groups, dict(parameters).get("sort")):
+            take(summary)
+
+    def export(self, format: str, base_url: str | None, run: str | None, write: Callable[[bytes], object]) -> int:
+        service = self.connection.locate()
+        query = [*self.parameters, ("format", format), ("base_url", base_url or service.base_url)]
+        query += [("run", run)] if run else []
+        with self.connection.open("export", query) as response:
+            if response.headers.get("content-type") != FORMATS[format].content_type:
+                raise service.not_a_feed()
+            for piece in response.iter_bytes():
+                write(piece)
+        return int(response.headers.get("x-recorder-count", 0))
+
+    def stats(self, by: Sequence[str]) -> Json:
+        answer: Json = self._get("stats", [*self.parameters, *(("by", key) for key in by)], dict)
+        if not isinstance(answer.get("models"), list):
+            raise self.connection.service.not_a_feed()
+        return answer
+
+    def runs(self, parameters: Parameters) -> list[Json]:
+        return self.connection.service.conversations(self._get("runs", parameters, list))
+
+    def run(self, id: str, with_turns: bool) -> Json:
+        try:
+            return dict(self._get(run_route(id), [("turns", "true")] if with_turns else [], dict))
+        except ClientError as error:
+            raise (NoSuchRecord(str(error)) if error.status_code == 404 else error) from None
+
+    def conversations(self) -> list[Json]:
+        return self.connection.service.conversations(self._get("conversations", self.parameters, list))
+
+    def conversation(self, id: str) -> Json:
+        return dict(self._get(f"conversations/{segment(id)}", [("turns", "true")], dict))
+
+    def changes(self, id: str, other: str | None) -> Json:
+        return dict(self._get(f"{segment(id)}/changes", [("against", other)] if other else [], dict))
+
+    def context(self, id: str) -> Json:
+        return dict(self._get(f"{segment(id)}/context", [], dict))
+
+    def _get(self, route: str, query: Parameters, kind: type) -> Any:
+        response = self.connection.get(route, query)
+        self.has_older = "x-recorder-more" in response.headers
+        self.is_degraded |= "x-recorder-degraded" in response.headers
+        waits_for_all_links = route in ("conversations", "runs") and (
+            "sort" in dict(query) or not {"limit", "cause"} & dict(query).keys()
+        )
+        if "x-recorder-indexing" in response.headers and not waits_for_all_links:
+            say(NOT_INDEXED)
+        return self.connection.service.value(response, kind)
+
+    def _ids(self, parameters: Parameters) -> list[str]:
+        return [record.id for record, _ in self.rows(parameters)]
+
+    def _ids_ending_in(self, end: str, parameters: Parameters) -> list[str]:
+        """The list is read backwards until a page has one."""
+        ending: list[str] = []
+        while True:
+            try:
+                page = self._ids([*parameters, ("limit", str(PAGE))])
+            except ClientError as error:
+                if error.status_code != 400:
+                    raise
+                return ending  # the record of `before` has been evicted, and so have the older ones
+            ending += [id for id in page if id.endswith(end)]
+            if len(page) < PAGE or any(id.endswith(f"-{end}") or not end.isdigit() for id in ending):
+                return ending
+            parameters = [*(pair for pair in parameters if pair[0] != "before"), ("before", page[0])]
