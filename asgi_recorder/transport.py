@@ -3,6 +3,7 @@
 openai.AsyncOpenAI(http_client=openai.DefaultAsyncHttpxClient(transport=AsyncRecordingTransport(recorder)))
 """
 
+import copy
 import threading
 from typing import Any, Generic, Self, TypeVar
 
@@ -58,6 +59,12 @@ class _Recording(Generic[T]):
                 self._clients[library]._transport = direct  # as an argument, it would turn the proxies off
             chosen: T = self._clients[library]._transport_for_url(request.url)
         return chosen
+
+    def _recording_from(self, source: Any) -> Self:
+        """A copy that records what `source` replies. Playback sends an answered call through it."""
+        twin, inner = copy.copy(self), self._transport
+        twin._transport = inner._recording_from(source) if isinstance(inner, _Recording) else source
+        return twin
 
     def _release(self) -> list[T]:
         with self._lock:

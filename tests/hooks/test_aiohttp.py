@@ -268,7 +268,7 @@ def test_other_calls_are_left_alone(server):
     assert compare(server, client, SLOW["chunked"]) == []
 
 
-@pytest.mark.parametrize("part", ["_head", "_wrap_once", "_Buffer", "_Try._tee_upload", "_Try._finish"])
+@pytest.mark.parametrize("part", ["_head", "wrap_once", "_Buffer", "_Try._tee_upload", "_Try._finish"])
 def test_a_fault_of_ours_costs_only_the_record(server, monkeypatch, part):
     monkeypatch.setattr(f"asgi_recorder._capture.hooks.aiohttp.{part}", lambda *_: 1 / 0)
     assert compare(server, posting(BODIES["generator"]), SLOW["chunked"], faults=1) == []

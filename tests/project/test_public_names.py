@@ -21,6 +21,7 @@ EXCEPTIONS = {
     "cli/support.py": "it writes databases whose records have given ids and times",
     "cli/test_view.py": "it serves `view` in its own process, and shortens the wait before progress is shown",
     "hooks/test_aiohttp.py": "it breaks each part of the hook in turn",
+    "hooks/test_answers.py": "it gives the hooks a player that counts, declines and breaks",
     "hooks/test_httpx.py": "it breaks each part of the hook in turn",
     "hooks/test_urllib3.py": "it breaks each part of the hook in turn",
     "hosts/test_stopping.py": "it keeps the queues from writing until they are flushed",

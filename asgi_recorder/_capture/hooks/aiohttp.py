@@ -12,7 +12,9 @@ from functools import partial
 from typing import Any
 
 from ..call import Call, Head
+from . import aiohttp_answer
 from .hook import Hook, Library
+from .once import wrap_once
 
 
 class _Try:
@@ -37,10 +39,10 @@ class _Try:
             self._unsent = int(length)  # a reply may come before the writer has found the end of its file
 
     def take_connection(self, request: Any, connection: Any) -> None:
-        _wrap_once(connection.protocol, "set_response_params", self._set_response_params)
-        _wrap_once(request, "send", self._send)
+        wrap_once(connection.protocol, "set_response_params", self._set_response_params)
+        wrap_once(request, "send", self._send)
         if not self.call.is_sent:
-            _wrap_once(request, "write_bytes", self._write_bytes)
+            wrap_once(request, "write_bytes", self._write_bytes)
 
     def end(self, error: BaseException | None = None, complete: bool = False) -> None:
         if not (self._writer and self._writer._eof):
@@ -77,7 +79,7 @@ class _Try:
 
     async def _send(self, original: Any, *args: Any, **options: Any) -> Any:
         response = await self.step(original(*args, **options))
-        self.call.guard(_wrap_once, response, "start", partial(self._start, response))
+        self.call.guard(wrap_once, response, "start", partial(self._start, response))
         return response
 
     async def _start(self, response: Any, original: Any, *args: Any, **options: Any) -> Any:
@@ -113,7 +115,7 @@ class _Try:
         buffer.on_append = partial(self.call.guard, self.call.response_data)
         callbacks.on_clear = partial(self.call.guard, self._finish)
         content._buffer, content._eof_callbacks = buffer, callbacks
-        self._unwrap = _wrap_once(response.connection.protocol, "connection_lost", self._connection_lost)
+        self._unwrap = wrap_once(response.connection.protocol, "connection_lost", self._connection_lost)
         return None
 
     def _connection_lost(self, original: Any, error: Exception | None) -> None:
@@ -154,24 +156,6 @@ class _EofCallbacks(list[Any]):
         super().clear()
 
 
-def _wrap_once(target: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """The next call of this object's method goes to `wrapper`, with the method as its first argument.
-
-    The result undoes that, if no call has come.
-    """
-    original, own = getattr(target, name), vars(target).get(name)
-
-    def unwrap() -> None:
-        delattr(target, name) if own is None else setattr(target, name, own)
-
-    def once(*args: Any, **options: Any) -> Any:
-        unwrap()
-        return wrapper(original, *args, **options)
-
-    setattr(target, name, once)
-    return unwrap
-
-
 def _head(request: Any) -> Head:
     url = request.url
     headers = [(name.lower().encode(), value.encode(errors="replace")) for name, value in request.headers.items()]
@@ -184,16 +168,20 @@ def _head(request: Any) -> Head:
 def _install(library: Any, hook: Hook) -> None:
     def wrap(original: Any) -> Any:
         async def connect(self: Any, req: Any, *args: Any, **options: Any) -> Any:
+            send = original
+            if hook.player is not None and (player := hook.player_for(head := _head(req))) is not None:
+                answer = player.answer(head, await aiohttp_answer.read_body(library, req))
+                send = original if answer is None else partial(aiohttp_answer.connect, library, answer)
             try:
                 call = hook.begin(_head(req)) if hook.wants(req.method, req.url.path) else None
             except Exception as error:
                 call = None
                 hook.report(error)
             if call is None:
-                return await original(self, req, *args, **options)
+                return await send(self, req, *args, **options)
             attempt = _Try(call, library, self)
             call.guard(attempt.take_request, req)
-            connection = await attempt.step(original(self, req, *args, **options))
+            connection = await attempt.step(send(self, req, *args, **options))
             call.guard(attempt.take_connection, req, connection)
             return connection
 

@@ -20,8 +20,9 @@ class AnsweredClient:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client, name)
 
-    def _transport_for_url(self, url: object) -> "AnsweredClient":
-        return self
+    def _transport_for_url(self, url: object) -> Any:
+        transport = self._client._transport_for_url(url)
+        return transport._recording_from(self) if hasattr(type(transport), "_recording_from") else self
 
     def handle_request(self, request: Any) -> Any:
         library, answer, error = self._library, self._answer, None

@@ -5,13 +5,14 @@ vcrpy the connections below it, so they and we come and go in any order.
 """
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from ..call import Call, Head
-from . import urllib3_future
+from . import urllib3_answer, urllib3_future
 from .hook import Hook, Library
 from .http_client import tee_response
 
@@ -87,13 +88,14 @@ def _header_bytes(text: Any) -> bytes:
     return text if isinstance(text, bytes) else str(text).encode("latin-1", "replace")
 
 
-def _begin(hook: Hook, pool: Any, method: str, url: str, headers: Any) -> Call | None:
+def _head(pool: Any, method: str, url: str, headers: Any, wants: Callable[[str, str], bool] | None) -> Head | None:
     if url.startswith("/"):
         parts, (path, _, query) = None, url.partition("?")
     else:  # as it is sent to a proxy, whose pool this is
         parts = urlsplit(url)
         path, query = parts.path, parts.query
-    if not hook.wants(method, path := unquote(path)):
+    path = unquote(path)
+    if wants and not wants(method, path):
         return None
     scheme, host, port = (parts.scheme, parts.hostname, parts.port) if parts else (pool.scheme, pool.host, pool.port)
     # The last test is for the value by which a caller has urllib3 leave a header out.
@@ -103,18 +105,43 @@ def _begin(hook: Hook, pool: Any, method: str, url: str, headers: Any) -> Call |
         if (data := _header_bytes(value)) != b"@@@SKIP_HEADER@@@"
     ]
     proxy = pool.proxy and (pool.proxy.host, pool.proxy.port)
-    return hook.begin(Head(method, scheme, host or "", port, path, query.encode(errors="replace"), pairs, proxy))
+    return Head(method, scheme, host or "", port, path, query.encode(errors="replace"), pairs, proxy)
+
+
+def _read_body(options: dict[str, Any]) -> bytes:
+    """A body that can be read only once is replaced by a copy of the same kind, which gets the same framing."""
+    body: Any = options.get("body")
+    if hasattr(body, "read"):
+        whole = b"".join(map(_as_bytes, iter(lambda: body.read(65536) or None, None)))
+        options["body"] = io.StringIO(whole.decode()) if isinstance(body, io.TextIOBase) else io.BytesIO(whole)
+        return whole
+    try:
+        return _as_bytes(b"" if body is None else body)
+    except TypeError:
+        options["body"] = [_as_bytes(chunk) for chunk in body if chunk]
+        return b"".join(options["body"])
 
 
 _current: ContextVar[_Try | None] = ContextVar("asgi_recorder_urllib3_try", default=None)
 
 
 def _install(library: Any, hook: Hook) -> None:
+    def ask(pool: Any, method: str, url: str, options: dict[str, Any]) -> Any:
+        """What to call in the place of `_make_request`, if a player answers."""
+        head = _head(pool, method, url, options.get("headers"), None)
+        if head is None or (player := hook.player_for(head)) is None:
+            return None
+        if (answer := player.answer(head, body := _read_body(options))) is None:
+            return None
+        options["body"] = body  # for the record, since nothing will read a file or an iterable
+        return partial(urllib3_answer.make_request, library, answer)
+
     def wrap_request(original: Any) -> Any:
         def make_request(self: Any, conn: Any, method: str, url: str, *args: Any, **options: Any) -> Any:
-            call = None
+            send, call = (hook.player is not None and ask(self, method, url, options)) or original, None
             try:
-                if call := _begin(hook, self, method, url, options.get("headers")):
+                head = _head(self, method, url, options.get("headers"), hook.wants)
+                if call := head and hook.begin(head):
                     attempt = _Try(call, url)
                     if (body := attempt.tee_body(options.get("body"))) is not None:
                         options["body"] = body
@@ -122,10 +149,10 @@ def _install(library: Any, hook: Hook) -> None:
                 call.abandon(error) if call else hook.report(error)
                 call = None
             if call is None:
-                return original(self, conn, method, url, *args, **options)
+                return send(self, conn, method, url, *args, **options)
             token = _current.set(attempt)
             try:
-                response = original(self, conn, method, url, *args, **options)
+                response = send(self, conn, method, url, *args, **options)
             except BaseException as error:
                 call.request_cut()
                 call.end(error)
@@ -150,6 +177,22 @@ def _install(library: Any, hook: Hook) -> None:
 
         return init
 
+    def wrap_tunnel(original: Any) -> Any:
+        """A pool opens its tunnel before `_make_request`. With a player, that waits until the connection is needed."""
+
+        def prepare_proxy(self: Any, conn: Any) -> None:
+            def connect() -> None:
+                del vars(conn)["connect"]
+                original(self, conn)
+
+            if hook.player is None:
+                original(self, conn)
+            else:
+                vars(conn)["connect"] = connect  # vcrpy's connections pass `setattr` on to another
+
+        return prepare_proxy
+
+    hook.patch(library.connectionpool.HTTPSConnectionPool, "_prepare_proxy", wrap_tunnel)
     hook.patch(library.connectionpool.HTTPConnectionPool, "_make_request", wrap_request)
     hook.patch(library.response.HTTPResponse, "__init__", wrap_response)
 
