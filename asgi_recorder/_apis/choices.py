@@ -16,7 +16,9 @@ _FIRST_WINS = frozenset({"id", "created", "model"})
 _SKIPPED = frozenset({"choices", "obfuscation"})
 _WITHOUT_CHOICES = ("usage", "timings", "x_groq", "citations", "search_results", "prompt_filter_results", "cost")
 _PER_TOKEN = ("token_ids", "output_ids")
-_AT_THE_END = ("usage", "timings", "cost", "moderation", "error", "base_resp", INVOCATION_METRICS)
+_TIMES = ("timings", "time_info", "latency_checkpoint", INVOCATION_METRICS)
+_AT_THE_END = ("usage", "cost", "moderation", "error", "base_resp", *_TIMES)
+"""Every chunk has the other fields of a reply."""
 
 
 class Choice:

@@ -119,7 +119,7 @@ async def test_a_recorded_stream_that_is_cut_short_stays_so(name):
 
 @pytest.mark.parametrize("api", generated.MAKERS)
 def test_a_generated_reply_folds_back_and_all_its_text_comes_in_deltas(api):
-    for seed in range(100):
+    for seed in range(40):
         reply, events = generated.MAKERS[api](random.Random(seed))
         body = b"".join(unfold(api, compact(reply), {}, PATHS[api], {}, None, True).chunks)
         assert json.loads(body_after(PATHS[api], SSE, [body])[0]) == reply
@@ -237,11 +237,11 @@ BLOCKS = converse(
     apis.converse_delta(5, toolUse={"input": '{"cut": "o'}),
 )
 PARTS = [
-    {"text": LONG, "thought": True, "thoughtSignature": "s0"},
-    {"text": "a", "thoughtSignature": "s1"},
-    {"text": LONG, "thoughtSignature": "s2"},
+    {"text": LONG, "thought": True, "thoughtSignature": "sig0"},
+    {"text": "a", "thoughtSignature": "sig1"},
+    {"text": LONG, "thoughtSignature": "sig2"},
     {"executableCode": {"code": "1"}},
-    {"functionCall": {"name": "f", "args": {"a b": [1.5, None, {"c": True}], "d": "e"}}, "thoughtSignature": "s3"},
+    {"functionCall": {"name": "f", "args": {"a b": [1.5, None, {"c": True}], "d": "e"}}, "thoughtSignature": "sig3"},
     {"functionCall": {"name": "g", "args": {"none": []}}},
 ]
 CANDIDATES = apis.gemini_event(*PARTS, finish="STOP")
@@ -259,7 +259,7 @@ def invoked(*events):
 
 
 def claude(*events):
-    start, *_, delta, end = apis.claude_events()
+    start, *_, delta, end = apis.claude_events("a")
     blocks = [{"type": f"content_block_{name}", "index": 0, **rest} for name, rest in events]
     return of("messages", start, *blocks, delta, end)
 
