@@ -104,6 +104,7 @@ _MADE_UP = "made-up-for-playback"
 MADE_UP_KEYS: tuple[tuple[str, dict[str, str]], ...] = (
     ("", {"OPENAI_API_KEY": _MADE_UP}),
     ("", {"ANTHROPIC_API_KEY": _MADE_UP, "ANTHROPIC_AUTH_TOKEN": ""}),
+    ("/responses", {"CODEX_API_KEY": _MADE_UP}),
     ("", {"GEMINI_API_KEY": _MADE_UP, "GOOGLE_API_KEY": ""}),
     ("/openai/", {"AZURE_OPENAI_API_KEY": _MADE_UP, "AZURE_OPENAI_AD_TOKEN": ""}),
     ("/model/", {"AWS_ACCESS_KEY_ID": _MADE_UP, "AWS_SECRET_ACCESS_KEY": _MADE_UP, "AWS_PROFILE": ""}),

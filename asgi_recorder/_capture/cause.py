@@ -1,6 +1,6 @@
 """Begins the exchange of an outbound call, and ties it to the inbound request during which it is made."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from asgi_recorder._build.credentials import fingerprints
 from asgi_recorder._build.headers import WEBSOCKET
@@ -25,7 +25,7 @@ class CaptureSink:
     """Leaves out a call to a path that any app may have, such as `/api/chat`, unless its bodies are a model's."""
     command_id: str | None = None
     """Of the command under `run`."""
-    takes_late_calls: bool = False
+    takes_late_calls: bool = field(default=False, compare=False)
     """Only the hooks can tell a task that a request has left behind from a queue's worker that it has started."""
 
     def __post_init__(self) -> None:

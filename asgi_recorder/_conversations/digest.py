@@ -164,8 +164,14 @@ def digest_of(stored: Stored, scanner: Scanner) -> Digest:
         states_cause=bool(caches.stated_cause(reply)),
         asks=_asks(prompt, data),
         origin=hash_json([stored.cause_id, *map(fields.get, ("command_id", "direction", "user_agent"))]),
-        failed_at=ended_at(fields) if fields.get("state") in ("failed", "disconnected") else None,
+        failed_at=ended_at(fields) if _may_be_tried_again(fields) else None,
     )
+
+
+def _may_be_tried_again(fields: Json) -> bool:
+    """No SDK repeats a request that was refused as wrong, so only a run shows that the same program sent the next."""
+    is_refused = fields.get("status_code") in range(400, 500) and fields["status_code"] not in (408, 409, 429)
+    return fields.get("state") in ("failed", "disconnected") and bool(fields.get("run_id") or not is_refused)
 
 
 def _asks(prompt: Prompt, data: bytes) -> int:

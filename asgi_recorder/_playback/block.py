@@ -17,7 +17,7 @@ def playing(session: Session, capture: Capture[InFlight]) -> Iterator[Sequence[R
     """The file is written only if the block ends without an exception, since its calls may else be too few."""
     keys = session.missing_keys()
     os.environ.update(keys)
-    detach = attach(capture, player=session, sink=session)
+    detach = attach(capture, player=session, sink=session.sink)
     try:
         with Block(capture) as calls:
             yield calls

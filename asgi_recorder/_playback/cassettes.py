@@ -38,7 +38,15 @@ def read_cassette(path: Path) -> list[Recorded]:
                 (parsedate_to_datetime(one.decode()).timestamp() for name, one in headers if name == b"date"), None
             )
             since = since or at
-            head = Head(asked["method"], url.scheme, "", None, unquote(url.path), url.query.encode(), _headers(asked))
+            head = Head(
+                asked["method"],
+                url.scheme,
+                url.hostname or "",
+                url.port,
+                unquote(url.path),
+                url.query.encode(),
+                _headers(asked),
+            )
             status = answered["status"]["code"] if "status" in answered else answered["status_code"]
             request = request_of(head, _body(asked), Clock.of(since, at) if since and at else None)
             calls.append(Recorded(request, reply_of(status, headers, _body(answered), is_maybe_decoded=True)))

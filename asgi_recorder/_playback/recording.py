@@ -7,6 +7,8 @@ from typing import Any
 
 from asgi_recorder._build.credentials import find
 from asgi_recorder._capture.call import Head
+from asgi_recorder._capture.capture import Capture
+from asgi_recorder._capture.in_flight import InFlight
 from asgi_recorder._common import jsonlib
 from asgi_recorder._playback.wire import Headers, reply_of, request_of
 from asgi_recorder._recordings import replies
@@ -76,6 +78,27 @@ class Collected:
         return Recorded(request, reply)
 
 
+class Collector:
+    """A `Sink`. It takes the calls that are played too."""
+
+    def __init__(self, capture: Capture[InFlight], is_on: bool) -> None:
+        self._capture, self._is_on = capture, is_on
+        self.calls: list[Collected] = []
+        self.faults: list[Exception] = []
+
+    def may_select(self, method: str, path: str) -> object:
+        return self._is_on and self._capture.may_select_outbound({"method": method, "path": path})
+
+    def begin(self, head: Head) -> Collected | None:
+        if not (self._is_on and self._capture.selects_calls(head.scope())):
+            return None
+        self.calls.append(collected := Collected(head))
+        return collected
+
+    def report(self, error: Exception) -> None:
+        self.faults.append(error)
+
+
 def calls_for_file(sent: list[tuple[Collected, Recorded]], old: Matcher, were_played: bool) -> list[Recorded]:
     """A call that the file had stays as it was, unless its reply now says something else.
 
@@ -86,7 +109,8 @@ def calls_for_file(sent: list[tuple[Collected, Recorded]], old: Matcher, were_pl
     group, group_end = 0, -math.inf
     for number, (collected, call) in enumerate(sent):
         match = old.take(call.request)
-        is_kept = match and (were_played or _says_the_same(match.call, call, match.values, sent[number + 1 :]))
+        is_played = were_played and match and _said(match.call.reply, call, match.values) is not None
+        is_kept = match and (is_played or _says_the_same(match.call, call, match.values, sent[number + 1 :]))
         group, group_end = group + (collected.started_at >= group_end), max(group_end, collected.ended_at)
         content = b"" if match else _content(call)
         place = places[match.call] if match else math.inf

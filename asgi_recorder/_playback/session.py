@@ -15,7 +15,7 @@ from asgi_recorder._capture.in_flight import InFlight
 from asgi_recorder._files.problems import BadFile
 from asgi_recorder._playback.errors import PlaybackMiss
 from asgi_recorder._playback.misses import address_of, why_not
-from asgi_recorder._playback.recording import Collected, calls_for_file
+from asgi_recorder._playback.recording import Collector, calls_for_file
 from asgi_recorder._playback.sources import is_playback_file, read_calls, write_whole
 from asgi_recorder._playback.wire import request_of, secrets_of
 from asgi_recorder._recordings import file, replies
@@ -31,7 +31,7 @@ Ignore = Iterable[str | re.Pattern[str]]
 
 
 class Session:
-    """It is the `Player` of the hooks, and one of their sinks. Any thread may use it."""
+    """It is the `Player` of the hooks, and its `sink` is one of their sinks. Any thread may use it."""
 
     def __init__(
         self,
@@ -50,8 +50,7 @@ class Session:
         self._rules = Rules(ignore, capture.redact_text)
         self._matcher = Matcher(self._read(), self._rules)
         self._since, self._lock = time.time(), threading.Lock()
-        self._collected: list[Collected] = []
-        self._faults: list[Exception] = []
+        self.sink = Collector(capture, is_on=mode != "play")
         self.misses: list[PlaybackMiss] = []
 
     def missing_keys(self) -> dict[str, str]:
@@ -63,12 +62,16 @@ class Session:
         unset = [row for row in rows if not any(os.environ.get(name) for name in row)]
         return {name: value for row in unset for name, value in row.items() if value}
 
+    def hosts(self) -> set[str]:
+        """Those that its calls reached over TLS, each with its port."""
+        return {call.request.host for call in self._matcher.calls if call.request.host}
+
     def save(self) -> None:
         """Raises `ValueError` or `OSError`, and then leaves the file as it was."""
         if self.mode == "play":
             return
-        collected = [one for one in self._collected if not one.is_discarded]
-        for fault in filter(None, [*self._faults, *(one.fault for one in collected)]):
+        collected = [one for one in self.sink.calls if not one.is_discarded]
+        for fault in filter(None, [*self.sink.faults, *(one.fault for one in collected)]):
             raise ValueError(f"{self.path} was not written, since a call was lost ({type(fault).__name__}).") from fault
         secrets = list({secret for one in collected for secret in secrets_of(one.head, b"".join(one.request))})
         try:
@@ -79,10 +82,8 @@ class Session:
         calls = calls_for_file(sent, Matcher(self._matcher.calls, self._rules), were_played=self.mode == "update")
         write_whole(self.path, file.to_bytes(calls, secrets))
 
-    # As a `Player`.
-
     def may_answer(self, head: Head) -> bool:
-        return self.mode != "record" and self._selects(head)
+        return self.mode != "record" and bool(self._capture.selects_calls(head.scope()))
 
     def answer(self, head: Head, body: bytes) -> Answer | None:
         try:
@@ -106,20 +107,6 @@ class Session:
             return self._miss(address_of(request), [f"Call {number} is the same, but cannot be played. {reason}"])
         return Answer(reply.status, list(headers.items()), chunks, reply.failure)
 
-    # As a `Sink`.
-
-    def may_select(self, method: str, path: str) -> object:
-        return self._capture.may_select_outbound({"method": method, "path": path})
-
-    def begin(self, head: Head) -> Collected | None:
-        if self.mode == "play" or not self._selects(head):
-            return None
-        self._collected.append(collected := Collected(head))
-        return collected
-
-    def report(self, error: Exception) -> None:
-        self._faults.append(error)
-
     def _read(self) -> list[Recorded]:
         try:
             if not self.path.exists():
@@ -135,9 +122,6 @@ class Session:
             raise
         except OSError as error:
             raise ValueError(f"{self.path} cannot be read: {error.strerror}.") from None
-
-    def _selects(self, head: Head) -> bool:
-        return bool(self._capture.selects_calls(head.scope()))
 
     def _is_model_call(self, head: Head, request: Request) -> bool:
         """Any app may have a path such as `/api/chat`."""

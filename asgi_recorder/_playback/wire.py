@@ -16,7 +16,9 @@ Headers = list[tuple[bytes, bytes]]
 def request_of(head: Head, body: bytes, clock: Clock | None) -> Request:
     """Raises `Undecodable`."""
     query = dict(parse_qsl(head.query.decode("latin-1")))
-    return Request.of(head.method, head.path, query, _decoded(head.headers, body), clock)
+    request = Request.of(head.method, head.path, query, _decoded(head.headers, body), clock)
+    request.host = head.address if head.scheme in ("https", "wss") else None
+    return request
 
 
 def reply_of(status: int, headers: Headers, body: bytes, is_maybe_decoded: bool = False) -> Reply:

@@ -4,9 +4,12 @@
 `{"$lines": [...]}` is a text as a list of its lines. `{"$is": value}` is a value that would be taken for one of these.
 """
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 from asgi_recorder._common import jsonlib
+
+Text = TypeVar("Text", str, bytes)
 
 _MARKS = ("$same", "$lines", "$is")
 _LEAST_SHARED_BYTES = 60
@@ -47,22 +50,33 @@ def decode(value: Any, base: Any) -> Any:
     return base if mark else {key: decode(item, earlier.get(key)) for key, item in value.items()}
 
 
-def _encode_items(items: list[Any], base: list[Any], depth: int) -> list[Any]:
-    """An item that is new is written against the one that follows the last that was taken over."""
-    old, new = ([jsonlib.dumps(item) for item in side] for side in (base, items))
+def runs_in(old: Sequence[Text], new: Sequence[Text], least_size: int) -> Iterator[range | int]:
+    """The new items in turn: the places of some that stand in a row among the old ones, or else one's own place."""
     firsts = {text: at for at, text in reversed(list(enumerate(old)))}
-    written, at, following = [], 0, 0
-    while at < len(items):
-        start = following if old[following : following + 1] == [new[at]] else firsts.get(new[at], len(old))
+    at = following = 0
+    while at < len(new):
+        start = following if following < len(old) and old[following] == new[at] else firsts.get(new[at], len(old))
         count = 0
         while at + count < len(new) and start + count < len(old) and new[at + count] == old[start + count]:
             count += 1
-        if sum(map(len, new[at : at + count])) >= _LEAST_SHARED_BYTES:
-            written.append({"$same": [start, start + count]})
+        if sum(map(len, new[at : at + count])) >= least_size:
+            yield range(start, start + count)
             at, following = at + count, start + count
         else:
-            written.append(encode(items[at], base[following] if following < len(base) else None, depth + 1))
+            yield at
             at, following = at + 1, following + 1
+
+
+def _encode_items(items: list[Any], base: list[Any], depth: int) -> list[Any]:
+    """An item that is new is written against the one that follows the last that was taken over."""
+    old, new = ([jsonlib.dumps(item) for item in side] for side in (base, items))
+    written, following = [], 0
+    for found in runs_in(old, new, _LEAST_SHARED_BYTES):
+        if isinstance(found, range):
+            written.append({"$same": [found.start, following := found.stop]})
+        else:
+            written.append(encode(items[found], base[following] if following < len(base) else None, depth + 1))
+            following += 1
     return written
 
 

@@ -7,14 +7,15 @@ same run gives the same file.
 import json
 import re
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from asgi_recorder._build.credentials import find
 from asgi_recorder._build.credentials.scrub import Scrubber
 from asgi_recorder._common import jsonlib
-from asgi_recorder._recordings import delta, events, varying
+from asgi_recorder._recordings import delta, varying
+from asgi_recorder._recordings.events import Packer
 from asgi_recorder._recordings.matching import items_of
 from asgi_recorder._recordings.recorded import Clock, Folded, Recorded, Reply, Request
 
@@ -23,7 +24,7 @@ MARK = "playback_format"
 HEAD, SEPARATOR, TAIL = b'{\n"%s": %d,\n"calls": [\n' % (MARK.encode(), VERSION), b",\n", b"\n]\n}\n"
 
 _MAX_BASES, _MAX_BASE_BYTES = 32, 32 * 2**20
-_MAX_LINE_CHARS = 100
+_MAX_LINE_CHARS, _LONG_REPLY_BYTES = 100, 2000
 _CONFLICT = re.compile(r"^(?:<{7}|={7}|>{7})(?: |\r?$)", re.MULTILINE)
 
 
@@ -40,6 +41,7 @@ class Encoder:
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         self._secrets = list(secrets)
         self._bases: deque[_Base] = deque(maxlen=_MAX_BASES)
+        self._replies = _Replies()
 
     def entry(self, call: Recorded) -> bytes:
         request, bases = call.request, self._bases
@@ -52,20 +54,63 @@ class Encoder:
         has_time |= is_based and bases[back or 0].tells_the_time
         entry = {
             "method": request.method,
+            "host": request.host,
             "path": request.path,
             "query": request.query or None,
             "clock": [moment.isoformat() for moment in request.clock] if request.clock and has_time else None,
             "note": call.note,
             "calls_back": (back or 0) + 1 if is_based else None,
             "request": body,
-            "reply": _reply_json(call.reply),
         }
         bases.appendleft(_Base(request.body, sizes, has_time))
         while len(bases) > 1 and sum(sum(base.sizes.values()) for base in bases) > _MAX_BASE_BYTES:
             bases.pop()
-        self._secrets += find.by_shape(jsonlib.dumps(entry))
-        entry = {key: value for key, value in entry.items() if value is not None}
-        return _written(Scrubber(set(self._secrets)).value(entry) if self._secrets else entry, b"")
+        said = jsonlib.dumps([call.reply.events, call.reply.folded and call.reply.folded._asdict()])
+        self._secrets = list({*self._secrets, *find.by_shape(jsonlib.dumps(entry)), *find.by_shape(said)})
+        scrubbed = Scrubber(self._secrets).value if self._secrets else lambda value: value
+        entry = scrubbed({key: value for key, value in entry.items() if value is not None})
+        return _written(entry | {"reply": self._replies.to_json(call.reply, scrubbed)}, b"")
+
+
+class _Replies:
+    """Of one file, in their order. Each is written against those before it, since an API may repeat its request."""
+
+    def __init__(self) -> None:
+        self._packer, self._last = Packer(), dict[str, Any]()
+
+    def to_json(self, reply: Reply, scrubbed: Callable[[Any], Any]) -> dict[str, Any]:
+        found: dict[str, Any] = {"status": reply.status, "headers": scrubbed(reply.headers)}
+        if reply.folded:
+            found["folded"] = self._encoded("folded", scrubbed(reply.folded._asdict()))
+        elif len(reply.events) == 1:
+            value = jsonlib.loads_object(text := reply.events[0], keeps_digits=True)
+            form, body = ("json", value) if jsonlib.dumps(value).decode() == text else ("text", text)
+            found[form] = self._encoded(form, scrubbed(body))
+        elif reply.events:
+            found["events"] = self._packer.pack(scrubbed(reply.events))
+        return found | {name: value for name in ("failure", "problem") if (value := getattr(reply, name))}
+
+    def from_json(self, found: dict[str, Any]) -> Reply:
+        headers = {name.lower(): str(value) for name, value in found.get("headers", {}).items()}
+        reply = Reply(int(found["status"]), headers, failure=found.get("failure"), problem=found.get("problem"))
+        if "folded" in found:
+            reply.folded = Folded(**self._decoded("folded", found))
+        elif "json" in found:
+            reply.events = [jsonlib.dumps(self._decoded("json", found)).decode()]
+        else:
+            reply.events = (
+                ["" + self._decoded("text", found)] if "text" in found else self._packer.unpack(found.get("events", []))
+            )
+        return reply
+
+    def _encoded(self, form: str, body: Any) -> Any:
+        """A short one stands whole, so that a change to another leaves it as it is."""
+        base, self._last[form] = self._last.get(form), body
+        return delta.encode(body, base if len(jsonlib.dumps(body)) >= _LONG_REPLY_BYTES else None)
+
+    def _decoded(self, form: str, found: dict[str, Any]) -> Any:
+        self._last[form] = delta.decode(found[form], self._last.get(form))
+        return self._last[form]
 
 
 def to_bytes(calls: Iterable[Recorded], secrets: Iterable[str]) -> bytes:
@@ -86,10 +131,10 @@ def read(text: str) -> list[Recorded]:
         raise ValueError(" has no list of calls")
     if document.get(MARK) != VERSION:
         raise ValueError(f" has a {MARK} other than {VERSION}, so it needs a newer asgi-recorder")
-    calls: list[Recorded] = []
+    calls, replies = list[Recorded](), _Replies()
     for entry in document["calls"]:
         try:
-            calls.append(_call(entry, calls))
+            calls.append(Recorded(_request(entry, calls), replies.from_json(entry["reply"]), entry.get("note")))
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             reason = f"it lacks {error}" if type(error) is KeyError else error
             raise ValueError(
@@ -98,8 +143,8 @@ def read(text: str) -> list[Recorded]:
     return calls
 
 
-def _call(entry: dict[str, Any], earlier: list[Recorded]) -> Recorded:
-    back, reply = entry.get("calls_back", 0), entry["reply"]
+def _request(entry: dict[str, Any], earlier: list[Recorded]) -> Request:
+    back = entry.get("calls_back", 0)
     if not 0 <= back <= len(earlier):
         raise ValueError("it refers to a call that is not there")
     body = delta.decode(entry.get("request"), earlier[-back].request.body if back else None)
@@ -107,27 +152,8 @@ def _call(entry: dict[str, Any], earlier: list[Recorded]) -> Recorded:
     if clock and not all(moment.tzinfo for moment in clock):
         raise ValueError("its clock has no offset")
     request = Request(entry["method"].upper(), entry["path"].strip(), dict(entry.get("query", {})), body, clock)
-    headers = {name.lower(): str(value) for name, value in reply.get("headers", {}).items()}
-    if "json" in reply:
-        own = [jsonlib.dumps(reply["json"]).decode()]
-    else:
-        own = ["" + delta.decode(reply["text"], None)] if "text" in reply else events.unpack(reply.get("events", []))
-    folded = Folded(**reply["folded"]) if "folded" in reply else None
-    found = Reply(int(reply["status"]), headers, own, folded, reply.get("failure"), reply.get("problem"))
-    return Recorded(request, found, entry.get("note"))
-
-
-def _reply_json(reply: Reply) -> dict[str, Any]:
-    found: dict[str, Any] = {"status": reply.status, "headers": reply.headers}
-    if reply.folded:
-        found["folded"] = reply.folded._asdict()
-    elif len(reply.events) == 1:
-        value = jsonlib.loads_object(text := reply.events[0], keeps_digits=True)
-        is_as_written = jsonlib.dumps(value).decode() == text
-        found |= {"json": value} if is_as_written else {"text": delta.encode(text, None)}
-    elif reply.events:
-        found["events"] = events.pack(reply.events)
-    return found | {name: value for name in ("failure", "problem") if (value := getattr(reply, name))}
+    request.host = entry.get("host", "").strip() or None
+    return request
 
 
 def _written(value: Any, indent: bytes) -> bytes:

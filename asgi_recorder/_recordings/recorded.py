@@ -34,6 +34,8 @@ class Request:
     """Its JSON value, or else its text."""
     clock: Clock | None
     """`None` for a recorded one that has no time or date of its own moment in it."""
+    host: str | None = None
+    """With its port, if it was reached over TLS. It is not compared, but tells `run` whose TLS to read."""
 
     @classmethod
     def of(cls, method: str, path: str, query: dict[str, str], body: bytes, clock: Clock | None) -> "Request":

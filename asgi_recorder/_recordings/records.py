@@ -36,6 +36,7 @@ class RecordReader:
         since = self._starts.setdefault(run, at) if (run := fields.get("run_id")) else at - _UNKNOWN_RUN_SECONDS
         clock = Clock.of(max(since, at - _LONGEST_RUN_SECONDS), at) if 1e9 < at < 1e11 else None
         request = Request.of(fields["method"], fields["url"], fields.get("query") or {}, stored.request, clock)
+        request.host = upstream if str(upstream := fields.get("upstream")).endswith(":443") else None
         if not stored.request and fields["method"] != "GET":
             note = "Its record has no request, as with record_bodies=False."
         elif fields.get("truncated"):
@@ -59,8 +60,8 @@ def _reply(stored: Stored, fields: dict[str, Any]) -> Reply:
         value = None
     if fields.get("streamed") and isinstance(value, dict):
         folded = Folded(fields["api"], value, error or None, fields["state"] == "completed")
-        return Reply(status, headers, folded=folded, failure=failure, problem=_problem(fields, body))
-    problem = _problem(fields, body) or (
+        return Reply(status, headers, folded=folded, failure=failure, problem=_problem(stored, fields))
+    problem = _problem(stored, fields) or (
         None if value is not None or failure else "Its record has no reply that is JSON."
     )
     return Reply(status, headers, [body.decode(errors="replace")], failure=failure, problem=problem)
@@ -76,7 +77,9 @@ def _failure(fields: dict[str, Any], error: dict[str, Any]) -> str | None:
     return ("timeout" if "timeout" in name.lower() else "broken") if is_exception else None
 
 
-def _problem(fields: dict[str, Any], body: bytes) -> str | None:
-    if fields.get("abridged") or _CUT.search(body):
+def _problem(stored: Stored, fields: dict[str, Any]) -> str | None:
+    """A stream that reached the limit has no marker, so a record counts as cut there unless its annotations were."""
+    is_cut = fields.get("truncated") and not _CUT.search(stored.annotations)
+    if is_cut or fields.get("abridged") or _CUT.search(stored.response or b""):
         return "A limit cut its reply, or the media in it, when it was recorded."
     return None

@@ -11,11 +11,15 @@ from datetime import datetime
 import httpx2
 import pytest
 import vcr
+from starlette.requests import Request
+from starlette.responses import Response
 
 from asgi_recorder import PlaybackMiss, Recorder, annotated, playback
-from asgi_recorder._recordings import delta, events
+from asgi_recorder._recordings import delta
+from asgi_recorder._recordings.events import Packer
 from tests.playback.echo import NOWHERE, say
 from tests.support.asgi import CHAT, get, recorded, shut_down
+from tests.support.servers import serve
 
 KEY = "made-up-key-0123456789"
 
@@ -50,6 +54,26 @@ def test_the_same_run_gives_the_same_file_and_a_changed_line_is_a_changed_line(e
     assert [line.strip() for line in record("Use imperial units.").splitlines() if "units" in line] == [
         '"Use imperial units.",'
     ]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_replies_that_repeat_their_request_stand_once_and_play_byte_for_byte(file, stream):
+    tools = [{"name": f"tool_{number}", "description": f"Does thing {number}. " * 20} for number in range(40)]
+
+    async def provider(scope, receive, send):
+        asked = await Request(scope, receive).json()
+        whole = json.dumps({"id": f"resp_{asked['input']}", **asked, "output": []}, indent=None if stream else 2)
+        body = "".join(f"event: {name}\ndata: {whole}\n\n" for name in "abc") if stream else whole
+        await Response(body, media_type="text/event-stream" if stream else "application/json")(scope, receive, send)
+
+    def run(url):
+        with httpx2.Client() as client:
+            return [client.post(f"{url}/v1/responses", json={"tools": tools, "input": n}).content for n in range(30)]
+
+    with serve(provider, lifespan="off") as url, playback(file, "record"):
+        bodies = run(url)
+    with playback(file):
+        assert run(NOWHERE) == bodies and file.stat().st_size < sum(map(len, bodies)) / 8
 
 
 def test_it_has_no_credential(echo, file):
@@ -110,7 +134,7 @@ def test_a_broken_file_gets_its_line_and_recording_mends_it(echo, file, old, new
 
 
 def test_values_and_events_come_back_as_they_were():
-    rng = random.Random(0)
+    rng, writer, reader = random.Random(0), Packer(), Packer()
     texts = ["", "a", "x" * 70, "one\ntwo\n" + "y" * 70, "one\n" + "y" * 70 + "\nthree\n"]
 
     def value(depth):
@@ -128,7 +152,8 @@ def test_values_and_events_come_back_as_they_were():
         assert json.dumps(delta.decode(json.loads(json.dumps(delta.encode(new, base))), base)) == json.dumps(new)
         shapes = ['data: {"a":"%s","n":1}\n\n', 'data: {"a": "x", "n": %s}', '"%s']
         stream = [shape % rng.choice(["1", "-2.5", "\\"]) for shape in rng.sample(shapes, 2) for _ in range(4)]
-        assert events.unpack(events.pack(stream)) == stream
+        stream += [json.dumps([value(2), {f"k{at}": "z" * 40 for at in range(rng.randrange(40))}]) for _ in range(2)]
+        assert reader.unpack(writer.pack(stream)) == stream
 
 
 @pytest.mark.parametrize("kind", ["playback", "jsonl", "har", "gzip", "database"])

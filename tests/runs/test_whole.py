@@ -50,6 +50,14 @@ async def test_another_users_equal_question_is_no_retry(model):
     assert found == [(1, "failed"), (1, "completed"), (1, "completed"), (2, "completed"), (1, "completed")]
 
 
+async def test_a_request_after_one_that_was_refused_as_wrong_is_no_retry(model):
+    with recording() as (app, _):
+        for _ in range(2):
+            with pytest.raises(openai.BadRequestError):
+                await ask(model, "refuse")
+    assert [one["count"] for one in await runs(app)] == [1, 1]
+
+
 async def test_without_bodies_the_sdks_own_count_shows_a_retry(model):
     with recording(record_bodies=False) as (app, calls), annotated(run_id="job"):
         await ask(model, unique("busy"))
