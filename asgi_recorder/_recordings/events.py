@@ -28,7 +28,8 @@ class Packer:
     def pack(self, events: list[str]) -> list[Any]:
         packed: list[Any] = []
         for is_long, some in groupby(events, lambda event: len(event) >= _LONG_CHARS):
-            packed += map(self._by_parts, some) if is_long else _by_patterns(some)
+            own = list(some)
+            packed += map(self._by_parts, own) if is_long else _by_patterns(own)
         return packed
 
     def unpack(self, packed: list[Any]) -> list[str]:

@@ -7,6 +7,7 @@ import json
 import random
 import uuid
 from datetime import datetime
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -207,3 +208,17 @@ def test_a_cassette_plays(echo, tmp_path, serializer):
         assert (say(NOWHERE, "é", stream=True), say(NOWHERE, "a")) == ("You said: é", "You said: a")
     with contextlib.suppress(httpx2.HTTPError), pytest.raises(PlaybackMiss), playback(path):
         say(NOWHERE, "b")
+
+
+def sample_run(url):
+    history = [{"role": "user", "content": "It is 2026-12-31. " + "Is it raining in Oslo? " * 4}]
+    for stream in (True, False):
+        history.append({"role": "assistant", "content": say(url, history, "Be brief.\nBe kind.\n" * 4, stream=stream)})
+    return [turn["content"] for turn in history]
+
+
+def test_a_file_of_format_1_plays():
+    """Never record it anew: it stands for the files that users have."""
+    with playback(Path(__file__).with_name("format-1.json")):
+        question, *replies = sample_run(NOWHERE)
+    assert replies == [f"You said: {question}", f"You said: You said: {question}"]

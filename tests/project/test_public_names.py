@@ -9,7 +9,14 @@ from tests.support.parts import ROOT
 
 WITHOUT_IO = (
     *("_apis", "_wire", "_record", "_build", "_cost", "_conversations", "_exports"),
-    *("_common.jsonlib", "_common.sse", "_files.json_stream", "_outputs.genai_content", "_replay.destination"),
+    *(
+        "_recordings",
+        "_common.jsonlib",
+        "_common.sse",
+        "_files.json_stream",
+        "_outputs.genai_content",
+        "_replay.destination",
+    ),
     *("_proxy.client_hello", "_proxy.requests", "_proxy.user_proxies.covers"),
     *("client._follower", "client._service"),
 )
