@@ -83,7 +83,7 @@ class _Transport:
         if self._pieces:
             self._protocol.data_received(self._pieces.popleft())
             if type(reader := self._protocol._payload) is self._library.StreamReader:
-                reader.__class__ = _asking(self._library.StreamReader)
+                reader.__class__ = _asking(self._library)
         elif self._times_out:
             self._protocol._on_read_timeout()
         else:
@@ -117,12 +117,12 @@ class _Transport:
 
 
 @functools.cache
-def _asking(reader_class: Any) -> Any:
+def _asking(library: Any) -> Any:
     """A `StreamReader` has slots, so only a change of class can wrap its method."""
 
     async def _wait(self: Any, name: str) -> None:
         if transport := self._protocol.transport:
             self._loop.call_soon(transport.feed)
-        await reader_class._wait(self, name)
+        await library.StreamReader._wait(self, name)
 
-    return type(reader_class.__name__, (reader_class,), {"__slots__": (), "_wait": _wait})
+    return type("StreamReader", (library.StreamReader,), {"__slots__": (), "_wait": _wait})
