@@ -67,7 +67,7 @@ class Encoder:
             bases.pop()
         said = jsonlib.dumps([call.reply.events, call.reply.folded and call.reply.folded._asdict()])
         self._secrets = list({*self._secrets, *find.by_shape(jsonlib.dumps(entry)), *find.by_shape(said)})
-        scrubbed = Scrubber(self._secrets).value if self._secrets else lambda value: value
+        scrubbed: Callable[[Any], Any] = Scrubber(self._secrets).value if self._secrets else lambda value: value
         entry = scrubbed({key: value for key, value in entry.items() if value is not None})
         return _written(entry | {"reply": self._replies.to_json(call.reply, scrubbed)}, b"")
 

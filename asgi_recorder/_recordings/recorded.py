@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from itertools import groupby
 from typing import Any, NamedTuple
 
 from asgi_recorder._apis import OTHER, dialect_for_path
 from asgi_recorder._apis.paths import model_in
 from asgi_recorder._build.credentials import fields
 from asgi_recorder._common import jsonlib
+from asgi_recorder._recordings.forms import in_one_form
 
 _MEANINGFUL_QUERY = ("alt", "stream", "starting_after")
 
@@ -39,14 +39,14 @@ class Request:
 
     @classmethod
     def of(cls, method: str, path: str, query: dict[str, str], body: bytes, clock: Clock | None) -> "Request":
-        """Without its credentials, and with the results of parallel tools in one order."""
+        """Without its credentials, and in the one form that it is compared in."""
         try:
             value = jsonlib.loads_keeping_digits(body)
         except ValueError:
             value = body.decode(errors="replace")
         fields.remove(value)
         kept = {name: query[name] for name in _MEANINGFUL_QUERY if name in query}
-        return cls(method, path, kept, _with_results_in_order(value, 4), clock)
+        return cls(method, path, kept, in_one_form(value), clock)
 
     @cached_property
     def endpoint(self) -> tuple[str, ...]:
@@ -87,28 +87,3 @@ class Recorded:
     reply: Reply
     note: str | None = None
     """What may keep its request from matching, such as a limit that cut it."""
-
-
-def _with_results_in_order(value: Any, depth: int) -> Any:
-    """Programs send them as their tools finish. Results with no id keep their order, which says whose each is."""
-    if type(value) is dict and depth:
-        for key, member in value.items():
-            if type(member) in (list, dict) and key != "tools":
-                value[key] = _with_results_in_order(member, depth - 1)
-    elif type(value) is list and depth:
-        ordered = []
-        for is_result, items in groupby(value, lambda item: _result_key(item) is not None):
-            own = [_with_results_in_order(item, depth - 1) for item in items]
-            ordered += sorted(own, key=lambda item: _result_key(item) or "") if is_result else own
-        return ordered
-    return value
-
-
-def _result_key(item: Any) -> str | None:
-    if type(item) is not dict:
-        return None
-    if type(result := item.get("functionResponse") or item.get("function_response") or item.get("toolResult")) is dict:
-        return f"{result.get('name')} {result.get('id') or result.get('toolUseId')}"
-    if item.get("role") == "tool" or str(item.get("type")).endswith(("tool_result", "_call_output")):
-        return str(next(filter(None, map(item.get, ("tool_call_id", "tool_use_id", "call_id", "tool_name"))), ""))
-    return None

@@ -57,7 +57,7 @@ def _reply(stored: Stored, fields: dict[str, Any]) -> Reply:
     try:
         value = jsonlib.loads_keeping_digits(body)
     except ValueError:
-        value = None
+        value = {} if fields.get("streamed") and stored.error and not body else None
     if fields.get("streamed") and isinstance(value, dict):
         folded = Folded(fields["api"], value, error or None, fields["state"] == "completed")
         return Reply(status, headers, folded=folded, failure=failure, problem=_problem(stored, fields))
@@ -71,7 +71,7 @@ def _failure(fields: dict[str, Any], error: dict[str, Any]) -> str | None:
     """An exception is stored with its class's name and a message, and no provider's error has only those."""
     inner = error.get("error")
     name = str(inner["type"]) if isinstance(inner, dict) and inner.keys() == {"type", "message"} else ""
-    is_exception = name[:1].isupper() and error.keys() == {"error"}
+    is_exception = name[:1].isupper() and not name.isupper() and error.keys() == {"error"}
     if fields["state"] == "disconnected":
         return "timeout" if fields["status_code"] == 408 else "broken"
     return ("timeout" if "timeout" in name.lower() else "broken") if is_exception else None
@@ -80,6 +80,7 @@ def _failure(fields: dict[str, Any], error: dict[str, Any]) -> str | None:
 def _problem(stored: Stored, fields: dict[str, Any]) -> str | None:
     """A stream that reached the limit has no marker, so a record counts as cut there unless its annotations were."""
     is_cut = fields.get("truncated") and not _CUT.search(stored.annotations)
-    if is_cut or fields.get("abridged") or _CUT.search(stored.response or b""):
+    has_marker = not fields.get("streamed") and _CUT.search(stored.response or b"")  # `unfold` looks in a stream
+    if is_cut or has_marker or fields.get("abridged"):
         return "A limit cut its reply, or the media in it, when it was recorded."
     return None

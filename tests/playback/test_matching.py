@@ -123,6 +123,32 @@ def test_parallel_results_may_come_in_any_order_unless_that_says_whose_they_are(
     assert not plays(file, results(("b", "1"), ("a", "2"))) and not plays(file, results(("", "2"), ("", "1")))
 
 
+def model_says(*parts):
+    return {"role": "model", "parts": list(parts)}
+
+
+@pytest.mark.parametrize(
+    ("recorded", "same", "other"),
+    [
+        ({"content": "", "tool_calls": [1]}, {"content": None, "tool_calls": [1]}, {"content": "a", "tool_calls": [1]}),
+        (
+            {"input": [{"type": "reasoning", "summary": [], "id": "rs_1", "encrypted_content": "a"}]},
+            {"input": [{"type": "reasoning", "summary": [], "id": "rs_2", "encrypted_content": "b"}]},
+            {"input": [{"type": "reasoning", "summary": ["c"], "id": "rs_1", "encrypted_content": "a"}]},
+        ),
+        (
+            {"contents": [model_says({"text": "Hel"}), model_says({"text": "lo"}), model_says({"text": ""})]},
+            {"contents": [model_says({"text": "Hello"})]},
+            {"contents": [model_says({"text": "Hel", "thought": True}, {"text": "lo"})]},
+        ),
+    ],
+)
+def test_how_a_reply_was_streamed_does_not_count_when_it_is_sent_back(echo, file, recorded, same, other):
+    with playback(file, "record"):
+        say(echo.url, "a", earlier=recorded)
+    assert plays(file, "a", earlier=same) and not plays(file, "a", earlier=other)
+
+
 def test_ignore_takes_patterns_and_pointers(echo, file):
     with playback(file, "record"):
         say(echo.url, "Order ORD-11111", user="ada", metadata={"tags": [{"at": 1}]})
