@@ -78,7 +78,7 @@ def check(
     """
     if max_cost is not None and not math.isfinite(max_cost):
         raise click.UsageError("--max-cost must be a number of dollars.")
-    if id is not None and source.has_filters:
+    if id is not None and source.parameters:
         raise click.UsageError("Give --run or filters, not both.")
     limits, is_json, out = Limits(max_cost, tuple(dict.fromkeys(kinds))), wants_json(as_json), console()
     source.complete_ids(of_runs=True)
@@ -93,11 +93,12 @@ def check(
     remarks = [DEGRADED] * source.is_degraded
     if ids and "cache_miss" in kinds and not has_cache_counts:
         remarks.append("No call reports cached tokens, so no cache_miss could be found.")
-    is_unknown = limits.are_set and (not ids or source.is_degraded or any(one["unknown"] for one in verdicts))
+    may_lack_runs = source.is_degraded or source.is_indexing
+    is_unknown = limits.are_set and (not ids or may_lack_runs or any(one["unknown"] for one in verdicts))
     code = (
         _PASSED_A_LIMIT if any(one["exceeded"] for one in verdicts) else _UNKNOWN * (is_unknown and not allow_unknown)
     )
-    remarks.append(_conclusion(verdicts, limits, source.has_filters, code))
+    remarks.append(_conclusion(verdicts, limits, source.has_filters, code, may_lack_runs))
     try:
         for verdict in verdicts:
             write_json(verdict) if is_json else _print_verdict(out, verdict)
@@ -108,7 +109,7 @@ def check(
     click.get_current_context().exit(code)
 
 
-def _conclusion(verdicts: list[Json], limits: Limits, has_filters: bool, code: int) -> str:
+def _conclusion(verdicts: list[Json], limits: Limits, has_filters: bool, code: int, may_lack_runs: bool) -> str:
     if not verdicts:
         words = f"{'No run matches' if has_filters else 'There are no runs'}, so nothing was checked."
     else:
@@ -116,7 +117,9 @@ def _conclusion(verdicts: list[Json], limits: Limits, has_filters: bool, code: i
         words = f"{counted(len(verdicts), 'run')}, {counted(sum(len(one['findings']) for one in verdicts), 'finding')}."
         words += f" {counted(exceeded, 'run')} passed a limit." * bool(exceeded)
         words += f" {counted(unknown, 'run')} could not be checked in full." * bool(unknown)
-        words += "" if exceeded or unknown else " All limits hold." if limits.are_set else " No limit was given."
+        words += " Some calls may not have been seen." * may_lack_runs
+        if not (exceeded or unknown or may_lack_runs):
+            words += " All limits hold." if limits.are_set else " No limit was given."
     return words + " That fails the check, unless you give --allow-unknown." * (code == _UNKNOWN)
 
 

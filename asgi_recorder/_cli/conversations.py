@@ -12,7 +12,8 @@ from asgi_recorder._cli.printing import Printer, with_printer
 from asgi_recorder._cli.source import Source
 from asgi_recorder._exports.figures import Json
 
-_RUNS_A_PAGE = 100
+_OTHER_RUNS = 100
+"""Among the newest that `--failed` tries first. To list all runs may take seconds."""
 
 
 @click.command()
@@ -56,15 +57,14 @@ def _failed_runs(source: Source) -> list[Json]:
     parameters = [pair for pair in source.parameters if pair[0] != "limit"]
     if dict(parameters).keys() <= {"before", "sort", "tz"}:  # it would have to hold for the same call as any other
         parameters.append(("state", "failed"))
+
+    def failed_among(*newest: tuple[str, str]) -> list[Json]:
+        return [run for run in source.runs([*parameters, *newest]) if run["state"] == "failed"]
+
     if source.sort or not limit:
-        return [run for run in source.runs(parameters) if run["state"] == "failed"][: limit or None]
-    found: list[Json] = []
-    while True:
-        page = source.runs([*parameters, ("limit", str(_RUNS_A_PAGE))])
-        found = [run for run in page if run["state"] == "failed"] + found
-        if len(found) >= limit or len(page) < _RUNS_A_PAGE:
-            return found[-limit:]
-        parameters = [*(pair for pair in parameters if pair[0] != "before"), ("before", page[0]["id"])]
+        return failed_among()[: limit or None]
+    found = failed_among(("limit", str(limit + _OTHER_RUNS)))
+    return (found if len(found) >= limit else failed_among())[-limit:]
 
 
 def _print(source: Source, printer: Printer, found: list[Json], draw: Callable[[Console, list[Json]], None]) -> None:

@@ -11,7 +11,7 @@ import click
 
 from asgi_recorder._cli.output import say
 from asgi_recorder._cli.pricing import PricedDatabase, file_pricing
-from asgi_recorder._cli.source import NOT_INDEXED, NoSuchRecord, Source
+from asgi_recorder._cli.source import NoSuchRecord, Source
 from asgi_recorder._cli.spool import Spool
 from asgi_recorder._common import jsonlib
 from asgi_recorder._exports import FORMATS
@@ -77,6 +77,10 @@ class FileSource(Source):
     def _ids(self, parameters: Parameters) -> list[str]:
         return list(self._ask(parameters, Reader.ids))
 
+    def _ids_ending_in(self, end: str, parameters: Parameters) -> list[str]:
+        """A file's ids are all read at once."""
+        return [id for id in self._ids(parameters) if id.endswith(end)]
+
     @cached_property
     def _parts(self) -> Parts:
         if len(self.paths) == 1 and is_database(self.paths[0]):
@@ -88,7 +92,7 @@ class FileSource(Source):
         async def ask(parts: Parts) -> Any:
             answer = await question(reader := parts.reader(Filter.parse(parameters)))
             if reader.is_indexing:
-                say(NOT_INDEXED)
+                self._say_not_indexed()
             return answer
 
         try:

@@ -74,6 +74,8 @@ class Layout:
                 padding = " " * (width - length)
                 line.append((name, (padding + text if column.is_number else text + padding) + GAP))
                 room -= width + len(GAP)
+        if not self._last:
+            line[-1] = line[-1][0], line[-1][1].rstrip()
         line.append((self._last, _clipped(one_line(row.cells[self._last]), max(room, 1)) + "\n"))
         segments = [Segment(text, Style.parse(row.styles[name]) if name in row.styles else None) for name, text in line]
         self._out.print(Segments(segments), crop=False)

@@ -7,8 +7,7 @@ from typing import Any
 
 import click
 
-from asgi_recorder._cli.output import say
-from asgi_recorder._cli.source import NOT_INDEXED, PAGE, NoSuchRecord, Source
+from asgi_recorder._cli.source import NoSuchRecord, Source
 from asgi_recorder._exports import FORMATS
 from asgi_recorder._exports.figures import Json
 from asgi_recorder._record.record import Record
@@ -86,23 +85,8 @@ class ServiceSource(Source):
             "sort" in dict(query) or not {"limit", "cause"} & dict(query).keys()
         )
         if "x-recorder-indexing" in response.headers and not waits_for_all_links:
-            say(NOT_INDEXED)
+            self._say_not_indexed()
         return self.connection.service.value(response, kind)
 
     def _ids(self, parameters: Parameters) -> list[str]:
         return [record.id for record, _ in self.rows(parameters)]
-
-    def _ids_ending_in(self, end: str, parameters: Parameters) -> list[str]:
-        """The list is read backwards until a page has one."""
-        ending: list[str] = []
-        while True:
-            try:
-                page = self._ids([*parameters, ("limit", str(PAGE))])
-            except ClientError as error:
-                if error.status_code != 400:
-                    raise
-                return ending  # the record of `before` has been evicted, and so have the older ones
-            ending += [id for id in page if id.endswith(end)]
-            if len(page) < PAGE or any(id.endswith(f"-{end}") or not end.isdigit() for id in ending):
-                return ending
-            parameters = [*(pair for pair in parameters if pair[0] != "before"), ("before", page[0])]

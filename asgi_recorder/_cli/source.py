@@ -1,6 +1,7 @@
 """The records that a command works on: those of a running service, or of files, that pass the filters."""
 
 import contextlib
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -8,13 +9,17 @@ import click
 
 from asgi_recorder._cli.output import say
 from asgi_recorder._exports.figures import Json
-from asgi_recorder._record.record import Record, cause_id
+from asgi_recorder._record.filters import value_of
+from asgi_recorder._record.record import Record
+from asgi_recorder.client import ClientError
 from asgi_recorder.client._service import Parameters
 
-NOT_INDEXED = "The database is not wholly indexed yet, so exchanges that lie far apart may not be linked."
+_NOT_INDEXED = "The database is not wholly indexed yet, so exchanges that lie far apart may not be linked."
 DEGRADED = "The service cannot reach its shared store, so records may be missing."
-PAGE = 2000
 
+_PAGE = 2000
+_PAGES_FOR_A_FILTER = 5
+"""A filter that matches nothing is no mistake, and must not read a whole database."""
 _ID_FILTERS = ("conversation", "before", "run_id", "cause", "id")
 _MAX_CANDIDATES = 10
 
@@ -44,10 +49,11 @@ class Source(ABC):
     """Whether the last list left out older records that match."""
     is_degraded = False
     """Whether any answer came while the service could not reach its store."""
+    is_indexing = False
+    """Whether any answer may lack links."""
 
     def __init__(self, parameters: Parameters) -> None:
         self.parameters = parameters
-        self._newest_runs: list[Json] | None = None
 
     @property
     def sort(self) -> str | None:
@@ -55,7 +61,7 @@ class Source(ABC):
 
     @property
     def has_filters(self) -> bool:
-        return bool(self._without("sort", "tz"))
+        return bool(self._without("sort", "tz", "limit"))
 
     def record(self, given: str) -> Record:
         found: list[Record] = []
@@ -83,8 +89,7 @@ class Source(ABC):
         with contextlib.suppress(NoSuchRecord):
             self.run(given, with_turns=False)
             return given
-        ids = [*self._newest("run_id"), *self._newest("cause"), *self._ids_ending_in(given, [])]
-        return _only_one(given, ids, "No run, request or record has")
+        return _only_one(given, self._ending_in(given, ("run_id", "cause", "id"), []), "No run, request or record has")
 
     def complete_ids(
         self, names: tuple[str, ...] = _ID_FILTERS, must_exist: bool = False, of_runs: bool = False
@@ -119,21 +124,39 @@ class Source(ABC):
             return self.whole_id(given, self._without("id", "limit", "sort") if name == "id" else [])
         if self._ids([(name, given), ("limit", "1")]):
             return given
-        ids = self._newest(name)
+        ids = self._ending_in("" if given == "last" else given, (name,), [], _PAGES_FOR_A_FILTER)
         whole = ids[-1] if given == "last" and ids else _only_one(given, ids, "Nothing has")
         # A run's id is any text, so the user may have meant a whole one that is not stored.
         say(f"--{name.replace('_', '-')} {given} is taken for {whole}.")
         return whole
 
-    def _newest(self, name: str) -> list[str]:
-        """The values of `run_id` or `cause` in the newest runs and records, that of the newest record last."""
-        if self._newest_runs is None:
-            self._newest_runs = self.runs([("limit", str(PAGE))])
-        ids = [(run if name == "run_id" else run["request"] or {}).get("id") for run in self._newest_runs]
-        self.summaries(
-            [("limit", str(PAGE))], lambda one: ids.append(cause_id(one) if name == "cause" else one.get(name))
-        )
-        return [id for id in ids if id]
+    def _ending_in(
+        self, end: str, names: tuple[str, ...], parameters: Parameters, pages: int = sys.maxsize
+    ) -> list[str]:
+        """Records' values for these filters. The list is read backwards until a page has one."""
+        ending: list[str] = []
+        for _ in range(pages):
+            page: list[Json] = []
+            try:
+                self.summaries([*parameters, ("limit", str(_PAGE))], page.append)
+            except (ClientError, NoSuchRecord) as error:
+                if isinstance(error, ClientError) and error.status_code != 400:
+                    raise
+                break  # the record of `before` has been evicted, and so have the older ones
+            ids = (value_of(name, summary) for summary in page for name in names)
+            ending += [id for id in ids if id and id.endswith(end)]
+            if len(page) < _PAGE or any(id.endswith(f"-{end}") or not end.isdigit() for id in ending):
+                break
+            parameters = [*(pair for pair in parameters if pair[0] != "before"), ("before", page[0]["id"])]
+        return ending
+
+    def _ids_ending_in(self, end: str, parameters: Parameters) -> list[str]:
+        return self._ending_in(end, ("id",), parameters)
+
+    def _say_not_indexed(self) -> None:
+        if not self.is_indexing:
+            self.is_indexing = True
+            say(_NOT_INDEXED)
 
     def _without(self, *names: str) -> Parameters:
         return [(name, value) for name, value in self.parameters if name not in names]
@@ -177,6 +200,3 @@ class Source(ABC):
 
     @abstractmethod
     def _ids(self, parameters: Parameters) -> list[str]: ...
-
-    def _ids_ending_in(self, end: str, parameters: Parameters) -> list[str]:
-        return [id for id in self._ids(parameters) if id.endswith(end)]

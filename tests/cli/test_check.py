@@ -68,6 +68,11 @@ def test_what_cannot_be_known_fails_unless_it_is_allowed(check, records, flags, 
         assert result.code == code and words in result.out + result.err and "hold" not in result.out + result.err
 
 
+def test_a_cut_off_is_found_without_bodies(check):
+    record = costing(1, request="", response=None, run_id="a", finish_reason="length")
+    assert check(record, "--fail-on cut_off").code == 3
+
+
 def test_a_lower_bound_can_pass_a_limit_and_a_price_is_no_matter_for_findings(check):
     assert check(costing(9, None, run_id="both"), "--max-cost 5 --allow-unknown").code == 3
     assert check(costing(None), "--fail-on loop").code == 0
