@@ -35,7 +35,7 @@ def export(
     """
     if base_url and not is_base_url(base_url):
         raise click.UsageError("--base-url must be an http or https URL with no user, query or fragment.")
-    by_extension = {f".{kind.extension}": name for name, kind in FORMATS.items() if not as_json}
+    by_extension = {f".{kind.extension}": name for name, kind in FORMATS.items() if not (as_json or kind.writer)}
     source.complete_ids(must_exist=True)
     run = None if run is None else source.run_id(run)
     format = format or by_extension.get(Path(output or "").suffix.lower(), "jsonl")

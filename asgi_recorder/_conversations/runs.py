@@ -122,8 +122,9 @@ class RunTotals:
             self._stored_as_running.append(self.requests[request.id])
 
     def add_unknown_request(self, cause: Json) -> None:
-        known = {key: cause.get(key) for key in (*_REQUEST_KEYS[:3], "started_at", "duration_ms")}
-        self.requests[cause["id"]] = dict.fromkeys(_REQUEST_KEYS) | known | {"is_exchange": False}
+        known = {key: cause.get(key) for key in ("id", "method", "url")}
+        unknown = dict.fromkeys((*_REQUEST_KEYS, "started_at", "duration_ms"))
+        self.requests[cause["id"]] = unknown | known | {"is_exchange": False}
 
     def add(self, member: Member, stored: Stored, fields: Json) -> str | None:
         """Returns the id of the try before it."""

@@ -7,7 +7,7 @@ import time
 
 from asgi_recorder._conversations.findings import waste_order
 from asgi_recorder._conversations.views import Json
-from asgi_recorder._reader.runs import Runs
+from asgi_recorder._reader.runs import MAX_EXCHANGES, Runs
 
 _DEFAULT_LIMIT, _MAX_LIMIT = 20, 1000
 _MAX_RUNS = 500
@@ -24,6 +24,9 @@ async def dearest_findings(runs: Runs, limit: int | None, is_indexing: bool) -> 
         if count == _MAX_RUNS or (count and time.monotonic() > deadline):
             is_complete = False
             break
+        if totals["count"] > MAX_EXCHANGES:
+            is_complete = False
+            continue
         count += 1
         if run := await runs.run(totals["id"]):
             found += [one | {"run": totals["id"], "title": totals["title"]} for one in run.json["findings"]]

@@ -111,15 +111,11 @@ class Reader:
 
     async def stats(self, by: Sequence[str] = ()) -> Json:
         """With `by`, it has `groups` too."""
-        query, filter = self._query, self._filter
-        grouping = Grouping(by, filter.zone) if by else None
+        filter, grouping = self._filter, Grouping(by, self._filter.zone) if by else None
+        in_flight = await self._query.matching_in_flight(Stored.as_summary)
         if filter.sort and filter.limit:
             filter = Filter({"id": set(await self.ids())})
-        in_flight = [
-            stored
-            for stored in await query.matching_in_flight(Stored.as_summary)
-            if stored.id in filter.exact.get("id", [stored.id])
-        ]
+            in_flight = [stored for stored in in_flight if filter.matches(stored)]
         return await self._store.stats(filter, in_flight, grouping)
 
     async def annotation_keys(self) -> list[str]:

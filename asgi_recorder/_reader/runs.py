@@ -15,8 +15,11 @@ from asgi_recorder._reader.query import Query
 from asgi_recorder._reader.ranking import RunRanking
 from asgi_recorder._reader.run_order import Place, RunOrder
 from asgi_recorder._reader.run_records import Call, RunRecords
-from asgi_recorder._record.filters import Filter
+from asgi_recorder._record.filters import BadParameter, Filter
 from asgi_recorder._record.record import Stored
+
+MAX_EXCHANGES = 10_000
+"""Of a run whose steps are asked for, since all of those are held at once."""
 
 _RUNS_AT_ONCE = 50
 _CONVERSATION_KEYS = ("title", "count", "tokens", "cost", "unpriced", "uncounted")
@@ -82,6 +85,9 @@ class Runs:
         if linked.is_indexing:
             await linked.link_near(await self._records.seqs(Filter({"run_id": {id}})))
         members = await records.members([id])
+        if (count := len(members.get(id, ()))) > MAX_EXCHANGES:
+            reason = f"names a run of {count:,} exchanges. Over {MAX_EXCHANGES:,}, use the list of runs and the filter run_id"
+            raise BadParameter("id", reason)
         steps = {step.id: step for step in await linked.steps_of([member.seq for member in members.get(id, ())])}
         totals, calls, is_match = self._totals(id), list[Call](), records.filter.keeps_all
         async for call in self._shown_calls({id: totals}, members, with_bodies=bool(records.filter.texts)):
@@ -125,7 +131,9 @@ class Runs:
                 and served != call.stored.id
                 and not await self._is_in(call.run, served)
             ):
-                call.fields.update({key: value for key, value in call.fields["same_call"].items() if key != "id"})
+                call.fields.update(
+                    {key: call.fields["same_call"].get(key) for key in ("tokens", "cost", "cost_missing")}
+                )
             yield call
 
     async def _is_in(self, run: str, id: str) -> bool:

@@ -202,3 +202,14 @@ async def test_a_confined_caller_sees_only_its_own_part(model):
     for id in ("theirs", calls[0].id, calls[0].cause["id"], calls[2].id):
         assert (await get(app, f"/runs/{id}?{own}")).status == 404, id
     assert (await get(app, f"/runs?{own}&before=theirs")).status == 400
+
+
+async def test_a_run_that_is_too_large_to_hold_is_refused_and_still_listed():
+    _, app = recorded(max_records=10_001)
+    with annotated(run_id="all"):
+        for _ in range(10_001):
+            await call(app, target="/v1/embeddings")
+    reply = await get(app, "/runs/all")
+    assert reply.status == 400 and "10,001 exchanges" in reply.json()["error"]["message"]
+    assert [one["count"] for one in await runs(app)] == [10_001]
+    assert (await get(app, "/findings")).json()["complete"] is False
