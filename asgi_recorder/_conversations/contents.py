@@ -27,9 +27,10 @@ COMPACTED = "A summary or a message is encrypted, so its size is a guess. It is 
 RAN_BY_PROVIDER = "The provider ran a tool within a call. What it counted beyond the prompt is taken for the results."
 
 UNKNOWN = Size(0, 0, 1e7)
-_TURN = Size(3, 4, 5)
-"""What a chat template puts around a message."""
+_TURN = Size(3, 4, 6)
+"""What a chat template puts around a message, a result or a tool's definition."""
 _CALL = Size(4, 8, 16)
+"""And around a tool call."""
 _BUILT_IN_TOOL = Size(10, 300, 4500)
 _IMAGE = Size(64, 800, 3000)
 _MAX_LARGEST = 8
@@ -150,7 +151,7 @@ class Sizer:
                 found.built_in.add(name)
             else:
                 # Some servers write a schema more briefly than JSON, and some templates leave it out.
-                size = _CALL.plus(_text(f"{tool.name} {tool.description}")).plus(_text(tool.schema)._replace(least=0))
+                size = _TURN.plus(_text(f"{tool.name} {tool.description}")).plus(_text(tool.schema)._replace(least=0))
             if is_deferred and may_defer:
                 found.deferred[name] = size
             else:
@@ -176,7 +177,7 @@ class Sizer:
 
     def _add_result(self, found: Contents, result: ToolResult) -> None:
         name = label(result.name) or self._tools.get(result.id, "")
-        key, size, texts = Key(RESULTS, name or None), _CALL, []
+        key, size, texts = Key(RESULTS, name or None), _TURN, []
         for part in result.parts:
             found.loaded.update(prompts.tools_found_by(part))
             if isinstance(part, Media | Omitted):

@@ -27,6 +27,8 @@ from asgi_recorder._conversations.views import Exchange, Json
 from asgi_recorder._record.record import label
 from asgi_recorder._record.stats import counts_of
 
+_NOT_STORED = "A request is not stored, so its parts are unknown."
+_UNREADABLE = "A request is not in a known form. It is counted as user."
 _MAX_REMEMBERED = 256
 _CLAUDES_TOOL_PROMPT = Size(0, 0, 700)
 """Anthropic adds a system prompt of its own to a request that has tools."""
@@ -38,7 +40,7 @@ class Context(NamedTuple):
     tokens: int
     is_counted: bool
     parts: dict[Key, int]
-    """Empty if the request cannot be read."""
+    """Empty if the request is not stored."""
     notes: set[str]
     largest: dict[Result, int]
     """The tokens of its largest results."""
@@ -59,20 +61,19 @@ class Context(NamedTuple):
 class ContextSum:
     def __init__(self) -> None:
         self.tokens, self.parts = 0, Counter[Key]()
-        self._is_counted, self._notes, self._unread = True, set[str](), list[int]()
+        self._is_counted, self._notes, self._left_out = True, set[str](), 0
 
     def add(self, context: Context) -> None:
         self.tokens += context.tokens
         self.parts.update(context.parts)
         self._is_counted &= context.is_counted
         self._notes |= context.notes
-        if not context.parts and (context.tokens or context.notes):
-            self._unread.append(context.tokens)
+        self._left_out += 0 if context.parts else context.tokens
 
     def result(self) -> Json:
         notes = sorted(self._notes)
-        if self.parts and self._unread:
-            notes.append(f"The parts leave out {sum(self._unread):,} tokens for that reason.")
+        if self.parts and self._left_out:
+            notes.append(f"The parts leave out {self._left_out:,} tokens.")
         ordered = sorted(self.parts.items(), key=lambda part: (-part[1], part[0].kind, part[0].name or ""))
         parts = [{"kind": key.kind, "name": key.name, "tokens": tokens} for key, tokens in ordered]
         return {"tokens": self.tokens, "counted": self._is_counted, "parts": parts, "note": " ".join(notes) or None}
@@ -103,8 +104,11 @@ class Contexts:
         tokens, reply = prompt_tokens(fields), [turn for turn in turns if turn.source == "response"]
         found = self._of_prompt(exchange, fields, reply, tokens["reasoning"] or 0)
         if not any(size.most for size in found.all_sizes().values()):
-            notes = {"A request is not stored, or cannot be read."} if tokens["input"] or not found.sizes else set()
-            return Context(tokens["input"] or 0, tokens["input"] is not None, {}, notes, {}, set())
+            if not exchange.stored.request_size:
+                return Context(tokens["input"] or 0, tokens["input"] is not None, {}, {_NOT_STORED}, {}, set())
+            # To an empty history, as in a call that warms up, the server can only have added a prompt of its own.
+            is_empty = bool(exchange.step.digest.prompt.history.key)
+            found.add(Key(contents.SYSTEM if is_empty else contents.USER), UNKNOWN, "" if is_empty else _UNREADABLE)
         if exchange.step.digest.rules.needs_mark and exchange.step.digest.prompt.has_tools:
             found.add(Key(contents.SYSTEM), _CLAUDES_TOOL_PROMPT)
         for name in _run_by_provider(reply, found.built_in):

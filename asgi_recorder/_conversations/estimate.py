@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 _SLICES, _SLICE_CHARS = 16, 2048
 """Of a longer text, only these are read."""
+_MOST_CHARS = 16
+"""In a token. Some rates are negative, and a text of one pattern must not vanish."""
 _LEAST = 0.85
 """No common tokenizer needs fewer tokens than this part of what the large vocabulary does."""
 
@@ -20,6 +22,10 @@ _CLASSES = {
     "9": string.digits.encode(),
     "_": b" \t",
     "n": b"\r\n",
+    "q": b"\"'`",
+    "(": b"([{<",
+    ",": b",:;",
+    "u": b"_/",
     # The others go by the first byte of a character in UTF-8.
     "a": range(0xC2, 0xCD),  # Latin letters with accents
     "c": range(0xCD, 0xE0),  # Greek, Cyrillic, Hebrew, Arabic
@@ -29,9 +35,11 @@ _CLASSES = {
     "h": range(0xE4, 0xEA),  # Chinese characters
     "g": range(0xEA, 0xEF),  # Hangul
     "e": range(0xF0, 0x100),  # emoji
+    "1": (0x81,),  # the second byte of most hiragana
+    "3": (0x83,),  # and of most katakana
 }
 _TABLE = bytes(next((ord(name) for name, own in _CLASSES.items() if byte in own), ord(".")) for byte in range(256))
-_LATER_BYTES = bytes(range(0x80, 0xC0))
+_LATER_BYTES = bytes(byte for byte in range(0x80, 0xC0) if _TABLE[byte] == ord("."))
 
 
 class Rates(NamedTuple):
@@ -40,41 +48,46 @@ class Rates(NamedTuple):
 
 
 RATES = {
-    b"l": Rates(0.100, 0.155),
-    b"U": Rates(0.056, 0.281),
-    b"9": Rates(0.307, 0.993),
-    b".": Rates(0.403, 0.256),
-    b"n": Rates(2.337, 2.390),
-    b"a": Rates(0.735, 4.307),
-    b"c": Rates(0.275, 0.874),
-    b"i": Rates(0.518, 1.906),
-    b"s": Rates(0.705, 0.965),
-    b"k": Rates(0.735, 1.918),
-    b"h": Rates(0.847, 1.881),
-    b"g": Rates(0.795, 2.872),
-    b"e": Rates(2.170, 3.650),
-    b"_l": Rates(0.524, 0.287),
-    b"_U": Rates(1.215, 0.704),
-    b"_9": Rates(1.635, 0.903),
-    b"_.": Rates(0.519, 0.653),
-    b"__": Rates(0.003, -0.019),
-    b".l": Rates(0.696, 0.348),
-    b".U": Rates(0.985, 0.953),
-    b".9": Rates(0.525, 0.324),
-    b"l.": Rates(0.174, 0.960),
-    b"9.": Rates(0.430, 0.485),
-    b"lU": Rates(3.573, 3.254),
-    b"l9": Rates(-0.204, 0.906),
-    b"9l": Rates(1.619, -0.028),
-    b"U9": Rates(1.128, -0.141),
-    b"9U": Rates(0.632, 0.631),
-    b"nn": Rates(-2.740, -2.242),
-    b"n_": Rates(-0.101, -1.407),
-    b".n": Rates(-1.224, 0.015),
-    b"lUl": Rates(-3.921, -4.017),
-    b"UlU": Rates(-0.683, 0.505),
-    b"....": Rates(-1.157, -0.598),
-    b"llllllll": Rates(0.031, -0.349),
+    b"l": Rates(0.087, 0.123),
+    b"U": Rates(0.184, 0.308),
+    b"9": Rates(1.211, 1.257),
+    b".": Rates(0.647, 0.750),
+    b"q": Rates(0.703, 0.501),
+    b"(": Rates(0.751, 0.822),
+    b",": Rates(0.110, 0.636),
+    b"u": Rates(0.879, 1.424),
+    b"_": Rates(0.592, 0.494),
+    b"n": Rates(0.490, 1.913),
+    b"a": Rates(0.513, 3.685),
+    b"c": Rates(0.205, 0.789),
+    b"i": Rates(0.444, 1.891),
+    b"s": Rates(0.973, 1.422),
+    b"k": Rates(0.835, 1.920),
+    b"k1": Rates(-0.321, -0.489),
+    b"k3": Rates(-0.157, 0.196),
+    b"h": Rates(0.780, 1.844),
+    b"g": Rates(0.562, 2.661),
+    b"e": Rates(0.650, 1.937),
+    b"__": Rates(-1.192, -0.982),
+    b"_9": Rates(0.606, 0.120),
+    b"_llllll": Rates(-0.133, -0.284),
+    b"_llllllll": Rates(-0.059, -0.272),
+    b"..": Rates(-0.905, -0.439),
+    b"....": Rates(-0.506, -1.870),
+    b".U": Rates(0.688, 1.802),
+    b"uu": Rates(-1.433, -2.541),
+    b"nn": Rates(-0.939, -2.642),
+    b"n_": Rates(0.986, -0.614),
+    b"l9": Rates(0.584, 0.887),
+    b"l.": Rates(0.594, 0.777),
+    b"l,": Rates(0.889, 0.616),
+    b"ln": Rates(1.914, 0.616),
+    b"l_U": Rates(0.714, 0.585),
+    b"UlU": Rates(3.421, 3.974),
+    b"9U": Rates(2.340, 1.660),
+    b"99": Rates(-1.580, -0.521),
+    b"ql": Rates(0.718, 0.525),
+    b"(q": Rates(-1.354, -1.032),
 }
 
 
@@ -113,5 +126,5 @@ def size_of(text: str, cut_chars: int = 0) -> Size:
         if found := count(pattern):
             large, small = large + found * rates.large, small + found * rates.small
     factor = (length + cut_chars) / len(text)
-    large = max(large * factor, 1.0)
+    large = max(large * factor, (length + cut_chars) / _MOST_CHARS, 1.0)
     return Size(_LEAST * large, large, max(small * factor, large))
