@@ -177,18 +177,17 @@ class Sizer:
 
     def _add_result(self, found: Contents, result: ToolResult) -> None:
         name = label(result.name) or self._tools.get(result.id, "")
-        key, size, texts = Key(RESULTS, name or None), _TURN, []
+        key, size = Key(RESULTS, name or None), _TURN
         for part in result.parts:
             found.loaded.update(prompts.tools_found_by(part))
             if isinstance(part, Media | Omitted):
                 self._add_part(found, key, part)
             else:
-                texts.append(text_of(part))
-                size = size.plus(_text(texts[-1]))
+                size = size.plus(_text(text_of(part)))
             if isinstance(part, Text) and part.citations:  # the pages that a provider's search found are encrypted
                 found.add(key, Size(0, 500 * len(part.citations), 5000 * len(part.citations)))
         found.add(key, size)
-        found.note_results([Result(size, name, hash((name, *texts)))])
+        found.note_results([Result(size, name, identity_of(result))])
 
     def _add_part(self, found: Contents, key: Key, part: Part) -> None:
         if isinstance(part, Media):
@@ -206,6 +205,10 @@ class Sizer:
             found.add(Key(ASSISTANT), Size(0, len(text_of(part)) / 8, len(text_of(part)) / 3), COMPACTED)
         else:
             found.add(key, _text(text_of(part)))
+
+
+def identity_of(result: ToolResult) -> int:
+    return hash(tuple(map(text_of, result.parts)))
 
 
 def text_of(part: Part) -> str:

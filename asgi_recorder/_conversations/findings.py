@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from asgi_recorder._apis.prompts import TOKEN_LIMIT_REASONS
 from asgi_recorder._apis.tokens import Tokens, as_count
-from asgi_recorder._apis.turns import ToolCall, Turn
+from asgi_recorder._apis.turns import ToolCall, ToolResult, Turn
 from asgi_recorder._conversations import cache
-from asgi_recorder._conversations.contents import TOOLS
+from asgi_recorder._conversations.contents import TOOLS, identity_of
 from asgi_recorder._conversations.context import Context
 from asgi_recorder._conversations.loops import Loop, Loops
+from asgi_recorder._conversations.steps import Step
 from asgi_recorder._conversations.views import Exchange, Json
 from asgi_recorder._cost.rates import PricedPrompt
 from asgi_recorder._record.record import label
@@ -30,6 +31,8 @@ class Seen(NamedTuple):
     """One record of a run."""
 
     exchange: Exchange
+    step: Step
+    """It continues a record that is a step of the run, where a call has two."""
     fields: Json
     turns: list[Turn]
     """Those that are new in it."""
@@ -92,6 +95,8 @@ class Findings:
         self._cut_off: dict[Hashable, _Finding] = {}
         self._large: dict[int, _Finding] = {}
         """Those that have no message were never large enough."""
+        self._new_results: set[int] = set()
+        """One that came before the run is a finding of the run that it came in."""
         self._tools = _ToolUse()
 
     def add_counts(self, seen: Seen) -> None:
@@ -111,8 +116,10 @@ class Findings:
         """`context` is `None` for a call whose prompt no model read."""
         input, output = seen.tokens["input"], seen.tokens["output"]
         self._spent[seen.id] = Waste(None if input is None else input + (output or 0), seen.cost)
-        self._loops.add(seen.exchange.step, seen.turns)
+        self._loops.add(seen.step, seen.turns)
         self._tools.add(seen, context)
+        parts = (part for turn in seen.turns for part in turn.parts)
+        self._new_results.update(identity_of(part) for part in parts if isinstance(part, ToolResult))
         if context:
             self._add_results(seen, context)
             if str(seen.fields.get("finish_reason")).lower() in TOKEN_LIMIT_REASONS:
@@ -155,6 +162,8 @@ class Findings:
     def _add_results(self, seen: Seen, context: Context) -> None:
         """A result is at the end of the prompt that brings it. Later it is taken to be cached, if as much was."""
         for result, tokens in context.largest.items():
+            if result.identity not in self._new_results:
+                continue
             is_new = result.identity not in self._large
             finding = self._large.setdefault(result.identity, _Finding("large_result", seen.id, step=result.name))
             start = max(0, context.tokens - tokens if is_new else (seen.tokens["cached"] or 0) - tokens)

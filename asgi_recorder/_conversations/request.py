@@ -75,7 +75,11 @@ class Request:
     def items_between(self, before: Group, last: Group) -> list[Any]:
         start = self.prompt.history.start
         data = self._stored.request_part(start + before.end, start + last.end).lstrip(b" \t\r\n,")
-        return list(jsonlib.loads_exact(f"[{data.decode(errors='replace')}]"))
+        text = data.decode(errors="replace")
+        try:
+            return list(jsonlib.loads_exact(f"[{text}]"))
+        except ValueError:  # the scanner does not check the commas between items
+            return [text]
 
     def turns_between(self, before: Group, last: Group) -> list[Turn]:
         """After one group, up to the end of another."""

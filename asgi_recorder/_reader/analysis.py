@@ -7,6 +7,7 @@ from asgi_recorder._conversations.steps import Step
 from asgi_recorder._conversations.views import Exchange, Json
 from asgi_recorder._cost.rates import RateFinder
 from asgi_recorder._reader.query import Query
+from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import as_cost, counts_of
 
@@ -17,29 +18,30 @@ _MAX_CHAIN = 1000
 async def context_of(query: Query, stored: Stored) -> Json:
     contexts = Contexts()
     exchange = await query.linked.exchange(await query.linked.step_of(stored), stored)
-    await _add_chain(query, contexts, exchange)
+    await _add_chain(query, query.filter, contexts, exchange)
     return (await query.worker.run(_add, contexts, exchange)).to_json()
 
 
 class RunAnalysis:
     """Give it a run's records oldest first."""
 
-    def __init__(self, query: Query) -> None:
-        self._query, self._contexts, self._sum = query, Contexts(), ContextSum()
+    def __init__(self, query: Query, scope: Filter) -> None:
+        """Outside the run, it reads only records that match the `scope`."""
+        self._query, self._scope, self._contexts, self._sum = query, scope, Contexts(), ContextSum()
         self._findings, self._rates = Findings(), RateFinder()
         self._by_kind: dict[str, dict[str, int]] = {}
 
-    async def add(self, exchange: Exchange, fields: Json, is_step: bool, twin: Json | None) -> list[Turn]:
+    async def add(self, exchange: Exchange, step: Step, fields: Json, is_step: bool, twin: Json | None) -> list[Turn]:
         """Returns its new turns. `twin` has the fields of another record of the same call, which has its cost."""
         tokens = prompt_tokens(fields)
         paid = twin if twin and counts_of(fields.get("tokens"))["input"] == 0 else fields
 
         def read() -> list[Turn]:
             turns, priced = exchange.turns(), self._rates.priced(exchange.stored, paid, tokens)
-            self._add(Seen(exchange, fields, turns, tokens, as_cost(paid.get("cost")), priced), is_step)
+            self._add(Seen(exchange, step, fields, turns, tokens, as_cost(paid.get("cost")), priced), is_step)
             return turns
 
-        await _add_chain(self._query, self._contexts, exchange)
+        await _add_chain(self._query, self._scope, self._contexts, exchange)
         return await self._query.worker.run(read, is_heavy=exchange.is_heavy or self._rates.may_block(paid, tokens))
 
     def result(self, steps: list[Json], step_of: dict[str, str], is_partial: bool) -> Json:
@@ -74,13 +76,13 @@ def _add(contexts: Contexts, exchange: Exchange) -> Context:
     return contexts.add(exchange, exchange.stored.fields(), exchange.turns())
 
 
-async def _add_chain(query: Query, contexts: Contexts, exchange: Exchange) -> None:
-    """The earlier exchanges whose history the server adds to its prompt, back to one that the filter hides."""
+async def _add_chain(query: Query, scope: Filter, contexts: Contexts, exchange: Exchange) -> None:
+    """The earlier exchanges whose history the server adds to its prompt, back to one that the scope hides."""
     if not contexts.lacks_history_of(exchange):
         return
     id, chain = exchange.step.previous_id, list[Step]()
     steps = {step.id: step for step in await query.linked.conversation(id or "")}
-    while id in steps and len(chain) < _MAX_CHAIN and await query.find(id, lambda _: True):
+    while id in steps and len(chain) < _MAX_CHAIN and await query.view(id, scope.matches):
         chain.append(step := steps.pop(id))
         id = step.previous_id if leans_on_previous(step) else None
     for step in reversed(chain):

@@ -40,6 +40,8 @@ class Runs:
         self._query, self._store, self._records = query, query.store, RunRecords(query, is_confined)
         self.order = RunOrder(self._records, query.store)
         self._is_confined, self._now = is_confined, 0.0
+        self._scope = query.filter if is_confined else Filter(annotations=query.filter.annotations)
+        """What a run may show of the exchanges that it continues."""
 
     async def update(self) -> None:
         await self._records.update()
@@ -148,11 +150,11 @@ class Runs:
         # A gateway's request, and the served side of a call, stand for calls that are steps already.
         no_steps = {id for call in calls for id in (call.stored.cause_id, served_id(call.fields))}
         sent_ids = {served: _sent_id(call) for call in calls if (served := served_id(call.fields))}
-        twins, analysis = dict(_twins(calls, sent_ids)), RunAnalysis(self._query)
+        twins, analysis = dict(_twins(calls, sent_ids)), RunAnalysis(self._query, self._scope)
         async for call, step, exchange in self._with_bodies(calls, steps | dict(_first_tries(calls, steps))):
-            is_step = call.stored.id not in no_steps
-            turns = await analysis.add(exchange, call.fields, is_step, twins.get(call.stored.id)) if exchange else []
             step = step._replace(previous_id=sent_ids.get(step.previous_id or "", step.previous_id))
+            is_step, twin = call.stored.id not in no_steps, twins.get(call.stored.id)
+            turns = await analysis.add(exchange, step, call.fields, is_step, twin) if exchange else []
             if not call.member.seq:
                 member = call.member._replace(
                     conversation=await self._records.conversation_of(step), asks=step.digest.asks
@@ -197,7 +199,8 @@ class Runs:
             step = (
                 steps.get(id) or await self._records.step_in_flight(id) or Step(0, id, Digest(call.stored.started_at))
             )
-            if step.previous_id and step.previous_id not in ids and not query.filter.keeps_all:
+            outside = None if step.previous_id in ids or self._scope.keeps_all else step.previous_id
+            if outside and not await query.view(outside, self._scope.matches):
                 (step,) = steps_among([step], [id])  # it must not show what the filter hides
             if (stored := page.get(id) or await query.view(id, lambda stored: stored)) is None:
                 yield call, step, None

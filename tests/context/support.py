@@ -35,8 +35,9 @@ class Service:
 
     async def send(self, request, reply, path=CHAT, status=200, run="run"):
         """Returns the record's id."""
+        body = request if isinstance(request, bytes) else json.dumps(request).encode()
         reply = status, "application/json", json.dumps(reply).encode()
-        await call(self.app, "POST", path, json.dumps(request).encode(), {"helicone-session-id": run}, reply=reply)
+        await call(self.app, "POST", path, body, {"helicone-session-id": run}, reply=reply)
         return (await self.recorder.records(limit=1))[0].id
 
     async def ask(self, route):
@@ -59,7 +60,7 @@ class Agent:
     def __init__(self, service, tools=(), run="run", model="m"):
         self.service, self.ids, self.system = service, [], "Be brief."
         self.history = [message("user", f"Fix bug {secrets.token_hex(8)}")]
-        self._settings, self._run = {"model": model, "tools": list(tools)}, run
+        self._settings, self.run = {"model": model, "tools": list(tools)}, run
 
     async def turn(self, *calls, result="done", input=None, cached=None, finish="stop", status=200, **settings):
         """The reply makes these calls, and each gets the result. After one that makes none, the user goes on."""
@@ -69,13 +70,13 @@ class Agent:
         usage |= {} if cached is None else {"prompt_tokens_details": {"cached_tokens": cached}}
         reply = {"id": secrets.token_hex(9), "choices": [{"message": said, "finish_reason": finish}], "usage": usage}
         reply = reply if status == 200 else {"error": {"message": "Later."}}
-        self.ids.append(await self.service.send(request, reply, status=status, run=self._run))
+        self.ids.append(await self.service.send(request, reply, status=status, run=self.run))
         if status == 200:
             results = [message("tool", result) | {"tool_call_id": one["id"]} for one in calls]
             self.history += [said, *(results or [message("user", f"Go on {secrets.token_hex(8)}")])]
 
     async def findings(self):
-        return (await self.service.ask(f"/runs/{self._run}"))["findings"]
+        return (await self.service.ask(f"/runs/{self.run}"))["findings"]
 
 
 async def share_error(service, count, texts):

@@ -21,9 +21,9 @@ from tests.support.runs import MESSAGES, agent_run, play
 
 RESPONSES = "/v1/responses"
 PROSE = (
-    "When the harbour was built, few people believed that the town would ever need it. The fishing boats were small, and "
-    "their owners pulled them up the beach each evening. Within twenty years, however, the railway had arrived, and "
-    "with it came merchants who wanted grain and timber shipped abroad. The council borrowed heavily to deepen the "
+    "When the harbour was built, few people believed that the town would ever need it. The fishing boats were small, "
+    "and their owners pulled them up the beach each evening. Within twenty years, however, the railway had arrived, "
+    "and with it came merchants who wanted grain and timber shipped abroad. The council borrowed heavily to deepen the "
     "channel. Historians still disagree about whether that decision saved the region or merely postponed its decline. "
 )
 INSTRUCTIONS = (
@@ -227,7 +227,7 @@ async def test_tools_may_come_as_an_item_in_namespaces_and_count_only_once_they_
     before = await service.parts(await service.send(request, response("resp_1", 1430), RESPONSES))
     history += [{"type": "tool_search_call", "arguments": {}}, {"type": "tool_search_output", "tools": [rare]}]
     after = await service.parts(await service.send(request, response("resp_2", 2150), RESPONSES))
-    assert before == {"tool_definitions: read": near(700), "tool_definitions: write": near(700), "user": near(5)}
+    assert before == {"tool_definitions: read": near(700), "tool_definitions: write": near(700), "user": near(7)}
     assert after["tool_definitions: rare"] == near(700)
 
 
@@ -266,6 +266,11 @@ async def test_a_request_with_no_turns_is_the_users(path, body):
     "body",
     [
         [],
+        b"not JSON",
+        b'{"messages": [{"role": "user", "content": "a\nb \xff \\ud800"}], "n": NaN, "tools": [{"name": "\\ud800"}]}',
+        b'{"messages": [{"role": "user" "content": "a"} {"role": "user"}]}',
+        b'{"messages": [{"role": "user"} {"role": "user"},]}',
+        b'{"messages": [{"role": "user", "content": %s}]}' % (b"[" * 400 + b"]" * 400),
         {"messages": []},
         {"messages": 5, "tools": 7},
         {"messages": [None, {"role": 3}, []], "tools": [None, {"type": "namespace", "tools": 1}, {"function": 1}]},

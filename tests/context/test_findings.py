@@ -6,9 +6,10 @@ from collections import Counter
 import pytest
 
 from asgi_recorder import annotated
-from tests.context.support import Agent, Service, calling, tool, words
+from tests.context.support import PRICES, Agent, Service, calling, tool, words
 from tests.conversations.test_recorded import play as play_recorded
 from tests.conversations.test_recorded import recorded_runs
+from tests.runs import test_roles
 from tests.support.asgi import get
 from tests.support.runs import agent_run, play
 
@@ -59,6 +60,15 @@ async def test_asking_again_for_the_same_turn_is_no_loop():
         await agent.turn(calling("search"))
         del agent.history[-2:]
     assert await agent.findings() == []
+
+
+@pytest.mark.parametrize("way", ["direct", "gateway", "itself"])
+async def test_a_loop_is_found_once_where_each_call_is_recorded_twice(way):
+    agent, history = test_roles.Agent(way, prices=PRICES), [test_roles.user("Hello")]
+    for _ in range(5):
+        history += [reply := await agent.send(*history, calls="ls"), test_roles.result(reply)]
+    (found,) = (await Service(agent.app).ask("/findings"))["findings"]
+    assert (found["kind"], found["count"], found["tokens"], found["cost"]) == ("loop", 4, 27, dollars(27))
 
 
 async def test_the_time_that_codex_adds_to_a_result_does_not_hide_a_loop():
@@ -121,6 +131,17 @@ async def test_a_large_result_is_found_once_with_all_the_calls_that_sent_it(rest
         assert (found["id"], found["step"], found["count"]) == (agent.ids[1], f"{agent.ids[0]}/1", 3)
         assert found["tokens"] == pytest.approx(3 * size, rel=0.02) and "One result of read" in found["message"]
         assert found["cost"] == pytest.approx(size * (3 + 2 * 0.3) / 1e6, rel=0.02)
+
+
+@pytest.mark.parametrize("query", ["", "?since=1h", "?model=m"])
+async def test_a_conversation_that_spans_runs_has_each_finding_in_the_run_where_it_arose(query):
+    agent = Agent(service := Service())
+    for number in range(4):
+        agent.run, agent.system = f"request-{number}", f"The time is 10:0{number // 3}."
+        calls, input = [calling("read")] * (number == 0), 14_000 if number else 20
+        await agent.turn(*calls, result=words(14_000), input=input, cached=0 if number == 3 else input)
+    found = (await service.ask(f"/findings{query}"))["findings"]
+    assert {(one["kind"], one["run"]) for one in found} == {("large_result", "request-1"), ("cache_miss", "request-3")}
 
 
 @pytest.mark.parametrize(("calls", "size", "is_found"), [(5, 700, True), (4, 700, False), (5, 70, False)])

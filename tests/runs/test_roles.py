@@ -150,6 +150,16 @@ async def test_a_summary_is_a_compaction_once_it_takes_the_place_of_the_history(
     assert (await agent.outline())[-3:] == ["main", role, "main"]
 
 
+async def test_a_compaction_is_known_after_the_tools_have_changed():
+    agent, history = Agent(), [user("Fix it")]
+    more = [*TOOLS, {"type": "function", "function": {"name": "edit"}}]
+    for tools in (TOOLS, more, more):
+        history += [reply := await agent.send(*history, calls="ls", tools=tools), result(reply)]
+    await agent.send(user("Summarize this: the user said to fix it"), says=SUMMARY, tools=[])
+    await agent.send(user(f"So far: {SUMMARY}"), tools=more)
+    assert (await agent.outline())[-2:] == ["compaction", "main"]
+
+
 async def test_a_tool_ends_at_the_first_try_and_is_one_step_however_often_its_result_is_sent():
     agent = Agent()
     first = await agent.send(user("Fix it"), calls="ls")
