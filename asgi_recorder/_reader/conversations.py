@@ -27,7 +27,7 @@ _SLICE_SECONDS = 0.2
 _PAGE_RECORDS = 100
 """More would keep enough objects alive to set off full passes of the garbage collector, which stop the event loop."""
 _NEAR_RECORDS = 128
-"""While a file is being linked, a question about an exchange first has this many on each side of it linked."""
+"""While a file is being linked, a question about an exchange first has at least this many on each side of it linked."""
 
 
 class Conversations:
@@ -80,7 +80,8 @@ class Conversations:
 
     async def link_near(self, seqs: list[int]) -> None:
         """While a file is being linked, these records come first, with their neighbours."""
-        await self._store.ask_linker(partial(self._link_near, seqs), None)
+        if self.is_indexing:
+            await self._store.ask_linker(partial(self._link_near, seqs), None)
 
     async def step_of(self, stored: Stored, against: Stored | None = None) -> Step:
         """Also of a record in flight. With `against`, as if it continued that."""
@@ -131,8 +132,8 @@ class Conversations:
             pass
 
     def _link_near(self, seqs: list[int], linker: "Linker") -> None:
-        for seq in seqs if self.is_indexing else ():
-            linker.catch_up(self._store.state, math.inf, seq - _NEAR_RECORDS, seq + _NEAR_RECORDS)
+        for start in {seq - seq % _NEAR_RECORDS for seq in seqs} if self.is_indexing else ():
+            linker.catch_up(self._store.state, math.inf, start - _NEAR_RECORDS, start + 2 * _NEAR_RECORDS)
 
     async def _ask(self, question: Callable[["Links"], list[T]]) -> list[T]:
         return await self._store.ask_linker(lambda linker: linker.ask(question), [])

@@ -104,6 +104,7 @@ class RunRecords:
         return [seq async for page in selection.pages() for seq in numbers_in(page)]
 
     async def runs_of(self, seqs: Collection[int], is_for_list: bool) -> set[str]:
+        await self._query.linked.link_near(list(seqs))
         return await self.ask(lambda links: links.runs.of(seqs, is_for_list), set()) if seqs else set()
 
     async def members(self, ids: Collection[str], only_first: bool = False) -> dict[str, list[Member]]:

@@ -88,8 +88,8 @@ class Runs:
             await linked.link_near(await self._records.seqs(Filter({"run_id": {id}})))
         members = await records.members([id])
         if (count := len(members.get(id, ()))) > MAX_EXCHANGES:
-            reason = f"names a run of {count:,} exchanges. Over {MAX_EXCHANGES:,}, use the list of runs and the filter run_id"
-            raise BadParameter("id", reason)
+            advice = f"Over {MAX_EXCHANGES:,}, use the list of runs and the filter run_id"
+            raise BadParameter("id", f"names a run of {count:,} exchanges. {advice}")
         steps = {step.id: step for step in await linked.steps_of([member.seq for member in members.get(id, ())])}
         totals, calls, is_match = self._totals(id), list[Call](), records.filter.keeps_all
         async for call in self._shown_calls({id: totals}, members, with_bodies=bool(records.filter.texts)):

@@ -103,6 +103,7 @@ def test_a_store_gives_the_same_answers_and_a_stream_resumes(old):
         feed.assert_answers(old.answers)
         runs = [feed.get(f"/runs/{run['last_id']}") for run in feed.get("/runs")]
         in_runs = [step["id"] for run in runs for step in run["steps"] if step["kind"] == "model"]
+        in_runs += [request["id"] for run in runs for request in run["requests"] if request["is_exchange"]]
         in_conversations = [id for one in feed.get("/conversations") for id in feed.exchanges_with(one["id"])]
         assert len(set(in_runs)) == len(in_runs) > TURNS and set(in_runs) >= set(in_conversations)
 

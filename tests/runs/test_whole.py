@@ -204,6 +204,7 @@ async def test_a_confined_caller_sees_only_its_own_part(model):
     assert (await get(app, f"/runs?{own}&before=theirs")).status == 400
 
 
+@pytest.mark.slow
 async def test_a_run_that_is_too_large_to_hold_is_refused_and_still_listed():
     _, app = recorded(max_records=10_001)
     with annotated(run_id="all"):

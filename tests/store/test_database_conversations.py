@@ -177,6 +177,7 @@ async def test_a_large_file_answers_before_it_is_linked_and_says_so(path, start,
 
     reply = await get(app, "/conversations?limit=1")
     assert (reply.json()[0]["last_id"], reply.headers["x-recorder-indexing"]) == (last, "true")
+    assert len((await get(app, "/runs?limit=2&before=r-400")).json()) == 2
     assert (await get(app, "/conversations/r-2")).json()["count"] == 3
     assert [one["count"] for one in (await get(app, "/conversations")).json()[:2]] == [3, 2]
     assert (await answer(app, f"/conversations/{first}"))["last_id"] == last
