@@ -10,21 +10,17 @@ from .answers import BROKEN, TIMED_OUT, on_the_wire
 
 def make_request(library: Any, answer: Answer, pool: Any, conn: Any, method: str, url: str, **options: Any) -> Any:
     """Takes and gives what `_make_request` does."""
-    import http.client  # slow to import, and every Python under `run` loads this module
-
     if not answer.status:
         conn._has_connected_to_proxy = True  # or else the pool would blame its proxy
         if answer.failure == "timeout":
             raise library.exceptions.ReadTimeoutError(pool, url, TIMED_OUT)
         raise library.exceptions.NewConnectionError(conn, BROKEN)
-    socket: Any = _Socket(answer)
-    reply = http.client.HTTPResponse(socket, method=method)
-    reply.begin()
+    reply = _future_reply(library, answer, method) if hasattr(library, "backend") else _reply(answer, method)
     if library.__version__.startswith("1."):
         return reply
     return library.HTTPResponse(
         body=reply,
-        headers=library.HTTPHeaderDict(reply.getheaders()),
+        headers=library.HTTPHeaderDict(reply.msg.items()),
         status=reply.status,
         version=reply.version,
         reason=reply.reason,
@@ -37,6 +33,32 @@ def make_request(library: Any, answer: Answer, pool: Any, conn: Any, method: str
         preload_content=options["preload_content"],
         decode_content=options["decode_content"],
     )
+
+
+def _reply(answer: Answer, method: str) -> Any:
+    import http.client  # slow to import, and Pythons under `run` load this module
+
+    socket: Any = _Socket(answer)
+    reply = http.client.HTTPResponse(socket, method=method)
+    reply.begin()
+    return reply
+
+
+def _future_reply(library: Any, answer: Answer, method: str) -> Any:
+    """urllib3.future cannot read a response of `http.client`."""
+
+    def read(size: object, stream_id: object) -> tuple[list[bytes], bool, None]:
+        """With no size, it reads to the end."""
+        if size is not None and chunks:
+            return [chunks.popleft()], not (chunks or answer.failure), None
+        if not answer.failure:
+            return list(chunks), True, None
+        raise TimeoutError(TIMED_OUT) if answer.failure == "timeout" else library.exceptions.ProtocolError(BROKEN)
+
+    chunks, head = deque(filter(None, answer.chunks)), _reply(answer, method)
+    head.close()
+    headers = library.HTTPHeaderDict(head.getheaders())
+    return library.backend.LowLevelResponse(method, head.status, head.version, head.reason, headers, read)
 
 
 class _Socket(io.RawIOBase):
