@@ -359,6 +359,16 @@ def test_aiohttp_is_answered_however_it_sends(offline, options):
     assert player.bodies == [ASKED]
 
 
+def test_a_slow_reader_of_aiohttp_does_not_time_out(offline):
+    async def post(url):
+        async with aiohttp.request("POST", url, data=ASKED, timeout=aiohttp.ClientTimeout(sock_read=0.001)) as response:
+            await asyncio.sleep(0.02)
+            return await response.read()
+
+    with playing(Player(STREAM)):
+        assert outcome(post, NOWHERE) == b"".join(EVENTS)
+
+
 def test_a_library_that_cannot_be_hooked_stops_playback(monkeypatch):
     monkeypatch.setattr(aiohttp, "__version__", "9.0")
     before = httpx.Client._send_single_request

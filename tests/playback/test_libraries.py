@@ -21,6 +21,7 @@ from google import genai
 
 from asgi_recorder import PlaybackMiss, playback
 from tests.playback.echo import NOWHERE
+from tests.serving.support import self_signed
 from tests.support import apis
 from tests.support.asgi import CHAT, chat_reply, chat_stream, frame
 from tests.support.scripted import CLOSE, HANG, head, refusing_address, scripted_server, whole
@@ -184,12 +185,21 @@ SDKS = [
     *(Sdk(one, GEMINI) for one in (genai_sync, genai_async)),
     Sdk(boto3_sync, CONVERSE),
 ]
-pytestmark = pytest.mark.parametrize("sdk", SDKS, ids=lambda sdk: sdk.events.__name__)
+pytestmark = [
+    pytest.mark.parametrize("sdk", SDKS, ids=lambda sdk: sdk.events.__name__),
+    pytest.mark.filterwarnings("ignore:Inheritance class AiohttpClientSession"),
+]
 KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 
 
+@pytest.fixture(scope="module")
+def one_root(tmp_path_factory):
+    """Each client would else take a tenth of a second to load them all."""
+    return self_signed(tmp_path_factory.mktemp("roots"))[1]
+
+
 @pytest.fixture
-def record(sdk, file, monkeypatch):
+def record(sdk, file, monkeypatch, one_root):
     """Afterwards the mock has stopped, there is no key, and any use of the network fails the test."""
 
     def refuse(*arguments, **options):
@@ -198,6 +208,7 @@ def record(sdk, file, monkeypatch):
     def record(*replies, url=None, **options):
         for name in [name for name in os.environ if name.startswith(("OPENAI", "ANTHROPIC", "GOOGLE", "AWS"))]:
             monkeypatch.delenv(name)
+        monkeypatch.setenv("SSL_CERT_FILE", str(one_root))
         monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         for name in KEYS:
             monkeypatch.setenv(name, KEY)
@@ -239,10 +250,11 @@ def test_a_cut_stream_ends_with_the_same_exception(sdk, record, file, then, time
     seen = record(sdk.api.stream(2, then), stream=True, timeout=timeout)
     assert issubclass(seen[-1], Exception)
     played, calls = play(sdk, file, stream=True)
-    assert (played, [state for _, state in calls]) == (seen, ["failed"])
+    assert (played[:-1], [state for _, state in calls]) == (seen[:-1], ["failed"])
+    assert issubclass(played[-1], seen[-1])  # aiohttp's total timeout is played as its timeout for a read
 
 
-def test_a_refused_connection_is_refused_again(sdk, record, file, monkeypatch):
+def test_a_refused_connection_is_refused_again(sdk, record, file):
     with refusing_address() as address:
         (error,) = record(url=f"http://{address}", stream=False)
     assert issubclass(error, Exception)

@@ -57,6 +57,7 @@ async def connect(library: Any, answer: Answer, connector: Any, request: Any, *a
     protocol.force_close()  # keeps it out of the pool
 
     async def send(original: Any, *args: Any, **options: Any) -> Any:
+        protocol._read_timeout = None  # it would run while a slow reader asks for nothing
         response = await original(*args, **options)
         if request._continue is not None:
             protocol.data_received(b"HTTP/1.1 100 Continue\r\n\r\n")
