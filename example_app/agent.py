@@ -49,19 +49,24 @@ async def run_agent(url: httpx2.URL, correlation_id: str) -> None:
     async with httpx2.AsyncClient(base_url=url, headers=headers, timeout=300, trust_env=False) as client:
         with contextlib.suppress(httpx2.HTTPError):
             model = (await client.get("/v1/models")).json()["data"][0]["id"]
-            messages: list[Json] = []
-            for number, question in enumerate(QUESTIONS, 1):
-                # The last question gets a new time, so that the run has a miss to set against its hits.
-                if number in (1, len(QUESTIONS)):
-                    system = SYSTEM.format(clock=time.strftime("%H:%M:%S"))
-                request = {"model": model, "system": system, "tools": TOOLS, "messages": messages}
-                messages.append({"role": "user", "content": question})
-                for fails in [True, False] if number == 2 else [False]:
-                    call = await _take_turn(client, request, {"type": "any", "disable_parallel_tool_use": True})
-                    text = (FAILURE if fails else RESULTS[call["name"]]).format(name=call["name"], **call["input"])
-                    result = {"type": "tool_result", "tool_use_id": call["id"], "content": text, "is_error": fails}
-                    messages.append({"role": "user", "content": [result]})
-                await _take_turn(client, request, {"type": "none"})
+            await plan_trip(client, model)
+
+
+async def plan_trip(client: httpx2.AsyncClient, model: str) -> None:
+    """tests/example/test_played.py runs this from a recording, with no model."""
+    messages: list[Json] = []
+    for number, question in enumerate(QUESTIONS, 1):
+        # The last question gets a new time, so that the run has a miss to set against its hits.
+        if number in (1, len(QUESTIONS)):
+            system = SYSTEM.format(clock=time.strftime("%H:%M:%S"))
+        request = {"model": model, "system": system, "tools": TOOLS, "messages": messages}
+        messages.append({"role": "user", "content": question})
+        for fails in [True, False] if number == 2 else [False]:
+            call = await _take_turn(client, request, {"type": "any", "disable_parallel_tool_use": True})
+            text = (FAILURE if fails else RESULTS[call["name"]]).format(name=call["name"], **call["input"])
+            result = {"type": "tool_result", "tool_use_id": call["id"], "content": text, "is_error": fails}
+            messages.append({"role": "user", "content": [result]})
+        await _take_turn(client, request, {"type": "none"})
 
 
 async def _take_turn(client: httpx2.AsyncClient, request: Json, tool_choice: Json) -> Json:
