@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from asgi_recorder._common import jsonlib
@@ -14,7 +15,7 @@ from asgi_recorder._reader.analysis import RunAnalysis
 from asgi_recorder._reader.query import Query
 from asgi_recorder._reader.ranking import RunRanking
 from asgi_recorder._reader.run_order import Place, RunOrder
-from asgi_recorder._reader.run_records import Call, RunRecords
+from asgi_recorder._reader.run_records import Call, RunRecords, numbers_in
 from asgi_recorder._record.filters import BadParameter, Filter
 from asgi_recorder._record.record import Stored
 
@@ -31,6 +32,11 @@ class Run(NamedTuple):
     """Its stored exchanges. One that continues an exchange outside the run is a first one."""
     ids: list[str]
     """Of all its exchanges, oldest first."""
+
+
+class Dearest(NamedTuple):
+    totals: list[Json]
+    is_of_all: bool
 
 
 class Runs:
@@ -71,6 +77,16 @@ class Runs:
     async def largest(self, sort: str, limit: int | None) -> list[Json]:
         ranking = RunRanking(self._records, self._store, sort)
         return await ranking.largest(await self.order.all(), limit, self._added_up)
+
+    async def dearest(self, limit: int, max_records: int) -> Dearest:
+        """Where more records match than that, to rank all runs takes too long. Only those of the dearest are ranked."""
+        records = await self._store.largest(replace(self._records.filter, sort="cost"), [], max_records)
+        if not records.has_more:
+            return Dearest(await self.largest("cost", limit), is_of_all=True)
+        seqs = [seq async for page in records.pages() for seq in numbers_in(page)]
+        ids = await self._records.runs_of(seqs, is_for_list=True)
+        ranking = RunRanking(self._records, self._store, "cost")
+        return Dearest(await ranking.largest(ids, limit, self._added_up), is_of_all=False)
 
     async def _added_up(self, ids: list[str]) -> AsyncIterator[Json]:
         for start in range(0, len(ids), _RUNS_AT_ONCE):

@@ -5,13 +5,14 @@ from collections import Counter
 
 import pytest
 
-from asgi_recorder import annotated
+from asgi_recorder import Record, annotated
+from tests.cli.support import write_database
 from tests.context.support import PRICES, Agent, Service, calling, tool, words
 from tests.conversations.test_recorded import play as play_recorded
 from tests.conversations.test_recorded import recorded_runs
 from tests.runs import test_roles
 from tests.support.asgi import get
-from tests.support.runs import agent_run, play
+from tests.support.runs import START, agent_run, play
 
 
 def dollars(input=0, cached=0, output=0):
@@ -192,6 +193,16 @@ async def test_the_findings_that_wasted_most_come_from_the_dearest_runs_that_mat
     run = await service.ask("/runs/small")
     assert own == run["findings"][0] | {"run": "small", "title": run["title"]}
     assert (await get(service.app, f"/findings?before={own['id']}")).status == 400
+
+
+async def test_among_many_calls_it_looks_at_the_runs_of_the_dearest_and_says_so(tmp_path):
+    records = [
+        Record(id=f"r-{n}", model="m", api="chat", started_at=START + n, cost=n / 1000, finish_reason="length")
+        for n in range(4100)
+    ]
+    write_database(tmp_path / "records.db", *records)
+    found = await Service(database=tmp_path / "records.db").ask("/findings?limit=1")
+    assert ([one["id"] for one in found["findings"]], found["complete"]) == (["r-4099"], False)
 
 
 async def test_a_confined_reader_gets_no_finding_of_another_tenant_in_a_shared_run():
