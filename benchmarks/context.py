@@ -3,8 +3,8 @@
     python -m benchmarks.context          the worst error over seeded prompts that mix prose, code, JSON and Japanese
     python -m benchmarks.context --fit    the rates in `estimate.py`
 
-The texts are Python's own sources and manual, JSON from installed packages, and the system's translations. Even
-files serve for the fit, and odd ones for the measure. LiteLLM ships three of the tokenizers.
+The texts are Python's own sources and manual, JSON, scripts and READMEs of installed packages, and the system's
+translations. Even files serve for the fit, and odd ones for the measure. LiteLLM ships three of the tokenizers.
 """
 
 import asyncio
@@ -81,11 +81,12 @@ def texts(half):
     files = [path for path in sorted(PACKAGES.glob("*/**/*.json")) if 5000 < path.stat().st_size < 200_000]
     values = [json.loads(path.read_bytes()) for path in rng.sample(files[half::2], 20)] + [rows(rng) for _ in range(20)]
     styles = [{}, {"indent": 2}, {"separators": (",", ":")}]
-    scripts = sorted(Path("asgi_recorder").glob("**/*.js"))
+    scripts = sorted(PACKAGES.glob("django/contrib/admin/static/admin/js/*.js"))
     licences = [path.read_text() for path in sorted(Path("/usr/share/common-licenses").iterdir())]
     manual = [" ".join(text.split()) for text in (*topics.values(), *licences)]
+    guides = sorted(PACKAGES.glob("*/METADATA"))[::7]
     found = {
-        "prose": [*manual, *(path.read_text() for path in sorted(Path("docs").glob("*.md")))][half::2],
+        "prose": [*manual, *(path.read_text().partition("\n\n")[2] for path in guides)][half::2],
         "code": [path.read_text() for path in (*sorted(LIBRARY.glob("*.py")), *scripts)][half::2],
         "JSON": [json.dumps(value, ensure_ascii=False, **rng.choice(styles)) for value in values],
         **{language: list(translations(language))[half::2] for language in LANGUAGES},

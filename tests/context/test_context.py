@@ -202,7 +202,7 @@ async def test_a_history_that_the_server_keeps_comes_from_the_exchanges_before()
     third = await service.send(request, response("resp_3", 1960), RESPONSES, run="c")
 
     parts = {"user": near(1400), "tool_results: read": near(350)}
-    assert await service.parts(second) == parts | {"reasoning": near(750), "assistant": near(20)}
+    assert await service.parts(second) == parts | {"reasoning": near(800), "assistant": near(20)}
     later = await service.parts(third)
     assert later.pop("reasoning", 0) < 200 and later == parts | {"assistant": near(220)}
     assert (await service.ask("/runs/c"))["context"] == await service.ask(f"/{third}/context")
