@@ -172,7 +172,8 @@ def _run_by_provider(reply: list[Turn], built_in: set[str]) -> set[str]:
     parts = [part for turn in reply for part in turn.parts]
     searches = {name for name in prompts.SEARCHES if any(one.startswith(name) for one in built_in)}
     called = {part.name for part in parts if isinstance(part, ToolCall)}
-    return {part.name for part in parts if isinstance(part, ToolResult)} | (called & searches)
+    names = {part.name for part in parts if isinstance(part, ToolResult)} | (called & searches)
+    return names - {""} or names
 
 
 def _fitted(found: Contents, count: int | None) -> Context:
