@@ -1,4 +1,4 @@
-// What the buttons do with records: copy one, export a run or a conversation, export or delete those that match.
+// What the buttons do with records: copy one, export a run or a conversation, save a run as a test, export or delete those that match.
 
 import { linkTo } from "./address.js";
 import { explain, getExport, request, SERVICE } from "./common/api.js";
@@ -10,6 +10,7 @@ import { chosenRecords } from "./feed/chosen.js";
 const EXTENSIONS = { jsonl: "jsonl", har: "har", markdown: "md", html: "html", curl: "sh" };
 const DELETE_MS = 30_000;
 const DELETE_MS_EACH = 20;
+const NAME_WORDS = 6;
 const DEFAULT_PATH = /\/engines\/requests\/ui$/;
 const ELSEWHERE = "Another worker answered, which does not have these records.";
 
@@ -64,6 +65,34 @@ async function exportWhole(noun, id, storedId, traffic) {
     save([file], `${noun}-${id.replace(/[^\w.-]+/g, "_")}.${EXTENSIONS[format]}`);
     toast(`${plural(countOf(response), "exchange")} exported`);
   });
+}
+
+export async function saveAsTest(run, traffic) {
+  await reporting(async () => {
+    const response = await getExport("playback", [["run", run.id]]);
+    const text = await response.text();
+    const { calls } = JSON.parse(text);
+    if (!calls.length) return toast(isElsewhere(response, traffic) ? ELSEWHERE : "No call of this run has ended and is in the store.");
+    if (calls.every((call) => !call.request)) return toast("No bodies were recorded for this run, so a test could not be answered from it.");
+    const name = testName(run);
+    save([text], `${name}.json`);
+    setText(byId("test-what"), `${name}.json has ${plural(calls.length, "call")}. Put it beside your test, whose model calls are then answered from it, with no key and no network.`);
+    byId("test-partial").hidden = !run.partial && run.state !== "in_flight";
+    const work = "...  # do what started the run, and check its result";
+    const snippets = {
+      pytest: `import pytest\n\n\n@pytest.mark.playback("${name}.json")\ndef test_${name}():\n    ${work}\n`,
+      block: `from asgi_recorder import playback\n\nwith playback("${name}.json"):\n    ${work}\n`,
+    };
+    for (const [kind, snippet] of Object.entries(snippets)) setText(byId(`test-${kind}`), snippet);
+    const chosen = await ask(byId("test-dialog"));
+    if (chosen) await copy(snippets[chosen], "Test");
+  });
+}
+
+/** It names a file and a function, so it has only letters, digits and "_". */
+function testName({ title, id }) {
+  const wordsOf = (text) => (text ?? "").normalize("NFKD").replace(/\p{Mark}/gu, "").toLowerCase().match(/[a-z\d]{1,20}/g);
+  return (wordsOf(title) ?? ["run", ...(wordsOf(id) ?? [])]).slice(0, NAME_WORDS).join("_");
 }
 
 /** `onDeleted(ids)` is called as each batch goes, with those of it that were listed. */

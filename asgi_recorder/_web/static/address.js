@@ -1,20 +1,23 @@
 // The page's state in its address: the filters in the query, as the feed takes them, and after "#" the view and the
 // open exchange. In a conversation that is the exchange that the reader is at. A run is named by its own id, or by that
-// of any of its exchanges or requests.
+// of any of its exchanges or requests, and a link may name one of its steps too. The overview has its menus there.
 
-const VIEWS = ["runs", "requests", "conversations"];
+const VIEWS = ["runs", "requests", "conversations", "overview"];
+const CHOICES = ["by", "step", "latency", "form"];
 
 const fragment = () => new URLSearchParams(location.hash.slice(1));
 
 /** An address that names no view is of runs if it is bare, and else of requests. */
-function asFragment(view, id, isFiltered) {
+function asFragment(view, id, isFiltered, more) {
   const isImplied = id ? view === "requests" : view === "runs" && !isFiltered;
-  return `${new URLSearchParams({ ...(!isImplied && { view }), ...(id && { id }) })}`;
+  return `${new URLSearchParams({ ...(!isImplied && { view }), ...(id && { id }), ...more })}`;
 }
 
 export const addressedFilters = () => [...new URLSearchParams(location.search)];
 export const addressedView = () => VIEWS.find((name) => name === fragment().get("view")) ?? (addressedId() || location.search ? "requests" : "runs");
 export const addressedId = () => fragment().get("id") || null;
+export const addressedStep = () => fragment().get("at");
+export const overviewChoices = () => Object.fromEntries([...fragment()].filter(([name]) => CHOICES.includes(name)));
 
 /** A page of a long history is the filter `before`. The newest page has none. */
 export const pageOf = (filters) => filters.find(([name]) => name === "before")?.[1] || null;
@@ -28,6 +31,8 @@ export function writeAddress(view, filters, id, run = null) {
   write(run !== null && run === history.state ? "replaceState" : "pushState", run, addressOf(view, filters, id));
 }
 
+export const pushAddress = (address) => write("pushState", null, address);
+
 /** For filters that were read in another way, which Back must not return to. */
 export function replaceAddress(view, filters, id) {
   write("replaceState", history.state, addressOf(view, filters, id));
@@ -38,8 +43,9 @@ export function amendAddress(view, id) {
   write("replaceState", history.state, new URL(`#${asFragment(view, id)}`, location));
 }
 
-function addressOf(view, filters, id) {
-  return Object.assign(new URL(location), { search: new URLSearchParams(filters), hash: asFragment(view, id, filters.length > 0) });
+/** `more` are other values for after "#". */
+export function addressOf(view, filters, id, more = view === "overview" ? overviewChoices() : {}) {
+  return Object.assign(new URL(location), { search: new URLSearchParams(filters), hash: asFragment(view, id, filters.length > 0, more) });
 }
 
 function write(method, state, address) {

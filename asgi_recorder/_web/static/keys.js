@@ -2,12 +2,12 @@
 
 import { byId } from "./common/dom.js";
 
-const BUTTONS = { p: "pause", t: "theme", "?": "help", ">": "older-page", "<": "newer-page" };
+const BUTTONS = { p: "pause", u: "refresh", t: "theme", "?": "help", ">": "older-page", "<": "newer-page" };
 const SCROLLS = ["ArrowDown", "ArrowUp", "PageDown", "PageUp", "End", "Home"];
 const DETAIL_BUTTONS = { Escape: "close", l: "copy-link", c: "copy-curl", m: "copy-markdown" };
 const JUMPS = { f: ["next-failure", "next-failed-step"], x: "next-miss", e: "newest" };
 /** Each leads to its view, and from there to the requests. */
-const VIEWS = { r: "runs", v: "conversations" };
+const VIEWS = { r: "runs", v: "conversations", o: "overview" };
 
 /** `pane()` is what shows the open run, exchange or conversation. */
 export function listenToKeys(list, pane) {
@@ -33,7 +33,7 @@ function isBesideExchange(target, detail) {
 function actionFor({ key, target, shiftKey }, list, detail) {
   if (target.id === "search") {
     const leaves = key === "Enter" || key === "ArrowDown" || (key === "Escape" && !target.value);
-    return leaves && (() => (list.isCovered ? detail : list).focus());
+    return leaves && (() => (list.isCovered || isOverview() ? detail : list).focus());
   }
   if (target.matches("input, select, textarea")) return null;
 
@@ -45,6 +45,7 @@ function actionFor({ key, target, shiftKey }, list, detail) {
   }
   if (VIEWS[key]) return () => byId(`view-${document.body.dataset.view === VIEWS[key] ? "requests" : VIEWS[key]}`).click();
   if (key === "/") return () => byId("search").select();
+  if (isOverview()) return null;
 
   const isInList = target.id === "list" || target === document.body;
   const page = list.pageSize;
@@ -56,6 +57,8 @@ function actionFor({ key, target, shiftKey }, list, detail) {
   const steps = { "]": 1, "[": -1, ...(target.role === "tab" && { ArrowRight: 1, ArrowLeft: -1 }) }[key];
   return steps && isOpen && (() => detail.move(steps));
 }
+
+const isOverview = () => document.body.dataset.view === "overview";
 
 function isInThisView(element) {
   const only = element.closest("[data-only]")?.dataset.only;

@@ -1,12 +1,13 @@
 // Joins the parts: the traffic, the views of it, the address and the buttons.
 
-import { copyAs, copyLink, deleteRecords, exportConversation, exportRecords, exportRun, firstRequest } from "./actions.js";
-import { addressedFilters, addressedId, addressedView, amendAddress, pageOf, replaceAddress, withoutPage, writeAddress } from "./address.js";
+import { copyAs, copyLink, deleteRecords, exportConversation, exportRecords, exportRun, firstRequest, saveAsTest } from "./actions.js";
+import { addressedFilters, addressedId, addressedStep, addressedView, amendAddress, pageOf, pushAddress, replaceAddress, withoutPage, writeAddress } from "./address.js";
 import { setUpAppearance, switchTheme } from "./appearance.js";
 import { copy } from "./common/clipboard.js";
 import { ask, byId, setText } from "./common/dom.js";
 import { forgetToken, hasToken, promptForToken, takeTokenFromAddress } from "./common/token.js";
 import { totalOf } from "./common/tokens.js";
+import { showCallContext } from "./context/dialog.js";
 import { showConversationHead } from "./conversation/head.js";
 import { Reader } from "./conversation/reader.js";
 import { Detail } from "./detail/detail.js";
@@ -28,6 +29,7 @@ import { REQUEST_ROWS } from "./list/row.js";
 import { RUN_ROWS } from "./list/run-row.js";
 import { showStatus } from "./list/status.js";
 import { showTotals } from "./list/totals.js";
+import { Overview } from "./overview/overview.js";
 import { RunPane } from "./run/pane.js";
 import { totalsOf } from "./run/words.js";
 
@@ -57,6 +59,7 @@ const actions = {
     go("requests", id);
   },
   onRun: (id) => go("runs", id),
+  onContext: showCallContext,
   onFilter: (name, ...filter) => go(name, null, [filter]),
 };
 const detail = new Detail(traffic, finder, { ...actions, onFilter: (name, value) => setFilters([[name, value]]) });
@@ -68,12 +71,17 @@ const reader = new Reader(traffic, finder, {
   isOfAnotherRun: (step) => runPane.isOfAnotherRun(step),
 });
 const runPane = new RunPane(traffic, reader, finder, actions);
+const overview = new Overview((address) => {
+  pushAddress(address);
+  followAddress();
+}, schedule);
 
 /** The list reads a view's `source`, and its `pane` shows what is open. A pasted id is looked up on its `route`. */
 const VIEWS = {
   runs: { name: "runs", noun: "run", opened: "Run", route: "runs", source: runs, rows: RUN_ROWS, pane: runPane },
   requests: { name: "requests", noun: "request", opened: "Exchange", route: "", source: traffic, rows: REQUEST_ROWS, pane: detail },
   conversations: { name: "conversations", noun: "conversation", opened: "Conversation", route: "", source: conversations, rows: CONVERSATION_ROWS, pane: reader },
+  overview: { name: "overview", source: overview, pane: overview },
 };
 const GROUPS = [runs, conversations];
 
@@ -91,6 +99,17 @@ function schedule() {
 function paint() {
   isScheduled = false;
   paintedAt = performance.now();
+  if (view === VIEWS.overview) overview.paint();
+  else paintList();
+  filterBar.showHint(view.source.rejections);
+
+  const { models, problem } = view === VIEWS.overview ? overview : traffic;
+  if (models !== seen.models) filterBar.offerModels(models);
+  if (problem !== seen.problem && [401, 403].includes(problem?.status)) promptForToken(problem, reload);
+  Object.assign(seen, { models, problem });
+}
+
+function paintList() {
   for (const groups of GROUPS) groups.refresh();
   markPhrases();
   view.pane.paint();
@@ -98,19 +117,15 @@ function paint() {
   showStatus(traffic, view.source, listed);
   const isOfRequests = view.source === traffic;
   if (isOfRequests && !listed.isPaused) totals.refresh();
-  showTotals(listed, view.noun, isOfRequests ? totals.of(listed.filters) : totalOf(view.source === runs ? listed.rows.map(totalsOf) : listed.rows), traffic.stats?.recorder);
-  charts.isOnePage = isOfRequests && listed.isOnePage;
+  const total = isOfRequests ? totals.of(listed.filters) : totalOf(view.source === runs ? listed.rows.map(totalsOf) : listed.rows);
+  showTotals(listed, view.noun, total, traffic.stats?.recorder);
+  if (isOfRequests) charts.setAll(listed.isOnePage, total);
   pager.paint(view.source, listed.rows);
-  filterBar.showHint(view.source.rejections);
-
-  const { models, problem } = traffic;
-  if (models !== seen.models) filterBar.offerModels(models);
-  if (problem !== seen.problem && [401, 403].includes(problem?.status)) promptForToken(problem, reload);
-  Object.assign(seen, { models, problem });
 }
 
 /** Time alone changes what is in flight, and brings on what was put off. An idle page draws nothing. */
 function tick() {
+  if (view === VIEWS.overview) return;
   const areTotalsDue = view.source === traffic && !listed.isPaused && totals.isUnsettled;
   if (view.pane.isUnsettled || listed.isUnsettled || GROUPS.some((groups) => groups.isUnsettled) || areTotalsDue) schedule();
 }
@@ -155,10 +170,12 @@ function markPhrases() {
   finder.setPhrases(view.source.filters.filter(([name]) => name === "q").map(([, phrase]) => phrase));
 }
 
-function open(id) {
+/** `step` is the key of one in a run. */
+function open(id, step) {
   byId("detail").hidden = id === null;
   document.body.classList.toggle("has-detail", id !== null);
-  view.pane.open(id);
+  if (view === VIEWS.overview) return;
+  view.pane.open(id, step);
   list.select(openRowId());
 }
 
@@ -178,13 +195,15 @@ function go(name, id = view.pane === runPane && name !== "runs" ? runPane.exchan
 }
 
 function showView(name) {
-  view?.pane.open(null);
+  if (view === VIEWS.overview) overview.close();
+  else view?.pane.open(null);
   view = VIEWS[name];
-  listed = new Listed(view.source);
-  list.kind = view.rows;
   const link = byId(`view-${name}`);
   for (const other of byId("views").children) other.ariaCurrent = other === link ? "page" : null;
   document.body.dataset.view = name;
+  if (view === VIEWS.overview) return;
+  listed = new Listed(view.source);
+  list.kind = view.rows;
   byId("traffic").ariaLabel = byId("list").ariaLabel = link.textContent;
   byId("detail").ariaLabel = view.opened;
   showPause();
@@ -206,12 +225,14 @@ function showPause() {
 
 /** Any exchange may belong to a run or a conversation that matches, so those views follow all of the traffic. */
 function load(isForced = false) {
+  for (const groups of GROUPS) groups.close();
+  if (view === VIEWS.overview) {
+    traffic.suspend();
+    return overview.load(withoutPage(filterBar.filters), isForced);
+  }
   const filters = view.source === traffic ? filterBar.filters : [];
   if (isForced || !isSame(filters, traffic.asked)) traffic.load(filters);
-  for (const groups of GROUPS) {
-    if (groups === view.source) groups.load(filterBar.filters);
-    else groups.close();
-  }
+  if (view.source !== traffic) view.source.load(filterBar.filters);
   markPhrases();
 }
 
@@ -243,12 +264,13 @@ function setFilters(filters) {
 function followAddress() {
   const isFirst = view === null;
   const hasNewToken = takeTokenFromAddress();
-  const [before, id, isOtherView] = [view?.pane.id ?? null, addressedId(), view?.name !== addressedView()];
+  const [before, isOtherView, isOverview] = [view?.pane.id ?? null, view?.name !== addressedView(), addressedView() === "overview"];
+  const [id, wasSuspended] = [isOverview ? null : addressedId(), isOtherView && view === VIEWS.overview];
   filterBar.filters = addressedFilters();
   if (isOtherView) showView(addressedView());
-  if (hasNewToken || isOtherView || !isSame(filterBar.filters, view.source.asked)) load(isFirst || hasNewToken);
-  open(id);
-  if (id !== before || (isOtherView && !isFirst)) (id === null ? list : view.pane).focus();
+  if (hasNewToken || isOtherView || isOverview || !isSame(filterBar.filters, view.source.asked)) load(isFirst || hasNewToken || wasSuspended);
+  open(id, addressedStep());
+  if (id !== before || (isOtherView && (!isFirst || isOverview))) (id === null && !isOverview ? list : view.pane).focus();
 }
 
 async function showHelp() {
@@ -276,6 +298,13 @@ const CLICKS = {
   "to-requests": () => go("requests", null),
   "look-in-requests": () => go("requests", null),
   "view-requests": () => go("requests"),
+  "view-overview": () => {
+    overview.forget();
+    go("overview", null);
+  },
+  refresh: reload,
+  "overview-all": () => setFilters([]),
+  "save-test": () => runPane.json && saveAsTest(runPane.json, traffic),
   "view-conversations": () => go("conversations"),
   "to-conversation": () => go("conversations"),
   save: () => (view.pane === runPane ? runPane.json && exportRun(runPane.json, traffic) : exportConversation(reader.conversation, traffic)),
@@ -287,7 +316,7 @@ for (const [id, action] of Object.entries(CLICKS)) byId(id).addEventListener("cl
 
 addEventListener("popstate", followAddress);
 // A browser allows a host six connections. A tab that nobody sees gives up its own, and catches up when it is shown.
-document.addEventListener("visibilitychange", () => (document.hidden ? traffic.suspend() : traffic.resume()));
+document.addEventListener("visibilitychange", () => (document.hidden || view === VIEWS.overview ? traffic.suspend() : traffic.resume()));
 
 setText(byId("first-request"), firstRequest());
 setUpAppearance();

@@ -5,7 +5,7 @@ import { acceptToken, authorization, currentToken, tryNextToken } from "./token.
 import { asText, parse } from "./values.js";
 
 const FEED = new URL(".", location);
-const ID = /^(?!(?:stream|stats|export|metrics|conversations|runs|ui)$)\w[\w.~-]*$/;
+const ID = /^(?!(?:stream|stats|export|metrics|conversations|runs|findings|ui)$)\w[\w.~-]*$/;
 const SERVED_PATH = document.querySelector("meta[name=served-path]").content;
 
 /** Of one request. */

@@ -8,6 +8,7 @@ const CENTS = new Intl.NumberFormat("en", DOLLARS);
 const [SMALL, TINY] = [3, 2].map((digits) => new Intl.NumberFormat("en", { ...DOLLARS, maximumSignificantDigits: digits }));
 const LEAST_COST = 1e-7;
 const CLOCK = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
+const MINUTE = new Intl.DateTimeFormat("en", { timeStyle: "short", hourCycle: "h23" });
 const DAY = new Intl.DateTimeFormat("en", { month: "short", day: "numeric" });
 const DAY_AND_YEAR = new Intl.DateTimeFormat("en", { dateStyle: "medium" });
 const MOMENT = new Intl.DateTimeFormat("en", { dateStyle: "medium", timeStyle: "long", hourCycle: "h23" });
@@ -15,6 +16,7 @@ const SPAN = new Intl.DateTimeFormat("en", { month: "short", day: "numeric", hou
 
 export const count = (value) => (Number.isFinite(value) ? WHOLE.format(value) : NONE);
 export const shortCount = (value) => (value >= 10_000 ? SHORT.format(value) : count(value));
+export const compact = (value) => SHORT.format(value);
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const speed = (value) => (Number.isFinite(value) && value < 99.95 ? value.toFixed(1) : shortCount(value));
 
@@ -49,6 +51,7 @@ export function bytes(size) {
 }
 
 export const clock = (seconds) => dated(CLOCK, seconds);
+export const minute = (seconds) => dated(MINUTE, seconds);
 export const dayAndClock = (seconds) => `${otherDay(seconds)} ${clock(seconds)}`.trim();
 export const moment = (seconds) => dated(MOMENT, seconds);
 
@@ -58,6 +61,9 @@ export function span(start, end) {
   if (from === NONE || to === NONE) return from === NONE ? `Until ${to}` : `Since ${from}`;
   return SPAN.formatRange(start * 1000, end * 1000);
 }
+
+export const dayWithoutYear = (seconds) => dated(DAY, seconds);
+export const dayWithYear = (seconds) => dated(DAY_AND_YEAR, seconds);
 
 /** With its year, if that is not this one. */
 export const day = (seconds) => dated(new Date(seconds * 1000).getFullYear() === new Date().getFullYear() ? DAY : DAY_AND_YEAR, seconds);

@@ -3,6 +3,8 @@
 const DAYS_AGO = { today: 0, yesterday: 1 };
 const DAY = /^(\d{4})(-?)(\d\d)\2(\d\d)(?:[T ](\d\d)(?::?(\d\d)(?::?(\d\d(?:\.\d+)?))?)?)?$/i;
 const AGE = /^(\d+(?:\.\d+)?)([smhdw])$/;
+const UNIX = /^(?:0|\d{9,11}|\d{1,11}\.\d+)$/;
+const ZONED = /^(\d{4}-\d\d-\d\dT\d\d:\d\d(?::\d\d)?)(\.\d+)?(Z|[+ -]\d\d:?\d\d)$/i;
 const SECONDS = { s: 1, m: 60, h: 3600, d: 86_400, w: 604_800 };
 
 /** The seconds of an age such as "15m", or null. */
@@ -13,6 +15,22 @@ export function ageOf(value) {
 
 /** With every digit, and with a fraction, without which the feed refuses a short number. */
 export const asSeconds = (time) => (Number.isInteger(time) ? time.toFixed(1) : `${time}`);
+
+/** In UTC, to the microsecond as a record's start is. */
+export function asMoment(seconds) {
+  const micro = Math.round(Math.max(0, seconds) * 1e6);
+  const fraction = `.${`${micro % 1e6}`.padStart(6, "0")}`.replace(/\.?0+$/, "");
+  return `${new Date(Math.floor(micro / 1e6) * 1000).toISOString().slice(0, 19)}${fraction}Z`;
+}
+
+/** The Unix seconds of the filter `since` or `until`, or null if it is no time. */
+export function secondsOf(filter, now) {
+  const [, value] = withZone(filter);
+  const [, time, fraction = 0, zone] = ZONED.exec(value) ?? [];
+  if (ageOf(value) !== null) return now - ageOf(value);
+  const seconds = UNIX.test(value) ? Number(value) : Date.parse(`${time}${zone?.replace(" ", "+")}`.toUpperCase()) / 1000 + Number(fraction);
+  return Number.isNaN(seconds) ? null : seconds;
+}
 
 /** A parameter as the feed takes it. A day as `until` is its last moment. What is no local date is left to the feed. */
 export function withZone([name, value]) {

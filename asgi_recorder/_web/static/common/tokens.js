@@ -13,7 +13,10 @@ export function cachedShare({ tokens }) {
   return cached === null || !input ? null : cached / input;
 }
 
-/** `{tokens, cost, unpriced, uncounted, sample_rate}` of a page of runs or conversations, each of which has its totals from the feed. */
+/** A total of the stats, with `tokens` as a record has them. */
+export const asTotal = (total) => ({ ...total, tokens: { input: total.input_tokens, output: total.output_tokens, cached: total.cached_tokens } });
+
+/** `{tokens, cost, unpriced, uncounted, sample_rate}` of runs or conversations, each of which has its totals from the feed. */
 export function totalOf(rows) {
   const of = (name) => [name, sum(rows.map((row) => row.tokens?.[name]))];
   return {

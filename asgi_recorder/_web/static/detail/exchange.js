@@ -1,6 +1,7 @@
 // What is known of the open exchange, kept current. This is the only place that asks for bodies.
 
 import { checkedId, explain, getJson, request } from "../common/api.js";
+import { fetchContext } from "../context/dialog.js";
 
 // An exchange in flight is asked for again: often where its deltas cannot tell the whole text, else seldom.
 const CATCH_UP_MS = 400;
@@ -21,6 +22,7 @@ export class Exchange {
   /** The reply as its deltas last told it, until a record comes that is no older. */
   #heard = null;
   #lastSign = null;
+  #context = { isFor: null, answer: null };
 
   constructor(id, traffic, onChange) {
     [this.#id, this.#traffic, this.#onChange] = [id, traffic, onChange];
@@ -66,6 +68,13 @@ export class Exchange {
     return this.#heard?.turns ?? null;
   }
 
+  /** What fills its prompt, the error in place of that, or null. It is asked for when it is first read, and again at the end. */
+  get context() {
+    const isFor = `${this.record.state} ${this.record.request.length}`;
+    if (this.#context.isFor !== isFor) this.#loadContext(isFor);
+    return this.#context.answer;
+  }
+
   /** Called whenever the traffic may have changed. */
   refresh() {
     if (this.#isLoading || this.#traffic.state !== "live") return;
@@ -100,6 +109,12 @@ export class Exchange {
       if (this.record.state !== "in_flight" || startedAt > this.#heard?.at) this.#heard = null;
     }
     this.#onChange();
+  }
+
+  async #loadContext(isFor) {
+    const asked = (this.#context = { ...this.#context, isFor });
+    asked.answer = await fetchContext(this.#id, this.#closing.signal);
+    if (!this.#closing.signal.aborted) this.#onChange();
   }
 
   /** A record that has no row was deleted or evicted, or only filtered out. It is asked after with each new stats. */

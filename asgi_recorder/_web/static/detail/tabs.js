@@ -3,6 +3,7 @@
 import { causeOf } from "../common/cause.js";
 import { copy } from "../common/clipboard.js";
 import { button, h } from "../common/dom.js";
+import { callContextView } from "../context/dialog.js";
 import { foldedText } from "./folding.js";
 import * as format from "../common/format.js";
 import { replyHeaders } from "./headers.js";
@@ -34,6 +35,10 @@ export const TABS = {
     inputs: ({ record }) => [record.response, record.error],
     texts: (record) => [record.response, record.error],
     draw: responseTab,
+  },
+  context: {
+    inputs: ({ context }) => [context],
+    draw: ({ context }) => (context ? callContextView(context) : h("p.missing", "Loading…")),
   },
   details: {
     inputs: ({ json }) => [json],

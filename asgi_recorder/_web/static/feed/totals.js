@@ -2,6 +2,7 @@
 
 import { withoutPage } from "../address.js";
 import { getJson } from "../common/api.js";
+import { asTotal } from "../common/tokens.js";
 
 const LEAST_PAUSE_MS = 500;
 // They may take a scan of the whole database, and the service has other work.
@@ -28,7 +29,7 @@ export class Totals {
     return `${version} ${stats?.recorder.records} ${stats?.recorder.evicted}`;
   }
 
-  /** `{count, tokens, cost, unpriced, uncounted, sample_rate}`, or null while they are not known. */
+  /** As `asTotal` gives them, or null while they are not known. */
   of(filters) {
     return keyOf(filters) === this.#known.key ? this.#known.total : null;
   }
@@ -52,7 +53,3 @@ export class Totals {
 }
 
 const keyOf = (filters) => JSON.stringify(withoutPage(filters));
-
-function asTotal({ count, input_tokens: input, output_tokens: output, cached_tokens: cached, cost, unpriced, uncounted, sample_rate }) {
-  return { count, tokens: { input, output, cached }, cost, unpriced, uncounted, sample_rate };
-}

@@ -1,4 +1,5 @@
-// Four small charts of the listed records, over the time that those span.
+// Four small charts of the listed records, over the time that those span. Where the list is one page of many, the
+// figures beside them are the server's, of all that match.
 
 import { byId, fill, h, setText } from "../common/dom.js";
 import * as format from "../common/format.js";
@@ -33,6 +34,7 @@ const CHARTS = [
     title: "Requests",
     draw: bars,
     value: (rows) => rows.length,
+    ofAll: (total) => total.count,
     show: format.count,
     note: inFlightNote,
   },
@@ -41,6 +43,7 @@ const CHARTS = [
     title: "Errors",
     draw: bars,
     value: failures,
+    ofAll: (total) => total.errors,
     show: format.count,
     note: (rows) => (failures(rows) ? `${Number(((100 * failures(rows)) / rows.length).toPrecision(2))}%` : ""),
   },
@@ -50,6 +53,7 @@ const CHARTS = [
     short: "First token",
     draw: line,
     value: (rows) => percentile(rows, "ttft_ms", 50),
+    ofAll: (total) => total.ttft_ms?.p50,
     show: format.duration,
     note: spread("ttft_ms", 95, format.duration),
   },
@@ -59,6 +63,7 @@ const CHARTS = [
     short: "Tok/s",
     draw: line,
     value: (rows) => percentile(rows, "tokens_per_second", 50),
+    ofAll: (total) => total.tokens_per_second?.p50,
     show: format.speed,
     note: spread("tokens_per_second", 5, format.speed),
   },
@@ -69,6 +74,7 @@ export class Charts {
   #rows = [];
   #buckets = [];
   #pointed = null;
+  #all = { isOnePage: false, total: null };
 
   set rows(rows) {
     this.#rows = rows;
@@ -82,11 +88,14 @@ export class Charts {
     this.#label();
   }
 
-  set isOnePage(isOnePage) {
-    for (const name of byId("chart-requests").querySelectorAll(".long, .short")) setText(name, isOnePage ? "This page" : CHARTS[0].title);
+  /** `total` is of all that match, or null while it is not known. */
+  setAll(isOnePage, total) {
+    if (isOnePage === this.#all.isOnePage && total === this.#all.total) return;
+    this.#all = { isOnePage, total };
+    this.#label();
   }
 
-  /** The figures are of everything listed, or of the moment under the pointer. */
+  /** The figures are of all that match, or of the moment under the pointer. */
   #label() {
     const bucket = this.#buckets[this.#pointed];
     const rows = bucket?.rows ?? this.#rows;
@@ -96,9 +105,10 @@ export class Charts {
     const show = (time, index) => (isOfDays ? format.day(time) : index ? format.clock(time) : format.dayAndClock(time));
     const when = this.#rows.length ? [span.start, span.end].map(show) : [];
     for (const { chart, figure, note, from, to, cursor } of this.#cards) {
-      setText(figure, chart.show(chart.value(rows)));
-      setText(note, chart.note(rows));
-      setText(from, when[0] ?? "");
+      const { isOnePage, total } = this.#all;
+      setText(figure, chart.show(isOnePage && !bucket ? total && chart.ofAll(total) : chart.value(rows)));
+      setText(note, !isOnePage ? chart.note(rows) : bucket ? "on this page" : "of all pages");
+      setText(from, `${isOnePage ? "This page: " : ""}${when[0] ?? ""}`);
       setText(to, when[1] ?? "");
       cursor.setAttribute("x", bucket ? this.#pointed : -2);
     }

@@ -2,7 +2,7 @@
 
 import { pageOf } from "../address.js";
 import { byId, h, setText } from "../common/dom.js";
-import { isFilter, readSearch, unfinishedHint, writeSearch } from "./search.js";
+import { isFilter, isSet, readSearch, unfinishedHint, writeSearch } from "./search.js";
 import { TimeRange } from "./time-range.js";
 
 const TYPING_MS = 250;
@@ -50,7 +50,7 @@ export class FilterBar {
   }
 
   set filters(filters) {
-    const rest = this.#range.take(filters.filter(([name, value]) => value && isFilter(name)));
+    const rest = this.#range.take(filters.filter((filter) => isSet(filter) && isFilter(filter[0])));
     for (const menu of this.#menus) {
       const index = rest.findIndex(([name]) => name === menu.name);
       const value = rest[index]?.[1] ?? "";
@@ -77,7 +77,7 @@ export class FilterBar {
 
   get #chosen() {
     const menus = this.#menus.map((menu) => [menu.name, menu.value]);
-    return [...menus, ...this.#range.filters, ...readSearch(this.#search.value)].filter(([, value]) => value);
+    return [...menus, ...this.#range.filters, ...readSearch(this.#search.value)].filter(isSet);
   }
 
   #fillModels(models) {

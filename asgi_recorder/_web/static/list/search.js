@@ -1,8 +1,9 @@
 // The text of the search box, as the feed's filters: a list of [name, value] pairs.
 
 const IDS = ["id", "run_id", "cause", "correlation_id", "trace_id"];
-const NAME = String.raw`model|api|state|direction|status|since|until|instance|conversation|${IDS.join("|")}|q|annotation\.[^\s:]+`;
+const FIELDS = `model|api|state|direction|status|since|until|instance|conversation|route|upstream|without|${IDS.join("|")}|q`;
 const QUOTED = String.raw`"(?:[^"\\]|\\.)*"`;
+const NAME = String.raw`${FIELDS}|annotation\.(?:${QUOTED}|[^\s:]+)`;
 const DAY_AND_TIME = String.raw`\d{4}-\d\d-\d\d \d\d:\d\d\S*`;
 const PHRASE = String.raw`(?:${QUOTED}|“[^”]*”)(?=\s|$)`;
 /** After these a space may follow the colon, since the value shows that it is a filter and no prose. */
@@ -20,22 +21,27 @@ const TERM = new RegExp(
 const PHRASES = new RegExp(String.raw`(?<=^|\s)${PHRASE}`, "g");
 const NAME_AND_SPACE = new RegExp(String.raw`(?<=(?:^|\s)(?:${NAME}):)\s+`, "gi");
 const UNFINISHED = new RegExp(String.raw`(?:^|\s)(${NAME}):("(?:[^"\\]|\\.)*)?$`, "i");
-const IS_FILTER = new RegExp(`^(?:${NAME})$`);
+const IS_FILTER = new RegExp(String.raw`^(?:${FIELDS}|annotation\..+)$`, "s");
+const NAME_AND_VALUE = new RegExp(String.raw`^(\w+\.?)(${QUOTED}(?=:)|[^:]*):(.*)$`, "s");
+// A box of one line drops these.
+const ESCAPES = { "\n": "n", "\r": "r" };
 const LOWER_CASE_VALUES = ["api", "state", "direction"];
 
 export const isFilter = (name) => IS_FILTER.test(name);
+/** Only an annotation can be asked to be empty. */
+export const isSet = ([name, value]) => value !== "" || name.startsWith("annotation.");
 
 /** `name:value` terms are filters, and what is left is text to look for. */
 export function readSearch(text) {
   const terms = [...text.matchAll(TERM)].filter(([, term]) => term).map(([, term]) => readTerm(term));
   const rest = text.replace(TERM, (all, term) => (term ? "" : all)).trim();
-  return [...terms, ...readPhrases(rest).map((phrase) => ["q", phrase])].filter(([, value]) => value);
+  return [...terms, ...readPhrases(rest).map((phrase) => ["q", phrase])].filter(isSet);
 }
 
 export function writeSearch(filters) {
   const isPlain = (filter) => filter[0] === "q" && JSON.stringify(readSearch(filter[1])) === JSON.stringify([filter]);
   const phrase = filters.findLast(isPlain);
-  const terms = filters.filter((filter) => filter !== phrase).map(([name, value]) => `${name}:${quote(value)}`);
+  const terms = filters.filter((filter) => filter !== phrase).map(([name, value]) => `${name.replace(/(?<=^annotation\.).+/s, (key) => quote(key, /[\s":]/))}:${quote(value)}`);
   return [...terms, phrase?.[1] ?? ""].join(" ").trim();
 }
 
@@ -63,11 +69,16 @@ function readPhrases(text) {
 
 /** A name is in any case, but an annotation's key is the service's own. */
 function readTerm(term) {
-  const colon = term.indexOf(":");
-  const name = term.slice(0, colon).replace(/^[^.]+/, (word) => word.toLowerCase());
-  const value = unquote(term.slice(colon + 1).trim());
+  const [, word, key, rest] = NAME_AND_VALUE.exec(term);
+  const [name, value] = [word.toLowerCase() + unquote(key), unquote(rest.trim())];
   return [name, LOWER_CASE_VALUES.includes(name) ? value.toLowerCase() : value];
 }
 
-const quote = (value) => (/[\s"]/.test(value) ? `"${value.replace(/["\\]/g, "\\$&")}"` : value);
-const unquote = (value) => (/^".*"$/.test(value) ? value.slice(1, -1).replace(/\\(.)/g, "$1") : value);
+function quote(value, needsQuotes = /[\s"]|^$/) {
+  return needsQuotes.test(value) ? `"${value.replace(/["\\\n\r]/g, (found) => `\\${ESCAPES[found] ?? found}`)}"` : value;
+}
+
+function unquote(value) {
+  const unescaped = (_, letter) => Object.keys(ESCAPES).find((found) => ESCAPES[found] === letter) ?? letter;
+  return /^".*"$/s.test(value) ? value.slice(1, -1).replace(/\\(.)/g, unescaped) : value;
+}

@@ -6,6 +6,12 @@ import * as format from "../common/format.js";
 
 const CONNECTION = { connecting: "Connecting", live: "Live", reconnecting: "Reconnecting", refused: "Not connected" };
 
+/** The causes of a drop that keep a record from the store. The others are of outputs. */
+const NOT_STORED = ["redact", "internal", "backlog", "redis", "database"];
+
+export const WORKERS = "Several workers answer at this address, each with its own records. Set database or redis_url to see them all.";
+export const droppedCount = ({ dropped }) => NOT_STORED.reduce((sum, cause) => sum + (dropped?.[cause] ?? 0), 0);
+
 let shownNotices = "";
 
 /** `source` is what the list reads: the traffic, its runs or its conversations. */
@@ -46,7 +52,7 @@ function notices({ state, problem, isDegraded, hasOtherWorkers, isInFile, stats 
       (problem.status === 401 ? "The feed needs its token. Reload the page to be asked again." : problem.message),
     isDegraded && `${outage}. Records may be missing from the list until it is back.`,
     source.isIndexing && "The database is still being indexed. Until then, a run or a conversation may be listed in parts.",
-    hasOtherWorkers && "Several workers answer at this address, each with its own records. Set database or redis_url to see them all.",
+    hasOtherWorkers && WORKERS,
   ];
 }
 
@@ -60,12 +66,16 @@ const fileLevels = ({ records, database: { bytes, max_bytes } }) => [
   max_bytes && `${format.bytes(bytes)} of ${format.bytes(max_bytes)} on disk`,
 ];
 
+/** For a view that follows no stream. `recorder` is from the stats, if they have come. */
+export const showStore = (recorder) =>
+  showRecorder({ source: recorder, stats: recorder && { recorder }, isDegraded: recorder?.degraded, isInFile: recorder?.database });
+
 function showRecorder({ source, stats, missed, isDegraded, isInFile }) {
   const whose = source?.scope === "shared" ? "Finished records of all workers; in-flight rows of one" : "One process’s view";
   const file = stats?.recorder.database?.name;
   const readOnly = file ? `${file}, read-only` : "Read-only";
   setText(byId("scope"), source?.database?.read_only ? readOnly : source ? `${whose}: ${source.instance}` : "");
-  setText(document.querySelector("title"), [byId("list").ariaLabel, file, "asgi-recorder"].filter(Boolean).join(" · "));
+  setText(document.querySelector("title"), [byId("views").querySelector("[aria-current]").textContent, file, "asgi-recorder"].filter(Boolean).join(" · "));
   byId("delete").hidden = Boolean(source?.database?.read_only);
   if (!stats) return setText(byId("memory"), "");
 

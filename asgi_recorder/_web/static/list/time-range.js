@@ -1,21 +1,21 @@
-// The menu of times, as the filters `since` and `until`: an age, or two moments from a dialog.
+// The menu of times, as the filters `since` and `until`: an age, a day, or two moments from a dialog.
 
 import { ask, byId, setText } from "../common/dom.js";
 import * as format from "../common/format.js";
 
 const ENDS = ["since", "until"];
-const MOMENT = /^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$/;
+const MOMENT = /^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?Z$/;
 
 export class TimeRange {
   filters = [];
   #menu = byId("range");
   #chosen = byId("range-chosen");
-  #ages = [...this.#menu.options].map((option) => option.value).filter((value) => /^\d/.test(value));
+  #starts = [...this.#menu.options].map((option) => option.value).filter((value) => /^\d|^today$/.test(value));
 
   constructor(onChange) {
     this.#menu.addEventListener("change", async () => {
       const { value } = this.#menu;
-      if (value !== "chosen") this.take(value === "choose" ? await this.#ask() : [["since", value]]);
+      if (value !== "chosen") this.take(value === "choose" ? await this.#ask() : [["since", value], ["until", value === "yesterday" ? value : ""]]);
       onChange();
     });
     byId("range-dialog").addEventListener("input", checkOrder);
@@ -30,16 +30,16 @@ export class TimeRange {
   take(filters) {
     const ends = filters.filter(([name, value]) => ENDS.includes(name) && value);
     const { since, until } = Object.fromEntries(ends);
-    const isAge = ends.length === 1 && this.#ages.includes(since);
+    const isOffered = ends.length === 1 ? this.#starts.includes(since) : ends.length === 2 && since === "yesterday" && until === since;
     const isChosen = ends.length > 0 && ends.every(([, value]) => MOMENT.test(value) && Date.parse(value));
-    this.filters = isAge || isChosen ? ends : [];
+    this.filters = isOffered || isChosen ? ends : [];
     if (isChosen) {
       setText(this.#chosen, format.span(Date.parse(since) / 1000, Date.parse(until) / 1000));
       this.#menu.append(this.#chosen);
     } else {
       this.#chosen.remove();
     }
-    this.#menu.value = isChosen ? "chosen" : isAge ? since : "";
+    this.#menu.value = isChosen ? "chosen" : isOffered ? since : "";
     this.#menu.title = isChosen ? this.#chosen.textContent : "";
     return filters.filter((filter) => !this.filters.includes(filter));
   }

@@ -5,23 +5,26 @@ import { causeOf, timeText } from "../common/cause.js";
 import { byId, setText } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { cachedText, costText, unpricedText } from "../common/tokens.js";
+import { droppedCount } from "./status.js";
 
-/** The causes of a drop that keep a record from the store. The others are of outputs. */
-const NOT_STORED = ["redact", "internal", "backlog", "redis", "database"];
-
-/** `total` is null until it is known, and has a `count` if it is of all that match. `recorder` is from the stats. */
+/**
+ * `total` is null until it is known. It has a `count` if it is of all that match, and is else the sum of the rows,
+ * which is shown only where those are all that match. `recorder` is from the stats.
+ */
 export function showTotals({ rows, filters, isOnePage, isCurrent }, noun, total, recorder) {
+  const { p50, p95 } = total?.duration_ms ?? {};
+  setText(byId("latency"), p50 === undefined ? "" : `Median ${format.duration(p50)} · p95 ${format.duration(p95)}`);
   if (!isCurrent && !rows.length) return setText(byId("totals"), "");
   const chosen = withoutPage(filters);
   const cause = chosen.filter(([name]) => name === "cause").length === 1 && rows.length > 0 && causeOf(rows[0]);
   const counted = format.plural(rows.length, `${chosen.length > (cause ? 1 : 0) ? "matching " : ""}${cause ? "call" : noun}`);
-  const figures = total ? figuresOf(total) : "";
+  const figures = total && (total.count !== undefined || !isOnePage) ? figuresOf(total) : null;
   const partial = rows.filter((row) => row.partial).length;
   const parts = [
     counted + (cause ? ` of ${cause.name}` : "") + (isOnePage ? " on this page" : ""),
-    cause && timeText(rows),
+    cause && !isOnePage && timeText(rows),
     isOnePage && total?.count ? `all ${format.count(total.count)}${figures && ": "}${figures}` : figures,
-    partial > 0 && (noun === "run" ? `${format.count(partial)} partial` : "of the matching exchanges only"),
+    partial > 0 && figures !== null && (noun === "run" ? `${format.count(partial)} partial` : "of the matching exchanges only"),
     leftOutText(recorder ?? {}, total?.sample_rate),
   ];
   setText(byId("totals"), joined(parts));
@@ -38,8 +41,8 @@ function figuresOf(total) {
 }
 
 /** Records keep the rate at which they were sampled, which in a file or after a restart is not the recorder's. */
-function leftOutText({ evicted, dropped, sample_rate: rate = 1 }, lowestRate) {
-  const lost = NOT_STORED.reduce((sum, cause) => sum + (dropped?.[cause] ?? 0), 0);
+function leftOutText(recorder, lowestRate) {
+  const [{ evicted, sample_rate: rate = 1 }, lost] = [recorder, droppedCount(recorder)];
   const parts = [
     evicted && `${format.count(evicted)} evicted`,
     lost && `${format.count(lost)} dropped`,

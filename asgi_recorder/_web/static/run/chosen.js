@@ -16,7 +16,7 @@ const ROLES = {
 };
 const VIEWS = { request: requestView, agent: agentView, model: modelView, tool: toolView };
 
-/** The `actions` are `choose(key)`, `has(key)`, `onOpen(id)` and `onFilter(view, name, value)`. */
+/** The `actions` are `choose(key)`, `has(key)`, `onOpen(id)`, `onContext(id)` and `onFilter(view, name, value)`. */
 export function chosenView(line, actions) {
   const { kind, name, facts, links = [], notes } = VIEWS[line.kind](line.item, actions);
   const time = [isTimed(line) && format.duration(line.length), line.length !== null && line.start >= 0.5 && `at +${format.duration(line.start)}`];
@@ -59,7 +59,7 @@ function agentView(agent) {
   return { kind: "Sub-agent", name: agent.title || "No prompt text", facts, notes: [] };
 }
 
-function modelView(step, { choose, has, onOpen }) {
+function modelView(step, { choose, has, onOpen, onContext }) {
   const link = (text, key) => has(key) && button(".link", text, () => choose(key));
   const said = [
     step.retry_of && ["It repeats ", link("a call that failed", keyOf("model", step.retry_of)) || "a call that failed", ". "],
@@ -70,7 +70,11 @@ function modelView(step, { choose, has, onOpen }) {
     kind: "Model call",
     name: step.name,
     facts: [step.ttft_ms != null && `first token ${format.duration(step.ttft_ms)}`, ...spent(step)],
-    links: [link("Its request", keyOf("request", step.cause)), button(".link", "Open the exchange", () => onOpen(step.id))],
+    links: [
+      link("Its request", keyOf("request", step.cause)),
+      button(".link", "Its context", () => onContext(step.id)),
+      button(".link", "Open the exchange", () => onOpen(step.id)),
+    ],
     notes: [step.error && h("p.problem", step.error), said.some(Boolean) && h("p", said), step.title && h("p.asked", { dir: "auto" }, step.title)],
   };
 }

@@ -6,9 +6,11 @@
 import { explain } from "../common/api.js";
 import { button, byId, h, setText } from "../common/dom.js";
 import * as format from "../common/format.js";
+import { showRunContext } from "../context/dialog.js";
 import { patch } from "../detail/patch.js";
 import { holdingPlace } from "../detail/place.js";
 import { chosenView } from "./chosen.js";
+import { showFindings } from "./findings.js";
 import { Found } from "./found.js";
 import { showRunHead } from "./head.js";
 import { Run } from "./run.js";
@@ -18,6 +20,7 @@ import { Waterfall } from "./waterfall.js";
 const MISSING = "No run in the store has this id. It was evicted or deleted, or another process recorded it.";
 const GONE = "This run has left the store. It is shown as it last was.";
 const NO_TEXT = "This run has no conversation to read. Choose a call, and open its exchange.";
+const SMALL_SCREEN = "(max-width: 620px), (max-height: 700px)";
 const ROLES = { main: "Conversation", subagent: "Sub-agent", side: "Side call", compaction: "Compaction" };
 const OTHERS = { main: "another", subagent: "a sub-agent", side: "a side call", compaction: "a compaction" };
 
@@ -38,17 +41,21 @@ export class RunPane {
   /** The line's `key`, the `id` that stands for it in the address, and the `exchange` that it shows. */
   #chosen = null;
   #isTitleWhole = false;
+  /** The key of the step that a link named. */
+  #linkedStep = null;
 
-  /** The `actions` are `onChange()`, `onMove()`, `onOpen(id)` and `onFilter(view, name, value)`. */
+  /** The `actions` are `onChange()`, `onMove()`, `onOpen(id)`, `onContext(id)` and `onFilter(view, name, value)`. */
   constructor(traffic, reader, finder, actions) {
     [this.#traffic, this.#reader, this.#finder] = [traffic, reader, finder];
     this.#actions = { ...actions, has: (key) => this.#lines.has(key), choose: (key) => this.#follow(key) };
     byId("next-failed-step").addEventListener("click", ({ shiftKey }) => this.#jump(shiftKey ? -1 : 1));
+    byId("run-context").addEventListener("click", () => this.json && showRunContext(this.json, (step) => this.#goToStep(step)));
+    byId("findings").open = !matchMedia(SMALL_SCREEN).matches;
   }
 
-  open(id) {
+  open(id, step = null) {
     if (id === this.id) return;
-    this.id = id;
+    [this.id, this.#linkedStep] = [id, step];
     if (id !== null && this.#lineOf(id)) return this.#choose(this.#lineOf(id), id);
     this.#run?.close();
     this.#run = id === null ? null : new Run(id, this.#traffic, this.#actions.onChange);
@@ -147,6 +154,14 @@ export class RunPane {
     return this.#lines.get(keyOf("request", id)) ?? this.#lines.get(keyOf("model", id)) ?? (id === this.json?.id && this.#firstLine);
   }
 
+  #lineOfStep(key) {
+    return [...this.#lines.values()].find(({ item }) => item.key === key);
+  }
+
+  #goToStep(key) {
+    this.#follow(this.#lineOfStep(key)?.key);
+  }
+
   /** A run that failed in a request opens at the reason. */
   get #firstLine() {
     const lines = [...this.#lines.values()];
@@ -157,7 +172,7 @@ export class RunPane {
   #drawNothing(message) {
     this.#reader.open(null);
     this.#waterfall.clear();
-    for (const id of ["shares", "timing", "overview", "chosen", "divider", "steps-head"]) byId(id).hidden = true;
+    for (const id of ["shares", "timing", "findings", "overview", "chosen", "divider", "steps-head"]) byId(id).hidden = true;
     patch(byId("title"), h("h2.name", "Run"));
     this.#panel.ariaBusy = String(this.id !== null && !message);
     patch(this.#panel, message && h("p.missing", message));
@@ -171,7 +186,7 @@ export class RunPane {
     // A run that is growing has its room from the start, so that the text below it stays where it is.
     byId("waterfall").classList.toggle("growing", this.json.state === "in_flight");
     this.#draw();
-    const line = this.#lineOf(this.id) || this.#firstLine;
+    const line = this.#lineOfStep(this.#linkedStep) || this.#lineOf(this.id) || this.#firstLine;
     if (line) this.#choose(line, this.id);
   }
 
@@ -179,6 +194,7 @@ export class RunPane {
     const lines = linesOf(this.json);
     this.#lines = new Map(lines.map((line) => [line.key, line]));
     this.#drawHead();
+    showFindings(this.json, (step) => this.#goToStep(step));
     this.#drawChosen();
     this.#waterfall.show(lines, this.json.time.total_ms);
     const failures = lines.filter(isFailure).length;
