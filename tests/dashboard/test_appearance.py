@@ -38,6 +38,7 @@ OVERFLOWING = """() => [...document.querySelectorAll("button, select, input, fig
     .map(element => element.outerHTML.slice(0, 80))"""
 
 CUT_OFF = """() => [...document.querySelectorAll("header select, header input")].filter(control => {
+    if (!control.checkVisibility()) return false;
     const style = getComputedStyle(control), canvas = new OffscreenCanvas(1, 1).getContext("2d");
     canvas.font = `${style.fontSize} ${style.fontFamily}`;
     const room = control.clientWidth - parseFloat(style.paddingLeft) - parseFloat(style.paddingRight);
