@@ -87,7 +87,7 @@ async def test_a_bar_is_a_local_day_or_hour_and_opens_exactly_its_records(page, 
     lines = card(page, "Spend").locator("tbody tr")
     table = await lines.evaluate_all(CELLS)
     assert [line[1] for line in table] == [dollars(records[n : n + 3]) for n in range(0, 180, 3)]
-    times = ["01:00 PDT", "01:00 PST"] if hours == 25 else ["01:00–02:00", "02:00–03:00"]  # noqa: RUF001
+    times = ["01:00 PDT", "01:00 PST"] if hours == 25 else ["01:00–02:00", "02:00–03:00"]
     assert [line[0].rpartition(", ")[2] for line in table[25:27]] == times
     await lines.nth(26).get_by_role("link").first.click()
     await expect_these_and_go_back(page, records[78:81])
@@ -232,6 +232,26 @@ async def test_it_is_legible_in_the_dark_and_on_a_phone_and_needs_no_colour(page
     assert await page.locator("#overview-page").evaluate("page => page.scrollWidth === page.clientWidth")
     patterns = "parts => parts.map(part => document.querySelector(part.getAttribute('fill').slice(4, -1)).innerHTML)"
     assert len(set(await card(page, "Spend").locator(".part").evaluate_all(patterns))) == 7
+
+
+async def test_a_finger_reads_a_bar_and_then_opens_it(browsers, holding):
+    records = [priced(1, NOON), priced(2, NOON + 3600, cost=2)]
+    service = holding(records)
+    async with await (await browsers("chromium")).new_page(has_touch=True) as page:
+        await open_overview(page, service)
+        await card(page, "Spend").locator(".part").last.tap()
+        await expect(page.locator(".reading:visible")).to_contain_text("$2.00")
+        await card(page, "Spend").locator(".part").last.tap()
+        await expect_these_and_go_back(page, records[1:])
+
+
+@pytest.mark.parametrize("timezone", ["Europe/Oslo"])
+async def test_a_service_that_does_not_know_the_zone_gives_days_of_utc_and_says_so(page, holding, tolerated):
+    tolerated.append("400")
+    await page.route(re.compile("Oslo"), lambda route: route.continue_(url=route.request.url.replace("Oslo", "None")))
+    await open_overview(page, holding([priced(1, NOON), priced(2, NOON + 11 * 3600)]), choices="&step=day&by=nothing")
+    await expect(page.locator("#overview-notes")).to_contain_text("does not know the time zone Europe/Oslo")
+    await expect(card(page, "Spend").locator(".part")).to_have_count(1)
 
 
 async def test_no_total_is_of_one_page(page, holding):

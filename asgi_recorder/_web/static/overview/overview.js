@@ -21,6 +21,8 @@ export class Overview {
   asked = [];
   /** It is its own pane, in which nothing is ever open. */
   id = null;
+  /** All that it has seen, so that the menu still has the others once one is chosen. */
+  models = [];
   #go;
   #onChange;
   #cards = new Cards();
@@ -43,10 +45,6 @@ export class Overview {
 
   get rejections() {
     return this.#report.rejections;
-  }
-
-  get models() {
-    return this.#drawn.models ?? [];
   }
 
   /** The last answer stays if it is of the same question, so Back costs the service nothing. */
@@ -91,13 +89,16 @@ export class Overview {
     for (const name of RANKINGS) inputs[name] = [figures, lists[name]];
     const isNew = (part) => inputs[part].some((input, index) => input !== this.#drawn[part]?.[index]);
     if (isNew("notes")) fill(byId("overview-notes"), notesOf(report).filter(Boolean).map((note) => h("p.warning", note)));
-    if (figures && isNew("cards")) showChoices(report, chosen);
+    if (figures && isNew("cards")) {
+      showChoices(report, chosen);
+      this.models = [...new Set([...this.models, ...figures.models.map(({ model }) => model)])];
+    }
     if (figures?.total.count) {
       if (isNew("cards")) this.#cards.show(report, chosen, targets);
       if (isNew("breakdown")) showBreakdown(figures, targets);
       for (const name of RANKINGS.filter(isNew)) showRanking(name, report, targets);
     }
-    this.#drawn = { ...inputs, models: figures?.models.map(({ model }) => model) };
+    this.#drawn = inputs;
   }
 }
 

@@ -38,7 +38,7 @@ export function readEnds(filters) {
   for (const filter of filters.filter(([name]) => ENDS.includes(name))) {
     const seconds = secondsOf(filter, now());
     if (seconds === null) ends.rejections.push(`${filter[0]} must be an age such as 15m, a date such as 2026-12-30, today, yesterday or a time.`);
-    else ends[filter[0]] = seconds;
+    else ends[filter[0]] = Math.max(0, seconds);
   }
   return ends;
 }
