@@ -13,6 +13,7 @@ from asgi_recorder._cli.conversations import conversations, diff, runs
 from asgi_recorder._cli.export import export
 from asgi_recorder._cli.listing import list_records, show
 from asgi_recorder._cli.output import discard_output, say
+from asgi_recorder._cli.playback import playback
 from asgi_recorder._cli.proxy import proxy
 from asgi_recorder._cli.replay import replay
 from asgi_recorder._cli.run.command import run_command
@@ -63,7 +64,7 @@ def _options_named(name: str, commands: Iterable[click.Command]) -> list[click.O
     cls=_Group,
     commands=[
         *(list_records, show, runs, conversations, diff, context, check, tail, stats, export),
-        *(view, replay, proxy, run_command),
+        *(view, replay, proxy, run_command, playback),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -35,7 +35,7 @@ def checking_settings(**flags: str) -> Iterator[None]:
     except (ValueError, TypeError, MissingExtra) as error:
         message = str(error).removeprefix("asgi-recorder: ")
         for keyword, flag in flags.items():
-            if message.startswith((f"{keyword} must", f"{keyword} cannot")):
+            if message.startswith((f"{keyword} must", f"{keyword} cannot", f"{keyword} has")):
                 message = flag + message.removeprefix(keyword)
         raise click.UsageError(message.rstrip(".") + ".") from None
 

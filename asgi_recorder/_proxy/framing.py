@@ -29,6 +29,10 @@ def refusal(status: int, message: str, *headers: tuple[bytes, bytes]) -> bytes:
     return b"".join(error_reply(status, message, *headers, CLOSE))
 
 
+def websocket_accepted(key: str) -> bytes:
+    return _reply_head(101, [*_WEBSOCKET, (b"sec-websocket-accept", key.encode())])
+
+
 def request_head(request: Request, target: bytes, host: str) -> bytes:
     """For an upstream: with its name, and without the hop-by-hop headers."""
     headers = [(b"host", host.encode()), *_end_to_end(request.headers, b"host", b"expect")]

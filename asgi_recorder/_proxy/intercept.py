@@ -21,6 +21,12 @@ _PIN_CHECK_SECONDS = 1.0
 _REFUSED = "a client refused the certificate of `run`, which failed that one connection"
 
 
+def host_in(hello: ClientHello, origin: Origin) -> str:
+    """The name that the client will look for in a certificate. Empty if none can have it."""
+    host = hello.server_name or origin.host
+    return host if _HOST.fullmatch(host) else ""
+
+
 class Interceptor:
     def __init__(self, trust: Trust, unread: dict[Origin, str]) -> None:
         """`unread` gets the reason for each host that it leaves alone."""
@@ -41,11 +47,11 @@ class Interceptor:
 
         `None` means that the client has to meet the server itself, on a new connection, and judge it by its own rules.
         """
-        host, context = hello.server_name or origin.host, self._trust.context
+        host, context = host_in(hello, origin), self._trust.context
         context.set_alpn_protocols(["http/1.1"] if hello.protocols else [])
         # Nothing public in `ssl` tells that a server has asked for a certificate.
         context._msg_callback = self._note_message  # type: ignore[attr-defined]
-        if not _HOST.fullmatch(host):
+        if not host:
             return None
         tls = Tls(context, host)
         try:

@@ -56,7 +56,7 @@ class ReverseProxy:
             client.unread[:0] = request.raw
             client.hand_over(self._feed.protocol())
             return False
-        if self._is_private and _is_rebound(request):
+        if self._is_private and is_rebound(request):
             client.write(refusal(403, "A browser must reach this proxy by a local name, such as localhost."))
             return False
         # Before the recorder sees it, so that `/responses` below `/v1` is known for what it is.
@@ -126,7 +126,7 @@ def _path_and_query(target: bytes) -> bytes:
     return target
 
 
-def _is_rebound(request: Request) -> bool:
+def is_rebound(request: Request) -> bool:
     """Whether a web page may have pointed its own name at loopback. Ollama would refuse it, but sees only our Host."""
     if not request.header(b"origin") and not request.header(b"user-agent").startswith(b"Mozilla/"):
         return False

@@ -52,6 +52,10 @@ class Trust:
         self._by_group = {group: Authority() for group in dict.fromkeys(trusting.values())}
         self._by_root = {root: self._by_group[group] for root, group in trusting.items()}
 
+    def add_common_authority(self) -> Authority:
+        """One that every client accepts, for use where the server is not asked. Call it before `write_files`."""
+        return self._by_group.setdefault(tuple(self._files), Authority())
+
     def write_files(self, folder: Path) -> dict[str, str]:
         """Returns the variables that name them."""
         for name, roots in self._files.items():

@@ -60,9 +60,14 @@ class UserProxies:
         if origin.scheme == "http":
             proxy = self.choose(scheme, origin)
             return await self._connect(proxy.origin if proxy else origin)
+        return await self.open_stream(origin, scheme)
+
+    async def open_stream(self, origin: Origin, scheme: str = "https") -> Stream:
+        """A connection to the server itself, inside its TLS if it has any."""
         request = Request(f"CONNECT {origin.address} HTTP/1.1\r\nHost: {origin.address}\r\n\r\n".encode())
         server = await self.open_tunnel(scheme, origin, request)
-        await server.start_tls(Tls(self.trust.context, origin.host))
+        if origin.scheme == "https":
+            await server.start_tls(Tls(self.trust.context, origin.host))
         return server
 
     async def _connect(self, origin: Origin) -> Stream:

@@ -27,6 +27,11 @@ class UnreadMessage(Exception):
     pass
 
 
+def head_of_calls(handshake: Head) -> Head:
+    headers = [*handshake.headers, (b"content-type", b"application/json")]
+    return handshake._replace(method="POST", headers=headers, is_websocket=True)
+
+
 class WebSocketTap:
     """No method raises."""
 
@@ -36,8 +41,7 @@ class WebSocketTap:
         session = dialect_for_path(handshake.path).session
         if session is None or not any(sink.may_select("POST", handshake.path) for sink in sinks):
             return None
-        headers = [*handshake.headers, (b"content-type", b"application/json")]
-        head = handshake._replace(method="POST", headers=headers, is_websocket=True)
+        head = head_of_calls(handshake)
 
         def begin_call(body: bytes) -> Call | None:
             if call := begin(sinks, head):
@@ -49,8 +53,8 @@ class WebSocketTap:
 
     def __init__(self, session: Session, address: str, is_compressed: bool, sinks: Sinks) -> None:
         self._session, self._address, self._sinks = session, address, sinks
-        self._uploads = _Messages(Side.SERVER, is_compressed, session.from_client)
-        self._downloads = _Messages(Side.CLIENT, is_compressed, session.from_server)
+        self._uploads = Messages(Side.SERVER, session.from_client, is_compressed)
+        self._downloads = Messages(Side.CLIENT, session.from_server, is_compressed)
         self._is_open = True
 
     def from_client(self, data: bytes) -> None:
@@ -63,10 +67,13 @@ class WebSocketTap:
         message = f"The upstream {self._address} closed the WebSocket before the reply ended."
         self._close(WebSocketClosed(message) if has_server_left else None)
 
-    def _read(self, messages: "_Messages", data: bytes) -> None:
+    def _read(self, messages: "Messages", data: bytes) -> None:
         try:
             if self._is_open and not messages.feed(data):
+                if messages.protocol.parser_exc:
+                    raise UnreadMessage(f"A message was not valid, or had over {MAX_MESSAGE_BYTES} bytes.")
                 self.close(has_server_left=messages is self._downloads)
+            messages.protocol.data_to_send()  # its answers to pings, which are not ours to give
         except UnreadMessage as error:
             logger.warning("asgi-recorder: calls on a WebSocket to %s are no longer recorded: %s", self._address, error)
             self._close(error)
@@ -80,25 +87,22 @@ class WebSocketTap:
         self._session.close(error)
 
 
-class _Messages:
+class Messages:
     """Of one direction. `side` is that of its receiver."""
 
-    def __init__(self, side: Side, is_compressed: bool, take: Callable[[bytes], None]) -> None:
-        self._parser = Protocol(side, max_size=MAX_MESSAGE_BYTES, logger=_SILENT)
+    def __init__(self, side: Side, take: Callable[[bytes], None], is_compressed: bool = False) -> None:
+        self.protocol = Protocol(side, max_size=MAX_MESSAGE_BYTES, logger=_SILENT)
         # The largest window, kept between messages, reads whatever the two sides have agreed on.
-        self._parser.extensions = [PerMessageDeflate(False, False, 15, 15)] if is_compressed else []
+        self.protocol.extensions = [PerMessageDeflate(False, False, 15, 15)] if is_compressed else []
         self._take, self._message = take, bytearray()
 
     def feed(self, data: bytes) -> bool:
-        """False once the sender has closed."""
-        self._parser.receive_data(data)
-        self._parser.data_to_send()  # its answers to pings, which are not ours to give
-        for frame in self._parser.events_received():
+        """False once the sender has closed, or has sent what is not valid."""
+        self.protocol.receive_data(data)
+        for frame in self.protocol.events_received():
             if isinstance(frame, Frame) and frame.opcode in DATA_OPCODES:
                 self._message += frame.data
                 if frame.fin:
                     message, self._message = bytes(self._message), bytearray()
                     self._take(message)
-        if self._parser.parser_exc:
-            raise UnreadMessage(f"A message was not valid, or had over {MAX_MESSAGE_BYTES} bytes.")
-        return self._parser.close_rcvd is None
+        return self.protocol.close_rcvd is None and not self.protocol.parser_exc

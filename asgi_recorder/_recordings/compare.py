@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -70,6 +71,8 @@ class Comparison:
             keys = sorted(recorded.keys() | live.keys())
             pairs = ((_step(key), recorded.get(key, ABSENT), live.get(key, ABSENT)) for key in keys)
         elif type(recorded) is list and type(live) is list:
+            if varying.is_unordered(pointer):
+                recorded, live = sorted(recorded, key=str), sorted(live, key=str)
             pairs = ((str(at), *both) for at, both in enumerate(zip_longest(recorded, live, fillvalue=ABSENT)))
         elif isinstance(recorded, str) and isinstance(live, str):
             return None if self._is_same_text(recorded, live, pointer) else Mismatch(pointer, recorded, live)
@@ -97,17 +100,35 @@ class Comparison:
             if old or new:
                 self.values |= dict(zip(old, new, strict=True)) if len(old) == len(new) else {}
                 recorded, live = pattern.sub("", recorded), pattern.sub("", live)
-        old, new = recorded.split("\n"), live.split("\n")
+        old, new = (varying.in_order(text).split("\n") for text in (recorded, live))
         return len(old) == len(new) and all(
-            one == other or self._is_same_line(one, other) for one, other in zip(old, new, strict=True)
+            one == other or self._is_same_line(one, other) or self._is_same_once_renamed(one, other)
+            for one, other in zip(old, new, strict=True)
         )
 
-    def _is_same_line(self, recorded: str, live: str) -> bool:
+    def _is_same_once_renamed(self, recorded: str, live: str) -> bool:
+        if not (found := sorted((name for name in self._announced if name in recorded), key=len, reverse=True)):
+            return False
+        renamed = re.sub("|".join(map(varying.whole, found)), lambda name: self._announced[name[0]], recorded)
+        return renamed == live or self._is_same_line(renamed, live, recorded)
+
+    @cached_property
+    def _announced(self) -> dict[str, str]:
+        """It searches both requests, so it is asked last. A request need not tell again what an earlier one has."""
+        old = varying.announced(self._recorded.body)
+        new = varying.announced(self._live.body) if old else {}
+        # Where one recorded folder is two in this run, as a home that was also the working folder, the first row wins.
+        self.names |= {old[place]: new[place] for place in sorted(old.keys() & new.keys(), reverse=True)}
+        self.values |= self.names
+        return self._known | self.names
+
+    def _is_same_line(self, recorded: str, live: str, original: str = "") -> bool:
+        """`original` is the recorded line before its names were replaced. A name of this run stands for no other."""
         if _LEFT_OUT.search(recorded):
             return _fits_around_gaps(recorded, live)
         (around, old), (live_around, new) = varying.split(recorded), varying.split(live)
         return around == live_around and all(
-            one == other or (kind is live_kind and self._stands_for(kind, one, other))
+            one == other or (kind is live_kind and one in (original or recorded) and self._stands_for(kind, one, other))
             for (kind, one), (live_kind, other) in zip(old, new, strict=True)
         )
 

@@ -10,13 +10,15 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asgi_recorder._recordings.recorded import Clock
 
 _BEFORE, _AFTER = timedelta(minutes=10), timedelta(minutes=1)
 """How far a time may lie before its run began, and after its request was sent."""
 _NEAR_DAYS = 7
+_OPENING_ITEMS = 16
+"""Of a history. An agent says where it is before the conversation begins."""
 
 _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
@@ -127,9 +129,64 @@ KINDS = (
 )
 """The first that matches at a place counts."""
 
-IGNORED: tuple[str, ...] = ()
-"""As in the `ignore` of `playback`."""
 
+class Ignored(NamedTuple):
+    pattern: str
+    """As in the `ignore` of `playback`."""
+
+
+class Announced(NamedTuple):
+    """Where a request tells a name of its run, such as its folder. That then stands for this run's everywhere."""
+
+    pattern: str
+    """Each group is a name."""
+
+
+class Unordered(NamedTuple):
+    within: str
+    """A regular expression for a list in a text, or the JSON pointer of a list of strings."""
+    item: str = ""
+    """Of a list in a text."""
+
+
+AGENTS = (
+    # Claude Code
+    Announced(r"\n - Primary working directory: (/.+)"),
+    Announced(r"file-based memory at `(/[^`\n]+)/memory/`"),
+    Announced(r"file-based memory at `(/[^`\n]+)/\.claude/projects/"),
+    Announced(r"\n\nRecent commits:" + r"(?:\n([0-9a-f]{7,40}) .*)?" * 5),
+    Ignored(r"\n - OS Version: .*"),
+    Ignored(r"(?<=; )cch=[0-9a-f]{5}(?=;)"),
+    Ignored(r'\A\{"device_id":"[0-9a-f]{64}","account_uuid":"[0-9a-f-]*"'),
+    # Codex
+    Announced(r"<environment_context>\n  <cwd>(/.+)</cwd>"),
+    Announced(r"\n- `r\d+` = `(/[^`\n]+)/skills/\.system`"),
+    Announced(r"\n- `r\d+` = `(/[^`\n]+)/\.codex/skills/\.system`"),
+    Ignored("/client_metadata/x-codex-turn-metadata/workspaces"),
+    Ignored(r"(?<=</current_date>\n  <timezone>)[^<\n]*"),
+    Ignored(r"\nWall time:? [\d.]+ seconds(?=\n)"),
+    Ignored(r"\AChunk ID: [0-9a-f]{6}"),
+    Ignored(r'\{"chunk_id":"[0-9a-f]{6}","wall_time_seconds":[\d.e-]+'),
+    Ignored(
+        r'"original_token_count":\d+(?=,"output":)|\nOriginal token count: \d+(?=\nOutput:)'
+    ),  # folders' names count
+    # Gemini CLI
+    Announced(r"\*\*Workspace Directories:\*\*\n  - (/.+)"),
+    Announced(r"\nThe project's temporary directory is: (/.+)"),
+    Announced(r"\nThe project's temporary directory is: (/.+)/\.gemini/tmp/"),
+    Announced(r"<location>(/.+)/builtin/[\w-]+/SKILL\.md</location>"),
+    Ignored(r"\nProcess Group PGID: \d+"),
+    Unordered(r"(?s)<available_skills>\n.*?</available_skills>", r"(?s)<skill>.*?</skill>"),
+    Unordered(r"\AActivates a specialized agent skill by name \(Available: [^)]*\)", r"'[^']*'"),
+    Unordered("/tools/*/functionDeclarations/*/parametersJsonSchema/properties/name/enum"),
+)
+"""What coding agents send beside the kinds above. Each row is tied to the agent's own words around the value."""
+
+IGNORED = tuple(row.pattern for row in AGENTS if isinstance(row, Ignored))
+
+_ANNOUNCED = [re.compile(row.pattern) for row in AGENTS if isinstance(row, Announced)]
+_UNORDERED = [row for row in AGENTS if isinstance(row, Unordered)]
+_UNORDERED_LISTS = "|".join(row.within.replace("*", "[^/]*") for row in _UNORDERED if not row.item)
 _ANY = re.compile("|".join(f"({kind.pattern})" for kind in KINDS))
 
 
@@ -141,6 +198,42 @@ def split(text: str) -> tuple[list[str], list[tuple[Kind, str]]]:
         values.append((KINDS[(found.lastindex or 1) - 1], found[0]))
         end = found.end()
     return [*around, text[end:]], values
+
+
+def announced(body: Any) -> dict[tuple[int, int], str]:
+    """The names that a request tells, by their row and group. The first of each counts."""
+    names, waiting = dict[tuple[int, int], str](), [body]
+    while waiting:
+        if isinstance(value := waiting.pop(), dict):
+            waiting += [member for key, member in reversed(value.items()) if key != "tools"]
+        elif isinstance(value, list):
+            waiting += reversed(value[:_OPENING_ITEMS])
+        elif isinstance(value, str) and "\n" in value:
+            for row, pattern in enumerate(_ANNOUNCED):
+                for group, name in enumerate(found.groups() if (found := pattern.search(value)) else ()):
+                    if name:
+                        names.setdefault((row, group), name)
+    return names
+
+
+def whole(value: str) -> str:
+    """A regular expression for it in a text or in JSON, but not as a part of a longer name or number."""
+    if value.startswith("/"):
+        return rf"(?:(?<![\w.-])|(?<=\\[nt])){re.escape(value)}(?![\w-]|\.\w)"
+    return rf"(?<![0-9]){re.escape(value)}(?![0-9])"
+
+
+def in_order(text: str) -> str:
+    """With the lists sorted whose order is chance."""
+    for row in _UNORDERED:
+        if row.item and (found := re.search(row.within, text)):
+            around, items = re.split(row.item, found[0]), sorted(re.findall(row.item, found[0]))
+            text = text.replace(found[0], "".join(map("".join, zip(around, [*items, ""], strict=True))))
+    return text
+
+
+def is_unordered(pointer: str) -> bool:
+    return bool(re.fullmatch(_UNORDERED_LISTS, pointer))
 
 
 def tells_the_time(text: str, clock: Clock) -> bool:

@@ -31,10 +31,12 @@ class Network:
 
 
 @contextlib.contextmanager
-def private_network(folder):
-    hosts = folder / "hosts"
-    hosts.write_text("127.0.0.1 localhost\n" + "".join(f"{address} {name}\n" for name, address in HOSTS.items()))
-    steps = '"$1" link set lo up && mount --bind "$2" /etc/hosts && exec "$3" -m tests.run.provider "$4"'
+def private_network(folder, has_mock=True):
+    """Without the mock, nothing listens in it, and no name but `localhost` is known."""
+    hosts, names = folder / "hosts", HOSTS if has_mock else {}
+    hosts.write_text("127.0.0.1 localhost\n" + "".join(f"{address} {name}\n" for name, address in names.items()))
+    last = 'exec "$3" -m tests.run.provider "$4"' if has_mock else "echo ready && exec cat"
+    steps = f'"$1" link set lo up && mount --bind "$2" /etc/hosts && {last}'
     alone = [program("unshare"), "--map-root-user", "--net", "--mount"]
     if subprocess.run([*alone, "true"], capture_output=True).returncode:
         missing("the right to make a network namespace")
@@ -50,7 +52,7 @@ class Shell:
     def __init__(self, network, folder):
         self.network, self.folder, self.home = network, folder / "work", folder / "home"
         self.database = self.home / ".local/state/asgi-recorder/records.db"
-        self.folder.mkdir()
+        self.folder.mkdir(parents=True)
         self.home.mkdir()
         self.env = {"HOME": str(self.home), "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
         self.env |= dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"), network.company_ca)
@@ -73,10 +75,10 @@ class Shell:
                 process.kill()
 
     def direct(self, *command, code=0):
-        """Its output and its errors."""
+        """Its output and its errors. `None` is any code but 0."""
         with self.started(*command) as process:
             out, err = process.communicate(timeout=200)
-        assert process.returncode == code, out + err
+        assert process.returncode == code or (code is None and process.returncode), out + err
         return out, err
 
     def run(self, *arguments, code=0):
@@ -101,6 +103,14 @@ class Shell:
 
     def texts(self):
         return sorted(json.loads(record.request)["messages"][-1]["content"] for record in self.records())
+
+
+class OfflineShell(Shell):
+    """It has no key, and no roots but the usual ones."""
+
+    def __init__(self, network, folder):
+        super().__init__(network, folder)
+        self.env = {name: self.env[name] for name in ("HOME", "PATH", "ASGI_RECORDER_COST")}
 
 
 def chat(text, **more):

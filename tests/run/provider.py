@@ -63,6 +63,8 @@ async def serve_http(reader, writer):
             reply = h11.Response(status_code=status, headers=[("Content-Type", kind), ("X-Mixed-Case", "kept")])
             writer.write(connection.send(reply))
             for chunk in chunks:
+                if chunk is replies.BREAK:
+                    return None
                 if chunk is replies.WAIT:
                     while not (folder / "go").exists():
                         await asyncio.sleep(0.01)

@@ -1,17 +1,19 @@
 """What the mock of the providers answers."""
 
-import collections
 import json
 import re
 
 import zstandard
 
+from tests.run import task
 from tests.run.session import MARK, Session, new_id
 from tests.support import apis
 from tests.support.asgi import DONE, chat_stream, chunk, frame
 
 WAIT = object()
 """In a reply: the rest comes once the file `go` is there."""
+BREAK = object()
+"""In a reply: the connection closes here."""
 COMMAND = "echo ran > proof.txt"
 JSON, SSE = "application/json", "text/event-stream"
 SHELLS = {
@@ -23,12 +25,12 @@ POLICY = {"uuid": "policy-1", "checksum": "sha256:0", "settings": {"permissions"
 TOO_MANY = {"type": "rate_limit_error", "code": "rate_limit_exceeded", "message": "Please try again in 10ms."}
 EXHAUSTED = {"code": 429, "status": "RESOURCE_EXHAUSTED", "message": "Please retry in 10ms."}
 
-sessions = collections.defaultdict(Session)
+sessions = {}
 
 
 def session_of(headers):
-    found = re.search(rf"{MARK}-\w+", str(headers))
-    return found and sessions[found[0]]
+    found = re.search(rf"({MARK}|{task.MARK})-\w+", str(headers))
+    return found and sessions.setdefault(found[0], Session() if found[1] == MARK else task.Task())
 
 
 def to(target, headers, body):
@@ -58,6 +60,7 @@ def to(target, headers, body):
 
 
 def in_session(session, path, asked):
+    session.note(asked)
     if path.endswith("/messages"):
         events = session.messages(asked)
         return named(events) if events else (429, JSON, [apis.compact({"type": "error", "error": TOO_MANY})])
@@ -75,6 +78,8 @@ def named(events):
 
 
 def chat(asked):
+    if asked.get("user") == "cut":
+        return 200, SSE, [chunk("so far"), BREAK]
     if asked.get("user") == "slow":
         return 200, SSE, [chunk("so far"), WAIT, *chat_stream(" and the rest")[1:-1], DONE]
     if asked.get("stream"):
@@ -118,6 +123,7 @@ def responses_events(asked, number):
 def socket_events(headers, asked, number):
     if not (session := session_of(headers)):
         return responses_events(asked, number)
+    session.note(asked)
     if reply := session.responses(asked):
         return as_events(asked, new_id("resp"), *reply)
     return [{"type": "response.failed", "response": {"id": new_id("resp"), "status": "failed", "error": TOO_MANY}}]

@@ -77,6 +77,9 @@ class Session:
             return None
         return next(self.turns)
 
+    def note(self, asked):
+        """It is shown each request first."""
+
     def messages(self, asked):
         tools = [tool.get("name") for tool in asked.get("tools", ())]
         if not (reply := self.reply(tools, [one for one in asked["messages"] if one["role"] == "user"])):

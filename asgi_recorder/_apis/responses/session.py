@@ -13,15 +13,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from asgi_recorder._apis.content import as_list, member
+from asgi_recorder._apis.content import member
 from asgi_recorder._apis.folding.deltas import as_label
+from asgi_recorder._apis.responses.socket_replies import ResponsesReplies, as_items, read_event, request_of
 from asgi_recorder._apis.session import CallWriter, Session
 from asgi_recorder._common import jsonlib
 
 MAX_OPEN_CALLS = 1000
 _MAX_STEERS = 64
 _LAST_EVENTS = ("response.completed", "response.failed", "response.incomplete", "error")
-_ONLY_IN_SOCKETS = ("type", "stream_id")
 _ON_ONE_LINE = bytes.maketrans(b"\r\n", b"  ")
 
 
@@ -34,6 +34,8 @@ class _Call:
 
 
 class ResponsesSession(Session):
+    replies = ResponsesReplies
+
     def __init__(self, begin: Callable[[bytes], CallWriter | None]) -> None:
         super().__init__(begin)
         self._lanes: dict[str, deque[_Call]] = {}
@@ -42,16 +44,12 @@ class ResponsesSession(Session):
         self._ended_id = ""
 
     def from_client(self, message: bytes) -> None:
-        try:
-            event = jsonlib.loads_exact(message.decode(errors="replace"))
-        except ValueError:
-            return
+        event = read_event(message)
         kind, previous_id = member(event, "type"), as_label(member(event, "previous_response_id"))
         if kind == "response.steer":
             self._steers.append((previous_id, event.get("input")))
         elif kind == "response.create" and sum(map(len, self._lanes.values())) < MAX_OPEN_CALLS:
-            request = {key: value for key, value in event.items() if key not in _ONLY_IN_SOCKETS}
-            call = _Call(self._begin(jsonlib.dumps(request)), previous_id)
+            call = _Call(self._begin(request_of(event)), previous_id)
             self._lanes.setdefault(as_label(event.get("stream_id")), deque()).append(call)
 
     def from_server(self, message: bytes) -> None:
@@ -90,7 +88,7 @@ class ResponsesSession(Session):
         is_asked_for = lane and (not inputs or lane[0].previous_id == previous_id)
         if is_asked_for or len(self._lanes) >= MAX_OPEN_CALLS:
             return
-        items = [item for given in inputs for item in _as_items(given)]
+        items = [item for given in inputs for item in as_items(given)]
         request = {"model": member(response, "model"), "previous_response_id": previous_id or None, "input": items}
         self._lanes.setdefault(name, deque()).appendleft(_Call(self._begin(jsonlib.dumps(request)), previous_id))
 
@@ -113,7 +111,3 @@ def _write(writer: CallWriter, has_reply: bool, kind: str, event: dict[str, Any]
         writer.response_data(b"data: %b\n\n" % message.translate(_ON_ONE_LINE))
     if kind in _LAST_EVENTS:
         writer.end(complete=True)
-
-
-def _as_items(given: Any) -> list[Any]:
-    return [{"role": "user", "content": given}] if isinstance(given, str) else as_list(given)

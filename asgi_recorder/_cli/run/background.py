@@ -4,7 +4,7 @@ It is not `run`'s own, which has to stop and die with the program. This one is i
 works whatever signals they get, and it stays for as long as a process that the program left behind may need it.
 
 The two talk in lines of JSON. This one says that it is ready, or why not. `run` ends its half when the program has
-ended, and this one answers with the summary.
+ended, after `SUCCESS` if that was by itself and with 0, and this one answers with the summary.
 """
 
 import asyncio
@@ -29,6 +29,7 @@ import click
 from asgi_recorder._capture.cause import CaptureSink
 from asgi_recorder._cli.run import remarks
 from asgi_recorder._cli.run.program import release
+from asgi_recorder._cli.run.recording import Playback, Recording
 from asgi_recorder._cli.run.summary import HeldLog, Tally
 from asgi_recorder._cli.run.watcher import Watcher
 from asgi_recorder._cli.serving import checking_settings, keywords, take_port
@@ -40,6 +41,8 @@ from asgi_recorder._runtime.process import process
 from asgi_recorder._runtime.token_file import read_token, shared_token
 from asgi_recorder._settings import read_settings
 
+SUCCESS = b"0"
+
 _MAX_PARENT_BYTES = 64
 """A socket's whole path may have about 100."""
 
@@ -50,6 +53,7 @@ class Options(NamedTuple):
     save: str | None
     intercept: tuple[str, ...]
     command: tuple[str, ...]
+    playback: Playback | None
 
 
 def serve(options: Options, control: socket.socket) -> NoReturn:
@@ -77,6 +81,9 @@ async def _serve(options: Options, control: socket.socket, inherited: set[int]) 
     log, tally = HeldLog(), Tally()
     with take_port("127.0.0.1", options.port) as dashboard, contextlib.ExitStack() as cleanup:
         recorder = _make_recorder(options, tally)
+        recording = options.playback and Recording(
+            options.playback, recorder.capture, options.intercept, options.command
+        )
         # The program alone has these two, so that the other end of a pipe learns when it closes them.
         release(0)
         if not (recorder.settings.save_to or "").startswith(("/dev/", "/proc/")):
@@ -86,18 +93,25 @@ async def _serve(options: Options, control: socket.socket, inherited: set[int]) 
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         settings = recorder.settings
         sink = CaptureSink(recorder.capture, only_model_calls=True, command_id=f"run-{process.prefix}")
-        watcher = Watcher(sink, recorder.faults, options.intercept, options.command, folder)
+        watcher = Watcher(sink, recorder.faults, options.intercept, options.command, folder, recording)
         feed = FeedServer(recorder.feed if settings.path else None, settings.path, keeps_alive=True)
         async with feed.listening(dashboard), watcher.recording(settings.include):
             lines = [*log.take(), *remarks.at_start(settings, dashboard, watcher)]
-            _tell(control, lines=lines, variables=watcher.variables)
+            _tell(control, lines=lines, variables=watcher.variables | (recording.keys if recording else {}))
+            has_succeeded = False
             with contextlib.suppress(OSError):
-                await asyncio.to_thread(control.recv, 1)  # until the program has ended
+                has_succeeded = await asyncio.to_thread(control.recv, 1) == SUCCESS  # once the program has ended
         lines = await asyncio.to_thread(_finish, recorder, tally)
         lines += remarks.at_end(watcher, tally.calls, options.command)
+        if recording:
+            lines += await asyncio.to_thread(recording.finish, has_succeeded)
         if not (stays := watcher.is_needed):
             cleanup.close()
-        _tell(control, lines=[*log.take(), *lines, *([remarks.STAYING] if stays else [])], stays=stays)
+        lines, problems = (
+            [*log.take(), *lines, *([remarks.STAYING] if stays else [])],
+            recording.problems if recording else [],
+        )
+        _tell(control, lines=lines, problems=problems, stays=stays)
         if stays:
             for descriptor in inherited:
                 release(descriptor)
@@ -112,6 +126,8 @@ def _make_recorder(options: Options, tally: Tally) -> Parts:
     given: dict[str, Any] = keywords(save_to=options.save, database=options.database)
     if options.database == "none":
         given["database"] = None
+    if options.playback and options.playback.mode != "record" and options.database is None:
+        given |= {"database": None, "redis_url": None}  # played calls would count as spent
     with checking_settings(save_to="--save", database="--database"):
         settings = read_settings(given)
         is_default = not ("database" in given or "ASGI_RECORDER_DATABASE" in os.environ or settings.redis_url)

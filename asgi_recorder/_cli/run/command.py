@@ -6,11 +6,13 @@ import os
 import re
 import socket
 import sys
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import click
 
 from asgi_recorder._cli.output import say
+from asgi_recorder._cli.playback import ignore_option, say_lines
 
 _HOST_GLOB = re.compile(r"[\w.*?\[\]:!-]+", re.ASCII)
 
@@ -25,9 +27,23 @@ _HOST_GLOB = re.compile(r"[\w.*?\[\]:!-]+", re.ASCII)
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="The dashboard's.  [default: a free one]")
 @click.option("--database", metavar="FILE", help="The SQLite file, or none.  [default: the one that view opens]")
 @click.option("--save", metavar="FILE", help="Also append finished records to this JSONL file.")
+@click.option("--playback", metavar="FILE", help="Answer the model calls from this recording.")
+@click.option(
+    "--mode",
+    type=click.Choice(["play", "update", "record"]),
+    help="With --playback: send no call, those that FILE lacks, or all. The last two write FILE.  [default: play]",
+)
+@ignore_option
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
 def run_command(
-    intercept: tuple[str, ...], port: int, database: str | None, save: str | None, command: tuple[str, ...]
+    intercept: tuple[str, ...],
+    port: int,
+    database: str | None,
+    save: str | None,
+    playback: str | None,
+    mode: str | None,
+    ignore: tuple[str, ...],
+    command: tuple[str, ...],
 ) -> None:
     """Record the model calls of any program.
 
@@ -38,15 +54,18 @@ def run_command(
     for glob in intercept:
         if not _HOST_GLOB.fullmatch(glob):
             raise click.UsageError(f"--intercept takes a host or a glob, such as '*.corp.example', not {glob!r}.")
+    if playback is None and (mode or ignore):
+        raise click.UsageError(f"{'--mode' if mode else '--ignore'} needs --playback FILE.")
     if os.name != "posix":
         raise click.ClickException("run needs Linux or macOS. Use proxy, or Recorder(outbound=True).")
-    from asgi_recorder._cli.run import background, program
+    from asgi_recorder._cli.run import background, program, recording
 
     program.check_command(command[0])
     control, theirs = socket.socketpair()
     if not (pid := os.fork()):
         control.close()
-        background.serve(background.Options(port, database, save, intercept, command), theirs)
+        given = None if playback is None else recording.Playback(playback, mode or "play", ignore)
+        background.serve(background.Options(port, database, save, intercept, command, given), theirs)
     theirs.close()
     with control, control.makefile("rb") as messages:
         ready = _next_message(messages)
@@ -58,7 +77,10 @@ def run_command(
         _say_all(ready["lines"])
         with program.catching_signals() as signals:
             try:
-                code = program.run_program(command, program.own_environment() | ready["variables"], signals)
+                ending = program.run_program(command, program.own_environment() | ready["variables"], signals)
+                if not (ending.code or ending.was_interrupted):
+                    with contextlib.suppress(OSError):
+                        control.sendall(background.SUCCESS)
             finally:
                 with contextlib.suppress(OSError):
                     control.shutdown(socket.SHUT_WR)
@@ -66,7 +88,9 @@ def run_command(
     if not summary.get("stays"):
         os.waitpid(pid, 0)
     _say_all(summary.get("lines", ["the recorder's process ended early, and the program's network with it"]))
-    program.end_as(code)
+    _say_all(summary.get("problems", []), say_lines)
+    # With no summary, nothing says that every call was played.
+    program.end_as(ending.code or int(playback is not None and summary.get("problems") != []))
 
 
 def _next_message(messages: BinaryIO) -> dict[str, Any]:
@@ -74,7 +98,7 @@ def _next_message(messages: BinaryIO) -> dict[str, Any]:
     return message
 
 
-def _say_all(lines: list[str]) -> None:
+def _say_all(lines: list[str], say: Callable[[str], None] = say) -> None:
     """A terminal that has gone must not change the exit code."""
     try:
         for line in lines if sys.stderr else ():  # `print` would take standard output instead

@@ -50,9 +50,10 @@ def check_dotenv(dotenv: Mapping[str, str], environ: Mapping[str, str]) -> None:
             raise ValueError(f"{name} is set in .env, and the value of `run` would win over it: export it")
 
 
-def for_hooks(environ: Mapping[str, str], folder: Path, command: tuple[str, ...]) -> dict[str, str]:
+def for_hooks(environ: Mapping[str, str], folder: Path, command: tuple[str, ...], is_playback: bool) -> dict[str, str]:
     search_path = [entry for entry in environ.get("PYTHONPATH", "").split(os.pathsep) if entry != str(_STARTUP)]
-    preload = f"--require {json.dumps(str(_STARTUP / 'preload.cjs'), ensure_ascii=False)}"
+    script = _STARTUP / ("playback.cjs" if is_playback else "preload.cjs")
+    preload = f"--require {json.dumps(str(script), ensure_ascii=False)}"
     variables = {
         handover.VARIABLE: str(folder),
         "PYTHONPATH": os.pathsep.join([str(_STARTUP), *(search_path if any(search_path) else [])]),

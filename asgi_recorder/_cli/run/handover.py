@@ -21,10 +21,25 @@ END = b"E"
 """JSON: whether the reply is whole, and an error's type and message or `null`."""
 DISCARD, LOG = b"D", b"L"
 
+# With `--playback`, a connection may also begin with one of these.
+ASK = b"A"
+"""As `HEAD`, and followed by the whole body in `REQUEST_END`. `run` sends an `Answer` as JSON, with its chunks in
+Latin-1, or `null` for a call that is to be sent, and closes."""
+REROUTE = b"R"
+"""JSON: a scheme, a host and a port. What follows is plain HTTP that was meant for that server."""
+UNPLAYED = b"U"
+"""The host of a call that a hook could only stop."""
+
 
 class Plan(TypedDict):
     paths: str
     """A regular expression that finds every path that may be recorded."""
+    model_paths: str
+    """One for the paths that may be those of model calls, whatever the settings."""
+    common_paths: str
+    """One for those of them that any app may have."""
+    mode: str | None
+    """Of `--playback`."""
     port: int | None
     """Our proxy's, on 127.0.0.1."""
     added: dict[str, str]

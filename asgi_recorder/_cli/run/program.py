@@ -14,13 +14,14 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import click
 import psutil
 
 _NAMES = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH", "TSTP", "CONT")
 _PASSED_ON = [signal.Signals[f"SIG{name}"] for name in _NAMES]
+_STOPPING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _ANSWER_SECONDS = 5.0
 
 # A signal does not tell whom else it was sent to. So a third process in the group keeps them blocked, and is asked
@@ -35,6 +36,13 @@ while asked := os.read(0, 1):
 if program:
     os.kill(program, signal.SIGKILL)
 """
+
+
+class Ending(NamedTuple):
+    code: int
+    """The program's exit code, or minus the signal that killed it."""
+    was_interrupted: bool
+    """Whether a signal had asked it to end."""
 
 
 class CannotStart(click.ClickException):
@@ -74,8 +82,8 @@ def catching_signals() -> Iterator[int]:
         os.close(writer)
 
 
-def run_program(command: tuple[str, ...], environ: dict[str, str], signals: int) -> int:
-    """Returns its exit code, or minus the signal that killed it. `signals` is from `catching_signals`."""
+def run_program(command: tuple[str, ...], environ: dict[str, str], signals: int) -> Ending:
+    """`signals` is from `catching_signals`."""
     with _Witness() as witness:
         try:
             program = subprocess.Popen(command, env=environ, close_fds=False)
@@ -85,17 +93,18 @@ def run_program(command: tuple[str, ...], environ: dict[str, str], signals: int)
         # The other end of a pipe must learn when the program closes it.
         release(0)
         release(1)
-        is_asked_to_stop = False
+        is_asked_to_stop = was_interrupted = False
         while True:
             if (number := os.read(signals, 1)[0]) != signal.SIGCHLD:
                 is_asked_to_stop = number == signal.SIGTSTP or (is_asked_to_stop and number != signal.SIGCONT)
+                was_interrupted |= number in _STOPPING
                 with contextlib.suppress(OSError):
                     if not (witness.has_had(number) and os.getpgid(program.pid) == os.getpgrp()):
                         os.kill(program.pid, number)
             changed, status = os.waitpid(program.pid, os.WNOHANG | os.WUNTRACED)
             if changed and not os.WIFSTOPPED(status):
                 program.returncode = os.waitstatus_to_exitcode(status)
-                return program.returncode
+                return Ending(program.returncode, was_interrupted)
             if changed and (is_asked_to_stop or os.WSTOPSIG(status) == signal.SIGTSTP or _has_terminal()):
                 _stop_too()
 

@@ -42,7 +42,8 @@ def at_end(watcher: Watcher, calls: int, command: tuple[str, ...]) -> Iterator[s
     if watcher.why_no_proxy:
         yield f"only Python and Node were watched, since {watcher.why_no_proxy}"
     for origin, reason in hosts.unread.items():
-        yield f"calls to {origin.name} were tunnelled and not recorded, since {reason}"
+        fate = "could not be played" if watcher.is_playing else "were tunnelled and not recorded"
+        yield f"calls to {origin.name} {fate}, since {reason}"
     for origin, reason in hosts.unreached.items():
         yield f"{origin.name} could not be reached: {reason}"
     known = [origin for origin in (*base_urls(watcher.dotenv), *watcher.reports.origins) if origin in hosts.tunnelled]

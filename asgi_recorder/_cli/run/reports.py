@@ -1,11 +1,14 @@
-"""Records the calls that hooks report: those that the proxy does not read."""
+"""Records the calls that hooks report: those that the proxy does not read. With a recording, it answers them too."""
 
-from typing import Any
+import json
+from typing import Any, NamedTuple
 
 from asgi_recorder._capture.call import Call, Head, Sinks, begin
 from asgi_recorder._capture.call_errors import error_named
 from asgi_recorder._cli.run import handover
+from asgi_recorder._cli.run.recording import Recording
 from asgi_recorder._common import jsonlib
+from asgi_recorder._proxy.forward import ForwardProxy
 from asgi_recorder._proxy.hosts import Hosts
 from asgi_recorder._proxy.replies import Headers
 from asgi_recorder._proxy.requests import Origin
@@ -13,9 +16,15 @@ from asgi_recorder._proxy.stream import Stream
 from asgi_recorder._runtime.log import logger
 
 
+class _Reported(NamedTuple):
+    head: Head
+    origin: Origin
+    is_proxied: bool
+
+
 class Reports:
-    def __init__(self, sinks: Sinks, hosts: Hosts) -> None:
-        self._sinks, self._hosts = sinks, hosts
+    def __init__(self, sinks: Sinks, hosts: Hosts, proxy: ForwardProxy | None, recording: Recording | None) -> None:
+        self._sinks, self._hosts, self._proxy, self._recording = sinks, hosts, proxy, recording
         self.origins: set[Origin] = set()
         """Of the calls that passed a tunnel."""
 
@@ -23,24 +32,42 @@ class Reports:
         kind, content = await _read_event(hook)
         if kind == handover.LOG:
             logger.warning("%s", content.decode(errors="replace"))
-        if kind != handover.HEAD or (call := self._begin(*jsonlib.loads(content))) is None:
+        elif kind == handover.HEAD:
+            await self._record(hook, self._read(*jsonlib.loads(content)))
+        elif kind == handover.ASK:
+            await self._answer(hook, self._read(*jsonlib.loads(content)))
+        elif kind == handover.REROUTE and self._proxy:
+            await self._proxy.serve_for(hook, Origin(*jsonlib.loads(content)))
+        elif kind == handover.UNPLAYED and self._recording:
+            self._recording.note_unplayed(content.decode(errors="replace"))
+
+    async def _record(self, hook: Stream, reported: _Reported | None) -> None:
+        if reported is None or (call := begin(self._sinks, reported.head)) is None:
             return
+        if reported.is_proxied:
+            self.origins.add(reported.origin)
         try:
             while _write(call, *await _read_event(hook)):
                 pass
         finally:
             call.end()
 
-    def _begin(
+    async def _answer(self, hook: Stream, reported: _Reported | None) -> None:
+        kind, body = await _read_event(hook)
+        if kind != handover.REQUEST_END or not self._recording:
+            return
+        player = self._recording.player
+        found = player.answer(reported.head, body) if reported and player.may_answer(reported.head) else None
+        hook.write(json.dumps(found, default=lambda chunk: chunk.decode("latin-1")).encode())
+
+    def _read(
         self, method: str, scheme: str, host: str, port: int, path: str, query: str, headers: Any, is_proxied: bool
-    ) -> Call | None:
+    ) -> _Reported | None:
+        """`None` for a call that the proxy reads."""
         origin = Origin(scheme, host, port)
         if is_proxied and (scheme == "http" or self._hosts.is_watched(origin)):
             return None
-        call = begin(self._sinks, Head(method, *origin, path, query.encode("latin-1"), _headers(headers)))
-        if call and is_proxied:
-            self.origins.add(origin)
-        return call
+        return _Reported(Head(method, *origin, path, query.encode("latin-1"), _headers(headers)), origin, is_proxied)
 
 
 async def _read_event(hook: Stream) -> tuple[bytes, bytes]:

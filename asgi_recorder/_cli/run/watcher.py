@@ -7,13 +7,17 @@ import os
 import re
 import secrets
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
+import click
+
 from asgi_recorder._apis import known_paths
+from asgi_recorder._capture.call import Sink
 from asgi_recorder._capture.cause import CaptureSink
 from asgi_recorder._cli.run import environment, handover
 from asgi_recorder._cli.run.processes import Processes
+from asgi_recorder._cli.run.recording import Recording
 from asgi_recorder._cli.run.reports import Reports
 from asgi_recorder._cli.serving import take_port
 from asgi_recorder._proxy.forward import ForwardProxy
@@ -30,18 +34,27 @@ _SURVIVOR_POLL_SECONDS = 0.5
 
 class Watcher:
     def __init__(
-        self, sink: CaptureSink, faults: Faults, intercept: tuple[str, ...], command: tuple[str, ...], folder: Path
+        self,
+        sink: CaptureSink,
+        faults: Faults,
+        intercept: tuple[str, ...],
+        command: tuple[str, ...],
+        folder: Path,
+        recording: Recording | None,
     ) -> None:
         self._capture, self._faults, self._folder = sink.capture, faults, folder
         self.dotenv = environment.read_dotenv()
         self.exported = environment.base_urls(os.environ)
-        self.hosts = Hosts([*(origin.address for origin in self.exported if origin.scheme == "https"), *intercept])
+        named = [origin.address for origin in self.exported if origin.scheme == "https"]
+        self.hosts = Hosts([*named, *intercept, *(recording.hosts if recording else ())])
         self.intercept = intercept
-        self._sinks = [sink]
-        self.reports = Reports(self._sinks, self.hosts)
+        self._recording = recording
+        self.is_playing = bool(recording and recording.is_playing)
+        self._sinks: list[Sink] = [sink, recording.sink] if recording else [sink]
+        self.reports: Reports
         self.proxy: ForwardProxy | None = None
         self.why_no_proxy = ""
-        self.variables = environment.for_hooks(os.environ, folder, command)
+        self.variables = environment.for_hooks(os.environ, folder, command, is_playback=bool(recording))
         """Those that the program is to get."""
         self._processes: Processes | None = None
         self._clients: Listener
@@ -49,8 +62,13 @@ class Watcher:
     @contextlib.asynccontextmanager
     async def recording(self, include: Rule) -> AsyncIterator[None]:
         """At its end, the records are whole, and the proxy only passes traffic on."""
-        plan = handover.Plan(paths=_paths(include), port=None, added={})
+        common = _pattern(path.end for path in known_paths() if path.is_common)
+        mode = self._recording.mode if self._recording else None
+        plan = handover.Plan(
+            paths=_paths(include), model_paths=_paths(()), common_paths=common, mode=mode, port=None, added={}
+        )
         await self._start_proxy(plan)
+        self.reports = Reports(self._sinks, self.hosts, self.proxy, self._recording)
         (self._folder / handover.PLAN).write_text(json.dumps(plan), "ascii")
         reports, address = Listener(self.reports.serve, self._faults), self._folder / handover.SOCKET
         (listening := socket.socket(socket.AF_UNIX)).bind(str(address))
@@ -83,12 +101,17 @@ class Watcher:
             environment.check_dotenv(self.dotenv, os.environ)
             proxies = UserProxies(os.environ, trust)
         except ValueError as error:
+            if self._recording:
+                raise click.UsageError(
+                    f"--playback needs the proxy of run, which cannot be set since {error}."
+                ) from None
             self.why_no_proxy = str(error)
             return
         listening, password = take_port("127.0.0.1", 0), secrets.token_hex(16)
         plan["port"] = port = listening.getsockname()[1]
         self._processes = Processes(password, os.getppid())
-        self.proxy = proxy = ForwardProxy(self._sinks, self.hosts, proxies, password, self._processes.has_port)
+        player = self._recording.player if self._recording and self.is_playing else None
+        self.proxy = proxy = ForwardProxy(self._sinks, self.hosts, proxies, password, self._processes.has_port, player)
         roots = trust.write_files(self._folder)
         urls = proxy.url("http", port), proxy.url("https", port)
         self.variables |= roots | environment.for_proxy(os.environ, *urls, self.hosts.globs)
@@ -113,5 +136,8 @@ def _paths(include: Rule) -> str:
     """It may find more than `include` does, and must mean the same in JavaScript."""
     if callable(include) or any("[" in glob for glob in include):
         return ""
-    globs = dict.fromkeys([*(path.end for path in known_paths()), *(glob.lstrip("*") for glob in include)])
+    return _pattern(dict.fromkeys([*(path.end for path in known_paths()), *(glob.lstrip("*") for glob in include)]))
+
+
+def _pattern(globs: Iterable[str]) -> str:
     return "|".join(re.escape(glob).replace(r"\*", ".*").replace(r"\?", ".") + "$" for glob in globs)

@@ -11,11 +11,13 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from ...._capture import outbound
-from ...._capture.call import Head
+from ...._capture.call import Answer, Head, claiming
 from ...._capture.hooks import aiohttp, httpx, urllib3
 from ...._capture.hooks.hook import Hook
 from ...._capture.hooks.http_client import tee_response
+from ...._capture.hooks.httpx_answer import AnsweredClient
 from .. import handover
+from .player import RemotePlayer
 from .reporter import Reporter
 
 
@@ -23,7 +25,8 @@ def hook(name: str) -> None:
     module, reporter = sys.modules[name], _reporter()
     if module.__name__ != name:  # `httpx2.alias_httpx()` gives one module both names
         return
-    patches, added = Hook([reporter]), reporter.plan["added"]
+    player = _player() if reporter.plan["mode"] in ("play", "update") else None
+    patches, added = Hook([reporter], player), reporter.plan["added"]
     if name.endswith("requests"):
         if "REQUESTS_CA_BUNDLE" in added:
             _keep_own_verify(module, patches, added["REQUESTS_CA_BUNDLE"])
@@ -32,7 +35,7 @@ def hook(name: str) -> None:
         if files and "ssl" in sys.modules:
             _keep_own_roots(patches, files)
         if "http_proxy" in added:
-            _hook_urllib(module, patches)
+            _play_urllib(module, patches, player) if player else _hook_urllib(module, patches)
             _keep_plain_http_direct(module, patches, added["http_proxy"])
     elif refusal := _LIBRARIES[name].hook(module, patches):
         reporter.log(refusal)
@@ -41,6 +44,11 @@ def hook(name: str) -> None:
 @functools.cache
 def _reporter() -> Reporter:
     return Reporter(_FOLDER)
+
+
+@functools.cache
+def _player() -> RemotePlayer:
+    return RemotePlayer(_reporter())
 
 
 def _replacing(hook: Hook, owner: Any, name: str) -> Callable[[Any], None]:
@@ -54,14 +62,62 @@ def _hook_httpx(library: Any, hook: Hook) -> None:
     def begin(transport: Any, request: Any, is_async: bool) -> outbound.Sending | None:
         try:
             if hook.wants(request.method, request.url.path):
-                url = getattr(transport._pool, "_proxy_url", None)
-                return outbound.Sending(hook.sinks, request, is_async, url and (url.host.decode(), url.port))
+                return outbound.Sending(hook.sinks, request, is_async, _proxy_of(transport))
         except Exception as error:
             hook.report(error)
         return None
 
     hook.patch(library.HTTPTransport, "handle_request", functools.partial(httpx.wrap, begin))
     hook.patch(library.AsyncHTTPTransport, "handle_async_request", functools.partial(httpx.wrap_async, begin))
+    if hook.player:
+        _play_httpx(library, hook, begin)
+
+
+def _play_httpx(library: Any, hook: Hook, begin: httpx.Begin) -> None:
+    @_replacing(hook, library.HTTPTransport, "handle_request")
+    def send(original: Any, transport: Any, request: Any) -> Any:
+        if not (player := hook.player_for(head := outbound.head_of(request, _proxy_of(transport)))):
+            return original(transport, request)
+        answer = player.answer(head, request.read())
+        with claiming([player], head):
+            return original(transport, request) if answer is None else give(transport, request, answer, False)
+
+    @_replacing(hook, library.AsyncHTTPTransport, "handle_async_request")
+    async def send_async(original: Any, transport: Any, request: Any) -> Any:
+        if not (player := hook.player_for(head := outbound.head_of(request, _proxy_of(transport)))):
+            return await original(transport, request)
+        answer = player.answer(head, await request.aread())
+        with claiming([player], head):
+            return await original(transport, request) if answer is None else give(transport, request, answer, True)
+
+    def give(transport: Any, request: Any, answer: Answer, is_async: bool) -> Any:
+        stand_in = AnsweredClient(transport, library, answer)
+        if (sending := begin(transport, request, is_async)) is None:
+            return stand_in.handle_request(request)
+        with sending:
+            return sending.receive(stand_in.handle_request(request))
+
+
+def _proxy_of(transport: Any) -> tuple[str, int | None] | None:
+    url = getattr(getattr(transport, "_pool", None), "_proxy_url", None)
+    return url and (url.host.decode(), url.port)
+
+
+def _play_urllib(library: Any, hook: Hook, player: RemotePlayer) -> None:
+    """Its plain HTTP goes to `run`, which then also records it."""
+
+    @_replacing(hook, library.HTTPHandler, "http_open")
+    def http_open(original: Any, handler: Any, request: Any) -> Any:
+        url = urlsplit(request.full_url)
+        head = Head(request.get_method(), "http", url.hostname or "", url.port, unquote(url.path), b"", [])
+        if not player.may_answer(head):
+            return original(handler, request)
+
+        class Rerouted(sys.modules["http.client"].HTTPConnection):  # type: ignore[misc]
+            def connect(self) -> None:
+                self.sock = player.reroute(head)
+
+        return handler.do_open(Rerouted, request)
 
 
 def _hook_urllib(library: Any, hook: Hook) -> None:

@@ -31,10 +31,13 @@ class Reporter:
             report = _Report(self)
         except OSError:
             return None
+        report.send(handover.HEAD, self.described(head))
+        return report
+
+    def described(self, head: Head) -> bytes:
         is_proxied = head.proxy == ("127.0.0.1", self.plan["port"])
         place = head.method, head.scheme, *head.server, head.path, head.query.decode("latin-1")
-        report.send_json(handover.HEAD, *place, _as_text(head.headers), is_proxied)
-        return report
+        return json.dumps([*place, _as_text(head.headers), is_proxied]).encode()
 
     def report(self, error: Exception) -> None:
         self.log(f"a record was lost in a Python process: {type(error).__name__}")
@@ -61,7 +64,7 @@ class _Report:
     def send(self, kind: bytes, content: bytes = b"") -> None:
         try:
             if os.getpid() == self._pid:  # a call that was under way at a fork is the parent's
-                self._socket.sendall(kind + len(content).to_bytes(4) + content, getattr(_socket, "MSG_NOSIGNAL", 0))
+                self._socket.sendall(event(kind, content), getattr(_socket, "MSG_NOSIGNAL", 0))
         except OSError:
             self.close()
 
@@ -101,6 +104,10 @@ class _Report:
         self._reporter.report(error)
 
     __del__ = close
+
+
+def event(kind: bytes, content: bytes) -> bytes:
+    return kind + len(content).to_bytes(4) + content
 
 
 def _as_text(headers: Any) -> list[tuple[str, str]]:

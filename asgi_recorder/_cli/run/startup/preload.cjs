@@ -7,6 +7,12 @@ const folder = process.env._ASGI_RECORDER_RUN;
 const reports = new WeakMap();
 let plan;
 
+function event(kind, content) {
+  const data = Buffer.concat([Buffer.alloc(5, kind), Buffer.from(content)]);
+  data.writeUInt32BE(data.length - 5, 1);
+  return data;
+}
+
 class Report {
   constructor() {
     this.socket = require("net").connect(`${folder}/socket`);
@@ -16,9 +22,8 @@ class Report {
 
   // Not through the socket's own queue, which `process.exit()` would drop.
   send(kind, content = "") {
-    const data = Buffer.concat([Buffer.alloc(5, kind), Buffer.from(content)]);
+    const data = event(kind, content);
     const deadline = Date.now() + SEND_MILLISECONDS;
-    data.writeUInt32BE(data.length - 5, 1);
     for (let sent = 0; sent < data.length && !this.socket.destroyed; ) {
       try {
         sent += require("fs").writeSync(this.socket._handle.fd, data, sent);
@@ -44,13 +49,21 @@ function pairs(headers) {
   return flat.flatMap((name, at) => (at % 2 ? [] : [[name.toString("latin1"), flat[at + 1].toString("latin1")]]));
 }
 
+function readPlan() {
+  return (plan = plan || JSON.parse(require("fs").readFileSync(`${folder}/plan.json`)));
+}
+
 function mayBeRecorded(path) {
-  plan = plan || JSON.parse(require("fs").readFileSync(`${folder}/plan.json`));
-  return new RegExp(plan.paths).test(path);
+  return new RegExp(readPlan().paths).test(path);
+}
+
+function originOf(url) {
+  const scheme = url.protocol.slice(0, -1);
+  return [scheme, url.hostname.replace(/^\[|\]$/g, ""), Number(url.port) || (scheme === "https" ? 443 : 80)];
 }
 
 function isProxied(socket) {
-  return socket.remotePort === plan.port && socket.remoteAddress === "127.0.0.1";
+  return Boolean(socket.isRerouted) || (socket.remotePort === plan.port && socket.remoteAddress === "127.0.0.1");
 }
 
 function begin({ request, socket }) {
@@ -59,11 +72,9 @@ function begin({ request, socket }) {
   if (request.upgrade || reports.has(request) || !mayBeRecorded(path)) return;
 
   const report = new Report();
-  const scheme = url.protocol.slice(0, -1);
-  const origin = [scheme, url.hostname.replace(/^\[|\]$/g, ""), Number(url.port) || (scheme === "https" ? 443 : 80)];
   const rest = [url.search.slice(1), pairs(request.headers), isProxied(socket)];
   reports.set(request, report);
-  report.send("H", JSON.stringify([request.method, ...origin, path, ...rest]));
+  report.send("H", JSON.stringify([request.method, ...originOf(url), path, ...rest]));
 
   // Only later versions of undici have channels for bodies. The earlier ones all have these two methods.
   report.isWrapped = typeof request.onData === "function";
@@ -104,6 +115,8 @@ function guarded(step) {
     step();
   } catch (error) {}
 }
+
+module.exports = { Report, event, folder, guarded, isProxied, originOf, readPlan };
 
 guarded(() => {
   if (!folder) return;

@@ -1,0 +1,75 @@
+"""The server's side of Responses over a WebSocket, for calls that are answered from a recording."""
+
+from typing import Any, NamedTuple
+
+from asgi_recorder._apis.content import as_list, member
+from asgi_recorder._apis.folding.deltas import as_label
+from asgi_recorder._apis.session import SocketReplies
+from asgi_recorder._common import jsonlib
+from asgi_recorder._common.sse import Decoder
+
+_ONLY_IN_SOCKETS = ("type", "stream_id")
+
+
+class _Played(NamedTuple):
+    previous_id: str
+    items: list[Any]
+    """Its input, and then its output."""
+
+
+class ResponsesReplies(SocketReplies):
+    def __init__(self) -> None:
+        self._played: dict[str, _Played] = {}
+
+    def request_in(self, message: bytes) -> bytes | None:
+        event = read_event(message)
+        return request_of(event) if event.get("type") == "response.create" else None
+
+    def messages(self, asked: bytes, status: int, chunks: list[bytes]) -> list[bytes]:
+        create, body = read_event(asked), b"".join(chunks)
+        if status >= 400:
+            error = jsonlib.loads_object(body).get("error") or {"message": body.decode(errors="replace")}
+            found = [jsonlib.dumps({"type": "error", "status": status, "error": error})]
+        else:
+            found = [event.data for event in Decoder(len(body)).feed(body) if event and event.data != b"[DONE]"]
+        events, lane = list(map(read_event, found)), create.get("stream_id")
+        self._remember(create, events)
+        return [
+            message if event.get("stream_id") == lane else jsonlib.dumps(event | {"stream_id": lane})
+            for message, event in zip(found, events, strict=True)
+        ]
+
+    def for_server(self, message: bytes) -> bytes:
+        """The server has never seen a response that was played, so the call brings that history itself."""
+        create = read_event(message)
+        previous_id, items = as_label(create.get("previous_response_id")), as_items(create.get("input"))
+        if create.get("type") != "response.create" or previous_id not in self._played:
+            return message
+        unused = self._played.copy()  # a recording's ids may repeat
+        while played := unused.pop(previous_id, None):
+            previous_id, items = played.previous_id, played.items + items
+        return jsonlib.dumps(create | {"previous_response_id": previous_id or None, "input": items})
+
+    def _remember(self, create: dict[str, Any], events: list[dict[str, Any]]) -> None:
+        response = member(events[-1], "response") if events else None
+        if id := as_label(member(response, "id")):
+            done = [event.get("item") for event in events if event.get("type") == "response.output_item.done"]
+            items = as_items(create.get("input")) + (done or as_list(member(response, "output")))
+            self._played[id] = _Played(as_label(create.get("previous_response_id")), items)
+
+
+def read_event(message: bytes) -> dict[str, Any]:
+    """Empty for what is no JSON object."""
+    try:
+        event = jsonlib.loads_exact(message.decode(errors="replace"))
+    except ValueError:
+        return {}
+    return event if isinstance(event, dict) else {}
+
+
+def request_of(create: dict[str, Any]) -> bytes:
+    return jsonlib.dumps({key: value for key, value in create.items() if key not in _ONLY_IN_SOCKETS})
+
+
+def as_items(given: Any) -> list[Any]:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else as_list(given)
