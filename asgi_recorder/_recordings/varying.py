@@ -60,7 +60,8 @@ def _is_same_folder(recorded: str, live: str, *_: object) -> bool:
 
 
 def _zones(clock: Clock) -> tuple[tzinfo | None, ...]:
-    return clock.at.tzinfo, UTC
+    """The clocks may have changed during the run."""
+    return clock.at.tzinfo, clock.since.tzinfo, UTC
 
 
 def _moments(text: str, clock: Clock) -> Iterator[datetime]:

@@ -11,7 +11,7 @@ import httpx2
 import openai
 import pytest
 
-from asgi_recorder import PlaybackMiss, playback
+from asgi_recorder import PlaybackMiss, Recorder, playback
 from tests.playback.echo import NOWHERE, say
 from tests.support.asgi import CHAT, chat_reply, question
 
@@ -186,3 +186,12 @@ def test_other_requests_pass_and_a_missing_file_is_a_miss(echo, file):
     with pytest.raises(PlaybackMiss, match="does not exist"), playback(file):
         say(echo.url, "a")
     assert len(echo.requests) == 2 and not file.parent.exists()
+
+
+def test_a_call_that_redact_makes_is_not_sent_either(echo, file):
+    with playback(file, "record"):
+        say(echo.url, "a")
+    recorder = Recorder(redact=lambda record: say(echo.url, "Is this private?") and record)
+    with pytest.raises(PlaybackMiss), recorder.playback(file) as calls:
+        say(NOWHERE, "a"), len(calls)
+    assert len(echo.requests) == 1

@@ -53,7 +53,7 @@ class Hook:
         No step of playing is guarded: a fault there fails the call, which would otherwise go to the network.
         """
         player = self.player
-        if player is None or is_own_work.get() or is_claimed(player, head):
+        if player is None or is_claimed(player, head):
             return None
         return player if player.may_answer(head) else None
 
