@@ -196,7 +196,7 @@ async def test_it_asks_once_with_the_slow_parts_last_and_the_link_holds_the_view
     await expect_these_and_go_back(page, records[:1])
     await expect(page.locator("#connection")).to_contain_text("As of")
     asked.clear()
-    await page.clock.run_for("02:00")
+    await page.clock.fast_forward("10:00")
     await page.get_by_label("Charts or tables").select_option("charts")
     await expect(card(page, "Spend").locator(".part")).to_have_count(2)
     assert asked == []

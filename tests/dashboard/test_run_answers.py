@@ -61,7 +61,9 @@ async def test_the_context_of_a_run_grows_from_call_to_call_and_each_call_has_it
     calls = [step for step in run["steps"] if step["kind"] == "model"]
     await page.set_viewport_size({"width": 390, "height": 800})
     await open_run(page, service, run["id"])
-    await page.get_by_role("button", name="Context", exact=True).click()
+    button = page.get_by_role("button", name="Context", exact=True)
+    assert (await button.bounding_box())["width"] > 40
+    await button.click()
     dialog = page.get_by_role("dialog")
     assert await shown_tool_lines(dialog) == tool_lines(run["context"])
     await expect(dialog.locator(".headline b")).to_have_text(f"{run['tokens']['input']:,}")

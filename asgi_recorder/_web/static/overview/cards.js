@@ -13,9 +13,9 @@ export class Cards {
 
   /** `targets` are those of `targets.js`. */
   show(report, { latency, form }, targets) {
-    const { total, series, step } = report.figures;
+    const { total, rows, series, step } = report.figures;
     const keyLine = ({ look, name }, ...kinds) => h("li", swatch(look, ...kinds), h("bdi", { title: name }, name));
-    fill(byId("series"), form === "charts" && [series.map((one) => keyLine(one, "bars", "lines")), series.length > 1 && keyLine({ look: "all", name: "All" }, "lines")]);
+    fill(byId("series"), form === "charts" && rows.length > 0 && [series.map((one) => keyLine(one, "bars", "lines")), series.length > 1 && keyLine({ look: "all", name: "All" }, "lines")]);
 
     for (const [name, measure] of Object.entries(measuresOf(latency))) {
       const card = byId(`card-${name}`);

@@ -46,7 +46,7 @@ function findings({ findings: found, runs, complete }, targets) {
   };
   return [
     found.length ? h("ol", found.map(line)) : h("p.nothing", `Nothing was found in ${format.plural(runs, "run")}.`),
-    !complete && h("p.warning", `The search stopped after the ${format.plural(runs, "dearest run")}, so others may have wasted more. Choose a shorter period, or add a filter.`),
+    !complete && h("p.warning", `The search stopped after ${format.plural(runs, "run")}, dearest first, so others may have wasted more. Choose a shorter period, or add a filter.`),
   ];
 }
 
