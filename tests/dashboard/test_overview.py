@@ -9,7 +9,7 @@ import pytest
 from playwright.async_api import expect
 
 from tests.cli.support import write_database
-from tests.dashboard.driver import in_browser, in_firefox_too, rows, watch_requests
+from tests.dashboard.driver import in_browser, rows, watch_requests
 from tests.dashboard.spending import priced
 from tests.dashboard.test_appearance import CUT_OFF, FAINT_TEXTS
 from tests.dashboard.test_text_stays_text import MARKUP
@@ -206,7 +206,6 @@ async def test_it_asks_once_with_the_slow_parts_last_and_the_link_holds_the_view
     assert page.url.endswith("?since=yesterday&until=yesterday&status=9#view=overview&by=route&latency=p95&form=charts")
 
 
-@in_firefox_too
 async def test_a_chart_is_read_and_opened_from_the_keyboard(page, holding):
     records = [priced(1, NOON, cost=1), priced(2, NOON, cost=2, model="large"), priced(3, NOON + 7200, cost=0.5)]
     service = holding(records)

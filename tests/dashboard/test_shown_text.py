@@ -104,7 +104,7 @@ async def test_what_a_cost_leaves_out_and_why_a_reply_failed_are_said(page, star
 
     service = start(redact=partly_priced)
     for model, total in (("m", "at least $0.50 (1 not fully priced)"), ("other", "Exchanges1")):
-        panel = await show(page, service, id := await service.chat(model=model))
+        panel = await show(page, service, id := await service.chat(f"ask {model}", model=model))
         await expect(page.locator("#timing")).to_contain_text("leaves out 2 web searches")
         await expect(panel.locator(".error")).to_contain_text("MALFORMED_FUNCTION_CALL")
         await read(page, service, id, 1)
