@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -57,7 +56,7 @@ class Comparison:
         """What each recorded value that varies is in this run."""
         self.names: dict[str, str] = {}
         """Those of them that hold for the whole run."""
-        self.has_other_day = False
+        self.has_other_day = self._has_searched = False
 
     def mismatch(self) -> Mismatch | None:
         return self._of(self._recorded.body, self._live.body, "")
@@ -78,7 +77,7 @@ class Comparison:
             return None if self._is_same_text(recorded, live, pointer) else Mismatch(pointer, recorded, live)
         else:
             are_numbers = all(isinstance(side, int | float) for side in (recorded, live))
-            is_same = are_numbers and self._is_same_line(str(recorded), str(live))
+            is_same = are_numbers and self._are_same_lines([str(recorded)], [str(live)])
             return None if is_same else Mismatch(pointer, recorded, live)
         mismatches = (self._of(one, other, f"{pointer}/{step}") for step, one, other in pairs if one != other)
         return next(filter(None, mismatches), None)
@@ -100,27 +99,32 @@ class Comparison:
             if old or new:
                 self.values |= dict(zip(old, new, strict=True)) if len(old) == len(new) else {}
                 recorded, live = pattern.sub("", recorded), pattern.sub("", live)
-        old, new = (varying.in_order(text).split("\n") for text in (recorded, live))
+        return self._are_same_lines(*(varying.in_order(text).split("\n") for text in (recorded, live)))
+
+    def _are_same_lines(self, old: list[str], new: list[str]) -> bool:
         return len(old) == len(new) and all(
             one == other or self._is_same_line(one, other) or self._is_same_once_renamed(one, other)
             for one, other in zip(old, new, strict=True)
         )
 
     def _is_same_once_renamed(self, recorded: str, live: str) -> bool:
-        if not (found := sorted((name for name in self._announced if name in recorded), key=len, reverse=True)):
+        """It is asked last, since it searches both requests. An earlier request may have told a name too."""
+        if not self._has_searched:
+            self._has_searched = True
+            self._note_announced(self._recorded.body, self._live.body)
+        self._note_announced(recorded, live)
+        names = self._known | self.names
+        if not (found := sorted((name for name in names if name in recorded), key=len, reverse=True)):
             return False
-        renamed = re.sub("|".join(map(varying.whole, found)), lambda name: self._announced[name[0]], recorded)
+        renamed = re.sub("|".join(map(varying.whole, found)), lambda name: names[name[0]], recorded)
         return renamed == live or self._is_same_line(renamed, live, recorded)
 
-    @cached_property
-    def _announced(self) -> dict[str, str]:
-        """It searches both requests, so it is asked last. A request need not tell again what an earlier one has."""
-        old = varying.announced(self._recorded.body)
-        new = varying.announced(self._live.body) if old else {}
+    def _note_announced(self, recorded: Any, live: Any) -> None:
+        old = varying.announced(recorded)
+        new = varying.announced(live) if old else {}
         # Where one recorded folder is two in this run, as a home that was also the working folder, the first row wins.
-        self.names |= {old[place]: new[place] for place in sorted(old.keys() & new.keys(), reverse=True)}
-        self.values |= self.names
-        return self._known | self.names
+        names = {old[place]: new[place] for place in sorted(old.keys() & new.keys(), reverse=True)}
+        self.names, self.values = names | self.names, names | self.values
 
     def _is_same_line(self, recorded: str, live: str, original: str = "") -> bool:
         """`original` is the recorded line before its names were replaced. A name of this run stands for no other."""

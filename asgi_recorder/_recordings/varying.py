@@ -140,7 +140,7 @@ class Announced(NamedTuple):
     """Where a request tells a name of its run, such as its folder. That then stands for this run's everywhere."""
 
     pattern: str
-    """Each group is a name."""
+    """Each group is a name. One that is told later than at the start of a history has to be told in one line."""
 
 
 class Unordered(NamedTuple):
@@ -156,13 +156,18 @@ AGENTS = (
     Announced(r"file-based memory at `(/[^`\n]+)/memory/`"),
     Announced(r"file-based memory at `(/[^`\n]+)/\.claude/projects/"),
     Announced(r"\n\nRecent commits:" + r"(?:\n([0-9a-f]{7,40}) .*)?" * 5),
+    Announced(r"^agentId: (a[0-9a-f]{16}) \("),
+    Announced(r"^Command running in background with ID: (\w+)\. Output is being written to: (/.+)/tasks/"),
+    Announced(r"^Output too large \([\d.]+\w+\)\. Full output saved to: (/.+)"),
     Ignored(r"\n - OS Version: .*"),
+    Ignored(r"\nduration_ms: \d+(?=</usage>)"),
     Ignored(r"(?<=; )cch=[0-9a-f]{5}(?=;)"),
     Ignored(r'\A\{"device_id":"[0-9a-f]{64}","account_uuid":"[0-9a-f-]*"'),
     # Codex
     Announced(r"<environment_context>\n  <cwd>(/.+)</cwd>"),
     Announced(r"\n- `r\d+` = `(/[^`\n]+)/skills/\.system`"),
     Announced(r"\n- `r\d+` = `(/[^`\n]+)/\.codex/skills/\.system`"),
+    Announced(r',"session_id":(\d+),(?:"original_token_count":\d+)?,"output":"'),
     Ignored("/client_metadata/x-codex-turn-metadata/workspaces"),
     Ignored(r"(?<=</current_date>\n  <timezone>)[^<\n]*"),
     Ignored(r"\nWall time:? [\d.]+ seconds(?=\n)"),
@@ -176,10 +181,14 @@ AGENTS = (
     Announced(r"\nThe project's temporary directory is: (/.+)"),
     Announced(r"\nThe project's temporary directory is: (/.+)/\.gemini/tmp/"),
     Announced(r"<location>(/.+)/builtin/[\w-]+/SKILL\.md</location>"),
+    Announced(r"^Command moved to background \(PID: (\d+)\)"),
     Ignored(r"\nProcess Group PGID: \d+"),
     Unordered(r"(?s)<available_skills>\n.*?</available_skills>", r"(?s)<skill>.*?</skill>"),
     Unordered(r"\AActivates a specialized agent skill by name \(Available: [^)]*\)", r"'[^']*'"),
     Unordered("/tools/*/functionDeclarations/*/parametersJsonSchema/properties/name/enum"),
+    # opencode
+    Announced(r'^<task id="(ses_\w+)" state='),
+    Announced(r"<env>\n  Working directory: (/.+)\n  Workspace root folder: (/.*)"),
 )
 """What coding agents send beside the kinds above. Each row is tied to the agent's own words around the value."""
 
@@ -202,14 +211,14 @@ def split(text: str) -> tuple[list[str], list[tuple[Kind, str]]]:
 
 
 def announced(body: Any) -> dict[tuple[int, int], str]:
-    """The names that a request tells, by their row and group. The first of each counts."""
+    """The names that a request or one of its lines tells, by their row and group. The first of each counts."""
     names, waiting = dict[tuple[int, int], str](), [body]
     while waiting:
         if isinstance(value := waiting.pop(), dict):
             waiting += [member for key, member in reversed(value.items()) if key != "tools"]
         elif isinstance(value, list):
             waiting += reversed(value[:_OPENING_ITEMS])
-        elif isinstance(value, str) and "\n" in value:
+        elif isinstance(value, str):
             for row, pattern in enumerate(_ANNOUNCED):
                 for group, name in enumerate(found.groups() if (found := pattern.search(value)) else ()):
                     if name:

@@ -17,7 +17,7 @@ _FOLDER = re.compile(r"(?:Primary working directory: |<cwd>|Workspace Directorie
 
 def turns_with(tools, folder):
     notes, copy, plan = (f"{folder}/{name}.txt" for name in ("notes", "copy", "plan"))
-    show, write = shlex.join(["cat", notes]), shlex.join(["cp", notes, copy])
+    show, write = shlex.join(["cat", notes]) + " && pwd", shlex.join(["cp", notes, copy])
     if "Bash" in tools:
         calls = Call("Bash", {"command": show}), Call("Read", {"file_path": plan}), Call("Bash", {"command": write})
     elif "run_shell_command" in tools:

@@ -95,14 +95,16 @@ def test_nodes_fetch_and_its_http_module(shell, offline, file, node, env):
     assert out.count("hello") == 6 and out.endswith("terminated\n")
 
 
-def test_a_call_that_node_makes_past_fetch_is_stopped(shell, file):
+def test_calls_that_node_makes_past_fetch_are_stopped(shell, file):
     script = f"""
         new Request("{LOCAL}");
         const request = {{ origin: "{LOCAL}", path: "/v1/chat/completions", method: "POST", body: '{chat("hi")}' }};
         globalThis[Symbol.for("undici.globalDispatcher.1")].request(request).catch(() => console.log("failed"));
+        new WebSocket("wss://api.openai.com/v1/responses").onerror = () => console.log("failed");
     """
-    out, said = shell.run("--playback", file, program("node"), "-e", script, code=1)
-    assert (out, shell.network.take_seen()) == ("failed\n", []) and "127.0.0.1:11434 was stopped" in said
+    out, said = shell.run("--playback", file, later_node(), "-e", script, code=1)
+    assert (out, shell.network.take_seen()) == ("failed\n" * 2, [])
+    assert "127.0.0.1:11434 was stopped" in said and "api.openai.com was stopped" in said
 
 
 def test_a_miss_is_not_sent_and_fails_the_command_while_other_traffic_passes(shell, file):

@@ -36,8 +36,10 @@ class Plan(TypedDict):
     """A regular expression that finds every path that may be recorded."""
     model_paths: str
     """One for the paths that may be those of model calls, whatever the settings."""
-    common_paths: str
-    """One for those of them that any app may have."""
+    sure_paths: str
+    """One for those of them that no other app has."""
+    read_hosts: str
+    """One for the whole of each host, or host and port, whose TLS the proxy reads."""
     mode: str | None
     """Of `--playback`."""
     port: int | None

@@ -62,10 +62,14 @@ class Watcher:
     @contextlib.asynccontextmanager
     async def recording(self, include: Rule) -> AsyncIterator[None]:
         """At its end, the records are whole, and the proxy only passes traffic on."""
-        common = _pattern(path.end for path in known_paths() if path.is_common)
-        mode = self._recording.mode if self._recording else None
         plan = handover.Plan(
-            paths=_paths(include), model_paths=_paths(()), common_paths=common, mode=mode, port=None, added={}
+            paths=_paths(include),
+            model_paths=_paths(()),
+            sure_paths=_pattern(path.end for path in known_paths() if not path.is_common),
+            read_hosts=f"^(?:{_pattern(self.hosts.globs)})",
+            mode=self._recording.mode if self._recording else None,
+            port=None,
+            added={},
         )
         await self._start_proxy(plan)
         self.reports = Reports(self._sinks, self.hosts, self.proxy, self._recording)

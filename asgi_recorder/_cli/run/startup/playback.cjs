@@ -8,12 +8,16 @@ const { Report, event, folder, guarded, isProxied, originOf, readPlan } = requir
 
 const NO_BODY = [204, 205, 304];
 
-function isModelCall(path) {
+function isModelCall(path, pattern = "model_paths") {
   try {
-    return new RegExp(readPlan().model_paths).test(decodeURIComponent(path.split("?")[0]));
+    return new RegExp(readPlan()[pattern]).test(decodeURIComponent(path.split("?")[0]));
   } catch (error) {
     return false;
   }
+}
+
+function isRead([scheme, host, port]) {
+  return scheme === "http" || [host, `${host}:${port}`].some((name) => new RegExp(readPlan().read_hosts).test(name));
 }
 
 async function ask(head, body) {
@@ -69,6 +73,7 @@ function wrapOnSocket(original) {
   return function onSocket(socket, ...rest) {
     if (this.socketPath || !isModelCall(this.path)) return original.call(this, socket, ...rest);
     const origin = originOf(new URL(`${this.protocol}//${this.getHeader("host") || this.host}`));
+    if (socket && isProxied(socket) && isRead(origin)) return original.call(this, socket, ...rest);
     socket?.on("error", () => {}).destroy();
     const ours = net.connect(`${folder}/socket`);
     ours.write(event("R", JSON.stringify(origin)));
@@ -80,8 +85,8 @@ function wrapOnSocket(original) {
 
 // What comes this far with `play` has passed `fetch` by: it is from the undici package, or a WebSocket.
 function stop({ request, socket }) {
-  if (!isModelCall(request.path) || isProxied(socket) || !(request.upgrade || request.method === "POST")) return;
-  if (new RegExp(readPlan().common_paths).test(request.path.split("?")[0])) return;
+  if (!isModelCall(request.path, "sure_paths") || !(request.upgrade || request.method === "POST")) return;
+  if (isProxied(socket) && isRead(originOf(new URL(request.origin)))) return;
   const report = new Report();
   report.send("U", new URL(request.origin).host);
   report.socket.destroy();
