@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from asgi_recorder._common import jsonlib
-from asgi_recorder._recordings.compare import Comparison, Mismatch, Rules
+from asgi_recorder._recordings.compare import ABSENT, Comparison, Mismatch, Rules
 from asgi_recorder._recordings.recorded import Recorded, Request
 
 _WORD = re.compile(r"\w+")
@@ -65,7 +65,11 @@ class Matcher:
             return call.request.endpoint[:2] == request.endpoint[:2], shared, call in self._unused
 
         call = next((call for call, _ in self._matching(request, self.calls)), None) or max(self.calls, key=likeness)
-        return Nearest(self.calls.index(call) + 1, call, self._comparison(call, request).mismatch())
+        mismatch = self._comparison(call, request).mismatch()
+        if mismatch and mismatch.recorded is ABSENT and call not in self._unused and self._unused:
+            call = max(self._unused, key=likeness)  # the other was only this conversation's previous turn
+            mismatch = self._comparison(call, request).mismatch()
+        return Nearest(self.calls.index(call) + 1, call, mismatch)
 
     def _matching(self, request: Request, calls: Iterable[Recorded]) -> Iterator[tuple[Recorded, Comparison]]:
         for call in calls:

@@ -8,6 +8,7 @@ from asgi_recorder._apis.folding.unfold import CannotUnfold
 from asgi_recorder._build.body_reader import BodyReader
 from asgi_recorder._common import jsonlib
 from asgi_recorder._record.captured import Decoded
+from asgi_recorder._recordings import varying
 from asgi_recorder._recordings.recorded import Folded, Reply, Request
 
 _LEAST_VALUE_CHARS = 5
@@ -23,7 +24,7 @@ def chunks_of(reply: Reply, request: Request, values: dict[str, str]) -> tuple[d
     """With its headers. `request` is this run's."""
     if reply.problem:
         raise Unplayable(reply.problem)
-    changed = {old: new for old, new in values.items() if old != new and len(old) >= _LEAST_VALUE_CHARS}
+    changed = {old: new for old, new in values.items() if old != new and _is_distinct(old)}
     content_type, folded = reply.headers.get("content-type", ""), reply.folded
     if not folded:
         chunks = [event_bytes(content_type, _replaced(event, changed)) for event in reply.events]
@@ -59,13 +60,16 @@ def fold(reply: Reply, path: str, chunks: list[bytes] | None = None) -> Folded |
     return Folded(dialect_for_path(path).name, value, error, not (reply.failure or error))
 
 
+def _is_distinct(value: str) -> bool:
+    return len(value) >= (2 if value.startswith("/") else _LEAST_VALUE_CHARS)
+
+
 def _replaced(text: str, changed: dict[str, str]) -> str:
     """In JSON text, and all at once, since a new value may be another's old one."""
     found = {_escaped(old): _escaped(new) for old, new in changed.items() if _escaped(old) in text}
     if not found:
         return text
-    pattern = "|".join(map(re.escape, sorted(found, key=len, reverse=True)))
-    return re.sub(rf"(?<![0-9])(?:{pattern})(?![0-9])", lambda one: found[one[0]], text)
+    return re.sub("|".join(map(varying.whole, sorted(found, key=len, reverse=True))), lambda one: found[one[0]], text)
 
 
 def _escaped(value: str) -> str:
