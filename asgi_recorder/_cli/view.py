@@ -57,7 +57,7 @@ def view(files: tuple[str, ...], host: str, port: int, token: str | None) -> Non
         database = files[0] if is_in_place else opened.enter_context(_copied(files, file_pricing()))
         path = settings.path or FEED_PATH
         settings = dataclasses.replace(settings, database=database, path=path, cost=False)
-        with checking_settings(), naming_problems(database):
+        with naming_problems(database), checking_settings():
             recorder = Parts(settings, is_read_only=True)
         more = f" and {counted(len(files) - _MAX_NAMED, 'more file')}" if len(files) > _MAX_NAMED else ""
         what = ", ".join(map(name_of, files[:_MAX_NAMED])) + more

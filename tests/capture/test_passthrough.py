@@ -167,10 +167,12 @@ async def test_a_broken_part_costs_records_and_is_logged_once(part, monkeypatch,
 
 
 @pytest.mark.parametrize("scope", [{"type": "lifespan"}, {"type": "websocket", "path": FEED}, make_scope("GET", "/")])
-async def test_other_scopes_get_the_servers_own_callables(scope):
+async def test_other_scopes_get_the_servers_own_callables(scope, monkeypatch):
     async def app(*arguments):
         seen.append(arguments)
 
+    # Once a process records its own calls, any request may cause one. Other tests leave this one so.
+    monkeypatch.setattr("asgi_recorder._capture.inbound.Inbound.are_calls_recorded", False)
     seen = []
     await RecorderMiddleware(app)(scope, print, repr)
     assert seen == [(scope, print, repr)]

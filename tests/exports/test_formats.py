@@ -75,8 +75,8 @@ async def test_har_has_every_required_field_and_timings_that_add_up():
 @pytest.mark.parametrize("format", FORMATS)
 async def test_large_export_is_sent_in_pieces(format):
     _, app = recorded()
-    for _ in range(20):
-        await call(app, body=question("word " * 10_000))
+    for number in range(20):
+        await call(app, body=question(f"word{number} " * 10_000))
     reply = await get(app, f"/export?format={format}")
     assert len(reply.body) > 1_000_000
     assert max(map(len, reply.chunks)) < 200_000

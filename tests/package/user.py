@@ -7,12 +7,13 @@ import json
 import queue
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
 from pathlib import Path
 
-from asgi_recorder import Recorder, RecorderMiddleware
+from asgi_recorder import Recorder, RecorderMiddleware, playback
 
 BIN = Path(sys.executable).parent
 ASKED = b'{"model": "m", "messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}'
@@ -165,8 +166,20 @@ def cost(_):
     assert 0 < asyncio.run(recorder.records())[0].cost < 1
 
 
+def cassettes(_):
+    """This environment has no HTTP library to call with, so an error shows that the YAML is read."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "chat.yaml")
+        path.write_text("interactions:\n- request: {}\nversion: 1\n")
+        try:
+            with playback(path, "play"):
+                raise AssertionError("the cassette was not read")
+        except ValueError as error:
+            assert "its interaction 1 cannot be read" in str(error)
+
+
 def everything(given):
-    for use in (client, cli, engine, redis, prometheus, otel, cost):
+    for use in (client, cli, engine, redis, prometheus, otel, cost, cassettes):
         use(given)
 
 

@@ -87,9 +87,9 @@ def test_a_date_in_the_question_counts_also_when_it_is_near(echo, file, tmp_path
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_fresh_value_that_comes_back_in_a_reply_is_this_runs(echo, file, tmp_path_factory, stream):
+def test_a_fresh_value_that_comes_back_in_a_reply_is_this_runs(echo, file, stream):
     def run(url):
-        text = f"Job {uuid.uuid4()} in {tmp_path_factory.getbasetemp().parent}/pytest-{time.time_ns()}/a.txt, "
+        text = f"Job {uuid.uuid4()} in /tmp/pytest-of-ci/pytest-{time.time_ns()}/a.txt, "
         text += f"{uuid.uuid4().hex} /tmp/tmp{uuid.uuid4().hex[:8]}/b at {datetime.now().isoformat()}"
         said = say(url, text, stream=stream)
         assert said == f"You said: {text}"

@@ -30,6 +30,7 @@ NOT_RUN_HERE = {
     r"scripts/run\b": "tests/example runs the example",
     r"scripts/test\b": "it runs these tests",
     r"ASGI_RECORDER_TOKEN=\S+ vllm ": "tests/hosts loads the class as vLLM does",
+    r"asgi-recorder playback |OPENAI_BASE_URL=.* java ": "tests/run/test_playback.py serves a file to a client",
     r"pip install xllamacpp ": "it needs a GPU",
     r"gguf-engine serve unsloth/": "it downloads 2.5 GB; tests/engine has a hub of its own",
     r"\.venv/bin/python -m benchmarks\.|python3\.12 -m venv \.\./mitmproxy ": "a benchmark",
@@ -196,6 +197,7 @@ def test_commands_that_are_not_run_have_only_real_flags_and_no_reason_is_stale()
 @pytest.mark.parametrize("block", list(blocks("json")), ids=lambda block: block.page)
 def test_a_sample_reply_has_only_real_keys(block, world):
     routes = {"conversations.md": f"{FEED}/{world.last}/changes", "feed.md": f"{FEED}/{world.last}/turns"}
+    routes["context.md"] = f"{FEED}/{world.last}/context"
     real = set(keys(world.get(routes.get(block.page, "/health")).json()))
     # These come only with a tool call, and with an error.
     optional = {"parts.id", "parts.name", "parts.arguments", "parts.details"}

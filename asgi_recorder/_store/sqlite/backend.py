@@ -136,18 +136,18 @@ class SqliteBackend(Backend):
         self, filter: Filter, state: State, low: Place, high: Place, names: Collection[str]
     ) -> Iterator[Columns]:
         scan, kept = Scan(filter, state), blocks.Blocks(filter, state, low, high)
-        for block in blocks.blocks_of(self._read(scan.numbers, low, high)):
-            yield self._read(_columns_of, block, kept, scan, low, high, names)
+        for part in blocks.split(self._read(scan.numbers, low, high)):
+            yield self._read(_columns_of, part, kept, scan, low, high, names)
 
     def columns_at(self, seqs: Sequence[int], names: Collection[str]) -> Columns:
         return self._read(read_columns, (f"WHERE seq {reading.IN_LIST}", [reading.as_list(seqs)]), names)
 
     def aggregate(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[list[Group]]:
         scan, kept = Scan(filter, state), blocks.Blocks(filter, state, low, high)
-        for block in blocks.blocks_of(self._read(scan.numbers, low, high)):
-            if (groups := self._read(kept.totals, block)) is None:
-                part = self._read(_columns_of, block, kept, scan, low, high, FOR_TOTALS)
-                groups = list(groups_of(part, part["model"]))
+        for part in blocks.split(self._read(scan.numbers, low, high)):
+            if (groups := self._read(kept.totals, blocks.block_of(part.start))) is None:
+                columns = self._read(_columns_of, part, kept, scan, low, high, FOR_TOTALS)
+                groups = list(groups_of(columns, columns["model"]))
             yield groups
 
     def figures(self) -> dict[str, Any]:
@@ -204,9 +204,10 @@ def load(path: str, records: Iterable[Stored]) -> None:
 
 
 def _columns_of(
-    db: Connection, block: range, kept: blocks.Blocks, scan: Scan, low: Place, high: Place, names: Collection[str]
+    db: Connection, part: range, kept: blocks.Blocks, scan: Scan, low: Place, high: Place, names: Collection[str]
 ) -> Columns:
-    return kept.columns(db, block, names) or read_columns(db, scan.matching(db, low, high, block), names)
+    found = kept.columns(db, blocks.block_of(part.start), names)
+    return found or read_columns(db, scan.matching(db, low, high, part), names)
 
 
 def _blocks_key(state: State) -> object:

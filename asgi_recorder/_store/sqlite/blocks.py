@@ -44,9 +44,15 @@ _MAX_ANNOTATION_BYTES = 40 * BLOCK_RECORDS
 """An annotation that takes more is read from the rows."""
 
 
-def blocks_of(seqs: range) -> Iterator[range]:
-    starts = range(seqs.start - seqs.start % BLOCK_RECORDS, seqs.stop, BLOCK_RECORDS)
-    return (range(start, start + BLOCK_RECORDS) for start in starts)
+def block_of(seq: int) -> range:
+    start = seq - seq % BLOCK_RECORDS
+    return range(start, start + BLOCK_RECORDS)
+
+
+def split(seqs: range) -> Iterator[range]:
+    """Into one part for each block."""
+    for start in range(block_of(seqs.start).start, seqs.stop, BLOCK_RECORDS):
+        yield range(max(start, seqs.start), min(start + BLOCK_RECORDS, seqs.stop))
 
 
 class Blocks:

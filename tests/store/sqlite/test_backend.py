@@ -74,6 +74,7 @@ def test_a_large_record_evicts_nothing_for_text_that_the_file_has(path):
 
 async def test_a_readers_memory_does_not_grow_with_the_file(path, worker, monkeypatch):
     monkeypatch.setattr("asgi_recorder._store.sqlite.backend._WINDOW_RECORDS", 100)
+    monkeypatch.setattr("asgi_recorder._store.sqlite.blocks.BLOCK_RECORDS", 128)
     monkeypatch.setattr("asgi_recorder._store.selection._MAX_KEPT_ROWS", 100)
     monkeypatch.setattr("asgi_recorder._store.cache._MAX_CACHE_BYTES", 1)
 
