@@ -17,8 +17,9 @@ from tests.support.parts import ROOT
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    """A closed connection keeps the port in TIME_WAIT, so that no other test is given it while a server starts."""
+    with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname()):
+        probe.accept()[0].close()
         return probe.getsockname()[1]
 
 
