@@ -12,11 +12,7 @@ from asgi_recorder._exports.differences import INCOMPLETE, Difference, carets, s
 from asgi_recorder._exports.entries import Entry, Problem
 from asgi_recorder._exports.figures import Facts, Json, counted
 
-_COLUMNS = (
-    Column("ID"),
-    Column("TIME"),
-    Column("RUN", is_optional=True),
-    Column("MODEL"),
+TOTALS_COLUMNS = (
     Column("CALLS", is_number=True),
     Column("ERRORS", is_number=True, is_optional=True),
     Column("TOOL ERR", is_number=True, is_optional=True),
@@ -27,6 +23,7 @@ _COLUMNS = (
     Column("COST", is_number=True, is_optional=True),
     Column("TITLE"),
 )
+_COLUMNS = (Column("ID"), Column("TIME"), Column("RUN", is_optional=True), Column("MODEL"), *TOTALS_COLUMNS)
 _FIRST_TO_GO = ("OUT", "RUN", "MODEL", "TIME", "MISSES", "IN", "TOOL ERR", "ERRORS", "CACHED", "COST")
 PROBLEM_STYLES = {Problem.ERROR.value: "red", Problem.FAILED_TOOL.value: "red", Problem.CACHE_MISS.value: "yellow"}
 _VERDICT_STYLES = {"hit": "green", "partial": "yellow", "miss": "yellow"}

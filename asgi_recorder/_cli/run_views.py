@@ -3,7 +3,13 @@
 from rich.console import Console
 from rich.text import Text
 
-from asgi_recorder._cli.conversation_views import PROBLEM_STYLES, print_entry, print_left_out, totals_row
+from asgi_recorder._cli.conversation_views import (
+    PROBLEM_STYLES,
+    TOTALS_COLUMNS,
+    print_entry,
+    print_left_out,
+    totals_row,
+)
 from asgi_recorder._cli.rows import Column, Row, print_table
 from asgi_recorder._cli.views import STATE_STYLES, print_facts, print_title
 from asgi_recorder._exports import context, figures
@@ -21,15 +27,7 @@ _COLUMNS = (
     Column("LABELS", is_optional=True),
     Column("MODEL"),
     Column("TOTAL", is_number=True),
-    Column("CALLS", is_number=True),
-    Column("ERRORS", is_number=True, is_optional=True),
-    Column("TOOL ERR", is_number=True, is_optional=True),
-    Column("MISSES", is_number=True, is_optional=True),
-    Column("IN", is_number=True),
-    Column("CACHED", is_number=True, is_optional=True),
-    Column("OUT", is_number=True),
-    Column("COST", is_number=True, is_optional=True),
-    Column("TITLE"),
+    *TOTALS_COLUMNS,
 )
 _FIRST_TO_GO = (
     *("OUT", "CACHED", "MODEL", "MISSES", "IN", "LABELS", "REQUEST"),
