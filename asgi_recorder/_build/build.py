@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from asgi_recorder._apis import OTHER, dialect_for_exchange, dialect_for_path, dialect_named, facts
 from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._apis.turns import as_text
+from asgi_recorder._apis.unread import without_ids
 from asgi_recorder._build import errors
 from asgi_recorder._build.credentials.scrub import without_secrets
 from asgi_recorder._build.headers import SIGNED, WEBSOCKET, header_fields, stated_purpose
@@ -13,7 +14,7 @@ from asgi_recorder._build.outcome import outcome_of, speed_of
 from asgi_recorder._build.run_ids import RunIds
 from asgi_recorder._common import jsonlib
 from asgi_recorder._cost.billing import Billing
-from asgi_recorder._record.captured import NO_BODY, Captured, Decoded
+from asgi_recorder._record.captured import NO_BODY, Captured, Cause, Decoded
 from asgi_recorder._record.record import Record, Stored, label, url_of
 from asgi_recorder._wire.shorten import shorten
 
@@ -77,8 +78,8 @@ def build_record(captured: Captured, request: Decoded, response: Decoded, limit:
         fields["run_index"] = context.run_ids.next_index(run_id)
     if purpose := stated_purpose(captured.request_headers) or dialect.purpose(asked):
         fields["purpose"] = purpose
-    if cause := captured.cause:
-        fields["cause"] = {"id": cause.id, "method": cause.method} | ({} if cause.url is None else {"url": cause.url})
+    if captured.cause:
+        fields["cause"] = _cause(captured.cause)
     body = None if status >= 400 else response.data
     stored = Stored(fields, request.data, body, error and shorten(error, limit), captured.annotations, captured.config)
     if stored.size > _PREVIEW_FROM_BYTES and not request.is_cut:
@@ -113,6 +114,30 @@ def build_request(captured: Captured, limit: int, context: BuildContext) -> Stor
         "run_id": None,
     }
     stored = Stored(fields, b"", b"", error, captured.annotations)
+    return without_secrets(stored, OTHER.name, captured, NO_BODY, NO_BODY, limit, context.run_ids.digest)
+
+
+def build_unread(captured: Captured, limit: int, context: BuildContext) -> Stored:
+    """What is kept of a call that no dialect reads: where it went, when, and for whom."""
+    fields = {
+        "id": captured.id,
+        "model": "unknown",
+        "method": label(captured.method),
+        "url": url_of(None, without_ids(captured.path)),
+        "timestamp": int(captured.started_at),
+        "status_code": 0,
+        "api": OTHER.name,
+        "state": "completed",
+        "direction": "outbound" if captured.is_outbound else "inbound",
+        "instance": captured.instance,
+        "upstream": captured.upstream and label(captured.upstream),
+        **header_fields({}, {}),
+        "started_at": round(captured.started_at, 6),
+        "run_id": context.run_ids.find_unread(captured.annotations, captured),
+    }
+    if captured.cause:
+        fields["cause"] = _cause(captured.cause)
+    stored = Stored(fields, annotations=captured.annotations)
     return without_secrets(stored, OTHER.name, captured, NO_BODY, NO_BODY, limit, context.run_ids.digest)
 
 
@@ -169,6 +194,10 @@ def _dialect(captured: Captured, request: Json, response: Decoded) -> Dialect:
     if dialect is OTHER and captured.upstream and "model" in request and not 0 < captured.status < 400:
         return dialect_for_path(captured.path)
     return dialect
+
+
+def _cause(cause: Cause) -> dict[str, str]:
+    return {"id": cause.id, "method": cause.method} | ({} if cause.url is None else {"url": cause.url})
 
 
 def _milliseconds(seconds: float | None) -> float | None:

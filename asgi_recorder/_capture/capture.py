@@ -6,6 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from starlette.types import Scope
 
+from asgi_recorder._apis import default_include
 from asgi_recorder._build.headers import RequestHeaders, pick_query, query_names
 from asgi_recorder._capture.budget import Budget
 from asgi_recorder._capture.ended import EndedQueue
@@ -59,6 +60,9 @@ class Capture(Generic[E]):
         self.selects, self.selects_outbound = (selector(include, settings.exclude, one) for one in (False, True))
         self.selects_calls = selector(settings.include, settings.exclude, is_outbound=True)
         """Whatever is sampled."""
+        has_defaults = not callable(settings.include) and set(settings.include).issuperset(default_include())
+        self.counts_unread = has_defaults and settings.sample_rate > 0
+        """A narrower `include` has asked for no more than it names."""
         self.redact_text = settings.redact_text
         self.excludes, self.excludes_by_function = excluder(settings.exclude), callable(settings.exclude)
         # These two are for a scope that has only a method and a path. A rule that is a function needs the whole one.

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from asgi_recorder._apis import OTHER, dialect_for_path
+from asgi_recorder._apis.unread import may_cost
+from asgi_recorder._build.annotations import Annotations
 from asgi_recorder._build.credentials import fingerprints
 from asgi_recorder._build.headers import WEBSOCKET
 from asgi_recorder._build.run_ids import sent_run_id
@@ -10,8 +13,9 @@ from asgi_recorder._capture.call import Head
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.in_flight import InFlight
 from asgi_recorder._capture.inbound import Inbound, current
-from asgi_recorder._record.captured import Captured, Cause, Served
+from asgi_recorder._record.captured import OVERHEAD, Captured, Cause, Served
 from asgi_recorder._record.record import label, url_of
+from asgi_recorder._record.unread import MAX_ANNOTATION_BYTES
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,10 +36,14 @@ class CaptureSink:
         Inbound.are_calls_recorded = True
 
     def may_select(self, method: str, path: str) -> object:
-        return self.capture.may_select_outbound({"method": method, "path": path})
+        return self.capture.may_select_outbound({"method": method, "path": path}) or (
+            method == "POST" and self.capture.counts_unread
+        )
 
     def begin(self, head: Head) -> InFlight | None:
         if not self.capture.selects_outbound(scope := head.scope()):
+            if head.method == "POST" and dialect_for_path(head.path) is OTHER:
+                self.count_unread(head)
             return None
         captured = self.capture.captured_from(scope)
         captured.upstream, captured.is_outbound = head.address, not self.is_inbound
@@ -45,21 +53,46 @@ class CaptureSink:
         captured.is_needed = bool(captured.collectors) or captured.needs_known_api
         if head.is_websocket:
             captured.request_headers[WEBSOCKET] = b""
-        inbound, open_blocks = current.get(), blocks.get()
-        if inbound and (not inbound.returned_at or (self.takes_late_calls and inbound.takes_late_call(open_blocks))):
-            self._set_cause(captured, inbound)
-            return InFlight(self.capture, captured, head.query, inbound.values_for_call(open_blocks))
-        return InFlight(self.capture, captured, head.query, [block.values for block in open_blocks])
+        if inbound := self._inbound():
+            captured.served = self._served(inbound)
+            _set_cause(captured, inbound, captured.served.is_excluded)
+            self._note_gateway(captured, inbound)
+        return InFlight(self.capture, captured, head.query, _annotations(inbound))
+
+    def count_unread(self, head: Head) -> None:
+        """Of a call that no dialect reads, if it goes to a provider. Nothing of it is held. This may raise."""
+        capture = self.capture
+        if not (capture.counts_unread and may_cost(head.host, head.path)) or capture.excludes(scope := head.scope()):
+            return
+        captured, annotations = capture.captured_from(scope), Annotations(MAX_ANNOTATION_BYTES)
+        captured.upstream, captured.is_outbound, captured.command_id = (
+            head.address,
+            not self.is_inbound,
+            self.command_id,
+        )
+        captured.is_unread, captured.is_needed, captured.held = True, True, OVERHEAD
+        if inbound := self._inbound():
+            _set_cause(captured, inbound, self._is_excluded(inbound))
+        for given in _annotations(inbound):
+            annotations.update(given, lambda growth: True)
+        annotations.write_to(captured)
+        if capture.ended.put(captured, None):
+            capture.ended.advance(OVERHEAD)
 
     def report(self, error: Exception) -> None:
         self.capture.faults.report("internal", error)
 
-    def _set_cause(self, call: Captured, inbound: Inbound) -> None:
-        request, call.served = inbound.head(), self._served(inbound)
-        url = None if call.served.is_excluded else url_of(request.root_path, request.path)
-        call.cause = Cause(request.id, label(request.method), url, sent_run_id(request.request_headers) or request.id)
-        # Its record is also scrubbed of the request's keys, which may be annotated.
-        call.fingerprints = fingerprints.join(call.fingerprints, request.fingerprints)
+    def _inbound(self) -> Inbound | None:
+        """The request that a call which begins now is made for."""
+        if (inbound := current.get()) and inbound.returned_at:
+            return inbound if self.takes_late_calls and inbound.takes_late_call(blocks.get()) else None
+        return inbound
+
+    def _is_excluded(self, inbound: Inbound) -> bool:
+        return any(_excludes(one, inbound) for one in {self.capture, inbound.capture})
+
+    def _note_gateway(self, call: Captured, inbound: Inbound) -> None:
+        request = inbound.head()
         if call.is_outbound and inbound.capture is self.capture:
             if request.gateway is None and inbound.tap and not inbound.tap.has_ended:
                 request.gateway = {}
@@ -68,7 +101,7 @@ class CaptureSink:
     def _served(self, inbound: Inbound) -> Served:
         tap = inbound.tap if inbound.capture is self.capture else None
         if (served := inbound.served.get(self.capture)) is None:
-            is_excluded = any(_excludes(one, inbound) for one in {self.capture, inbound.capture})
+            is_excluded = self._is_excluded(inbound)
             is_settled = bool(inbound.returned_at or (tap and tap.has_ended))
             served = inbound.served.setdefault(self.capture, Served(None, is_excluded, is_settled=is_settled))
         if tap is None:
@@ -79,6 +112,18 @@ class CaptureSink:
         elif not tap.has_ended:
             inbound.head().served = served
         return served
+
+
+def _set_cause(call: Captured, inbound: Inbound, is_excluded: bool) -> None:
+    request = inbound.head()
+    url = None if is_excluded else url_of(request.root_path, request.path)
+    call.cause = Cause(request.id, label(request.method), url, sent_run_id(request.request_headers) or request.id)
+    # Its record is also scrubbed of the request's keys, which may be annotated.
+    call.fingerprints = fingerprints.join(call.fingerprints, request.fingerprints)
+
+
+def _annotations(inbound: Inbound | None) -> list[Annotations]:
+    return inbound.values_for_call(blocks.get()) if inbound else [block.values for block in blocks.get()]
 
 
 def _excludes(capture: Capture[InFlight], inbound: Inbound) -> bool:

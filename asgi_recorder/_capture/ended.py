@@ -168,6 +168,8 @@ class EndedQueue:
                 self._store.count_evicted(evicted)
             if captured.is_request and captured.served:
                 self._pipeline.end_request(captured.served, may_wait=most_work is None)
+            elif captured.is_unread:
+                self._pipeline.count_unread(captured)
             else:
                 bodies = (reading or Reading(captured, self._limit)).finish()
                 self._pipeline.process(captured, *bodies, may_wait=most_work is None)

@@ -1,10 +1,12 @@
 """Makes the record of an exchange: `Stored`, sampling, privacy, then the outputs and the store. Calls block."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import zip_longest
 
 from asgi_recorder._apis import OTHER
-from asgi_recorder._build.build import build_record
+from asgi_recorder._apis.unread import may_cost
+from asgi_recorder._build.build import build_record, build_unread
 from asgi_recorder._build.run_ids import sent_run_id
 from asgi_recorder._capture.privacy import Privacy
 from asgi_recorder._capture.requests import RequestRecords
@@ -13,9 +15,11 @@ from asgi_recorder._cost.seen_twice import Ledger
 from asgi_recorder._outputs.base import Output
 from asgi_recorder._record.captured import Captured, Decoded, Served
 from asgi_recorder._record.record import Stored
+from asgi_recorder._record.unread import MAX_ANNOTATION_BYTES
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.buffered import BufferedStore
+from asgi_recorder._wire.shorten import shorten
 
 
 class Pipeline:
@@ -43,6 +47,8 @@ class Pipeline:
         """`may_wait`: for room in a shared store's queue."""
         whole = build_record(captured, request, response, self._limit, self._context)
         if captured.needs_known_api and whole.fields()["api"] == OTHER.name:
+            if may_cost((captured.upstream or "").rpartition(":")[0], captured.path):
+                self.count_unread(captured)
             return
         made = Made(captured, whole, response.value if type(response.value) is dict else {})
         admitted = self._sampler.admit(made)
@@ -64,6 +70,11 @@ class Pipeline:
         for made in self._sampler.settle(served, bool(request and (request.exception or request.status >= 400))):
             self._deliver(self._kept_of(made), made, may_wait)
         self.requests.store(served)
+
+    def count_unread(self, captured: Captured) -> None:
+        whole = build_unread(captured, self._limit, self._context)
+        if kept := self._privacy.protected(whole, replace(captured, is_request=True)):
+            self._store.add_unread(Stored(kept.fields(), annotations=shorten(kept.annotations, MAX_ANNOTATION_BYTES)))
 
     def skip(self, captured: Captured) -> None:
         """Of an exchange whose record will never be made. It leaves a gap in the numbers of its run."""

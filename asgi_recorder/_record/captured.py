@@ -95,6 +95,8 @@ class Captured:
     """Of its cause, or its own if it is one."""
     is_request: bool = False
     """Whether it only stands for the end of a cause that is not an exchange."""
+    is_unread: bool = False
+    """Whether it only stands for a call that no dialect reads, which is counted."""
     is_needed: bool = False
     """Whether more than the store depends on its record, so that it cannot wait unread."""
     is_deleted: bool = False

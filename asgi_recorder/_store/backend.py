@@ -22,6 +22,7 @@ from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.search import Search
 from asgi_recorder._record.stats import Group
+from asgi_recorder._record.unread import Unread
 
 _PAGE_RECORDS = 200
 
@@ -125,6 +126,15 @@ class Backend(ABC):
     def delete(self, ids: Collection[str]) -> None:
         """Their text is gone when it returns."""
 
+    def add_unread(self, calls: Sequence[Stored]) -> None:  # noqa: B027
+        """Each once, though it may be given again. It keeps the newest `most_kept`, until `max_age` after their start.
+
+        They have no number, and no count of records includes them.
+        """
+
+    def delete_unread(self, ids: Collection[str]) -> None:  # noqa: B027
+        """As `delete`."""
+
     @property
     def needs_tidying(self) -> bool:
         """While it does, `tidy` and `sync` are called twice a second."""
@@ -166,6 +176,10 @@ class Backend(ABC):
         """Those that match, the newest first. The filter has only times, `state`, `correlation_id` and annotations."""
         rows = (Row.of(request.id, request) for request in self.all_requests() if filter.matches(request))
         yield sorted(rows, reverse=True)
+
+    def unread(self, filter: Filter) -> Unread:
+        """At least those that match. This may need I/O even where other reads do not."""
+        return Unread()
 
     def read_pages(self, seqs: Sequence[int], with_bodies: bool = True) -> Iterator[dict[int, Stored]]:
         """All of them that have not gone, one `read` at a time."""

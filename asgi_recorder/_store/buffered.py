@@ -20,6 +20,7 @@ from asgi_recorder._record.filters import FIRST, LAST, Filter, Place
 from asgi_recorder._record.grouping import Grouping
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import Stats
+from asgi_recorder._record.unread import Unread
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import result_of
 from asgi_recorder._runtime.process import process, renew_after_fork
@@ -28,7 +29,7 @@ from asgi_recorder._store.backend import Backend, Row, State, Unavailable
 from asgi_recorder._store.hub import Hub
 from asgi_recorder._store.keeper import Keeper
 from asgi_recorder._store.selection import Ranking, Selection
-from asgi_recorder._store.waiting import QueuedRequest, StoreQueue
+from asgi_recorder._store.waiting import QueuedRequest, QueuedUnread, StoreQueue
 
 if TYPE_CHECKING:
     from asgi_recorder._store.links.linker import Linker
@@ -104,6 +105,12 @@ class BufferedStore:
             self._keeper.write_now([], 0, [request])
         elif self.queue:
             self.queue.put(QueuedRequest(request), request.size)
+
+    def add_unread(self, call: Stored) -> None:
+        if not self.is_shared:
+            self._keeper.add_unread_now(call)
+        elif self.queue:
+            self.queue.put(QueuedUnread(call), call.size)
 
     def count_evicted(self, count: int) -> None:
         """Of exchanges that a store which is not shared would have evicted by now. They leave a gap in the numbers."""
@@ -232,6 +239,24 @@ class BufferedStore:
             if limit and len(found) >= limit:
                 break
         return found[:limit]
+
+    async def unread(self, filter: Filter) -> Unread:
+        """The calls that match, of those that are only counted."""
+
+        def find() -> Unread:
+            found = self._backend.unread(filter)
+            return found._replace(calls=[call for call in found.calls if filter.matches(call)])
+
+        return Unread() if self._is_away else await self._run(self._slow, find, Unread())
+
+    async def delete_unread(self, filter: Filter) -> None:
+        """Raises `CannotDelete`."""
+        await self.refresh()
+        try:
+            if ids := [call.id for call in (await self.unread(filter)).calls]:
+                await result_of(self._slow.submit(self._keeper.delete_unread, ids))
+        except Unavailable as problem:
+            raise CannotDelete(f"The records cannot be removed now: {problem}.") from None
 
     async def place_of(self, id: str) -> Place | None:
         unwritten = self._keeper.unwritten.get(id)

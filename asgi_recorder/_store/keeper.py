@@ -22,7 +22,7 @@ from asgi_recorder._store.backend import Backend, State, Unavailable
 from asgi_recorder._store.cache import Cache
 from asgi_recorder._store.health import Health
 from asgi_recorder._store.hub import Hub
-from asgi_recorder._store.waiting import QueuedRequest, Unwritten
+from asgi_recorder._store.waiting import QueuedRequest, QueuedUnread, Unwritten
 
 if TYPE_CHECKING:
     from asgi_recorder._store.links.linker import Linker
@@ -77,11 +77,12 @@ class Keeper:
             self.backend.write(records, lost, requests)
             self.sync()
 
-    def write(self, batch: list[Stored | QueuedRequest]) -> None:
+    def write(self, batch: list[Stored | QueuedRequest | QueuedUnread]) -> None:
         """Of the queue. It returns when they are written or dropped."""
         requests = {item.stored.id: item.stored for item in batch if isinstance(item, QueuedRequest)}
         records = [item for item in batch if isinstance(item, Stored)]
-        if self._write_or_drop(records, list(requests.values())) and self.unreported:
+        unread = [item.stored for item in batch if isinstance(item, QueuedUnread)]
+        if self._write_or_drop(records, list(requests.values()), unread) and self.unreported:
             self._write_or_drop([], [])
         if self._hub.wakers:
             self.sync()
@@ -95,6 +96,15 @@ class Keeper:
                 time.sleep(0.001)  # or this thread would take the lock again before any other
         finally:
             self.sync()
+
+    def add_unread_now(self, call: Stored) -> None:
+        with self.changing:
+            self.backend.add_unread([call])
+            self.sync()
+
+    def delete_unread(self, ids: Collection[str]) -> None:
+        with self.changing:
+            self.backend.delete_unread(ids)
 
     def ask_linker(self, question: Callable[["Linker"], T]) -> T:
         with self._linking:
@@ -142,11 +152,13 @@ class Keeper:
         if state != before:
             self._hub.publish()
 
-    def _write_or_drop(self, records: list[Stored], requests: list[Stored]) -> bool:
+    def _write_or_drop(self, records: list[Stored], requests: list[Stored], unread: Sequence[Stored] = ()) -> bool:
         lost = self.unreported
         while True:
             try:
                 with self.changing:
+                    if unread:
+                        self.backend.add_unread(unread)
                     # One that is not among the unwritten has been deleted.
                     self.backend.write([stored for stored in records if stored.id in self.unwritten], lost, requests)
                     self._written_at = time.monotonic()

@@ -1,13 +1,15 @@
 """The default backend: the records of this process, with each piece of their long bodies held once."""
 
+import math
 import secrets
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
-from time import monotonic
+from time import monotonic, time
 
-from asgi_recorder._record.filters import Place
+from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.pieces import LEAST_CUT_BODY, SharedBody, cut
 from asgi_recorder._record.record import Stored
+from asgi_recorder._record.unread import Unread, most_kept
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.backend import Backend, State
 
@@ -25,6 +27,8 @@ class MemoryBackend(Backend):
         self._requests: dict[str, Stored] = {}
         self._calls: dict[str, int] = {}
         """How many records each request has caused."""
+        self._unread: OrderedDict[str, Stored] = OrderedDict()
+        self._counted_from = -math.inf
         self._deadlines: dict[int, float] = {}
         self._pieces: dict[bytes, bytes] = {}
         self._uses: dict[bytes, int] = {}
@@ -34,6 +38,8 @@ class MemoryBackend(Backend):
     def sync(self) -> State:
         while self._deadlines and self._deadlines[oldest := next(iter(self._records))] <= monotonic():
             self._evict(oldest)
+        while self._unread and (call := next(iter(self._unread.values()))).started_at <= self._expired_at:
+            self.delete_unread([call.id])
         first_seq = next(iter(self._records), self._last_seq + 1)
         counts = len(self._records), self._bytes, self._evicted, self._deletions
         return State(self._epoch, first_seq, self._last_seq, *counts)
@@ -76,6 +82,19 @@ class MemoryBackend(Backend):
                 self.remove(self._seqs[id])
         self._deletions += 1
 
+    def add_unread(self, calls: Sequence[Stored]) -> None:
+        self.delete_unread([call.id for call in calls])
+        self._unread.update((call.id, call) for call in calls)
+        self._bytes += sum(call.size for call in calls)
+        while len(self._unread) > most_kept(self._settings.max_bytes):
+            oldest = next(iter(self._unread.values()))
+            self._counted_from = max(self._counted_from, oldest.started_at)
+            self.delete_unread([oldest.id])
+        self._trim()
+
+    def delete_unread(self, ids: Collection[str]) -> None:
+        self._bytes -= sum(call.size for id in ids if (call := self._unread.pop(id, None)))
+
     def remove(self, seq: int) -> None:
         stored = self._records.pop(seq)
         self._seqs.pop(stored.id, None)
@@ -99,7 +118,7 @@ class MemoryBackend(Backend):
     @property
     def needs_tidying(self) -> bool:
         """Old records must leave memory also when no request comes to notice them."""
-        return bool(self._deadlines)
+        return bool(self._deadlines or (self._unread and self._settings.max_age))
 
     def numbers(self, after: int, limit: int | None) -> list[int]:
         newer = range(after + 1, self._last_seq + 1)
@@ -119,12 +138,20 @@ class MemoryBackend(Backend):
     def all_requests(self) -> list[Stored]:
         return list(self._requests.values())
 
+    def unread(self, filter: Filter) -> Unread:
+        return Unread(list(self._unread.values()), self._counted_from)
+
+    @property
+    def _expired_at(self) -> float:
+        return time() - (self._settings.max_age or math.inf)
+
     def _remove_request(self, id: str) -> None:
         if request := self._requests.pop(id, None):
             self._bytes -= request.size
 
     def _trim(self) -> None:
-        while len(self._records) > self._settings.max_records or self._bytes > self._settings.max_bytes:
+        limits = self._settings
+        while len(self._records) > limits.max_records or (self._records and self._bytes > limits.max_bytes):
             self._evict(next(iter(self._records)))
 
     def _evict(self, seq: int) -> None:

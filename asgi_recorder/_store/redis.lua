@@ -7,6 +7,7 @@
 -- writer   string  the last batch of one writer, so that a batch sent twice counts once
 -- requests hash    "cause:SEQ" a record's cause, "calls:ID" how many records have that cause, "request:ID" the cause's
 --                  own fields, annotations and error, a line each; and the "bytes" of all those
+-- unread   zset    calls that are only counted: score the start, member the fields and annotations. Not used here.
 
 local records, index, models, meta, writer, requests = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5], KEYS[6]
 local action, known_epoch, known_seq, new_epoch = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]

@@ -13,6 +13,7 @@ import encodings.idna  # noqa: F401
 import hashlib
 import math
 import secrets
+import time
 from collections.abc import Collection, Iterator, Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -21,8 +22,9 @@ from asgi_recorder._build.importers import upgraded
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.extras import needs_extra
 from asgi_recorder._cost.seen_elsewhere import RecentCalls
-from asgi_recorder._record.filters import Place
+from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.record import Stored
+from asgi_recorder._record.unread import Unread, as_lines, from_lines, most_kept
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.backend import Backend, State, Unavailable
 from asgi_recorder._store.memory import MemoryBackend
@@ -136,6 +138,23 @@ class RedisBackend(Backend):
         with _as_unavailable():
             self._run("delete", *(seq for _, seq in self.places(ids).values()))
 
+    def add_unread(self, calls: Sequence[Stored]) -> None:
+        """One more than are counted is kept, since its start tells from when the count is whole."""
+        key, age = f"{self._prefix}:unread", self._settings.max_age
+        with _as_unavailable():
+            commands = self._client.pipeline().zadd(key, {as_lines(call): call.started_at for call in calls})
+            commands.zremrangebyrank(key, 0, -2 - most_kept(self._settings.max_bytes))
+            if age:
+                commands.zremrangebyscore(key, "-inf", time.time() - age).pexpire(key, math.ceil(age * 1000))
+            with contextlib.suppress(redis.exceptions.OutOfMemoryError):  # records must not wait behind a count
+                commands.execute()
+
+    def delete_unread(self, ids: Collection[str]) -> None:
+        key, wanted = f"{self._prefix}:unread", set(ids)
+        with _as_unavailable():
+            if found := [lines for lines in self._client.zrange(key, 0, -1) if from_lines(lines).id in wanted]:
+                self._client.zrem(key, *found)
+
     @property
     def needs_tidying(self) -> bool:
         return self._copy.needs_tidying
@@ -158,6 +177,13 @@ class RedisBackend(Backend):
         with _as_unavailable():
             for _, data in self._client.hscan_iter(f"{self._prefix}:requests", "request:*", _PAGE_RECORDS):
                 yield _request(data)
+
+    def unread(self, filter: Filter) -> Unread:
+        key, most = f"{self._prefix}:unread", most_kept(self._settings.max_bytes)
+        with _as_unavailable():
+            commands = self._client.pipeline().zrangebyscore(key, filter.since, filter.until)
+            found, beyond = commands.zrevrange(key, most, most, withscores=True).execute()
+        return Unread(list(map(from_lines, found)), beyond[0][1] if beyond else -math.inf)
 
     def _numbers_in_redis(self) -> set[int]:
         return {int(seq) for _, seq in self._client.zrange(f"{self._prefix}:index", 0, -1, withscores=True)}

@@ -17,7 +17,11 @@ class QueuedRequest(NamedTuple):
     stored: Stored
 
 
-class StoreQueue(WriteQueue[Stored | QueuedRequest]):
+class QueuedUnread(NamedTuple):
+    stored: Stored
+
+
+class StoreQueue(WriteQueue[Stored | QueuedRequest | QueuedUnread]):
     """It is flushed at shutdown, and then has the backend put in order."""
 
     close: Callable[[], None]

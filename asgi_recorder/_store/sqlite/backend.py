@@ -14,8 +14,9 @@ from asgi_recorder._record.columns import FOR_TOTALS, Columns, groups_of
 from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import Group
+from asgi_recorder._record.unread import Unread, most_kept
 from asgi_recorder._store.backend import Backend, Row, State, Unavailable
-from asgi_recorder._store.sqlite import blocks, causes, reading
+from asgi_recorder._store.sqlite import blocks, causes, reading, unread
 from asgi_recorder._store.sqlite.columns import read_columns
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.scan import Scan
@@ -74,6 +75,13 @@ class SqliteBackend(Backend):
         _patiently(self._writer.delete, ids)
         self._empty_log(_PATIENCE_SECONDS)
 
+    def add_unread(self, calls: Sequence[Stored]) -> None:
+        _patiently(self.change, partial(unread.add, calls=calls, most=most_kept(self._limits.max_bytes)))
+
+    def delete_unread(self, ids: Collection[str]) -> None:
+        _patiently(self.change, partial(unread.delete, ids=ids))
+        self._empty_log(_PATIENCE_SECONDS)
+
     @property
     def needs_tidying(self) -> bool:
         has_work = self._file.had_log or self._writer.may_be_too_large or self._totals_from is not None
@@ -86,6 +94,8 @@ class SqliteBackend(Backend):
             while self._writer.trim():
                 if time.monotonic() > deadline:
                     return True
+            if (age := self._limits.max_age) and (old := self.unread(Filter(until=time.time() - age)).calls):
+                self.delete_unread([call.id for call in old])
             if self._file.had_log:
                 self._file.checkpoint()
             return self._total_a_block()
@@ -116,6 +126,9 @@ class SqliteBackend(Backend):
         while page := self._read(causes.read_page, filter, below):
             yield [Row.of(request.id, request) for request in page if filter.matches(request)]
             below = page[-1].started_at, page[-1].id
+
+    def unread(self, filter: Filter) -> Unread:
+        return self._read(unread.read, filter)
 
     def ranges(self, state: State) -> list[tuple[int, int]]:
         return self._read(reading.read_ranges, state)

@@ -1,0 +1,29 @@
+"""Which calls to a provider may cost money though no dialect reads them, such as a batch or a video."""
+
+import fnmatch
+import re
+
+from asgi_recorder._apis.providers import MODEL_HOSTS
+
+_is_provider = re.compile("|".join(map(fnmatch.translate, MODEL_HOSTS))).match
+_FREE = (
+    # Counting tokens.
+    *("*/count_tokens", "*/count-tokens*", "*:countTokens", "*:computeTokens", "*/input_tokens", "*/tokenize"),
+    # Telemetry, sign-in and account settings, which SDKs and coding agents send to the same hosts.
+    *("*/traces", "*/traces/ingest", "*/analytics-events/*", "*/oauth/*", "*/client_secrets"),
+    *("api.anthropic.com/api/*", "chatgpt.com/backend-api/wham/*", "chatgpt.com/ces/*"),
+    "cloudcode-pa.googleapis.com/*",
+)
+_is_free = re.compile("|".join(map(fnmatch.translate, _FREE))).match
+_ID = re.compile(r"(?<!/models)(?<!/model)(?<!/deployments)/(?=[^/:]*[0-9A-Z])[^/:]{12,}|/[0-9]+(?![^/:])")
+_MAX_PATH_CHARS = 1024
+
+
+def may_cost(host: str, path: str) -> bool:
+    host = host.lower().rstrip(".")
+    return bool(_is_provider(host) and not _is_free(host + path[:_MAX_PATH_CHARS].rstrip("/")))
+
+
+def without_ids(path: str) -> str:
+    """So that calls about different batches or videos are counted together."""
+    return _ID.sub("/{id}", path[:_MAX_PATH_CHARS])
