@@ -66,6 +66,12 @@ class Dialect:
 
     is_cache_apart: ClassVar[bool] = False
     """Whether its count of input tokens leaves out those that were read from the cache or written to it."""
+    is_billed: ClassVar[bool] = True
+    """If not, its records have no tokens and no cost, and no total lacks them."""
+    usual_unit: ClassVar[str] = ""
+    """The kind of token that it takes or makes as a rule, such as audio. The user's plain rates are meant for it."""
+    is_conversational: ClassVar[bool] = True
+    """Whether its exchanges are linked into conversations."""
     can_be_fetched: ClassVar[bool] = False
     """Whether a GET gives a reply again, with its usage."""
     has_closing_event: ClassVar[bool] = True
@@ -114,6 +120,14 @@ class Dialect:
 
     def tokens(self, reply: Json, usage: Usage) -> Tokens | None:
         return defaults.tokens(reply, usage)
+
+    def measures(self, request: Json, reply: Json) -> dict[str, float | None]:
+        """What a call that succeeded used besides tokens, by the names in `billed.MEASURES`. `None` if unknown."""
+        return {}
+
+    def is_fetch(self, method: str, path: str) -> bool:
+        """Whether a call asks for a reply that an earlier one began."""
+        return method == "GET"
 
     def is_background(self, reply: Json) -> bool | None:
         """Whether a reply that can be fetched was made after its call had returned. `None` if it does not say."""

@@ -24,6 +24,26 @@ class Unpriced(NamedTuple):
     what: str
 
 
+class Measure(NamedTuple):
+    """What some models are priced by in place of tokens."""
+
+    rate: str
+    """Its name in the user's `prices`."""
+    per: int
+    """How many of it that rate is for."""
+    listed: tuple[str, ...] = ()
+    """The units that it counts as in `genai-prices`."""
+
+
+MEASURES = {
+    "images": Measure("per_image", 1),
+    "characters": Measure("per_million_characters", 1_000_000, ("input_characters",)),
+    "seconds": Measure("per_minute", 60, ("audio_seconds", "input_audio_seconds")),
+    "searches": Measure("per_search", 1, ("rerank_searches",)),
+    "moderations": Measure("per_moderation", 1),
+}
+"""By their names in a record's `usage`."""
+
 COUNTED = "counted"
 """It is a count of the record's `tokens`, or a part of one at the same rate."""
 FREE = "free"
@@ -38,6 +58,8 @@ AUDIO_IN, IMAGE_IN, VIDEO_IN = (Unit(f"input_{kind}_tokens") for kind in ("audio
 AUDIO_OUT, IMAGE_OUT, VIDEO_OUT = (Unit(f"output_{kind}_tokens") for kind in ("audio", "image", "video"))
 CACHED_AUDIO, CACHED_IMAGE, CACHED_VIDEO = (Unit(f"cache_{kind}_read_tokens") for kind in ("audio", "image", "video"))
 SERVICE_TIER, SPEED, REGION = Tier("service_tier"), Tier("speed"), Tier("region")
+SECONDS, SEARCHES = Unit("seconds"), Unit("searches")
+"""These are measures where the dialect says so. Beside the tokens of any other API they have no rate."""
 CONTAINER = Unpriced("the time of a code container")
 IMAGES = Unpriced("image generation")
 
@@ -51,6 +73,8 @@ UNIT_WORDS = {
     AUDIO_OUT.name: "the rate of audio output",
     IMAGE_OUT.name: "the rate of image output",
     VIDEO_OUT.name: "the rate of video output",
+    SECONDS.name: "the rate of seconds of audio",
+    SEARCHES.name: "the rate of search units",
 }
 """For a unit that has no rate. Images and video in a prompt cost as text does, unless a list says otherwise."""
 
@@ -60,8 +84,9 @@ def _all(rule: Rule, names: str, prefix: str = "") -> dict[str, Rule]:
 
 
 def _modalities(key: str, audio: Rule, image: Rule, video: Rule) -> dict[str, Rule]:
-    """Gemini's, by name and by number."""
+    """Gemini's, by name and by number. Its Interactions have the names in lower case."""
     groups = {"MODALITY_UNSPECIFIED TEXT DOCUMENT 1 5": COUNTED, "IMAGE 2": image, "VIDEO 3": video, "AUDIO 4": audio}
+    groups = {names.lower() if key.islower() else names: rule for names, rule in groups.items()}
     return {f"{key}.{name}": rule for names, rule in groups.items() for name in names.split()}
 
 
@@ -99,14 +124,41 @@ USAGE: dict[str, Rule] = {
     "iterations": APART,
     "fallback_credit.status.type": Tier("fallback_credit"),
     **_all(FREE, "reason remove_to_redeem", "fallback_credit.status."),
+    # Realtime's, and that of transcriptions.
+    **_details("input_token_details", "output_token_details"),
+    "input_token_details.cached_tokens_details.text_tokens": COUNTED,
+    "input_token_details.cached_tokens_details.audio_tokens": CACHED_AUDIO,
+    "input_token_details.cached_tokens_details.image_tokens": CACHED_IMAGE,
+    "type": FREE,
+    **_all(SECONDS, "seconds prompt_audio_seconds"),
     # Gemini's.
-    **_all(COUNTED, "promptTokenCount candidatesTokenCount totalTokenCount"),
+    **_all(COUNTED, "promptTokenCount candidatesTokenCount responseTokenCount totalTokenCount"),
     **_all(COUNTED, "cachedContentTokenCount thoughtsTokenCount toolUsePromptTokenCount"),
     **_modalities("promptTokensDetails", AUDIO_IN, IMAGE_IN, VIDEO_IN),
     **_modalities("toolUsePromptTokensDetails", AUDIO_IN, IMAGE_IN, VIDEO_IN),
     **_modalities("cacheTokensDetails", CACHED_AUDIO, CACHED_IMAGE, CACHED_VIDEO),
     **_modalities("candidatesTokensDetails", AUDIO_OUT, IMAGE_OUT, VIDEO_OUT),
+    **_modalities("responseTokensDetails", AUDIO_OUT, IMAGE_OUT, VIDEO_OUT),
     **_all(SERVICE_TIER, "trafficType serviceTier extra_properties.google.traffic_type"),
+    # That of Gemini's Interactions.
+    **_all(COUNTED, "input_tokens output_tokens cached_tokens thought_tokens tool_use_tokens", "total_"),
+    "initial_input_tokens": COUNTED,
+    **_modalities("input_tokens_by_modality", AUDIO_IN, IMAGE_IN, VIDEO_IN),
+    **_modalities("tool_use_tokens_by_modality", AUDIO_IN, IMAGE_IN, VIDEO_IN),
+    **_modalities("cached_tokens_by_modality", CACHED_AUDIO, CACHED_IMAGE, CACHED_VIDEO),
+    **_modalities("output_tokens_by_modality", AUDIO_OUT, IMAGE_OUT, VIDEO_OUT),
+    "grounding_tool_count.google_search": WEB_SEARCHES,
+    "grounding_tool_count.google_maps": Unpriced("grounding in Google Maps"),
+    "grounding_tool_count.retrieval": Unpriced("grounding in your data"),
+    **_all(Unpriced("the time of a live session"), "audio_seconds audio_video_seconds standby_seconds", "total_"),
+    # Cohere's. Its embeddings and rankings have only the billed units.
+    **_all(COUNTED, "input_tokens output_tokens", "billed_units."),
+    **_all(FREE, "input_tokens output_tokens reasoning_tokens", "tokens."),
+    **_all(SEARCHES, "search_units billed_units.search_units"),
+    "text_tokens": COUNTED,
+    **_all(Unpriced("the images"), "images image_tokens"),
+    **_all(Unpriced("the pages"), "pages"),
+    **_all(Unpriced("classifications"), "classifications billed_units.classifications"),
     # Bedrock's.
     **_all(COUNTED, "inputTokens outputTokens totalTokens cacheReadInputTokens cacheWriteInputTokens cacheDetails.5m"),
     **_all(COUNTED, "inputTokenCount outputTokenCount cacheReadInputTokenCount cacheWriteInputTokenCount"),
@@ -115,8 +167,6 @@ USAGE: dict[str, Rule] = {
     # Other servers'.
     **_all(COUNTED, "cached_tokens num_cached_tokens prompt_cache_hit_tokens prompt_cache_miss_tokens"),
     **_all(COUNTED, "reasoning_tokens prompt_token_details.cached_tokens completion_token_details.reasoning_tokens"),
-    **_all(COUNTED, "input_tokens output_tokens", "billed_units."),
-    **_all(FREE, "input_tokens output_tokens reasoning_tokens", "tokens."),
     **_all(FREE, "input_tokens output_tokens", "context_details."),
     **_all(FREE, "queue_time prompt_time completion_time total_time time_to_first_token_ms time_per_output_token_ms"),
     **_all(FREE, "tokens_per_second prompt_tokens_per_second draft_tokens draft_tokens_acceptance request_count"),
@@ -126,13 +176,14 @@ USAGE: dict[str, Rule] = {
     "num_server_side_tools_used": Unpriced("the provider's tools"),
     **_all(APART, "cost cost_details cost_in_usd_ticks is_byok market_cost"),
 }
-"""By the path inside a reply's usage. An entry of a list stands under its `modality` or `ttl`."""
+"""By the path inside a reply's usage. An entry of a list stands under its `modality`, `ttl` or `type`."""
 
 BESIDE_USAGE: dict[str, Rule] = {
     **_all(SERVICE_TIER, "service_tier serviceTier.type"),
     "performanceConfig.latency": SPEED,
     "tool_usage.web_search.num_requests": WEB_SEARCHES,
     "tool_usage.image_gen": APART,
+    "svg_usage": Unpriced("the model that wrote the SVG"),
     "trace.guardrail": Unpriced("a guardrail"),
     "trace.promptRouter": Unpriced("a prompt router"),
 }
@@ -154,6 +205,15 @@ TOOL_CALLS: dict[str, Rule] = {
     **_all(CONTAINER, "code_execution bash_code_execution text_editor_code_execution"),
     **_all(FREE, "web_fetch tool_search_tool_regex tool_search_tool_bm25"),
 }
+
+STEPS: dict[str, Rule] = {
+    "google_search_call": WEB_SEARCHES,
+    "google_maps_call": Unpriced("grounding in Google Maps"),
+    "retrieval_call": Unpriced("grounding in your data"),
+    **_all(FREE, "function_call code_execution_call url_context_call file_search_call mcp_server_tool_call"),
+    **_all(FREE, "tool_search_call processing_call"),
+}
+"""The calls among the steps of an Interaction, by type."""
 
 GROUNDING: dict[str, Rule] = {
     **_all(WEB_SEARCHES, "webSearchQueries imageSearchQueries"),

@@ -1,6 +1,7 @@
 """What a reply shows to be billable, by the tables in `billed`, and what it says that it cost."""
 
 import contextlib
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -8,14 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from asgi_recorder._apis import billed
-from asgi_recorder._apis.base import Json
+from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._apis.billed import Rule, Tier, Unit, Unpriced
-from asgi_recorder._apis.content import member
+from asgi_recorder._apis.content import as_list, member
 from asgi_recorder._apis.defaults import counts_in
 from asgi_recorder._apis.folding.aws import INVOCATION_METRICS
 from asgi_recorder._apis.folding.deltas import as_label, objects
 from asgi_recorder._apis.gemini.fold import opened_reply
-from asgi_recorder._apis.tokens import Tokens, as_count, from_usage
+from asgi_recorder._apis.tokens import Tokens, as_amount, as_count, from_usage
 
 _TICKS = 1e10
 """In a dollar, as xAI counts."""
@@ -23,6 +24,9 @@ _MOST_DOLLARS = 1e9
 _MAX_DEPTH, _MAX_ITERATIONS = 6, 64
 _NAME = re.compile(r"[\w.:/@-]{1,80}", re.ASCII)
 _BESIDE_USAGE = tuple({path.partition(".")[0]: None for path in billed.BESIDE_USAGE})
+_ENTRIES = (("modality", "tokens"), ("ttl", "inputTokens"), ("type", "count"))
+"""The members of an entry of a list: the one that says what is counted, and the count."""
+_ADDED = ("toolUse", "promptTokensDetails", "cacheDetails", "tool_use_tokens_by", "input_tokens_by")
 _BILLED_BY_PROMPT = re.compile(r"gemini-(?:live-)?[12]\.")
 """Later models are billed for each query of a grounded prompt."""
 
@@ -41,6 +45,10 @@ class Line:
     model: str = ""
     """Empty for the model of the exchange."""
     units: Counter[str] = field(default_factory=Counter)
+    measures: Mapping[str, float] = field(default_factory=dict)
+    """By the names in `billed.MEASURES`."""
+    usual_unit: str = ""
+    """As in `Dialect`."""
 
 
 @dataclass
@@ -52,8 +60,9 @@ class Bill:
     missing: list[str] = field(default_factory=list)
 
 
-def read_bill(reply: Json, tokens: Tokens, model: str) -> Bill:
-    reply, bill = opened_reply(reply), Bill([main := Line(tokens)])
+def read_bill(dialect: Dialect, reply: Json, tokens: Tokens, measures: Mapping[str, float], model: str) -> Bill:
+    main = Line(tokens, measures=measures, usual_unit=dialect.usual_unit)
+    reply, bill = opened_reply(reply), Bill([main])
     places = (reply.get("usage"), member(reply.get("x_groq"), "usage"), member(reply.get("meta"), "billed_units"))
     usage = next(filter(None, (*places, reply.get("usageMetadata"), reply.get(INVOCATION_METRICS))), None)
     # Cohere bills fewer tokens than its model reads.
@@ -66,7 +75,19 @@ def read_bill(reply: Json, tokens: Tokens, model: str) -> Bill:
     _read_tool_calls(bill, reply, model)
     for candidate in objects(reply.get("candidates")):
         _read_grounding(bill, candidate.get("groundingMetadata"), model)
+    _read_steps(bill, objects(reply.get("steps")), model)
+    for name in measures:
+        del main.units[name]
+    # Without a breakdown, all of an image model's output is images, and all of a transcriber's input is audio.
+    if side := main.usual_unit.partition("_")[0]:
+        has_breakdown = member(usage, f"{side}_tokens_details") or member(usage, f"{side}_token_details")
+        main.units[main.usual_unit] = main.units[main.usual_unit] if has_breakdown else tokens[side] or 0
     return bill
+
+
+def measures_in(usage: Any) -> dict[str, float]:
+    """Of a record's `usage`, which a file or `redact` may have put anything in."""
+    return {name: count for name in billed.MEASURES if (count := as_amount(member(usage, name))) is not None}
 
 
 def stated_cost(reply: Json) -> Cost | None:
@@ -112,8 +133,8 @@ def _leaves(value: Any, table: dict[str, Rule], path: str = "", depth: int = _MA
     else:
         if value.keys() <= {"modality", "tokenCount"}:
             value = {str(value.get("modality") or "TEXT"): value.get("tokenCount")}
-        elif value.keys() == {"ttl", "inputTokens"}:
-            value = {str(value["ttl"]): value["inputTokens"]}
+        for label, count in _ENTRIES:
+            value = {str(value[label]): value[count]} if value.keys() == {label, count} else value
         for key, item in value.items():
             yield from _leaves(item, table, f"{path}.{key}" if path else key, depth - 1)
 
@@ -125,9 +146,9 @@ def _read_fields(bill: Bill, line: Line, fields: Any, table: dict[str, Rule], pr
             tier = str(value).lower().removeprefix("on_demand_").removeprefix("traffic_type_")
             if tier not in billed.USUAL_TIERS:
                 bill.tiers[rule.name] = named(tier)
-        elif isinstance(rule, Unit) and (count := as_count(value)) is not None:
+        elif isinstance(rule, Unit) and (amount := as_amount(value)) is not None:
             # A gateway may give one count in two spellings. But Gemini's tool results are beside its prompt.
-            is_added = path.startswith(("toolUse", "promptTokensDetails", "cacheDetails"))
+            is_added, count = path.startswith(_ADDED), math.ceil(amount)
             line.units[rule.name] = line.units[rule.name] + count if is_added else max(line.units[rule.name], count)
         elif isinstance(rule, Unpriced):
             bill.missing.append(rule.what)
@@ -211,6 +232,20 @@ def _tool_calls(reply: Json) -> Iterator[str]:
     for choice in objects(reply.get("choices")):
         for tool in objects(member(choice.get("message"), "executed_tools")):
             yield as_label(tool.get("type"))
+
+
+def _read_steps(bill: Bill, steps: list[Json], model: str) -> None:
+    """Where the usage counts the searches, that count stands."""
+    units, name, queries = bill.lines[0].units, billed.WEB_SEARCHES.name, set[str]()
+    for step in steps:
+        if (kind := as_label(step.get("type"))).endswith("_call"):
+            rule = billed.STEPS.get(kind, Unpriced(f"the tool {named(kind)}"))
+            if isinstance(rule, Unit):
+                queries.update(map(as_label, as_list(member(step.get("arguments"), "queries"))))
+            elif isinstance(rule, Unpriced):
+                bill.missing.append(rule.what)
+    if steps and (count := units[name] or len(queries - {""})):
+        units[name] = 1 if _BILLED_BY_PROMPT.search(model) else count
 
 
 def _read_grounding(bill: Bill, metadata: Any, model: str) -> None:

@@ -15,6 +15,7 @@ _NOT_OF_THE_PROMPT = frozenset(
     (
         *("model", "stream", "stream_options", "background", "store", "include", "keep_alive", "anthropic_version"),
         *("previous_response_id", "context", "diagnostics", "prompt_cache_options", "prompt_cache_retention"),
+        *("previous_interaction_id", "continuation_token"),
         *("cache_control", "client_metadata", "labels", "requestMetadata", "session_id", "user_prompt_id"),
     )
 )
@@ -74,10 +75,6 @@ _RULES = [
         (r"deepseek", Rules(step=128)),
     )
 ]
-
-
-def is_conversational(dialect: Dialect) -> bool:
-    return dialect.operation not in ("embeddings", "rerank")
 
 
 def is_setting(dialect: Dialect, key: str) -> bool:

@@ -20,16 +20,19 @@ _COUNTS = {
     "input_tokens": (
         *("prompt_tokens", "input_tokens", "tokens.input_tokens", "billed_units.input_tokens", "promptTokenCount"),
         *("inputTokens", "inputTokenCount", "inputTextTokenCount", "prompt_eval_count", "tokens_evaluated"),
+        "total_input_tokens",
     ),
     "output_tokens": (
         *("completion_tokens", "output_tokens", "tokens.output_tokens", "billed_units.output_tokens"),
         *("candidatesTokenCount", "outputTokens", "outputTokenCount", "eval_count", "tokens_predicted"),
+        *("responseTokenCount", "total_output_tokens"),
     ),
     "total_tokens": ("total_tokens", "totalTokenCount", "totalTokens"),
     "cached_tokens": (
         *("prompt_tokens_details.cached_tokens", "input_tokens_details.cached_tokens", "cache_read_input_tokens"),
         *("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens", "cachedContentTokenCount"),
         *("cacheReadInputTokens", "cacheReadInputTokenCount", "prompt_eval_cached_count"),
+        *("input_token_details.cached_tokens", "total_cached_tokens"),
     ),
     "cache_write_tokens": (
         *("cache_creation_input_tokens", "prompt_tokens_details.cache_write_tokens"),
@@ -39,6 +42,7 @@ _COUNTS = {
     "reasoning_tokens": (
         *("completion_tokens_details.reasoning_tokens", "output_tokens_details.reasoning_tokens"),
         *("output_tokens_details.thinking_tokens", "reasoning_tokens", "thoughtsTokenCount"),
+        *("output_token_details.reasoning_tokens", "tokens.reasoning_tokens", "total_thought_tokens"),
     ),
 }
 

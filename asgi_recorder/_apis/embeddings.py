@@ -21,6 +21,7 @@ _VALUE_BYTES = {"": 4, "float": 4, "float32": 4, "base64": 4, "float16": 2, "bfl
 
 class _Batch(Dialect):
     output_keys: ClassVar[tuple[str, ...]] = ("data", "results")
+    is_conversational = False
 
     def usage(self, reply: Json) -> Usage | None:
         """A lone total is the input."""
@@ -91,6 +92,9 @@ class Rerank(_Batch):
     name = operation = "rerank"
     paths = (Path("/rerank"),)
     input_keys = ("query", "documents", "texts")
+
+    def measures(self, request: Json, reply: Json) -> dict[str, float | None]:
+        return {"searches": as_count(member(member(reply.get("meta"), "billed_units"), "search_units"))}
 
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
         return content.turn("user", request.get("query"), "query") + content.batch("document", _documents(request))

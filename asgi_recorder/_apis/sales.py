@@ -7,11 +7,14 @@ from asgi_recorder._apis.paths import model_in
 from asgi_recorder._apis.providers import provider_at
 
 HUGGING_FACE = "router.huggingface.co"
+LEAST_BILLED = {("groq", "seconds"): 10}
+"""For one call, by the seller and the measure."""
 
 _MAX_PATH_CHARS = 256
 _ONLY_HOSTED = re.compile(
     r"claude|gemini|grok|gpt-(?!oss)|codex|(?:^|/)o\d|text-embedding-|computer-use|davinci|babbage|amazon\.|sonar"
     r"|voyage-|deepseek-(?:chat|reasoner)$|mistral-(?:medium|embed)|stral-(?:\w+-)?latest$|moonshot-v1"
+    r"|dall-e|(?:^|/)(?:tts|whisper)-1|-moderation"
 )
 _PLAINLY_OPEN = re.compile(r"gpt-oss|gemma|llama|qwen|distill|gguf|\db(?![a-z0-9])|^(?:deepseek-ai|mistralai|zai-org)/")
 

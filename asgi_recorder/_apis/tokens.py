@@ -18,6 +18,13 @@ def as_count(value: Any) -> int | None:
     return value if type(value) is int and 0 <= value < 2**53 else None
 
 
+def as_amount(value: Any) -> float | None:
+    """A count, or a length that need not be whole."""
+    if (count := as_count(value)) is not None:
+        return count
+    return float(value) if isinstance(value, float) and 0 <= value < 2**53 else None
+
+
 def total(*counts: int | None) -> int | None:
     """`None` where none of them was reported."""
     known = [count for count in counts if count is not None]

@@ -37,9 +37,10 @@ def build_record(captured: Captured, request: Decoded, response: Decoded, limit:
     dialect = _dialect(captured, asked, response)
     found = facts(dialect, response.value)
     model = dialect.requested_model(captured.path, asked)
-    charge = context.billing.charge(captured, captured.upstream, dialect, model, response, found)
-
     state, status, error = outcome_of(captured, response, dialect)
+    measures = _measures(dialect, asked, response) if 200 <= captured.status < 300 else {}
+    charge = context.billing.charge(captured, captured.upstream, dialect, model, response, found, measures)
+
     duration = captured.end_time and captured.end_time - captured.start_time
     ttft = response.first_token_at and response.first_token_at - captured.start_time
     # A reply that is fetched comes as fast as the server can send what it has.
@@ -63,7 +64,7 @@ def build_record(captured: Captured, request: Decoded, response: Decoded, limit:
         "started_at": round(captured.started_at, 6),
         "duration_ms": _milliseconds(duration),
         "ttft_ms": _milliseconds(ttft),
-        "usage": found.usage,
+        "usage": (found.usage or {"input_tokens": None, "output_tokens": None}) | measures if measures else found.usage,
         **charge.fields(),
         "tokens_per_second": speed_of(response, dialect, found.usage, captured.end_time or 0) if is_timed else None,
         "finish_reason": found.finish_reason and label(found.finish_reason),
@@ -198,6 +199,11 @@ def _dialect(captured: Captured, request: Json, response: Decoded) -> Dialect:
 
 def _cause(cause: Cause) -> dict[str, str]:
     return {"id": cause.id, "method": cause.method} | ({} if cause.url is None else {"url": cause.url})
+
+
+def _measures(dialect: Dialect, request: Json, response: Decoded) -> dict[str, float]:
+    found = dialect.measures(request, response.value if type(response.value) is dict else {})
+    return {name: amount for name, amount in found.items() if amount is not None}
 
 
 def _milliseconds(seconds: float | None) -> float | None:

@@ -133,7 +133,7 @@ def unpack(data: bytes) -> Digest:
 def digest_of(stored: Stored, scanner: Scanner) -> Digest:
     fields = stored.fields()
     dialect = dialect_named(fields.get("api", ""))
-    if not caches.is_conversational(dialect):
+    if not dialect.is_conversational:
         asks = combine(hash_bytes(stored.request), hash_json(fields.get("url"))) if stored.request_size else 0
         return Digest(stored.started_at, asks=asks)
 
@@ -150,7 +150,7 @@ def digest_of(stored: Stored, scanner: Scanner) -> Digest:
     return Digest(
         stored.started_at,
         is_listed=bool(dialect.input_keys or prompt.whole),
-        is_fetch=fields.get("method") == "GET",
+        is_fetch=dialect.is_fetch(fields.get("method") or "", fields.get("url") or ""),
         run=_hash_if_any(named_run(fields)),
         prompt=prompt,
         reply_id=_hash_if_any(reader.reply_id(reply)),

@@ -1,6 +1,7 @@
 """What an exchange used and cost. A reply that is fetched again uses nothing more."""
 
 import math
+from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from asgi_recorder._apis.bills import Cost, Line, cost_in_headers, named, read_b
 from asgi_recorder._apis.defaults import tokens_in_headers
 from asgi_recorder._apis.providers import is_local_engine
 from asgi_recorder._apis.sales import Sale, sale_of
-from asgi_recorder._apis.tokens import Tokens
+from asgi_recorder._apis.tokens import NAMES, Tokens
 from asgi_recorder._common.extras import needs_extra
 from asgi_recorder._cost.prices import Prices, cost_at
 from asgi_recorder._record.captured import Captured, Decoded
@@ -40,8 +41,10 @@ class Charge(NamedTuple):
 class Use(NamedTuple):
     """What a price is worked out from."""
 
+    dialect: Dialect
     reply: Json
     tokens: Tokens | None
+    measures: Mapping[str, float]
     models: tuple[str, ...]
     """The request's name, then the reply's."""
     sale: Sale | None
@@ -52,18 +55,32 @@ class Use(NamedTuple):
     is_streamed: bool = False
 
 
+class _Counted(NamedTuple):
+    record_id: str
+    is_fetch: bool
+
+
 class Billing:
     def __init__(self, prices: Prices | None = None, uses_list: bool = False) -> None:
         self._prices, self.uses_list, self.has_prices = prices, uses_list, bool(prices or uses_list)
         with needs_extra("cost", "cost=True"):
             if uses_list and not find_spec("genai_prices"):
                 raise ModuleNotFoundError(name="genai_prices")
-        self._counted: dict[int, str] = {}
+        self._counted: dict[int, _Counted] = {}
         """By the hash of the id of a reply that can be fetched again: the record that has its tokens."""
 
     def charge(
-        self, captured: Captured, upstream: str | None, dialect: Dialect, model: str, response: Decoded, found: Facts
+        self,
+        captured: Captured,
+        upstream: str | None,
+        dialect: Dialect,
+        model: str,
+        response: Decoded,
+        found: Facts,
+        measures: Mapping[str, float],
     ) -> Charge:
+        if not dialect.is_billed:
+            return Charge(None)
         reply, headers = response.value if type(response.value) is dict else {}, captured.response_headers
         tokens = found.tokens
         if not tokens or tokens["output"] is None:
@@ -72,11 +89,14 @@ class Billing:
         is_cut_short = _lacks_final_counts(captured, response, dialect, tokens is not None)
         if captured.end_time is None:
             return Charge(without_output(tokens) if is_cut_short else tokens)
+        if _is_waiting(captured, dialect, reply):
+            return Charge(dict.fromkeys(NAMES) | {"input": 0, "output": 0})
         models, sale = tuple(label(name) for name in (model, found.model) if name), None
         if self.uses_list and not is_local_engine(captured.path, upstream, reply, headers):
             sale = sale_of(captured.path, upstream, models, dialect.provider)
         stated = cost_in_headers(headers), response.streamed
-        charge = self.charge_for(Use(reply, tokens, models, sale, captured.started_at, is_cut_short, *stated))
+        use = Use(dialect, reply, tokens, measures, models, sale, captured.started_at, is_cut_short, *stated)
+        charge = self.charge_for(use)
         if tokens and self._is_counted(captured, dialect, reply):
             return Charge(dict.fromkeys(tokens, 0), Cost(None if charge.cost.dollars is None else 0.0))
         return charge
@@ -104,13 +124,14 @@ class Billing:
 
     def _worked_out(self, use: Use, prices: Prices | None) -> Cost | None:
         """From the user's prices, or else the list's. Another model that took part may have either."""
-        if not (tokens := use.tokens) or (tokens["input"] is None and tokens["output"] is None):
+        tokens = use.tokens or dict.fromkeys(NAMES)
+        if tokens["input"] is None and tokens["output"] is None and not use.measures:
             return None
-        bill = read_bill(use.reply, tokens, " ".join(use.models).lower())
+        bill = read_bill(use.dialect, use.reply, tokens, use.measures, " ".join(use.models).lower())
         costs = [self._cost_of_line(use, line, bill.tiers, prices) for line in bill.lines]
         if costs[0] is None or costs[0].dollars is None:
             return costs[0]
-        missing = ["the input, which was not reported"] if tokens["input"] is None else []
+        missing = ["the input, which was not reported"] if tokens["input"] is None and not use.measures else []
         if tokens["output"] is None and use.reply.get("choices") and not use.is_cut_short:
             missing.append("the output, which was not reported")
         for line, cost in zip(bill.lines, costs, strict=True):
@@ -135,13 +156,19 @@ class Billing:
         """Records may be made in any order, and more than once. The first that is made has the tokens."""
         if not dialect.can_be_fetched or not (id := dialect.reply_id(reply)):
             return False
-        is_fetch, is_background = captured.method == "GET", dialect.is_background(reply)
+        is_fetch, is_background = dialect.is_fetch(captured.method, captured.path), dialect.is_background(reply)
         if is_background is False:  # the call that made it had its tokens
             return is_fetch
         if len(self._counted) >= _MAX_COUNTED:
             self._counted = dict(list(self._counted.items())[_MAX_COUNTED // 4 :])
-        is_first = self._counted.setdefault(hash(id), captured.id) == captured.id
-        return not is_first and (is_fetch or bool(is_background))
+        first = self._counted.setdefault(hash(id), _Counted(captured.id, is_fetch))
+        return first.record_id != captured.id and (is_fetch or first.is_fetch or bool(is_background))
+
+
+def _is_waiting(captured: Captured, dialect: Dialect, reply: Json) -> bool:
+    """Whether it asks for a reply that is still being made. The fetch that finds that finished has all its tokens."""
+    is_fetch = dialect.can_be_fetched and dialect.is_fetch(captured.method, captured.path)
+    return is_fetch and dialect.claims_reply(reply) and not dialect.is_finished(reply)
 
 
 def _lacks_final_counts(captured: Captured, response: Decoded, dialect: Dialect, has_counts: bool) -> bool:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from asgi_recorder._apis import dialect_for_reply, dialect_named, facts
-from asgi_recorder._apis.bills import Cost
+from asgi_recorder._apis.bills import Cost, measures_in
 from asgi_recorder._apis.providers import is_local_engine, provider_at
 from asgi_recorder._apis.sales import sale_of
 from asgi_recorder._common import jsonlib
@@ -20,7 +20,10 @@ class Pricing(Billing):
         fields = stored.fields()
         if fields.get("cost") is not None or fields["state"] == "in_flight":
             return stored
-        if not self.has_prices or not any(counts_of(fields.get("tokens")).values()):
+        tokens = counts_of(fields.get("tokens"))
+        # Counts of 0 mean that another record of the same call has the cost.
+        is_measured = tokens["input"] is None and measures_in(fields.get("usage"))
+        if not self.has_prices or not (any(tokens.values()) or is_measured):
             return stored
         charge = self._charge(stored, fields)
         if charge.cost.dollars is None:
@@ -28,7 +31,10 @@ class Pricing(Billing):
         return stored.with_fields(fields | charge.fields())
 
     def _charge(self, stored: Stored, fields: dict[str, Any]) -> Charge:
-        tokens, reply = counts_of(fields["tokens"]), jsonlib.loads_object(stored.response or b"")
+        tokens, reply = (
+            fields.get("tokens") and counts_of(fields["tokens"]),
+            jsonlib.loads_object(stored.response or b""),
+        )
         dialect = dialect_for_reply(dialect_named(fields["api"]), reply)
         answered_as = facts(dialect, reply).model
         models, sale = tuple(name for name in (stored.model, answered_as) if name), None
@@ -41,8 +47,9 @@ class Pricing(Billing):
             sale = sale_of(path, upstream, sold, dialect.provider)
         is_cut_short = fields.get("streamed") and fields["state"] != "completed" and not fields.get("finish_reason")
         is_cut_short = bool(is_cut_short or CUT_SHORT in (fields.get("cost_missing") or ""))
-        charge = self.charge_for(Use(reply, tokens, models, sale, stored.started_at, is_cut_short))
-        if reply or charge.cost.dollars is None:
+        measures = measures_in(fields.get("usage"))
+        charge = self.charge_for(Use(dialect, reply, tokens, measures, models, sale, stored.started_at, is_cut_short))
+        if reply or not tokens or charge.cost.dollars is None:
             return charge
         missing = (*charge.cost.missing, "any tools or tier, since the reply was not kept")
         return charge._replace(cost=Cost(charge.cost.dollars, missing))

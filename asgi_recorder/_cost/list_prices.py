@@ -2,7 +2,9 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from datetime import UTC, datetime
+from typing import Any
 
 # The library imports these three on first use. They are loaded here, while no child can be forked to hang on them.
 import genai_prices.data_units
@@ -15,7 +17,7 @@ from genai_prices.types import ModelInfo, ModelPrice, Provider
 from asgi_recorder._apis import billed
 from asgi_recorder._apis.bills import Cost, Line
 from asgi_recorder._apis.providers import PRICE_LISTS
-from asgi_recorder._apis.sales import HUGGING_FACE, Sale, may_be_self_hosted, regional_factor
+from asgi_recorder._apis.sales import HUGGING_FACE, LEAST_BILLED, Sale, may_be_self_hosted, regional_factor
 from asgi_recorder._cost.list_prices_data import read_providers
 from asgi_recorder._cost.prices import without_rates
 
@@ -44,6 +46,8 @@ def cost(sale: Sale, line: Line, tiers: dict[str, str], started_at: float) -> Co
     provider, model = found
     rates, unlisted = _rates(provider, model, tiers, datetime.fromtimestamp(started_at, UTC))
     factor, region = regional_factor(sale, provider.id, model.id, unlisted.pop(billed.REGION.name, ""))
+    if (measured := _measured(provider, rates, line)) is not None:
+        return without_rates(Cost(measured * factor), [], unlisted | {billed.REGION.name: region})
     units = {name: count for name, count in line.units.items() if count}
     fees = {name: units.pop(name) for name in _FEES if name in units}
     for_12h = units.pop(billed.CACHE_12H.name, 0)
@@ -60,6 +64,20 @@ def cost(sale: Sale, line: Line, tiers: dict[str, str], started_at: float) -> Co
         lacking.append(billed.CACHE_12H.name)
     dollars = dollars * factor + sum(count * _fee(rates, name) for name, count in fees.items())
     return without_rates(Cost(dollars, tuple(missing)), lacking, unlisted | {billed.REGION.name: region})
+
+
+def _measured(provider: Provider, rates: ModelPrice, line: Line) -> float | None:
+    """The price of a model that is not priced by tokens. The list has a model of moderation with no rate, as free."""
+    if rates.input_mtok is not None:
+        return None
+    if "moderations" in line.measures and rates == ModelPrice():
+        return 0.0
+    amounts = {
+        unit: max(amount, LEAST_BILLED.get((provider.id, name), 0))
+        for name, amount in line.measures.items()
+        for unit in billed.MEASURES[name].listed
+    }
+    return _price(rates, amounts) or None
 
 
 @functools.lru_cache(_MAX_REMEMBERED)  # the library's own lookup remembers every name, and clients choose the names
@@ -126,7 +144,7 @@ def _fee(rates: ModelPrice, unit: str) -> float:
     return float(getattr(per_thousand, "base", per_thousand) or 0) / 1000
 
 
-def _price(rates: ModelPrice, counts: dict[str, int]) -> float | None:
+def _price(rates: ModelPrice, counts: Mapping[str, Any]) -> float | None:
     """`None` where the counts contradict each other."""
     try:
         return float(rates.calc_price(Usage(**counts))["total_price"])

@@ -84,7 +84,7 @@ def _listed(stored: Stored, fields: dict[str, Any], tokens: Tokens) -> Rates | N
     dialect = dialect_for_reply(dialect_named(fields["api"]), reply)
     models = tuple(name for name in (stored.model, facts(dialect, reply).model) if name)
     sale = sale_of(fields["url"], fields.get("upstream") or fields.get("proxy_to"), models, dialect.provider)
-    bill = read_bill(reply, tokens, " ".join(models).lower())
+    bill = read_bill(dialect, reply, tokens, {}, " ".join(models).lower())
 
     def price(line: Line) -> float:
         own = sale and sale._replace(models=(line.model,) if line.model else models)

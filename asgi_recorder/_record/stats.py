@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
+from asgi_recorder._apis import dialect_named
 from asgi_recorder._apis.tokens import NAMES, Tokens, as_count
 from asgi_recorder._record.filters import LAST, Place
 from asgi_recorder._record.record import STATES
@@ -47,7 +48,7 @@ def is_unpriced(fields: dict[str, Any]) -> bool:
 
     Nothing is billed for one whose counts are all 0, or for one that failed with no counts.
     """
-    if fields["state"] == "in_flight":
+    if fields["state"] == "in_flight" or not dialect_named(fields.get("api", "")).is_billed:
         return False
     if fields.get("cost_missing") or as_cost(fields.get("cost")) is not None:
         return bool(fields.get("cost_missing"))

@@ -117,7 +117,7 @@ async def test_a_background_response_counts_once_however_often_it_is_fetched(pri
     ]:
         await call(RecorderMiddleware(reply, recorder=recorder), method, target)
     created, polled, *done = await recorder.records()
-    assert (created.tokens, polled.tokens, polled.state, polled.model) == (None, None, "completed", "gpt-5")
+    assert (created.tokens, polled.tokens["input"], polled.state, polled.model) == (None, 0, "completed", "gpt-5")
     assert [said(record) for record in done] == ["a"] * 3
     assert [record.usage["input_tokens"] for record in done] == [10] * 3
     assert [record.tokens["input"] for record in done] == [10, 0, 0]

@@ -62,6 +62,44 @@ def gemini(model, grounding=None, **usage):
     return f"{GOOGLE}/models/{model}:generateContent", {"candidates": [candidate], "usageMetadata": usage}
 
 
+SPOKEN = {
+    "input_tokens": 1000,
+    "output_tokens": 500,
+    "input_token_details": {
+        "text_tokens": 400,
+        "audio_tokens": 600,
+        "cached_tokens": 300,
+        "cached_tokens_details": {"text_tokens": 100, "audio_tokens": 200},
+    },
+    "output_token_details": {"text_tokens": 100, "audio_tokens": 400},
+}
+LIVE = {
+    "promptTokenCount": 1000,
+    "responseTokenCount": 500,
+    "promptTokensDetails": [{"modality": "TEXT", "tokenCount": 400}, {"modality": "AUDIO", "tokenCount": 600}],
+    "responseTokensDetails": [{"modality": "AUDIO", "tokenCount": 500}],
+}
+AUDIO_RATES = {"input": 4, "cached": 0.4, "output": 16, "audio_input": 32, "audio_cached": 0.4, "audio_output": 64}
+
+
+@pytest.mark.parametrize("options", [{"cost": True}, {"prices": {"gpt-realtime": AUDIO_RATES}}])
+async def test_realtimes_audio_tokens_have_their_own_rates(options):
+    record = await called(RESPONSES, response(model="gpt-realtime", usage=SPOKEN), **options)
+    assert (record.tokens["input"], record.tokens["cached"], record.cost_missing) == (1000, 300, None)
+    assert record.cost == pytest.approx((300 * 4 + 300 * 0.4 + 400 * 32 + 100 * 16 + 400 * 64) / 1e6)
+
+
+async def test_audio_without_a_rate_of_the_users_is_a_lower_bound():
+    record = await called(RESPONSES, response(model="gpt-realtime", usage=SPOKEN), **OWN)
+    assert (record.cost, record.cost_missing) == (0.006, "the rate of audio input, the rate of audio output")
+
+
+async def test_the_audio_tokens_of_gemini_live_have_their_own_rates():
+    record = await called(f"{GOOGLE}/models/gemini-live-2.5-flash:generateContent", {"usageMetadata": LIVE})
+    assert (record.tokens["output"], record.cost_missing) == (500, None)
+    assert record.cost == pytest.approx((400 * 0.5 + 600 * 3 + 500 * 12) / 1e6)
+
+
 def iteration(kind, input, output, **more):
     return {"type": kind, "input_tokens": input, "output_tokens": output} | more
 
@@ -299,7 +337,18 @@ def test_the_tables_have_every_usage_field_of_the_sdks():
     shape = botocore.session.get_session().get_service_model("bedrock-runtime").shape_for
     paths |= shape("TokenUsage").members.keys() - {"cacheDetails"}
     paths |= {f"cacheDetails.{ttl}" for ttl in shape("CacheDetail").members["ttl"].enum}
-    assert len(paths) > 70 and not lacking(paths, billed.USAGE)
+    from cohere.types import ApiMetaBilledUnits
+    from cohere.types import Usage as CohereUsage
+    from google.genai._gaos.types import interactions
+    from openai.types import audio, images_response, realtime
+
+    kinds = CohereUsage, ApiMetaBilledUnits, realtime.RealtimeResponseUsage, images_response.Usage
+    paths |= {path for kind in (*kinds, audio.transcription.Usage) for path in fields_of(kind)}
+    for path in [*fields_of(interactions.Usage), *fields_of(google.UsageMetadata)]:
+        key, _, inner = path.partition(".")
+        entries = {"modality": "audio" if key.islower() else "AUDIO", "type": "google_search"}
+        paths |= {f"{key}.{entries[inner]}"} if inner in entries else set() if inner else {path}
+    assert len(paths) > 120 and not lacking(paths, billed.USAGE)
 
     beside = {*fields_of(ToolUsage, "tool_usage"), *(f"trace.{name}" for name in shape("ConverseTrace").members)}
     assert not lacking(beside, billed.BESIDE_USAGE)
