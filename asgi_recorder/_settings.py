@@ -65,6 +65,7 @@ class Options(TypedDict, total=False):
     redact: Redact | None
     redact_text: RedactText | None
     record_bodies: bool
+    keep_media: bool
     labels: str | Iterable[str]
     sample_rate: float
     on_record: OnRecord | Iterable[OnRecord] | None
@@ -228,6 +229,7 @@ class Settings:
     """Set whenever records are redacted, so `unchanged` where only `redact_text` was given."""
     redact_text: RedactText | None = _setting(None, _sync_function)
     record_bodies: bool = _setting(True, _flag)
+    keep_media: bool = _setting(False, _flag)
     labels: tuple[str, ...] = _setting((), _labels)
     sample_rate: float = _setting(1.0, _share)
     on_record: tuple[OnRecord, ...] = _setting((), _functions)
@@ -258,6 +260,12 @@ class Settings:
     def body_limit(self) -> int:
         """`max_body_bytes`, lowered where a request and its reply would otherwise not fit the store together."""
         return min(self.max_body_bytes, self.max_bytes * 9 // 20)
+
+    @property
+    def media_limit(self) -> int:
+        """The bytes of media that one record may have. A database keeps a third of its size for its log."""
+        room = min(self.max_bytes, self.database_max_bytes // 2) if self.database else self.max_bytes
+        return room // 2 if self.keep_media and self.record_bodies else 0
 
 
 def read_settings(keywords: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:

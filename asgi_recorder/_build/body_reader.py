@@ -17,8 +17,10 @@ from asgi_recorder._common import jsonlib
 from asgi_recorder._record.captured import Decoded, Headers
 from asgi_recorder._wire.clip import Clip
 from asgi_recorder._wire.decompress import PIECE_BYTES, Decompressor, Undecodable
-from asgi_recorder._wire.media import MediaCutter, cut_media
+from asgi_recorder._wire.keeper import NO_KEEPER, MediaKeeper
+from asgi_recorder._wire.media import cut_media
 from asgi_recorder._wire.shorten import shorten
+from asgi_recorder._wire.stubs import Missing
 
 OnDelta = Callable[[Delta], None] | None
 
@@ -33,8 +35,9 @@ _MAX_STREAM_EXPANSION = 1000
 class BodyReader:
     """Decompresses, then folds a stream or cuts the media out of anything else, within a limit."""
 
-    def __init__(self, dialect: Dialect, limit: int, headers: Headers, status: int | None = None) -> None:
+    def __init__(self, dialect: Dialect, limit: int, headers: Headers, status: int | None = None, media_limit: int = 0) -> None:
         """A request has no `status`."""
+        self.media = MediaKeeper(media_limit) if media_limit else NO_KEEPER
         self.backlog: list[bytes] = []
         """What was taken from the chunks and is not yet read, for lack of time."""
         self._backlog_size = self._received = 0
@@ -50,7 +53,7 @@ class BodyReader:
         self._on_delta: OnDelta = None
         self._start = b""
         self._transcoder: codecs.IncrementalDecoder | None = None
-        self._cutter = MediaCutter()
+        self._cutter = self.media.cutter()
         # More than the limit is held, so that a body a little too long can be shortened with its shape intact.
         self._clip = Clip(max(2 * limit, _LEAST_CEILING))
         self._started = self._stopped = self._has_hole = False
@@ -62,7 +65,7 @@ class BodyReader:
     @property
     def size(self) -> int:
         size = 1024 + self._backlog_size + self._clip.size + (self._folder.size if self._folder else 0)
-        return size + (self._decompressor.size if self._decompressor else 0)
+        return size + self.media.size + (self._decompressor.size if self._decompressor else 0)
 
     def read(self, chunks: list[Any], deadline: float = math.inf, on_delta: OnDelta = None) -> None:
         """Takes the `Chunks` out of the list. Another thread may be adding to it."""
@@ -84,6 +87,7 @@ class BodyReader:
 
     def lower(self, size: int) -> None:
         """Memory is short: hold about `size` bytes from now on."""
+        self.media.drop(Missing.NO_MEMORY)
         if self._encoding and (self.backlog or (self._decompressor and self._decompressor.size > size)):
             self._stop()
         elif self.backlog:
@@ -104,9 +108,10 @@ class BodyReader:
         if self._clip.skipped and self._limit > _LEAST_CEILING:
             # Its shape is lost in any case, and parsing twice the limit would hold the GIL for too long.
             self._clip.lower(self._limit - _SNIFF_BYTES)
-        return self.decoded()
+        body = self.decoded(self.media.cut)
+        return body._replace(media=media) if (media := self.media.finish(body.data, body.streamed)) else body
 
-    def decoded(self) -> Decoded:
+    def decoded(self, cut: Callable[[bytes], bytes] = cut_media) -> Decoded:
         """The body so far, within the limit."""
         if folder := self._folder:
             value = folder.reply()
@@ -115,7 +120,7 @@ class BodyReader:
                 data = jsonlib.dumps(value)
             else:
                 data, secrets = fields.remove_from_text((value or "").encode(errors="replace"))
-            data, is_cut = cut_media(data), folder.truncated
+            data, is_cut = cut(data), folder.truncated
         else:
             data = self._clip.content() + self._start + self._cutter.peek()
             data, value, secrets = fields.parse_and_remove(data, self._reply_of)
@@ -181,6 +186,8 @@ class BodyReader:
             return False
         if True in verdicts:
             self._folder = new_folder(self._dialect, self._framings[verdicts.index(True)], self._fold_limit)
+            if self.media.limit:
+                self._folder.keep_media(self.media)
         elif (encoding := json.detect_encoding(start)).startswith(("utf-16", "utf-32")):
             # Python's parser, and so most hosts, take JSON in these too.
             is_json = start[:64].decode(encoding, "ignore").lstrip().startswith(("{", "["))

@@ -45,6 +45,7 @@ class Capture(Generic[E]):
         faults: Faults,
     ) -> None:
         self.hub, self.worker, self.faults, self.body_limit = hub, worker, faults, settings.body_limit
+        self.media_limit = settings.media_limit
         self.exchanges: dict[str, E] = {}
         """Those in flight, by id. Each adds itself, with no lock, and leaves once it is in the queue."""
         self.budget = Budget(settings.max_bytes, self.exchanges)

@@ -46,6 +46,7 @@ class EndedQueue:
         self._pipeline, self._store, self._budget = pipeline, store, budget
         self._hub, self._worker, self._faults = hub, worker, faults
         self._max_records, self._max_bytes, self._limit = settings.max_records, settings.max_bytes, settings.body_limit
+        self._media_limit = settings.media_limit
         self._share = min(settings.max_bytes // settings.max_records, HEAVY_BYTES)
         """A larger exchange is read at once, so that the store holds only once what it has in common with others."""
         self._needs_all = bool(
@@ -171,7 +172,7 @@ class EndedQueue:
             elif captured.is_unread:
                 self._pipeline.count_unread(captured)
             else:
-                bodies = (reading or Reading(captured, self._limit)).finish()
+                bodies = (reading or Reading(captured, self._limit, self._media_limit)).finish()
                 self._pipeline.process(captured, *bodies, may_wait=most_work is None)
         except BaseException as error:
             self._faults.report("internal", error)

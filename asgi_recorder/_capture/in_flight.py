@@ -227,8 +227,9 @@ class InFlight:
     def _get_reading(self) -> Reading | None:
         """`None` once it has ended."""
         if not self._reading and (captured := self._captured):
+            limits = self._capture.body_limit, self._capture.media_limit
             with self._capture.budget.lock:
-                self._reading = self._reading or Reading(captured, self._capture.body_limit, self._first_allowance)
+                self._reading = self._reading or Reading(captured, *limits, self._first_allowance)
         return self._reading if self.state < ENDED else None
 
     def _close(self) -> None:

@@ -7,6 +7,7 @@ from itertools import zip_longest
 from asgi_recorder._apis import OTHER
 from asgi_recorder._apis.unread import may_cost
 from asgi_recorder._build.build import build_record, build_unread
+from asgi_recorder._build.media import CutMedia, with_media
 from asgi_recorder._build.run_ids import sent_run_id
 from asgi_recorder._capture.privacy import Privacy
 from asgi_recorder._capture.requests import RequestRecords
@@ -28,6 +29,7 @@ class Pipeline:
     ) -> None:
         self.outputs, self._sampler, self._store, self._faults = outputs, sampler, store, faults
         self._limit, self._context = settings.body_limit, settings.build_context
+        self._media_limit = settings.media_limit
         self._privacy = Privacy(settings, faults)
         self.requests = RequestRecords(settings, self._privacy, store)
         self.is_metered = any(output.counts_every_exchange for output in outputs)
@@ -50,7 +52,8 @@ class Pipeline:
             if may_cost((captured.upstream or "").rpartition(":")[0], captured.path):
                 self.count_unread(captured)
             return
-        made = Made(captured, whole, response.value if type(response.value) is dict else {})
+        reply = response.value if type(response.value) is dict else {}
+        made = Made(captured, whole, reply, CutMedia(request.media, response.media))
         admitted = self._sampler.admit(made)
         for earlier in admitted[:-1]:
             self._deliver(self._kept_of(earlier), earlier, may_wait)
@@ -117,6 +120,6 @@ class Pipeline:
         for collect in captured.collectors:
             collect(kept)
         if not captured.is_deleted:
-            self._store.add(kept, may_wait)
+            self._store.add(with_media(kept, made.media, self._media_limit), may_wait)
             if captured.served and captured.cause:
                 self.requests.add_call(captured.served, kept)

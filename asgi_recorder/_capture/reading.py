@@ -12,6 +12,7 @@ from asgi_recorder._record.captured import CHUNK_OVERHEAD, Captured, Chunks, Dec
 from asgi_recorder._runtime.loops import SLICE_SECONDS
 from asgi_recorder._store.hub import Follow
 from asgi_recorder._wire.media import may_hold_large_media
+from asgi_recorder._wire.stubs import Missing
 
 _BATCH_BYTES = 128 * 1024
 """The bytes of one body that may wait before they are read."""
@@ -20,8 +21,8 @@ _BATCH_BYTES = 128 * 1024
 class Reading:
     """Whoever holds `lock` owns this, and may take chunks from the front of the lists that the carrier appends to."""
 
-    def __init__(self, captured: Captured, limit: int, allowance: int = 0) -> None:
-        self.captured, self._limit, self._allowance = captured, limit, allowance
+    def __init__(self, captured: Captured, limit: int, media_limit: int, allowance: int = 0) -> None:
+        self.captured, self._limit, self._media_limit, self._allowance = captured, limit, media_limit, allowance
         self.lock = Lock()
         self.follows: tuple[Follow, ...] = ()
         self._readers: dict[bool, BodyReader] = {}
@@ -38,7 +39,7 @@ class Reading:
         chunks, headers = self._body(is_response)
         if (reader := self._readers.get(is_response)) is None:
             dialect, status = dialect_for_path(self.captured.path), self.captured.status if is_response else None
-            reader = self._readers[is_response] = BodyReader(dialect, self._limit, headers, status)
+            reader = self._readers[is_response] = BodyReader(dialect, self._limit, headers, status, self._media_limit)
         reader.read(chunks, deadline, self._emit if self.follows else None)
         return reader
 
@@ -55,15 +56,24 @@ class Reading:
         if (self._readers or self.captured.size > batch) and self._is_worth_reading(is_response, batch):
             self.read(is_response, deadline)
 
+        self._drop_media_if_short(budget)
         held = self.held
         spare = batch // 2 if budget.reserved < budget.max_bytes // 16 else min(8 * held, batch // 2)
         if self._reserve(held + spare, budget):
             return spare
         reader = self.read(is_response, deadline)
+        self._drop_media_if_short(budget)
         if not self._reserve(held := self.held, budget):
             reader.lower(max(self._allowance - (held - reader.size), 0))
             self._reserve(min(self.held, self._allowance), budget)
         return 0
+
+    def _drop_media_if_short(self, budget: Budget) -> None:
+        """Media leaves an eighth of the budget free, so that it is not what cuts the text of any exchange short."""
+        if self._media_limit and budget.used() + self.held - self._allowance > budget.max_bytes * 7 // 8:
+            for reader in self._readers.values():
+                if reader.media.size:
+                    reader.media.drop(Missing.NO_MEMORY)
 
     def _body(self, is_response: bool) -> tuple[Chunks, Headers]:
         one = self.captured

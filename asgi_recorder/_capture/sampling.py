@@ -10,6 +10,7 @@ import threading
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
+from asgi_recorder._build.media import CutMedia
 from asgi_recorder._conversations.digest import digest_of
 from asgi_recorder._conversations.fingerprints import hash_json
 from asgi_recorder._conversations.scanner import Scanner
@@ -32,6 +33,11 @@ class Made(NamedTuple):
     captured: Captured
     whole: Stored
     reply: dict[str, Any]
+    media: CutMedia
+
+    @property
+    def size(self) -> int:
+        return _PARSED_SIZE * self.whole.size + self.media.size
 
 
 class Sampler:
@@ -101,7 +107,7 @@ class Sampler:
 
     def _hold(self, served: Served, made: Made) -> None:
         self._waiting.setdefault(served, []).append(made)
-        self._bytes += _PARSED_SIZE * made.whole.size
+        self._bytes += made.size
         while self._bytes > self._max_bytes:
             oldest = next(iter(self._waiting))
             self._take(oldest)
@@ -109,7 +115,7 @@ class Sampler:
 
     def _take(self, served: Served) -> list[Made]:
         waiting = self._waiting.pop(served, [])
-        self._bytes -= _PARSED_SIZE * sum(made.whole.size for made in waiting)
+        self._bytes -= sum(made.size for made in waiting)
         return list(map(_for_failure, waiting))
 
 

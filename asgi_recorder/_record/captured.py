@@ -6,6 +6,7 @@ from time import perf_counter, time
 from typing import Any, NamedTuple
 
 from asgi_recorder._record.record import Stored
+from asgi_recorder._wire.stubs import Cut
 
 OVERHEAD = 2048
 """What Python spends on an exchange's own objects and headers."""
@@ -45,6 +46,8 @@ class Decoded(NamedTuple):
     """Whether more text came after the chunk with the first token."""
     has_gap: bool = False
     """Whether part of a stream went unread."""
+    media: Sequence[Cut] = ()
+    """With `keep_media`, one for each stub in `data`."""
 
 
 NO_BODY = Decoded(b"", None, False, 0, (), False)

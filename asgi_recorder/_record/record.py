@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from asgi_recorder._common import jsonlib
 from asgi_recorder._record.pieces import SharedBody
 from asgi_recorder._record.search import Phrase
 from asgi_recorder._wire.shorten import shorten
+from asgi_recorder._wire.stubs import Kept
 
 STATES = ("in_flight", "completed", "failed", "disconnected")
 DIRECTIONS = ("inbound", "outbound")
@@ -24,6 +26,8 @@ JSONL_VERSION = 1
 MAX_CONFIG_BYTES = 8 * 1024
 HEAVY_BYTES = 256 * 1024
 """Work on more than this many bytes is kept off the event loop."""
+KEPT_OVERHEAD = 250
+"""What Python spends on each entry of a record's `media`."""
 
 _MAX_FIELD_BYTES = 2048
 _OVERHEAD = 1500  # the object, its small strings, its preview and its places in the store's tables
@@ -163,6 +167,7 @@ class Stored:
         "error",
         "head",
         "id",
+        "media",
         "model",
         "size",
         "started_at",
@@ -184,6 +189,8 @@ class Stored:
         self.cause_id = cause_id(fields) if "cause" in fields else None
         self.cause_request: Stored | None = None
         """The request that caused it, only on the way from a file to a backend."""
+        self.media: tuple[Kept, ...] = ()
+        """One for each stub in its bodies, or none. Only on the way to a backend: readers ask `Backend.media`."""
         self.head = jsonlib.trimmed(jsonlib.dumps(fields))
         self._request: bytes | SharedBody = jsonlib.trimmed(request)
         self._response: bytes | SharedBody | None = response and jsonlib.trimmed(response)
@@ -212,6 +219,17 @@ class Stored:
     @property
     def is_heavy(self) -> bool:
         return self.size > HEAVY_BYTES
+
+    @property
+    def contents(self) -> dict[str, bytes]:
+        """Of its `media`, each once, by digest."""
+        return {kept.digest: kept.content for kept in self.media if kept.content}
+
+    @property
+    def size_with_media(self) -> int:
+        if not self.media:
+            return self.size
+        return self.size + KEPT_OVERHEAD * len(self.media) + sum(map(len, self.contents.values()))
 
     @property
     def request(self) -> bytes:
@@ -247,9 +265,15 @@ class Stored:
         same._request, same._response = request, response
         return same
 
+    def with_media(self, media: Iterable[Kept]) -> "Stored":
+        same = copy.copy(self)
+        same.media = tuple(media)
+        return same
+
     def as_summary(self) -> "Stored":
         """Without its request and its response, but with its preview."""
         summary = self.with_bodies(b"", None)
+        summary.media = ()
         summary._preview, summary.size = self.preview, self.size - sum(len(body or b"") for body in self.bodies)
         return summary
 
@@ -276,7 +300,7 @@ class Stored:
 
     def with_fields(self, fields: dict[str, Any]) -> "Stored":
         changed = Stored(fields, self.request, self.response, self.error, self.annotations, self.config)
-        changed._preview, changed.cause_request = self._preview, self.cause_request
+        changed._preview, changed.cause_request, changed.media = self._preview, self.cause_request, self.media
         return changed
 
     def to_record(self) -> Record:

@@ -23,6 +23,7 @@ from asgi_recorder._record.record import Stored
 from asgi_recorder._record.search import Search
 from asgi_recorder._record.stats import Group
 from asgi_recorder._record.unread import Unread
+from asgi_recorder._wire.stubs import Kept
 
 _PAGE_RECORDS = 200
 
@@ -120,6 +121,8 @@ class Backend(ABC):
 
         `lost` records came before these and will never reach it. Each of `requests` takes the place of any with its id,
         and is kept for as long as it is the `cause_id` of a record. It has no number, and no count includes it.
+
+        Each of a record's `contents` is held once, counts towards the size limit, and goes with its last record.
         """
 
     @abstractmethod
@@ -163,6 +166,10 @@ class Backend(ABC):
 
         Without bodies, a record may be good for its fields, its annotations and its summary alone.
         """
+
+    def media(self, seq: int, wanted: Collection[int]) -> Sequence[Kept]:
+        """A record's `media`, with the contents at the wanted numbers. This may need I/O where other reads do not."""
+        return ()
 
     def requests(self, ids: Collection[str]) -> dict[str, Stored]:
         """Those that it has. This may need I/O even where other reads do not."""

@@ -30,6 +30,7 @@ from asgi_recorder._store.hub import Hub
 from asgi_recorder._store.keeper import Keeper
 from asgi_recorder._store.selection import Ranking, Selection
 from asgi_recorder._store.waiting import QueuedRequest, QueuedUnread, StoreQueue
+from asgi_recorder._wire.stubs import Kept
 
 if TYPE_CHECKING:
     from asgi_recorder._store.links.linker import Linker
@@ -92,11 +93,11 @@ class BufferedStore:
         if not self.is_shared:
             self._keeper.write_now([stored], 0)
         elif queue := self.queue:
-            deadline = time.monotonic() + _ROOM_SECONDS
+            deadline, size = time.monotonic() + _ROOM_SECONDS, stored.size_with_media
             while may_wait and not self.degraded and time.monotonic() < deadline:
-                may_wait = not queue.wait_for_room(stored.size, _DEGRADED_WAIT_SECONDS)
+                may_wait = not queue.wait_for_room(size, _DEGRADED_WAIT_SECONDS)
             self._keeper.unwritten.add(stored, queue.bytes)
-            if not queue.put(stored, stored.size):
+            if not queue.put(stored, size):
                 self._keeper.unwritten.remove([stored.id])
 
     def add_request(self, request: Stored) -> None:
@@ -208,6 +209,21 @@ class BufferedStore:
         cached = keeper.cache.get(key, with_bodies)
         seq, found = await self._fetch(fetch, gone) if cached is None else cached
         return found if seq >= self.state.first_seq else None
+
+    async def media(self, id: str, wanted: Collection[int] = ()) -> Sequence[Kept]:
+        """A record's `media`, with the contents at the wanted numbers."""
+
+        def fetch() -> Sequence[Kept]:
+            place = self._backend.places([id]).get(id)
+            return self._backend.media(int(place[1]), wanted) if place else ()
+
+        if stored := self._keeper.unwritten.get(id):
+            return stored.media
+        if not self.is_shared:
+            return fetch()
+        if self._keeper.is_behind and not self.degraded:
+            await self._sync()
+        return () if self._is_away else await self._run(self._quick, fetch, ())
 
     async def preload(self, keys: Sequence[Key], with_bodies: bool = True) -> None:
         """Says what `get` will be asked for next. It is cheap enough to call before each."""

@@ -1,4 +1,4 @@
-"""The default backend: the records of this process, with each piece of their long bodies held once."""
+"""The default backend: the records of this process, with each piece of their long bodies and media held once."""
 
 import math
 import secrets
@@ -8,10 +8,11 @@ from time import monotonic, time
 
 from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.pieces import LEAST_CUT_BODY, SharedBody, cut
-from asgi_recorder._record.record import Stored
+from asgi_recorder._record.record import KEPT_OVERHEAD, Stored
 from asgi_recorder._record.unread import Unread, most_kept
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.backend import Backend, State
+from asgi_recorder._wire.stubs import Kept
 
 # What Python spends on each.
 _PIECE_BYTES = 170
@@ -61,7 +62,7 @@ class MemoryBackend(Backend):
     def put(self, seq: int, stored: Stored, age: float = 0.0) -> None:
         """Under a number that is above all others."""
         limits = self._settings
-        if stored.size > limits.max_bytes:
+        if stored.size_with_media > limits.max_bytes:
             self._last_seq, self._evicted = seq, self._evicted + 1
             return
         self._records[seq], self._seqs[stored.id], self._last_seq = self._held(stored), seq, seq
@@ -109,7 +110,8 @@ class MemoryBackend(Backend):
             if not siblings:
                 del self._by_model[stored.model]
         self._bytes -= _own_size(stored)
-        for piece in (piece for body in stored.bodies if isinstance(body, SharedBody) for piece in body.pieces):
+        pieces = [piece for body in stored.bodies if isinstance(body, SharedBody) for piece in body.pieces]
+        for piece in (*pieces, *stored.contents.values()):
             self._uses[piece] -= 1
             if not self._uses[piece]:
                 self._bytes -= _PIECE_BYTES + len(self._pieces.pop(piece))
@@ -131,6 +133,9 @@ class MemoryBackend(Backend):
 
     def read(self, seqs: Sequence[int], with_bodies: bool = True) -> dict[int, Stored | None]:
         return {seq: self._records.get(seq) for seq in seqs}
+
+    def media(self, seq: int, wanted: Collection[int]) -> Sequence[Kept]:
+        return stored.media if (stored := self._records.get(seq)) else ()
 
     def requests(self, ids: Collection[str]) -> dict[str, Stored]:
         return {id: request for id in ids if (request := self._requests.get(id))}
@@ -162,20 +167,24 @@ class MemoryBackend(Backend):
         if stored.size >= LEAST_CUT_BODY:
             response = stored.response
             stored = stored.with_bodies(self._shared(stored.request), response and self._shared(response))
+        if contents := stored.contents:
+            held = dict(zip(contents, self._held_once(list(contents.values())), strict=True))
+            stored = stored.with_media(kept._replace(content=held.get(kept.digest)) for kept in stored.media)
         self._bytes += _own_size(stored)
         return stored
 
     def _shared(self, body: bytes) -> bytes | SharedBody:
-        if len(body) < LEAST_CUT_BODY:
-            return body
-        pieces = cut(body)
+        return body if len(body) < LEAST_CUT_BODY else SharedBody(self._held_once(cut(body)), len(body))
+
+    def _held_once(self, pieces: list[bytes]) -> list[bytes]:
         self._bytes += sum(_PIECE_BYTES + len(piece) for piece in set(pieces).difference(self._pieces))
         pieces = list(map(self._pieces.setdefault, pieces, pieces))
         for piece in pieces:
             self._uses[piece] = self._uses.get(piece, 0) + 1
-        return SharedBody(pieces, len(body))
+        return pieces
 
 
 def _own_size(stored: Stored) -> int:
     shared = [body for body in stored.bodies if isinstance(body, SharedBody)]
-    return stored.size + sum(_POINTER_BYTES * len(body.pieces) - len(body) for body in shared)
+    bodies = sum(_POINTER_BYTES * len(body.pieces) - len(body) for body in shared)
+    return stored.size + bodies + KEPT_OVERHEAD * len(stored.media)

@@ -1,7 +1,7 @@
 """`redis_url`: one feed for many workers.
 
 Records go to a stream in Redis. Reads are answered from a copy in this worker's memory, under Redis's sequence numbers,
-which also serves during an outage.
+which also serves during an outage. Media is not copied, and is read from Redis when somebody asks for it.
 
 The layout is at the top of `redis.lua`. Users' streams outlive our releases: a change to it needs a new version
 in the keys, and a reader for the old one.
@@ -27,7 +27,9 @@ from asgi_recorder._record.record import Stored
 from asgi_recorder._record.unread import Unread, as_lines, from_lines, most_kept
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.backend import Backend, State, Unavailable
+from asgi_recorder._store.media import read_list, write_list
 from asgi_recorder._store.memory import MemoryBackend
+from asgi_recorder._wire.stubs import Kept
 
 with needs_extra("redis", "redis_url"):
     import redis
@@ -57,6 +59,7 @@ class _Stream(NamedTuple):
     dropped: int
     deletes: int
     now_ms: int
+    media_bytes: int
 
     @property
     def last_id(self) -> str:
@@ -115,21 +118,26 @@ class RedisBackend(Backend):
                     copy.put(seq, self._recent.count_once(stored), age)
         self._copy, self._copied, held = copy, stream, copy.sync()
         first_seq = held.first_seq if held.records else stream.last_seq + 1
-        counts = held.records, held.bytes, stream.evicted, stream.deletes, stream.dropped
+        counts = held.records, held.bytes + stream.media_bytes, stream.evicted, stream.deletes, stream.dropped
         return State(stream.epoch, first_seq, stream.last_seq, *counts)
 
     def write(self, records: Sequence[Stored], lost: int, requests: Sequence[Stored] = ()) -> None:
         """The script passes over a batch whose number it has had, so one that is sent twice counts once."""
         arguments: list[Any] = [self._batch, lost, len(requests)]
+        contents = {digest: content for stored in records for digest, content in stored.contents.items()}
+        arguments.append(len(contents))
         for request in requests:
             arguments += (request.id, b"\n".join((request.head, request.annotations, request.error or b"")))
+        for digest, content in contents.items():
+            arguments += (digest, content)
         for stored in records:
             fields: list[Any] = ["fields", stored.head]
             for name in _BODIES:
                 if (body := getattr(stored, name)) is not None:
                     fields += (name, body)
             model = hashlib.blake2b(stored.model.encode(), digest_size=8).hexdigest()
-            arguments += (stored.size, model, stored.cause_id or "", len(fields), *fields)
+            media = write_list(stored.media) if stored.media else ""
+            arguments += (stored.size, model, stored.cause_id or "", media, len(fields), *fields)
         with _as_unavailable():
             self._run("add", *arguments)
         self._batch += 1
@@ -168,6 +176,15 @@ class RedisBackend(Backend):
     def read(self, seqs: Sequence[int], with_bodies: bool = True) -> dict[int, Stored | None]:
         return self._copy.read(seqs)
 
+    def media(self, seq: int, wanted: Collection[int]) -> list[Kept]:
+        def read_contents(digests: list[str]) -> dict[str, bytes | None]:
+            found = self._client.hmget(key, [f"content:{digest}" for digest in digests])
+            return dict(zip(digests, found, strict=True))
+
+        key = f"{self._prefix}:media"
+        with _as_unavailable():
+            return read_list(self._client.hget(key, f"list:{seq}"), wanted, read_contents)
+
     def requests(self, ids: Collection[str]) -> dict[str, Stored]:
         with _as_unavailable():
             found = self._client.hmget(f"{self._prefix}:requests", [f"request:{id}" for id in ids])
@@ -200,7 +217,7 @@ class RedisBackend(Backend):
                     yield seq, (stream.now_ms - milliseconds) / 1000, stored
 
     def _run(self, action: str, *arguments: Any) -> _Stream:
-        names = ("records", "index", "models", "meta", f"writer:{self._name}", "requests")
+        names = ("records", "index", "models", "meta", f"writer:{self._name}", "requests", "media", "with_media")
         keys = [f"{self._prefix}:{name}" for name in names]
         is_primary = False
         try:

@@ -71,7 +71,7 @@ class Unwritten:
         self._records[stored.id] = stored, monotonic()
         if self._dropped:
             with self._lock:
-                self._forget_dropped(self._max_bytes - queued_bytes - stored.size)
+                self._forget_dropped(self._max_bytes - queued_bytes - stored.size_with_media)
 
     def get(self, id: str) -> Stored | None:
         self.expire()
@@ -91,8 +91,8 @@ class Unwritten:
         with self._lock:
             for stored in records:
                 if stored.id in self._records:
-                    self._dropped[stored.id] = stored.size
-                    self._dropped_bytes += stored.size
+                    self._dropped[stored.id] = stored.size_with_media
+                    self._dropped_bytes += stored.size_with_media
             self._forget_dropped(self._max_bytes // 2)
 
     def expire(self) -> None:

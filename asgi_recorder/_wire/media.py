@@ -9,7 +9,8 @@ Only characters inside a string are replaced, so JSON stays JSON.
 import copy
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 KEPT_CHARS = 100
 MARKER = re.compile(r"\.\.\.\[truncated (\d{1,18}) chars\]")
@@ -45,7 +46,17 @@ _MEDIA_NEARBY = re.compile(
 _FILE_HEAD = re.compile(
     rb"iVBORw0KGg|\\?/9j\\?/|R0lGOD|SUkqA|TU0AK|UklGR|JVBERi0|SUQz[A-B]|T2dnUw|ZkxhQ|GkXfo|AAAA.[GW2m]Z0eX"
 )
+_GOES_ON = re.compile(rb"\\{0,2}\Z|%|\\\\[/nru]")
+"""After a run: the end of the body, or an escape that is not read here. So the run is only a part of its content."""
 _NUMBER = re.compile(rb"(?:0[xX])?(?=[^0-9]{0,32}[0-9])(?:[0-9a-f_-]++|[0-9A-F_-]++)(?:\\[nr]|\\?$)")
+
+
+class Run(Protocol):
+    """Takes all the base64 of one content as it stands in the body, the characters that are kept included."""
+
+    def add(self, text: bytes) -> None: ...
+
+    def close(self, is_whole: bool) -> None: ...
 
 
 def marker(removed: int) -> str:
@@ -64,7 +75,9 @@ def may_hold_large_media(chunks: Sequence[bytes]) -> bool:
 class MediaCutter:
     """Gives the same output however its input is cut. It holds back about a kilobyte at most."""
 
-    def __init__(self) -> None:
+    def __init__(self, open_run: Callable[[], Run] | None = None) -> None:
+        self._open_run = open_run
+        self._run: Run | None = None
         self._before = b""
         self._held = b""
         self._removed: int | None = None  # characters removed so far, while inside media
@@ -78,9 +91,13 @@ class MediaCutter:
         copied = position = 0
         while True:
             if self._removed is not None:
-                copied = position = self._run_end(data, marks, position, stop, count=True)
-                if position == stop and not last:
+                copied = self._run_end(data, marks, position, stop, count=True)
+                if self._run:
+                    self._run.add(data[position:copied])
+                if (position := copied) == stop and not last:
                     break
+                if self._run:
+                    self._run.close(not _GOES_ON.match(data, position))
                 kept.append(marker(self._removed).encode())
                 self._removed = None
             start = marks.find(_LONG_RUN, position, stop)
@@ -89,6 +106,9 @@ class MediaCutter:
             position = self._enter_run(data, marks, start, stop)
             if self._removed is not None:
                 kept.append(data[copied:position])
+                if self._open_run:
+                    self._run = self._open_run()
+                    self._run.add(data[start:position])
         kept.append(data[copied:stop])
         self._before = self._context(data, stop)
         self._held = data[stop:]
@@ -96,7 +116,11 @@ class MediaCutter:
 
     def peek(self) -> bytes:
         """What `feed` would still give if the body ended here."""
-        return copy.copy(self).feed(b"", last=True) if self._held or self._removed is not None else b""
+        if not self._held and self._removed is None:
+            return b""
+        same = copy.copy(self)
+        same._open_run = same._run = None
+        return same.feed(b"", last=True)
 
     def _enter_run(self, data: bytes, marks: bytes, start: int, stop: int) -> int:
         """Where to go on from the run at `start`: after the characters kept of media, or else at its end."""

@@ -1,5 +1,6 @@
 """What every `Backend` does, against plain Python over the same records. A new one is added to the fixture."""
 
+import hashlib
 import json
 import math
 import random
@@ -11,11 +12,13 @@ import pytest
 from asgi_recorder import Record
 from asgi_recorder._record.columns import FOR_TOTALS, columns_of
 from asgi_recorder._record.filters import FIRST, LAST, Filter
+from asgi_recorder._record.pieces import cut
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import Stats
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.backend import Unavailable
 from asgi_recorder._store.choice import open_backend
+from asgi_recorder._wire.stubs import Kept, Missing
 from tests.support.servers import wait_until
 from tests.support.totals import total_of
 
@@ -119,6 +122,46 @@ def test_an_old_record_goes(make):
     wait_until(lambda: backend.sync().evicted)
     backend.tidy()
     assert (backend.numbers(0, None), backend.sync().last_seq, backend.sync().evicted) == ([], 1, 1)
+
+
+def kept(content, is_url_safe=False):
+    return Kept(hashlib.sha256(content).hexdigest()[:32], len(content), is_url_safe, content=content)
+
+
+def picture(seed, size=200_000):
+    return kept(random.Random(seed).randbytes(size))
+
+
+def test_media_reads_back_whole_and_in_order(make):
+    text = b"the same as a piece of its body. " * 1000
+    media = [picture(0), Kept(missing=Missing.TOO_LARGE), kept(b"\0" * 99, True), kept(cut(text)[0]), picture(0)]
+    write(backend := make(), "a", record("b", request=text.decode()).with_media(media))
+    assert list(backend.media(2, range(5))) == media and backend.media(2, [2])[2] == media[2]
+    assert [one._replace(content=None) for one in backend.media(2, ())] == [one._replace(content=None) for one in media]
+    assert not backend.media(1, [0]) and not backend.media(3, [0]) and backend.read([2])[2].request == text
+    backend.delete(["b"])
+    assert backend.sync().bytes < 100_000 and not backend.media(2, [0])
+
+
+def test_a_content_is_held_once_and_goes_with_its_last_record(make):
+    backend, names = make(), [f"r{number}" for number in range(60)]
+    for name in names:
+        state = write(backend, record(name).with_media([picture(0), picture(0)]))
+    assert 200_000 < state.bytes < 500_000
+    backend.delete(names[1:])
+    assert backend.sync().bytes > 200_000 and backend.media(1, [1])[1] == picture(0)
+    write(backend, "other")
+    backend.delete(names[:1])
+    assert backend.sync().bytes < 100_000
+
+
+def test_media_counts_towards_the_size_limit(make):
+    backend = make(max_bytes=2**21, database_max_bytes=2**21)
+    for number in range(20):
+        state = write(backend, record(f"r{number}").with_media([picture("all"), picture(number)]))
+        assert state.bytes <= 2**21
+    assert 3 <= state.records <= 9 and not backend.media(1, [0])
+    assert list(backend.media(state.first_seq, [0, 1])) == [picture("all"), picture(state.first_seq - 1)]
 
 
 def varied_records(count):

@@ -1,5 +1,7 @@
 """The memory that one fold may use."""
 
+from asgi_recorder._wire.keeper import NO_KEEPER
+
 _MARGIN = 256
 _FREE_OVERHEAD = 16 * 1024
 """Python's own overhead counts against the limit only past this, so that a small limit still holds some text."""
@@ -17,6 +19,8 @@ class Budget:
         self.per_token: dict[int, bytearray] = {}
         """The buffers of per-token data such as logprobs, by their `id`."""
         self.per_token_dropped = False
+        self.media = NO_KEEPER
+        """Takes the contents that are cut out. They have a limit of their own."""
         self._extras = 0
         self._overhead = 0
 

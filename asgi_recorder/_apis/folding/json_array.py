@@ -8,7 +8,6 @@ otherwise scanned after all.
 import re
 
 from asgi_recorder._apis.folding.stream import StreamFolder, event_in
-from asgi_recorder._wire.media import cut_media
 
 _REST_OF_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _UP_TO_BRACE = re.compile(rb'(?:[^"{}]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
@@ -40,12 +39,12 @@ class JsonArrayFolder(StreamFolder):
     def read_frame(self, frame: bytes) -> bool:
         """It lacks its first key and its last brace."""
         whole = b"%b%b}" % (self._opening, frame)
-        if self._depth or (event := event_in(whole)) is None:
+        if self._depth or (event := event_in(whole, self.cut)) is None:
             self._scan(whole + self._separator, 0)
         elif self.take(event):
             return True
         else:
-            self.keep(cut_media(whole) + b"\n")
+            self.keep(self.cut(whole) + b"\n")
         return False
 
     def _scan(self, data: bytes, position: int, is_one: bool = False) -> int:

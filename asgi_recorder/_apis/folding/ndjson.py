@@ -6,7 +6,6 @@ from asgi_recorder._apis.folding.fold import Fold
 from asgi_recorder._apis.folding.repeats import LONG_LINE
 from asgi_recorder._apis.folding.stream import StreamFolder, event_in
 from asgi_recorder._common.sse import Lines
-from asgi_recorder._wire.media import cut_media
 
 _TYPES = (b"application/x-ndjson", b"application/ndjson", b"application/jsonl")
 
@@ -52,10 +51,10 @@ class NdjsonFolder(StreamFolder):
         if not self._is_foreign:
             if not frame.strip():
                 return False
-            event = event_in(frame) or {}
+            event = event_in(frame, self.cut) or {}
             is_ours = self._fold or "error" in event or any(fold.claims(event) for fold in self._folds)
             if event and is_ours and self.take(event):
                 return True
         self._is_foreign = self._fold is None
-        self.keep((cut_media(frame) if len(frame) > LONG_LINE else frame) + self._end)
+        self.keep((self.cut(frame) if len(frame) > LONG_LINE else frame) + self._end)
         return False

@@ -16,7 +16,6 @@ from asgi_recorder._apis.folding.repeats import LONG_LINE
 from asgi_recorder._apis.folding.stream import KEEP_ALIVES, StreamFolder, event_in
 from asgi_recorder._common.jsonlib import loads_exact, loads_keeping_digits
 from asgi_recorder._common.sse import Lines, looks_like_stream
-from asgi_recorder._wire.media import cut_media
 
 _TAIL_BYTES = 8 * 1024
 _BLANK_LINE = re.compile(rb"\n\n")  # twice as fast as `bytes.split`
@@ -74,11 +73,16 @@ class SseFolder(StreamFolder):
             first, _, line = frame.partition(b"\n")
             name = first[6:106].strip()
         is_between_events = not (self._name or self._held or self._skipping or self._kept)
-        if is_between_events and line.startswith(b"data:") and 10 not in line and (event := event_in(line[5:])):
+        if (
+            is_between_events
+            and line.startswith(b"data:")
+            and 10 not in line
+            and (event := event_in(line[5:], self.cut))
+        ):
             if self._take_value(name, event):
                 return True
             self._name = name
-            self._keep_frame(cut_media(line) if len(line) > LONG_LINE else line)
+            self._keep_frame(self.cut(line) if len(line) > LONG_LINE else line)
             frame = b""
         for line in frame.split(b"\n"):
             self._read_line(line)
@@ -128,7 +132,7 @@ class SseFolder(StreamFolder):
 
     def _read_line(self, line: bytes) -> None:
         if len(line) > LONG_LINE:
-            line = cut_media(line)
+            line = self.cut(line)
         if line.startswith(b"data:"):
             self._read_data(line[5:], line)
         elif not line:

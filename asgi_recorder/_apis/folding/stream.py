@@ -1,7 +1,7 @@
 """One stream's way from bytes to its reply: a framing finds the events, and a fold builds the reply from them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from asgi_recorder._apis.folding.budget import Budget
@@ -10,6 +10,7 @@ from asgi_recorder._apis.folding.repeats import LONG_LINE, read_run
 from asgi_recorder._apis.folding.values import Text
 from asgi_recorder._common.jsonlib import loads_keeping_digits
 from asgi_recorder._common.sse import MAX_EVENT_BYTES
+from asgi_recorder._wire.keeper import MediaKeeper
 from asgi_recorder._wire.media import cut_media
 
 UNKNOWN_KEY = "unrecognized_events"
@@ -20,10 +21,10 @@ _MIN_EVENT_BYTES = 64 * 1024
 _OWN_SIZE = 1200
 
 
-def event_in(data: bytes) -> dict[str, Any] | None:
+def event_in(data: bytes, cut: Callable[[bytes], bytes] = cut_media) -> dict[str, Any] | None:
     """`None` unless it is one JSON object."""
     try:
-        value = loads_keeping_digits(cut_media(data) if len(data) > LONG_LINE else data)
+        value = loads_keeping_digits(cut(data) if len(data) > LONG_LINE else data)
     except ValueError:
         return None
     return value if type(value) is dict else None
@@ -42,6 +43,8 @@ class StreamFolder(ABC):
         self.signals = Signals()
         self.max_event_bytes = max(limit, MAX_EVENT_BYTES)
         """The most that a framing may hold of one unfinished event."""
+        self.cut: Callable[[bytes], bytes] = cut_media
+        """Takes the media out of one event."""
         self._folds = folds
         self._budget = Budget(limit)
         self._fold: Fold | None = None
@@ -62,7 +65,7 @@ class StreamFolder(ABC):
     def finish(self) -> None:
         """Ends the body. An event that was cut off is kept as text."""
         if self._held:
-            self.keep(cut_media(bytes(self._held)))
+            self.keep(self.cut(bytes(self._held)))
             self._held.clear()
 
     @property
@@ -80,6 +83,9 @@ class StreamFolder(ABC):
     def size(self) -> int:
         """An estimate of the bytes held."""
         return _OWN_SIZE + self._budget.size + self.unfinished_bytes + len(self.signals.error or b"")
+
+    def keep_media(self, keeper: MediaKeeper) -> None:
+        self.cut, self._budget.media = keeper.cut, keeper
 
     def set_limit(self, limit: int) -> None:
         """A lower limit stops growth and drops nothing that is folded. It also caps an unfinished event."""
@@ -113,9 +119,9 @@ class StreamFolder(ABC):
 
     def read_frame(self, frame: bytes) -> bool:
         """True if it was one event, written as JSON in these very bytes, and it was folded."""
-        if (event := event_in(frame)) is not None and self.take(event):
+        if (event := event_in(frame, self.cut)) is not None and self.take(event):
             return True
-        self.keep(cut_media(frame) + b"\n")
+        self.keep(self.cut(frame) + b"\n")
         return False
 
     def take(self, event: dict[str, Any], is_error: bool = False) -> bool:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from asgi_recorder._apis.folding.budget import Budget
 from asgi_recorder._common.jsonlib import dumps, fix_surrogates, loads_keeping_digits, trimmed
+from asgi_recorder._wire.keeper import Incoming
 from asgi_recorder._wire.media import KEPT_CHARS, MARKER, marker
 
 _ENTRY_OVERHEAD = 130
@@ -89,17 +90,23 @@ class Text(Node):
 class Media(Node):
     """Base64 that arrives in fragments: its beginning and its length. A long fragment has been cut already."""
 
-    __slots__ = ("_length", "_start")
+    __slots__ = ("_content", "_length", "_start")
     overhead = 140 + 4 * KEPT_CHARS
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self._start = ""
         self._length = 0
+        self._content: Incoming | None = None
 
     def add(self, text: str) -> None:
         self.budget.growths += 1
-        if cut := MARKER.fullmatch(text, KEPT_CHARS):
+        cut = MARKER.fullmatch(text, KEPT_CHARS)
+        if (keeper := self.budget.media).limit:
+            whole = keeper.take_back(text[:KEPT_CHARS], int(cut[1])) if cut else None
+            self._content = self._content or keeper.open()
+            self._content.add(whole or text.encode(errors="replace").replace(b"\\", b"?"))
+        if cut:
             text = text[:KEPT_CHARS]
             self._length += int(cut[1])
         self._start += text[: KEPT_CHARS - len(self._start)]
@@ -110,7 +117,9 @@ class Media(Node):
         return self._start + marker(removed) if removed else self._start
 
     def release(self) -> None:
-        self._start, self._length = "", 0
+        if self._content:
+            self.budget.media.discard(self._content)
+        self._start, self._length, self._content = "", 0, None
 
 
 class Items(Node):

@@ -22,6 +22,7 @@ from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.scan import Scan
 from asgi_recorder._store.sqlite.schema import PAGE_BYTES
 from asgi_recorder._store.sqlite.writing import Limits, Writer
+from asgi_recorder._wire.stubs import Kept
 
 T = TypeVar("T")
 
@@ -67,7 +68,7 @@ class SqliteBackend(Backend):
         return state._replace(epoch=epoch, bytes=state.bytes if state.records else 0)
 
     def write(self, records: Sequence[Stored], lost: int, requests: Sequence[Stored] = ()) -> None:
-        if any(stored.size > self._limits.pages * PAGE_BYTES for stored in records):
+        if any(stored.size_with_media > self._limits.pages * PAGE_BYTES for stored in records):
             raise OSError(errno.EFBIG, "a record is larger than database_max_bytes allows")
         _patiently(self._writer.add, records, lost, requests)
 
@@ -117,6 +118,9 @@ class SqliteBackend(Backend):
 
     def read(self, seqs: Sequence[int], with_bodies: bool = True) -> dict[int, Stored | None]:
         return self._read(reading.read_records, seqs, with_bodies)
+
+    def media(self, seq: int, wanted: Collection[int]) -> list[Kept]:
+        return self._read(reading.read_media, seq, wanted)
 
     def requests(self, ids: Collection[str]) -> dict[str, Stored]:
         return self._read(reading.read_requests, ids)
@@ -208,7 +212,7 @@ def load(path: str, records: Iterable[Stored]) -> None:
     batch, size = list[Stored](), 0
     for stored in records:
         batch.append(stored)
-        if (size := size + stored.size) >= backend.batch_bytes:
+        if (size := size + stored.size_with_media) >= backend.batch_bytes:
             write(batch)
             batch, size = [], 0
     write(batch)

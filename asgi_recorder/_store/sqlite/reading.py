@@ -13,9 +13,11 @@ from asgi_recorder._record.filters import Place
 from asgi_recorder._record.pieces import SharedBody
 from asgi_recorder._record.record import Stored
 from asgi_recorder._store.backend import State, Unavailable
+from asgi_recorder._store.media import read_list
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.problems import Cause
 from asgi_recorder._store.sqlite.schema import PAGE_BYTES, has_table
+from asgi_recorder._wire.stubs import Kept
 
 IN_LIST = "IN (SELECT value FROM json_each(?))"
 """Its parameter is made by `as_list`."""
@@ -113,6 +115,15 @@ def read_records(db: Connection, seqs: Sequence[int], with_bodies: bool = True) 
     found.close()
     pieces = _read_pieces(db, piece_ids)
     return {seq: _record(rows[seq], pieces if with_bodies else None) if seq in rows else None for seq in seqs}
+
+
+def read_media(db: Connection, seq: int, wanted: Collection[int]) -> list[Kept]:
+    def read_contents(digests: list[str]) -> dict[str, bytes]:
+        query = f"SELECT digest, CAST(text AS BLOB) FROM piece_uses CROSS JOIN pieces USING (id) WHERE digest {IN_LIST}"
+        return dict(db.execute(query, [as_list(digests)]))
+
+    found = has_table(db, "media") and db.execute("SELECT list FROM media WHERE seq = ?", [seq]).fetchone()
+    return read_list(found[0], wanted, read_contents) if found else []
 
 
 def read_requests(db: Connection, ids: Collection[str]) -> dict[str, Stored]:

@@ -121,6 +121,19 @@ SAMPLE_RATES = (
     DELETE FROM sample_rates WHERE seq = old.seq;
 END""",
 )
+MEDIA = (
+    """CREATE TABLE media (  -- of a record whose inline images, audio or documents were kept
+    seq INTEGER PRIMARY KEY,
+    list TEXT NOT NULL,  -- JSON, with an entry for each marker: a `digest` in `piece_uses`, or why it is `missing`
+    pieces TEXT NOT NULL,  -- a JSON list of ids in `pieces`. Each has one whole content, as a BLOB unless it is text
+    bytes INTEGER NOT NULL  -- of those contents
+)""",
+    """CREATE TRIGGER record_with_media_deleted AFTER DELETE ON records BEGIN
+    UPDATE piece_uses SET records = records - 1
+    WHERE id IN (SELECT value FROM json_each((SELECT pieces FROM media WHERE seq = old.seq)));
+    DELETE FROM media WHERE seq = old.seq;
+END""",
+)
 
 
 def has_table(db: Connection, name: str) -> bool:

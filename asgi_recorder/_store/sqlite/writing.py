@@ -23,12 +23,13 @@ from asgi_recorder._record.record import Stored, cause_id
 from asgi_recorder._record.stats import as_cost, as_number, counts_of, is_unpriced, sample_rate_of
 from asgi_recorder._runtime.log import logger
 from asgi_recorder._store.backend import Unavailable
+from asgi_recorder._store.media import write_list
 from asgi_recorder._store.sqlite import causes
 from asgi_recorder._store.sqlite.file import DatabaseFile, transaction
 from asgi_recorder._store.sqlite.problems import Cause
 from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
 from asgi_recorder._store.sqlite.room import has_room
-from asgi_recorder._store.sqlite.schema import PAGE_BYTES, SAMPLE_RATES, has_table, padding_for
+from asgi_recorder._store.sqlite.schema import MEDIA, PAGE_BYTES, SAMPLE_RATES, has_table, padding_for
 from asgi_recorder._store.sqlite.seen_twice import OtherWriters
 
 _FIELD_COLUMNS = (
@@ -94,7 +95,7 @@ class Writer:
     def add(self, records: Sequence[Stored], dropped: int = 0, requests: Sequence[Stored] = ()) -> None:
         """`dropped` is added to the file's count."""
         prepared = {stored.id: _Prepared(stored) for stored in records}
-        size = sum(stored.size for stored in (*records, *requests))
+        size = sum(stored.size_with_media for stored in (*records, *requests))
         with self._file.writing() as db:
             if size > self.limits.batch_bytes or self.limits.log_bytes < _SMALL_LOG_BYTES:
                 self._make_room(db, prepared.values())
@@ -225,8 +226,9 @@ class Writer:
         if not seqs:
             return 0
         seqs = seqs[: 1 + int(min(most_bytes / _LEAST_RECORD_BYTES, len(seqs)))]
+        media = "(SELECT bytes FROM media WHERE seq = value)" if has_table(db, "media") else "0"
         found = db.execute(
-            f"""SELECT json_group_array(ifnull((
+            f"""SELECT json_group_array(ifnull({media}, 0) + ifnull((
                 SELECT request_bytes + ifnull(response_bytes, 0) + {_LEAST_RECORD_BYTES} FROM contents WHERE seq = value
             ), 0)) FROM json_each(?)""",
             [as_list(seqs)],
@@ -302,6 +304,16 @@ class _Prepared:
         self._texts: list[Column] = [_as_column(part) for part in (*parts, stored.error)]
         self.text_bytes = sum(len(part) for part in (*parts, stored.error) if part)
         self._bodies = [self._body(request), self._body(response)]
+        self.media, self.media_contents = write_list(stored.media) if stored.media else None, stored.contents
+
+    @property
+    def shared(self) -> list[tuple[str, bytes]]:
+        """With their digests. One that is both a piece of a body and a content is used twice."""
+        return [*self.pieces.items(), *self.media_contents.items()]
+
+    def media_row(self, seq: int, piece_ids: dict[str, int]) -> list[Any]:
+        ids, size = as_list(map(piece_ids.get, self.media_contents)), sum(map(len, self.media_contents.values()))
+        return [seq, _as_column(self.media), ids, size]
 
     def contents(self, seq: int, piece_ids: dict[str, int]) -> list[Any]:
         texts, text_bytes = list(self._texts), self.text_bytes
@@ -332,22 +344,24 @@ def _insert(db: Connection, prepared: list[_Prepared], first_seq: int, now: floa
     _insert_rows(db, f"records (seq, stored_at, {_FIELD_COLUMNS})", [(seq, now, *one.columns) for seq, one in numbered])
     _insert_rows(db, f"contents ({_CONTENT_COLUMNS})", [one.contents(seq, piece_ids) for seq, one in numbered])
     rates = [(seq, one.sample_rate) for seq, one in numbered if one.sample_rate < 1]
-    for statement in SAMPLE_RATES if rates and not has_table(db, "sample_rates") else ():
-        db.execute(statement)
-    _insert_rows(db, "sample_rates", rates)
+    media = [one.media_row(seq, piece_ids) for seq, one in numbered if one.media]
+    for table, statements, rows in (("sample_rates", SAMPLE_RATES, rates), ("media", MEDIA, media)):
+        for statement in statements if rows and not has_table(db, table) else ():
+            db.execute(statement)
+        _insert_rows(db, table, rows)
 
 
 def _insert_pieces(db: Connection, prepared: list[_Prepared]) -> dict[str, int]:
     """Returns the id of each piece by its digest."""
-    texts = {digest: text for one in prepared for digest, text in one.pieces.items()}
+    texts = {digest: text for one in prepared for digest, text in one.shared}
     if not texts:
         return {}
     ids, last_id = _find_pieces(db, texts)
     new = dict(zip([digest for digest in texts if digest not in ids], itertools.count(last_id + 1)))
-    rows = [(id, padding_for(len(texts[digest])), texts[digest].decode()) for digest, id in new.items()]
+    rows = [(id, padding_for(len(texts[digest])), _as_column(texts[digest])) for digest, id in new.items()]
     _insert_rows(db, "pieces (id, padding, text)", rows)
     ids |= new
-    uses = Counter(digest for one in prepared for digest in one.pieces)
+    uses = Counter(digest for one in prepared for digest, _ in one.shared)
     db.execute(
         """INSERT INTO piece_uses (id, digest, records)
         SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]') FROM json_each(?)
@@ -369,7 +383,7 @@ def _find_pieces(db: Connection, digests: Collection[str]) -> tuple[dict[str, in
 
 def _pages_needed(db: Connection, prepared: Collection[_Prepared]) -> int:
     """About as many as these records would add to the file."""
-    sizes = {digest: len(text) for one in prepared for digest, text in one.pieces.items()}
+    sizes = {digest: len(text) for one in prepared for digest, text in one.shared}
     known, _ = _find_pieces(db, sizes)
     new = [size for digest, size in sizes.items() if digest not in known]
     return sum(size // PAGE_BYTES + 2 for size in new + [one.text_bytes for one in prepared])
