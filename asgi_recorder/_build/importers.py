@@ -37,7 +37,7 @@ class NotARecord(ValueError):
 
 
 def unwrap(value: Any) -> Iterator[Any]:
-    """What should be records, in a record, a group, one of our HAR files, or a list of these.
+    """What should be records, in a record, a group, a HAR file, or a list of these.
 
     Each carries its group's `config`. Of a HAR file they are its entries.
     """
@@ -54,7 +54,7 @@ def unwrap(value: Any) -> Iterator[Any]:
 
 
 def read_record(fields: Any) -> Record:
-    if isinstance(fields, dict) and "startedDateTime" in fields:
+    if isinstance(fields, dict) and "startedDateTime" in fields and "_record" in fields:
         fields = _from_har(fields)
     if not isinstance(fields, dict) or not fields.get("id") or not ("url" in fields or "request" in fields):
         raise NotARecord("it is JSON, but not a record, which has an id and a url")
@@ -154,8 +154,8 @@ def _whole(value: Any) -> Any:
 
 
 def _from_har(entry: Any) -> Any:
-    if not isinstance(fields := _at(entry, "_record"), dict):
-        raise NotARecord("it is a HAR file that asgi-recorder did not write")
+    if not isinstance(fields := entry["_record"], dict):
+        raise NotARecord("its _record must be an object")
     status = _whole(fields.get("status_code"))
     reply = "error" if isinstance(status, int) and status >= 400 and "error" not in fields else "response"
     request, text = _at(entry, "request", "postData", "text"), _at(entry, "response", "content", "text")

@@ -23,7 +23,7 @@ from asgi_recorder._exports.findings import Finding
 from asgi_recorder._exports.printable import one_line
 
 _PASSED_A_LIMIT, _UNKNOWN = 3, 1
-_RUN_KEYS = ("id", "title", "state", "count", "cost", "unpriced", "partial", "findings")
+_RUN_KEYS = ("id", "title", "state", "count", "cost", "unpriced", "unread", "partial", "findings")
 
 
 class Limits(NamedTuple):
@@ -51,6 +51,8 @@ class Limits(NamedTuple):
             yield f"it is {sample}, so other runs were not stored"
         if self.max_cost is not None and run["unpriced"]:
             yield f"its cost is {figures.total_cost(run['cost'], run['unpriced'], 'call')}"
+        if self.max_cost is not None and (unread := figures.unread_in_words(run)):
+            yield f"its cost leaves out {unread}"
         needs_prompts = any(kind != "cut_off" for kind in self.kinds)
         if needs_prompts and (cut := sum(one["truncated"] or not one["request_bytes"] for one in run["exchanges"])):
             yield f"the bodies of {counted(cut, 'call')} were cut or not kept"
@@ -88,7 +90,7 @@ def check(
         run = source.run(one, with_turns=bool(kinds))
         has_cache_counts = has_cache_counts or run["tokens"]["cached"] is not None
         reasons = {"exceeded": list(limits.exceeded_by(run)), "unknown": list(limits.unknown_of(run))}
-        verdicts.append({key: run[key] for key in _RUN_KEYS} | reasons)
+        verdicts.append({key: run[key] for key in _RUN_KEYS if key in run} | reasons)
 
     remarks = [DEGRADED] * source.is_degraded
     if ids and "cache_miss" in kinds and not has_cache_counts:

@@ -44,7 +44,7 @@ def print_left_out(out: Console, listed: list[Json], has_costs: bool) -> None:
 
 
 def totals_row(one: Json, has_costs: bool) -> Row:
-    cost = figures.total_in_cell(figures.dollars(one["cost"]), has_costs and one["unpriced"])
+    cost = figures.total_in_cell(figures.dollars(one["cost"]), has_costs and (one["unpriced"] or one.get("unread")))
     input, output = (figures.count(one["tokens"], name) for name in ("input", "output"))
     cells = {
         "ID": one["id"],

@@ -85,8 +85,10 @@ class FileSource(Source):
     def _parts(self) -> Parts:
         if len(self.paths) == 1 and is_database(self.paths[0]):
             return Parts(Settings(), backend=PricedDatabase(self.paths[0]))
-        records = map(file_pricing().priced, chain.from_iterable(read_records(path, say) for path in self.paths))
-        return Parts(Settings(), backend=click.get_current_context().with_resource(contextlib.closing(Spool(records))))
+        unread = list[Stored]()
+        records = chain.from_iterable(read_records(path, say, on_unread=unread.append) for path in self.paths)
+        spool = Spool(map(file_pricing().priced, records), unread)
+        return Parts(Settings(), backend=click.get_current_context().with_resource(contextlib.closing(spool)))
 
     def _ask(self, parameters: Parameters, question: Callable[[Reader], Awaitable[Any]]) -> Any:
         async def ask(parts: Parts) -> Any:

@@ -20,10 +20,10 @@ from asgi_recorder._exports.figures import Json
 
 Draw = Callable[[Console], object]
 
-_OPTIONAL_TOTALS = ("partial", "sampled", "sample_rate")
+_OPTIONAL_TOTALS = ("partial", "sampled", "sample_rate", "unread")
 _QUALIFIERS = {
-    "cost": ("cost_missing", "unpriced", "partial"),
-    "tokens": ("uncounted", "partial"),
+    "cost": ("cost_missing", "unpriced", "unread", "partial"),
+    "tokens": ("uncounted", "unread", "partial"),
     "count": ("partial",),
 }
 """By figure, the fields which say that it leaves something out."""

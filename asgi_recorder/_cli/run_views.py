@@ -41,6 +41,8 @@ def print_runs(out: Console, runs: list[Json]) -> None:
     print_left_out(out, runs, has_costs)
     if partial := sum(run["partial"] for run in runs):
         out.print(Text(f"Totals leave out what is not stored of {counted(partial, 'partial run')}.", "dim"))
+    if unread := sum(run["unread"]["count"] for run in runs if "unread" in run):
+        out.print(Text(f"Totals leave out {counted(unread, 'call')} that could not be read. See show --run.", "dim"))
 
 
 def _row(run: Json, has_costs: bool) -> Row:

@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from asgi_recorder._files.problems import cannot_copy
-from asgi_recorder._record.filters import Place
+from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.record import Stored
+from asgi_recorder._record.unread import Unread
 from asgi_recorder._store.backend import Backend, State
 from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
 
@@ -28,8 +29,11 @@ class Spool(Backend):
 
     is_read_only = True
 
-    def __init__(self, records: Iterable[Stored]) -> None:
-        """Numbers them oldest first. Of two with one id the first is kept, unless that was in flight."""
+    def __init__(self, records: Iterable[Stored], unread: Sequence[Stored]) -> None:
+        """Numbers them oldest first. Of two with one id the first is kept, unless that was in flight.
+
+        `unread` may be filled while the records are read.
+        """
         self._db = db = sqlite3.connect("", check_same_thread=False)
         self._lock = threading.Lock()
         """After Ctrl-C a thread may still be reading, and to close the connection under it would crash."""
@@ -46,6 +50,7 @@ class Spool(Backend):
             oldest_first = "SELECT NULL, id, started_at, rowid FROM records ORDER BY started_at, rowid"
             self.count = db.execute(f"INSERT INTO places {oldest_first}").rowcount
             db.commit()
+            self._unread = Unread(list({call.id: call for call in unread}.values()))
         except BaseException as error:
             db.close()
             raise (cannot_copy(error) if isinstance(error, sqlite3.Error) else error) from None
@@ -80,6 +85,9 @@ class Spool(Backend):
 
     def all_requests(self) -> Iterator[Stored]:
         return (pickle.loads(data) for (data,) in self._select("SELECT data FROM requests", []))
+
+    def unread(self, filter: Filter) -> Unread:
+        return self._unread
 
     def _select(self, statement: str, parameters: Sequence[Any]) -> list[Any]:
         with self._lock:

@@ -68,6 +68,7 @@ def _print_groups(out: Console, stats: Json, in_zone: str | None) -> None:
     groups, total = sorted(stats["groups"], key=lambda group: group.get("since") or 0), stats["total"]
     if not groups:
         out.print("There are no records.")
+        _print_what_is_left_out(out, stats)
         return
     keys = list(groups[0]["key"])
     rows = [_group_row({key: as_text(_or_none(value)) for key, value in one["key"].items()}, one) for one in groups]
@@ -142,10 +143,12 @@ def _print_what_is_left_out(out: Console, stats: Json) -> None:
         lines.append(f"Tokens leave out all or part of {figures.counted(uncounted, 'record')}.")
     if unpriced := total["unpriced"]:
         lines.append(f"Total cost: {figures.total_cost(total['cost'], unpriced, 'record')}.")
+    if unread := figures.unread_in_words(total):
+        lines.append(f"All figures leave out {one_line(unread)}.")
     if any(row["unpriced"] and row["cost"] is None and row["input_tokens"] for row in stats["models"]):
         lines.append(how_to_get_prices(is_service="recorder" in stats))
     if lines:
-        out.print("\n".join(["", *lines]), soft_wrap=True)
+        out.print(Text("\n".join(["", *lines])), soft_wrap=True)
 
 
 def _print_recorder(out: Console, stats: Json) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import click
@@ -87,20 +87,20 @@ def _copied(files: tuple[str, ...], pricing: Pricing) -> Iterator[str]:
             os.stat(file)
     followed = [NewInDatabase(file) for file in files if is_database(file)]
     with temporary_folder() as folder:
-        copy = folder / "records.db"
-        with contextlib.closing(Spool(map(pricing.priced, _read(files)))) as spool:
+        copy, unread = folder / "records.db", list[Stored]()
+        with contextlib.closing(Spool(map(pricing.priced, _read(files, unread.append)), ())) as spool:
             try:
-                load(str(copy), _oldest_first(spool))
+                load(str(copy), _oldest_first(spool), unread)
             except Unavailable as problem:
                 raise cannot_copy(problem) from None
         with _following(followed, copy, pricing):
             yield str(copy)
 
 
-def _read(files: tuple[str, ...]) -> Iterator[Stored]:
+def _read(files: tuple[str, ...], on_unread: Callable[[Stored], None]) -> Iterator[Stored]:
     for file in files:
         with Progress(f"reading {name_of(file)}") as progress:
-            for stored in read_records(file, say, progress.set_share):
+            for stored in read_records(file, say, progress.set_share, on_unread):
                 yield stored
                 progress.count_record()
 

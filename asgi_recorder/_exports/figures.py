@@ -14,6 +14,7 @@ Facts = list[tuple[str, str]]
 
 _LAST_MOMENT = 253_402_000_000  # the year 9999
 _MAX_DECIMALS = 12
+_UNREAD_PATHS = 5
 
 
 def moment(seconds: float) -> datetime:
@@ -102,6 +103,19 @@ def total_cost(cost: Any, unpriced: int, noun: str) -> str:
     if not dollars(cost):
         return f"unknown: {counted(unpriced, noun)} with no price"
     return f"at least {dollars(cost)}, with {counted(unpriced, noun)} not priced in full"
+
+
+def unread_in_words(totals: Json) -> str:
+    """The calls that these totals leave out since no dialect reads them, with the commonest paths."""
+    if not (unread := totals.get("unread")):
+        return ""
+    if not unread["count"]:
+        return "any earlier calls that could not be read, whose count is no longer kept"
+    shown = unread["paths"][:_UNREAD_PATHS]
+    paths = [f"{one['count']:,} to {str(one['upstream']).removesuffix(':443')}{one['path']}" for one in shown]
+    rest = unread["count"] - sum(one["count"] for one in shown)
+    calls = ("at least " if unread["partial"] else "") + counted(unread["count"], "call")
+    return f"{calls} that could not be read ({listed(*paths, rest and f'{rest:,} more')})"
 
 
 def total_in_cell(total: str, left_out: Any) -> str:

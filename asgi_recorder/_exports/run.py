@@ -49,6 +49,7 @@ class RunOutline(Entries):
             ("Length", f"{counted(run['count'], 'exchange')} in {figures.long_duration(time['total_ms'] / 1000)}"),
             ("Time", ", ".join(f"{name} {figures.long_duration(value / 1000)}" for name, value in parts.items())),
             *self._sums(run),
+            ("Leaves out", figures.unread_in_words(run)),
             (Problem.ERROR.value, f"in {plural('exchange', len(failed))} {', '.join(failed)}" if failed else ""),
             (Problem.FAILED_TOOL.value, f"{run['tool_errors']:,}" if run["tool_errors"] else ""),
             (Problem.CACHE_MISS.value, f"{run['misses']:,}" if run["misses"] else ""),

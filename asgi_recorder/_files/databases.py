@@ -11,9 +11,12 @@ from typing import BinaryIO
 
 from asgi_recorder._files.problems import BadFile, cannot_copy
 from asgi_recorder._files.temporary import temporary_folder
+from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Stored
+from asgi_recorder._record.unread import UnreadCall
 from asgi_recorder._runtime.token_file import token_file
 from asgi_recorder._store.backend import Unavailable
+from asgi_recorder._store.sqlite import unread
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.problems import Cause
 from asgi_recorder._store.sqlite.reading import all_records, read_state
@@ -59,15 +62,16 @@ class InputFile(DatabaseFile):
             yield db
 
 
-def read_database(path: str, name: str, on_share: Callable[[float], None]) -> Iterator[Stored]:
+def read_database(path: str, name: str, on_share: Callable[[float], None]) -> Iterator[Stored | UnreadCall]:
     with (file := InputFile(path, name)).connection() as db:
-        total = read_state(db, None).records
+        total, counted = read_state(db, None).records, unread.read(db, Filter())
+    yield from map(UnreadCall, counted.calls)
     for count, (_, stored) in enumerate(all_records(file), 1):
         on_share(count / max(total, count))
         yield stored
 
 
-def read_piped_database(data: BinaryIO, name: str, on_share: Callable[[float], None]) -> Iterator[Stored]:
+def read_piped_database(data: BinaryIO, name: str, on_share: Callable[[float], None]) -> Iterator[Stored | UnreadCall]:
     with temporary_folder() as folder:
         try:
             with (folder / "copy.db").open("wb") as copy:

@@ -23,7 +23,7 @@ _NOT_BETWEEN_VALUES = re.compile(r"[^\s\ufeff\x00\x1a\x1e,\]}]")
 _NOISE = re.compile(
     r'(?:(?:event|id|retry)?:|#|//|Connected to request stream|Stream closed by server|data: ?\{(?!.*"url")).*|data:'
 )
-_HOLDS_RECORDS = re.compile(r'\{\s*"(?:count|model|config|records|log|version|creator|entries|browser|comment)"')
+_HOLDS_RECORDS = re.compile(r'\{\s*"(?:count|model|config|records|log|version|creator|pages|entries|browser|comment)"')
 _OBJECT_OR_LINE = re.compile(r'(?<=\n).|\{ ?"id"')
 _OBJECT_OR_OPENING_LINE = re.compile(r'(?<=\n)[\[{]|\{(?:\n| ?"id")')
 _OPENING_LINE = re.compile(r"(?<=\n)[\[{]")

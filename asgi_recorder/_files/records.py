@@ -11,12 +11,14 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from asgi_recorder._build.har import HarReader, is_foreign_entry
 from asgi_recorder._build.importers import NotARecord, read_record, unwrap
 from asgi_recorder._common import jsonlib
 from asgi_recorder._files.databases import HEADER, is_database, read_database, read_piped_database
 from asgi_recorder._files.json_stream import MAX_VALUE_CHARS, BadLine, JsonStream, TooLong, Value
 from asgi_recorder._files.problems import BadFile
 from asgi_recorder._record.record import Stored
+from asgi_recorder._record.unread import UnreadCall
 
 _IN_EVERY_RECORD = {"model", "method", "url", "timestamp", "status_code", "request"}
 _CHARS_AT_ONCE = 2**18
@@ -24,6 +26,8 @@ _MAX_REPORTED_LINES = 20
 _GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 _OTHER_PACKINGS = {b"PK\x03\x04": "zip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 
+Item = Stored | UnreadCall | BadLine | None
+"""`None` stands for an entry of a HAR file that is no call to a model."""
 OnShare = Callable[[float], None]
 """Is told how much of a file has been read, from 0 to 1, if its size is known."""
 
@@ -32,30 +36,40 @@ def name_of(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
-def _ignore(share: float) -> None:
+def _ignore(value: object) -> None:
     pass
 
 
-def read_records(path: str, say: Callable[[str], object], on_share: OnShare = _ignore) -> Iterator[Stored]:
+def read_records(
+    path: str, say: Callable[[str], object], on_share: OnShare = _ignore, on_unread: Callable[[Stored], None] = _ignore
+) -> Iterator[Stored]:
     """A bad line costs no other. Only a file that has no good one is a mistake."""
     name = name_of(path)
     unreported: list[str] = []
-    good = bad = 0
+    good = bad = other_entries = 0
     for item in read_file(path, on_share):
         if isinstance(item, Stored):
             good += 1
             yield item
+        elif isinstance(item, UnreadCall):
+            on_unread(item.stored)
+        elif item is None:
+            other_entries += 1
         elif (bad := bad + 1) <= _MAX_REPORTED_LINES:
             unreported.append(f"line {item.number}: {item.reason}")
         while good and unreported:
             say(f"{name}, {unreported.pop(0)}; skipped.")
     if unreported:
         raise BadFile(f"{name} holds no records; {unreported[0]}.")
+    if other_entries and not good:
+        raise BadFile(f"{name} is a HAR file, but none of its {other_entries:,} entries is a call to a model.")
+    if other_entries:
+        say(f"{name}: left out {other_entries:,} of its entries, which are not calls to a model.")
     if bad > _MAX_REPORTED_LINES:
         say(f"{name}: {bad - _MAX_REPORTED_LINES} more bad lines were skipped.")
 
 
-def read_file(path: str, on_share: OnShare = _ignore) -> Iterator[Stored | BadLine]:
+def read_file(path: str, on_share: OnShare = _ignore) -> Iterator[Item]:
     name = name_of(path)
     if is_database(path):
         yield from read_database(path, name, on_share)
@@ -78,16 +92,16 @@ def read_file(path: str, on_share: OnShare = _ignore) -> Iterator[Stored | BadLi
             yield item
 
 
-def _read_text(file: io.TextIOWrapper, name: str) -> Iterator[Stored | BadLine]:
-    stream = JsonStream(iter(lambda: file.readline(_CHARS_AT_ONCE), ""))
+def _read_text(file: io.TextIOWrapper, name: str) -> Iterator[Item]:
+    stream, har = JsonStream(iter(lambda: file.readline(_CHARS_AT_ONCE), "")), HarReader()
     try:
         for item in stream:
             if isinstance(item, BadLine):
                 yield item
             elif not item.is_after_break or item.value.keys() >= _IN_EVERY_RECORD:
-                yield from _records(item)
+                yield from _records(item, har)
             elif "id" not in item.value:  # any other may be a part of the torn record, such as its `cause`
-                yield from (found for found in _records(item) if isinstance(found, Stored))
+                yield from (found for found in _records(item, har) if isinstance(found, Stored))
     except _GZIP_ERRORS:
         yield BadLine(stream.line, "the compressed data is damaged or cut short from here")
     except TooLong:
@@ -102,14 +116,17 @@ def _as_text(binary: Any, start: bytes) -> io.TextIOWrapper:
     return io.TextIOWrapper(binary, encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
 
 
-def _records(piece: Value) -> Iterator[Stored | BadLine]:
+def _records(piece: Value, har: HarReader) -> Iterator[Item]:
     for fields in unwrap(piece.value):
         try:
+            if is_foreign_entry(fields):
+                yield from har.read(fields) or (None,)
+                continue
             record = read_record(fields)
         except NotARecord as error:
             yield BadLine(piece.line, str(error))
             continue
-        beside = har if isinstance(har := fields.get("_record"), dict) else fields
+        beside = own if isinstance(own := fields.get("_record"), dict) else fields
         config = beside.get("config")
         stored = Stored.from_record(record, None, jsonlib.dumps(config) if config and type(config) is dict else None)
         try:

@@ -25,6 +25,7 @@ from asgi_recorder._reader.ranking import largest_of
 from asgi_recorder._reader.run_records import RunRecords, numbers_in
 from asgi_recorder._reader.run_turns import add_exchanges
 from asgi_recorder._reader.runs import Run, Runs
+from asgi_recorder._record import unread
 from asgi_recorder._record.filters import BadParameter, Filter
 from asgi_recorder._record.grouping import Grouping
 from asgi_recorder._record.record import Stored
@@ -36,6 +37,7 @@ from asgi_recorder._store.selection import Ranking
 T = TypeVar("T")
 
 _RECORDS_FOR_KEYS, _MAX_KEYS = 200, 64
+_FEW_UNREAD = 100
 _NOT_STORED = "is the id of no stored exchange. It may have been evicted"
 
 
@@ -116,7 +118,17 @@ class Reader:
         if filter.sort and filter.limit:
             filter = Filter({"id": set(await self.ids())})
             in_flight = [stored for stored in in_flight if filter.matches(stored)]
-        return await self._store.stats(filter, in_flight, grouping)
+        stats = await self._store.stats(filter, in_flight, grouping)
+        if not (self._filter.limit or self._filter.before):  # those choose among records
+            stats["total"] |= await self.unread()
+        return stats
+
+    async def unread(self) -> Json:
+        """What a total gains for the calls that match and that no dialect reads."""
+        await self._query.catch_up()
+        calls, counted_from = await self._store.unread(self._filter)
+        is_partial = counted_from > self._filter.since and bool(calls or not self._is_confined)
+        return await self._query.worker.run(unread.counted, calls, is_partial, is_heavy=len(calls) > _FEW_UNREAD)
 
     async def annotation_keys(self) -> list[str]:
         """Of the newest records that match, the commonest first."""

@@ -1,7 +1,7 @@
 """The list of runs, and one run with its steps."""
 
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from asgi_recorder._reader.query import Query
 from asgi_recorder._reader.ranking import RunRanking
 from asgi_recorder._reader.run_order import Place, RunOrder
 from asgi_recorder._reader.run_records import Call, RunRecords, numbers_in
+from asgi_recorder._record import unread
 from asgi_recorder._record.filters import BadParameter, Filter
 from asgi_recorder._record.record import Stored
 
@@ -93,9 +94,10 @@ class Runs:
             some = {id: self._totals(id) for id in ids[start : start + _RUNS_AT_ONCE]}
             async for call in self._shown_calls(some, await self._records.members(some)):
                 some[call.run].add(call.member, call.stored, call.fields)
-            for totals in some.values():
+            left_out = await self._unread_of(some)
+            for id, totals in some.items():
                 if result := totals.result():
-                    yield result
+                    yield result | left_out.get(id, {})
 
     async def run(self, id: str) -> Run | None:
         """`None` if nothing in it matches the filter."""
@@ -113,7 +115,16 @@ class Runs:
             calls.append(call._replace(stored=call.stored.as_summary()))
         if not (is_match and calls):
             return None
-        return await self._with_steps(totals, calls, steps)
+        run = await self._with_steps(totals, calls, steps)
+        run.json.update((await self._unread_of([id])).get(id, {}))
+        return run
+
+    async def _unread_of(self, ids: Collection[str]) -> dict[str, Json]:
+        """What each run's totals gain, if it has calls that no dialect reads."""
+        by_run: dict[str, list[Stored]] = {}
+        for call in (await self._store.unread(Filter({"run_id": set(ids)}, self._scope.annotations))).calls:
+            by_run.setdefault(call.fields()["run_id"], []).append(call)
+        return {id: unread.counted(calls, is_partial=False) for id, calls in by_run.items()}
 
     def _totals(self, id: str) -> RunTotals:
         state = self._store.state

@@ -13,6 +13,12 @@ _MAX_CALLS, _MAX_PATHS = 10_000, 100
 _BYTES_OF_A_CALL, _SHARE_OF_STORE = 4096, 16
 
 
+class UnreadCall(NamedTuple):
+    """Tells one apart where it travels among records."""
+
+    stored: Stored
+
+
 class Unread(NamedTuple):
     calls: Sequence[Stored] = ()
     counted_from: float = -math.inf
@@ -37,4 +43,4 @@ def counted(calls: Iterable[Stored], is_partial: bool) -> dict[str, Any]:
     """What a total gains when it leaves these out. The commonest paths come first."""
     counts = Counter((fields.get("upstream"), fields.get("url")) for fields in map(Stored.fields, calls))
     paths = [{"upstream": host, "path": path, "count": count} for (host, path), count in counts.most_common(_MAX_PATHS)]
-    return {"unread": {"count": counts.total(), "paths": paths, "partial": is_partial}} if counts else {}
+    return {"unread": {"count": counts.total(), "paths": paths, "partial": is_partial}} if counts or is_partial else {}

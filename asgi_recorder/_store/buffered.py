@@ -20,7 +20,7 @@ from asgi_recorder._record.filters import FIRST, LAST, Filter, Place
 from asgi_recorder._record.grouping import Grouping
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import Stats
-from asgi_recorder._record.unread import Unread
+from asgi_recorder._record.unread import Unread, UnreadCall
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import result_of
 from asgi_recorder._runtime.process import process, renew_after_fork
@@ -29,7 +29,7 @@ from asgi_recorder._store.backend import Backend, Row, State, Unavailable
 from asgi_recorder._store.hub import Hub
 from asgi_recorder._store.keeper import Keeper
 from asgi_recorder._store.selection import Ranking, Selection
-from asgi_recorder._store.waiting import QueuedRequest, QueuedUnread, StoreQueue
+from asgi_recorder._store.waiting import QueuedRequest, StoreQueue
 from asgi_recorder._wire.stubs import Kept
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ class BufferedStore:
         if not self.is_shared:
             self._keeper.add_unread_now(call)
         elif self.queue:
-            self.queue.put(QueuedUnread(call), call.size)
+            self.queue.put(UnreadCall(call), call.size)
 
     def count_evicted(self, count: int) -> None:
         """Of exchanges that a store which is not shared would have evicted by now. They leave a gap in the numbers."""

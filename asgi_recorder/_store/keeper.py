@@ -15,6 +15,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 from asgi_recorder._record.record import Stored
+from asgi_recorder._record.unread import UnreadCall
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import no_fork
 from asgi_recorder._settings import Settings
@@ -22,7 +23,7 @@ from asgi_recorder._store.backend import Backend, State, Unavailable
 from asgi_recorder._store.cache import Cache
 from asgi_recorder._store.health import Health
 from asgi_recorder._store.hub import Hub
-from asgi_recorder._store.waiting import QueuedRequest, QueuedUnread, Unwritten
+from asgi_recorder._store.waiting import QueuedRequest, Unwritten
 
 if TYPE_CHECKING:
     from asgi_recorder._store.links.linker import Linker
@@ -77,11 +78,11 @@ class Keeper:
             self.backend.write(records, lost, requests)
             self.sync()
 
-    def write(self, batch: list[Stored | QueuedRequest | QueuedUnread]) -> None:
+    def write(self, batch: list[Stored | QueuedRequest | UnreadCall]) -> None:
         """Of the queue. It returns when they are written or dropped."""
         requests = {item.stored.id: item.stored for item in batch if isinstance(item, QueuedRequest)}
         records = [item for item in batch if isinstance(item, Stored)]
-        unread = [item.stored for item in batch if isinstance(item, QueuedUnread)]
+        unread = [item.stored for item in batch if isinstance(item, UnreadCall)]
         if self._write_or_drop(records, list(requests.values()), unread) and self.unreported:
             self._write_or_drop([], [])
         if self._hub.wakers:

@@ -7,6 +7,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from asgi_recorder._record.record import Stored
+from asgi_recorder._record.unread import UnreadCall
 from asgi_recorder._runtime.queues import WriteQueue
 from asgi_recorder._settings import Settings
 
@@ -17,11 +18,7 @@ class QueuedRequest(NamedTuple):
     stored: Stored
 
 
-class QueuedUnread(NamedTuple):
-    stored: Stored
-
-
-class StoreQueue(WriteQueue[Stored | QueuedRequest | QueuedUnread]):
+class StoreQueue(WriteQueue[Stored | QueuedRequest | UnreadCall]):
     """It is flushed at shutdown, and then has the backend put in order."""
 
     close: Callable[[], None]

@@ -50,6 +50,12 @@ def is_read(shell, *hosts, flags=()):
     return [line == "True" for line in out.split()], err
 
 
+def test_the_summary_names_the_calls_that_could_not_be_read(shell):
+    _, err = shell.run("sh", "-c", f"{curl('hi')} && curl -sS {OPENAI}/v1/videos -d private")
+    assert "the totals leave out 1 call that could not be read (1 to api.openai.com/v1/videos)" in err
+    assert len(shell.records()) == 1 and shell.cli("runs")[0]["unread"]["count"] == 1
+
+
 def test_tls_is_read_only_to_providers_exported_base_urls_and_hosts_that_are_named(shell):
     hosts = ("api.openai.com", "gateway.corp.example", "files.corp.example", "github.com")
     read, said = is_read(shell, *hosts)

@@ -33,6 +33,8 @@ from asgi_recorder._cli.run.recording import Playback, Recording
 from asgi_recorder._cli.run.summary import HeldLog, Tally
 from asgi_recorder._cli.run.watcher import Watcher
 from asgi_recorder._cli.serving import checking_settings, keywords, take_port
+from asgi_recorder._exports import figures
+from asgi_recorder._exports.printable import one_line
 from asgi_recorder._files.databases import default_database
 from asgi_recorder._proxy.serving import FeedServer, run_loop
 from asgi_recorder._record.filters import Filter
@@ -152,6 +154,9 @@ def _finish(recorder: Parts, tally: Tally) -> list[str]:
     if tally.calls:
         reader, settings = recorder.reader(Filter()), recorder.settings
         lines = [tally.totals(reader), *tally.findings(reader, settings), *tally.how_to_open(settings)]
+    own = recorder.reader(Filter({"instance": {process.name}}, since=tally.began_at))
+    if unread := figures.unread_in_words(asyncio.run(own.unread())):
+        lines.insert(1, f"the totals leave out {one_line(unread)}")
     recorder.flush()
     atexit._run_exitfuncs()  # such as a tracer provider's, since `os._exit` will not
     with contextlib.suppress(AttributeError, OSError):

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import shlex
+import time
 from collections import Counter
 
 from asgi_recorder._cli.serving import is_worth_logging
@@ -54,7 +55,7 @@ class Tally:
     """This run's calls. The database may also have those of other runs, earlier or under way."""
 
     def __init__(self) -> None:
-        self.calls, self._states = 0, Counter[str]()
+        self.calls, self._states, self.began_at = 0, Counter[str](), time.time()
         self._sums, self._ids = Sums(), set[str]()
         self._may_have_missed = 0
         """The calls that report their cached tokens. `_ids` has theirs."""

@@ -201,7 +201,7 @@ class SqliteBackend(Backend):
                 time.sleep(_RETRY_SECONDS)
 
 
-def load(path: str, records: Iterable[Stored]) -> None:
+def load(path: str, records: Iterable[Stored], unread: Sequence[Stored] = ()) -> None:
     """Adds those with a new id to a file, which may be new, with no limit."""
     backend = SqliteBackend(DatabaseFile(path, survives_power_loss=False), Limits())
 
@@ -216,6 +216,8 @@ def load(path: str, records: Iterable[Stored]) -> None:
             write(batch)
             batch, size = [], 0
     write(batch)
+    if unread:
+        backend.add_unread(unread)
     while backend.tidy():
         pass
 

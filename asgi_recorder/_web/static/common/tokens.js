@@ -24,6 +24,7 @@ export function totalOf(rows) {
     cost: sum(rows.map((row) => row.cost)),
     cost_missing: rows.some((row) => row.cost_missing),
     unpriced: sum(rows.map((row) => row.unpriced)) ?? 0,
+    unread: rows.some((row) => row.unread) && { count: sum(rows.map((row) => row.unread?.count)), paths: [] },
     uncounted: sum(rows.map((row) => row.uncounted)) ?? 0,
     sample_rate: Math.min(...rows.map((row) => row.sample_rate ?? 1)),
   };
@@ -54,12 +55,24 @@ export const cachedText = (row) => (cachedShare(row) === null ? "" : `${format.p
 /** "at least" marks a cost that leaves something out. A narrow cell may give a shorter `mark`. */
 export function costText(row, mark = "at least") {
   if (asNumber(row.cost) === null) return row.cost_missing ? "not priced" : "";
-  if (!row.cost_missing && !row.unpriced) return format.money(row.cost);
+  if (!row.cost_missing && !row.unpriced && !row.unread?.count) return format.money(row.cost);
   return `${mark} ${format.money(row.cost).replace(/^<.*/, format.money(0))}`;
 }
 
 /** What the cost of a record, or of a total, leaves out. */
-export function unpricedText({ cost, cost_missing: missing, unpriced }) {
+export function unpricedText({ cost, cost_missing: missing, unpriced, unread }) {
   if (missing) return `leaves out ${asText(missing)}`;
-  return unpriced && asNumber(cost) !== null ? `${format.count(unpriced)} not fully priced` : "";
+  const counts = [unpriced && `${format.count(unpriced)} not fully priced`, unread?.count && `${format.count(unread.count)} not read`];
+  return asNumber(cost) === null ? "" : counts.filter(Boolean).join(", ");
+}
+
+/** The calls that a total leaves out since the recorder cannot read them, with at most so many of their paths. */
+export function unreadText({ unread }, maxPaths = 5) {
+  if (!unread) return "";
+  if (!unread.count) return "any earlier calls that could not be read";
+  const shown = unread.paths.slice(0, maxPaths);
+  const rest = unread.count - sum(shown.map(({ count }) => count));
+  const paths = shown.map(({ upstream, path, count }) => `${format.count(count)} to ${asText(upstream).replace(/:443$/, "")}${asText(path)}`);
+  const where = paths.length ? ` (${[...paths, ...(rest ? [`${format.count(rest)} more`] : [])].join(", ")})` : "";
+  return `${unread.partial ? "at least " : ""}${format.plural(unread.count, "call")} that could not be read${where}`;
 }

@@ -4,7 +4,7 @@ import { withoutPage } from "../address.js";
 import { causeOf, timeText } from "../common/cause.js";
 import { byId, setText } from "../common/dom.js";
 import * as format from "../common/format.js";
-import { cachedText, costText, unpricedText } from "../common/tokens.js";
+import { cachedText, costText, unpricedText, unreadText } from "../common/tokens.js";
 import { droppedCount } from "./status.js";
 
 /**
@@ -25,7 +25,7 @@ export function showTotals({ rows, filters, isOnePage, isCurrent }, noun, total,
     cause && !isOnePage && timeText(rows),
     isOnePage && total?.count ? `all ${format.count(total.count)}${figures && ": "}${figures}` : figures,
     partial > 0 && figures !== null && (noun === "run" ? `${format.count(partial)} partial` : "of the matching exchanges only"),
-    leftOutText(recorder ?? {}, total?.sample_rate),
+    leftOutText(recorder ?? {}, total ?? {}),
   ];
   setText(byId("totals"), joined(parts));
 }
@@ -36,17 +36,18 @@ function figuresOf(total) {
     input && `${format.shortCount(input)} tokens in`,
     cachedText(total),
     output && `${total.uncounted ? "at least " : ""}${format.shortCount(output)} tokens out`,
-    costText(total) && `${costText(total)}${total.unpriced ? ` (${unpricedText({ ...total, cost_missing: null })})` : ""}`,
+    costText(total) && `${costText(total)}${total.unpriced ? ` (${unpricedText({ ...total, cost_missing: null, unread: null })})` : ""}`,
   ]);
 }
 
 /** Records keep the rate at which they were sampled, which in a file or after a restart is not the recorder's. */
-function leftOutText(recorder, lowestRate) {
+function leftOutText(recorder, total) {
   const [{ evicted, sample_rate: rate = 1 }, lost] = [recorder, droppedCount(recorder)];
   const parts = [
     evicted && `${format.count(evicted)} evicted`,
     lost && `${format.count(lost)} dropped`,
-    lowestRate < rate ? `up to ${format.percent(1 - lowestRate)} not sampled` : rate < 1 && `the ${format.percent(1 - rate)} not sampled`,
+    unreadText(total, 1),
+    total.sample_rate < rate ? `up to ${format.percent(1 - total.sample_rate)} not sampled` : rate < 1 && `the ${format.percent(1 - rate)} not sampled`,
   ].filter(Boolean);
   return parts.length > 0 && `leaves out ${new Intl.ListFormat("en").format(parts)}`;
 }

@@ -4,6 +4,7 @@ import { addressOf, overviewChoices } from "../address.js";
 import { explain } from "../common/api.js";
 import { byId, fill, h, setText } from "../common/dom.js";
 import * as format from "../common/format.js";
+import { unreadText } from "../common/tokens.js";
 import { droppedCount, showStore, WORKERS } from "../list/status.js";
 import { showBreakdown } from "./breakdown.js";
 import { Cards } from "./cards.js";
@@ -145,6 +146,7 @@ function notesOf({ figures, problem, zone, workers }) {
     workers.size > 1 && `${WORKERS} Until then, these figures are of different workers and do not add up.`,
     isStartLost && `The store has evicted ${format.plural(recorder.evicted, "record")}. ${first}Calls before that are in no figure.`,
     lost > 0 && `${format.plural(lost, "record")} never reached the store. Any that were of this period are in no figure.`,
+    total.unread && `The figures leave out ${unreadText(total)}.`,
     rate < 1 && `These are figures of a sample, of as few as ${format.percent(rate)} of the runs. They are not scaled up, and have more than their share of failures.`,
     zone !== browserZone() && `The service does not know the time zone ${browserZone()}, so days and hours begin as they do in UTC. Install the package tzdata there.`,
   ];

@@ -2,6 +2,7 @@
 
 import { byId, h, icon } from "../common/dom.js";
 import * as format from "../common/format.js";
+import { unreadText } from "../common/tokens.js";
 import { patch } from "../detail/patch.js";
 import { figure, tokenFigures } from "../detail/timing.js";
 import { labelsOf, PARTIAL, sampledText, stateBadge, totalsOf } from "./words.js";
@@ -36,6 +37,7 @@ export function showRunHead(run, { warning, isWhole, onToggle }) {
     h("div.meter", { "aria-hidden": "true" }, bar),
     h("dl", figures),
     run.partial && h("p.warning", h("b", "Partial. "), PARTIAL),
+    run.unread && h("p.warning", `Its figures leave out ${unreadText(run)}.`),
     warning && h("p.warning", warning),
   );
 }
