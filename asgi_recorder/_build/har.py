@@ -4,6 +4,7 @@ An entry is read as the same call is when it is captured, so its stream is folde
 """
 
 import base64
+import contextlib
 import hashlib
 from datetime import UTC, datetime
 from functools import cached_property
@@ -27,6 +28,9 @@ from asgi_recorder._record.unread import UnreadCall
 
 _BODY_LIMIT = 2**28
 _NO_REPLY = jsonlib.dumps({"error": {"type": "no_reply", "message": "The request got no reply."}})
+_SAVED_AS_LATIN_1 = ("text/event-stream", "application/x-ndjson")
+"""These are UTF-8. But where the type names no charset, mitmproxy and browsers take each byte for a character."""
+_WINDOWS_1252 = {ord(bytes([byte]).decode("cp1252", "ignore") or chr(byte)): byte for byte in range(0x80, 0xA0)}
 _NOT_OF_THE_SAVED_BODY = (b"content-encoding", b"content-length")
 """HAR has bodies as they are after decompression."""
 
@@ -113,7 +117,12 @@ def _headers_of(message: dict[str, Any], body: Any) -> list[tuple[bytes, bytes]]
 
 def _body_of(body: Any) -> bytes:
     text: str = member(body, "text") or ""
-    return base64.b64decode(text) if member(body, "encoding") == "base64" else text.encode(errors="replace")
+    if member(body, "encoding") == "base64":
+        return base64.b64decode(text)
+    if member(body, "mimeType") in _SAVED_AS_LATIN_1:
+        with contextlib.suppress(UnicodeError):
+            text = text.translate(_WINDOWS_1252).encode("latin-1").decode()
+    return text.encode(errors="replace")
 
 
 def _events_of(entry: dict[str, Any]) -> bytes:

@@ -84,6 +84,12 @@ def test_a_body_in_base64_and_events_that_are_saved_apart(cli, har):
     assert list(map(text, cli("list", "--file", har(packed, apart)).lines)) == ["Héllo 😀"] * 2
 
 
+@pytest.mark.parametrize("encoding", ["latin-1", "cp1252"])
+def test_a_stream_whose_bytes_were_taken_for_characters(cli, har, encoding):
+    file = har(entry(reply=STREAM.decode(encoding).encode(), kind="text/event-stream"))
+    assert "Ã" in STREAM.decode(encoding) and text(cli("list", "--file", file).lines[0]) == "Héllo 😀"
+
+
 def test_a_call_gets_its_list_price_and_one_that_cannot_be_read_is_counted(cli, har):
     usage = {"prompt_tokens": 1_000_000, "completion_tokens": 0}
     reply = json.dumps(json.loads(chat_reply()) | {"model": "gpt-4o", "usage": usage}).encode()

@@ -18,7 +18,7 @@ FETCH = """async ([url, body]) => {
 async def test_its_streamed_call_is_read_back(browsers, cli, tmp_path):
     async def site(scope, receive, send):
         is_call = scope["path"] == CHAT
-        app = host(*chat_stream("Hé", "llo"), content_type="text/event-stream; charset=utf-8") if is_call else host()
+        app = host(*chat_stream("Hé", "llo")) if is_call else host()
         await app(scope, receive, send)
 
     with serve(site, lifespan="off") as url:
