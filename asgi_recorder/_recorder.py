@@ -16,7 +16,7 @@ from asgi_recorder._outputs.base import Output
 from asgi_recorder._outputs.callbacks import Callback
 from asgi_recorder._outputs.history import History
 from asgi_recorder._reader.conversations import Conversations
-from asgi_recorder._reader.query import Query
+from asgi_recorder._reader.query import query_for
 from asgi_recorder._reader.reader import Reader
 from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Record, Stored
@@ -27,6 +27,7 @@ from asgi_recorder._settings import Options, Settings, read_settings
 from asgi_recorder._store.backend import Backend
 from asgi_recorder._store.buffered import BufferedStore
 from asgi_recorder._store.choice import open_backend
+from asgi_recorder._store.confined import Linkers
 from asgi_recorder._store.hub import Hub
 from asgi_recorder._web.feed import Feed
 
@@ -114,7 +115,8 @@ class Parts:
         self.capture = capture = Capture[InFlight](settings, self.store, outputs, hub, worker, faults)
         if self._metrics:
             self._metrics.in_flight = capture.levels
-        self._query = partial(Query, self.store, Conversations(self.store, worker), capture)
+        linked, linkers = Conversations(self.store, worker), Linkers(self.store, faults)
+        self._query = partial(query_for, self.store, linked, linkers, capture)
         if settings.outbound and not self.store.is_read_only:
             from asgi_recorder._capture.hooks.attached import attach
 
@@ -130,7 +132,7 @@ class Parts:
         return Feed(self.settings, self._query, self.hub, self.worker, self.faults, self.capture.levels, metrics)
 
     def reader(self, filter: Filter) -> Reader:
-        return Reader(self._query(filter))
+        return Reader(self._query(filter, None))
 
     async def records(self, filter: Filter) -> list[Record]:
         return [record async for record in self.reader(filter).records(Stored.to_record)]

@@ -27,7 +27,7 @@ from asgi_recorder._runtime.log import logger
 
 _PREFIX = "ASGI_RECORDER_"
 _COMMAND_LINE_ONLY = ("url",)
-_NOT_QUOTED = ("token", "metrics_token", "redis_url", "prices")
+_NOT_QUOTED = ("token", "read_token", "metrics_token", "redis_url", "prices")
 """In an error: secrets, and a table whose error names its own part."""
 _LEAST_DATABASE_BYTES = 128 * 1024
 _MAX_LABELS = 16
@@ -40,7 +40,8 @@ _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "
 
 Rule = tuple[str, ...] | Callable[[Scope], bool]
 Redact = Callable[[Record], Record | None]
-Authorize = Callable[[Request], bool | Awaitable[bool]]
+Verdict = bool | Mapping[str, Any] | None
+Authorize = Callable[[Request], Verdict | Awaitable[Verdict]]
 OnRecord = Callable[[Record], object]
 
 
@@ -60,6 +61,7 @@ class Options(TypedDict, total=False):
     keepalive: float
     max_stream_seconds: float | None
     token: str | None
+    read_token: str | None
     allow_local: bool
     authorize: Authorize | None
     redact: Redact | None
@@ -223,6 +225,7 @@ class Settings:
     keepalive: float = _setting(15.0, _seconds)
     max_stream_seconds: float | None = _setting(None, _seconds)
     token: str | None = _setting(None, _text)
+    read_token: str | None = _setting(None, _text)
     allow_local: bool = _setting(False, _flag)
     authorize: Authorize | None = _setting(None, _function)
     redact: Redact | None = _setting(None, _sync_function)
@@ -293,6 +296,8 @@ def read_settings(keywords: Mapping[str, Any], environ: Mapping[str, str] = os.e
             raise ValueError(f"asgi-recorder: {source} must be {error}{given}") from error.__cause__
     if values.get("database") and values.get("redis_url"):
         raise ValueError("asgi-recorder: database and redis_url cannot both be set, since each is a store of its own")
+    if values.get("read_token") and values["read_token"] == values.get("token"):
+        raise ValueError("asgi-recorder: read_token must differ from token, which may delete")
     return Settings(**values)
 
 

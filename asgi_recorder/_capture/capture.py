@@ -1,5 +1,6 @@
 """What the exchanges of one recorder share: the rule that selects them, their table, their memory and their queue."""
 
+import secrets
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
@@ -64,6 +65,8 @@ class Capture(Generic[E]):
         has_defaults = not callable(settings.include) and set(settings.include).issuperset(default_include())
         self.counts_unread = has_defaults and settings.sample_rate > 0
         """A narrower `include` has asked for no more than it names."""
+        self._has_random_ids = bool(settings.authorize)
+        """The gaps in serial ones would tell a confined caller how many calls the others make."""
         self.redact_text = settings.redact_text
         self.excludes, self.excludes_by_function = excluder(settings.exclude), callable(settings.exclude)
         # These two are for a scope that has only a method and a path. A rule that is a function needs the whole one.
@@ -91,7 +94,8 @@ class Capture(Generic[E]):
         headers, fingerprints = self._headers.keep(scope.get("headers") or (), query)
         method, path, root = scope["method"], scope["path"], scope.get("root_path")
         size = len(path) + sum(map(len, headers.values()))
-        captured = Captured(next(process.ids), process.name, method, path, root, headers, fingerprints, size)
+        id = secrets.token_hex(10) if self._has_random_ids else next(process.ids)
+        captured = Captured(id, process.name, method, path, root, headers, fingerprints, size)
         if query and (kept := pick_query(query, self._query_names)):
             captured.query, captured.size = kept, size + len(query)
         return captured

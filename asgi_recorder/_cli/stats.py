@@ -165,6 +165,8 @@ def _cost_cells(row: dict[str, Any]) -> tuple[str, ...]:
 
 def _about(recorder: dict[str, Any]) -> str:
     view = "Shared by all workers" if recorder["scope"] == "shared" else f"One process's view ({recorder['instance']})"
+    if recorder.get("confined"):
+        return f"{view}: the stored records that this caller may see. Any that were evicted or dropped are left out."
     dropped = ", ".join(f"{number:,} ({cause})" for cause, number in recorder["dropped"].items() if number)
     if database := recorder.get("database"):
         held, limit = f"{recorder['records']:,} records in a database", database["max_bytes"]

@@ -14,7 +14,7 @@ from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._store.backend import Row
-from asgi_recorder._store.buffered import BufferedStore
+from asgi_recorder._store.confined import Store
 
 if TYPE_CHECKING:
     from asgi_recorder._store.links.linker import Linker
@@ -33,7 +33,7 @@ _NEAR_RECORDS = 128
 class Conversations:
     """Call `update` first. The other methods answer for the store as it was then, or later."""
 
-    def __init__(self, store: BufferedStore, worker: Worker) -> None:
+    def __init__(self, store: Store, worker: Worker) -> None:
         self._store, self._worker = store, worker
         self._scanner: Scanner | None = None
         """The linker's, once there is one."""

@@ -7,11 +7,14 @@ from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.in_flight import InFlight
 from asgi_recorder._conversations.steps import Step, steps_among
 from asgi_recorder._reader.conversations import Conversations
+from asgi_recorder._record.captured import Served
+from asgi_recorder._record.confinement import Confinement
 from asgi_recorder._record.filters import BadParameter, Filter
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.loops import Pace
 from asgi_recorder._store.backend import Row
 from asgi_recorder._store.buffered import BufferedStore, Cursor, Key
+from asgi_recorder._store.confined import ConfinedStore, Linkers, Store
 from asgi_recorder._store.hub import Follow
 from asgi_recorder._store.selection import Ranking, Selection
 
@@ -22,9 +25,11 @@ PRELOADED = 250
 
 
 class Query:
-    def __init__(self, store: BufferedStore, linked: Conversations, capture: Capture[InFlight], filter: Filter) -> None:
+    def __init__(self, store: Store, linked: Conversations, capture: Capture[InFlight], filter: Filter) -> None:
         self.store, self.linked, self.capture, self.filter = store, linked, capture, filter
         self.in_flight, self.worker = capture.exchanges, capture.worker
+        self.confinement = store.confinement if isinstance(store, ConfinedStore) else None
+        """The store applies it to what is stored, and this class to what is in flight."""
         self.pace = Pace()
         self.is_for_summaries = False
         """Whether `view` will be asked for nothing that needs the bodies of a record that is named by its number."""
@@ -49,7 +54,7 @@ class Query:
 
             def render_so_far() -> list[T]:
                 """In one step, so that no copy of the record waits for its turn in the worker."""
-                return [render(stored)] if (stored := exchange.record_so_far(follow)) else []
+                return [render(stored)] if (stored := self._so_far(exchange, follow)) else []
 
             rendered = await self.worker.run(render_so_far, is_heavy=is_slow or exchange.is_heavy)
             if rendered:
@@ -72,11 +77,16 @@ class Query:
 
     async def has_annotations(self, id: str) -> bool:
         """Whether an exchange that matched in flight still has the filter's. It builds no record while that is so."""
-        if not self.filter.has_annotations:
+        filter = self.confinement.narrowed(self.filter) if self.confinement else self.filter
+        if not filter.has_annotations:
             return True
         if (exchange := self.in_flight.get(id)) and (notes := exchange.annotations) is not None:
-            return self.filter.matches_annotations(notes)
-        return bool(await self.view(id, lambda stored: self.filter.matches_annotations(stored.annotations)))
+            return filter.matches_annotations(notes)
+        return bool(await self.view(id, lambda stored: filter.matches_annotations(stored.annotations)))
+
+    def request_so_far(self, served: Served) -> Stored | None:
+        request = self.capture.pipeline.requests.so_far(served)
+        return self.store.shown_request(request) if request and isinstance(self.store, ConfinedStore) else request
 
     def listed_in_flight(self) -> dict[str, InFlight]:
         return {id: exchange for id, exchange in list(self.in_flight.items()) if exchange.is_listed}
@@ -132,11 +142,15 @@ class Query:
         ids = {await self.view(step.id, id_of) for step in steps}
         return steps_among(steps, ids)
 
+    def _so_far(self, exchange: InFlight, follow: Follow | None = None) -> Stored | None:
+        stored = exchange.record_so_far(follow)
+        return None if stored and self.confinement and not self.confinement.filter.matches(stored) else stored
+
     async def _stored_relative(self, id: str) -> str:
         """For an exchange in flight, the one that it continues. Else the id itself."""
         if (exchange := self.in_flight.get(id)) is None or not exchange.is_listed:
             return id
-        if (stored := await self.worker.run(exchange.record_so_far, None)) is None:
+        if (stored := await self.worker.run(self._so_far, exchange)) is None:
             return id
         step = await self.linked.step_of(stored)
         return step.previous_id or step.tried_id or id
@@ -164,6 +178,20 @@ class Query:
     @property
     def _needs_bodies(self) -> bool:
         return not self.is_for_summaries or bool(self.filter.texts)
+
+
+def query_for(
+    store: BufferedStore,
+    linked: Conversations,
+    linkers: Linkers,
+    capture: Capture[InFlight],
+    filter: Filter,
+    confinement: Confinement | None,
+) -> Query:
+    if confinement is None:
+        return Query(store, linked, capture, filter)
+    confined = ConfinedStore(store, confinement, linkers, capture.worker)
+    return Query(confined, Conversations(confined, capture.worker), capture, filter)
 
 
 def _if_it_matches(filter: Filter, render: Callable[[Stored], T]) -> Callable[[Stored], T | None]:

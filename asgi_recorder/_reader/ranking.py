@@ -12,7 +12,7 @@ from asgi_recorder._reader.run_records import RunRecords
 from asgi_recorder._record.columns import FOR_SORT, Columns
 from asgi_recorder._record.filters import check_sorted
 from asgi_recorder._record.record import ended_at
-from asgi_recorder._store.buffered import BufferedStore
+from asgi_recorder._store.confined import Store
 
 _BOUNDED_AT_ONCE, _ADDED_AT_ONCE, _RECORDS_AT_ONCE = 500, 50, 4000
 
@@ -37,7 +37,7 @@ async def largest_of(totals: AsyncIterator[Json], sort: str, limit: int | None) 
 
 
 class RunRanking:
-    def __init__(self, records: RunRecords, store: BufferedStore, sort: str) -> None:
+    def __init__(self, records: RunRecords, store: Store, sort: str) -> None:
         self._records, self._store, self._sort = records, store, sort
 
     async def largest(

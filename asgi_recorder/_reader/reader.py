@@ -31,7 +31,7 @@ from asgi_recorder._record.grouping import Grouping
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.turns import turns_of
 from asgi_recorder._runtime.loops import Waker
-from asgi_recorder._store.buffered import CannotDelete
+from asgi_recorder._store.buffered import BufferedStore, CannotDelete
 from asgi_recorder._store.selection import Ranking
 
 T = TypeVar("T")
@@ -313,6 +313,7 @@ class Reader:
         return totals | {"partial": True} if totals and len(steps) < len(whole) else totals
 
     async def _delete(self, ids: list[str]) -> None:
+        assert isinstance(self._store, BufferedStore)
         exchanges = list(filter(None, map(self._query.in_flight.get, ids)))
         for exchange in exchanges:
             exchange.is_deleted = True

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from asgi_recorder._conversations.runs import Member
 from asgi_recorder._reader.run_records import RunRecords, call_filter, numbers_in, request_filter
 from asgi_recorder._record.filters import Filter
-from asgi_recorder._store.buffered import BufferedStore
+from asgi_recorder._store.confined import Store
 
 _IDS_AT_ONCE = 500
 _CALLS_IN_A_RUN = 4
@@ -27,7 +27,7 @@ class Place(NamedTuple):
 
 
 class RunOrder:
-    def __init__(self, records: RunRecords, store: BufferedStore) -> None:
+    def __init__(self, records: RunRecords, store: Store) -> None:
         self._records, self._store = records, store
 
     async def place_of(self, id: str) -> Place | None:

@@ -90,7 +90,7 @@ class RunRecords:
                 self._live[stored.id] = Request(stored, is_live=True, is_exchange=True)
         for id, one in served.items():
             await query.pace.yield_if_due()
-            if request := capture.pipeline.requests.so_far(one):
+            if request := query.request_so_far(one):
                 self._live[id] = Request(request, is_live=True, is_exchange=False)
 
     def live_requests(self) -> list[Stored]:

@@ -19,6 +19,7 @@ from asgi_recorder._reader.run_records import Call, RunRecords, numbers_in
 from asgi_recorder._record import unread
 from asgi_recorder._record.filters import BadParameter, Filter
 from asgi_recorder._record.record import Stored
+from asgi_recorder._store.confined import ConfinedStore
 
 MAX_EXCHANGES = 10_000
 """Of a run whose steps are asked for, since all of those are held at once."""
@@ -134,7 +135,7 @@ class Runs:
         self, runs: dict[str, RunTotals], members: dict[str, list[Member]], with_bodies: bool = False
     ) -> AsyncIterator[Call]:
         """It gives their requests to the totals. A call that was counted where it was served counts here too."""
-        records, seen = self._records, set[tuple[str, str]]()
+        records, seen, named = self._records, set[tuple[str, str]](), dict[str, RunTotals]()
 
         async def all_calls() -> AsyncIterator[Call]:
             async for call in records.calls(members, with_bodies):
@@ -163,7 +164,12 @@ class Runs:
                 call.fields.update(
                     {key: call.fields["same_call"].get(key) for key in ("tokens", "cost", "cost_missing")}
                 )
+            if isinstance(run_id := call.fields.get("run_id"), str):
+                named[run_id] = totals
             yield call
+        if named and isinstance(self._store, ConfinedStore):
+            for run_id in await self._store.runs_with_gaps(set(named)):
+                named[run_id].has_hidden = True
 
     async def _is_in(self, run: str, id: str) -> bool:
         stored = await self._store.get(id, with_bodies=False)

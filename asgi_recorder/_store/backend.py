@@ -188,6 +188,9 @@ class Backend(ABC):
         """At least those that match. This may need I/O even where other reads do not."""
         return Unread()
 
+    def count_records(self, state: State) -> int:
+        return state.records
+
     def read_pages(self, seqs: Sequence[int], with_bodies: bool = True) -> Iterator[dict[int, Stored]]:
         """All of them that have not gone, one `read` at a time."""
         done = 0

@@ -120,6 +120,11 @@ class BufferedStore:
     # What it was like at the last `refresh`, or later.
 
     @property
+    def backend(self) -> Backend:
+        """For code that runs in the store's threads."""
+        return self._backend
+
+    @property
     def state(self) -> State:
         return self._keeper.state
 

@@ -92,7 +92,7 @@ class Budget:
 
     def render(self, slot: Slot, stored: Stored, render: Render, form: Hashable) -> bytes | None:
         """`None` if there is no room. Heavy records are rendered in one thread, so each is rendered once."""
-        key: Hashable = (stored.id, form)
+        key: Hashable = (stored.head, form)  # a confined caller is shown other fields
         data = (self._held().get(key) if stored.is_heavy else None) or render(stored)
         if len(data) > SMALL_BYTES:
             key = object() if stored.fields()["state"] == "in_flight" else key

@@ -9,7 +9,7 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import anyio
 
@@ -21,7 +21,7 @@ from asgi_recorder._reader.query import NUMBERS_AT_ONCE, Query
 from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import process
-from asgi_recorder._store.buffered import Key
+from asgi_recorder._store.buffered import Cursor, Key
 from asgi_recorder._store.hub import Follow, Hub, Watcher
 from asgi_recorder._web.budget import SMALL_BYTES
 from asgi_recorder._web.frames import FrameCache, event_data
@@ -35,6 +35,7 @@ _PAUSE_PER_WATCHER, _LONGEST_PAUSE = 0.002, 0.1
 _SKIPPED = b""
 _SORTED_AT_ONCE = 10_000
 _EVENT_ID = re.compile(r"([0-9a-f.]{1,40})-([0-9]{1,18})")
+UNKNOWN = Cursor("unknown", 0)
 
 
 class Asked(NamedTuple):
@@ -46,11 +47,12 @@ class Asked(NamedTuple):
     updates: bool
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     data: bytes
     """Empty for a record that the filters leave out."""
     id: str = ""
     is_in_flight: bool = False
+    started_at: float = 0.0
 
 
 @dataclass
@@ -61,10 +63,13 @@ class Subscription:
     frames: FrameCache
     keepalive: float
     asked: Asked
+    rights: dict[str, bool]
+    """What the caller may not do, for the dashboard."""
+    _updates_class: ClassVar[type[Updates]] = Updates
 
     async def run(self, out: Writer) -> None:
         self._out, self._store, self._is_degraded = out, self.query.store, False
-        self._updates = updates = Updates(self.query) if self.asked.updates else None
+        self._updates = updates = self._updates_class(self.query) if self.asked.updates else None
         with ExitStack() as stack:
             waker = stack.enter_context(self.hub.subscribe())
             await self.query.catch_up()
@@ -81,7 +86,7 @@ class Subscription:
                     self._is_degraded = not self._is_degraded
                     await self._send("degraded", {"degraded": self._is_degraded})
                 if await self._start_over():
-                    await self._send("dropped", {"count": None}, self._position)
+                    await self._send_dropped(None, self._position)
                 # Read before the deltas are, so that no record overtakes its own text.
                 newest = self._store.cursor.seq
                 has_sent_text = watcher is not None and await self._send_live(watcher)
@@ -114,8 +119,7 @@ class Subscription:
     async def _open(self) -> None:
         missed: int | None = 0
         if self.asked.last_event_id:
-            given = _EVENT_ID.fullmatch(self.asked.last_event_id)
-            self._epoch, self._position = (given[1], int(given[2])) if given else ("unknown", 0)
+            self._epoch, self._position = self._cursor_of(self.asked.last_event_id)
             missed = None if await self._start_over() else 0
         elif self.asked.include_existing:
             missed = await self._send_existing()
@@ -123,13 +127,23 @@ class Subscription:
         state: dict[str, Any] = {"degraded": True} if self._is_degraded else {}
         if self._updates:
             figures = self._store.figures()
-            state |= {"instance": process.name, "scope": figures["scope"], "keepalive": self.keepalive}
+            state |= {"instance": process.name, "scope": figures["scope"], "keepalive": self.keepalive} | self.rights
             if "database" in figures:
-                state |= {name: figures[name] for name in ("database", "records")}
+                state |= {name: figures[name] for name in ("database", "records") if name in figures}
                 state["max_records"] = self._store.default_limit
         await self._send("connected", {"status": "connected", **state}, self._position)
         if missed != 0:
-            await self._send("dropped", {"count": missed}, self._position)
+            await self._send_dropped(missed, self._position)
+
+    def _event_id(self, seq: int, started_at: float | None) -> str:
+        """`started_at` is that of the event's record, if it has one."""
+        return f"{self._epoch}-{seq}"
+
+    def _cursor_of(self, event_id: str) -> Cursor:
+        return Cursor(given[1], int(given[2])) if (given := _EVENT_ID.fullmatch(event_id)) else UNKNOWN
+
+    async def _send_dropped(self, count: int | None, seq: int) -> None:
+        await self._send("dropped", {"count": count}, seq)
 
     async def _send_existing(self) -> int:
         """Returns how many went before they could be sent."""
@@ -172,22 +186,22 @@ class Subscription:
     async def _send_gap(self, until: int) -> None:
         if until > self._position:
             count, self._position = until - self._position, until
-            await self._send("dropped", {"count": count}, until)
+            await self._send_dropped(count, until)
 
     async def _send_record(self, name: str, seq: int) -> bool:
         """False means that the record has gone."""
         view = self.asked.view
         try:
-            found = await self._fetch(seq, lambda stored: self.frames.data((stored.id, view), stored, view), view)
+            found = await self._fetch(seq, lambda stored: self.frames.data((stored.head, view), stored, view), view)
         except Exception as error:
             self.faults.report("internal", error)
-            name, found = "error", _Found(b'{"error":"A record could not be sent."}')
+            name, found = "error", Found(b'{"error":"A record could not be sent."}')
         if found:
             await self._send_gap(until=seq - 1)
         if found and found.data:
-            await self._write(name, found.data, seq)
+            await self._write(name, found.data, self._event_id(seq, found.started_at))
             if self._updates:
-                self._updates.note_numbered(found.id)
+                self._updates.note_numbered(found.id, seq, found.started_at)
         await self._keep_alive()  # a search may pass over records for longer than that
         return found is not None
 
@@ -208,12 +222,13 @@ class Subscription:
         return any(deltas for _, deltas in backlog)
 
     async def _send_started(self, id: str) -> bool:
-        """Watchers that asked alike share the event."""
-        key, view = (id, self.asked.query_string), self.asked.view
+        """Watchers that asked alike, and that may see the same, share the event."""
+        confinement = self.query.confinement
+        key, view = (id, self.asked.query_string, confinement and confinement.key), self.asked.view
         if (data := self.frames.get(key)) and len(data) <= SMALL_BYTES:
-            found: _Found | None = _Found(data, id, is_in_flight=True)
+            found: Found | None = Found(data, id, is_in_flight=True)
         else:
-            found = await self._fetch(id, lambda stored: self.frames.data(key, stored, view), prepare=as_started)
+            found = await self._fetch(id, lambda stored: self.frames.data(key, stored, view), None, as_started)
         return await self._send_unnumbered("request_started", found)
 
     async def _send_under_way(self, watcher: Watcher, id: str) -> None:
@@ -243,7 +258,7 @@ class Subscription:
         if held := await updates.held(self._is_position_valid):
             await self._send("held", held)
 
-    async def _send_unnumbered(self, name: str, found: _Found | None) -> bool:
+    async def _send_unnumbered(self, name: str, found: Found | None) -> bool:
         if not (found and found.data):
             return False
         await self._write(name, found.data)
@@ -258,21 +273,21 @@ class Subscription:
         form: str | None = None,
         prepare: Callable[[Stored], Stored] = lambda stored: stored,
         follow: Callable[[], Follow | None] = lambda: None,
-    ) -> _Found | None:
+    ) -> Found | None:
         """`None` if the record has gone."""
-        facts = "", False
+        facts = "", False, 0.0
 
         def view(render_within_budget: Render) -> Awaitable[bytes | None]:
             def if_it_matches(stored: Stored) -> bytes:
                 nonlocal facts
                 stored = prepare(stored)
-                facts = stored.id, bool(self._updates) and stored.fields()["state"] == "in_flight"
+                facts = stored.id, bool(self._updates) and stored.fields()["state"] == "in_flight", stored.started_at
                 return render_within_budget(stored) if self.query.filter.matches(stored) else _SKIPPED
 
             return self.query.view(key, if_it_matches, follow())
 
         data = await self._out.slot.fetch(view, render, form or object())
-        return None if data is None else _Found(data, *facts)
+        return None if data is None else Found(data, *facts)
 
     def _render(self, stored: Stored) -> bytes:
         return event_data(stored, self.asked.view)
@@ -283,10 +298,10 @@ class Subscription:
             await self._out.flush()
 
     async def _send(self, name: str, data: Any, seq: int | None = None) -> None:
-        await self._write(name, sse.escape(jsonlib.dumps(data)), seq)
+        await self._write(name, sse.escape(jsonlib.dumps(data)), None if seq is None else self._event_id(seq, None))
 
-    async def _write(self, name: str, data: bytes, seq: int | None = None) -> None:
+    async def _write(self, name: str, data: bytes, event_id: str | None = None) -> None:
         """In parts, since `data` may be large and shared."""
-        event = sse.encode(name, b"", None if seq is None else f"{self._epoch}-{seq}")
+        event = sse.encode(name, b"", event_id)
         for part in (event[:-2], data, event[-2:]):
             await self._out.write(part)

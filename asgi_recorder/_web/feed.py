@@ -15,6 +15,7 @@ from asgi_recorder._capture.selection import route_path
 from asgi_recorder._common import jsonlib
 from asgi_recorder._reader.query import Query
 from asgi_recorder._reader.reader import NotFound, Reader
+from asgi_recorder._record.confinement import Confinement
 from asgi_recorder._record.filters import BadParameter, Filter, is_filter
 from asgi_recorder._record.stats import as_sampled
 from asgi_recorder._runtime.log import Faults
@@ -23,8 +24,9 @@ from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.buffered import CannotDelete
 from asgi_recorder._store.hub import Hub
-from asgi_recorder._web.access import Access, has_token
+from asgi_recorder._web.access import Access, Caller, has_token
 from asgi_recorder._web.budget import Budget
+from asgi_recorder._web.confined_events import ConfinedSubscription
 from asgi_recorder._web.dashboard import dashboard_reply, to_dashboard
 from asgi_recorder._web.events import Asked, Subscription
 from asgi_recorder._web.frames import FrameCache
@@ -45,7 +47,7 @@ class Feed:
     def __init__(
         self,
         settings: Settings,
-        query: Callable[[Filter], Query],
+        query: Callable[[Filter, Confinement | None], Query],
         hub: Hub,
         worker: Worker,
         faults: Faults,
@@ -98,11 +100,13 @@ class Feed:
             return dashboard_reply(route, request)
         if is_read and not name and "text/html" in accept and "text/event-stream" not in accept:
             return to_dashboard(request)
-        if not (name == "metrics" and has_token(request, self._settings.metrics_token)):
-            await self._access.check(request)
+        is_scraper = name == "metrics" and has_token(request, self._settings.metrics_token)
+        caller = Caller(may_delete=False) if is_scraper else await self._access.check(request)
         if not is_read and (name or request.method != "DELETE"):
             allowed = "GET, HEAD" if name else "GET, HEAD, DELETE"
             raise Refusal(405, f"This route takes {allowed}.", headers={"allow": allowed})
+        if not (is_read or caller.may_delete):
+            raise Refusal(403, "This caller may read records, and may not delete them.")
 
         parameters = request.query_params.multi_items()
         if request.method == "DELETE":
@@ -113,10 +117,15 @@ class Feed:
             filter = Filter.parse(parameters)
         if self._settings.authorize and name != "metrics":
             for narrower in _with_each_value(request, parameters):
-                await self._access.check(narrower)
+                if (await self._access.check(narrower)).confinement and not caller.confinement:
+                    raise Refusal(403, "This service's own rule admits one value of a repeated filter only in part.")
+        # All that a route can reach is in this query, so no route has to apply the caller's confinement itself.
+        query = self._query(filter, caller.confinement)
         if request.method == "DELETE":
-            return await self._delete(self._query(filter))
+            return await self._delete(query)
         if name == "metrics":  # no reader of records, so that stalled ones never cost a scrape
+            if caller.confinement:
+                raise Refusal(403, "Metrics count all traffic, and this caller may see only a part of it.")
             if parameters:
                 raise BadParameter(parameters[0][0], "cannot be applied to metrics, which count all traffic")
             return await self._metrics()
@@ -130,15 +139,14 @@ class Feed:
         request.scope["path_params"] = {"id": id}
         until_sent.callback(self._clear_unwanted_frames)
         slot = until_sent.enter_context(self._budget.admit(is_stream=route == "stream"))
-        query = self._query(filter)
         reader = Reader(query, slot.fetch, is_confined=bool(self._settings.authorize))
         if route == "stream":
-            return Streamed(slot, await self._stream(query, request))
+            return Streamed(slot, await self._stream(query, request, caller))
         if route == "stats":
             stats = await reader.stats([key for key in request.query_params.getlist("by") if key])
             if flag(request, "keys"):
                 stats |= {"labels": list(self._settings.labels), "annotation_keys": await reader.annotation_keys()}
-            reply = self._stats(query, stats)
+            reply = self._stats(query, stats, caller)
         else:
             reply = await QUESTIONS[route](reader, request)
         if query.store.degraded:
@@ -164,30 +172,31 @@ class Feed:
             self._frames.clear()
         return Response(status_code=204, headers=HEADERS | count_headers(count))
 
-    async def _stream(self, query: Query, request: Request) -> Reply:
+    async def _stream(self, query: Query, request: Request, caller: Caller) -> Reply:
         view = "summary" if flag(request, "summary") else "full" if flag(request, "full") else "abridged"
         query.is_for_summaries = view == "summary"
         flags = {name: flag(request, name) for name in ("include_existing", "live", "updates")}
         asked = Asked(request.scope["query_string"], view, request.headers.get("last-event-id"), **flags)
-        subscription = Subscription(query, self._hub, self._faults, self._frames, self._settings.keepalive, asked)
+        kind, keepalive = ConfinedSubscription if caller.confinement else Subscription, self._settings.keepalive
+        subscription = kind(query, self._hub, self._faults, self._frames, keepalive, asked, caller.rights)
         if is_stopping():
             raise Refusal(503, "The server is shutting down.", headers={"retry-after": "1"})
         if query.filter.before:
             await query.prepare()
         return Reply(subscription.run, _STREAM_HEADERS, self._settings.max_stream_seconds)
 
-    def _stats(self, query: Query, stats: dict[str, Any]) -> Reply:
+    def _stats(self, query: Query, stats: dict[str, Any], caller: Caller) -> Reply:
         recorder: dict[str, Any] = {
             "instance": process.name,
             "max_records": self._settings.max_records,
             "max_bytes": self._settings.max_bytes,
-            **dict(zip(("in_flight", "in_flight_bytes"), self._in_flight_levels(), strict=True)),
-            "subscribers": self._budget.count(is_stream=True),
-            "dropped": self._faults.counts,
-            **query.store.figures(),
         }
+        if not caller.confinement:
+            recorder |= dict(zip(("in_flight", "in_flight_bytes"), self._in_flight_levels(), strict=True))
+            recorder |= {"subscribers": self._budget.count(is_stream=True), "dropped": self._faults.counts}
+        recorder |= query.store.figures() | caller.rights
         if query.store.is_read_only:
-            recorder["database"] |= {"name": self.file_name}
+            recorder["database"] |= {} if caller.confinement else {"name": self.file_name}
         else:
             recorder["sample_rate"] = self._settings.sample_rate
             stats["total"] = as_sampled(self._settings.sample_rate) | stats["total"]  # also where none was kept

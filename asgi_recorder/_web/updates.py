@@ -25,7 +25,7 @@ class Updates:
     def note_sent(self, id: str, is_in_flight: bool) -> None:
         self._unnumbered[id] = is_in_flight
 
-    def note_numbered(self, id: str) -> None:
+    def note_numbered(self, id: str, seq: int, started_at: float) -> None:
         self._unnumbered.pop(id, None)
 
     def note_gone(self, id: str) -> None:
@@ -38,7 +38,7 @@ class Updates:
         is_sweep, deletions = anyio.current_time() >= self.sweep_at, self._store.state.deletions
         if is_sweep or deletions != self._deletions:
             self._deletions = deletions
-            self._has_lost |= self._count_missing() != self._missing
+            self._has_lost |= await self._has_lost_numbers()
             for id, was_in_flight in list(self._unnumbered.items()):
                 if not was_in_flight and not await self._store.get(id):
                     self.note_gone(id)
@@ -51,8 +51,14 @@ class Updates:
         if self._missing is not None and not self._has_lost:
             return None
         self._missing, self._has_lost = self._count_missing(), False
-        numbers = await self._store.ranges() if knows_numbers else None
+        numbers = await self._ranges() if knows_numbers else None
         return {"numbers": numbers, "ids": list(self._unnumbered)}
+
+    async def _has_lost_numbers(self) -> bool:
+        return self._missing is not None and self._count_missing() != self._missing
+
+    async def _ranges(self) -> list[tuple[int, int]]:
+        return await self._store.ranges()
 
     def _count_missing(self) -> int:
         return self._store.cursor.seq - self._store.state.records

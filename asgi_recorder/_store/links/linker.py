@@ -117,7 +117,7 @@ class Linker:
                 return Links(db).missing(low, high) or [range(0)] * Links(db).needs_relinking(state.first_seq)
 
         spans, is_late = work_left(), False
-        count = min(sum(map(len, spans)), state.records)
+        count = min(sum(map(len, spans)), self._backend.count_records(state))
         self.was_far_behind = count > _MANY_RECORDS and not self._backend.is_in_memory
         while spans and not is_late:
             if is_shared and self._backend.is_read_only:

@@ -48,8 +48,9 @@ class Scan:
         for name in _INDEXED:
             if not self._indexed and len(filter.exact.get(name, ())) == 1:
                 self._indexed.append((f"{_COLUMNS[name]} = ?", [*filter.exact[name]]))
-        if not self._indexed and "cause" in filter.exact:
-            self._indexed.append((f"cause_id {IN_LIST}", [as_list(filter.exact["cause"])]))
+        for name in ("cause", "run_id"):
+            if not self._indexed and name in filter.exact:
+                self._indexed.append((f"{_COLUMNS[name]} {IN_LIST}", [as_list(filter.exact[name])]))
         for name, values in filter.exact.items():
             self._others.append((f"{_value(name)} {IN_LIST}", [as_list(values)]))
         self._others += [(f"{_value(name)} IS NULL", []) for name in filter.without if not is_annotation(name)]

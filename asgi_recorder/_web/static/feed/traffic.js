@@ -57,6 +57,7 @@ export class Traffic {
   #isOlderKnown = false;
   #modelsInFile = null;
   #epoch = null;
+  #hasNewEpoch = false;
   /** Whether the last connection was left for a renewal, which ends no exchange. */
   #isRenewed = false;
   /** The ids that were in flight when the service went away, until it has said what it holds. */
@@ -257,6 +258,8 @@ export class Traffic {
     } else if (name === "held") {
       this.#keepOnly(data);
       this.#start.resolve();
+    } else if (name === "dropped" && this.source?.confined && !this.#hasNewEpoch && id.startsWith(this.#epoch)) {
+      this.load(this.asked, { isRefill: true }); // A confined caller is never told how many were evicted.
     } else if (name === "dropped" && data.count === null) {
       this.load(this.asked, { isRestart: true }); // The numbers have started again, so none of our rows can be trusted.
     } else if (name === "dropped") {
@@ -273,6 +276,7 @@ export class Traffic {
     const isEmptied = this.#loading.isRestart || (this.state === "reconnecting" && epoch !== this.#epoch);
     const unstored = [...this.rows.values()].filter((row) => !row.number).map((row) => row.id);
     if (wasAway || (isEmptied && !this.isLoaded)) this.#unheard = [...new Set([...this.#unheard, ...unstored])];
+    this.#hasNewEpoch = this.#epoch !== null && epoch !== this.#epoch;
     this.#epoch = epoch;
     if (source.instance !== this.source?.instance) {
       // A worker that was never seen beside the last one may have replaced them all.

@@ -36,9 +36,9 @@ export function showStatus(traffic, source, listed) {
 function showEmpty({ state, isDegraded, source, rows }, { isLoaded, filters, hasOlder }, isEmpty) {
   if (state === "live" && !isLoaded) return;
   if (hasOlder) isEmpty = false;
-  const none = rows.size ? "ungrouped" : source?.database?.read_only ? "empty-file" : "empty";
+  const none = rows.size ? "ungrouped" : source?.confined ? "empty-own" : source?.database?.read_only ? "empty-file" : "empty";
   const reason = isDegraded ? "unreachable" : filters.length ? "no-match" : none;
-  for (const id of ["unreachable", "no-match", "ungrouped", "empty-file", "empty"]) byId(id).hidden = !(isEmpty && state === "live" && id === reason);
+  for (const id of ["unreachable", "no-match", "ungrouped", "empty-own", "empty-file", "empty"]) byId(id).hidden = !(isEmpty && state === "live" && id === reason);
 }
 
 function notices({ state, problem, isDegraded, hasOtherWorkers, isInFile, stats }, source, listed) {
@@ -74,10 +74,10 @@ function showRecorder({ source, stats, missed, isDegraded, isInFile }) {
   const whose = source?.scope === "shared" ? "Finished records of all workers; in-flight rows of one" : "One process’s view";
   const file = stats?.recorder.database?.name;
   const readOnly = file ? `${file}, read-only` : "Read-only";
-  setText(byId("scope"), source?.database?.read_only ? readOnly : source ? `${whose}: ${source.instance}` : "");
+  setText(byId("scope"), source?.confined ? "Your records, read-only" : source?.database?.read_only ? readOnly : source ? `${whose}: ${source.instance}` : "");
   setText(document.querySelector("title"), [byId("views").querySelector("[aria-current]").textContent, file, "asgi-recorder"].filter(Boolean).join(" · "));
-  byId("delete").hidden = Boolean(source?.database?.read_only);
-  if (!stats) return setText(byId("memory"), "");
+  byId("delete").hidden = Boolean(source?.database?.read_only || source?.read_only);
+  if (!stats || stats.recorder.confined) return setText(byId("memory"), "");
 
   const { recorder } = stats;
   const lost = Object.entries(recorder.dropped ?? {}).filter(([, count]) => count);

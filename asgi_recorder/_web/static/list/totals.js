@@ -44,6 +44,7 @@ function figuresOf(total) {
 function leftOutText(recorder, total) {
   const [{ evicted, sample_rate: rate = 1 }, lost] = [recorder, droppedCount(recorder)];
   const parts = [
+    recorder.confined && "any that were evicted",
     evicted && `${format.count(evicted)} evicted`,
     lost && `${format.count(lost)} dropped`,
     unreadText(total, 1),

@@ -145,6 +145,7 @@ function notesOf({ figures, problem, zone, workers }) {
     recorder.degraded && "The store cannot be reached, so records may be missing.",
     workers.size > 1 && `${WORKERS} Until then, these figures are of different workers and do not add up.`,
     isStartLost && `The store has evicted ${format.plural(recorder.evicted, "record")}. ${first}Calls before that are in no figure.`,
+    recorder.confined && "These are the stored records that you may see. Any that the store has evicted or dropped are in no figure.",
     lost > 0 && `${format.plural(lost, "record")} never reached the store. Any that were of this period are in no figure.`,
     total.unread && `The figures leave out ${unreadText(total)}.`,
     rate < 1 && `These are figures of a sample, of as few as ${format.percent(rate)} of the runs. They are not scaled up, and have more than their share of failures.`,
