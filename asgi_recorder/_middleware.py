@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from asgi_recorder._capture.annotated import blocks
 from asgi_recorder._capture.asgi import Tap, is_read_once
 from asgi_recorder._capture.inbound import Inbound, Watch, current, own_blocks
+from asgi_recorder._capture.late_tap import LateTap
 from asgi_recorder._capture.selection import is_below, route_path
 from asgi_recorder._recorder import Recorder
 from asgi_recorder._runtime.backlogs import flush_where_atexit_is_skipped
@@ -38,7 +39,7 @@ class RecorderMiddleware:
         if scope["type"] != "http" or self._problem is not None:
             return await self._pass(scope, receive, send)
 
-        route = tap = captured = None
+        route = tap = captured = is_marked = None
         own = own_blocks(scope) if (found := blocks.get()) else ()
         try:
             if self._path and self._path in scope["path"]:
@@ -49,11 +50,13 @@ class RecorderMiddleware:
                 captured = self._capture.captured_from(scope)
                 tap = Tap(self._capture, captured, scope, [block.values for block in own] if own else (), receive, send)
                 receive, send = tap.receive, tap.send
+            elif scope["method"] == "POST":
+                is_marked = self._capture.is_marked(scope)
         except Exception as error:
             self._capture.faults.report("internal", error)
         if route is not None and self._feed:
             return await self._feed.serve(route, scope, receive, send)
-        if tap is None and (outer := current.get()) and outer.is_serving(scope):
+        if tap is None and not is_marked and (outer := current.get()) and outer.is_serving(scope):
             return await self.app(scope, receive, send)
 
         path, root_path = scope.get("path", ""), scope.get("root_path")
@@ -61,6 +64,9 @@ class RecorderMiddleware:
         if tap is None and Inbound.are_calls_recorded:
             watch = Watch(inbound, receive, send)
             receive, send = watch.receive, watch.send
+        if is_marked:
+            late = LateTap(inbound, scope, receive, send)
+            receive, send = late.receive, late.send
         for block in own:
             inbound.annotate(block.values)
         if found:

@@ -16,6 +16,7 @@ from starlette.requests import Request
 from starlette.types import Scope
 
 from asgi_recorder._apis import default_include
+from asgi_recorder._build.asked_calls import AskedCalls
 from asgi_recorder._build.build import BuildContext
 from asgi_recorder._build.redact_text import RedactText
 from asgi_recorder._build.run_ids import RunIds
@@ -257,7 +258,7 @@ class Settings:
     @cached_property
     def build_context(self) -> BuildContext:
         """One for all parts of a recorder, since it remembers which replies have been counted."""
-        return BuildContext(Billing(self.prices, self.cost), RunIds(self.token), self.sample_rate)
+        return BuildContext(Billing(self.prices, self.cost), RunIds(self.token), self.sample_rate, AskedCalls())
 
     @property
     def body_limit(self) -> int:

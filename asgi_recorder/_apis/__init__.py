@@ -1,6 +1,7 @@
 """The registry of APIs. All that is particular to one is in its `Dialect`, and no other layer names it. No I/O.
 
 The path chooses the dialect. A body that has another API's shape, as gateways send, is read by that API's dialect.
+A dialect with `marks` has no path. The start of the request chooses it, and it reads no other API's bodies.
 """
 
 import functools
@@ -17,11 +18,13 @@ from asgi_recorder._apis.folding.stream import StreamFolder
 from asgi_recorder._apis.folding.unfold import CannotUnfold as CannotUnfold
 from asgi_recorder._apis.folding.unfold import Stream
 from asgi_recorder._apis.gemini import Gemini
+from asgi_recorder._apis.mcp import Mcp
 from asgi_recorder._apis.messages import Messages
 from asgi_recorder._apis.ollama import Ollama
 from asgi_recorder._apis.paths import Path, matcher
 from asgi_recorder._apis.providers import KEY_HEADERS, provider_at
 from asgi_recorder._apis.responses import Responses
+from asgi_recorder._apis.sorting import MAX_START_BYTES, Sort
 from asgi_recorder._apis.unfolding import stream_of
 from asgi_recorder._common.jsonlib import fix_surrogates
 
@@ -36,6 +39,7 @@ def register(*dialects: Dialect) -> None:
 
 
 register(Chat(), Completions(), Responses(), Messages(), Embeddings(), Rerank(), Gemini(), Ollama(), Bedrock())
+register(Mcp())
 
 
 def api_names() -> list[str]:
@@ -63,6 +67,27 @@ def dialect_for_exchange(path: str, request: Json, reply: Any) -> Dialect:
         if is_its_own(path) or (is_listed(path) and dialect.has_shape(path, request, reply)):
             return dialect
     return OTHER
+
+
+def sort_by_start(start: bytes, is_whole: bool) -> tuple[Dialect, Sort]:
+    """What a request is, among the APIs that have no path, and of which."""
+    may_wait = False
+    for dialect in DIALECTS.values():
+        if dialect.marks and (sort := dialect.sort(start, is_whole)) is not Sort.OTHER:
+            if sort is not Sort.UNDECIDED:
+                return dialect, sort
+            may_wait = len(start) < MAX_START_BYTES
+    return OTHER, Sort.UNDECIDED if may_wait else Sort.OTHER
+
+
+def dialect_of_call(start: bytes) -> Dialect | None:
+    """Of a request that is a call of an API that has no path."""
+    dialect, sort = sort_by_start(start, is_whole=True)
+    return dialect if sort is Sort.CALL else None
+
+
+def known_marks() -> list[tuple[str, str]]:
+    return [mark for dialect in DIALECTS.values() for mark in dialect.marks]
 
 
 def known_paths() -> list[Path]:
@@ -104,7 +129,7 @@ def dialect_for_request(dialect: Dialect, request: Json) -> Dialect:
 def dialect_for_reply(dialect: Dialect, reply: Json) -> Dialect:
     if dialect.claims_reply(reply):
         return dialect
-    return next((other for other in DIALECTS.values() if other.claims_reply(reply)), dialect)
+    return next((other for other in _from(dialect) if other.claims_reply(reply)), dialect)
 
 
 def facts(dialect: Dialect, reply: Any) -> Facts:
@@ -145,5 +170,7 @@ def _matchers(dialect: Dialect) -> tuple[Callable[[str], object], Callable[[str]
 
 
 def _from(dialect: Dialect) -> Iterable[Dialect]:
-    """All dialects, this one first."""
-    return ({dialect.name: dialect} | DIALECTS).values()
+    """Those that may read its bodies, itself first."""
+    if dialect.marks:
+        return (dialect,)
+    return [one for one in ({dialect.name: dialect} | DIALECTS).values() if not one.marks]

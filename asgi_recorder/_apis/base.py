@@ -13,8 +13,9 @@ from asgi_recorder._apis.folding.unfold import Events, Folded
 from asgi_recorder._apis.folding.writers import InvokeWriter, SseWriter, Writer
 from asgi_recorder._apis.paths import Path, model_in
 from asgi_recorder._apis.session import Session
+from asgi_recorder._apis.sorting import Sort
 from asgi_recorder._apis.tokens import Tokens, Usage, counts_reasoning_apart
-from asgi_recorder._apis.turns import Part, ToolDefinition, Turn, as_text, json_text
+from asgi_recorder._apis.turns import Part, ToolCall, ToolDefinition, Turn, as_text, json_text
 from asgi_recorder._common.jsonlib import fix_surrogates
 
 Json = dict[str, Any]
@@ -39,6 +40,8 @@ class Dialect:
     """A record's `api`."""
     paths: ClassVar[tuple[Path, ...]] = ()
     """These are recorded by default."""
+    marks: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """For an API that may be at any path: headers, each with a text in its value. A POST with one is given to `sort`."""
     headers: ClassVar[tuple[str, ...]] = ()
     query: ClassVar[tuple[str, ...]] = ("api-version", "beta")
     """The request headers and query parameters that a replay needs. Never list one that may hold a credential."""
@@ -63,6 +66,10 @@ class Dialect:
     """The members of a reply that hold what was generated."""
     credential_fields: ClassVar[tuple[str, ...]] = ()
     """Where its bodies hold credentials, as keys joined by dots. A list on the way stands for each of its items."""
+    credential_headers: ClassVar[tuple[str, ...]] = ()
+    """Those that hold one, though their names do not say so."""
+    calls_tools: ClassVar[bool] = False
+    """Whether its calls are to a tool server. Their records have a `tool`, and no model."""
 
     is_cache_apart: ClassVar[bool] = False
     """Whether its count of input tokens leaves out those that were read from the cache or written to it."""
@@ -82,6 +89,14 @@ class Dialect:
     def has_shape(self, path: str, request: Json, reply: Any) -> bool:
         """Whether an exchange on one of its mixed or common paths is of this API. See `dialect_for_exchange`."""
         return type(reply) is dict and self.claims_reply(reply)
+
+    def sort(self, start: bytes, is_whole: bool) -> Sort:
+        """What a request is, by the start of its body. Only a dialect with `marks` is asked."""
+        return Sort.OTHER
+
+    def tool_call(self, request: Json) -> ToolCall:
+        """Of a dialect that `calls_tools`."""
+        return ToolCall("", "", "")
 
     def operation_of(self, url: str) -> str:
         return self.operation

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from asgi_recorder._apis import OTHER, dialect_for_exchange, dialect_for_path, dialect_named, facts
+from asgi_recorder._apis import OTHER, dialect_for_exchange, dialect_for_path, dialect_named, dialect_of_call, facts
 from asgi_recorder._apis.base import Dialect, Json
-from asgi_recorder._apis.turns import as_text
+from asgi_recorder._apis.turns import ToolCall, as_text
 from asgi_recorder._apis.unread import without_ids
 from asgi_recorder._build import errors
+from asgi_recorder._build.asked_calls import AskedCalls
 from asgi_recorder._build.credentials.scrub import without_secrets
 from asgi_recorder._build.headers import SIGNED, WEBSOCKET, header_fields, stated_purpose
 from asgi_recorder._build.outcome import outcome_of, speed_of
@@ -29,12 +30,13 @@ class BuildContext(NamedTuple):
     billing: Billing
     run_ids: RunIds
     sample_rate: float
+    asked_calls: AskedCalls
 
 
 def build_record(captured: Captured, request: Decoded, response: Decoded, limit: int, context: BuildContext) -> Stored:
     asked = request.value if type(request.value) is dict else {}
     upstream = captured.upstream and label(captured.upstream)
-    dialect = _dialect(captured, asked, response)
+    dialect = dialect_of_call(request.data) or _dialect(captured, asked, response)
     found = facts(dialect, response.value)
     model = dialect.requested_model(captured.path, asked)
     state, status, error = outcome_of(captured, response, dialect)
@@ -75,6 +77,13 @@ def build_record(captured: Captured, request: Decoded, response: Decoded, limit:
         **({"transport": "websocket"} if WEBSOCKET in captured.request_headers else {}),
         **({"proxy_to": upstream} if upstream and not captured.is_outbound else {}),
     }
+    if dialect.calls_tools:
+        # One that was refused, or that asks for more input, is made again.
+        is_last_try = bool(captured.end_time and 0 < captured.status < 400 and not found.finish_reason)
+        fields |= _tool_fields(captured, run_id, dialect.tool_call(asked), is_last_try, context.asked_calls)
+        run_id = fields["run_id"]
+    elif type(response.value) is dict:
+        context.asked_calls.note(captured, run_id, dialect, response.value)
     if run_id and captured.end_time and not (captured.needs_known_api and dialect is OTHER):
         fields["run_index"] = context.run_ids.next_index(run_id)
     if purpose := stated_purpose(captured.request_headers) or dialect.purpose(asked):
@@ -166,7 +175,10 @@ def without_bodies(stored: Stored, labels: Sequence[str] = ()) -> Stored:
     error = stored.error and jsonlib.dumps({"error": errors.type_and_code(stored.error)})
     found = jsonlib.loads_object(stored.annotations, keeps_digits=True) if labels else {}
     annotations = jsonlib.dumps({key: found[key] for key in labels if key in found})
-    return Stored(stored.fields(), b"", stored.response and b"", error, annotations, stored.config)
+    fields = stored.fields()
+    if ":" in fields.get("tool", ""):  # the address of a resource says as much as a tool's arguments do
+        fields["tool"] = f"{fields['tool'].partition(':')[0]}:"
+    return Stored(fields, b"", stored.response and b"", error, annotations, stored.config)
 
 
 def without_text(stored: Stored) -> Stored:
@@ -195,6 +207,14 @@ def _dialect(captured: Captured, request: Json, response: Decoded) -> Dialect:
     if dialect is OTHER and captured.upstream and "model" in request and not 0 < captured.status < 400:
         return dialect_for_path(captured.path)
     return dialect
+
+
+def _tool_fields(captured: Captured, run_id: str | None, call: ToolCall, is_last_try: bool, asked: AskedCalls) -> Json:
+    """It is in the run of the reply that asked for it."""
+    fields = {"model": "", "tool": label(call.name or "unknown"), "run_id": run_id}
+    if caller := asked.find(captured, run_id, call, is_last_try):
+        fields |= {"called_by": caller.id, "run_id": caller.run_id}
+    return fields
 
 
 def _cause(cause: Cause) -> dict[str, str]:

@@ -23,7 +23,7 @@ _DECODER = json.JSONDecoder(strict=False)
 _OUR_OWN = frozenset(
     (
         *("id", "api", "state", "direction", "instance", "method", "trace_id", "transport"),
-        *("key_header", "cost_missing", "command_id"),
+        *("key_header", "cost_missing", "command_id", "called_by"),
     )
 )
 _SPELLED_OUT = ("logprobs", "prompt_logprobs", "logprobsResult", "completion_probabilities")

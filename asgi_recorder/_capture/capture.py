@@ -13,7 +13,7 @@ from asgi_recorder._capture.budget import Budget
 from asgi_recorder._capture.ended import EndedQueue
 from asgi_recorder._capture.pipeline import Pipeline
 from asgi_recorder._capture.sampling import Sampler
-from asgi_recorder._capture.selection import excluder, selector
+from asgi_recorder._capture.selection import excluder, mark_selector, selector
 from asgi_recorder._outputs.base import Output
 from asgi_recorder._record.captured import Captured, Served
 from asgi_recorder._record.record import Stored
@@ -62,8 +62,11 @@ class Capture(Generic[E]):
         self.selects, self.selects_outbound = (selector(include, settings.exclude, one) for one in (False, True))
         self.selects_calls = selector(settings.include, settings.exclude, is_outbound=True)
         """Whatever is sampled."""
-        has_defaults = not callable(settings.include) and set(settings.include).issuperset(default_include())
-        self.counts_unread = has_defaults and settings.sample_rate > 0
+        self.is_marked = mark_selector(include, settings.exclude)
+        self.is_marked_call = mark_selector(settings.include, settings.exclude)
+        """Likewise."""
+        self.has_defaults = not callable(settings.include) and set(settings.include).issuperset(default_include())
+        self.counts_unread = self.has_defaults and settings.sample_rate > 0
         """A narrower `include` has asked for no more than it names."""
         self._has_random_ids = bool(settings.authorize)
         """The gaps in serial ones would tell a confined caller how many calls the others make."""

@@ -1,18 +1,23 @@
 """Begins the exchange of an outbound call, and ties it to the inbound request during which it is made."""
 
 from dataclasses import dataclass, field
+from functools import partial
+
+from starlette.types import Scope
 
 from asgi_recorder._apis import OTHER, dialect_for_path
+from asgi_recorder._apis.sorting import Sort
 from asgi_recorder._apis.unread import may_cost
 from asgi_recorder._build.annotations import Annotations
 from asgi_recorder._build.credentials import fingerprints
 from asgi_recorder._build.headers import WEBSOCKET
 from asgi_recorder._build.run_ids import sent_run_id
 from asgi_recorder._capture.annotated import blocks
-from asgi_recorder._capture.call import Head
+from asgi_recorder._capture.call import Exchange, Head
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.in_flight import InFlight
 from asgi_recorder._capture.inbound import Inbound, current
+from asgi_recorder._capture.undecided import Undecided
 from asgi_recorder._record.captured import OVERHEAD, Captured, Cause, Served
 from asgi_recorder._record.record import label, url_of
 from asgi_recorder._record.unread import MAX_ANNOTATION_BYTES
@@ -37,14 +42,24 @@ class CaptureSink:
 
     def may_select(self, method: str, path: str) -> object:
         return self.capture.may_select_outbound({"method": method, "path": path}) or (
-            method == "POST" and self.capture.counts_unread
+            method == "POST" and self.capture.has_defaults
         )
 
-    def begin(self, head: Head) -> InFlight | None:
-        if not self.capture.selects_outbound(scope := head.scope()):
-            if head.method == "POST" and dialect_for_path(head.path) is OTHER:
-                self.count_unread(head)
-            return None
+    def begin(self, head: Head) -> Exchange | None:
+        if self.capture.selects_outbound(scope := head.scope()):
+            return self._begin(head, scope)
+        if head.method == "POST" and self.capture.is_marked(scope):
+            return Undecided(partial(self._begin_marked, head, scope), self.report)
+        if head.method == "POST" and dialect_for_path(head.path) is OTHER:
+            self.count_unread(head)
+        return None
+
+    def _begin_marked(self, head: Head, scope: Scope, sort: Sort) -> InFlight | None:
+        if sort is Sort.OTHER and dialect_for_path(head.path) is OTHER:
+            self.count_unread(head)
+        return self._begin(head, scope) if sort is Sort.CALL else None
+
+    def _begin(self, head: Head, scope: Scope) -> InFlight:
         captured = self.capture.captured_from(scope)
         captured.upstream, captured.is_outbound = head.address, not self.is_inbound
         captured.needs_known_api = self.only_model_calls and not self.capture.is_named(scope)

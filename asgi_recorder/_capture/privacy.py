@@ -39,6 +39,7 @@ class Privacy:
             return self._after_redact_text(bare)
         except Exception:
             blank = {"model": "unknown", "url": "", "upstream": None, "usage": None, "finish_reason": None}
+            blank |= {"model": "", "tool": "unknown"} if "tool" in bare.fields() else {}
             return Stored(bare.fields() | blank, b"", bare.response, bare.error and b'{"error":{}}')
 
     def bare_with_labels(self, whole: Stored, captured: Captured) -> Stored:
@@ -62,7 +63,9 @@ class Privacy:
             if (record := redact(original)) is None:
                 return None
             record.id, record.annotations = stored.id, dict(record.annotations or {})
-            if run_id and record.run_id == run_id and had != (record.annotations.get("run_id"), record.request):
+            # A tool call may have its `run_id` from another record, and never has it from its own request.
+            has = record.annotations.get("run_id"), had[1] if record.tool else record.request
+            if run_id and record.run_id == run_id and had != has:
                 record.run_id = run_id_after_redact(record, captured, self._run_ids)
             config = take_config(record.annotations)
             return Stored.from_record(record, self._limit, config)

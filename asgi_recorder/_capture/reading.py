@@ -4,7 +4,8 @@ import math
 from threading import Lock
 from time import perf_counter
 
-from asgi_recorder._apis import dialect_for_path, framings_for
+from asgi_recorder._apis import dialect_for_path, dialect_of_call, framings_for
+from asgi_recorder._apis.base import Dialect
 from asgi_recorder._apis.folding.fold import Delta
 from asgi_recorder._build.body_reader import BodyReader
 from asgi_recorder._capture.budget import Budget
@@ -27,6 +28,7 @@ class Reading:
         self.follows: tuple[Follow, ...] = ()
         self._readers: dict[bool, BodyReader] = {}
         """By whether it is the response's."""
+        self._dialect: Dialect | None = None
 
     @property
     def held(self) -> int:
@@ -38,7 +40,7 @@ class Reading:
     def read(self, is_response: bool, deadline: float = math.inf) -> BodyReader:
         chunks, headers = self._body(is_response)
         if (reader := self._readers.get(is_response)) is None:
-            dialect, status = dialect_for_path(self.captured.path), self.captured.status if is_response else None
+            dialect, status = self._get_dialect(), self.captured.status if is_response else None
             reader = self._readers[is_response] = BodyReader(dialect, self._limit, headers, status, self._media_limit)
         reader.read(chunks, deadline, self._emit if self.follows else None)
         return reader
@@ -75,6 +77,14 @@ class Reading:
                 if reader.media.size:
                     reader.media.drop(Missing.NO_MEMORY)
 
+    def _get_dialect(self) -> Dialect:
+        """It is first asked before any of the request has been read."""
+        if self._dialect is None:
+            by_path = dialect_for_path(self.captured.path)
+            by_start = None if by_path.paths else dialect_of_call(b"".join(self.captured.request[1::2]))
+            self._dialect = by_start or by_path
+        return self._dialect
+
     def _body(self, is_response: bool) -> tuple[Chunks, Headers]:
         one = self.captured
         return (one.response, one.response_headers) if is_response else (one.request, one.request_headers)
@@ -86,7 +96,7 @@ class Reading:
             return bool(reader and reader.backlog)
         if reader or b"content-encoding" in headers or unread > self._limit:
             return True
-        framings = framings_for(dialect_for_path(self.captured.path), self.captured.status if is_response else 0)
+        framings = framings_for(self._get_dialect(), self.captured.status if is_response else 0)
         content_type = headers.get(b"content-type", b"").lower()
         may_be_stream = any(framing.recognizes(content_type, b"") is not False for framing in framings)
         return may_be_stream or may_hold_large_media(chunks[1::2])

@@ -85,6 +85,9 @@ class Sampler:
         return hash_json(key) % 2**32 < self.rate * 2**32
 
     def _chooses_conversation(self, made: Made) -> bool:
+        if caller := made.whole.fields().get("called_by"):
+            with self._lock:
+                return self._decided.get(hash_json(caller), made.captured.is_sampled)
         digest = digest_of(made.whole, self._scanner)
         prompt = digest.prompt
         said = [group for group in prompt.recent if group.is_said][-1:]
@@ -98,7 +101,7 @@ class Sampler:
                 is_common = opening is None or (not said and opening in self._decided)
                 is_chosen = made.captured.is_sampled if is_common else self._chooses(opening or 0)
             replies = [key for reply in digest.replies for key in (reply.context, reply.said.gist)]
-            for key in filter(None, [opening, digest.reply_id, *replies] if replies else []):
+            for key in filter(None, [opening, digest.reply_id, hash_json(made.whole.id), *replies] if replies else []):
                 self._decided.pop(key, None)
                 self._decided[key] = is_chosen
             while len(self._decided) > _MAX_REMEMBERED:

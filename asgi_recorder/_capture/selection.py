@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable
 
 from starlette.types import Scope
 
-from asgi_recorder._apis import default_include, known_paths
+from asgi_recorder._apis import default_include, known_marks, known_paths
 from asgi_recorder._apis.paths import matcher
+from asgi_recorder._capture.marks import mark_finder
 from asgi_recorder._settings import Rule
 
 
@@ -18,6 +19,15 @@ def selector(include: Rule, exclude: Rule, is_outbound: bool) -> Callable[[Scope
         return included
     excluded = excluder(exclude)
     return lambda scope: included(scope) and not excluded(scope)
+
+
+def mark_selector(include: Rule, exclude: Rule) -> Callable[[Scope], object]:
+    """A test of whether a request may be of an API that has no path. A narrower `include` has not asked for those."""
+    if callable(include) or not set(include).issuperset(default_include()):
+        return lambda scope: False
+    has_mark, excluded = mark_finder(known_marks()), excluder(exclude)
+    # Reading another kind of iterable could use it up.
+    return lambda scope: type(given := scope.get("headers")) in (list, tuple) and has_mark(given) and not excluded(scope)
 
 
 def excluder(exclude: Rule) -> Callable[[Scope], object]:

@@ -93,9 +93,11 @@ def _failed_tools(run: Json) -> list[Json]:
         {
             "name": step["name"],
             "count": counts[step["name"]],
-            "id": step["result_in"],
+            "id": step.get("id") or step["result_in"],
             "arguments": shortened(step["arguments"], _TEXT_CHARS),
-            "result": shortened(_failed_result(exchanges.get(step["result_in"], {}), step["name"]), _TEXT_CHARS),
+            "result": shortened(
+                step.get("error") or step.get("result") or _failed_result(exchanges.get(step["result_in"], {}), step["name"]), _TEXT_CHARS
+            ),
         }
         for step in failed
         if last[step["name"]] is step

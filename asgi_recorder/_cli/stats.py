@@ -108,6 +108,7 @@ def _group_row(key: dict[str, str], group: Json) -> Row:
 
 def _print_models(out: Console, stats: dict[str, Any]) -> None:
     models, total = stats["models"], stats["total"]
+    models = [*models, {**stats["tools"], "model": "(tool calls)"}] if "tools" in stats else models
     rows = [*models, {**total, "model": "all"}] if len(models) > 1 else models
     counts = _table("REQUESTS", "FAILED", "HUNG UP", "RUNNING", "TOKENS IN", "TOKENS OUT")
     costs = _table("CACHE READ", "OF INPUT", "CACHE WRITE", "COST", "UNPRICED")

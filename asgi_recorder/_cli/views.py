@@ -60,7 +60,7 @@ def record_row(record: Record, prompt: str, shows_error: bool = False) -> Row:
         "ID": record.id,
         "TIME": local_time(figures.start_of(record)),
         "WAY": "out" if record.direction == "outbound" else "in",
-        "MODEL": record.model,
+        "MODEL": "(tool)" if record.tool else record.model,
         "API": record.api,
         "STATUS": "failed" if record.state == "failed" and record.status_code < 400 else status,
         "IN": figures.count(record.tokens, "input"),

@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.table import CLOCK_SLACK_SECONDS, RETRY
+from asgi_recorder._conversations.tool_errors import ToolErrors
 from asgi_recorder._conversations.views import Counted, Json, Totals
 from asgi_recorder._record.record import Stored, ended_at, named_run
+from asgi_recorder._record.tool_calls import is_tool_call
 
 _SILENT_SECONDS = 600
 """After this long with no call, a request that another process last stored as in flight is in an unknown state."""
@@ -93,7 +95,7 @@ class RunTotals:
 
     def __init__(self, id: str, now: float, losses: Losses) -> None:
         self._id, self._now, self._losses = id, now, losses
-        self._totals, self._tries = Totals(), Tries()
+        self._totals, self._tries, self._tool_errors = Totals(), Tries(), ToolErrors()
         self.requests: dict[str, Json] = {}
         self._stored_as_running: list[Json] = []
         self._indexes: dict[Any, set[int]] = {}
@@ -131,8 +133,12 @@ class RunTotals:
         self._totals.add(stored, Counted(member.seq, member.tool_errors, member.is_missed), fields)
         self._labels = (fields.get("labels") or {}) | self._labels
         self._is_in_flight |= fields["state"] == "in_flight"
-        self._note_title(member, stored)
         self._note_gaps(member, fields)
+        if is_tool_call(fields):  # a tool that fails is for the model to deal with, and does not fail the run
+            self._tool_errors.add_tool_call(fields, served_id(fields))
+            return None
+        self._tool_errors.add_model_call(stored.id, member.conversation, member.tool_errors)
+        self._note_title(member, stored)
         self._is_empty = False
         return self._tries.add(member, fields)
 
@@ -149,9 +155,11 @@ class RunTotals:
         first = min(timed, key=lambda one: one["started_at"], default=requests[0] if requests else None)
         # A filter may hide the exchange that a conversation's run is named by.
         id = totals["id"] if totals.pop("run_id") is None and self.has_hidden else self._id
+        first_title = "" if totals["models"] else totals["title"]
         return totals | {
             "id": id,
-            "title": self._titles.get(self._main or "") or next(filter(None, self._titles.values()), ""),
+            "title": self._titles.get(self._main or "") or next(filter(None, self._titles.values()), first_title),
+            "tool_errors": self._tool_errors.count,
             "started_at": min([totals["started_at"], *(one["started_at"] for one in timed)]),
             "ended_at": max([totals["ended_at"], *map(ended_at, timed), self._now if is_in_flight else 0]),
             "state": "in_flight"

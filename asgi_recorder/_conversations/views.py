@@ -13,6 +13,7 @@ from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._conversations.steps import Step
 from asgi_recorder._record.record import Stored, ended_at
 from asgi_recorder._record.stats import Sums, as_sampled, sample_rate_of
+from asgi_recorder._record.tool_calls import is_tool_call
 
 Json = dict[str, Any]
 
@@ -43,10 +44,11 @@ class Totals:
         if totals["count"] < 2 and not totals["title"]:  # the first may only warm up, as Codex's does
             totals["title"] = jsonlib.loads(stored.preview)
         self._sums.add(fields)
-        self._models[stored.model] = None
+        if not is_tool_call(fields):
+            self._models[stored.model] = None
+            totals["errors"] += fields["state"] == "failed"
         totals["count"] += 1
         totals["ended_at"] = max(totals["ended_at"], ended_at(fields))
-        totals["errors"] += fields["state"] == "failed"
         totals["tool_errors"] += counted.tool_errors
         totals["misses"] += counted.is_missed
         totals["run_id"] = totals["run_id"] or fields.get("run_id")
@@ -54,7 +56,7 @@ class Totals:
 
     def result(self) -> Json:
         """Empty if it was given none."""
-        if not self._models:
+        if not self._json["count"]:
             return {}
         sums = {name: getattr(self._sums, name) for name in ("tokens", "cost", "unpriced", "uncounted")}
         sums |= as_sampled(self._sample_rate)

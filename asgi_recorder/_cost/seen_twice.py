@@ -18,6 +18,7 @@ from asgi_recorder._apis.turns import Text, ToolCall
 from asgi_recorder._record.captured import Captured
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import as_cost, counts_of
+from asgi_recorder._record.tool_calls import is_tool_call
 from asgi_recorder._runtime.process import renew_after_fork
 
 MAX_RECENT = 1024
@@ -163,6 +164,8 @@ def same_call(fields: dict[str, Any], other: Sighting) -> dict[str, Any]:
 
 def less(fields: dict[str, Any], counted: Spent) -> dict[str, Any]:
     """It keeps only what the other record lacks. With no count of cached tokens, it is not taken for a cache miss."""
+    if is_tool_call(fields):
+        return fields
     own = spent_of(fields)
     tokens = dict.fromkeys(NAMES) | {
         "input": 0 if counted.input is not None else own.input or 0,

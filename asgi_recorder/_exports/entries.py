@@ -123,7 +123,9 @@ class Entries:
         facts = [("Time", listed(figures.utc_time(figures.start_of(record)), figures.duration(record.duration_ms)))]
         if previous and previous != self.numbers[record.id] - 1:
             facts.append(("Continues", f"exchange {previous}"))
-        if len(self._totals["models"]) > 1:
+        if record.tool:
+            facts.append(("Tool", record.tool))
+        elif len(self._totals["models"]) > 1:
             facts.append(("Model", record.model))
         if not is_completed or record.truncated:
             facts.append(("Outcome", figures.outcome_in_words(record)))

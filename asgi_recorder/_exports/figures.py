@@ -195,6 +195,8 @@ def overview(record: Record, request: Stored | None = None) -> Facts:
     )
     rows = [
         ("Model", record.model),
+        ("Tool", record.tool or ""),
+        ("Called by", record.called_by or ""),
         ("Request", f"{record.method} {record.url}" + (f" to {record.upstream}" if record.upstream else "")),
         ("API", record.api),
         ("Outcome", outcome_in_words(record)),

@@ -13,13 +13,14 @@ CONTEXT_PARTS = 12
 
 _PARTIAL = "some of this run is not stored, and every total leaves that out"
 _OTHER_CALLS = Heading("Calls in no conversation", "", [])
+_TOOL_CALLS = Heading("Calls to tool servers", "", [])
 _OWN_TURNS = Heading("What the service itself was asked, and answered", "", [])
 
 
 def reading_order(run: Json) -> list[str]:
-    """Of its exchanges: each conversation, then the calls in none, then the requests that are exchanges themselves."""
+    """Of its exchanges: each conversation, the calls in none, the tools', and the requests that are exchanges too."""
     places = {conversation["id"]: place for place, conversation in enumerate(run["conversations"])}
-    calls = sorted(_calls(run), key=lambda step: places.get(step["conversation"], len(places)))
+    calls = sorted(_calls(run), key=lambda step: places.get(step["conversation"], len(places))) + _tool_calls(run)
     return [one["id"] for one in calls] + [request["id"] for request in run["requests"] if request["is_exchange"]]
 
 
@@ -29,10 +30,11 @@ class RunOutline(Entries):
     def __init__(self, run: Json) -> None:
         super().__init__(run)
         self._calls = {step["id"]: step for step in _calls(run)}
+        self._tool_calls = {step["id"]: step for step in _tool_calls(run)}
         self._steps = {step["key"]: step for step in run["steps"]}
         self._requests = {request["id"]: request for request in run["requests"]}
         self._request_numbers = {id: number for number, id in enumerate(self._requests, 1)}
-        self.numbers = {id: number for number, id in enumerate(self._calls | self._requests, 1)}
+        self.numbers = {id: number for number, id in enumerate(self._calls | self._tool_calls | self._requests, 1)}
         self._headings = {one["id"]: self._heading(number, one) for number, one in enumerate(run["conversations"], 1)}
 
     def facts(self) -> Facts:
@@ -85,10 +87,14 @@ class RunOutline(Entries):
         if step := self._calls.get(entry.id):
             heading = self._headings.get(step["conversation"], _OTHER_CALLS)
             entry = entry._replace(facts=known([*self._call_facts(step, exchange), *entry.facts]))
+        elif step := self._tool_calls.get(entry.id):
+            heading, caller = _TOOL_CALLS, self.numbers.get(step["called_by"])
+            entry = entry._replace(facts=known([*entry.facts, ("Called by", f"exchange {caller}" if caller else "")]))
         else:
             heading = _OWN_TURNS
             note = "only those that differ from its calls'" if entry.sections else "all as in its calls"
-            title, facts = f"Request {self._request_numbers[entry.id]}", [("Model", exchange["model"]), ("Turns", note)]
+            title = f"Request {self._request_numbers[entry.id]}"
+            facts = known([("Model", exchange["model"]), ("Tool", exchange.get("tool", "")), ("Turns", note)])
             entry = Entry(title, entry.id, [], facts, None, entry.sections)
         return entry._replace(heading=heading if self._is_first(entry.id, heading.title) else None)
 
@@ -97,6 +103,8 @@ class RunOutline(Entries):
 
     def _may_repeat(self, exchange: Json, source: str) -> bool:
         step = self._calls.get(exchange["id"])
+        if exchange["id"] in self._tool_calls:
+            return False
         return step is None or bool(step["retry_of"] and source == "request")
 
     def _sums(self, totals: Json) -> Facts:
@@ -134,6 +142,11 @@ class RunOutline(Entries):
 
 def _calls(run: Json) -> list[Json]:
     return [step for step in run["steps"] if step["kind"] == "model"]
+
+
+def _tool_calls(run: Json) -> list[Json]:
+    """The tools that have a record of their own."""
+    return [step for step in run["steps"] if step["kind"] == "tool" and "id" in step]
 
 
 def _request_facts(request: Json) -> Facts:

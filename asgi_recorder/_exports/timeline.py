@@ -94,7 +94,7 @@ def bar_of(run: Json, item: Json, numbers: dict[str, int]) -> Bar:
         label, number, name = f"Request {item['number']}", None, route_of(item)
         notes = [figures.status_in_words(item["status_code"], item["state"])]
     elif kind == "tool":
-        label, number, name = "Tool", numbers.get(item["result_in"]), item["name"] or "(unnamed)"
+        label, number, name = "Tool", numbers.get(item.get("id") or item["result_in"]), item["name"] or "(unnamed)"
         notes = ["run by the provider"] * item["by_provider"] + ["failed"] * item["failed"]
     else:
         label, number, name = f"Exchange {numbers[item['id']]}", numbers[item["id"]], item["name"]

@@ -31,6 +31,8 @@ _SCHEMA_KEYS = {"type", "properties", "$ref", "anyOf", "oneOf", "allOf"}
 def content_attributes(record: Record) -> dict[str, str]:
     request = jsonlib.loads_object(record.request)
     dialect = dialect_for_request(dialect_named(record.api), request)
+    if dialect.calls_tools:
+        return _tool_content(record)
     request = dialect.opened(request)
     turns = [turn for turn in turns_of(record) if _is_message(turn)]
     history = [turn for turn in turns if turn.source == "request"]
@@ -44,6 +46,12 @@ def content_attributes(record: Record) -> dict[str, str]:
         "gen_ai.tool.definitions": [_tool(tool, dialect.tool_definition(tool)) for tool in dialect.tools(request)],
     }
     return {name: jsonlib.dumps(value).decode() for name, value in content.items() if value}
+
+
+def _tool_content(record: Record) -> dict[str, str]:
+    found = [part for turn in turns_of(record) for part in turn.parts]
+    arguments = {"gen_ai.tool.call.arguments": one.arguments for one in found if isinstance(one, parts.ToolCall)}
+    return arguments | {"gen_ai.tool.call.result": text_of(one) for one in found if isinstance(one, parts.ToolResult)}
 
 
 def _is_message(turn: Turn) -> bool:

@@ -60,7 +60,7 @@ class Spans(Output):
         started = int(stored.started_at * 1e9)
         attributes = _attributes(stored, fields) | (content_attributes(stored.to_record()) if self._has_content else {})
         span = self._tracer.start_span(
-            f"{attributes['gen_ai.operation.name']} {stored.model}",
+            f"{attributes['gen_ai.operation.name']} {fields.get('tool') or stored.model}",
             trace.set_span_in_context(trace.NonRecordingSpan(parent), Context()) if parent else Context(),
             trace.SpanKind.CLIENT if fields["direction"] == "outbound" else kind,
             {name: value for name, value in attributes.items() if value not in (None, "", [])},
@@ -75,7 +75,7 @@ def _attributes(stored: Stored, fields: dict[str, Any]) -> dict[str, Any]:
     request, reply = jsonlib.loads_object(stored.request), jsonlib.loads_object(stored.response or b"")
     dialect = dialect_named(fields["api"])
     # Only an API that can stream generates text, and so owes a finish reason.
-    missing = "error" if dialect.folds and fields["state"] != "completed" else None
+    missing = "error" if dialect.folds and not dialect.calls_tools and fields["state"] != "completed" else None
     reasons = dialect_for_reply(dialect, reply).finish_reasons(reply) or fields["finish_reason"] or missing
     address, colon, port = (fields["upstream"] or "").rpartition(":")
     cost = as_cost(fields.get("cost"))
@@ -83,7 +83,8 @@ def _attributes(stored: Stored, fields: dict[str, Any]) -> dict[str, Any]:
     operation, provider = genai.operation_and_provider(fields)
     return {
         "gen_ai.operation.name": operation,
-        "gen_ai.provider.name": provider,
+        "gen_ai.provider.name": None if dialect.calls_tools else provider,
+        "gen_ai.tool.name": _word(fields.get("tool")),
         "gen_ai.conversation.id": _word(named_run(fields)),
         "gen_ai.request.model": stored.model,
         "gen_ai.request.stream": fields["streamed"] or None,

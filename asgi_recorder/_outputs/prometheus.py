@@ -20,6 +20,7 @@ from asgi_recorder._outputs import genai
 from asgi_recorder._outputs.base import Output
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import as_cost, counts_of, is_uncounted, is_unpriced
+from asgi_recorder._record.tool_calls import is_tool_call
 from asgi_recorder._runtime.log import Faults, logger
 from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._store.buffered import BufferedStore
@@ -96,6 +97,8 @@ class _Instruments:
         model = self._label(fields["model"], state)
         traffic = (api, model, direction, *self._values_of(fields.get("labels") or {}))
         self.requests.labels(*traffic, state, str(status if status < 600 else 0)).inc()
+        if is_tool_call(fields):
+            return
         self._count_use(fields, traffic)
         labels = (*genai.operation_and_provider(fields), model, direction)
         self.duration.labels(*labels, genai.error_class(fields)).observe((fields["duration_ms"] or 0) / 1000)

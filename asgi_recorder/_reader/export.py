@@ -46,7 +46,7 @@ class Export:
 
     async def write_run(self, run: Run) -> None:
         if self.format.writer:  # only its steps, since a gateway's own exchanges stand for the same calls
-            return await self._write_in_turn(each(step["id"] for step in run.json["steps"] if step["kind"] == "model"))
+            return await self._write_in_turn(each(step["id"] for step in run.json["steps"] if "id" in step))
         if (document := self.format.document) is None:
             await self.records.update()  # for the requests that are in flight
             for id in run.ids:

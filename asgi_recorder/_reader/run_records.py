@@ -202,6 +202,9 @@ class RunRecords:
         if unnamed := stored.cause_id or fields.get("command_id"):
             seqs = await self.seqs(Filter({"cause": {unnamed}}), limit=1)
             return Running(stored, min(await self.runs_of(seqs, False), default=unnamed), is_match)
+        if caller := fields.get("called_by"):
+            runs = await self.runs_of((await self._store.numbers_of([caller])).values(), is_for_list=True)
+            return Running(stored, min(runs, default=stored.id), is_match, bool(runs))
         step = await self.step_in_flight(stored.id)
         conversation = await self.conversation_of(step) if step else stored.id
         return Running(stored, conversation, is_match, bool(step and step.digest.is_listed))

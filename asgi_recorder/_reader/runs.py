@@ -19,6 +19,7 @@ from asgi_recorder._reader.run_records import Call, RunRecords, numbers_in
 from asgi_recorder._record import unread
 from asgi_recorder._record.filters import BadParameter, Filter
 from asgi_recorder._record.record import Stored
+from asgi_recorder._record.tool_calls import is_tool_call
 from asgi_recorder._store.confined import ConfinedStore
 
 MAX_EXCHANGES = 10_000
@@ -187,6 +188,12 @@ class Runs:
         async for call, step, exchange in self._with_bodies(calls, steps | dict(_first_tries(calls, steps))):
             step = step._replace(previous_id=sent_ids.get(step.previous_id or "", step.previous_id))
             is_step, twin = call.stored.id not in no_steps, twins.get(call.stored.id)
+            if is_tool_call(call.fields):
+                turns = await self._query.worker.run(exchange.turns, is_heavy=exchange.is_heavy) if exchange else []
+                totals.add(call.member, call.stored, call.fields)
+                if is_step:
+                    timeline.add_tool_call(call.stored, call.fields, turns)
+                continue
             turns = await analysis.add(exchange, step, call.fields, is_step, twin) if exchange else []
             if not call.member.seq:
                 member = call.member._replace(

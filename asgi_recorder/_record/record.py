@@ -35,6 +35,7 @@ _BODIES = ("request", "response", "error")
 _ABSENT_IF_NONE = (
     *("response", "error", "cause", "transport", "cost_missing", "key_header", "proxy_to"),
     *("labels", "run_index", "command_id", "retries", "sample_rate", "same_call", "purpose", "rates"),
+    *("tool", "called_by"),
 )
 
 
@@ -91,6 +92,8 @@ class Record:
     same_call: dict[str, Any] | None = None
     purpose: str | None = None
     rates: dict[str, float] | None = None
+    tool: str | None = None
+    called_by: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The record as the feed sends it."""
@@ -365,7 +368,7 @@ _TYPES: tuple[tuple[tuple[str, ...], Any], ...] = (
     (("duration_ms", "ttft_ms", "tokens_per_second", "cost", "sample_rate"), int | float | None),
     (("annotations",), dict),
     (("usage", "tokens", "cause", "labels", "same_call", "rates"), dict | None),
-    (("run_id", "cost_missing", "command_id"), str | None),
+    (("run_id", "cost_missing", "command_id", "tool", "called_by"), str | None),
     (("run_index", "retries"), int | None),
 )
 

@@ -124,9 +124,10 @@ class Stats:
             yield key, _json_of([totals])
 
     def result(self) -> dict[str, Any]:
-        """Where the keys are models."""
-        models = [{"model": model, **totals} for model, totals in self.by_key()]
-        return {"models": models, "total": _json_of(list(self._totals.values()))}
+        """Where the keys are models. Calls to tool servers have none."""
+        models = [{"model": model, **totals} for model, totals in self.by_key() if model]
+        tools = {"tools": _json_of([self._totals[""]])} if "" in self._totals else {}
+        return {"models": models, **tools, "total": _json_of(list(self._totals.values()))}
 
 
 class _Totals:

@@ -46,7 +46,7 @@ def _request_turns(record: Record, request: Any, with_settings: bool) -> list[Tu
     dialect = dialect_for_request(dialect_named(record.api), request)
     if not (turns := dialect.request_turns(request, content_reader(dialect))):
         return _unknown("request", request)
-    if not with_settings:
+    if not with_settings or dialect.calls_tools:
         return turns
     opened, shown = dialect.opened(request), ["model", *dialect.input_keys]
     if opened is not request:

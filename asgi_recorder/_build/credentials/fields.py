@@ -24,6 +24,7 @@ _SCHEMA_KEYS = frozenset(("properties", "$defs", "definitions", "dependentRequir
 _USER = re.compile(r"(?<=://)[^/?#@\s]{1,1024}+(?=@)")
 _PARAMETER = re.compile(r"(?<=[?&])([^=&#?]{1,64}+)=[^&#?]++")
 _FORM = re.compile(rb"[\w.%-]++=[^\s]*+")
+_OAUTH_CODE = re.compile(rb"(?:(?<=^code=)|(?<=&code=)|(?<=device_code=))[^&]++")
 _MAX_FORM_BYTES = _MAX_INNER_JSON_CHARS = 64 * 1024
 _TEXT_KEY = re.compile(rb'"([\w.-]{1,%d}+)"\s*+:\s*+' % names.MAX_NAME_CHARS)
 _TEXT_VALUE = re.compile(rb'"((?:[^"\\]++|\\.)*+)"?|\{[^}]*+\}?|\[[^\]]*+\]?', re.DOTALL)
@@ -157,6 +158,9 @@ def _remove_from_form(data: bytes) -> tuple[bytes, list[str]]:
     found: list[str] = []
     if len(data) <= _MAX_FORM_BYTES and _FORM.fullmatch(data):
         data = _url_without_keys("?" + data.decode("latin-1"), found)[1:].encode("latin-1")
+        if b"grant_type=" in data:
+            found += (code.decode("latin-1") for code in _OAUTH_CODE.findall(data))
+            data = _OAUTH_CODE.sub(REMOVED.encode(), data)
     return data, found
 
 

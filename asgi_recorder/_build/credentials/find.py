@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from urllib.parse import quote, unquote
 
+from asgi_recorder._apis import DIALECTS
 from asgi_recorder._common import jsonlib
 
 SHORTEST = 12
@@ -16,7 +17,7 @@ MAX_SECRETS = 64
 
 _MAX_TEXT_CHARS = 16 * 1024
 _NAME = re.compile(
-    r"(?:auth|authorization|key|token|secret|password|cookie|signature|\bsig|credentials?|jwt|assertion)$"
+    r"(?:auth|authorization|key|token|secret|password|cookie|signature|\bsig|credentials?|jwt|assertion|verifier)$"
 )
 _HARMLESS_NAME = re.compile(r"(?:idempotency|cache|websocket|routing)[-_]?key$")
 _SCHEME = re.compile(r"[A-Za-z][\w-]{2,19} +")
@@ -40,7 +41,9 @@ _PLAIN = re.compile(r"[\w.-]*", re.ASCII)
 
 def is_credential(name: str) -> bool:
     """By the name of a header or a query parameter."""
-    return bool(_NAME.search(name := name.lower())) and not _HARMLESS_NAME.search(name)
+    if _NAME.search(name := name.lower()):
+        return not _HARMLESS_NAME.search(name)
+    return any(name in dialect.credential_headers for dialect in DIALECTS.values())
 
 
 def is_signature(header: bytes) -> bool:

@@ -56,6 +56,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.calls, self._states, self.began_at = 0, Counter[str](), time.time()
+        self.tool_calls = self._failed_tools = 0
         self._sums, self._ids = Sums(), set[str]()
         self._may_have_missed = 0
         """The calls that report their cached tokens. `_ids` has theirs."""
@@ -66,13 +67,17 @@ class Tally:
         self._sample_rate: float | None = None
 
     def add(self, record: Record) -> None:
-        self.calls += 1
+        if record.tool:
+            self.tool_calls += 1
+            self._failed_tools += record.state == "failed"
+        else:
+            self.calls += 1
+            self._states[record.state] += 1
         if len(self._runs) <= _MAX_RUNS:
             self._runs.setdefault(record.run_id, record.id)
         if len(self._own_ids) < _MAX_IDS:
             self._own_ids.add(record.id)
         self._sample_rate = record.sample_rate
-        self._states[record.state] += 1
         self._sums.add(record.to_dict())
         self._first, self._last = min(self._first, record.started_at), max(self._last, record.started_at)
         if counts_of(record.tokens)["cached"] is not None:
@@ -87,8 +92,10 @@ class Tally:
         unusual = [f"{count:,} {state}" for state, count in self._states.items() if state != "completed"]
         missed = f"{misses:,} cache {'miss' if misses == 1 else 'misses'}"
         sample = figures.sample_in_words({"sample_rate": self._sample_rate})
+        failed = self._failed_tools
         parts = (
             counted(self.calls, "call") + (f" ({', '.join(unusual)})" if unusual else ""),
+            self.tool_calls and counted(self.tool_calls, "tool call") + (f" ({failed:,} failed)" if failed else ""),
             f"tokens: {tokens}" if tokens else "no tokens reported",
             cost and f"cost {cost}",
             missed if is_exact else f"{missed} among the calls that could be checked",
@@ -132,7 +139,7 @@ class Tally:
                         run = await reader.run(run_id or call_id)
                         found += [one for one in run["findings"] if one["id"] in self._own_ids]
                         unseen -= 1
-        return found, not unseen and self.calls == len(self._own_ids)
+        return found, not unseen and self.calls + self.tool_calls == len(self._own_ids)
 
     async def _count_misses(self, reader: Reader) -> tuple[int, bool]:
         """Also whether every call was looked at."""

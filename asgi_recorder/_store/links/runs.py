@@ -1,6 +1,7 @@
 """The runs in the table of links.
 
 A run is named by its `run_id`. Exchanges with none are a run for each conversation, named by its earliest exchange.
+That run also has the tool calls that the conversation's replies asked for.
 Under `run`, calls that name no run have their command's id, and join the run that its other calls name if there is one.
 """
 
@@ -16,6 +17,8 @@ _MAX_NAMED = 1000
 
 # These are about the row that is called `this`.
 _ROOT_ID = "(SELECT id FROM links WHERE seq = this.root)"
+_CALLERS_ROOT = "(SELECT root FROM links WHERE id = this.called_by AND run IS NULL)"
+_RUN_ROOT = f"CASE WHEN called_by IS NULL THEN root ELSE ifnull({_CALLERS_ROOT}, root) END"
 _IS_SERVED_COPY = "EXISTS (SELECT 1 FROM links WHERE served_id = this.id)"
 _SHARES_PAST = (
     "EXISTS (SELECT 1 FROM links WHERE past = this.past AND parent IS NULL AND NOT is_stale AND seq != this.seq)"
@@ -36,7 +39,9 @@ class Runs:
         A call that was both sent and served is in the run of its sender.
         """
         sender = "(SELECT seq FROM links WHERE served_id = this.id AND seq != this.seq)"
-        columns = f"run, {_ROOT_ID}, is_listed OR parent IS NOT NULL, {_IS_SERVED_COPY}, {sender}"
+        root_id = f"(SELECT id FROM links WHERE seq = ifnull({_CALLERS_ROOT}, this.root))"
+        listed = f"is_listed OR parent IS NOT NULL OR {_CALLERS_ROOT} IS NOT NULL"
+        columns = f"run, {root_id}, {listed}, {_IS_SERVED_COPY}, {sender}"
         found, senders = set[str](), []
         for run, root, is_listed, is_copy, sent in self._rows(columns, _where(f"seq {IN_LIST}"), as_list(seqs)):
             if run or not (is_copy or (is_for_list and not is_listed)):
@@ -88,10 +93,15 @@ class Runs:
             f"""SELECT found.value FROM json_each(?) AS wanted, json_each((
                 SELECT json_group_array(seq) FROM (SELECT seq FROM links AS this WHERE {condition} {limit})
             )) AS found"""
-            for condition in ("run = wanted.value", f"root = wanted.value AND +run IS NULL AND NOT {_IS_SERVED_COPY}")
+            for condition in (
+                "run = wanted.value",
+                f"root = wanted.value AND +run IS NULL AND {_RUN_ROOT} = root AND NOT {_IS_SERVED_COPY}",
+                f"called_by IN (SELECT id FROM links WHERE root = wanted.value AND +run IS NULL) AND NOT {_IS_SERVED_COPY}",
+            )
         )
         source = _where(f"seq IN ({chosen}) ORDER BY started_us, rank, id LIMIT -1")
-        for run, root, *values in self._rows(f"run, root, {columns}", source, as_list(by_run_id), as_list(by_root)):
+        wanted = as_list(by_run_id), as_list(by_root), as_list(by_root)
+        for run, root, *values in self._rows(f"run, {_RUN_ROOT}, {columns}", source, *wanted):
             yield by_run_id[run] if run else by_root[root], values
 
 

@@ -9,7 +9,7 @@ from sqlite3 import Connection
 from asgi_recorder._conversations.fingerprints import combine
 from asgi_recorder._conversations.table import CROWD
 
-VERSION = combine(6, -(2**62))
+VERSION = combine(7, -(2**62))
 """Raise the first number when a digest or a link changes. It differs too on a Python that combines hashes otherwise."""
 
 TABLES = {
@@ -22,6 +22,7 @@ TABLES = {
     is_listed INTEGER, prompt INTEGER, attempt INTEGER,  -- repeats have the same prompt, and retries the same attempt
     run TEXT, command TEXT,  -- its `run_id` and `command_id`
     served_id TEXT,  -- of a call that was recorded where it was sent and where it was served, the second of those
+    called_by TEXT,  -- of a tool call with no `run_id`, the exchange whose run it is in
     correlation INTEGER,  -- the hash of its correlation id
     asks INTEGER, has_tools INTEGER,
     past INTEGER,  -- the hash of the last reply in its history, if it has one
@@ -54,6 +55,8 @@ INDEXES_AND_TRIGGERS = (
     "CREATE INDEX links_by_command ON links (command, run) WHERE command IS NOT NULL",
     "CREATE INDEX links_by_correlation ON links (correlation) WHERE correlation IS NOT NULL",
     "CREATE INDEX links_by_served_id ON links (served_id) WHERE served_id IS NOT NULL",
+    "CREATE INDEX links_by_caller ON links (called_by) WHERE called_by IS NOT NULL",
+    "CREATE INDEX links_by_id ON links (id) WHERE run IS NULL",
     "CREATE INDEX links_by_past ON links (past) WHERE past IS NOT NULL AND parent IS NULL AND NOT is_stale",
     "CREATE INDEX links_stale ON links (started_us) WHERE is_stale",
     f"""CREATE TRIGGER link_added AFTER INSERT ON link_digests BEGIN

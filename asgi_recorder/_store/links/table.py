@@ -27,7 +27,7 @@ from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
 BATCH_RECORDS = 200
 
 _OWN = f"seq, root, {ORDER}, is_listed, prompt, attempt"
-_OF_RUN = "run, command, served_id, correlation, asks, has_tools, past"
+_OF_RUN = "run, command, served_id, called_by, correlation, asks, has_tools, past"
 _LINKED = "seq, is_stale, parent, depth, is_missed, tool_errors, tool_errors_if_retry, keys_read"
 _MEMBERS = f"(SELECT * FROM links WHERE root {IN_LIST} ORDER BY {ORDER} LIMIT -1)"
 """Without a limit, SQLite may ignore the order of a subquery."""
@@ -266,6 +266,7 @@ def _of_run(digest: Digest, fields: dict[str, Any]) -> list[Any]:
         (context for depth, context in prompt.said_contexts().items() if depth), None
     )
     ids = [fields.get("run_id") or None, fields.get("command_id"), served_id(fields)]
+    ids.append(None if fields.get("run_id") else fields.get("called_by"))
     return [*ids, hash_json(id) if (id := fields.get("correlation_id")) else None, digest.asks, prompt.has_tools, past]
 
 
