@@ -14,6 +14,7 @@ from asgi_recorder._apis.folding.writers import InvokeWriter, SseWriter, Writer
 from asgi_recorder._apis.paths import Path, model_in
 from asgi_recorder._apis.session import Session
 from asgi_recorder._apis.sorting import Sort
+from asgi_recorder._apis.stand_in import StandIn
 from asgi_recorder._apis.tokens import Tokens, Usage, counts_reasoning_apart
 from asgi_recorder._apis.turns import Part, ToolCall, ToolDefinition, Turn, as_text, json_text
 from asgi_recorder._common.jsonlib import fix_surrogates
@@ -41,7 +42,7 @@ class Dialect:
     paths: ClassVar[tuple[Path, ...]] = ()
     """These are recorded by default."""
     marks: ClassVar[tuple[tuple[str, str], ...]] = ()
-    """For an API that may be at any path: headers, each with a text in its value. A POST with one is given to `sort`."""
+    """For an API that may be at any path: headers, each with a text in its value. A POST with one goes to `sort`."""
     headers: ClassVar[tuple[str, ...]] = ()
     query: ClassVar[tuple[str, ...]] = ("api-version", "beta")
     """The request headers and query parameters that a replay needs. Never list one that may hold a credential."""
@@ -55,6 +56,8 @@ class Dialect:
     sse_writer: ClassVar[type[SseWriter]] = SseWriter
     session: ClassVar[type[Session] | None] = None
     """What finds its calls in a WebSocket."""
+    stand_in: ClassVar[StandIn | None] = None
+    """What plays the server of an API that has `marks`."""
     input_keys: ClassVar[tuple[str, ...]] = ()
     """The members of a request that `request_turns` reads. The others are its settings."""
     tool_keys: ClassVar[tuple[str, ...]] = ("tools", "functions")

@@ -26,8 +26,12 @@ def mark_selector(include: Rule, exclude: Rule) -> Callable[[Scope], object]:
     if callable(include) or not set(include).issuperset(default_include()):
         return lambda scope: False
     has_mark, excluded = mark_finder(known_marks()), excluder(exclude)
-    # Reading another kind of iterable could use it up.
-    return lambda scope: type(given := scope.get("headers")) in (list, tuple) and has_mark(given) and not excluded(scope)
+
+    def is_marked(scope: Scope) -> object:
+        headers = scope.get("headers")  # reading another kind of iterable could use it up
+        return isinstance(headers, (list, tuple)) and has_mark(headers) and not excluded(scope)
+
+    return is_marked
 
 
 def excluder(exclude: Rule) -> Callable[[Scope], object]:

@@ -17,6 +17,7 @@ from asgi_recorder._exports.resend import HEADER_NAME, is_base_url
 from asgi_recorder._record.record import Record
 from asgi_recorder._replay import Replayed, Replayer
 
+_NO_TOOLS = "Calls to tool servers are not sent again, since a tool may change things."
 _LOOKS_LIKE_A_FILE = re.compile(r"[/\\]|\.(?:jsonl?|ndjson|har|gz|txt|log|db|sqlite3?)(?:\.\d+)?$", re.IGNORECASE)
 
 
@@ -59,6 +60,10 @@ def replay(
         records = [source.record(what)]
     if not records:
         raise click.ClickException("No record matches." if source.parameters else f"{what} holds no records.")
+    if any(record.tool for record in records):
+        if not (records := [record for record in records if not record.tool]):
+            raise click.ClickException(_NO_TOOLS)
+        say(_NO_TOOLS)
 
     totals = asyncio.run(_run(replayer, records, wants_json(as_json)))
     if wants_json(as_json):

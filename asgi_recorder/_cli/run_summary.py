@@ -96,7 +96,10 @@ def _failed_tools(run: Json) -> list[Json]:
             "id": step.get("id") or step["result_in"],
             "arguments": shortened(step["arguments"], _TEXT_CHARS),
             "result": shortened(
-                step.get("error") or step.get("result") or _failed_result(exchanges.get(step["result_in"], {}), step["name"]), _TEXT_CHARS
+                step.get("error")
+                or step.get("result")
+                or _failed_result(exchanges.get(step["result_in"], {}), step["name"]),
+                _TEXT_CHARS,
             ),
         }
         for step in failed

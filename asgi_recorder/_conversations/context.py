@@ -26,9 +26,11 @@ from asgi_recorder._conversations.steps import Step
 from asgi_recorder._conversations.views import Exchange, Json
 from asgi_recorder._record.record import label
 from asgi_recorder._record.stats import counts_of
+from asgi_recorder._record.tool_calls import is_tool_call
 
 _NOT_STORED = "A request is not stored, so its parts are unknown."
 _UNREADABLE = "A request is not in a known form. It is counted as user."
+_NO_PROMPT = "A call to a tool server has no prompt."
 _MAX_REMEMBERED = 256
 _CLAUDES_TOOL_PROMPT = Size(0, 0, 700)
 """Anthropic adds a system prompt of its own to a request that has tools."""
@@ -101,6 +103,8 @@ class Contexts:
 
     def add(self, exchange: Exchange, fields: Json, turns: list[Turn]) -> Context:
         """`turns` are those that are new in it."""
+        if is_tool_call(fields):
+            return Context(0, True, {}, {_NO_PROMPT}, {}, set())
         tokens, reply = prompt_tokens(fields), [turn for turn in turns if turn.source == "response"]
         found = self._of_prompt(exchange, fields, reply, tokens["reasoning"] or 0)
         if not any(size.most for size in found.all_sizes().values()):

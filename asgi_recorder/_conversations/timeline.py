@@ -79,7 +79,9 @@ class Timeline:
             self._add_results(model, step, _parts(turns, "request", ToolResult))
         self._steps.append(model)
         calls = {f"{stored.id}/{number}": call for number, call in enumerate(_parts(turns, "response", ToolCall))}
-        waiting = [_Open(one.id, label(one.name), Outline.of(one), _tool(key, one, model)) for key, one in calls.items()]
+        waiting = [
+            _Open(one.id, label(one.name), Outline.of(one), _tool(key, one, model)) for key, one in calls.items()
+        ]
         self._open[stored.id], self._asked[stored.id] = waiting, waiting.copy()
         for result in _parts(turns, "response", ToolResult):
             if called := _take(waiting, result):
@@ -101,6 +103,7 @@ class Timeline:
             self._steps.append(step)
         said = [text_of(part) for result in _parts(turns, "response", ToolResult) for part in result.parts]
         step |= {
+            "called_as": step.get("called_as", step["name"]),
             "name": fields["tool"],
             "started_at": stored.started_at,
             "duration_ms": self._duration(stored, fields),

@@ -49,9 +49,13 @@ def content_attributes(record: Record) -> dict[str, str]:
 
 
 def _tool_content(record: Record) -> dict[str, str]:
-    found = [part for turn in turns_of(record) for part in turn.parts]
-    arguments = {"gen_ai.tool.call.arguments": one.arguments for one in found if isinstance(one, parts.ToolCall)}
-    return arguments | {"gen_ai.tool.call.result": text_of(one) for one in found if isinstance(one, parts.ToolResult)}
+    content = {}
+    for part in (part for turn in turns_of(record) for part in turn.parts):
+        if isinstance(part, parts.ToolCall):
+            content["gen_ai.tool.call.arguments"] = part.arguments
+        elif isinstance(part, parts.ToolResult):
+            content["gen_ai.tool.call.result"] = text_of(part)
+    return content
 
 
 def _is_message(turn: Turn) -> bool:

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from asgi_recorder._apis import OTHER, dialect_for_path
+from asgi_recorder._apis import OTHER, dialect_for_path, sort_by_start
 from asgi_recorder._capture.call import Head
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.extras import needs_extra
 from asgi_recorder._files.problems import BadFile
+from asgi_recorder._playback.stand_ins import worth_keeping
 from asgi_recorder._playback.wire import reply_of, request_of
 from asgi_recorder._recordings.recorded import Clock, Recorded
 
@@ -32,7 +33,7 @@ def read_cassette(path: Path) -> list[Recorded]:
         try:
             asked, answered = interaction["request"], interaction["response"]
             url, headers = urlsplit(asked["uri"]), _headers(answered)
-            if dialect_for_path(unquote(url.path)) is OTHER:
+            if dialect_for_path(unquote(url.path)) is OTHER and sort_by_start(_body(asked), True)[0] is OTHER:
                 continue
             at = next(
                 (parsedate_to_datetime(one.decode()).timestamp() for name, one in headers if name == b"date"), None
@@ -52,7 +53,7 @@ def read_cassette(path: Path) -> list[Recorded]:
             calls.append(Recorded(request, reply_of(status, headers, _body(answered), is_maybe_decoded=True)))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise BadFile(f"{path}: its interaction {number} cannot be read ({type(error).__name__}).") from None
-    return calls
+    return worth_keeping(calls)
 
 
 def _headers(message: dict[str, Any]) -> list[tuple[bytes, bytes]]:

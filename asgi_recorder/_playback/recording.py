@@ -5,10 +5,12 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from asgi_recorder._apis.sorting import Sort
 from asgi_recorder._build.credentials import find
-from asgi_recorder._capture.call import Head
+from asgi_recorder._capture.call import Exchange, Head
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.in_flight import InFlight
+from asgi_recorder._capture.undecided import Undecided
 from asgi_recorder._common import jsonlib
 from asgi_recorder._playback.wire import Headers, reply_of, request_of
 from asgi_recorder._recordings import replies
@@ -65,7 +67,7 @@ class Collected:
     def recorded(self, since: float, secrets: list[str]) -> Recorded:
         request = request_of(self.head, b"".join(self.request), Clock.of(since, self.started_at))
         reply = reply_of(self.status, self.headers, b"".join(self.response))
-        read = replies.read(reply, request.path)
+        read = replies.read(reply, request)
         has_all = self.is_complete or read.closed or (not read.streamed and read.value is not None)
         if self.error and not read.closed:
             reply.failure = "timeout" if "timeout" in self.error.lower() else "broken"
@@ -74,7 +76,7 @@ class Collected:
         # A key that a model writes out a few characters at a time would not be found in the events.
         keys = [*find.by_shape(read.data), *(secret for secret in secrets if secret.encode() in read.data)]
         if read.streamed and any(key not in "".join(reply.events) for key in keys):
-            reply = replace(reply, events=[], folded=replies.fold(reply, request.path))
+            reply = replace(reply, events=[], folded=replies.fold(reply, request))
         return Recorded(request, reply)
 
 
@@ -87,11 +89,16 @@ class Collector:
         self.faults: list[Exception] = []
 
     def may_select(self, method: str, path: str) -> object:
-        return self._is_on and self._capture.may_select_outbound({"method": method, "path": path})
+        return self._is_on and (method == "POST" or self._capture.may_select_outbound({"method": method, "path": path}))
 
-    def begin(self, head: Head) -> Collected | None:
-        if not (self._is_on and self._capture.selects_calls(head.scope())):
-            return None
+    def begin(self, head: Head) -> Exchange | None:
+        if self._is_on and self._capture.selects_calls(head.scope()):
+            return self._collect(head)
+        if self._is_on and head.method == "POST" and self._capture.is_marked_call(head.scope()):
+            return Undecided(lambda sort: None if sort is Sort.OTHER else self._collect(head), self.report)
+        return None
+
+    def _collect(self, head: Head) -> Collected:
         self.calls.append(collected := Collected(head))
         return collected
 
@@ -145,7 +152,7 @@ def _said(reply: Reply, call: Recorded, values: dict[str, str]) -> Any:
         headers, chunks = replies.chunks_of(reply, call.request, values)
     except replies.Unplayable:
         return None
-    read = replies.read(replace(reply, headers=headers), call.request.path, chunks)
+    read = replies.read(replace(reply, headers=headers), call.request, chunks)
     return b"".join(chunks) if read.value is None or read.error or b"...[truncated" in read.data else read.value
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from asgi_recorder._apis import OTHER, dialect_for_exchange
 from asgi_recorder._apis.providers import MADE_UP_KEYS
+from asgi_recorder._apis.stand_in import MadeUp, StandIn
 from asgi_recorder._capture.call import Answer, Head
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.in_flight import InFlight
@@ -17,11 +18,13 @@ from asgi_recorder._playback.errors import PlaybackMiss
 from asgi_recorder._playback.misses import address_of, why_not
 from asgi_recorder._playback.recording import Collector, calls_for_file
 from asgi_recorder._playback.sources import is_playback_file, read_calls, write_whole
+from asgi_recorder._playback.stand_ins import TOOL_POINTERS, as_answer, session_reply, worth_keeping
 from asgi_recorder._playback.wire import request_of, secrets_of
 from asgi_recorder._recordings import file, replies
 from asgi_recorder._recordings.compare import Rules
 from asgi_recorder._recordings.matching import Matcher
 from asgi_recorder._recordings.recorded import Clock, Recorded, Request
+from asgi_recorder._recordings.servers import Servers
 from asgi_recorder._wire.decompress import Undecodable
 
 MODES = ("play", "update", "record")
@@ -49,6 +52,7 @@ class Session:
         self._capture, self._how_to_update, self._repeats = capture, how_to_update, repeats
         self._rules = Rules(ignore, capture.redact_text)
         self._matcher = Matcher(self._read(), self._rules)
+        self._servers = Servers(self._matcher.calls, may_be_new=mode != "play")
         self._since, self._lock = time.time(), threading.Lock()
         self.sink = Collector(capture, is_on=mode != "play")
         self.misses: list[PlaybackMiss] = []
@@ -78,22 +82,43 @@ class Session:
             sent = [(one, one.recorded(self._since, secrets)) for one in collected]
         except Undecodable as reason:
             raise ValueError(f"{self.path} was not written, since a request cannot be read: {reason}.") from None
-        sent = [(one, call) for one, call in sent if self._is_model_call(one.head, call.request)]
+        for _, call in sent:
+            call.request = self._servers.as_recorded(call.request)
+        kept = set(worth_keeping([call for one, call in sent if self._is_played(one.head, call.request)]))
+        sent = [(one, call) for one, call in sent if call in kept]
         calls = calls_for_file(sent, Matcher(self._matcher.calls, self._rules), were_played=self.mode == "update")
         write_whole(self.path, file.to_bytes(calls, secrets))
 
     def may_answer(self, head: Head) -> bool:
-        return self.mode != "record" and bool(self._capture.selects_calls(head.scope()))
+        capture, scope = self._capture, head.scope()
+        return self.mode != "record" and bool(capture.selects_calls(scope) or capture.is_marked_call(scope))
 
     def answer(self, head: Head, body: bytes) -> Answer | None:
+        if made_up := session_reply(head):
+            return as_answer(made_up, {})
         try:
             request = request_of(head, body, Clock.of(self._since, time.time()))
         except Undecodable as reason:
+            if not self._capture.selects_calls(head.scope()):
+                return None
             return self._miss(f"{head.method} {head.path}", [f"Its body cannot be read: {reason}."])
-        if not self._is_model_call(head, request):
+        if not self._is_played(head, request):
             return None
+        stand_in = request.dialect.stand_in
+        # A new call can be sent only in a session that the real server has opened.
+        if (
+            stand_in
+            and self.mode == "update"
+            and (stand_in.opens_session(request.sent) or stand_in.fixed_reply(request.sent))
+        ):
+            return None
+        added = stand_in.reply_headers(request.sent) if stand_in else {}
         with self._lock:
+            request = self._servers.as_recorded(request)
+            if stand_in and (made_up := self._made_up(stand_in, request)):
+                return as_answer(made_up, added)
             match = self._matcher.take(request) or (self._matcher.take_again(request) if self._repeats else None)
+            match = match or (self._matcher.last_equal(request) if request.is_housekeeping else None)
             if not match:
                 nearest = self._matcher.nearest(request) if self.mode == "play" else None
                 lines = (
@@ -105,7 +130,7 @@ class Session:
         except replies.Unplayable as reason:
             number = self._matcher.calls.index(match.call) + 1
             return self._miss(address_of(request), [f"Call {number} is the same, but cannot be played. {reason}"])
-        return Answer(reply.status, list(headers.items()), chunks, reply.failure)
+        return Answer(reply.status, list((headers | added).items()), chunks, reply.failure)
 
     def _read(self) -> list[Recorded]:
         try:
@@ -123,8 +148,21 @@ class Session:
         except OSError as error:
             raise ValueError(f"{self.path} cannot be read: {error.strerror}.") from None
 
-    def _is_model_call(self, head: Head, request: Request) -> bool:
-        """Any app may have a path such as `/api/chat`."""
+    def _made_up(self, stand_in: StandIn, request: Request) -> MadeUp | None:
+        """Records have no housekeeping. With tools that are made up, an agent tells its model of others than it did."""
+        calls = self._matcher.calls
+        if not (self.mode == "play" and calls and all(call.note for call in calls)):
+            return stand_in.fixed_reply(request.sent)
+        own = [call.request.body for call in calls if call.request.endpoint == request.endpoint]
+        made_up = stand_in.fixed_reply(request.sent) or stand_in.set_up(request.sent, own)
+        if made_up and made_up.lists_tools:
+            self._rules.ignore_pointers(TOOL_POINTERS)
+        return made_up
+
+    def _is_played(self, head: Head, request: Request) -> bool:
+        """Any app may have a path such as `/api/chat`, or send a header that marks another API."""
+        if request.api or not self._capture.selects_calls(head.scope()):
+            return bool(request.api)
         body = request.body if isinstance(request.body, dict) else {}
         is_known = "model" in body or dialect_for_exchange(head.path, body, None) is not OTHER
         return bool(is_known or head.method == "GET" or self._capture.is_named(head.scope()))

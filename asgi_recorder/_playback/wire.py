@@ -18,6 +18,7 @@ def request_of(head: Head, body: bytes, clock: Clock | None) -> Request:
     query = dict(parse_qsl(head.query.decode("latin-1")))
     request = Request.of(head.method, head.path, query, _decoded(head.headers, body), clock)
     request.host = head.address if head.scheme in ("https", "wss") else None
+    request.server = head.address if request.api else None
     return request
 
 

@@ -49,7 +49,9 @@ class Grouping:
         bounds_of = cache(self._bounds)
         for values, totals in self._stats.by_key():
             found = zip(self._keys, values, strict=True)
-            key = {name: value and jsonlib.loads(value) if is_annotation(name) else value or None for name, value in found}
+            key = {
+                name: value and jsonlib.loads(value) if is_annotation(name) else value or None for name, value in found
+            }
             groups.append({"key": key, **(bounds_of(period, key[period]) if period else {}), **totals})
         return sorted(groups, key=_size, reverse=True)
 

@@ -40,7 +40,12 @@ class Rules:
             except re.error as error:
                 if not is_pointer:
                     raise ValueError(f"ignore has {item!r}, which is no regular expression: {error}") from None
-        self.is_ignored = re.compile("|".join(pointers) or "(?!)").fullmatch
+        self._pointers = pointers
+        self.ignore_pointers(())
+
+    def ignore_pointers(self, more: Iterable[str]) -> None:
+        """Beside those that it was made with."""
+        self.is_ignored = re.compile("|".join([*self._pointers, *map(re.escape, more)]) or "(?!)").fullmatch
 
 
 class Comparison:

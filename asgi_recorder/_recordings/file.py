@@ -55,6 +55,8 @@ class Encoder:
         entry = {
             "method": request.method,
             "host": request.host,
+            "api": request.api,
+            "server": request.server or None,
             "path": request.path,
             "query": request.query or None,
             "clock": [moment.isoformat() for moment in request.clock] if request.clock and has_time else None,
@@ -153,6 +155,7 @@ def _request(entry: dict[str, Any], earlier: list[Recorded]) -> Request:
         raise ValueError("its clock has no offset")
     request = Request(entry["method"].upper(), entry["path"].strip(), dict(entry.get("query", {})), body, clock)
     request.host = entry.get("host", "").strip() or None
+    request.api, request.server = (entry.get(name, "").strip() or None for name in ("api", "server"))
     return request
 
 

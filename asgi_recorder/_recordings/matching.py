@@ -55,6 +55,11 @@ class Matcher:
         self._unused = dict.fromkeys([*self._unused, *(call for call, _ in self._matching(request, self.calls))])
         return self.take(request)
 
+    def last_equal(self, request: Request) -> Match | None:
+        """Whether or not it has been played."""
+        found = list(self._matching(request, self.calls))
+        return Match(found[-1][0], self._names | found[-1][1].values) if found else None
+
     def nearest(self, request: Request) -> Nearest | None:
         if not self.calls:
             return None

@@ -37,6 +37,7 @@ class RecordReader:
         clock = Clock.of(max(since, at - _LONGEST_RUN_SECONDS), at) if 1e9 < at < 1e11 else None
         request = Request.of(fields["method"], fields["url"], fields.get("query") or {}, stored.request, clock)
         request.host = upstream if str(upstream := fields.get("upstream")).endswith(":443") else None
+        request.server = str(upstream or fields.get("proxy_to") or "") if request.api else None
         if not stored.request and fields["method"] != "GET":
             note = "Its record has no request, as with record_bodies=False."
         elif fields.get("truncated"):

@@ -2,7 +2,7 @@
 
 import re
 
-from asgi_recorder._apis import dialect_for_path, unfold
+from asgi_recorder._apis import unfold
 from asgi_recorder._apis.folding.events import event_bytes
 from asgi_recorder._apis.folding.unfold import CannotUnfold
 from asgi_recorder._build.body_reader import BodyReader
@@ -14,6 +14,7 @@ from asgi_recorder._recordings.recorded import Folded, Reply, Request
 _LEAST_VALUE_CHARS = 5
 """A shorter one is as likely to stand in a reply by chance."""
 _NO_LIMIT = 2**40
+_DATA_LINES = re.compile(rb"(?:^data:[^\r\n]*+(?:\r?\n(?=data:))?)++", re.MULTILINE)
 
 
 class Unplayable(Exception):
@@ -22,6 +23,22 @@ class Unplayable(Exception):
 
 def chunks_of(reply: Reply, request: Request, values: dict[str, str]) -> tuple[dict[str, str], list[bytes]]:
     """With its headers. `request` is this run's."""
+    headers, chunks = _with_values(reply, request, values)
+    if (stand_in := request.dialect.stand_in) is None:
+        return headers, chunks
+
+    def addressed(data: bytes) -> bytes | None:
+        message = jsonlib.loads_object(data, keeps_digits=True)
+        return None if (new := stand_in.addressed(message, request.sent)) == message else jsonlib.dumps(new)
+
+    def in_event(lines: re.Match[bytes]) -> bytes:
+        data = addressed(b"\n".join(line.removeprefix(b"data:") for line in lines[0].splitlines()))
+        return b"data: " + data if data else lines[0]
+
+    return headers, [addressed(chunk) or _DATA_LINES.sub(in_event, chunk) for chunk in chunks]
+
+
+def _with_values(reply: Reply, request: Request, values: dict[str, str]) -> tuple[dict[str, str], list[bytes]]:
     if reply.problem:
         raise Unplayable(reply.problem)
     changed = {old: new for old, new in values.items() if old != new and _is_distinct(old)}
@@ -29,10 +46,10 @@ def chunks_of(reply: Reply, request: Request, values: dict[str, str]) -> tuple[d
     if not folded:
         chunks = [event_bytes(content_type, _replaced(event, changed)) for event in reply.events]
         # A model writes a value a few characters at a time, so only the folded reply has it whole.
-        folded = fold(reply, request.path, chunks) if changed and len(chunks) > 1 else None
+        folded = fold(reply, request, chunks) if changed and len(chunks) > 1 else None
         if not folded or _replaced(text := jsonlib.dumps(folded.reply).decode(), changed) == text:
             return reply.headers, chunks
-        folded = fold(reply, request.path) or folded
+        folded = fold(reply, request) or folded
     body = _replaced(jsonlib.dumps(folded.reply).decode(), changed).encode()
     error = folded.error and jsonlib.dumps(folded.error)
     try:
@@ -42,22 +59,22 @@ def chunks_of(reply: Reply, request: Request, values: dict[str, str]) -> tuple[d
     return reply.headers | {"content-type": stream.content_type}, stream.chunks
 
 
-def read(reply: Reply, path: str, chunks: list[bytes] | None = None) -> Decoded:
+def read(reply: Reply, request: Request, chunks: list[bytes] | None = None) -> Decoded:
     content_type = reply.headers.get("content-type", "")
     body = b"".join(chunks or (event_bytes(content_type, event) for event in reply.events))
-    reader = BodyReader(dialect_for_path(path), _NO_LIMIT, {b"content-type": content_type.encode()}, reply.status)
+    reader = BodyReader(request.dialect, _NO_LIMIT, {b"content-type": content_type.encode()}, reply.status)
     reader.read([0.0, body])
     return reader.finish()
 
 
-def fold(reply: Reply, path: str, chunks: list[bytes] | None = None) -> Folded | None:
+def fold(reply: Reply, request: Request, chunks: list[bytes] | None = None) -> Folded | None:
     """`None` for one that is no stream."""
-    found = read(reply, path, chunks)
+    found = read(reply, request, chunks)
     if not (found.streamed and isinstance(found.value, dict)):
         return None
     error = jsonlib.loads_object(found.error or b"") or None
     value = jsonlib.loads_object(found.data, keeps_digits=True)
-    return Folded(dialect_for_path(path).name, value, error, not (reply.failure or error))
+    return Folded(request.dialect.name, value, error, not (reply.failure or error))
 
 
 def _is_distinct(value: str) -> bool:

@@ -11,6 +11,7 @@ from asgi_recorder._apis.content import Content, as_list, first, joined_text, me
 from asgi_recorder._apis.folding.deltas import as_label, as_object
 from asgi_recorder._apis.folding.unfold import Events, Folded
 from asgi_recorder._apis.mcp.fold import McpFold
+from asgi_recorder._apis.mcp.stand_in import McpStandIn
 from asgi_recorder._apis.sorting import Sort
 from asgi_recorder._apis.tokens import Usage
 from asgi_recorder._apis.turns import Data, Media, Part, Text, ToolCall, ToolResult, Turn, as_text, json_text
@@ -38,6 +39,7 @@ class Mcp(Dialect):
     credential_fields = ("code_verifier", "assertion")
     operation = "execute_tool"
     folds = (McpFold,)
+    stand_in = McpStandIn()
     tool_keys = ()
     calls_tools = True
     is_billed = is_conversational = False

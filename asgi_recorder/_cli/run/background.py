@@ -151,7 +151,7 @@ def _make_recorder(options: Options, tally: Tally) -> Parts:
 def _finish(recorder: Parts, tally: Tally) -> list[str]:
     recorder.flush()
     lines = []
-    if tally.calls:
+    if tally.calls or tally.tool_calls:
         reader, settings = recorder.reader(Filter()), recorder.settings
         lines = [tally.totals(reader), *tally.findings(reader, settings), *tally.how_to_open(settings)]
     own = recorder.reader(Filter({"instance": {process.name}}, since=tally.began_at))

@@ -38,6 +38,8 @@ class Plan(TypedDict):
     """One for the paths that may be those of model calls, whatever the settings."""
     sure_paths: str
     """One for those of them that no other app has."""
+    marks: list[tuple[str, str]]
+    """Headers, each with a text in its value, by which a request at any path may be a call."""
     read_hosts: str
     """One for the whole of each host, or host and port, whose TLS the proxy reads."""
     mode: str | None

@@ -92,10 +92,10 @@ class Tally:
         unusual = [f"{count:,} {state}" for state, count in self._states.items() if state != "completed"]
         missed = f"{misses:,} cache {'miss' if misses == 1 else 'misses'}"
         sample = figures.sample_in_words({"sample_rate": self._sample_rate})
-        failed = self._failed_tools
+        failed = f" ({self._failed_tools:,} failed)" if self._failed_tools else ""
         parts = (
             counted(self.calls, "call") + (f" ({', '.join(unusual)})" if unusual else ""),
-            self.tool_calls and counted(self.tool_calls, "tool call") + (f" ({failed:,} failed)" if failed else ""),
+            counted(self.tool_calls, "tool call") + failed if self.tool_calls else "",
             f"tokens: {tokens}" if tokens else "no tokens reported",
             cost and f"cost {cost}",
             missed if is_exact else f"{missed} among the calls that could be checked",

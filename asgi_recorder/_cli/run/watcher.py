@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from asgi_recorder._apis import known_paths
+from asgi_recorder._apis import known_marks, known_paths
 from asgi_recorder._capture.call import Sink
 from asgi_recorder._capture.cause import CaptureSink
 from asgi_recorder._cli.run import environment, handover
@@ -66,6 +66,7 @@ class Watcher:
             paths=_paths(include),
             model_paths=_paths(()),
             sure_paths=_pattern(path.end for path in known_paths() if not path.is_common),
+            marks=known_marks(),
             read_hosts=f"^(?:{_pattern(self.hosts.globs)})",
             mode=self._recording.mode if self._recording else None,
             port=None,

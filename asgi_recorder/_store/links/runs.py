@@ -89,6 +89,7 @@ class Runs:
         by_run_id = {id: id for id in ids} | {command: id for command, id in joined.items() if id in ids}
         by_root = {seq: id for id, seq in seqs.items()}
         limit = "ORDER BY started_us LIMIT 1" if only_first else ""
+        callers = "SELECT id FROM links WHERE root = wanted.value AND +run IS NULL"
         chosen = " UNION ALL ".join(
             f"""SELECT found.value FROM json_each(?) AS wanted, json_each((
                 SELECT json_group_array(seq) FROM (SELECT seq FROM links AS this WHERE {condition} {limit})
@@ -96,7 +97,7 @@ class Runs:
             for condition in (
                 "run = wanted.value",
                 f"root = wanted.value AND +run IS NULL AND {_RUN_ROOT} = root AND NOT {_IS_SERVED_COPY}",
-                f"called_by IN (SELECT id FROM links WHERE root = wanted.value AND +run IS NULL) AND NOT {_IS_SERVED_COPY}",
+                f"called_by IN ({callers}) AND NOT {_IS_SERVED_COPY}",
             )
         )
         source = _where(f"seq IN ({chosen}) ORDER BY started_us, rank, id LIMIT -1")

@@ -109,7 +109,9 @@ def _play_urllib(library: Any, hook: Hook, player: RemotePlayer) -> None:
     @_replacing(hook, library.HTTPHandler, "http_open")
     def http_open(original: Any, handler: Any, request: Any) -> Any:
         url = urlsplit(request.full_url)
-        head = Head(request.get_method(), "http", url.hostname or "", url.port, unquote(url.path), b"", [])
+        head = Head(
+            request.get_method(), "http", url.hostname or "", url.port, unquote(url.path), b"", _headers(request)
+        )
         if not player.may_answer(head):
             return original(handler, request)
 
@@ -128,8 +130,7 @@ def _hook_urllib(library: Any, hook: Hook) -> None:
         url = urlsplit(request.full_url)
         if not hook.wants(request.get_method(), path := unquote(url.path)):
             return original(handler, request)
-        headers = [(name.lower().encode(), str(value).encode()) for name, value in request.header_items()]
-        via = urlsplit(f"//{request.host}")
+        headers, via = _headers(request), urlsplit(f"//{request.host}")
         place = url.hostname or "", url.port, path, url.query.encode()
         call = hook.begin(Head(request.get_method(), "http", *place, headers, (via.hostname or "", via.port)))
         if call is None:
@@ -144,6 +145,11 @@ def _hook_urllib(library: Any, hook: Hook) -> None:
         if not tee_response(call, response):
             call.discard()
         return response
+
+
+def _headers(request: Any) -> list[tuple[bytes, bytes]]:
+    """Of a request of urllib."""
+    return [(name.lower().encode(), str(value).encode()) for name, value in request.header_items()]
 
 
 def _keep_plain_http_direct(library: Any, hook: Hook, ours: str) -> None:

@@ -18,7 +18,7 @@ class RemotePlayer:
         self._reporter, self._paths = reporter, re.compile(reporter.plan["model_paths"])
 
     def may_answer(self, head: Head) -> bool:
-        return bool(self._paths.search(head.path))
+        return bool(self._paths.search(head.path)) or self._reporter.has_mark(head.headers)
 
     def answer(self, head: Head, body: bytes) -> Answer | None:
         question = event(handover.ASK, self._reporter.described(head)) + event(handover.REQUEST_END, body)

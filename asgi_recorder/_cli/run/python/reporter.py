@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from ...._capture.call import Head
+from ...._capture.marks import mark_finder
 from .. import handover
 
 _SEND_SECONDS = 2.0
@@ -21,12 +22,15 @@ class Reporter:
         with open(os.path.join(folder, handover.PLAN), "rb") as file:
             self.plan: handover.Plan = json.load(file)
         self.address, self._paths = os.path.join(folder, handover.SOCKET), re.compile(self.plan["paths"])
+        self.has_mark = mark_finder(self.plan["marks"])
         _Report(self).close()
 
     def may_select(self, method: str, path: str) -> object:
-        return self._paths.search(path)
+        return method == "POST" or self._paths.search(path)
 
     def begin(self, head: Head) -> "_Report | None":
+        if not (self._paths.search(head.path) or (head.method == "POST" and self.has_mark(head.headers))):
+            return None
         try:
             report = _Report(self)
         except OSError:

@@ -4,13 +4,22 @@
 
 const http = require("http");
 const net = require("net");
-const { Report, event, folder, guarded, isProxied, originOf, readPlan } = require("./preload.cjs");
+const { Report, event, folder, guarded, hasMark, isProxied, originOf, readPlan } = require("./preload.cjs");
 
 const NO_BODY = [204, 205, 304];
 
 function isModelCall(path, pattern = "model_paths") {
   try {
     return new RegExp(readPlan()[pattern]).test(decodeURIComponent(path.split("?")[0]));
+  } catch (error) {
+    return false;
+  }
+}
+
+function isMarked(headers) {
+  try {
+    // Reading an iterator would use it up.
+    return typeof headers?.next !== "function" && hasMark([...new Headers(headers)]);
   } catch (error) {
     return false;
   }
@@ -64,14 +73,16 @@ function wrapFetch(original) {
   }
 
   return function fetch(input, options) {
-    return isModelCall(String(input?.url ?? input)) ? play(input, options) : original(input, options);
+    const mayBeCall = isModelCall(String(input?.url ?? input)) || isMarked(options?.headers ?? input?.headers);
+    return mayBeCall ? play(input, options) : original(input, options);
   };
 }
 
 // The `http` module's request gets a socket to `run`, in the place of the one that its agent has begun to open.
 function wrapOnSocket(original) {
   return function onSocket(socket, ...rest) {
-    if (this.socketPath || !isModelCall(this.path)) return original.call(this, socket, ...rest);
+    const mayBeCall = isModelCall(this.path) || isMarked(this.getHeaders());
+    if (this.socketPath || !mayBeCall) return original.call(this, socket, ...rest);
     const origin = originOf(new URL(`${this.protocol}//${this.getHeader("host") || this.host}`));
     if (socket && isProxied(socket) && isRead(origin)) return original.call(this, socket, ...rest);
     socket?.on("error", () => {}).destroy();

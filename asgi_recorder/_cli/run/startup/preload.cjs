@@ -57,6 +57,11 @@ function mayBeRecorded(path) {
   return new RegExp(readPlan().paths).test(path);
 }
 
+function hasMark(headers) {
+  const isMark = ([name, value]) => readPlan().marks.some(([own, text]) => own === name.toLowerCase() && `${value}`.includes(text));
+  return headers.some(isMark);
+}
+
 function originOf(url) {
   const scheme = url.protocol.slice(0, -1);
   return [scheme, url.hostname.replace(/^\[|\]$/g, ""), Number(url.port) || (scheme === "https" ? 443 : 80)];
@@ -69,7 +74,8 @@ function isProxied(socket) {
 function begin({ request, socket }) {
   const url = new URL((request.path.startsWith("/") ? new URL(request.origin).origin : "") + request.path);
   const path = decodeURIComponent(url.pathname);
-  if (request.upgrade || reports.has(request) || !mayBeRecorded(path)) return;
+  if (request.upgrade || reports.has(request)) return;
+  if (!mayBeRecorded(path) && !(request.method === "POST" && hasMark(pairs(request.headers)))) return;
 
   const report = new Report();
   const rest = [url.search.slice(1), pairs(request.headers), isProxied(socket)];
@@ -116,7 +122,7 @@ function guarded(step) {
   } catch (error) {}
 }
 
-module.exports = { Report, event, folder, guarded, isProxied, originOf, readPlan };
+module.exports = { Report, event, folder, guarded, hasMark, isProxied, originOf, readPlan };
 
 guarded(() => {
   if (!folder) return;

@@ -31,8 +31,8 @@ export function totalOf(rows) {
 }
 
 /** Nothing is billed for one whose counts are all 0, or for one that failed with no counts. */
-function isUnpriced({ cost, cost_missing: missing, state, tokens }) {
-  if (state === "in_flight") return false;
+function isUnpriced({ cost, cost_missing: missing, state, tokens, tool }) {
+  if (state === "in_flight" || tool) return false;
   if (missing || asNumber(cost) !== null) return Boolean(missing);
   const reported = sum(Object.values(tokens ?? {}));
   return reported === null ? state !== "failed" : reported > 0;

@@ -162,7 +162,7 @@ export class Detail {
     const toCalls = cause && button(".link", `All calls of ${cause.name}`, () => this.#onFilter("cause", cause.id));
     const toRequest = cause && button(".link.to-request", "Its request", () => this.#onRun(cause.id));
     const lines = [h("p", facts.filter(Boolean).join(" · ")), cause && h("p.cause", toRequest, toCalls)];
-    patch(byId("title"), badge, h("h2", h("bdi", summary.model)), lines);
+    patch(byId("title"), badge, h("h2", h("bdi", summary.tool ?? summary.model)), lines);
     showTiming(byId("timing"), isUnknown ? { ...summary, pausedAt: this.#seenInFlightAt } : summary);
 
     if (record) byId("tab-prompt").hidden = record.annotations?.prompt == null;

@@ -111,6 +111,8 @@ function detailsTab({ record, json, status }, onFilter) {
       ["State", isLastHeard ? "Unknown" : stateName(record)],
       ["Status", record.status_code ? `${record.status_code}` : null],
       ["Model", filter("model", record.model)],
+      ["Tool", record.tool],
+      ["Called by", filter("id", record.called_by)],
       ["API", record.api],
       ["Streamed", record.streamed ? "yes" : "no"],
       ["Transport", record.transport],

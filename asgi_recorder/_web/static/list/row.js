@@ -100,7 +100,7 @@ export function paintTail(element, row) {
   return tail;
 }
 
-export const modelName = ({ model }) => h("span.model", { title: model }, h("bdi", model));
+export const modelName = ({ model, tool }) => h("span.model", { title: tool ?? model }, h("bdi", tool ? "Tool call" : model));
 
 /** What the status code does not say: a stream can fail, be left or be cut short after its 200. */
 function flag(row) {

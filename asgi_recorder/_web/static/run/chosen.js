@@ -79,15 +79,23 @@ function modelView(step, { choose, has, onOpen, onContext }) {
   };
 }
 
-function toolView(step) {
+/** One with an `id` is a recorded call to its server. */
+function toolView(step, { choose, has, onOpen }) {
+  const caller = keyOf("model", step.called_by);
   return {
     kind: "Tool",
     name: step.name || "with no name",
     facts: [],
+    links: step.id && [
+      has(caller) && button(".link", "The call that asked for it", () => choose(caller)),
+      button(".link", "Open the exchange", () => onOpen(step.id)),
+    ],
     notes: [
+      step.error && h("p.problem", step.error),
       step.by_provider && h("p", "It ran inside the model’s call, so it has no time of its own."),
-      !step.result_in && h("p", "No request has brought its result."),
+      !step.result_in && !step.id && h("p", "No request has brought its result."),
       step.arguments && h("pre", step.arguments),
+      step.result && !step.error && h("p.asked", { dir: "auto" }, step.result),
     ],
   };
 }

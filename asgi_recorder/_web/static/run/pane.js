@@ -151,7 +151,11 @@ export class RunPane {
   }
 
   #lineOf(id) {
-    return this.#lines.get(keyOf("request", id)) ?? this.#lines.get(keyOf("model", id)) ?? (id === this.json?.id && this.#firstLine);
+    return this.#lines.get(keyOf("request", id)) ?? this.#lines.get(keyOf("model", id)) ?? this.#lineOfTool(id) ?? (id === this.json?.id && this.#firstLine);
+  }
+
+  #lineOfTool(id) {
+    return [...this.#lines.values()].find(({ kind, item }) => kind === "tool" && item.id === id);
   }
 
   #lineOfStep(key) {
@@ -245,8 +249,10 @@ export class RunPane {
 
   /** One reply may call the same tool several times. */
   #partOf(tool) {
-    const same = this.json.steps.filter((step) => step.kind === "tool" && step.called_by === tool.called_by && step.name === tool.name);
-    return { name: tool.name, index: same.indexOf(tool), isResult: Boolean(tool.result_in) && !tool.by_provider };
+    const nameOf = (step) => step.called_as ?? step.name;
+    const same = this.json.steps.filter((step) => step.kind === "tool" && step.called_by === tool.called_by && nameOf(step) === nameOf(tool));
+    same.sort((a, b) => a.key.localeCompare(b.key, "en", { numeric: true }));
+    return { name: nameOf(tool), index: same.indexOf(tool), isResult: Boolean(tool.result_in) && !tool.by_provider };
   }
 
   /** For a link that goes when another line is chosen, and would take the focus with it. */

@@ -25,7 +25,7 @@ export function linesOf(run) {
 
   for (const request of run.requests) add(root, "request", request.id, request);
   for (const step of run.steps) {
-    const cause = step.kind === "tool" ? (find("model", step.called_by)?.item ?? run.steps.find(({ id }) => id === step.result_in))?.cause : step.cause;
+    const cause = step.kind === "tool" && !step.id ? (find("model", step.called_by)?.item ?? run.steps.find(({ id }) => id === step.result_in))?.cause : step.cause;
     let parent = find("tool", step.parent) ?? find("request", cause) ?? root;
     const agent = agents.get(step.conversation);
     if (agent) parent = find("agent", agent.id) ?? add(parent, "agent", agent.id, agent, step);
