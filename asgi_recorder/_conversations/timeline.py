@@ -6,6 +6,7 @@ never came is no step.
 """
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from asgi_recorder._apis.turns import Error, ToolCall, ToolResult, Turn
@@ -21,6 +22,7 @@ from asgi_recorder._record.tool_calls import Outline, likeness
 P = TypeVar("P")
 
 _MAX_TEXT_CHARS = 1000
+_MAX_REPLIES_BACK = 64
 _OWN_KEYS = ("state", "status_code", "ttft_ms", "tokens", "cost", "cost_missing")
 
 
@@ -145,7 +147,12 @@ class Timeline:
         if caller:
             calls = [one for one in self._asked.get(caller, ()) if not one.step["by_provider"]]
         else:
-            calls = [one for waiting in reversed(self._open.values()) for one in waiting if "id" not in one.step]
+            calls = [
+                one
+                for waiting in islice(reversed(self._open.values()), _MAX_REPLIES_BACK)
+                for one in waiting
+                if "id" not in one.step
+            ]
         best = max(calls, key=lambda one: (likeness(one.outline, made), "id" not in one.step), default=None)
         return best.step if best and likeness(best.outline, made) else None
 

@@ -12,7 +12,7 @@ const asked = new Map();
 /** Their rows, each with its changes, whose `previous_id` tells which conversation it will join. */
 export async function unstored(traffic) {
   await traffic.started;
-  const rows = new Map([...traffic.rows].filter(([, row]) => !row.number));
+  const rows = new Map([...traffic.rows].filter(([, row]) => !row.number && !row.tool));
   for (const id of asked.keys()) if (!rows.has(id)) asked.delete(id);
   const wanted = [...rows.keys()].filter((id) => !asked.has(id)).slice(0, MOST_ASKED_A_TIME);
   while (wanted.length) await Promise.all(wanted.splice(0, ASKED_AT_ONCE).map(ask));

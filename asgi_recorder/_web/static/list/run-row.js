@@ -12,7 +12,7 @@ export const RUN_ROWS = { cells, paint: paintTail, arrange: (rows) => rows };
 
 function cells(run) {
   const [{ request }, totals] = [run, totalsOf(run)];
-  const [model, ...others] = run.models;
+  const [model = "", ...others] = run.models;
   const models = modelName({ model: others.length ? `${model} +${others.length}` : model });
   models.title = spelled(run.models.join(", "));
   const duration = format.duration(run.duration_ms);
