@@ -16,10 +16,13 @@ from asgi_recorder._outputs.base import Output
 from asgi_recorder._outputs.callbacks import Callback
 from asgi_recorder._outputs.history import History
 from asgi_recorder._reader.conversations import Conversations
+from asgi_recorder._reader.deletion import Deleter
 from asgi_recorder._reader.query import query_for
 from asgi_recorder._reader.reader import Reader
 from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Record, Stored
+from asgi_recorder._record.strict_filters import parameters_to_delete
+from asgi_recorder._record.unreached import log_unreached
 from asgi_recorder._runtime.backlogs import flush_all
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.worker import Worker
@@ -46,6 +49,15 @@ class Recorder:
     async def records(self, **filters: Any) -> list[Record]:
         """The records that match the feed's filters, oldest first, those in flight included."""
         return await self._parts.records(Filter.from_keywords(filters))
+
+    async def delete(self, *, all: bool = False, dry_run: bool = False, **filters: Any) -> int:
+        """Removes the records that match, and gives their number. With no filter it needs `all=True`.
+
+        The log names the places that it cannot reach. It raises `OSError` if the store cannot be used.
+        """
+        count, places = await self._parts.deleter.delete(Filter.parse(parameters_to_delete(filters, all)), dry_run)
+        log_unreached(count, places, dry_run)
+        return count
 
     @asynccontextmanager
     async def subscribe(self, **filters: Any) -> AsyncIterator[AsyncIterator[Record]]:
@@ -117,6 +129,7 @@ class Parts:
             self._metrics.in_flight = capture.levels
         linked, linkers = Conversations(self.store, worker), Linkers(self.store, faults)
         self._query = partial(query_for, self.store, linked, linkers, capture)
+        self.deleter = Deleter(settings, self.store, linkers, self._query)
         if settings.outbound and not self.store.is_read_only:
             from asgi_recorder._capture.hooks.attached import attach
 
@@ -129,7 +142,8 @@ class Parts:
     def feed(self) -> Feed:
         """Made on first use, so that a recorder that serves nothing needs no token."""
         metrics = self._metrics.text if self._metrics else None
-        return Feed(self.settings, self._query, self.hub, self.worker, self.faults, self.capture.levels, metrics)
+        levels = self.capture.levels
+        return Feed(self.settings, self._query, self.deleter, self.hub, self.worker, self.faults, levels, metrics)
 
     def reader(self, filter: Filter) -> Reader:
         return Reader(self._query(filter, None))

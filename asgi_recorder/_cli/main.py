@@ -10,6 +10,7 @@ import click
 from asgi_recorder._cli.check import check
 from asgi_recorder._cli.context import context
 from asgi_recorder._cli.conversations import conversations, diff, runs
+from asgi_recorder._cli.delete import delete
 from asgi_recorder._cli.export import export
 from asgi_recorder._cli.listing import list_records, show
 from asgi_recorder._cli.output import discard_output, say
@@ -63,7 +64,7 @@ def _options_named(name: str, commands: Iterable[click.Command]) -> list[click.O
 @click.group(
     cls=_Group,
     commands=[
-        *(list_records, show, runs, conversations, diff, context, check, tail, stats, export),
+        *(list_records, show, runs, conversations, diff, context, check, tail, stats, export, delete),
         *(view, replay, proxy, run_command, playback),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -20,12 +20,12 @@ from asgi_recorder.client._sync import Connection
 class ServiceSource(Source):
     def __init__(self, url: str | None, token: str | None, parameters: Parameters) -> None:
         super().__init__(parameters)
-        self._url, self._token = url, token
+        self.url, self._token = url, token
 
     @cached_property
     def connection(self) -> Connection:
         try:
-            connection = Connection(self._url, self._token)
+            connection = Connection(self.url, self._token)
         except ValueError as error:
             raise click.UsageError(f"--{error}.") from None
         return click.get_current_context().with_resource(contextlib.closing(connection))

@@ -31,7 +31,6 @@ from asgi_recorder._record.grouping import Grouping
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.turns import turns_of
 from asgi_recorder._runtime.loops import Waker
-from asgi_recorder._store.buffered import BufferedStore, CannotDelete
 from asgi_recorder._store.selection import Ranking
 
 T = TypeVar("T")
@@ -267,19 +266,6 @@ class Reader:
 
         return Answer(write_to, len(chosen.ids) if isinstance(chosen, Run) else chosen.count)
 
-    async def delete(self) -> int:
-        """Returns how many went, or raises `CannotDelete`. One in flight is not stored when it ends."""
-        if self._filter.conversations:
-            await self._store.refresh()
-            await self._linked.update(may_stop=False)
-        selection = await self._query.select()
-        try:
-            async for page in selection.pages():
-                await self._delete([row.id for row in page])
-        finally:
-            await self._linked.forget_deleted()
-        return selection.count
-
     async def new_records(self, waker: Waker) -> NewRecords:
         """`waker` is subscribed to the store's hub already, so that none is missed."""
         await self._query.prepare()
@@ -311,19 +297,6 @@ class Reader:
         """Of some of a conversation's exchanges. Empty if there are none."""
         totals = await self._linked.totals(steps) if steps else {}
         return totals | {"partial": True} if totals and len(steps) < len(whole) else totals
-
-    async def _delete(self, ids: list[str]) -> None:
-        assert isinstance(self._store, BufferedStore)
-        exchanges = list(filter(None, map(self._query.in_flight.get, ids)))
-        for exchange in exchanges:
-            exchange.is_deleted = True
-        await self._query.capture.catch_up()
-        try:
-            await self._store.delete(ids)
-        except CannotDelete:
-            for exchange in exchanges:
-                exchange.is_deleted = False
-            raise
 
 
 def _keys_of(stored: Stored) -> list[str]:

@@ -1,40 +1,17 @@
-"""The filters to which `authorize` confines a caller, and the strict reading of filters that deleting shares."""
+"""The filters to which `authorize` confines a caller."""
 
 import math
 import time
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from datetime import datetime
 from typing import Any
-from uuid import UUID
 
-from asgi_recorder._record.filters import ANNOTATION, BadParameter, Filter, as_parameters, is_filter
-from asgi_recorder._record.record import Stored, label
+from asgi_recorder._record.filters import ANNOTATION, BadParameter, Filter
+from asgi_recorder._record.record import Stored
+from asgi_recorder._record.strict_filters import strict_parameters
 
 _ABOUT_A_LIST = ("limit", "before", "sort", "conversation")
 """Whether a record passes these depends on other records."""
-_VALUES = (str, int, float, UUID, datetime)
-
-
-def strict_parameters(keywords: Mapping[Any, Any]) -> list[tuple[str, str]]:
-    """As `as_parameters`, but a missing value raises `BadParameter`, since leaving its filter out would keep more."""
-    parameters = []
-    for name, value in keywords.items():
-        if name == "annotation":
-            if not (isinstance(value, Mapping) and value and all(isinstance(key, str) for key in value)):
-                raise BadParameter(name, "must be a dict of at least one name and its value")
-            parameters += strict_parameters({ANNOTATION + key: item for key, item in value.items()})
-            continue
-        if not (isinstance(name, str) and is_filter(name)):
-            raise BadParameter(label(str(name)), "is not a filter")
-        values = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
-        for item in values or [""]:
-            if item is None or item == "":
-                raise BadParameter(name, "is None" if item is None else "is empty")
-            if not isinstance(item, _VALUES):
-                raise BadParameter(name, f"must be text, a number or a list of those, not {type(item).__name__}")
-        parameters += as_parameters({name: [str(item) if isinstance(item, UUID) else item for item in values]})
-    return parameters
 
 
 @dataclass(frozen=True, eq=False)

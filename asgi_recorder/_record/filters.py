@@ -149,7 +149,7 @@ class Filter:
         found = jsonlib.loads_object(annotations)
         if any(found.get(name.removeprefix(ANNOTATION)) is not None for name in self.without if is_annotation(name)):
             return False
-        return all(key in found and _as_text(found[key]) in values for key, values in self.annotations.items())
+        return all(key in found and as_text(found[key]) in values for key, values in self.annotations.items())
 
     @property
     def has_annotations(self) -> bool:
@@ -178,16 +178,14 @@ def as_parameters(keywords: dict[str, Any]) -> list[tuple[str, str]]:
     parameters = []
     for name, value in keywords.items():
         if name == "annotation" and isinstance(value, dict):
-            parameters += [(ANNOTATION + key, _as_text(item)) for key, item in value.items()]
+            parameters += [(ANNOTATION + key, as_text(item)) for key, item in value.items()]
         elif value is not None:
             values = value if isinstance(value, list | tuple | set) else [value]
-            parameters += [
-                (name, _as_text(item.timestamp() if isinstance(item, datetime) else item)) for item in values
-            ]
+            parameters += [(name, as_text(item.timestamp() if isinstance(item, datetime) else item)) for item in values]
     return parameters
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     return value if isinstance(value, str) else jsonlib.dumps(value).decode()
 
 

@@ -138,6 +138,12 @@ def cause_id(fields: dict[str, Any]) -> str | None:
     return id if isinstance(id, str) else None
 
 
+def twin_id(stored: "Stored") -> str | None:
+    """Of the other record of a call that was both sent and served, where this is the second of the two."""
+    twin = stored.fields().get("same_call") if b'"same_call"' in stored.head else None
+    return twin["id"] if isinstance(twin, dict) and isinstance(twin.get("id"), str) else None
+
+
 def named_run(fields: dict[str, Any]) -> Any:
     """The `run_id`, unless it is only that of a request or of a command. One conversation may span many of those."""
     run_id = fields.get("run_id")

@@ -138,6 +138,15 @@ class Backend(ABC):
     def delete_unread(self, ids: Collection[str]) -> None:  # noqa: B027
         """As `delete`."""
 
+    def add_erasure(self, data: bytes) -> None:  # noqa: B027
+        """A shared backend keeps it for `erasures`, also when it is full.
+
+        Its number is the time in Unix microseconds, but above all that were given out or could be read before.
+        """
+
+    def forget_erasures(self, until: int) -> None:  # noqa: B027
+        """Those up to this number."""
+
     @property
     def needs_tidying(self) -> bool:
         """While it does, `tidy` and `sync` are called twice a second."""
@@ -187,6 +196,14 @@ class Backend(ABC):
     def unread(self, filter: Filter) -> Unread:
         """At least those that match. This may need I/O even where other reads do not."""
         return Unread()
+
+    def erasures(self, after: int) -> dict[int, bytes]:
+        """By their numbers. It is asked before and after each `write`, and never answers from a copy."""
+        return {}
+
+    def unreached(self) -> list[str]:
+        """Where deleted text may remain, as keys of `PLACES`. It needs no connection."""
+        return ["process"]
 
     def count_records(self, state: State) -> int:
         return state.records

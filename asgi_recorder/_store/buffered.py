@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import anyio
 
 from asgi_recorder._record.columns import FOR_SORT, FOR_TOTALS, PLACE, Columns, Largest, columns_of, groups_of, merged
+from asgi_recorder._record.erasure import Erasure
 from asgi_recorder._record.filters import FIRST, LAST, Filter, Place
 from asgi_recorder._record.grouping import Grouping
-from asgi_recorder._record.record import Stored
+from asgi_recorder._record.record import Stored, is_hidden_request
 from asgi_recorder._record.stats import Stats
 from asgi_recorder._record.unread import Unread, UnreadCall
 from asgi_recorder._runtime.log import Faults
@@ -51,7 +52,7 @@ class Cursor(NamedTuple):
     seq: int
 
 
-class CannotDelete(Exception):
+class CannotDelete(OSError):
     """Its text is a sentence for the user."""
 
 
@@ -273,11 +274,8 @@ class BufferedStore:
     async def delete_unread(self, filter: Filter) -> None:
         """Raises `CannotDelete`."""
         await self.refresh()
-        try:
-            if ids := [call.id for call in (await self.unread(filter)).calls]:
-                await result_of(self._slow.submit(self._keeper.delete_unread, ids))
-        except Unavailable as problem:
-            raise CannotDelete(f"The records cannot be removed now: {problem}.") from None
+        if ids := [call.id for call in (await self.unread(filter)).calls]:
+            await self._change(self._keeper.delete_unread, ids)
 
     async def place_of(self, id: str) -> Place | None:
         unwritten = self._keeper.unwritten.get(id)
@@ -286,7 +284,7 @@ class BufferedStore:
 
     async def select(self, filter: Filter, others: list[Row], limit: int | None) -> Selection:
         """The newest that match. `others` are those in flight that do, some of which may have been stored since."""
-        others = others + [Row.of(stored.id, stored) for stored in await self._waiting(filter)]
+        others = others + [Row.of(stored.id, stored) for stored in await self.waiting(filter)]
         state, others = await self._not_in_backend({row.id: row for row in others})
         return await self._select(replace(filter, limit=limit), state, others)
 
@@ -337,12 +335,34 @@ class BufferedStore:
 
     async def delete(self, ids: list[str]) -> None:
         """Raises `CannotDelete`. It is tried also while writes fail, since that is how a full backend gets room."""
+        await self._change(self._keeper.delete, ids)
+
+    async def add_erasure(self, erasure: Erasure | None) -> None:
+        """From now on no worker stores what it covers. Raises `CannotDelete`."""
+        if erasure:
+            await self._change(self._keeper.add_erasure, erasure)
+
+    async def replace_requests(self, requests: Sequence[Stored]) -> None:
+        """Through the queue, so that no earlier form of one is written after it. Raises `CannotDelete`."""
+        for request in requests:
+            self.add_request(request)
+        if requests and self.queue:
+            await result_of(self._slow.submit(self.queue.wait_until_written, _BACKLOG_SECONDS))
+            found = await self.requests([request.id for request in requests])
+            if not all(map(is_hidden_request, found.values())):
+                raise CannotDelete("The records are removed, but not yet all of their requests. Try again.")
+
+    def check_can_delete(self) -> None:
+        """Raises `CannotDelete` if reads may have missed records."""
+        if cause := self._keeper.health.problems.get("reading"):
+            raise CannotDelete(f"The records cannot be removed now: {cause}.")
+
+    async def _change(self, function: Callable[[T], None], argument: T) -> None:
         if self.is_read_only:
             raise CannotDelete("The records are open read-only.")
+        self.check_can_delete()
         try:
-            if cause := self._keeper.health.problems.get("reading"):
-                raise Unavailable(cause)
-            await result_of(self._slow.submit(self._keeper.delete, ids))
+            await result_of(self._slow.submit(function, argument))
         except Unavailable as problem:
             raise CannotDelete(f"The records cannot be removed now: {problem}.") from None
 
@@ -359,12 +379,13 @@ class BufferedStore:
         with anyio.move_on_after(_DEGRADED_WAIT_SECONDS if self._is_away else None):
             await result_of(self._quick.submit(self._keeper.sync, time.monotonic()))
 
-    async def _waiting(self, filter: Filter) -> list[Stored]:
+    async def waiting(self, filter: Filter) -> list[Stored]:
+        """The records that match, of those that this worker has not written yet."""
         waiting = self._keeper.unwritten.all()
         return waiting and await result_of(self._slow.submit(lambda: [one for one in waiting if filter.matches(one)]))
 
     async def _with_waiting(self, filter: Filter, others: list[Stored]) -> tuple[State, list[Stored]]:
-        return await self._not_in_backend({stored.id: stored for stored in others + await self._waiting(filter)})
+        return await self._not_in_backend({stored.id: stored for stored in others + await self.waiting(filter)})
 
     async def _not_in_backend(self, by_id: dict[str, T]) -> tuple[State, list[T]]:
         """A state that has all that waited no longer, and the values of the records that it lacks."""

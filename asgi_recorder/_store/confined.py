@@ -20,7 +20,7 @@ from asgi_recorder._record.columns import Columns
 from asgi_recorder._record.confinement import Confinement
 from asgi_recorder._record.filters import FIRST, LAST, Filter, Place
 from asgi_recorder._record.grouping import Grouping
-from asgi_recorder._record.record import Stored
+from asgi_recorder._record.record import Stored, twin_id
 from asgi_recorder._record.unread import Unread
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import renew_after_fork
@@ -142,8 +142,8 @@ class ConfinedStore:
     async def _shown(self, stored: Stored) -> Stored | None:
         if not await self._matches(stored):
             return None
-        twin_id = _twin_id(stored)
-        twin = await self._whole.get(twin_id, bool(self._filter.texts)) if twin_id else None
+        other = twin_id(stored)
+        twin = await self._whole.get(other, bool(self._filter.texts)) if other else None
         return _without_traces(stored, shows_twin=twin is not None and await self._matches(twin))
 
     async def _matches(self, stored: Stored) -> bool:
@@ -241,13 +241,7 @@ class _Matching(Backend):
     def _shown(self, stored: Stored) -> Stored | None:
         if not self._filter.matches(stored):
             return None
-        return _without_traces(stored, shows_twin=bool((id := _twin_id(stored)) and self.places([id])))
-
-
-def _twin_id(stored: Stored) -> str | None:
-    """Of the other record of a call that was both sent and served."""
-    twin = stored.fields().get("same_call") if b'"same_call"' in stored.head else None
-    return twin["id"] if isinstance(twin, dict) and isinstance(twin.get("id"), str) else None
+        return _without_traces(stored, shows_twin=bool((id := twin_id(stored)) and self.places([id])))
 
 
 def _without_traces(stored: Stored, shows_twin: bool = False) -> Stored:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
+from asgi_recorder._record.erasure import Erasure
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.unread import UnreadCall
 from asgi_recorder._runtime.log import Faults
@@ -21,6 +22,7 @@ from asgi_recorder._runtime.process import no_fork
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.backend import Backend, State, Unavailable
 from asgi_recorder._store.cache import Cache
+from asgi_recorder._store.erasures import Batch, Erasures
 from asgi_recorder._store.health import Health
 from asgi_recorder._store.hub import Hub
 from asgi_recorder._store.waiting import QueuedRequest, Unwritten
@@ -47,7 +49,7 @@ class Keeper:
     def __init__(self, backend: Backend, state: State, settings: Settings, hub: Hub, faults: Faults) -> None:
         self.backend, self.state, self._hub, self._faults = backend, state, hub, faults
         self.unwritten, self.cache, self.health = Unwritten(settings), Cache(), Health(backend, hub, faults)
-        self.changing = threading.RLock()
+        self.changing, self._erasures = threading.RLock(), Erasures(backend)
         self._syncing = threading.RLock() if backend.is_shared else self.changing
         self._linking, self._starting, self._watching = threading.Lock(), threading.Lock(), threading.Lock()
         self._watcher: threading.Thread | None = None
@@ -75,7 +77,9 @@ class Keeper:
 
     def write_now(self, records: list[Stored], lost: int, requests: Sequence[Stored] = ()) -> None:
         with self.changing:
-            self.backend.write(records, lost, requests)
+            kept = self._erasures.screened(Batch(records, requests))
+            self.backend.write(kept.records, lost, kept.requests)
+            self._erase_calls()
             self.sync()
 
     def write(self, batch: list[Stored | QueuedRequest | UnreadCall]) -> None:
@@ -100,12 +104,17 @@ class Keeper:
 
     def add_unread_now(self, call: Stored) -> None:
         with self.changing:
-            self.backend.add_unread([call])
+            self.backend.add_unread(self._erasures.screened(Batch(unread=[call])).unread)
             self.sync()
 
     def delete_unread(self, ids: Collection[str]) -> None:
         with self.changing:
             self.backend.delete_unread(ids)
+
+    def add_erasure(self, erasure: Erasure) -> None:
+        with self.changing:
+            self._erasures.add(erasure)
+            self._forget_erased()
 
     def ask_linker(self, question: Callable[["Linker"], T]) -> T:
         with self._linking:
@@ -149,6 +158,10 @@ class Keeper:
             has_expired = self._has_max_age and state.first_seq != before.first_seq
             if not self.backend.is_in_memory and (has_expired or state.gaps != before.gaps):
                 self.cache = Cache()
+        if state.deletions != before.deletions and self.unwritten.all():
+            with contextlib.suppress(Unavailable):
+                self._erasures.refresh()
+                self._forget_erased()
         self.health.succeed("reading")
         if state != before:
             self._hub.publish()
@@ -158,10 +171,13 @@ class Keeper:
         while True:
             try:
                 with self.changing:
-                    if unread:
-                        self.backend.add_unread(unread)
+                    self._erasures.refresh()
                     # One that is not among the unwritten has been deleted.
-                    self.backend.write([stored for stored in records if stored.id in self.unwritten], lost, requests)
+                    waiting = [stored for stored in records if stored.id in self.unwritten]
+                    batch = self._erasures.screened(Batch(waiting, requests, unread))
+                    if batch.unread:
+                        self.backend.add_unread(batch.unread)
+                    self.backend.write(batch.records, lost, batch.requests)
                     self._written_at = time.monotonic()
                     self._reported_lost += lost
                     self.unwritten.remove([stored.id for stored in records])
@@ -176,11 +192,46 @@ class Keeper:
                 self.health.succeed("writing")
                 self._unlinked += len(records)
                 self._link_soon()
+                self._erase_after_writing(batch)
                 return True
             time.sleep(_RETRY_SECONDS)
         self._faults.count(self.backend.name, len(records))
         self.unwritten.note_dropped(records)
         return False
+
+    def _erase_after_writing(self, batch: Batch) -> None:
+        """What a deletion in another worker may have missed, since it was being written meanwhile."""
+        while True:
+            try:
+                with self.changing:
+                    self._erasures.refresh()
+                    if (kept := self._erasures.screened(batch)) != batch:
+                        self._remove(Batch(*(_not_in(*pair) for pair in zip(batch, kept, strict=True))))
+                        self.backend.write([], 0, kept.requests)
+                    self._erase_calls()
+                    return self._erasures.forget_old()
+            except Unavailable as problem:
+                self.health.fail("writing", problem)
+                if not problem.is_temporary:
+                    return
+            time.sleep(_RETRY_SECONDS)
+
+    def _erase_calls(self) -> None:
+        """Those that were stored before it was known that an erasure covers their cause."""
+        if self._erasures.new_causes:
+            self._sync()
+            self._remove(self._erasures.stored_calls(self.state))
+            self._erasures.new_causes.clear()
+
+    def _remove(self, batch: Batch) -> None:
+        if batch.records:
+            self._delete([stored.id for stored in batch.records])
+            self._sync()
+        if batch.unread:
+            self.backend.delete_unread([call.id for call in batch.unread])
+
+    def _forget_erased(self) -> None:
+        self.unwritten.remove([stored.id for stored in self.unwritten.all() if self._erasures.covers(stored)])
 
     def _delete(self, ids: Collection[str]) -> None:
         with self.changing:  # so that each record either has its number, or will never be written
@@ -261,3 +312,8 @@ class Keeper:
             self.health.fail("writing", problem)
             has_more = False
         self._tidied_at = -math.inf if has_more else time.monotonic()
+
+
+def _not_in(records: Sequence[Stored], kept: Sequence[Stored]) -> list[Stored]:
+    ids = {stored.id for stored in kept}
+    return [stored for stored in records if stored.id not in ids]

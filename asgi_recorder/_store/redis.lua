@@ -11,9 +11,10 @@
 -- media    hash    "list:SEQ" a record's media as JSON, "content:DIGEST" one content, "uses:DIGEST" how many entries of
 --                  lists name it; and the "bytes" of the lists and contents
 -- with_media zset  score and member SEQ, for each list: finds those whose records an older release has removed
+-- erasures zset    what recent deletions keep workers from writing: score its number, member its JSON
 
 local records, index, models, meta, writer, requests = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5], KEYS[6]
-local media, with_media = KEYS[7], KEYS[8]
+local media, with_media, erasures = KEYS[7], KEYS[8], KEYS[9]
 local action, known_epoch, known_seq, new_epoch = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
 local max_records, max_bytes = tonumber(ARGV[5]), tonumber(ARGV[6])
 local max_per_model, max_age_ms = tonumber(ARGV[7]), tonumber(ARGV[8])
@@ -230,6 +231,10 @@ if is_new_batch then
     if redis.call("HEXISTS", requests, "calls:" .. ARGV[at]) == 1 then set_request(ARGV[at], ARGV[at + 1]) end
   end
   set_expiry()
+elseif action == "erase" then
+  local last = tonumber(redis.call("ZRANGE", erasures, -1, -1, "WITHSCORES")[2]) or 0
+  redis.call("ZADD", erasures, whole(math.max(time[1] * 1000000 + time[2], last + 1)), ARGV[FIRST_ARGUMENT])
+  redis.call("EXPIRE", erasures, ARGV[FIRST_ARGUMENT + 1])
 elseif action == "delete" then
   for position = FIRST_ARGUMENT, #ARGV do remove_seq(ARGV[position]) end
   deletes, changed = deletes + 1, true

@@ -22,6 +22,7 @@ from asgi_recorder._build.importers import upgraded
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.extras import needs_extra
 from asgi_recorder._cost.seen_elsewhere import RecentCalls
+from asgi_recorder._record.erasure import KEPT_SECONDS
 from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.unread import Unread, as_lines, from_lines, most_kept
@@ -163,6 +164,14 @@ class RedisBackend(Backend):
             if found := [lines for lines in self._client.zrange(key, 0, -1) if from_lines(lines).id in wanted]:
                 self._client.zrem(key, *found)
 
+    def add_erasure(self, data: bytes) -> None:
+        with _as_unavailable():
+            self._run("erase", data, 2 * KEPT_SECONDS)
+
+    def forget_erasures(self, until: int) -> None:
+        with _as_unavailable():
+            self._client.zremrangebyscore(f"{self._prefix}:erasures", 0, until)
+
     @property
     def needs_tidying(self) -> bool:
         return self._copy.needs_tidying
@@ -202,6 +211,14 @@ class RedisBackend(Backend):
             found, beyond = commands.zrevrange(key, most, most, withscores=True).execute()
         return Unread(list(map(from_lines, found)), beyond[0][1] if beyond else -math.inf)
 
+    def erasures(self, after: int) -> dict[int, bytes]:
+        with _as_unavailable():
+            found = self._client.zrangebyscore(f"{self._prefix}:erasures", f"({after}", "+inf", withscores=True)
+        return {int(number): data for data, number in found}
+
+    def unreached(self) -> list[str]:
+        return ["redis"]
+
     def _numbers_in_redis(self) -> set[int]:
         return {int(seq) for _, seq in self._client.zrange(f"{self._prefix}:index", 0, -1, withscores=True)}
 
@@ -218,7 +235,7 @@ class RedisBackend(Backend):
 
     def _run(self, action: str, *arguments: Any) -> _Stream:
         names = ("records", "index", "models", "meta", f"writer:{self._name}", "requests", "media", "with_media")
-        keys = [f"{self._prefix}:{name}" for name in names]
+        keys = [f"{self._prefix}:{name}" for name in (*names, "erasures")]
         is_primary = False
         try:
             given: list[Any] = [action, *self._known, secrets.token_hex(6), *self._limits, *arguments]

@@ -13,11 +13,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from asgi_recorder._capture.inbound import current
 from asgi_recorder._capture.selection import route_path
 from asgi_recorder._common import jsonlib
+from asgi_recorder._reader.deletion import Deleter
 from asgi_recorder._reader.query import Query
 from asgi_recorder._reader.reader import NotFound, Reader
+from asgi_recorder._record import unreached
 from asgi_recorder._record.confinement import Confinement
 from asgi_recorder._record.filters import BadParameter, Filter, is_filter
 from asgi_recorder._record.stats import as_sampled
+from asgi_recorder._record.strict_filters import filter_to_delete
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import process
 from asgi_recorder._runtime.worker import Worker
@@ -48,6 +51,7 @@ class Feed:
         self,
         settings: Settings,
         query: Callable[[Filter, Confinement | None], Query],
+        deleter: Deleter,
         hub: Hub,
         worker: Worker,
         faults: Faults,
@@ -58,6 +62,8 @@ class Feed:
         self._in_flight_levels, self._metrics_text = in_flight_levels, metrics_text
         self._access = Access(settings, faults)
         self._frames = FrameCache(settings.max_bytes // 16)
+        self._deleter = deleter
+        deleter.caches.append(self._frames.clear)
         self._budget = Budget(settings)
         self._routes = {*QUESTIONS, "stream", "stats"}
         self.file_name = os.path.basename(settings.database or "")
@@ -110,7 +116,7 @@ class Feed:
 
         parameters = request.query_params.multi_items()
         if request.method == "DELETE":
-            filter = _strict_filter(parameters)
+            filter = filter_to_delete([pair for pair in parameters if pair[0] != "dry_run" or not pair[1]])
         else:
             # An empty tenant must not mean every tenant.
             parameters = [(key, value) for key, value in parameters if is_filter(key) and (value or "." in key)]
@@ -122,7 +128,7 @@ class Feed:
         # All that a route can reach is in this query, so no route has to apply the caller's confinement itself.
         query = self._query(filter, caller.confinement)
         if request.method == "DELETE":
-            return await self._delete(query)
+            return await self._delete(query, flag(request, "dry_run"))
         if name == "metrics":  # no reader of records, so that stalled ones never cost a scrape
             if caller.confinement:
                 raise Refusal(403, "Metrics count all traffic, and this caller may see only a part of it.")
@@ -159,18 +165,16 @@ class Feed:
         if not self._budget.count(is_stream=True):
             self._frames.clear()
 
-    async def _delete(self, query: Query) -> Response:
+    async def _delete(self, query: Query, is_dry_run: bool) -> Response:
         if query.store.is_read_only:
             raise Refusal(
                 405, "These records are open read-only, and cannot be removed.", headers={"allow": "GET, HEAD"}
             )
         try:
-            count = await Reader(query).delete()
+            count, places = await self._deleter.delete(query.filter, is_dry_run)
         except CannotDelete as error:
             raise Refusal(503, str(error), headers={"retry-after": "5"}) from None
-        finally:
-            self._frames.clear()
-        return Response(status_code=204, headers=HEADERS | count_headers(count))
+        return Response(status_code=204, headers=HEADERS | count_headers(count) | {unreached.HEADER: ", ".join(places)})
 
     async def _stream(self, query: Query, request: Request, caller: Caller) -> Reply:
         view = "summary" if flag(request, "summary") else "full" if flag(request, "full") else "abridged"
@@ -207,16 +211,6 @@ class Feed:
             raise Refusal(404, "Metrics are off. Turn them on with metrics=True.")
         text = await self._worker.run(self._metrics_text)
         return Response(text, headers=HEADERS, media_type="text/plain; version=0.0.4")
-
-
-def _strict_filter(parameters: list[tuple[str, str]]) -> Filter:
-    """For `DELETE`, where a misspelt or empty filter must not remove everything."""
-    for name, value in parameters:
-        if not value:
-            raise BadParameter(name, "is empty")
-        if name == "sort" or (name == "tz" and not {"since", "until"} & dict(parameters).keys()):
-            raise BadParameter(name, "does not choose what to remove")
-    return Filter.parse(parameters)
 
 
 def _with_each_value(request: Request, filters: list[tuple[str, str]]) -> Iterator[Request]:

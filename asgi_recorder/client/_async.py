@@ -9,6 +9,8 @@ import anyio
 import httpx2
 
 from asgi_recorder._record.record import Record
+from asgi_recorder._record.strict_filters import parameters_to_delete
+from asgi_recorder._record.unreached import log_unreached
 from asgi_recorder.client import _questions as questions
 from asgi_recorder.client._errors import ClientError
 from asgi_recorder.client._follower import Follower, Notice, OnGap, log_gap
@@ -67,6 +69,14 @@ class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
     context = _method(questions.context)
     findings = _method(questions.findings)
 
+    async def delete(self, *, all: bool = False, dry_run: bool = False, **filters: Unpack[Filters]) -> int:
+        """Removes the records that match, and gives their number, as `Client.delete` does."""
+        chosen, service = parameters_to_delete(filters, all), await self._locate()
+        async with self._send(service.deletion(self._http, chosen, dry_run)) as response:
+            count, places = service.deleted(response)
+        log_unreached(count, places, dry_run)
+        return count
+
     def follow(
         self, *, include_existing: bool = False, on_gap: OnGap = log_gap, **filters: Unpack[Filters]
     ) -> "AsyncFollowing":
@@ -83,7 +93,7 @@ class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
     async def _send(self, request: httpx2.Request) -> AsyncIterator[httpx2.Response]:
         with self._service.reaching():
             async with aclosing(await self._http.send(request, stream=True)) as response:
-                if response.status_code != 200:
+                if response.status_code not in (200, 204):
                     raise self._service.refusal(response, await response.aread())
                 yield response
 

@@ -14,6 +14,7 @@ from asgi_recorder._common import jsonlib
 from asgi_recorder._common.addresses import is_loopback
 from asgi_recorder._common.failures import cause
 from asgi_recorder._exports.resend import DEFAULT_ORIGIN, is_base_url
+from asgi_recorder._record import unreached
 from asgi_recorder._record.record import Record
 from asgi_recorder._record.stats import counts_of
 from asgi_recorder._runtime.token_file import read_token
@@ -85,6 +86,20 @@ class Service:
 
     def request(self, http: Http, route: str, query: Parameters, **options: Any) -> httpx2.Request:
         return http.build_request("GET", self.url(route), params=(*query,), headers=self.headers, **options)
+
+    def deletion(self, http: Http, filters: Parameters, is_dry_run: bool) -> httpx2.Request:
+        """It may take as long as a scan of the whole store, so only connecting has a timeout."""
+        query, timeout = (
+            (*filters, *[("dry_run", "true")] * bool(is_dry_run)),
+            httpx2.Timeout(http.timeout.connect, read=None),
+        )
+        return http.build_request("DELETE", self.url(), params=query, headers=self.headers, timeout=timeout)
+
+    def deleted(self, response: httpx2.Response) -> tuple[int, list[str]]:
+        """The number of records, and the places that were not reached."""
+        if not (count := response.headers.get("x-recorder-count", "")).isdecimal():
+            raise self.not_a_feed()
+        return int(count), response.headers.get_list(unreached.HEADER, split_commas=True)
 
     def probe(self, http: Http) -> httpx2.Request | None:
         """What to send, and `settle` the answer to, while it is not known where the feed is."""

@@ -9,6 +9,8 @@ from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
 import httpx2
 
 from asgi_recorder._record.record import Record
+from asgi_recorder._record.strict_filters import parameters_to_delete
+from asgi_recorder._record.unreached import log_unreached
 from asgi_recorder.client import _questions as questions
 from asgi_recorder.client._errors import ClientError
 from asgi_recorder.client._follower import Follower, Notice, OnGap, log_gap
@@ -48,6 +50,10 @@ class Connection:
             response.read()
         return response
 
+    def delete(self, filters: Parameters, is_dry_run: bool) -> tuple[int, list[str]]:
+        with self._send(self.locate().deletion(self._http, filters, is_dry_run)) as response:
+            return self.service.deleted(response)
+
     def notices(self, filters: Parameters, include_existing: bool, live: bool) -> Generator[Notice, None, None]:
         follower = Follower(self.locate(), filters, include_existing, live)
         while not self._http.is_closed:
@@ -67,7 +73,7 @@ class Connection:
     @contextmanager
     def _send(self, request: httpx2.Request) -> Iterator[httpx2.Response]:
         with self.service.reaching(), closing(self._http.send(request, stream=True)) as response:
-            if response.status_code != 200:
+            if response.status_code not in (200, 204):
                 raise self.service.refusal(response, response.read())
             yield response
 
@@ -116,6 +122,15 @@ class Client(AbstractContextManager["Client"]):
     changes = _method(questions.changes)
     context = _method(questions.context)
     findings = _method(questions.findings)
+
+    def delete(self, *, all: bool = False, dry_run: bool = False, **filters: Unpack[Filters]) -> int:
+        """Removes the records that match, and gives their number. With no filter it needs `all=True`.
+
+        The log names the places that it cannot reach.
+        """
+        count, places = self._connection.delete(parameters_to_delete(filters, all), dry_run)
+        log_unreached(count, places, dry_run)
+        return count
 
     def follow(
         self, *, include_existing: bool = False, on_gap: OnGap = log_gap, **filters: Unpack[Filters]

@@ -50,9 +50,9 @@ def test_every_other_module_is_private():
 def test_the_keywords_fields_and_methods():
     assert set(keywords()) == set(KEYWORDS.split())
     assert public(Record) == {*FIELDS.split(), "to_dict", "from_dict"}
-    assert public(Recorder()) == {"app", "capture", "playback", "records", "subscribe"}
+    assert public(Recorder()) == {"app", "capture", "delete", "playback", "records", "subscribe"}
     methods = {"records", "record", "stats", "conversations", "conversation", "changes", "follow", "runs", "run"}
-    methods |= {"context", "findings"}
+    methods |= {"context", "findings", "delete"}
     assert (public(client.Client), public(client.AsyncClient)) == (methods | {"close"}, methods | {"aclose"})
     assert list(inspect.signature(gguf_engine.create_app).parameters) == ENGINE_KEYWORDS.split()
 

@@ -16,7 +16,7 @@ from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import Group
 from asgi_recorder._record.unread import Unread, most_kept
 from asgi_recorder._store.backend import Backend, Row, State, Unavailable
-from asgi_recorder._store.sqlite import blocks, causes, reading, unread
+from asgi_recorder._store.sqlite import blocks, causes, erasures, reading, unread
 from asgi_recorder._store.sqlite.columns import read_columns
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.scan import Scan
@@ -83,6 +83,12 @@ class SqliteBackend(Backend):
         _patiently(self.change, partial(unread.delete, ids=ids))
         self._empty_log(_PATIENCE_SECONDS)
 
+    def add_erasure(self, data: bytes) -> None:
+        _patiently(self._writer.remove_with, partial(erasures.add, data=data))
+
+    def forget_erasures(self, until: int) -> None:
+        _patiently(self.change, partial(erasures.forget, until=until))
+
     @property
     def needs_tidying(self) -> bool:
         has_work = self._file.had_log or self._writer.may_be_too_large or self._totals_from is not None
@@ -133,6 +139,12 @@ class SqliteBackend(Backend):
 
     def unread(self, filter: Filter) -> Unread:
         return self._read(unread.read, filter)
+
+    def erasures(self, after: int) -> dict[int, bytes]:
+        return self._read(erasures.read, after)
+
+    def unreached(self) -> list[str]:
+        return ["sqlite_log", "sqlite"] if self._file.had_log else ["sqlite"]
 
     def ranges(self, state: State) -> list[tuple[int, int]]:
         return self._read(reading.read_ranges, state)

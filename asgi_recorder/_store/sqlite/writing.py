@@ -156,7 +156,7 @@ class Writer:
             self._shrink(db, spare_bytes=0)
 
         while has_more:
-            self._remove_with(delete_some)
+            self.remove_with(delete_some)
 
     def trim(self) -> bool:
         """Removes some of the records that are too old, or over a limit that was lowered. False if there were none."""
@@ -173,11 +173,11 @@ class Writer:
             used, pages = _pages(db)
         has_surplus = bool(oldest) and (oldest[0] <= cutoff or used > self.limits.pages)
         if has_surplus or pages > max(used, self.limits.pages):
-            self._remove_with(remove_some)
+            self.remove_with(remove_some)
         self.may_be_too_large = has_surplus
         return has_surplus
 
-    def _remove_with(self, function: Callable[[Connection], None]) -> None:
+    def remove_with(self, function: Callable[[Connection], None]) -> None:
         """A full disk has no room for the log, and removing records is the way to make some."""
         try:
             with self._file.writing() as db:

@@ -8,6 +8,7 @@ import { count, plural } from "./common/format.js";
 import { chosenRecords } from "./feed/chosen.js";
 
 const EXTENSIONS = { jsonl: "jsonl", har: "har", markdown: "md", html: "html", curl: "sh" };
+const RELATED = " Calls that lack the annotation go too, where their request has it.";
 const DELETE_MS = 30_000;
 const DELETE_MS_EACH = 20;
 const NAME_WORDS = 6;
@@ -146,7 +147,7 @@ async function askAbout(action, listed, traffic) {
     danger.disabled = !isCounted;
   };
   counting.then(
-    (chosen) => show(description(chosen.count, listed), true),
+    (chosen) => show(description(chosen.count, listed) + (action === "delete" && chosen.batches.some(hasAnnotation) ? RELATED : ""), true),
     (error) => show(explain(error), false),
   );
   const answer = await ask(dialog);
@@ -166,6 +167,7 @@ function outcome(verb, found, wanted, { source }) {
   return `${count(found)} of ${plural(wanted, "record")} ${verb}. The others had left the store${elsewhere}.`;
 }
 
+const hasAnnotation = ({ filters }) => filters.some(([name]) => name.startsWith("annotation."));
 const countOf = (response) => Number(response.headers.get("x-recorder-count"));
 const isElsewhere = (response, traffic) =>
   traffic.isElsewhere(decodeURIComponent(response.headers.get("x-recorder-instance")));
