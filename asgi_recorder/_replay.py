@@ -33,6 +33,7 @@ from asgi_recorder._wire.rewrite import rewritten
 _VERSION = re.compile(r"/v\d[a-z0-9]*(?=/|$)")
 _CALL_ID = re.compile(r" \(.*\)$", re.DOTALL)
 _AHEAD = 16
+_MEDIA_ADVICE = "A service or a database with keep_media has all of it, if it fits."
 _SIGNED_ADVICE = "Give a Bedrock API key instead, with -H 'Authorization: Bearer KEY'."
 
 
@@ -100,6 +101,8 @@ class Replayer:
     headers: dict[str, str]
     concurrency: int
     timeout: float
+    whole_request: Callable[[Record], str]
+    """Gives a request with its media. It blocks."""
 
     async def run(self, records: Iterable[Record], on_done: Callable[[], object]) -> AsyncGenerator[Replayed, None]:
         """The results in the records' order."""
@@ -128,11 +131,15 @@ class Replayer:
                 await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _replay(self, http: httpx2.AsyncClient, record: Record) -> Replayed:
-        if missing := resend.what_is_missing(record):
-            return Replayed(record, "refused", note=f"The request was not sent, as {missing}.")
+        whole = record
+        if resend.lacks_media(record.request):
+            whole = replace(record, request=await asyncio.to_thread(self.whole_request, record))
+        if missing := resend.what_is_missing(whole):
+            advice = f" {_MEDIA_ADVICE}" * resend.lacks_media(whole.request)
+            return Replayed(record, "refused", note=f"The request was not sent, as {missing}.{advice}")
         if record.signed and "authorization" not in self.headers:
             return Replayed(record, "refused", note=f"The request was not sent, as {resend.SIGNED}. {_SIGNED_ADVICE}")
-        if (body := self._body(record)) is None:
+        if (body := self._body(whole)) is None:
             return Replayed(record, "refused", note="The request is not a JSON object, so its model cannot be set.")
         # As the timings are compared, compression must not hold a stream back.
         given = {"accept-encoding": "identity", **resend.headers_of(record), **self.headers}

@@ -78,11 +78,25 @@ class ToolResult(Part):
 
 
 @dataclass(frozen=True)
+class Inline:
+    """Media that was cut out of a body. If it was kept, it is at `{id}/media/{n}`."""
+
+    id: str
+    n: int
+    kind: str
+    type: str
+    bytes: int
+    in_flight: bool | None = None
+
+
+@dataclass(frozen=True)
 class Media(Part):
     type = "media"
     kind: str
     description: str
     details: str = ""
+    inline: Inline | None = None
+    """Set by `with_inline`, and not by a dialect."""
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,10 @@ def _refuse_if_cut(response: bytes, request: Json) -> None:
         if cut[0] in dumps(request):
             continue
         if _BASE64.fullmatch(response, max(0, cut.start() - KEPT_CHARS), cut.start()):
-            raise CannotUnfold("The reply held an image, audio or a file, of which a record keeps only the beginning.")
+            raise CannotUnfold(
+                "The reply held an image, audio or a file, of which its record has only the beginning. "
+                "Record it with keep_media, and play the database or an export with --format playback."
+            )
         raise CannotUnfold("The reply was shortened when it was recorded, since it was over a limit on its size.")
 
 

@@ -71,11 +71,11 @@ class Reading:
         return 0
 
     def _drop_media_if_short(self, budget: Budget) -> None:
-        """Media leaves an eighth of the budget free, so that it is not what cuts the text of any exchange short."""
-        if self._media_limit and budget.used() + self.held - self._allowance > budget.max_bytes * 7 // 8:
-            for reader in self._readers.values():
-                if reader.media.size:
-                    reader.media.drop(Missing.NO_MEMORY)
+        """Media goes before this exchange's text is cut, and leaves a quarter of the budget to the text of others."""
+        if keepers := [reader.media for reader in self._readers.values() if self._media_limit and reader.media.size]:
+            room, media = budget.max_bytes - budget.used() + self._allowance, sum(keeper.size for keeper in keepers)
+            for keeper in keepers if self.held > room or media > room - budget.max_bytes // 4 else ():
+                keeper.drop(Missing.NO_MEMORY)
 
     def _get_dialect(self) -> Dialect:
         """It is first asked before any of the request has been read."""

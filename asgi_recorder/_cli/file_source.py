@@ -40,6 +40,9 @@ class FileSource(Source):
 
         self._ask(parameters, take_each)
 
+    def record_with_media(self, id: str) -> Record:
+        return Record.from_dict(jsonlib.loads(self._ask([], lambda reader: reader.record_with_media(id))))
+
     def summaries(self, parameters: Parameters, take: Callable[[Json], object]) -> None:
         async def take_each(reader: Reader) -> None:
             async for summary in reader.records(Stored.to_summary, is_summary=True):

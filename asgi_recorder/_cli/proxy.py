@@ -20,8 +20,11 @@ from asgi_recorder._settings import read_settings
 @port_option
 @click.option("--database", metavar="FILE", help="Keep the records in this SQLite file, across restarts.")
 @click.option("--save", metavar="FILE", help="Also append finished records to this JSONL file.")
+@click.option("--keep-media", is_flag=True, help="Keep inline images, audio and documents beside the records.")
 @token_option
-def proxy(upstream: str, host: str, port: int, database: str | None, save: str | None, token: str | None) -> None:
+def proxy(
+    upstream: str, host: str, port: int, database: str | None, save: str | None, keep_media: bool, token: str | None
+) -> None:
     """Record a server that is not ASGI.
 
     Point your client at the proxy instead of at UPSTREAM, such as http://127.0.0.1:11434 for Ollama. The feed and
@@ -36,7 +39,7 @@ def proxy(upstream: str, host: str, port: int, database: str | None, save: str |
             "UPSTREAM must be an http or https URL with no user or query, such as http://host:11434."
         )
     target = Upstream(upstream)
-    options = keywords(save_to=save, token=token, database=database)
+    options = keywords(save_to=save, token=token, database=database) | ({"keep_media": True} if keep_media else {})
     if database == "none":
         options["database"] = None
     with take_port(host, port) as listener:

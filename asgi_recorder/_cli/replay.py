@@ -12,10 +12,11 @@ from asgi_recorder._cli.comparison import Totals, as_json, as_text
 from asgi_recorder._cli.file_source import FileSource
 from asgi_recorder._cli.options import json_option, with_source
 from asgi_recorder._cli.output import console, say, wants_json, write_json
-from asgi_recorder._cli.source import Source
+from asgi_recorder._cli.source import NoSuchRecord, Source
 from asgi_recorder._exports.resend import HEADER_NAME, is_base_url
 from asgi_recorder._record.record import Record
 from asgi_recorder._replay import Replayed, Replayer
+from asgi_recorder.client import ClientError
 
 _NO_TOOLS = "Calls to tool servers are not sent again, since a tool may change things."
 _LOOKS_LIKE_A_FILE = re.compile(r"[/\\]|\.(?:jsonl?|ndjson|har|gz|txt|log|db|sqlite3?)(?:\.\d+)?$", re.IGNORECASE)
@@ -49,11 +50,11 @@ def replay(
     """
     if not is_base_url(to):
         raise click.UsageError("--to must be an http or https URL with no user or query, such as http://host:11434.")
-    replayer = Replayer(to, model, dict(map(_header, headers)), concurrency, timeout)
+    given = dict(map(_header, headers))
     if what == "-" or os.path.exists(what) or _LOOKS_LIKE_A_FILE.search(what):
         records: list[Record] = []
-        (file := FileSource((what,), source.parameters)).complete_ids()
-        file.records(file.parameters, records.append)
+        (source := FileSource((what,), source.parameters)).complete_ids()
+        source.records(source.parameters, records.append)
     else:
         source.complete_ids(("conversation", "before"), must_exist=True)
         source.complete_ids(("run_id", "cause", "id"))
@@ -65,6 +66,13 @@ def replay(
             raise click.ClickException(_NO_TOOLS)
         say(_NO_TOOLS)
 
+    def whole_request(record: Record) -> str:
+        try:
+            return source.record_with_media(record.id).request
+        except (NoSuchRecord, ClientError):  # it has gone meanwhile, and is refused for the media that it lacks
+            return record.request
+
+    replayer = Replayer(to, model, given, concurrency, timeout, whole_request)
     totals = asyncio.run(_run(replayer, records, wants_json(as_json)))
     if wants_json(as_json):
         say(totals.sentence())

@@ -34,6 +34,9 @@ class ServiceSource(Source):
         for record in self.connection.service.records(self._get("", parameters, list), dict(parameters).get("sort")):
             take(record)
 
+    def record_with_media(self, id: str) -> Record:
+        return self.connection.service.records(self._get(segment(id), [("media", "true")], dict))[0]
+
     def summaries(self, parameters: Parameters, take: Callable[[Json], object]) -> None:
         groups = self._get("", [*parameters, ("summary", "true")], list)
         for summary in self.connection.service.summaries(groups, dict(parameters).get("sort")):

@@ -168,6 +168,10 @@ class Source(ABC):
         """Oldest first, or largest first."""
 
     @abstractmethod
+    def record_with_media(self, id: str) -> Record:
+        """It may be called from any thread, once another question has been asked."""
+
+    @abstractmethod
     def summaries(self, parameters: Parameters, take: Callable[[Json], object]) -> None:
         """The same, as the list has them with `summary=true`."""
 

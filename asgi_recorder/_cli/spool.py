@@ -11,7 +11,9 @@ from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.unread import Unread
 from asgi_recorder._store.backend import Backend, State
+from asgi_recorder._store.media import read_list, write_list
 from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
+from asgi_recorder._wire.stubs import Kept
 
 _SETTINGS = "PRAGMA page_size = 32768; PRAGMA cache_size = -8192; PRAGMA journal_mode = OFF"
 """A cache of 8 MiB."""
@@ -41,7 +43,13 @@ class Spool(Backend):
             db.executescript(_SETTINGS)
             db.execute("CREATE TABLE records (id TEXT UNIQUE, started_at, is_in_flight, data)")
             db.execute("CREATE TABLE requests (id TEXT UNIQUE, is_in_flight, data)")
+            db.execute("CREATE TABLE media (id TEXT UNIQUE, list)")
+            db.execute("CREATE TABLE contents (digest TEXT UNIQUE, content)")
             for stored in records:
+                if stored.media:
+                    db.execute("INSERT OR IGNORE INTO media VALUES (?, ?)", (stored.id, write_list(stored.media)))
+                    db.executemany("INSERT OR IGNORE INTO contents VALUES (?, ?)", stored.contents.items())
+                    stored = stored.with_media(())
                 if request := stored.cause_request:
                     db.execute(_ADD_REQUEST, (request.id, _is_in_flight(request), pickle.dumps(request)))
                     stored.cause_request = None
@@ -78,6 +86,13 @@ class Spool(Backend):
     def read(self, seqs: Sequence[int], with_bodies: bool = True) -> dict[int, Stored | None]:
         found = self._select("SELECT data FROM places JOIN records ON records.rowid = row WHERE seq = ?", seqs[:1])
         return {seqs[0]: next((pickle.loads(data) for (data,) in found), None)}
+
+    def media(self, seq: int, wanted: Collection[int]) -> list[Kept]:
+        def read_contents(digests: list[str]) -> dict[str, bytes]:
+            return dict(self._select(f"SELECT * FROM contents WHERE digest {IN_LIST}", [as_list(digests)]))
+
+        found = self._select("SELECT list FROM places JOIN media USING (id) WHERE seq = ?", [seq])
+        return read_list(found[0][0], wanted, read_contents) if found else []
 
     def requests(self, ids: Collection[str]) -> dict[str, Stored]:
         found = self._select(f"SELECT id, data FROM requests WHERE id {IN_LIST}", [as_list(ids)])

@@ -28,6 +28,7 @@ from asgi_recorder._record.record import Stored
 from asgi_recorder._recorder import Parts
 from asgi_recorder._settings import Settings, read_settings
 from asgi_recorder._store.backend import Unavailable
+from asgi_recorder._store.media import ALL
 from asgi_recorder._store.sqlite.backend import load
 from asgi_recorder._web.feed import Feed
 from asgi_recorder._web.replies import Refusal
@@ -112,7 +113,7 @@ def _oldest_first(spool: Spool) -> Iterator[Stored]:
             progress.count_record()
             for stored in filter(None, spool.read([seq]).values()):
                 stored.cause_request = spool.requests([cause]).get(cause) if (cause := stored.cause_id) else None
-                yield stored
+                yield stored.with_media(spool.media(seq, ALL))
 
 
 @contextlib.contextmanager

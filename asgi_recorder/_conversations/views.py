@@ -11,6 +11,7 @@ from asgi_recorder._conversations.new_turns import new_turns
 from asgi_recorder._conversations.request import Request
 from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._conversations.steps import Step
+from asgi_recorder._record.media import with_inline
 from asgi_recorder._record.record import Stored, ended_at
 from asgi_recorder._record.stats import Sums, as_sampled, sample_rate_of
 from asgi_recorder._record.tool_calls import is_tool_call
@@ -115,7 +116,10 @@ class Exchange:
         results = [part for turn in turns for part in turn.parts if isinstance(part, ToolResult)]
         found: Json = jsonlib.loads(self.stored.to_summary()) | self.changes()
         found |= {"missed": cache.is_missed(self.step), "tool_errors": [one.name for one in results if one.is_error]}
-        return found | {"turns": to_plain(turns)} if with_turns else found
+        if not with_turns:
+            return found
+        is_whole = self._previous is None and not self.step.tried_id
+        return found | {"turns": to_plain(with_inline(turns, self.stored, has_whole_request=is_whole))}
 
     def _change(self) -> Change | None:
         assert self._previous and self.step.previous

@@ -32,6 +32,7 @@ class Format(NamedTuple):
     document: Document | None = None
     writer: Callable[[], Callable[[Stored], bytes | None]] | None = None
     """In place of `entry`, where an entry depends on those before it. It makes one for each export."""
+    embeds_media: bool = False
 
 
 FORMATS = {
@@ -51,6 +52,7 @@ FORMATS = {
         head=html.HEAD,
         tail=html.TAIL,
         document=Document(html.opening, html.run_opening, html.exchange, is_default=True),
+        embeds_media=True,
     ),
     "playback": Format(
         "application/json", "json", playback.entry, file.SEPARATOR, file.HEAD, file.TAIL, writer=playback.writer

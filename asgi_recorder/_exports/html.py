@@ -12,15 +12,22 @@ from asgi_recorder._exports.differences import INCOMPLETE, Difference, sign_of
 from asgi_recorder._exports.entries import Entries, Entry, Heading, Problem
 from asgi_recorder._exports.figures import Facts, plural
 from asgi_recorder._exports.findings import Finding
+from asgi_recorder._exports.html_media import place_for
 from asgi_recorder._exports.printable import one_line, printable
 from asgi_recorder._exports.run import RunOutline
 from asgi_recorder._exports.timeline import Bar
 from asgi_recorder._exports.transcript import Section, transcript
+from asgi_recorder._record.media import with_inline
 from asgi_recorder._record.record import Stored
+from asgi_recorder._record.turns import turns_of
+from asgi_recorder._wire.media import MARKER
 
 _STYLE = (files("asgi_recorder._exports") / "page.css").read_text("utf-8")
 _STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
-POLICY = f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; base-uri 'none'; form-action 'none'"
+POLICY = (
+    f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; img-src data:; media-src data:; "
+    "base-uri 'none'; form-action 'none'"
+)
 HEAD = f"""<!doctype html>
 <html lang="en">
 <head>
@@ -50,7 +57,8 @@ def section(stored: Stored, cause: Stored | None, base_url: str) -> bytes:
     record = stored.to_record()
     facts = figures.overview(record, cause)
     blocks = [f"<h1>Exchange {_line(record.id, 'code')}</h1>", _facts(facts, "totals")]
-    for heading, parts in transcript(record).items():
+    turns = with_inline(turns_of(record, with_settings=True), stored, has_whole_request=True)
+    for heading, parts in transcript(record, turns).items():
         blocks += [f"<h2>{heading}</h2>", *map(_part, parts)]
     return "\n".join(("<article>", *blocks, "</article>\n")).encode()
 
@@ -212,7 +220,12 @@ def _part(part: Section) -> str:
     detail = f" {_line(part.detail, 'span')}" if part.detail else ""
     detail += f" {_line(part.place, 'code')}" if part.place else ""
     unfold = f"<details><summary>All {len(part.text):,} characters</summary></details>" if is_long else ""
-    return f'<div class="{names}"><h3>{_line(part.role, "b")}{detail}</h3>{_block(part.text)}{unfold}</div>'
+    body = _block(part.text) + unfold
+    if part.inline and (part.text == part.inline.type or MARKER.search(part.text)):
+        as_kept = f"<details><summary>As the record has it</summary>{_block(part.text)}</details>"
+        body = as_kept if part.text != part.inline.type else ""
+    body = place_for(part.inline) + body if part.inline else body
+    return f'<div class="{names}"><h3>{_line(part.role, "b")}{detail}</h3>{body}</div>'
 
 
 def _line(text: str, tag: str) -> str:

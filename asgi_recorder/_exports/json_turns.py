@@ -30,6 +30,8 @@ def _part(part: dict[str, Any]) -> Part:
             arguments["parts"] = [_part(inner) for inner in part["parts"]]
         case parts.ToolCall:
             arguments["arguments"] = _marked_if_json(part["arguments"])
+        case parts.Media if "inline" in part:
+            arguments["inline"] = parts.Inline(**_arguments(parts.Inline, part["inline"]))
         case parts.Data:
             arguments["text"] = _marked_if_json(part["text"])
         case parts.Error:

@@ -80,7 +80,7 @@ def what_is_missing(record: Record) -> str | None:
         return "its body was not recorded" if method_of(record) in ("POST", "PUT", "PATCH") else None
     if body.startswith("[undecodable: "):
         return "its compressed body could not be read"
-    if any(_BASE64.fullmatch(body, max(0, cut.start() - 100), cut.start()) for cut in _CUT_MEDIA.finditer(body)):
+    if lacks_media(body):
         return "it was cut: only the start of its inline media is kept"
     is_json = _is_json(body)
     if (record.truncated or record.abridged) and (_CUT.search(body) or not is_json):
@@ -90,6 +90,10 @@ def what_is_missing(record: Record) -> str | None:
     if not is_json and record.status_code in (0, 408) and body.lstrip().startswith("{"):
         return "it was cut: the client had not sent all of it"
     return None
+
+
+def lacks_media(body: str) -> bool:
+    return any(_BASE64.fullmatch(body, max(0, cut.start() - 100), cut.start()) for cut in _CUT_MEDIA.finditer(body))
 
 
 def _is_json(body: str) -> bool:

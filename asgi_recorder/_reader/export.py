@@ -10,6 +10,7 @@ from asgi_recorder._exports import Document, Format
 from asgi_recorder._exports.conversation import Outline
 from asgi_recorder._exports.run import RunOutline
 from asgi_recorder._reader.answers import Fetch, Items, View, each
+from asgi_recorder._reader.media import with_contents
 from asgi_recorder._reader.query import PRELOADED, Query
 from asgi_recorder._reader.run_records import RunRecords
 from asgi_recorder._reader.run_turns import add_exchanges
@@ -64,7 +65,9 @@ class Export:
         assert self.format.writer
         entry = self.format.writer()
         async for key in keys:
-            await self.items.add(await self.query.view(key, entry, is_slow=True))
+            if stored := await self.query.view(key, lambda stored: stored):
+                stored = await with_contents(self.query, stored, ["response"])
+                await self.items.add(await self.query.worker.run(entry, stored, is_heavy=True))
 
     async def _write_whole(self, view: View, run: Run | None = None, later: Sequence[Key] = ()) -> None:
         format, base_url, is_partial = self.format, self.base_url, run is not None and run.json["partial"]

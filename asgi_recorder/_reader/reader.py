@@ -19,6 +19,8 @@ from asgi_recorder._reader.analysis import context_of
 from asgi_recorder._reader.answers import Answer, Fetch, Items, Render, Write, each, fetch_at_once, group_head
 from asgi_recorder._reader.export import Export
 from asgi_recorder._reader.findings import dearest_findings
+from asgi_recorder._reader.html_media import MediaEmbedder
+from asgi_recorder._reader.media import content_of, entries_of, with_contents
 from asgi_recorder._reader.new_records import NewRecords
 from asgi_recorder._reader.query import PRELOADED, Query
 from asgi_recorder._reader.ranking import largest_of
@@ -28,6 +30,7 @@ from asgi_recorder._reader.runs import Run, Runs
 from asgi_recorder._record import unread
 from asgi_recorder._record.filters import BadParameter, Filter
 from asgi_recorder._record.grouping import Grouping
+from asgi_recorder._record.media import with_inline
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.turns import turns_of
 from asgi_recorder._runtime.loops import Waker
@@ -47,6 +50,12 @@ class NotFound(Exception):
         message = f"{parameter} {_NOT_STORED}." if parameter else f"No {what} has this id. It may have been evicted."
         super().__init__(message)
         self.parameter = parameter
+
+
+class NoMedia(NotFound):
+    def __init__(self, number: int, why: str) -> None:
+        super().__init__()
+        self.args = (f"No media {number} is stored for this record. {why}",)
 
 
 class Reader:
@@ -103,9 +112,31 @@ class Reader:
     async def record(self, id: str, is_summary: bool) -> bytes:
         return await self._one(id, _as_json(is_summary), _as_json(is_summary))
 
+    async def record_with_media(self, id: str) -> bytes:
+        """Its bodies have the media that was kept in place of their stubs."""
+
+        async def view(bounded: Render) -> bytes:
+            whole = await with_contents(self._query, await self._find(id), ["request", "response"])
+            return await self._query.worker.run(bounded, whole, is_heavy=whole.is_heavy)
+
+        return await self._fetch(view, Stored.to_json, "with media") or b""
+
+    async def list_media(self, id: str) -> list[Json]:
+        return await entries_of(self._query, await self._find(id))
+
+    async def media(self, id: str, number: int) -> tuple[str, bytes]:
+        """Its type, which is not yet known to be safe, and its content."""
+        entries = await entries_of(self._query, stored := await self._find(id))
+        if number >= len(entries):
+            raise NoMedia(number, f"It has {len(entries)}, and they are numbered from 0.")
+        if not (content := await content_of(self._query, self._fetch, stored, number)):
+            raise NoMedia(number, entries[number].get("message", "It has just been removed."))
+        return entries[number]["type"], content
+
     async def turns(self, id: str, with_settings: bool) -> bytes:
         def render(stored: Stored) -> bytes:
-            return jsonlib.dumps(to_plain(turns_of(stored.to_record(), with_settings)))
+            turns = turns_of(stored.to_record(), with_settings)
+            return jsonlib.dumps(to_plain(with_inline(turns, stored, has_whole_request=True)))
 
         # Turns cost far more for each byte than a record's JSON does.
         return await self._one(id, render, ("turns", with_settings), is_slow=True)
@@ -257,6 +288,7 @@ class Reader:
         chosen = await (self._query.select() if run_id is None else self._run(run_id))
 
         async def write_to(write: Write) -> None:
+            write = MediaEmbedder(self._query, self._fetch, write).write if format.embeds_media else write
             items = Items(self._query, self._fetch, write, format.separator)
             await write(format.head)
             records = RunRecords(self._query, self._is_confined)
@@ -286,6 +318,12 @@ class Reader:
             await write(b"]")
 
         return Answer(write_to)
+
+    async def _find(self, id: str) -> Stored:
+        await self._query.prepare()
+        if (stored := await self._query.find(id, lambda stored: stored)) is None:
+            raise NotFound
+        return stored
 
     async def _one(self, id: str, render: Render, form: Hashable, is_slow: bool = False) -> bytes:
         await self._query.prepare()

@@ -6,6 +6,7 @@ from typing import Any
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.runs import served_id
+from asgi_recorder._record.media import with_whole_reply
 from asgi_recorder._record.record import Stored
 from asgi_recorder._recordings.recorded import Clock, Folded, Recorded, Reply, Request
 
@@ -16,7 +17,7 @@ _LONGEST_RUN_SECONDS, _UNKNOWN_RUN_SECONDS = 6 * 3600, 3600
 
 def calls_of(records: Iterable[Stored]) -> list[Recorded]:
     """Oldest first. A call that was recorded twice, as by a gateway, is played as it was sent."""
-    ordered = sorted({stored.id: stored for stored in records}.values(), key=lambda stored: stored.started_at)
+    ordered = sorted({one.id: with_whole_reply(one) for one in records}.values(), key=lambda stored: stored.started_at)
     copies = {id for stored in ordered for id in (stored.cause_id, served_id(stored.fields()))}
     reader = RecordReader()
     return [call for stored in ordered if stored.id not in copies and (call := reader.call_of(stored))]
@@ -83,5 +84,5 @@ def _problem(stored: Stored, fields: dict[str, Any]) -> str | None:
     is_cut = fields.get("truncated") and not _CUT.search(stored.annotations)
     has_marker = not fields.get("streamed") and _CUT.search(stored.response or b"")  # `unfold` looks in a stream
     if is_cut or has_marker or fields.get("abridged"):
-        return "A limit cut its reply, or the media in it, when it was recorded."
+        return "A limit cut its reply, or the media in it, when it was recorded. keep_media keeps media whole."
     return None

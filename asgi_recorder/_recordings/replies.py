@@ -10,6 +10,7 @@ from asgi_recorder._common import jsonlib
 from asgi_recorder._record.captured import Decoded
 from asgi_recorder._recordings import varying
 from asgi_recorder._recordings.recorded import Folded, Reply, Request
+from asgi_recorder._wire.stubs import put_back
 
 _LEAST_VALUE_CHARS = 5
 """A shorter one is as likely to stand in a reply by chance."""
@@ -59,21 +60,21 @@ def _with_values(reply: Reply, request: Request, values: dict[str, str]) -> tupl
     return reply.headers | {"content-type": stream.content_type}, stream.chunks
 
 
-def read(reply: Reply, request: Request, chunks: list[bytes] | None = None) -> Decoded:
+def read(reply: Reply, request: Request, chunks: list[bytes] | None = None, media_limit: int = 0) -> Decoded:
     content_type = reply.headers.get("content-type", "")
     body = b"".join(chunks or (event_bytes(content_type, event) for event in reply.events))
-    reader = BodyReader(request.dialect, _NO_LIMIT, {b"content-type": content_type.encode()}, reply.status)
+    reader = BodyReader(request.dialect, _NO_LIMIT, {b"content-type": content_type.encode()}, reply.status, media_limit)
     reader.read([0.0, body])
     return reader.finish()
 
 
 def fold(reply: Reply, request: Request, chunks: list[bytes] | None = None) -> Folded | None:
     """`None` for one that is no stream."""
-    found = read(reply, request, chunks)
+    found = read(reply, request, chunks, _NO_LIMIT)
     if not (found.streamed and isinstance(found.value, dict)):
         return None
     error = jsonlib.loads_object(found.error or b"") or None
-    value = jsonlib.loads_object(found.data, keeps_digits=True)
+    value = jsonlib.loads_object(put_back(found.data, [cut.kept for cut in found.media]), keeps_digits=True)
     return Folded(request.dialect.name, value, error, not (reply.failure or error))
 
 

@@ -6,6 +6,9 @@ import orjson
 
 from asgi_recorder._wire.stubs import Kept, Missing
 
+ALL = range(2**31)
+"""For `wanted`."""
+
 
 def write_list(media: Sequence[Kept]) -> bytes:
     def entry(kept: Kept) -> dict[str, object]:

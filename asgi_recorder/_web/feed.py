@@ -1,6 +1,7 @@
 """The feed: which route a request is for, who may ask it, and the routes that are about the recorder itself."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -137,12 +138,15 @@ class Feed:
             return await self._metrics()
         if not name and "text/event-stream" in accept:
             name = "stream"
+        if number := first != "runs" and re.fullmatch(r"media/([0-9]{1,9})", rest):
+            rest = "media/{n}"
         pattern, id = (
             (f"{first}/{{id}}", rest) if f"{first}/{{id}}" in self._routes else (f"{{id}}{slash}{rest}", first)
         )
-        if (route := name if name in self._routes else pattern) not in self._routes:
+        route = name if name in self._routes else pattern
+        if route not in self._routes or (route.endswith("{n}") and not number):
             raise NotFound
-        request.scope["path_params"] = {"id": id}
+        request.scope["path_params"] = {"id": id, "n": number and int(number[1])}
         until_sent.callback(self._clear_unwanted_frames)
         slot = until_sent.enter_context(self._budget.admit(is_stream=route == "stream"))
         reader = Reader(query, slot.fetch, is_confined=bool(self._settings.authorize))

@@ -11,7 +11,8 @@ from asgi_recorder._exports.resend import DEFAULT_ORIGIN, is_base_url
 from asgi_recorder._reader.reader import Reader
 from asgi_recorder._record.filters import BadParameter
 from asgi_recorder._web.replies import count_headers, flag
-from asgi_recorder._web.streaming import Reply
+from asgi_recorder._web.streaming import Reply, Writer
+from asgi_recorder._wire import media_types
 
 Route = Callable[[Reader, Request], Awaitable[Reply]]
 
@@ -22,7 +23,38 @@ async def _list(reader: Reader, request: Request) -> Reply:
 
 
 async def _record(reader: Reader, request: Request) -> Reply:
+    if flag(request, "media") and not flag(request, "summary"):
+        return Reply.of_json(await reader.record_with_media(request.path_params["id"]))
     return Reply.of_json(await reader.record(request.path_params["id"], flag(request, "summary")))
+
+
+async def _list_media(reader: Reader, request: Request) -> Reply:
+    return Reply.of_json(jsonlib.dumps(await reader.list_media(request.path_params["id"])))
+
+
+async def _media(reader: Reader, request: Request) -> Reply:
+    if (format := request.query_params.get("format")) not in (None, "", "wav"):
+        raise BadParameter("format", "must be wav, or left out")
+    media_type, content = await reader.media(request.path_params["id"], number := request.path_params["n"])
+    media_type, header = media_types.safe_type(media_type), b""
+    if format and media_types.is_raw_audio(media_type):
+        media_type, header = "audio/wav", media_types.wav_header(media_type, len(content))
+    elif format and media_type != "audio/wav":
+        raise BadParameter("format", "can make a WAV file only of raw PCM or G.711 audio")
+    disposition = "inline" if media_types.can_be_shown(media_type) else "attachment"
+    headers = {
+        "content-type": media_type,
+        "content-length": str(len(header) + len(content)),
+        "content-disposition": f'{disposition}; filename="{media_types.file_name(media_type, number)}"',
+        "content-security-policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'",
+        "cross-origin-resource-policy": "same-origin",
+    }
+
+    async def produce(out: Writer) -> None:
+        await out.write(header)
+        await out.write(content)
+
+    return Reply(produce, headers)
 
 
 async def _turns(reader: Reader, request: Request) -> Reply:
@@ -96,6 +128,8 @@ QUESTIONS: dict[str, Route] = {
     "findings": _findings,
     "{id}": _record,
     "{id}/turns": _turns,
+    "{id}/media": _list_media,
+    "{id}/media/{n}": _media,
     "{id}/changes": _changes,
     "{id}/context": _context,
 }

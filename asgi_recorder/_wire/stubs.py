@@ -4,8 +4,9 @@ A stub is the first 100 characters of the base64, and a marker with the number o
 numbered by its stubs, those of the request first. So the numbers, sizes and types can be read from the bodies alone.
 """
 
+import binascii
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -15,8 +16,11 @@ from asgi_recorder._wire.media import KEPT_CHARS, MARKER, marker
 
 _MARKER = re.compile(MARKER.pattern.encode() + rb"(?![\w+/=-])")
 """Where `shorten` has cut a string, the string goes on after its marker."""
-_START_BACKWARDS = re.compile(rb'(?:[/nr]\\|(?:[BbFf]2|[Dd]3)00u\\|[\w+/=-]){%d}(?=[",])' % KEPT_CHARS)
+_START_BACKWARDS = re.compile(rb"(?:[/nr]\\|(?:[BbFf]2|[Dd]3)00u\\|[\w+/=-]){%d}(?![\w+/=-])" % KEPT_CHARS)
 _LONGEST_START = 6 * KEPT_CHARS + 1
+_ENCODED_AT_ONCE = 3 * 2**18
+"""To encode holds the GIL."""
+_TO_URL_SAFE = bytes.maketrans(b"+/", b"-_")
 
 
 class Stub(NamedTuple):
@@ -74,6 +78,21 @@ def stubs_in(body: bytes) -> Iterator[Placed]:
         if start := _START_BACKWARDS.match(body[max(0, end - _LONGEST_START) : end][::-1]):
             text = unescaped(body[end - start.end() : end]).decode()
             yield Placed(Stub(text, int(found[1])), end - start.end(), found.end())
+
+
+def put_back(body: bytes, media: Sequence[Kept]) -> bytes:
+    """With each content that is there in place of its stub. It has its alphabet and padding again, and no line ends."""
+    pieces, position = [], 0
+    for (stub, start, end), kept in zip(stubs_in(body), media, strict=True):
+        if content := kept.content:
+            pieces.append(body[position:start])
+            for offset in range(0, len(content), _ENCODED_AT_ONCE):
+                text = binascii.b2a_base64(content[offset : offset + _ENCODED_AT_ONCE], newline=False)
+                pieces.append(text.translate(_TO_URL_SAFE) if kept.is_url_safe else text)
+            if len(stub.start) + stub.removed == (4 * len(content) + 2) // 3:
+                pieces[-1] = pieces[-1].rstrip(b"=")
+            position = end
+    return b"".join((*pieces, body[position:]))
 
 
 def unescaped(text: bytes) -> bytes:

@@ -60,6 +60,8 @@ class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
 
     records = _method(questions.records)
     record = _method(questions.record)
+    list_media = _method(questions.list_media)
+    media = _method(questions.media)
     stats = _method(questions.stats)
     runs = _method(questions.runs)
     run = _method(questions.run)

@@ -49,7 +49,7 @@ class Question(Generic[T]):
     route: str
     query: Parameters
     kind: type = dict
-    """Of the answer's JSON."""
+    """Of the answer's JSON, or `bytes` for one that is not JSON."""
     read: Callable[[Any], T] = lambda value: value
 
 
@@ -77,9 +77,24 @@ def records(service: Service, **filters: Unpack[Filters]) -> Question[list[Recor
     return Question("", parameters(filters), list, lambda value: service.records(value, filters.get("sort")))
 
 
-def record(service: Service, id: str) -> Question[Record]:
-    """One record. Once it is evicted, this raises `ClientError` with the status 404."""
-    return Question(segment(id), [], read=lambda value: service.records(value)[0])
+def record(service: Service, id: str, *, media: bool = False) -> Question[Record]:
+    """One record. Once it is evicted, this raises `ClientError` with the status 404.
+
+    With `media`, its bodies have the whole of each image, audio or document that was kept.
+    """
+    return Question(segment(id), [("media", "true")] if media else [], read=lambda value: service.records(value)[0])
+
+
+def list_media(service: Service, id: str) -> Question[list[dict[str, Any]]]:
+    """The type and size of each inline image, audio or document of a record, and whether it was `kept`."""
+    return Question(f"{segment(id)}/media", [], list)
+
+
+def media(service: Service, id: str, n: int, *, wav: bool = False) -> Question[bytes]:
+    """The bytes of a record's nth, from 0. `wav` gives raw audio a header. One that was not kept is a 404."""
+    if type(n) is not int or n < 0:
+        raise ValueError("n must be a whole number from 0")
+    return Question(f"{segment(id)}/media/{n}", [("format", "wav")] if wav else [], bytes)
 
 
 def stats(service: Service, *, by: str | Sequence[str] = (), **filters: Unpack[Filters]) -> Question[dict[str, Any]]:

@@ -139,6 +139,8 @@ class Service:
         return ClientError(message, status)
 
     def value(self, response: httpx2.Response, kind: type) -> Any:
+        if kind is bytes:
+            return response.content
         try:
             value = jsonlib.loads_as_python(response.content)
         except ValueError:
@@ -175,4 +177,4 @@ def _is_about_a_record(body: bytes) -> bool:
     error = jsonlib.loads_object(body).get("error")
     if not isinstance(error, dict) or error.get("code") != 404:
         return False
-    return bool(re.search("No (record|run) ", explanation(body))) or error.get("param") == "against"
+    return bool(re.search("No (record|run|media) ", explanation(body))) or error.get("param") == "against"

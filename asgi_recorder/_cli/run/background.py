@@ -126,6 +126,8 @@ async def _serve(options: Options, control: socket.socket, inherited: set[int]) 
 
 def _make_recorder(options: Options, tally: Tally) -> Parts:
     given: dict[str, Any] = keywords(save_to=options.save, database=options.database)
+    if "ASGI_RECORDER_KEEP_MEDIA" not in os.environ:
+        given["keep_media"] = True
     if options.database == "none":
         given["database"] = None
     if options.playback and options.playback.mode != "record" and options.database is None:

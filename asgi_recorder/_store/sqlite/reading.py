@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from asgi_recorder._record.filters import Place
 from asgi_recorder._record.pieces import SharedBody
 from asgi_recorder._record.record import Stored
 from asgi_recorder._store.backend import State, Unavailable
-from asgi_recorder._store.media import read_list
+from asgi_recorder._store.media import ALL, read_list
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.problems import Cause
 from asgi_recorder._store.sqlite.schema import PAGE_BYTES, has_table
@@ -117,10 +117,12 @@ def read_records(db: Connection, seqs: Sequence[int], with_bodies: bool = True) 
     return {seq: _record(rows[seq], pieces if with_bodies else None) if seq in rows else None for seq in seqs}
 
 
-def read_media(db: Connection, seq: int, wanted: Collection[int]) -> list[Kept]:
+def read_media(db: Connection, seq: int, wanted: Collection[int], known: Mapping[str, bytes] = {}) -> list[Kept]:
+    """The contents that are `known`, by their digests, are not read again."""
+
     def read_contents(digests: list[str]) -> dict[str, bytes]:
         query = f"SELECT digest, CAST(text AS BLOB) FROM piece_uses CROSS JOIN pieces USING (id) WHERE digest {IN_LIST}"
-        return dict(db.execute(query, [as_list(digests)]))
+        return {**known, **dict(db.execute(query, [as_list(set(digests).difference(known))]))}
 
     found = has_table(db, "media") and db.execute("SELECT list FROM media WHERE seq = ?", [seq]).fetchone()
     return read_list(found[0], wanted, read_contents) if found else []
@@ -139,16 +141,23 @@ def select_requests(db: Connection, condition: str, parameters: Sequence[Any]) -
 
 
 def all_records(file: DatabaseFile, after: int = 0) -> Iterator[tuple[int, Stored]]:
-    """With their numbers and their `cause_request`, in the order of writing."""
+    """With their numbers, their `cause_request` and their `media`, in the order of writing."""
+    contents: dict[str, bytes] = {}
     while True:
         with file.connection() as db:
             page = read_records(db, read_numbers(db, after, PAGE_RECORDS))
             found = {seq: stored for seq, stored in page.items() if stored}
             requests = read_requests(db, {stored.cause_id for stored in found.values() if stored.cause_id})
+            listed = f"SELECT seq FROM media WHERE seq {IN_LIST}"
+            with_media = {seq for (seq,) in db.execute(listed, [as_list(found)])} if has_table(db, "media") else set()
         if not page:
             return
         for seq, stored in found.items():
             stored.cause_request = requests.get(stored.cause_id or "")
+            if seq in with_media:
+                with file.connection() as db:
+                    stored = stored.with_media(read_media(db, seq, ALL, contents))
+                contents = stored.contents
             yield seq, stored
         after = max(page)
 

@@ -34,7 +34,7 @@ export function update(old, fresh) {
   }
   old.onclick = fresh.onclick;
   if (old.fold) old.fold.adopt(fresh.fold);
-  else patch(old, [...fresh.childNodes]);
+  else if (!old.drawsItself) patch(old, [...fresh.childNodes]);
   return old;
 }
 

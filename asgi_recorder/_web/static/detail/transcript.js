@@ -6,6 +6,7 @@ import { foldedList, foldedText } from "./folding.js";
 import { count, plural } from "../common/format.js";
 import { errorHeaders, retryAfter } from "./headers.js";
 import { codeBlock, inOneLine, members, valueText } from "./json.js";
+import { mediaView } from "./media.js";
 import { isText } from "../common/values.js";
 
 const ROLES = ["system", "user", "assistant", "tool", "gap"];
@@ -139,7 +140,7 @@ function partView(part, limits) {
     case "tool_result":
       return resultView(part, limits);
     case "media":
-      return h("div.media", h("b", part.kind), foldedText(h("span"), part.description, NOTE_CHARS));
+      return mediaView(part);
     case "omitted":
       return h("p.note", omission(part));
     default:

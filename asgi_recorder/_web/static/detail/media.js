@@ -1,0 +1,98 @@
+// Shows an image, plays audio or video, or offers a file. A tag cannot send the token, so each is fetched as a blob.
+
+import { checkedId, explain, getJson, request } from "../common/api.js";
+import { button, fill, h } from "../common/dom.js";
+import { bytes } from "../common/format.js";
+import { foldedText } from "./folding.js";
+
+const NOTE_CHARS = 400;
+const MAX_HELD_BYTES = 256 * 2 ** 20;
+const MAX_LISTS = 200;
+const RAW_AUDIO = /^audio\/pcm[au]?;/;
+
+/** By a record's id, the promise of the list of its media. By a content's digest and type, `{size, url}`. */
+const [lists, contents] = [new Map(), new Map()];
+const loaders = new WeakMap();
+const observer = new IntersectionObserver(loadNear, { root: document.getElementById("panel"), rootMargin: "1500px" });
+
+export function mediaView({ kind, description, inline }) {
+  const facts = description.split(" · ").filter((fact) => !inline || !(fact.includes("...[truncated ") || fact === inline.type));
+  const said = [...(inline ? [inline.type, bytes(inline.bytes)] : []), ...facts].filter(Boolean).join(" · ");
+  const caption = [h("b", kind), foldedText(h("span"), said, NOTE_CHARS)];
+  if (!inline) return h("div.media", caption);
+  if (inline.in_flight) return h("div.media", caption, h("div.content", h("p.note", "It can be seen when the exchange has ended.")));
+  const content = h("div.content", { "data-key": `${inline.id}/${inline.n}` });
+  content.drawsItself = true;
+  loaders.set(content, () => draw(content, inline));
+  observer.observe(content);
+  return h("div.media", caption, content);
+}
+
+function loadNear(sightings) {
+  for (const { target } of sightings.filter((sighting) => sighting.isIntersecting)) {
+    observer.unobserve(target);
+    loaders.get(target)();
+  }
+}
+
+async function draw(host, inline) {
+  try {
+    const entry = (await listOf(inline.id))[inline.n];
+    if (!entry.kept) return fill(host, h("p.note", entry.message));
+    if (!entry.viewable) return fill(host, saveButton(host, inline, entry));
+    const element = entry.kind === "image" ? h("img", { alt: "A recorded image" }) : h(entry.kind, { controls: true });
+    element.onerror = () => fill(host, h("p.note", "This browser cannot read it."), saveButton(host, inline, entry));
+    element.src = await urlOf(inline, entry);
+    fill(host, entry.kind === "image" ? h("a", { href: element.src, target: "_blank", title: "Open at full size" }, element) : element);
+  } catch (error) {
+    drawProblem(host, inline, error);
+  }
+}
+
+function drawProblem(host, inline, error) {
+  lists.delete(inline.id);
+  fill(host, h("p.note", explain(error)), error.status !== 404 && button(".link", "Try again", () => draw(host, inline)));
+}
+
+function saveButton(host, inline, entry) {
+  const save = async () => {
+    const response = await request(`${inline.id}/media/${inline.n}`);
+    const [, download] = response.headers.get("content-disposition").match(/filename="(.+)"/);
+    const href = URL.createObjectURL(await response.blob());
+    h("a", { href, download }).click();
+    setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  };
+  return button(".link", `Save the ${entry.kind}`, () => save().catch((error) => drawProblem(host, inline, error)));
+}
+
+function listOf(id) {
+  if (!lists.has(id)) lists.set(id, getJson(`${checkedId(id)}/media`));
+  if (lists.size > MAX_LISTS) lists.delete(lists.keys().next().value);
+  return lists.get(id);
+}
+
+/** The blob has the reply's type, which is one that a browser runs nothing in. */
+function urlOf({ id, n }, { digest, type, bytes: size }) {
+  const key = `${digest} ${type}`;
+  const fetched = async () => {
+    const response = await request(`${id}/media/${n}`, RAW_AUDIO.test(type) ? [["format", "wav"]] : []);
+    return URL.createObjectURL(await response.blob());
+  };
+  const held = contents.get(key) ?? { size, url: fetched() };
+  held.url.catch(() => contents.delete(key));
+  contents.delete(key);
+  contents.set(key, held);
+  forgetOldest();
+  return held.url;
+}
+
+/** A picture that is drawn stays when its address is revoked. */
+function forgetOldest() {
+  let total = [...contents.values()].reduce((sum, { size }) => sum + size, 0);
+  for (const [key, { size, url }] of contents) {
+    if (total <= MAX_HELD_BYTES || contents.size === 1) return;
+    total -= size;
+    contents.delete(key);
+    url.then(URL.revokeObjectURL, () => {});
+  }
+}
