@@ -48,7 +48,7 @@ def create_app(
     main_gpu: int | None = None,
     tensor_split: str | Sequence[float] | None = None,
     n_cpu_moe: int = 0,
-    speculate: bool = False,
+    speculate: bool | Literal["auto"] = "auto",
     backend: Literal["llama.cpp", "ctransformers"] = "llama.cpp",
     llama_server: str | os.PathLike[str] | None = None,
     max_loaded: int = 1,

@@ -31,7 +31,7 @@ def cli() -> None:
 @click.option("--context-size", default="auto", metavar="N|full|auto", help="Tokens that one request may use.")
 @click.option("--parallel", default="auto", metavar="N|auto", help="Requests that are generated at once.")
 @click.option("--threads", type=int, help="CPU threads.  [default: the cores that this process may use]")
-@click.option("--speculate", is_flag=True, help="Guess ahead from n-grams: faster where a reply repeats its prompt.")
+@click.option("--speculate/--no-speculate", default=None, help="Draft text that a reply repeats.  [default: auto]")
 @click.option("--backend", default="llama.cpp", type=_BACKENDS)
 @click.option("--llama-server", metavar="PATH|URL", help="Your own llama-server: its binary, or a running one.")
 @click.option("--max-loaded", default=1, help="Models in memory at once.")
@@ -46,6 +46,8 @@ def serve_command(model: str, host: str, port: int, database: str | None, no_rec
     """Serves MODEL: a GGUF file, a folder of them, a YAML config, or a Hugging Face owner/repo[:quant]."""
     if no_record and database is not None:
         raise click.UsageError("Give --database or --no-record, not both.")
+    if options["speculate"] is None:
+        del options["speculate"]
     keywords: Any = {} if database is None else {"database": None if database == "none" else database}
     try:
         recorder = None if no_record else Recorder(**keywords)

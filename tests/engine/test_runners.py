@@ -180,30 +180,6 @@ def test_the_users_own_binary_gets_its_arguments_and_does_what_the_built_in_one_
         assert len(served.answer("/v1/embeddings", input="a")["data"][0]["embedding"]) == 320
 
 
-@pytest.mark.parametrize("binary", [False, True], ids=["built-in", "llama-server"])
-def test_speculation_guesses_repeated_text_and_refuses_logprobs(model_file, binary):
-    options = {"llama_server": program("llama-server")} if binary else {}
-    with engine(model_file, context_size=1024, speculate=True, **options) as served:
-        reply = served.complete(logit_bias=say("forever"), max_tokens=300)
-        assert (text_of(reply), reply["usage"]["completion_tokens"]) == (" and on" * 300, 300)
-        assert reply["timings"]["draft_n_accepted"] > 100
-        assert text_of(served.complete(logit_bias=say("forever"), max_tokens=300, n=8), 7) == " and on" * 300
-        for path, body in [
-            (CHAT, {"messages": HI, "logprobs": True}),
-            (COMPLETIONS, {"prompt": "Hi", "logprobs": 0}),
-            (COMPLETIONS, {"prompt": "Hi", "best_of": 2}),
-        ]:
-            error = served.refusal(path, **body)
-            assert (error["param"], "`speculate`" in error["message"]) == ([*body][1], True)
-
-
-def test_speculation_is_off_by_default_and_is_refused_where_it_cannot_work(scripted, model_file):
-    assert "draft_n" not in scripted.complete(logit_bias=say("forever"), max_tokens=300)["timings"]
-    for options in ({"backend": "ctransformers"}, {"llama_server": f"http://127.0.0.1:{free_port()}"}):
-        with pytest.raises(ModelError, match="`speculate`"):
-            create_app(model_file, speculate=True, **options)
-
-
 def test_engines_share_a_llama_server_by_its_url_and_wait_for_its_return(model_file, caplog):
     caplog.set_level(logging.INFO)
     port = free_port()

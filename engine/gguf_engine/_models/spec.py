@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter, model_validator
 
 from gguf_engine._models.templates import Template
 
@@ -27,6 +27,13 @@ def _count_or_word(minimum: int, *words: str, negative: str | None = None) -> Pl
         raise ValueError(f"must be {', '.join(map(repr, words))} or a whole number from {minimum} up, not {value!r}")
 
     return PlainValidator(check)
+
+
+def _switch(value: Any) -> bool | str:
+    try:
+        return "auto" if _lower(value) == "auto" else TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise ValueError(f"must be 'auto', true or false, not {value!r}") from None
 
 
 def _shares(value: Any) -> tuple[float, ...]:
@@ -105,7 +112,7 @@ class Options(Section):
     main_gpu: int | None = Field(default=None, ge=0, lt=16)
     tensor_split: Annotated[tuple[float, ...], PlainValidator(_shares)] | None = None
     n_cpu_moe: int = Field(default=0, ge=0, le=1000)
-    speculate: bool = False
+    speculate: Annotated[bool | Literal["auto"], PlainValidator(_switch)] = "auto"
 
 
 class Config(Options):

@@ -20,6 +20,8 @@ from gguf_engine._runners.runner import Abilities
 RANDOM_SEED = 2**32 - 1
 TAG_TOKENS = 64
 """Room for the tags that a template puts around reasoning, when that is read back in before an answer."""
+UNDRAFTED_TOKENS = 2
+"""llama.cpp drafts nothing for a reply that may be no longer than this."""
 
 # Values that switch a sampler off, and that a runner without the sampler therefore honours.
 _NEUTRAL = {"min_p": 0, "typical_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "mirostat": 0, "cache_prompt": 1}
@@ -45,6 +47,8 @@ class Job:
     single_call: bool = False
     echo: bool = False
     score_prompt: bool = False
+    scores_drafts: bool = False
+    """Whether it wants log probabilities, and the runner may draft some of its tokens."""
 
     def as_text(self, tokens: list[int]) -> "Job":
         """A chat's job as the completion of tokens, in whose reply llama.cpp looks for no reasoning and no calls."""
@@ -77,6 +81,8 @@ def build(
     for prompt in prompts:
         max_tokens = min(limit, abilities.context - prompt.size)
         unmeasured = bool(prompt.chat) and has_media(prompt.chat["messages"]) and prompt.size == len(prompt.tokens)
+        scores_drafts = abilities.speculates and "n_probs" in settings and max_tokens > UNDRAFTED_TOKENS
+        tags = TAG_TOKENS if chat and (schema or scores_drafts) else 0
         for attempt in range(completion.best_of if completion else request.n):
             body = settings | (prompt.chat or {"prompt": prompt.tokens}) | {"n_predict": max_tokens}
             if "seed" in settings:
@@ -87,7 +93,7 @@ def build(
                 path="/v1/chat/completions" if prompt.chat else "/completion",
                 body=body,
                 max_tokens=max_tokens,
-                cache_tokens=2**31 if unmeasured else prompt.size + max_tokens + (TAG_TOKENS if schema and chat else 0),
+                cache_tokens=2**31 if unmeasured else prompt.size + max_tokens + tags,
                 stops=stops,
                 blame=_blame(request),
                 schema=schema,
@@ -95,6 +101,7 @@ def build(
                 single_call=bool(chat and chat.parallel_tool_calls is False),
                 echo=bool(completion and completion.echo),
                 score_prompt=bool(completion and completion.echo and completion.logprobs is not None),
+                scores_drafts=scores_drafts,
             )
             jobs.append(job)
     return jobs
@@ -141,8 +148,6 @@ def _output(request: CompletionRequest | ChatRequest) -> dict[str, Any]:
 
 def _check_support(settings: dict[str, Any], request: CompletionRequest | ChatRequest, abilities: Abilities) -> None:
     scoring = "best_of" if request.logprobs is None else "logprobs"
-    if abilities.speculates and "n_probs" in settings:
-        raise unsupported(scoring, "this model runs with `speculate`, which leaves most tokens without a probability")
     for name, value in settings.items():
         if abilities.parameters is None or name in abilities.parameters or _NEUTRAL.get(name) == value:
             continue

@@ -1,8 +1,8 @@
 """Stage three: queues the jobs for slots, runs them side by side, and passes on their events as they come."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ from gguf_engine._errors import RunnerLost, UnparsedReply
 from gguf_engine._pipeline import structured
 from gguf_engine._pipeline.build import Job
 from gguf_engine._pipeline.conversation import has_media
+from gguf_engine._pipeline.drafted import Backlog
 from gguf_engine._pipeline.events import Delta, Emit, Event, Finish, prompt_timings
 from gguf_engine._pipeline.generate import generate
 from gguf_engine._pipeline.scoring import score_prompt
@@ -64,12 +65,23 @@ async def in_slots(
 
 
 async def _run(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
+    if not job.scores_drafts:
+        return await _generate(job, slot, runner, emit)
+    backlog = Backlog(emit)
+    await _generate(job, slot, runner, backlog.emit)
+    if backlog.events:
+        async with _another_slot(job, slot, runner):
+            await backlog.score(job, runner)
+    return None
+
+
+async def _generate(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
     _place(job, slot, runner)
     if not job.prompt.chat:
         await _complete(job if job.schema is None else await structured.held_to_schema(job, runner), slot, runner, emit)
     elif not job.max_tokens:
         await _warm_cache(job, slot, runner, emit)
-    elif job.schema is not None:
+    elif job.schema is not None or job.scores_drafts:
         await structured.run_chat(job, slot, runner, emit)
     else:
         await _chat(job, slot, runner, emit)
@@ -93,12 +105,19 @@ async def _chat(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
     except UnparsedReply as error:
         if error.after_text or has_media(job.prompt.chat["messages"]):
             raise
-        again = await runner.slots.acquire(job.cache_tokens, nullcontext())
-        try:
-            _place(job, again, runner)
+        async with _another_slot(job, slot, runner) as again:
             await generate(job.as_text(job.prompt.tokens), runner, emit, on_end=again.release)
-        finally:
-            again.release()
+
+
+@asynccontextmanager
+async def _another_slot(job: Job, first: Slot, runner: Runner) -> AsyncIterator[Slot]:
+    first.release()
+    slot = await runner.slots.acquire(job.cache_tokens, nullcontext())
+    try:
+        _place(job, slot, runner)
+        yield slot
+    finally:
+        slot.release()
 
 
 def _place(job: Job, slot: Slot, runner: Runner) -> None:

@@ -10,6 +10,24 @@ Logprob = dict[str, Any]
 
 
 @dataclass(slots=True)
+class Step:
+    """A chunk of llama.cpp's plain text: one token, or the `count` tokens that end in a whole character."""
+
+    text: str
+    last_token: int
+    count: int
+
+
+@dataclass(slots=True)
+class Unscored:
+    """Stands in a `Logprob`, under `unscored`, until the runner has scored `steps[number]`."""
+
+    prompt: list[int]
+    steps: list[Step]
+    number: int
+
+
+@dataclass(slots=True)
 class Progress:
     """The prompt is being read."""
 

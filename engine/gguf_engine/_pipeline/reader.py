@@ -7,7 +7,7 @@ import orjson
 from asgi_recorder._common.sse import Decoder
 from gguf_engine._errors import UnparsedReply
 from gguf_engine._pipeline.build import Job
-from gguf_engine._pipeline.events import CallPiece, Delta, Event, Finish, Progress, Reason
+from gguf_engine._pipeline.events import CallPiece, Delta, Event, Finish, Progress, Reason, Step, Unscored
 from gguf_engine._pipeline.forced_calls import CallReader
 from gguf_engine._pipeline.stops import Stops
 from gguf_engine._runners.runner import as_error
@@ -25,6 +25,8 @@ class Reader:
         self.timings: dict[str, Any] = {}
         self._called = False
         self._has_text = False
+        self._steps: list[Step] = []
+        self._counted = 0
 
     def feed(self, data: bytes) -> list[Event]:
         events: list[Event] = []
@@ -49,6 +51,8 @@ class Reader:
         self.timings = chunk.get("timings") or self.timings
         delta = Delta(self._job.index, self.timings.get("predicted_n", 0))
         reason = _read_chat(chunk, delta) if "choices" in chunk else _read_text(chunk, delta)
+        if "n_probs" in self._job.body and chunk.get("tokens"):
+            self._note_step(chunk, delta)
         if self._forced:
             delta.calls, delta.text = self._forced.feed(delta.text), ""
         if delta.calls:
@@ -71,6 +75,12 @@ class Reader:
             self.finished = True
             reason = "tool_calls" if self._called and reason == "stop" else reason
             events.append(Finish(delta.index, reason, self.timings, stops.found if stops else None))
+
+    def _note_step(self, chunk: dict[str, Any], delta: Delta) -> None:
+        self._steps.append(Step(delta.text, chunk["tokens"][-1], chunk["tokens_predicted"] - self._counted))
+        self._counted = chunk["tokens_predicted"]
+        if delta.text and not delta.logprobs:
+            delta.logprobs = [{"unscored": Unscored(self._job.body["prompt"], self._steps, len(self._steps) - 1)}]
 
 
 def _read_chat(chunk: dict[str, Any], delta: Delta) -> Reason | None:

@@ -6,7 +6,7 @@ its prompt cache keeps that as cheap as any generation.
 
 from typing import Any
 
-from gguf_engine._errors import RequestError
+from gguf_engine._errors import RequestError, UnparsedReply
 from gguf_engine._pipeline.build import Job
 from gguf_engine._pipeline.events import Logprob
 from gguf_engine._runners.runner import Runner
@@ -15,14 +15,17 @@ _IRRESISTIBLE = 1e6
 
 
 async def score_prompt(job: Job, runner: Runner) -> list[Logprob]:
-    tokens, top, slot = job.prompt.tokens, job.body["n_probs"], job.body.get("id_slot", -1)
+    tokens = job.prompt.tokens
     first = await runner.client.detokenize(tokens[:1])
     text = "" if first == runner.abilities.bos_token and len(tokens) > 1 else first
     scores: list[Logprob] = [{"token": text, "logprob": None, "top_logprobs": None}]
-    for position in range(1, len(tokens)):
-        before, token = {"prompt": tokens[:position], "id_slot": slot}, tokens[position]
-        scores.append(await _force(before, token, top, runner) or await _look_up(before, token, top, runner))
-    return scores
+    return scores + [await score_token(tokens[: position + 1], job, runner) for position in range(1, len(tokens))]
+
+
+async def score_token(tokens: list[int], job: Job, runner: Runner) -> Logprob:
+    """The last of `tokens`, after those before it."""
+    before, top = {"prompt": tokens[:-1], "id_slot": job.body.get("id_slot", -1)}, job.body["n_probs"]
+    return await _force(before, tokens[-1], top, runner) or await _look_up(before, tokens[-1], top, runner)
 
 
 async def _force(before: dict[str, Any], token: int, top: int, runner: Runner) -> Logprob | None:
@@ -35,7 +38,11 @@ async def _force(before: dict[str, Any], token: int, top: int, runner: Runner) -
         "logit_bias": [[token, _IRRESISTIBLE]],
         "response_fields": ["completion_probabilities"],
     }
-    reply = await runner.client.call("/completion", body, blame="prompt")
+    try:
+        reply = await runner.client.call("/completion", body, blame="prompt")
+    except UnparsedReply:
+        # An older llama-server fails on a token that only ends a character.
+        return None
     scores = (reply or {}).get("completion_probabilities") or [None]
     return scores[0] if scores[0] and scores[0]["id"] == token else None
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from gguf_engine._errors import ModelError
+from gguf_engine._errors import ModelError, RequestError
 from gguf_engine._models.header import Header
 from gguf_engine._models.spec import ModelSpec
 from gguf_engine._models.templates import Template
@@ -53,8 +53,18 @@ async def discover(
         modalities=frozenset(name for name, able in props.get("modalities", {}).items() if able and not template),
         infill=infill,
         only_embeds=spec.config.embeddings,
-        speculates=spec.config.speculate,
+        speculates=await _speculates(client),
     )
+
+
+async def _speculates(client: Client) -> bool:
+    """The runner is asked, since a config or a remote server may have speculation of its own."""
+    try:
+        return any(slot.get("speculative") for slot in await client.call("/slots"))
+    except RequestError as error:
+        if error.code != "runner_lacks_route":
+            raise
+        return False
 
 
 def _own_template(spec: ModelSpec, header: Header | None) -> Template | None:

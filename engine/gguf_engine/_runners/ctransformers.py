@@ -18,7 +18,7 @@ DEFAULT_CONTEXT = 2048
 LARGEST_AUTO_CONTEXT = 8192
 
 _UNSUPPORTED = (
-    *("main_gpu", "tensor_split", "n_cpu_moe", "mmproj", "embeddings", "speculate"),
+    *("main_gpu", "tensor_split", "n_cpu_moe", "mmproj", "embeddings"),
     *("cache_type_k", "cache_type_v", "llama_cpp", "llama_server_args"),
 )
 _TYPES = ("gpt2", "gptj", "gptneox", "starcoder", "dollyv2", "replit", "falcon", "llama", "mpt")
@@ -31,6 +31,7 @@ def check(spec: ModelSpec) -> None:
     config = spec.config
     given = [name for name in _UNSUPPORTED if getattr(config, name) != type(config).model_fields[name].default]
     given += ["llama_server"] * bool(spec.llama_server) + ["parallel"] * (config.parallel not in ("auto", 1))
+    given += ["speculate"] * (config.speculate is True)
     defaults = config.parameters.model_dump(exclude_none=True, exclude={"model", "max_tokens"})
     given += [f"parameters.{name}" for name in defaults if name not in PARAMETERS]
     if given:

@@ -102,7 +102,7 @@ def _launch_llama_cpp(spec: ModelSpec, cancelled: threading.Event) -> Runner:
         "devices": devices + (["CPU"] if offloaded != layers or config.n_cpu_moe else []),
         "layers": layers,
         "offloaded_layers": offloaded,
-        "speculate": config.speculate,
+        "speculate": runner.abilities.speculates,
     }
     if sizes.gpu_layers and not holders:
         _note_cpu(spec, runner, "llama.cpp put none of its weights on a GPU", "Its output is logged at DEBUG.")

@@ -12,6 +12,7 @@ from gguf.constants import PoolingType
 from gguf_engine._errors import ModelError
 from gguf_engine._models.header import Header
 from gguf_engine._models.spec import ModelSpec
+from gguf_engine._runners import speculation
 from gguf_engine._runners.process import Process, environment, python_script
 from gguf_engine._runners.sizing import LEAST_CONTEXT, MIB, Gpu, Sizes
 
@@ -22,9 +23,6 @@ SLOT_BATCH = 32
 FULL_BATCH = 512
 """What llama.cpp computes at once, and what an image must fit in."""
 DEFAULT_BATCH = 2048
-DRAFT = {"n_match": 16, "n_min": 4, "n_max": 32}
-"""In tokens: what must have been seen before, and how far to guess on. On a CPU, llama.cpp's longer guesses cost more
-when they are wrong than they gain."""
 
 # What keeps the runner private, and what the engine's own accounting of context and slots relies on.
 _OWN_SETTINGS = re.compile(
@@ -44,9 +42,9 @@ def check(spec: ModelSpec) -> None:
         raise ModelError(f"{spec.name}: `llama_cpp` sets up the built-in runner. Use `llama_server_args` for your own.")
     if config.llama_server_args and not spec.llama_server:
         raise ModelError(f"{spec.name}: `llama_server_args` needs a llama_server binary. Without one, use `llama_cpp`.")
-    if config.speculate and spec.remote:
+    if config.speculate is True and spec.remote:
         raise ModelError(
-            f"{spec.name}: `speculate` cannot reach a running llama-server. Give it --spec-type ngram-mod."
+            f"{spec.name}: `speculate` cannot reach a running llama-server. Give it --spec-type ngram-simple."
         )
     owned = [name for name in config.llama_cpp if _OWN_SETTINGS.fullmatch(name)]
     owned += [word for word in config.llama_server_args if _OWN_FLAGS.fullmatch(word.split("=")[0].replace("_", "-"))]
@@ -149,8 +147,7 @@ def _settings(spec: ModelSpec, header: Header, sizes: Sizes, threads: int, proce
         settings["n_batch"] = min(FULL_BATCH, max(CPU_BATCH, SLOT_BATCH * sizes.slots))
     elif sizes.gpu_layers <= header.number("block_count") or config.n_cpu_moe:
         settings["n_batch"] = FULL_BATCH
-    if config.speculate and not config.embeddings:
-        settings |= _speculation(spec, sizes.slots, settings.get("n_batch", DEFAULT_BATCH))
+    settings |= speculation.settings(spec, header, sizes.slots, settings.get("n_batch", DEFAULT_BATCH))
     if template := chat_template(spec):
         settings["chat_template"] = template
     if sizes.gpu_layers:
@@ -158,18 +155,6 @@ def _settings(spec: ModelSpec, header: Header, sizes: Sizes, threads: int, proce
     else:
         settings["no_op_offload"] = True
     return settings
-
-
-def _speculation(spec: ModelSpec, slots: int, batch: int) -> dict[str, Any]:
-    """llama.cpp aborts unless one batch holds a token and a whole draft for every slot."""
-    settings = {f"speculative.ngram_mod.{name}": tokens for name, tokens in DRAFT.items()}
-    given = {
-        name: int(text) for name, text in spec.config.llama_cpp.items() if isinstance(text, str) and text.isdecimal()
-    }
-    needed = slots * (1 + (settings | given)["speculative.ngram_mod.n_max"])
-    if given.get("n_batch", needed) < needed:
-        raise ModelError(f"{spec.name}: with `speculate` and {slots} slots, n_batch must be at least {needed}.")
-    return {**settings, "speculative.types": ["ngram-mod"], "n_batch": max(needed, batch)}
 
 
 def _placement(spec: ModelSpec) -> dict[str, Any]:
@@ -197,7 +182,7 @@ _VALUE_FLAGS = {
     "cache_type_v": "--cache-type-v",
     "cache_ram_mib": "--cache-ram",
     "slot_prompt_similarity": "--slot-prompt-similarity",
-    **{f"speculative.ngram_mod.{name}": f"--spec-ngram-mod-{name.replace('_', '-')}" for name in DRAFT},
+    **speculation.FLAGS,
     "n_gpu_layers": "--gpu-layers",
     "verbosity": "--verbosity",
     "n_batch": "--batch-size",
