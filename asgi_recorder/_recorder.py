@@ -10,6 +10,7 @@ from typing import Any, Unpack
 
 from starlette.types import ASGIApp
 
+from asgi_recorder._capture.announcer import Announcer
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.in_flight import InFlight
 from asgi_recorder._outputs.base import Output
@@ -125,6 +126,8 @@ class Parts:
         self.queues = list(filter(None, [*(output.queue for output in outputs), self.store.queue]))
 
         self.capture = capture = Capture[InFlight](settings, self.store, outputs, hub, worker, faults)
+        if self.store.shares_in_flight:
+            capture.on_begin = Announcer(capture, self.store).wake
         if self._metrics:
             self._metrics.in_flight = capture.levels
         linked, linkers = Conversations(self.store, worker), Linkers(self.store, faults)

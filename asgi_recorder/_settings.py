@@ -21,6 +21,7 @@ from asgi_recorder._build.build import BuildContext
 from asgi_recorder._build.redact_text import RedactText
 from asgi_recorder._build.run_ids import RunIds
 from asgi_recorder._common import jsonlib
+from asgi_recorder._common.postgres_url import PostgresUrl, is_postgres_url
 from asgi_recorder._cost.billing import Billing
 from asgi_recorder._cost.prices import Prices
 from asgi_recorder._record.record import Record
@@ -148,6 +149,15 @@ def _file_path(value: Any) -> str:
     return os.path.abspath(os.path.expanduser(value))
 
 
+def _database(value: Any) -> str:
+    if is_postgres_url(value):
+        return PostgresUrl(value)
+    try:
+        return _file_path(value)
+    except ValueError:
+        raise ValueError("a file's path or a postgresql:// URL") from None
+
+
 def _text(value: Any) -> str:
     if not (isinstance(value, str) and value.strip() and value.strip().isprintable()):
         raise ValueError("printable text, and not empty")
@@ -246,7 +256,7 @@ class Settings:
     otel_content: bool = _setting(False, _flag)
     redis_url: str | None = _setting(None, _text)
     redis_prefix: str = _setting("asgi-recorder", _text)
-    database: str | None = _setting(None, _file_path)
+    database: str | None = _setting(None, _database)
     database_max_bytes: int = _setting(2**30, _database_size)
     cost: bool = _setting(False, _flag)
     prices: Prices | None = _setting(None, _prices)

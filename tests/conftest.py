@@ -8,6 +8,7 @@ import httpx2
 import pytest
 
 from tests.support.asgi import CHAT, question
+from tests.support.postgres import fresh_database
 from tests.support.servers import spawn, wait_until
 
 # A shell ignores Ctrl-C for what it starts in the background, and the programs under test would inherit that.
@@ -30,6 +31,13 @@ def private_environment(tmp_path_factory):
         # llama.cpp's threads spin while they wait for each other, and on a busy machine then hardly get on.
         patch.setenv("GOMP_SPINCOUNT", "300")
         yield
+
+
+@pytest.fixture
+def postgres_url():
+    """Of a fresh database."""
+    with fresh_database() as url:
+        yield url
 
 
 @pytest.fixture

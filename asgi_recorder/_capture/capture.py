@@ -83,6 +83,8 @@ class Capture(Generic[E]):
 
         self.collectors: list[Callable[[Stored], None]] = []
         """One for each `capture()` block that is open."""
+        self.on_begin: Callable[[], None] | None = None
+        """Called for each exchange, once it is in the table."""
         renew_after_fork(self._forget_exchanges)
 
     def _forget_exchanges(self) -> None:

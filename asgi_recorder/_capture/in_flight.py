@@ -56,6 +56,8 @@ class InFlight:
         """`None` once it has ended, since the host may keep this object for much longer."""
         self._reading: Reading | None = None
         capture.exchanges[self.id] = self
+        if capture.on_begin:
+            capture.on_begin()
         for annotations in given:
             self.annotate(annotations)
         if capture.sampler.rate < 1:

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from asgi_recorder._cost.seen_twice import Pairs, Sighting, less, same_call, spent_of
+from asgi_recorder._cost.seen_twice import MAX_RECENT, Pairs, Sighting, less, same_call, spent_of
 from asgi_recorder._record.record import Stored
+
+CLOCK_SLACK_SECONDS = 0.25
+"""By which the clocks of two hosts may differ."""
 
 _LATE_SECONDS = 1.0
 """An app may finish this long after its client has the whole reply."""
@@ -19,24 +22,28 @@ class _Call(Sighting):
 
 
 class RecentCalls(Pairs[_Call]):
-    def __init__(self) -> None:
-        super().__init__(_is_same)
+    def __init__(self, most: int | None = MAX_RECENT) -> None:
+        super().__init__(_is_same, most)
 
     def note(self, fields: dict[str, Any], request_bytes: int, response_bytes: int | None) -> None:
         """Of a record that is stored already."""
-        if call := _call_of(fields, request_bytes, response_bytes or 0):
+        if call := sighting_of(fields, request_bytes, response_bytes or 0):
             self.add(call)
 
     def count_once(self, stored: Stored, is_noted: bool = True) -> Stored:
-        new = _call_of(fields := stored.fields(), stored.request_size, len(stored.bodies[1] or b""))
+        new = sighting_of(fields := stored.fields(), stored.request_size, len(stored.bodies[1] or b""))
         if new and (other := self.take_other(new)):
             return stored.with_fields(less(fields | {"same_call": same_call(fields, other)}, other.spent))
         if new and is_noted:
             self.add(new)
         return stored
 
+    def _clock_slack(self, sent: _Call, served: _Call) -> float:
+        sender, server = (str(call.instance).rpartition(":")[0] for call in (sent, served))
+        return 0.0 if sender == server else CLOCK_SLACK_SECONDS
 
-def _call_of(fields: dict[str, Any], request_bytes: int, response_bytes: int) -> _Call | None:
+
+def sighting_of(fields: dict[str, Any], request_bytes: int, response_bytes: int) -> _Call | None:
     spent, start, duration = spent_of(fields), fields.get("started_at"), fields.get("duration_ms")
     if not (spent.input and isinstance(start, int | float) and isinstance(duration, int | float)):
         return None

@@ -51,10 +51,10 @@ S = TypeVar("S", bound=Sighting)
 class Pairs(Generic[S]):
     """The latest calls that have been seen on one side only. For one thread at a time."""
 
-    def __init__(self, is_same: Callable[[S, S], bool]) -> None:
+    def __init__(self, is_same: Callable[[S, S], bool], most: int | None = MAX_RECENT) -> None:
         """`is_same` is given the one that was sent, then the one that was served."""
         self._is_same = is_same
-        self._by_is_sent = {side: deque[S](maxlen=MAX_RECENT) for side in (False, True)}
+        self._by_is_sent = {side: deque[S](maxlen=most) for side in (False, True)}
 
     def __bool__(self) -> bool:
         return any(self._by_is_sent.values())
@@ -71,7 +71,11 @@ class Pairs(Generic[S]):
 
     def _is_pair(self, one: S, other: S) -> bool:
         sent, served = (one, other) if one.is_sent else (other, one)
-        return sent.start <= served.start <= sent.end and self._is_same(sent, served)
+        slack = self._clock_slack(sent, served)
+        return sent.start - slack <= served.start <= sent.end + slack and self._is_same(sent, served)
+
+    def _clock_slack(self, sent: S, served: S) -> float:
+        return 0.0
 
 
 @dataclass(slots=True, eq=False)

@@ -1,10 +1,10 @@
 """Reads the store and the exchanges in flight as one, with no stall of the event loop, a record at a time."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from asgi_recorder._capture.capture import Capture
-from asgi_recorder._capture.in_flight import InFlight
+from asgi_recorder._capture.in_flight import REPLYING, InFlight, State
 from asgi_recorder._conversations.steps import Step, steps_among
 from asgi_recorder._reader.conversations import Conversations
 from asgi_recorder._record.captured import Served
@@ -22,6 +22,12 @@ T = TypeVar("T")
 
 NUMBERS_AT_ONCE = 1000
 PRELOADED = 250
+
+
+class Elsewhere(NamedTuple):
+    """Stands for an exchange that another process has in flight."""
+
+    state: State = REPLYING
 
 
 class Query:
@@ -88,8 +94,9 @@ class Query:
         request = self.capture.pipeline.requests.so_far(served)
         return self.store.shown_request(request) if request and isinstance(self.store, ConfinedStore) else request
 
-    def listed_in_flight(self) -> dict[str, InFlight]:
-        return {id: exchange for id, exchange in list(self.in_flight.items()) if exchange.is_listed}
+    def listed_in_flight(self) -> dict[str, InFlight | Elsewhere]:
+        own = {id: exchange for id, exchange in list(self.in_flight.items()) if exchange.is_listed}
+        return {**own, **dict.fromkeys(self.store.elsewhere, Elsewhere())}
 
     async def prepare(self) -> None:
         """Before `find`. It catches up, and makes the filter `before` act or raises `BadParameter`."""
@@ -148,9 +155,10 @@ class Query:
 
     async def _stored_relative(self, id: str) -> str:
         """For an exchange in flight, the one that it continues. Else the id itself."""
-        if (exchange := self.in_flight.get(id)) is None or not exchange.is_listed:
-            return id
-        if (stored := await self.worker.run(self._so_far, exchange)) is None:
+        stored = self.store.elsewhere.get(id)
+        if (exchange := self.in_flight.get(id)) and exchange.is_listed:
+            stored = await self.worker.run(self._so_far, exchange)
+        if stored is None:
             return id
         step = await self.linked.step_of(stored)
         return step.previous_id or step.tried_id or id

@@ -77,6 +77,11 @@ def annotation_texts(annotations: bytes | str) -> dict[str, str]:
     return found
 
 
+def is_as_in_a_column(value: str) -> bool:
+    """Of an annotation's filter. A column cuts a long value and has no `null`, and quotes would be taken for JSON's."""
+    return len(jsonlib.dumps(value)) <= MAX_LABEL_CHARS and value != "null" and not value.startswith('"')
+
+
 def only(columns: Columns, is_kept: Sequence[object]) -> Columns:
     return columns if all(is_kept) else {name: list(compress(column, is_kept)) for name, column in columns.items()}
 

@@ -5,6 +5,7 @@ to compare it with. A backend holds each piece once. A body has the whole of eac
 of a deleted one.
 """
 
+import hashlib
 from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import accumulate
@@ -14,6 +15,8 @@ LEAST_PIECE = 2048
 """One may be shorter, but never two in a row before the last."""
 
 _MOST_PIECE = 8192
+_HASHED_AT_ONCE = 2047
+"""For more, hashlib lets go of the GIL, which a busy event loop is slow to give back."""
 _END_OF_KEY = b'":'
 _PLACES_IN_TEXT = (b"\\n\\n", b"\\n", b"\n", b". ", b" ", b"\\", b",")
 
@@ -44,6 +47,14 @@ def cut(body: bytes) -> list[bytes]:
         pieces.append(body[start:end])
         start = end
     return pieces
+
+
+def digest_of(piece: bytes) -> str:
+    """The first half of its SHA-256, by which a database knows it."""
+    hasher, view = hashlib.sha256(), memoryview(piece)
+    for start in range(0, len(piece), _HASHED_AT_ONCE):
+        hasher.update(view[start : start + _HASHED_AT_ONCE])
+    return hasher.hexdigest()[:32]
 
 
 def _end_of_piece(body: bytes, start: int) -> int:

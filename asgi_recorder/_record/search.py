@@ -56,6 +56,8 @@ class Phrase:
         self._longest_word = max(folded.split(" "), key=len)[:_MAX_WORD_CHARS]
         self._as_typed = folded.encode()
         self._pattern = _quick_pattern(folded)
+        self.words = [word.decode() for word in _plain_words(folded)]
+        """Of ASCII letters and digits. A body that has the phrase has these in this order, once it is in lower case."""
 
     def is_in(self, body: bytes) -> bool:
         lowered = body.lower()
@@ -127,8 +129,7 @@ def _quick_pattern(folded: str) -> re.Pattern[bytes] | None:
     """It is found in every body that has the phrase, once that is in lower case."""
     if char := next(filter(_has_one_form, folded), None):
         return re.compile(b"%s|%s" % (char.encode(), json.dumps(char)[-6:-1].encode()))
-    stretch = max(_HAS_OTHER_SPELLINGS.split(folded.encode()), key=len)[:_MAX_STRETCH_BYTES]
-    if not (words := re.findall(rb"[a-z0-9]+", stretch)[:_MAX_WORDS]):
+    if not (words := _plain_words(folded)):
         return None
     pattern = words.pop()
     for word in reversed(words):
@@ -137,6 +138,11 @@ def _quick_pattern(folded: str) -> re.Pattern[bytes] | None:
         rest = b"%s{0,%d}?%s|%s{%d}" % (_IN_GAP, _MAX_GAP, pattern, _IN_GAP, _MAX_GAP)
         pattern = b"%s%s(?:%s)" % (word, not_another_word, rest)
     return re.compile(pattern)
+
+
+def _plain_words(folded: str) -> list[bytes]:
+    stretch = max(_HAS_OTHER_SPELLINGS.split(folded.encode()), key=len)[:_MAX_STRETCH_BYTES]
+    return re.findall(rb"[a-z0-9]+", stretch)[:_MAX_WORDS]
 
 
 def _lacks_letters_of(sought: bytes, body: bytes) -> bool:

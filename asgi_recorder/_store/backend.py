@@ -17,8 +17,9 @@ from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
-from asgi_recorder._record.columns import FOR_TOTALS, Columns, columns_of, groups_of
+from asgi_recorder._record.columns import FOR_TOTALS, Columns, columns_of, groups_of, merged
 from asgi_recorder._record.filters import Filter, Place
+from asgi_recorder._record.grouping import Grouping
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.search import Search
 from asgi_recorder._record.stats import Group
@@ -84,7 +85,7 @@ class Row(NamedTuple):
 
 
 class Tables(Protocol):
-    """Room beside the records for SQLite tables that can be made again from them. Both give a `sqlite3.Connection`."""
+    """Room beside the records for the tables of links. Both give a `sqlite3.Connection`, or a `links.Session`."""
 
     def connection(self) -> AbstractContextManager[Any]:
         """For reading, and for a second at most, since writers wait."""
@@ -102,6 +103,10 @@ class Backend(ABC):
     """Whether other processes use it too. Records then wait in a queue for it, and subscribers have it polled."""
     is_in_memory = True
     """Whether its reads need no I/O. If it is shared too, it has a copy that only `sync` brings up to date."""
+    is_remote = False
+    """Whether it is on a server, which a start-up must not wait for."""
+    shares_in_flight = False
+    """Whether the processes that use it see each other's calls before those end."""
     is_read_only = False
     default_limit: int | None = None
     """Of a list, where it has more records than one should."""
@@ -147,6 +152,13 @@ class Backend(ABC):
     def forget_erasures(self, until: int) -> None:  # noqa: B027
         """Those up to this number."""
 
+    def show_in_flight(self, ids: Collection[str], calls: Sequence[Stored]) -> dict[str, bool]:
+        """Of this process's calls it keeps those with the ids, for a few seconds, and writes `calls` over theirs.
+
+        It returns the ids of all that it has, each with whether it was deleted. It may come beside any other change.
+        """
+        return {}
+
     @property
     def needs_tidying(self) -> bool:
         """While it does, `tidy` and `sync` are called twice a second."""
@@ -179,6 +191,10 @@ class Backend(ABC):
     def media(self, seq: int, wanted: Collection[int]) -> Sequence[Kept]:
         """A record's `media`, with the contents at the wanted numbers. This may need I/O where other reads do not."""
         return ()
+
+    def in_flight(self) -> dict[str, Stored]:
+        """The calls of other processes at the last `sync`, by id, with their `cause_request`. Not beside a `sync`."""
+        return {}
 
     def requests(self, ids: Collection[str]) -> dict[str, Stored]:
         """Those that it has. This may need I/O even where other reads do not."""
@@ -245,6 +261,14 @@ class Backend(ABC):
     def aggregate(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[list[Group]]:
         """The records that match, added up by model, in any number of groups."""
         for part in self.columns(filter, state, low, high, FOR_TOTALS):
+            yield list(groups_of(part, part["model"]))
+
+    def aggregate_by(
+        self, grouping: Grouping, filter: Filter, state: State, low: Place, high: Place
+    ) -> Iterator[list[Group]]:
+        """As `aggregate`, and it adds the same records to the grouping."""
+        for part in merged(self.columns(filter, state, low, high, {*FOR_TOTALS, *grouping.names})):
+            grouping.add(part)
             yield list(groups_of(part, part["model"]))
 
     def figures(self) -> dict[str, Any]:

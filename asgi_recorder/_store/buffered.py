@@ -10,12 +10,12 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import chain
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import anyio
 
-from asgi_recorder._record.columns import FOR_SORT, FOR_TOTALS, PLACE, Columns, Largest, columns_of, groups_of, merged
+from asgi_recorder._record.columns import FOR_SORT, FOR_TOTALS, PLACE, Columns, Largest, columns_of, groups_of
 from asgi_recorder._record.erasure import Erasure
 from asgi_recorder._record.filters import FIRST, LAST, Filter, Place
 from asgi_recorder._record.grouping import Grouping
@@ -62,7 +62,7 @@ class BufferedStore:
         self._open_backend, self._settings, self._hub, self._faults = open_backend, settings, hub, faults
         backend = open_backend()
         self.is_shared, self.is_read_only = backend.is_shared, backend.is_read_only
-        self.default_limit = backend.default_limit
+        self.default_limit, self.shares_in_flight = backend.default_limit, backend.shares_in_flight
         self.queue: StoreQueue | None = None
         if backend.is_shared and not backend.is_read_only:
             self.queue = StoreQueue(backend.name, lambda batch: self._keeper.write(batch), faults, settings.max_bytes)
@@ -70,7 +70,9 @@ class BufferedStore:
             self.queue.batch_bytes = backend.batch_bytes
         self._start(backend, backend.sync() if backend.is_read_only else State(secrets.token_hex(6)))
         renew_after_fork(self._after_fork)
-        if not (backend.is_shared and backend.is_in_memory):
+        if backend.is_remote:
+            self._keeper.keep_watch()
+        else:
             self._keeper.sync()
 
     def _start(self, backend: Backend, state: State) -> None:
@@ -118,6 +120,13 @@ class BufferedStore:
         """Of exchanges that a store which is not shared would have evicted by now. They leave a gap in the numbers."""
         self._keeper.write_now([], count)
 
+    def is_waiting(self, id: str) -> bool:
+        return id in self._keeper.unwritten
+
+    def show_in_flight(self, ids: Collection[str], calls: Sequence[Stored]) -> dict[str, bool]:
+        """As the backend's. It blocks."""
+        return self._backend.show_in_flight(ids, calls)
+
     # What it was like at the last `refresh`, or later.
 
     @property
@@ -128,6 +137,11 @@ class BufferedStore:
     @property
     def state(self) -> State:
         return self._keeper.state
+
+    @property
+    def elsewhere(self) -> dict[str, Stored]:
+        """The calls that other processes have in flight, by id, with their `cause_request`."""
+        return self._keeper.elsewhere
 
     @property
     def cursor(self) -> Cursor:
@@ -161,6 +175,7 @@ class BufferedStore:
         if self.queue and self.queue.queued and not self.degraded:
             deadline, wait = time.monotonic() + _OWN_WRITES_SECONDS, self.queue.wait_until_written
             await result_of(self._quick.submit(lambda: wait(deadline - time.monotonic())))
+        self._keeper.read_at = time.monotonic()
         if self.is_shared or self._backend.needs_tidying:
             await self._sync()
 
@@ -202,7 +217,7 @@ class BufferedStore:
     async def get(self, key: Key, with_bodies: bool = True) -> Stored | None:
         """Without bodies, it may be good for its fields, its annotations and its summary alone."""
         keeper = self._keeper
-        if isinstance(key, str) and (stored := keeper.unwritten.get(key)):
+        if isinstance(key, str) and (stored := keeper.unwritten.get(key) or keeper.elsewhere.get(key)):
             return stored
         if isinstance(key, str) and keeper.is_behind and not self.degraded:
             await self._sync()
@@ -251,7 +266,8 @@ class BufferedStore:
         """Of the causes that are not exchanges. Some may be `is_hidden_request`."""
         if not (ids and self.is_shared):
             return self._backend.requests(ids) if ids else {}
-        return {} if self._is_away else await self._run(self._quick, lambda: self._backend.requests(ids), {})
+        causes = {one.id: one for call in self.elsewhere.values() if (one := call.cause_request) and one.id in ids}
+        return {} if self._is_away else causes | await self._run(self._quick, lambda: self._backend.requests(ids), {})
 
     async def find_requests(self, filter: Filter, limit: int | None) -> list[Row]:
         """The newest first."""
@@ -278,7 +294,7 @@ class BufferedStore:
             await self._change(self._keeper.delete_unread, ids)
 
     async def place_of(self, id: str) -> Place | None:
-        unwritten = self._keeper.unwritten.get(id)
+        unwritten = self._keeper.unwritten.get(id) or self.elsewhere.get(id)
         place = await self._fetch(lambda: self._backend.places([id]).get(id), None)
         return place or (Row.of(id, unwritten).place if unwritten else None)
 
@@ -310,13 +326,12 @@ class BufferedStore:
 
         def add_up() -> Iterator[bool]:
             own = [(math.inf, stored) for stored, row in zip(others, rows, strict=True) if low <= row.place < high]
-            stored = self._backend.columns(filter, state, low, high, names) if grouping else ()
-            for columns in merged(chain([columns_of(own, names)], stored)):
-                stats.add(groups_of(columns, columns["model"]))
-                if grouping:
-                    grouping.add(columns)
-                yield True
-            for groups in () if grouping else self._backend.aggregate(filter, state, low, high):
+            columns = columns_of(own, names)
+            stats.add(groups_of(columns, columns["model"]))
+            if grouping:
+                grouping.add(columns)
+            aggregate = partial(self._backend.aggregate_by, grouping) if grouping else self._backend.aggregate
+            for groups in aggregate(filter, state, low, high):
                 stats.add(groups)
                 yield True
 
@@ -380,8 +395,8 @@ class BufferedStore:
             await result_of(self._quick.submit(self._keeper.sync, time.monotonic()))
 
     async def waiting(self, filter: Filter) -> list[Stored]:
-        """The records that match, of those that this worker has not written yet."""
-        waiting = self._keeper.unwritten.all()
+        """The records that match, of those that this worker has not written yet and that others have in flight."""
+        waiting = [*self._keeper.unwritten.all(), *self.elsewhere.values()]
         return waiting and await result_of(self._slow.submit(lambda: [one for one in waiting if filter.matches(one)]))
 
     async def _with_waiting(self, filter: Filter, others: list[Stored]) -> tuple[State, list[Stored]]:

@@ -63,6 +63,10 @@ class ConfinedStore:
     def degraded(self) -> bool:
         return self._whole.degraded
 
+    @property
+    def elsewhere(self) -> dict[str, Stored]:
+        return {id: call for id, call in self._whole.elsewhere.items() if self._filter.matches(call)}
+
     def figures(self) -> dict[str, Any]:
         """No count or size, since those are of all callers' records."""
         whole = self._whole.figures()

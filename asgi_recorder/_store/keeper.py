@@ -35,6 +35,7 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.1
 _TIDY_SECONDS = 0.5
 _RETRY_SECONDS = 0.2
+_READER_SECONDS = 10.0
 _DELETED_AT_ONCE = 500
 _QUIET_SECONDS = 0.35
 """Linking begins this long after the last write, so that a file is left alone within a second of the last request."""
@@ -56,6 +57,9 @@ class Keeper:
         self._has_max_age, self._reported_lost = bool(settings.max_age), self.health.dropped
         self._tried_at = self._synced_at = self._tidied_at = self._written_at = -math.inf
         self._link_at = math.inf
+        self.elsewhere: dict[str, Stored] = {}
+        """The calls that other processes had in flight with `state`. They are fetched only while somebody reads."""
+        self.read_at = -math.inf
         self._was_asked, self._unlinked = False, 0
         """Whether a question has come, and how many records this process has written since all were linked."""
 
@@ -151,10 +155,14 @@ class Keeper:
             self._tried_at = time.monotonic()
             try:
                 state = self.backend.sync()
+                is_read = self._hub.wakers or self._tried_at - self.read_at < _READER_SECONDS
+                elsewhere = self.backend.in_flight() if is_read else {}
             except Unavailable as problem:
+                self.elsewhere = {}
                 self.health.fail("reading", problem)
                 raise
             before, self.state, self._synced_at = self.state, state, self._tried_at
+            were_elsewhere, self.elsewhere = self.elsewhere.keys(), elsewhere
             has_expired = self._has_max_age and state.first_seq != before.first_seq
             if not self.backend.is_in_memory and (has_expired or state.gaps != before.gaps):
                 self.cache = Cache()
@@ -163,7 +171,9 @@ class Keeper:
                 self._erasures.refresh()
                 self._forget_erased()
         self.health.succeed("reading")
-        if state != before:
+        for id in elsewhere.keys() - were_elsewhere if self._hub.watchers else ():
+            self._hub.announce(id)
+        if state != before or elsewhere.keys() != were_elsewhere:
             self._hub.publish()
 
     def _write_or_drop(self, records: list[Stored], requests: list[Stored], unread: Sequence[Stored] = ()) -> bool:

@@ -75,7 +75,7 @@ class _OnePiece(PythonRespSerializer):
 
 
 class RedisBackend(Backend):
-    name, title, is_shared = "redis", "Redis", True
+    name, title, is_shared, is_remote = "redis", "Redis", True, True
 
     def __init__(self, url: str, settings: Settings) -> None:
         try:

@@ -13,6 +13,7 @@ import pytest
 from tests.support.asgi import recorded
 from tests.support.models import demo_model, llama2_style_model
 from tests.support.parts import ROOT, program
+from tests.support.postgres import fresh_database
 from tests.support.servers import free_port, serve
 from tests.support.valkey import Valkey
 
@@ -69,10 +70,15 @@ def sources(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def given(tmp_path_factory):
-    with serve(recorded()[1], lifespan="off") as service, Valkey(tmp_path_factory.mktemp("valkey")) as valkey:
+    with (
+        serve(recorded()[1], lifespan="off") as service,
+        Valkey(tmp_path_factory.mktemp("valkey")) as valkey,
+        fresh_database() as postgres,
+    ):
         yield {
             "service": service,
             "redis": valkey.url,
+            "postgres": postgres,
             "model": str(demo_model()),
             "old_model": str(llama2_style_model()),
         }
@@ -123,6 +129,8 @@ TEST_TOOLS = (
     "openai",
     "anthropic",
     "redis",
+    "psycopg[binary]",
+    "psutil",
     "genai-prices",
     "prometheus-client",
 )

@@ -73,6 +73,7 @@ def core(_):
         ("client", lambda: importlib.import_module("asgi_recorder.transport")),
         ("engine", lambda: importlib.import_module("gguf_engine").create_app("model.gguf")),
         ("redis", lambda: Recorder(redis_url="unix:///nonexistent")),
+        ("postgres", lambda: Recorder(database="postgresql:///none?host=/nonexistent")),
         ("prometheus", lambda: Recorder(metrics=True)),
         ("otel", lambda: Recorder(otel=True)),
         ("cost", lambda: Recorder(cost=True)),
@@ -132,6 +133,12 @@ def redis(given):
     assert json.loads(record_and_get(redis_url=given["redis"], redis_prefix=given["port"]))[0]["count"] == 2
 
 
+def postgres(given):
+    before = json.loads(record_and_get(database=given["postgres"]))[0]["count"]
+    assert json.loads(record_and_get("/conversations", database=given["postgres"]))
+    assert json.loads(record_and_get(database=given["postgres"]))[0]["count"] > before
+
+
 def prometheus(_):
     assert 'state="completed"' in record_and_get("/metrics", metrics=True)
 
@@ -179,7 +186,7 @@ def cassettes(_):
 
 
 def everything(given):
-    for use in (client, cli, engine, redis, prometheus, otel, cost, cassettes):
+    for use in (client, cli, engine, redis, postgres, prometheus, otel, cost, cassettes):
         use(given)
 
 

@@ -42,6 +42,7 @@ LAYERS = [
 NEED_EXTRAS = [
     "_common.server",
     "_store.redis",
+    "_store.postgres",
     "_cost.list_prices",
     "_outputs.otel",
     "_playback.cassettes",

@@ -31,12 +31,14 @@ def worker(valkey, closing):
     return make
 
 
-@pytest.fixture(params=["memory", "redis", "database"])
+@pytest.fixture(params=["memory", "redis", "database", "postgres"])
 def on_each_store(request, tmp_path):
     """Makes hosts that record in one store of each kind. A new kind is added here, and in test_backends.py."""
     recorders, place = [], {"database": tmp_path / "records.db"} if request.param == "database" else {}
     if request.param == "redis":
         place = {"redis_url": request.getfixturevalue("valkey").url}
+    if request.param == "postgres":
+        place = {"database": request.getfixturevalue("postgres_url")}
 
     def make(app=None, **options):
         recorder, wrapped = recorded(app, **place | options)

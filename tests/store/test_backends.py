@@ -15,7 +15,7 @@ from asgi_recorder._record.filters import FIRST, LAST, Filter
 from asgi_recorder._record.pieces import cut
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import Stats
-from asgi_recorder._settings import Settings
+from asgi_recorder._settings import Settings, read_settings
 from asgi_recorder._store.backend import Unavailable
 from asgi_recorder._store.choice import open_backend
 from asgi_recorder._wire.stubs import Kept, Missing
@@ -23,13 +23,17 @@ from tests.support.servers import wait_until
 from tests.support.totals import total_of
 
 
-@pytest.fixture(params=["memory", "redis", "database"])
+@pytest.fixture(params=["memory", "redis", "database", "postgres"])
 def make(request, tmp_path, monkeypatch):
     monkeypatch.setattr("asgi_recorder._store.sqlite.backend._WINDOW_RECORDS", 7)
+    for name in ("_ROWS_AT_ONCE", "_LEAST_WINDOW", "_COLUMNS_WINDOW", "_WINDOW") if request.param == "postgres" else ():
+        monkeypatch.setattr(f"asgi_recorder._store.postgres.backend.{name}", 23)
     place = {"database": str(tmp_path / "records.db")} if request.param == "database" else {}
     if request.param == "redis":
         place = {"redis_url": request.getfixturevalue("valkey").url}
-    return lambda **limits: open_backend(Settings(**place, **limits))
+    if request.param == "postgres":
+        place = {"database": request.getfixturevalue("postgres_url")}
+    return lambda **limits: open_backend(read_settings(place | limits))
 
 
 def record(id, config=None, **fields):

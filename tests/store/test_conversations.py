@@ -183,7 +183,7 @@ async def test_a_conversation_expires_with_its_records(on_each_store):
     assert await answer(worker.app, "/conversations") == []
 
 
-@pytest.mark.parametrize("on_each_store", ["redis", "database"], indirect=True)
+@pytest.mark.parametrize("on_each_store", ["redis", "database", "postgres"], indirect=True)
 async def test_every_worker_sees_one_conversation_and_what_another_deletes(on_each_store):
     workers = [on_each_store(provider), on_each_store(provider)]
     exchanges = list(agent_run(turns=6, size=0.05))

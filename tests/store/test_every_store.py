@@ -52,7 +52,7 @@ async def test_the_oldest_go_for_a_limit(on_each_store, limit, kept):
     for model in sent:
         await send(app, model, "x " * 2500)
         await written(app)
-    if on_each_store.kind == "database" and "max_records_per_model" not in limit:
+    if on_each_store.kind in ("database", "postgres") and "max_records_per_model" not in limit:
         kept = sent  # the other two bound memory only
     assert (await models(app, "?limit=99"), (await memory(app))["evicted"]) == (kept, len(sent) - len(kept))
 

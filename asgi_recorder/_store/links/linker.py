@@ -8,15 +8,11 @@ The digests of a batch of records are made with no lock held. One transaction th
 links. So any number of workers may link one file, and a kill loses one batch.
 """
 
-import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import groupby
-from sqlite3 import Connection
 from time import monotonic
-from typing import TypeVar
-
-import orjson
+from typing import Any, TypeVar
 
 from asgi_recorder._conversations.digest import Digest, digest_of
 from asgi_recorder._conversations.scanner import Scanner
@@ -27,9 +23,10 @@ from asgi_recorder._record.record import Stored
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.loops import ThreadPace
 from asgi_recorder._store.backend import Backend, State, Tables, Unavailable
-from asgi_recorder._store.links import schema
 from asgi_recorder._store.links.private import PrivateTables
-from asgi_recorder._store.links.table import BATCH_RECORDS, Links, Packed
+from asgi_recorder._store.links.session import Packed, Session
+from asgi_recorder._store.links.sqlite import SqliteSession
+from asgi_recorder._store.links.table import BATCH_RECORDS, Links, packed
 from asgi_recorder._store.sqlite.problems import Cause
 
 T = TypeVar("T")
@@ -59,8 +56,11 @@ class Linker:
         """As `advance`, for a question about the records from one number to another. It needs no writable tables."""
         self.forget_gone(state)
         if self._tables is self._backend.tables:
-            with contextlib.suppress(Unavailable):
+            try:
                 return self._work(self._tables, seconds, low, high)
+            except Unavailable as problem:
+                if self._backend.is_remote and problem.is_temporary:  # it has no records to link either
+                    raise
             self._tables = PrivateTables(self._backend)
         return self._work(self._tables, seconds, low, high)
 
@@ -74,12 +74,12 @@ class Linker:
         may_have_new_gap = state.gaps != before.gaps or (state.holes and state.evicted != before.evicted)
         if may_have_new_gap and self._tables is not self._backend.tables:
             seqs = self._backend.numbers(0, None)
-            self._tables.change(lambda db: Links(db).keep_only(seqs))
+            self._tables.change(lambda db: Links(_session(db)).keep_only(seqs))
         self._state = state
 
     def ask(self, question: Callable[[Links], T]) -> T:
         with self._tables.connection() as db:
-            return question(Links(db))
+            return question(Links(_session(db)))
 
     def seqs_of(self, ids: Collection[str]) -> list[int]:
         return [int(seq) for _, seq in self._backend.places(ids).values()]
@@ -112,15 +112,16 @@ class Linker:
         def work_left() -> list[range]:
             """The numbers to add. An empty range stands for other work."""
             with tables.connection() as db:
-                if not schema.has_tables(db):
+                if not (session := _session(db)).has_tables():
                     return [range(low, high + 1)]
-                return Links(db).missing(low, high) or [range(0)] * Links(db).needs_relinking(state.first_seq)
+                links = Links(session)
+                return links.missing(low, high) or [range(0)] * links.needs_relinking(state.first_seq)
 
         spans, is_late = work_left(), False
         count = min(sum(map(len, spans)), self._backend.count_records(state))
         self.was_far_behind = count > _MANY_RECORDS and not self._backend.is_in_memory
         while spans and not is_late:
-            if is_shared and self._backend.is_read_only:
+            if is_shared and self._backend.is_read_only and not self._backend.is_remote:
                 raise Unavailable(Cause.READ_ONLY)
             span = spans[-1][-BATCH_RECORDS:] if self.was_far_behind else spans[0]
             tables.change(partial(self._add, *self._entries(span, deadline), is_shared))
@@ -131,7 +132,7 @@ class Linker:
         """Of a batch from the start of these numbers, and the numbers that it covers."""
         entries, seqs = [], self._backend.numbers(span.start - 1, BATCH_RECORDS) if span else []
         for seq, stored in self._read([seq for seq in seqs if seq in span], with_bodies=True):
-            entries.append(Packed.of(self._entry_of(seq, stored), stored.fields()))
+            entries.append(packed(self._entry_of(seq, stored), stored.fields()))
             if monotonic() > deadline:
                 return entries, range(span.start, seq + 1)
         return entries, range(span.start, min(span.stop, seqs[-1] + 1)) if seqs else span
@@ -143,19 +144,15 @@ class Linker:
             self._faults.report("internal", error)
             return Entry(seq, stored.id, Digest(stored.started_at))
 
-    def _add(self, entries: list[Packed], span: range, is_shared: bool, db: Connection) -> None:
-        state = self._state
+    def _add(self, entries: list[Packed], span: range, is_shared: bool, db: Any) -> None:
+        state, session = self._state, _session(db)
         if is_shared:  # records may have gone since they were read, and so may the file
-            kept = f"SELECT json_group_array(seq) FROM records WHERE seq >= {span.start} AND seq < {span.stop}"
-            query = f"SELECT ({kept}) FROM store WHERE epoch = ? AND last_seq >= ?"
-            if not (found := db.execute(query, [state.epoch, state.last_seq]).fetchone()):
+            if (seqs := session.stored(span, state)) is None:
                 raise Unavailable(Cause.REPLACED, is_temporary=True)
-            seqs = set(orjson.loads(found[0]))
             entries = [entry for entry in entries if entry.seq in seqs]
-            if not schema.has_tables(db):
-                schema.create(db)
-                db.execute(schema.FOLLOW_RECORDS)
-        links = Links(db)
+            if not session.has_tables():
+                session.create()
+        links = Links(session)
         links.add(entries, span, state.first_seq)
         links.relink()
 
@@ -165,3 +162,7 @@ class Linker:
             for seq, stored in page.items():
                 pace.pause_if_due()
                 yield seq, stored
+
+
+def _session(db: Any) -> Session:
+    return db if isinstance(db, Session) else SqliteSession(db)

@@ -13,7 +13,7 @@ from asgi_recorder._store.sqlite.problems import because_of
 
 
 class PrivateTables:
-    """They begin as a copy of the backend's. Records that are in memory leave nothing on the disk."""
+    """They begin as a copy of a file's. Records that are in memory leave nothing on the disk."""
 
     def __init__(self, backend: Backend) -> None:
         # With no name, SQLite keeps a few megabytes in memory, and the rest in a file that it has unlinked.
@@ -22,7 +22,7 @@ class PrivateTables:
             self._db = sqlite3.connect(name, isolation_level=None, check_same_thread=False)
             self._db.execute("PRAGMA temp_store = MEMORY")
         weakref.finalize(self, self._db.close).atexit = False
-        if backend.tables:
+        if backend.tables and not backend.is_remote:
             with backend.tables.connection() as source:
                 self._copy(source)
         with self.connection() as db:

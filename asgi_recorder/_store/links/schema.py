@@ -1,7 +1,7 @@
 """The tables of links, and the triggers that mark a link stale when what it was worked out from changes.
 
 They hold hashes, counts and ids, and nothing that cannot be made again from the records. So they have a version of
-their own, and those of any other version are dropped.
+their own, and those of any other version are dropped. `postgres/links.sql` has the same tables.
 """
 
 from sqlite3 import Connection
@@ -11,6 +11,8 @@ from asgi_recorder._conversations.table import CROWD
 
 VERSION = combine(7, -(2**62))
 """Raise the first number when a digest or a link changes. It differs too on a Python that combines hashes otherwise."""
+NOTHING_LINKED = f"[[1, {2**62}]]"
+"""The first value of `link_state.missing`."""
 
 TABLES = {
     "link_state": "(version INTEGER, missing TEXT /* the ranges of sequence numbers that are not in `links` yet */)",
@@ -42,7 +44,7 @@ ORDER = "started_us, rank, id"
 IS_EARLIER = f"({ORDER}) < (this.started_us, this.rank, this.id)"
 SIBLINGS = f"FROM links WHERE parent = this.parent AND {IS_EARLIER}"
 IS_RETRY = f"attempt IN (SELECT attempt {SIBLINGS} ORDER BY started_us DESC LIMIT {CROWD})"
-TOOL_ERRORS = f"CASE WHEN tool_errors AND {IS_RETRY} THEN tool_errors_if_retry ELSE tool_errors END"
+TOOL_ERRORS = f"CASE WHEN tool_errors > 0 AND {IS_RETRY} THEN tool_errors_if_retry ELSE tool_errors END"
 
 # It runs while the record that comes or goes is not under its keys. A crowd stays a crowd, with it or without it.
 _MARK_READERS = f"""UPDATE links SET is_stale = 1 WHERE seq IN (SELECT seq FROM link_reads WHERE hash IN (
@@ -93,4 +95,4 @@ def create(db: Connection) -> None:
         db.execute(f"DROP TABLE IF EXISTS {table}")
     for statement in (*(f"CREATE TABLE {name} {columns}" for name, columns in TABLES.items()), *INDEXES_AND_TRIGGERS):
         db.execute(statement)
-    db.execute("INSERT INTO link_state VALUES (?, ?)", [VERSION, f"[[1, {2**62}]]"])
+    db.execute("INSERT INTO link_state VALUES (?, ?)", [VERSION, NOTHING_LINKED])

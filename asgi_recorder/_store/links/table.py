@@ -1,13 +1,14 @@
-"""Reads and changes the tables of links through one connection.
+"""Reads and changes the tables of links through one session.
 
-sqlite3 lets go of the GIL for each statement and each row. So rows come and go as JSON lists, and what a batch of
-searches will probably read is fetched for all of them together. A batch is held as text and bytes, and only one
-search's digests as objects: hundreds of those would start full runs of the garbage collector, which stop the loop.
+Each statement costs a wait for the GIL or for the network, so what a batch of searches will probably read is fetched
+for all of them together.
+
+A batch is held as text and bytes, and only one search's digests as objects: hundreds of those would start full runs of
+the garbage collector, which stop the loop.
 """
 
 from collections.abc import Collection, Iterable, Sequence
-from sqlite3 import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 
@@ -22,50 +23,35 @@ from asgi_recorder._conversations.views import Counted
 from asgi_recorder._runtime.loops import ThreadPace
 from asgi_recorder._store.links.runs import Runs
 from asgi_recorder._store.links.schema import IS_EARLIER, IS_RETRY, ORDER, SIBLINGS, TOOL_ERRORS
-from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
+from asgi_recorder._store.links.session import ALL, Packed, Session
+from asgi_recorder._store.sqlite.reading import as_list
 
 BATCH_RECORDS = 200
 
 _OWN = f"seq, root, {ORDER}, is_listed, prompt, attempt"
 _OF_RUN = "run, command, served_id, called_by, correlation, asks, has_tools, past"
 _LINKED = "seq, is_stale, parent, depth, is_missed, tool_errors, tool_errors_if_retry, keys_read"
-_MEMBERS = f"(SELECT * FROM links WHERE root {IN_LIST} ORDER BY {ORDER} LIMIT -1)"
-"""Without a limit, SQLite may ignore the order of a subquery."""
+_MEMBERS = f"(SELECT * FROM links WHERE root IN ? ORDER BY {ORDER} {ALL})"
 
 # These are about the row that is called `this`.
-_SAME_PROMPTS = f"FROM link_keys CROSS JOIN links USING (seq) WHERE hash = this.prompt AND {IS_EARLIER}"
+_SAME_PROMPTS = (
+    f"FROM link_keys CROSS JOIN links WHERE hash = this.prompt AND links.seq = link_keys.seq AND {IS_EARLIER}"
+)
 _SINCE_SIBLING = f"started_us - (SELECT max(started_us) {SIBLINGS} AND rank < {FETCH_RANK})"
 _STEP = f"seq, parent, depth, EXISTS (SELECT 1 {_SAME_PROMPTS}), {IS_RETRY}, {_SINCE_SIBLING}"
 
 
-class Packed(NamedTuple):
-    """A record that is ready to be added."""
-
-    seq: int
-    id: str
-    row: str
-    keys: str
-    digest: bytes
-    likely_keys: str
-
-    @classmethod
-    def of(cls, entry: Entry, fields: dict[str, Any]) -> "Packed":
-        digest = entry.digest
-        return cls(
-            entry.seq,
-            entry.id,
-            as_list(_own(entry) + _of_run(digest, fields)),
-            as_list(keys_of(digest)),
-            pack(digest),
-            as_list(likely_keys_of(digest)),
-        )
+def packed(entry: Entry, fields: dict[str, Any]) -> Packed:
+    digest = entry.digest
+    row = as_list(_own(entry) + _of_run(digest, fields))
+    return Packed(entry.seq, entry.id, row, as_list(keys_of(digest)), pack(digest), as_list(likely_keys_of(digest)))
 
 
 class Links:
     """It remembers what it has read, so it serves one question or one transaction."""
 
-    def __init__(self, db: Connection) -> None:
-        self._db, self._entries = db, dict[int, Entry]()
+    def __init__(self, db: Session) -> None:
+        self._db, self._rows, self._entries = db, db.rows, dict[int, Entry]()
         self._ids, self._digests = dict[int, str](), dict[int, bytes]()
         self._holders: dict[str, str] = {}
         """By each key, a JSON list."""
@@ -96,34 +82,32 @@ class Links:
 
     def missing(self, low: int, high: int) -> list[range]:
         """The sequence numbers from one to another that `add` has not been given."""
-        ranges = self._fetch("SELECT missing FROM link_state", [])
+        ranges = orjson.loads(self._column("missing", "FROM link_state")[0])
         return list(filter(None, (range(max(first, low), min(last, high) + 1) for first, last in ranges)))
 
     def needs_relinking(self, first_seq: int) -> bool:
-        query = "SELECT 1 FROM links WHERE is_stale UNION ALL SELECT 1 FROM links WHERE seq < ? LIMIT 1"
-        return bool(self._db.execute(query, [first_seq]).fetchall())
+        stale, oldest = "SELECT min(started_us) FROM links WHERE is_stale", "SELECT min(seq) FROM links"
+        ((has_work,),) = self._rows(f"({stale}) IS NOT NULL OR ({oldest}) < ?", "link_state", first_seq)
+        return bool(has_work) or self._db.has_gone()
 
     def add(self, records: Sequence[Packed], span: range, first_seq: int) -> None:
         """All that have these numbers, a batch at most. Those that another worker has added are passed over.
 
         It also removes a batch of the records below `first_seq`.
         """
-        expired = f"SELECT seq FROM links WHERE seq < ? ORDER BY seq DESC LIMIT {BATCH_RECORDS}"
-        self._db.execute(f"DELETE FROM link_digests WHERE seq IN ({expired})", [first_seq])
+        self._db.remove(
+            self._column("seq", f"FROM links WHERE seq < ? ORDER BY seq DESC LIMIT {BATCH_RECORDS}", first_seq)
+        )
         missing = self.missing(first_seq, span.start - 1) + self.missing(max(first_seq, span.stop), 2**62)
-        self._db.execute("UPDATE link_state SET missing = ?", [as_list((one[0], one[-1]) for one in missing)])
+        self._db.set_missing(as_list((one[0], one[-1]) for one in missing))
         if records:
-            rows, marks = as_list(orjson.Fragment(one.row) for one in records), ",".join(["(?, ?, ?)"] * len(records))
-            columns = f"{_OWN}, {_OF_RUN}"
-            self._db.execute(f"INSERT OR IGNORE INTO links ({columns}) {_rows_of(columns)}", [rows])
-            values = [value for one in records for value in (one.seq, one.keys, one.digest)]
-            self._db.execute(f"INSERT OR IGNORE INTO link_digests VALUES {marks}", values)
+            self._db.add(f"{_OWN}, {_OF_RUN}", records)
         for one in records:
             self._ids[one.seq], self._digests[one.seq] = one.id, one.digest
         self._load_holders({key for one in records for key in orjson.loads(one.likely_keys)})
 
     def keep_only(self, seqs: Iterable[int]) -> None:
-        self._db.execute(f"DELETE FROM link_digests WHERE seq NOT {IN_LIST}", [as_list(seqs)])
+        self._db.remove(self._column("seq", "FROM links WHERE seq NOT IN ?", seqs))
 
     def relink(self) -> None:
         """The oldest of the stale links. Later ones that depend on them may become stale."""
@@ -145,49 +129,53 @@ class Links:
         self._set_roots(changed_roots)
 
     def _write_links(self) -> None:
-        self._update(_LINKED, list(map(orjson.Fragment, self._unwritten)))
+        if self._unwritten:
+            self._db.set_links(_LINKED, self._unwritten)
         self._unwritten = []
 
     def _set_roots(self, old_roots: Collection[int]) -> None:
         """Of all that had one of these. A parent comes before its children."""
         columns = "seq, parent, root, (SELECT root FROM links WHERE seq = this.parent)"
-        roots, moved = dict[int, int](), []
-        for seq, parent, old_root, parents_root in self._rows(columns, _MEMBERS, as_list(old_roots)):
+        roots, moved = dict[int, int](), dict[int, int]()
+        for seq, parent, old_root, parents_root in self._rows(columns, _MEMBERS, old_roots):
             roots[seq] = roots.get(parent) or parents_root or seq
             if roots[seq] != old_root:
-                moved.append([seq, roots[seq]])
-        self._update("seq, root", moved)
+                moved[seq] = roots[seq]
+        if moved:
+            self._db.set_roots(moved)
 
     # Questions. A conversation is named by its root.
 
     @property
     def runs(self) -> Runs:
-        return Runs(self._rows)
+        return Runs(self._db)
 
     def roots_of(self, seqs: Iterable[int]) -> list[int]:
-        return list(set(self._column("root", f"FROM links WHERE seq {IN_LIST}", as_list(seqs))))
+        return list(set(self._column("root", "FROM links WHERE seq IN ?", seqs)))
 
     def newest_roots(self, limit: int | None, before: int | None, among: Iterable[int] | None) -> list[int]:
         """Oldest first, without the exchanges that are no conversation, such as embeddings."""
-        chosen = "parent IS NULL" if among is None else f"+parent IS NULL AND root {IN_LIST}"
+        chosen = "parent IS NULL" if among is None else "+parent IS NULL AND root IN ?"
         chosen += f" AND ({ORDER}) < (SELECT {ORDER} FROM links WHERE seq = {before})" if before else ""
-        chosen += " AND (is_listed OR EXISTS (SELECT 1 FROM links WHERE parent = this.seq))"
-        source = f"FROM links AS this WHERE {chosen} ORDER BY started_us DESC, rank DESC, id DESC LIMIT {limit or -1}"
-        roots = self._column("root", source, *([] if among is None else [as_list(among)]))
+        chosen += " AND (is_listed OR (SELECT 1 FROM links WHERE parent = this.seq LIMIT 1) IS NOT NULL)"
+        source = (
+            f"FROM links AS this WHERE {chosen} ORDER BY started_us DESC, rank DESC, id DESC LIMIT {limit or 2**62}"
+        )
+        roots = self._column("root", source, *([] if among is None else [among]))
         # From a deletion until the next `relink`, the parts of a conversation have one root.
         return list(dict.fromkeys(reversed(roots)))
 
     def ids(self, roots: Iterable[int]) -> list[str]:
-        return self._column("id", f"FROM {_MEMBERS}", as_list(roots))
+        return [id for (id,) in self._rows("id", _MEMBERS, roots)]
 
     def counted(self, roots: Iterable[int], enough: int) -> list[list[Counted]]:
         """The exchanges of as many of the first conversations as have `enough` of them together."""
         found: dict[int, list[Counted]] = {}
-        sizes = self._rows("value, (SELECT count(*) FROM links WHERE root = value)", "json_each(?)", as_list(roots))
+        sizes = self._rows("value, (SELECT count(*) FROM links WHERE root = value)", self._db.numbers, roots)
         for root, size in sizes:
             if enough > 0:
                 found[root], enough = [], enough - size
-        for root, seq, count, missed in self._rows(f"root, seq, {TOOL_ERRORS}, is_missed", _MEMBERS, as_list(found)):
+        for root, seq, count, missed in self._rows(f"root, seq, {TOOL_ERRORS}, is_missed", _MEMBERS, found):
             found[root].append(Counted(seq, count or 0, bool(missed)))
         return list(found.values())
 
@@ -198,20 +186,19 @@ class Links:
         """Of any record, such as one in flight."""
         parent, depth, _ = link_of(entry, self)
         self._entries[entry.seq], row = entry, [*_own(entry), parent and parent.seq, depth]
-        return self._step(*self._rows(_STEP, f"({_rows_of(f'{_OWN}, parent, depth')})", as_list([row]))[0])
+        return self._step(*self._db.row_of(_STEP, f"{_OWN}, parent, depth", row))
 
     def lines_of(self, seqs: Iterable[int]) -> list[str]:
         """Their ids and those of their ancestors."""
-        line = "line(seq) AS (SELECT value FROM json_each(?) UNION SELECT parent FROM line JOIN links USING (seq))"
-        return self._column(
-            "id", f"FROM links WHERE seq IN (WITH RECURSIVE {line} SELECT seq FROM line)", as_list(seqs)
-        )
+        line = f"SELECT value FROM {self._db.numbers} AS given UNION SELECT parent FROM line JOIN links USING (seq)"
+        ancestors = f"WITH RECURSIVE line(seq) AS ({line}) SELECT seq FROM line"
+        return self._column("id", f"FROM links WHERE seq IN ({ancestors})", seqs)
 
     def steps_of(self, seqs: Iterable[int]) -> list[Step]:
-        return self._steps(f"(SELECT * FROM links WHERE seq {IN_LIST} ORDER BY {ORDER} LIMIT -1)", seqs)
+        return self._steps(f"(SELECT * FROM links WHERE seq IN ? ORDER BY {ORDER} {ALL})", seqs)
 
     def _steps(self, source: str, keys: Iterable[int]) -> list[Step]:
-        rows = self._rows(_STEP, source, as_list(keys))
+        rows = self._rows(_STEP, source, keys)
         self._load_digests(seq for row in rows for seq in row[:2] if seq)
         return [self._step(*row) for row in rows]
 
@@ -227,30 +214,15 @@ class Links:
 
     def _load_digests(self, seqs: Iterable[int]) -> None:
         if unknown := [seq for seq in seqs if seq not in self._ids]:
-            query = f"SELECT seq, id, digest FROM links JOIN link_digests USING (seq) WHERE seq {IN_LIST}"
-            for seq, id, digest in self._db.execute(query, [as_list(unknown)]):
+            for seq, id, digest in self._db.digests(unknown):
                 self._ids[seq], self._digests[seq] = id, digest
 
-    def _load_holders(self, keys: Iterable[int]) -> None:
-        holders = f"SELECT json_group_array(seq) FROM (SELECT seq FROM link_keys WHERE hash = value LIMIT {CROWD + 1})"
-        query = f"SELECT json_group_object('' || value, '' || ({holders})) FROM json_each(?)"
-        self._holders |= self._fetch(query, [as_list(keys)])
-
-    def _update(self, columns: str, rows: list[Any]) -> None:
-        """Of rows that it has. `UPDATE FROM` would need SQLite 3.33."""
-        if rows:
-            changes = ", ".join(f"{name} = excluded.{name}" for name in columns.split(", ")[1:])
-            upsert = f"INSERT INTO links ({columns}) {_rows_of(columns)} ON CONFLICT (seq) DO UPDATE SET {changes}"
-            self._db.execute(upsert, [as_list(rows)])
-
-    def _rows(self, columns: str, source: str, *parameters: Any) -> list[Any]:
-        return list(self._fetch(f"SELECT json_group_array(json_array({columns})) FROM {source} AS this", parameters))
+    def _load_holders(self, keys: Collection[int]) -> None:
+        if keys:
+            self._holders |= self._db.holders(keys)
 
     def _column(self, name: str, source: str, *parameters: Any) -> list[Any]:
-        return list(self._fetch(f"SELECT json_group_array({name}) FROM (SELECT {name} {source})", parameters))
-
-    def _fetch(self, query: str, parameters: Sequence[Any]) -> Any:
-        return orjson.loads(self._db.execute(query, parameters).fetchone()[0])
+        return [value for (value,) in self._rows(name, f"(SELECT {name} {source})", *parameters)]
 
 
 def _own(entry: Entry) -> list[Any]:
@@ -268,9 +240,3 @@ def _of_run(digest: Digest, fields: dict[str, Any]) -> list[Any]:
     ids = [fields.get("run_id") or None, fields.get("command_id"), served_id(fields)]
     ids.append(None if fields.get("run_id") else fields.get("called_by"))
     return [*ids, hash_json(id) if (id := fields.get("correlation_id")) else None, digest.asks, prompt.has_tools, past]
-
-
-def _rows_of(columns: str) -> str:
-    """A query for the rows in a JSON list of lists."""
-    values = [f"json_extract(value, '$[{at}]') AS {name}" for at, name in enumerate(columns.split(", "))]
-    return f"SELECT {', '.join(values)} FROM json_each(?) WHERE true"

@@ -13,9 +13,8 @@ import orjson
 
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.fingerprints import hash_json
-from asgi_recorder._record.columns import FOR_TOTALS, PLACE, Columns, groups_of, microseconds, only
+from asgi_recorder._record.columns import FOR_TOTALS, PLACE, Columns, groups_of, is_as_in_a_column, microseconds, only
 from asgi_recorder._record.filters import ANNOTATION, Filter, Place, is_annotation
-from asgi_recorder._record.record import MAX_LABEL_CHARS
 from asgi_recorder._record.stats import Group
 from asgi_recorder._store.backend import State
 from asgi_recorder._store.sqlite.columns import annotation_columns, read_columns
@@ -71,7 +70,7 @@ class Blocks:
             rest.keeps_all
             and all(name in _TEXTS for name in filter.exact)
             and not filter.without & {*filter.exact, *(ANNOTATION + key for key in filter.annotations)}
-            and all(_is_as_in_a_column(value) for values in filter.annotations.values() for value in values)
+            and all(is_as_in_a_column(value) for values in filter.annotations.values() for value in values)
         )
 
     def totals(self, db: Connection, block: range) -> list[Group] | None:
@@ -180,8 +179,3 @@ def _unpacked(data: Any) -> Any:
         return data
     values, places = data["values"], data["places"]
     return values * places if isinstance(places, int) else list(map(values.__getitem__, places))
-
-
-def _is_as_in_a_column(value: str) -> bool:
-    """A column cuts a long value and has no `null`, and a filter's quotes would be taken for JSON's."""
-    return len(jsonlib.dumps(value)) <= MAX_LABEL_CHARS and value != "null" and not value.startswith('"')

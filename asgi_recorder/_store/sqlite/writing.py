@@ -5,7 +5,6 @@ batch takes few statements, each with many rows.
 """
 
 import contextlib
-import hashlib
 import itertools
 import math
 import sqlite3
@@ -50,8 +49,6 @@ _LOG_INDEX_BYTES = 32 * 1024
 _MAX_REMOVED_AT_ONCE = 500
 _LEAST_RECORD_BYTES = 2 * PAGE_BYTES
 _MAX_SPARE_BYTES = 2**20
-_HASHED_AT_ONCE = 2047
-"""For more, hashlib lets go of the GIL, which a busy event loop is slow to give back."""
 
 Column = str | bytes | None
 
@@ -333,7 +330,7 @@ class _Prepared:
             self.text_bytes += len(body or b"")
             return column
         parts = pieces.cut(body)
-        digests = list(map(_digest_of, parts))
+        digests = list(map(pieces.digest_of, parts))
         self.pieces.update(zip(digests, parts, strict=True))
         return digests
 
@@ -416,10 +413,3 @@ def _as_column(data: bytes | None) -> Column:
 
 def _if_text(value: Any) -> str | None:
     return value if isinstance(value, str) else None
-
-
-def _digest_of(piece: bytes) -> str:
-    hasher, view = hashlib.sha256(), memoryview(piece)
-    for start in range(0, len(piece), _HASHED_AT_ONCE):
-        hasher.update(view[start : start + _HASHED_AT_ONCE])
-    return hasher.hexdigest()[:32]
