@@ -61,7 +61,7 @@ def test_a_bad_secret_is_not_repeated():
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
-        ("postgresql://app:hunter2@db/records", "a URL, not 'postgresql://...'"),
+        ("mysql://app:hunter2@db/records", "a URL, not 'mysql://...'"),
         (Path("postgresql+psycopg_async://app:hunter2@db/records"), "a URL"),
         (' "postgres://app:hunter2/x@db"', "a URL"),
         ("s3://bucket/records.jsonl?password=hunter2", "a URL, not 's3://...'"),
@@ -75,7 +75,8 @@ def test_a_bad_secret_is_not_repeated():
 )
 def test_a_url_is_never_taken_for_a_path(name, value, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ValueError, match=f"{name} must be a file's path rather than {cause}") as caught:
+    rest = "or a postgresql:// URL" if name == "database" else f"rather than {cause}"
+    with pytest.raises(ValueError, match=f"{name} must be a file's path {rest}") as caught:
         Recorder(**{name: value})
     assert "hunter2" not in str(caught.value) and not list(tmp_path.iterdir())
 

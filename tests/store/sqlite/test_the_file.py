@@ -108,11 +108,11 @@ async def test_a_recorder_goes_on_with_a_copy_that_sqlite_made(path, worker, tmp
 
 @pytest.mark.parametrize("command", [["view"], ["list", "--file"]])
 def test_a_command_takes_no_url_for_a_path_and_does_not_repeat_its_password(command, tmp_path):
-    url = "postgresql://ann:hunter2@db.invalid/records"
+    url = "mysql://ann:hunter2@db.invalid/records"
     port = ["--port", str(free_port())] if command == ["view"] else []
     command = [sys.executable, "-m", "asgi_recorder", *command, url, *port]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=120)
-    assert result.returncode == 1 and "postgresql://... is a URL" in result.stderr and "hunter2" not in result.stderr
+    assert result.returncode == 1 and "mysql://... is a URL" in result.stderr and "hunter2" not in result.stderr
 
 
 async def test_the_host_downloads_the_file_while_it_has_a_connection_of_its_own(path, worker):
