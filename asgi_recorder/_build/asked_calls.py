@@ -12,7 +12,7 @@ from asgi_recorder._apis import content_reader, dialect_for_reply
 from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._apis.turns import ToolCall
 from asgi_recorder._record.captured import Captured
-from asgi_recorder._record.tool_calls import Outline, likeness
+from asgi_recorder._record.tool_calls import SAME, Outline, likeness
 from asgi_recorder._runtime.process import renew_after_fork
 
 _MAX_CALLS = 1024
@@ -66,12 +66,19 @@ class AskedCalls:
         made, sender, now = Outline.of(call), _Sender.of(captured), captured.start_time
         is_named = run_id not in (None, sender.cause, sender.command)
 
+        # Some clients send from a task of their own, which knows neither the request nor its annotations.
+        lacks_context = captured.is_outbound and run_id is None and captured.annotations == b"{}"
+
+        def may_be_own(one: Asked) -> bool:
+            if is_named:
+                return one.run_id == run_id
+            return one.sender == sender or (lacks_context and one.sender.is_outbound and likeness(one.call, made) >= SAME)
+
         def rank(one: Asked) -> tuple[int, bool, float]:
             return likeness(one.call, made), one.end_time <= now, one.end_time
 
         with self._lock:
-            own = [one for one in self._calls if (one.run_id == run_id if is_named else one.sender == sender)]
-            best = max((one for one in own if one.start_time <= now), key=rank, default=None)
+            best = max((one for one in self._calls if one.start_time <= now and may_be_own(one)), key=rank, default=None)
             if best is None or not likeness(best.call, made):
                 return None
             if is_last_try:

@@ -11,10 +11,13 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from asgi_recorder._apis import OTHER, dialect_for_path, known_paths
+from asgi_recorder._apis import OTHER, dialect_for_path, dialect_of_call, known_paths, sort_by_start
+from asgi_recorder._apis.base import Dialect
 from asgi_recorder._apis.content import as_list, member
 from asgi_recorder._apis.paths import matcher
+from asgi_recorder._apis.sorting import Sort
 from asgi_recorder._apis.unread import may_cost
+from asgi_recorder._build.asked_calls import AskedCalls
 from asgi_recorder._build.body_reader import BodyReader
 from asgi_recorder._build.build import BuildContext, build_record, build_unread
 from asgi_recorder._build.headers import RequestHeaders, keep_of_reply, pick_query, query_names
@@ -44,7 +47,7 @@ class HarReader:
 
     @cached_property
     def _context(self) -> BuildContext:
-        return BuildContext(Billing(), RunIds(None), 1)
+        return BuildContext(Billing(), RunIds(None), 1, AskedCalls())
 
     @cached_property
     def _headers(self) -> RequestHeaders:
@@ -62,6 +65,10 @@ class HarReader:
         method, url = entry["request"]["method"].upper(), urlsplit(entry["request"]["url"])
         path = unquote(url.path)
         is_listed = matcher(one for one in known_paths() if one.method == method)(path.rstrip("/"))
+        if method == "POST" and not is_listed:
+            dialect, sort = sort_by_start(_body_of(entry["request"].get("postData")), is_whole=True)
+            if dialect is not OTHER:
+                return [self._record(entry, self._captured(entry))] if sort is Sort.CALL else []
         is_billed = method == "POST" and may_cost(url.hostname or "", path)
         if not (is_listed or is_billed):
             return []
@@ -92,8 +99,9 @@ class HarReader:
     def _record(self, entry: dict[str, Any], captured: Captured) -> Stored:
         asked = _body_of(entry["request"].get("postData"))
         reply = _body_of(member(entry.get("response"), "content")) or _events_of(entry)
-        request = _decoded(captured, asked, captured.request_headers, None)
-        response = _decoded(captured, reply, captured.response_headers, captured.status)
+        dialect = dialect_of_call(asked) or dialect_for_path(captured.path)
+        request = _decoded(dialect, asked, captured.request_headers, None)
+        response = _decoded(dialect, reply, captured.response_headers, captured.status)
         # A tool leaves out a body that is large, or that it was told not to save.
         lacks_reply = captured.status == 200 and not reply
         captured.is_cut = lacks_reply or (captured.method == "POST" and not asked)
@@ -101,8 +109,8 @@ class HarReader:
         return build_record(captured, request, response, _BODY_LIMIT, self._context)
 
 
-def _decoded(captured: Captured, data: bytes, headers: Headers, status: int | None) -> Decoded:
-    reader = BodyReader(dialect_for_path(captured.path), _BODY_LIMIT, headers, status)
+def _decoded(dialect: Dialect, data: bytes, headers: Headers, status: int | None) -> Decoded:
+    reader = BodyReader(dialect, _BODY_LIMIT, headers, status)
     reader.read([0.0, data])
     return reader.finish()
 

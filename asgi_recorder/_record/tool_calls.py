@@ -14,6 +14,9 @@ from asgi_recorder._record.record import MAX_LABEL_CHARS
 _BETWEEN_WORDS = re.compile(r"[\W_]+")
 _MAX_VALUES = 8
 
+SAME = 6
+"""The least `likeness` of two calls whose names and arguments both fit."""
+
 
 class Outline(NamedTuple):
     """Of a call, without the text of its arguments."""

@@ -1,6 +1,7 @@
 """Calls to tool servers as the steps of runs."""
 
 import asyncio
+import contextvars
 import json
 import sys
 
@@ -98,6 +99,24 @@ async def test_one_tenant_is_never_tied_to_another(llm, shop):
                 with annotated(tenant=tenant):
                     await client.call_tool("get_price", TEA[1])
     assert [one.called_by for one in records] == [None, None, records[0].id]
+
+
+@pytest.mark.parametrize("has_context", [True, False])
+async def test_a_session_that_many_requests_share(llm, shop, has_context):
+    class Detached:
+        async def call_tool(self, *asked):
+            return await asyncio.create_task(client.call_tool(*asked), context=contextvars.Context())
+
+    async def work(request):
+        await agent(llm, client if has_context else Detached(), ("shop__get_price", dict(request.query_params)))
+
+    recorder, app = asgi.recorded(handling(work))
+    with recorder.capture():
+        async with connected(shop, "2025") as client:
+            await asyncio.gather(*(asgi.call(app, "POST", f"/ask?item={item}") for item in "abc"))
+    found = [await run(app, one["id"]) for one in await runs(app)]
+    assert [(one["count"], one["partial"]) for one in found] == [(3, False)] * 3
+    assert all(f'"item": "{tools_of(one)[0]["result"][0]}"' in one["title"] for one in found)
 
 
 async def test_one_that_no_model_asked_for_is_a_step_too(shop):
