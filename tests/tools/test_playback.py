@@ -13,7 +13,7 @@ from tests.runs.support import only_run
 from tests.support import asgi
 from tests.support.parts import ROOT, program
 from tests.support.servers import free_port, serve
-from tests.support.tools import HEADERS, PATH, agent, call, connected, tool_app, tool_server
+from tests.support.tools import HEADERS, PATH, PROTOCOLS, agent, call, connected, tool_app, tool_server
 from tests.tools.test_records import USED, use_everything
 
 SECRET = "0123456789abcdef-secret"
@@ -94,7 +94,7 @@ async def test_two_servers_keep_their_own_replies_in_any_order(file):
 
 @pytest.mark.parametrize("format", ["playback", "jsonl"])
 async def test_an_exported_run_is_played_though_it_has_no_set_up(llm, shop, gone, protocol, file, format):
-    async def work(url):
+    async def work(url, protocol):
         async with connected(url, protocol) as client:
             tools = [{"type": "function", "function": one.model_dump()} for one in (await client.list_tools()).tools]
             wanted = ("shop__get_price", {"item": "tea"}), ("shop__refund", {"order": 7})
@@ -102,11 +102,12 @@ async def test_an_exported_run_is_played_though_it_has_no_set_up(llm, shop, gone
 
     recorder, app = asgi.recorded()
     with recorder.capture():
-        said = await work(shop)
+        said = await work(shop, protocol)
     file.write_bytes((await asgi.get(app, f"/export?run={(await only_run(app))['id']}&format={format}")).body)
-    with playback(file) as records:
-        assert await work(gone) == said
-    assert len(records) == 4
+    for played_in in PROTOCOLS:
+        with playback(file) as records:
+            assert await work(gone, played_in) == said
+        assert len(records) == 4
 
 
 def test_secrets_in_a_call_and_in_a_model_request_stay_out_of_the_file(file):

@@ -37,7 +37,7 @@ def test_commands_show_its_name_arguments_and_result(cli, saved, shop):  # noqa:
         ("list",): ("(tool)", "get_price {"),
         ("stats",): ("(tool calls)",),
     }.items():
-        shown = cli(*command, "--file", file, "--no-json").out
+        shown = cli(*command, "--file", file, "--text").out
         assert all(text in shown for text in wanted), shown
     assert "not sent again" in cli("replay", file, "--api", "mcp", "--to", shop).err
 

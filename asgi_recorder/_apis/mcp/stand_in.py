@@ -29,7 +29,10 @@ class McpStandIn(StandIn):
         if "jsonrpc" not in message:
             return message
         if "method" not in message:
-            return message | {"id": request.get("id")}
+            # Where set-up is made up, a client may speak a later protocol than the recorded server did.
+            result = message.get("result")
+            is_older = _VERSION in _meta(request) and isinstance(result, dict) and "resultType" not in result
+            return message | {"id": request.get("id")} | ({"result": _OF_2026 | as_object(result)} if is_older else {})
         params = dict(as_object(message.get("params")))
         if "progressToken" in params:
             params["progressToken"] = _meta(request).get("progressToken", params["progressToken"])
