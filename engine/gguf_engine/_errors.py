@@ -39,6 +39,14 @@ class UnparsedReply(RequestError):
         """Whether a part of the reply had been read before."""
 
 
+class ContextOverflow(RequestError):
+    def __init__(self, message: str, param: str | None, tokens: int, context: int, *, at_least: bool) -> None:
+        super().__init__(400, "context_length_exceeded", message, param)
+        self.tokens = tokens
+        self.context = context
+        self.at_least = at_least
+
+
 def invalid(param: str | None, message: str) -> RequestError:
     return RequestError(400, "invalid_value", message, param)
 

@@ -152,7 +152,7 @@ def test_errors_come_in_each_apis_shape_and_names(smol, respond, ask):
             input="Hi",
             text={"format": {"type": "json_schema", "name": "a", "schema": {"minItems": 2, "maxItems": 1}}},
         )
-    with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as refused:
+    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: 6\d\d tokens > 512 maximum") as refused:
         ask(smol, messages=[{"role": "user", "content": "word " * 600}])
     assert (refused.value.body["type"], refused.value.body["error"]["type"]) == ("error", "invalid_request_error")
     with pytest.raises(anthropic.BadRequestError, match="`tools` cannot be honoured"):

@@ -1,5 +1,6 @@
 """Anthropic's Messages API, as the chat that it amounts to."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -12,7 +13,7 @@ from gguf_engine._requests.message_blocks import OutputConfig, Turn
 from gguf_engine._requests.message_tools import Tool, Toolbox
 
 # Claude Code begins its system prompt with this and a value that changes, which would defeat the prompt cache.
-_BILLING_LINE = "x-anthropic-billing-header:"
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\r\n]*[\r\n]*")
 
 
 class SystemBlock(Part):
@@ -54,8 +55,8 @@ class CountTokensRequest(Sampling, Request):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def as_chat(self) -> ChatRequest:
-        system = [block.text for block in self.system if not block.text.startswith(_BILLING_LINE)]
-        messages: list[dict[str, Any]] = [{"role": "system", "content": "\n\n".join(system)}] if any(system) else []
+        system = [text for block in self.system if (text := _BILLING_LINE.sub("", block.text))]
+        messages: list[dict[str, Any]] = [{"role": "system", "content": "\n\n".join(system)}] if system else []
         toolbox = Toolbox(self.tools)
         for number, turn in enumerate(self.messages):
             messages += turn.as_messages(f"messages[{number}]", toolbox)

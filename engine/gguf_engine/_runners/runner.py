@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import orjson
 
-from gguf_engine._errors import RequestError, RunnerLost, UnparsedReply
+from gguf_engine._errors import ContextOverflow, RequestError, RunnerLost, UnparsedReply
 from gguf_engine._fitting.fixes import Fix
 from gguf_engine._models.templates import Template
 from gguf_engine._runners import http
@@ -147,4 +147,4 @@ def context_overflow(tokens: int, context: int, param: str | None, *, at_least: 
         f"The prompt is too long: {'at least ' if at_least else ''}{tokens} tokens, and the maximum context length "
         f"is {context} tokens, any reply included. Shorten it, or raise context_size (--context-size)."
     )
-    return RequestError(400, "context_length_exceeded", message, param)
+    return ContextOverflow(message, param, tokens, context, at_least=at_least)
