@@ -91,7 +91,7 @@ def create_app(
     if api_key is not None and not (api_key and api_key == api_key.strip()):
         raise ModelError("`api_key` must not be empty, or begin or end with a space.")
     given: dict[str, Any] = {name: value for name, value in options if value != Options.model_fields[name].default}
-    specs = find_models(model, given, _llama_server(llama_server))
+    specs = find_models(model, given, find_llama_server(llama_server))
     for spec in specs:
         _check(spec, files=len(specs) == 1)
     engine = Engine(specs, limits.max_loaded, limits.idle_timeout, limits.max_queue, limits.max_stored_bytes)
@@ -114,7 +114,7 @@ def create_app(
     return app
 
 
-def _llama_server(given: str | os.PathLike[str] | None) -> str | None:
+def find_llama_server(given: str | os.PathLike[str] | None) -> str | None:
     if given is None:
         return None
     text = os.fspath(given)

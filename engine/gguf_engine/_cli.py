@@ -1,5 +1,8 @@
 """The `gguf-engine` command."""
 
+import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import click
@@ -7,9 +10,15 @@ import click
 from asgi_recorder import Recorder, RecorderMiddleware
 from asgi_recorder._common.addresses import CannotListen, bind
 from asgi_recorder._common.extras import MissingExtra
-from gguf_engine._app import MAX_QUEUE, MAX_REQUEST_BYTES, MAX_STORED_BYTES, create_app
+from gguf_engine._app import MAX_QUEUE, MAX_REQUEST_BYTES, MAX_STORED_BYTES, create_app, find_llama_server
 from gguf_engine._errors import ModelError
+from gguf_engine._gpu_check.check import NoDevice, check
+from gguf_engine._gpu_check.random_model import write_random_model
+from gguf_engine._gpu_check.trial import TIMED_TOKENS
+from gguf_engine._models.find import find_models
 from gguf_engine._serve import serve
+
+NO_DEVICE_STATUS = 3
 
 _BACKENDS = click.Choice(["llama.cpp", "ctransformers"])
 
@@ -59,6 +68,35 @@ def serve_command(model: str, host: str, port: int, database: str | None, no_rec
             serve(RecorderMiddleware(engine, recorder=recorder) if recorder else engine, listener, _announce)
     except (CannotListen, ModelError, MissingExtra) as error:
         raise click.ClickException(str(error)) from None
+
+
+@cli.command("check-gpu")
+@click.argument("model", required=False, type=click.Path(exists=True, dir_okay=False))
+@click.option("--llama-server", metavar="PATH", help="Your own llama-server binary, in place of xllamacpp.")
+@click.option("--threads", type=click.IntRange(1, 512), help="CPU threads.  [default: all cores]")
+@click.option("--tokens", default=TIMED_TOKENS, type=click.IntRange(16, 1024), help="Of the prompt that is timed.")
+def check_gpu_command(model: str | None, llama_server: str | None, threads: int | None, tokens: int) -> None:
+    """Checks GPU offload with the GGUF file MODEL, or with a small random model. It uses no network.
+
+    The exit status is 0 if offload works, 1 if it does not, and 3 if there is no GPU.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        file = model or write_random_model(Path(folder, "random-weights.gguf"))
+        try:
+            spec = find_models(file, {"threads": threads} if threads else {}, find_llama_server(llama_server))[0]
+            if spec.remote or spec.config.backend != "llama.cpp":
+                raise click.UsageError("The check loads the model itself, so it needs xllamacpp or a binary.")
+            faults = check(spec, tokens, click.echo)
+        except NoDevice as absent:
+            click.echo(absent, err=True)
+            sys.exit(NO_DEVICE_STATUS)
+        except ModelError as error:
+            raise click.ClickException(str(error)) from None
+    if faults:
+        raise click.ClickException("\n".join(["Offload does not work.", *faults]))
+    click.echo("\nOffload works: the layers are on the device, and the answers agree with the CPU's.")
+    if not model:
+        click.echo("This model is too small for its speeds to mean much. Give a GGUF file to time a real one.")
 
 
 def _announce(url: str) -> None:

@@ -3,12 +3,13 @@ import socket
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from gguf_engine import ModelError, create_app
-from gguf_engine._runners import ctransformers_child
+from gguf_engine._runners import ctransformers, ctransformers_child, llama_cpp
 from tests.engine.harness import CHAT, COMPLETIONS, FRANCE, HI, WEATHER, engine, reasons, text_of
 from tests.engine.scripted import say, write_scripted
 from tests.support.models import demo_model, llama2_style_model
@@ -164,6 +165,25 @@ def write_ggml(path, width=32):
         data += f"model/{name}".encode() + tensor.tobytes()
     path.write_bytes(data)
     return path
+
+
+@pytest.mark.parametrize(("platform", "kind"), [("linux", "CUDA"), ("darwin", "Metal")])
+def test_a_type_that_cannot_be_offloaded_is_said_to_run_on_the_cpu(tmp_path, monkeypatch, platform, kind):
+    monkeypatch.setattr(ctransformers, "sys", SimpleNamespace(platform=platform))
+    with engine(write_ggml(tmp_path / "gpt2.bin"), backend="ctransformers", gpu_layers="all") as served:
+        model = served.model()
+    assert (model["devices"], model["offloaded_layers"]) == (["CPU"], 0)
+    assert f"no {kind} code for gpt2" in model["notice"] and "pip install" not in model["notice"]
+
+
+@pytest.mark.parametrize("backend", ["ctransformers", "llama.cpp"])
+def test_a_mac_is_not_told_to_install_cuda(model_file, monkeypatch, backend):
+    for module in (ctransformers, llama_cpp):
+        monkeypatch.setattr(module, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(llama_cpp, "find_gpus", lambda spec: [])
+    with engine(model_file, backend=backend, gpu_layers="all", context_size=64) as served:
+        advice = served.model()["notice"].partition(". ")[2]
+    assert "Mac" in advice and "NVIDIA" not in advice
 
 
 def test_a_ggml_file_runs_once_its_type_is_known(tmp_path):

@@ -1,6 +1,9 @@
-"""GPU offload. The tests that need a device skip without one; the rest use a llama-server that claims to have two."""
+"""GPU offload. Mesa's software Vulkan device stands in for a card, or else a llama-server that claims to have two."""
 
 import json
+import os
+import re
+import subprocess
 import sys
 
 import pytest
@@ -10,8 +13,8 @@ from gguf_engine._models.spec import Config, ModelSpec
 from gguf_engine._runners import llama_cpp, sizing
 from gguf_engine._runners.placement import Placement
 from gguf_engine._runners.sizing import Gpu
-from tests.engine.harness import FRANCE, engine, runners, text_of
-from tests.support.models import demo_model
+from tests.engine import cards
+from tests.engine.harness import engine, runners, text_of
 from tests.support.parts import program
 
 PRETENDER = """#!{python}
@@ -125,6 +128,28 @@ def test_auto_takes_fewer_layers_when_video_memory_runs_out_and_says_so(model_fi
         assert served.model()["notice"].startswith("Only 1 of the 2 layers")
 
 
+# The software device takes no tensor over 128 MiB, which rules out a longer context for the sliding-window model.
+@pytest.mark.parametrize("places", [True, False], ids=["llama.cpp places", "llama.cpp only measures"])
+@pytest.mark.parametrize(
+    ("write", "gib", "context", "offloaded", "notice"),
+    [
+        (cards.write_dense, 8, 16384, 33, ""),
+        (cards.write_dense, 6, 16384, 28, "Only 28 of the 33 layers"),
+        (cards.write_sliding_window, 22, 32000, 63, ""),
+        (cards.write_sliding_window, 16, 32000, 52, "Only 52 of the 63 layers"),
+        (cards.write_hybrid, 5, 120_064, 41, ""),
+        (cards.write_experts, 12, 32768, 49, "The experts of 2"),
+    ],
+)
+def test_auto_offloads_all_that_fits(tmp_path, places, write, gib, context, offloaded, notice):
+    card = cards.write_card(tmp_path, gib, places=places)
+    with engine(write(tmp_path / "m.gguf"), llama_server=card, gpu_layers="auto", context_size=context) as served:
+        model = served.model()
+    assert (model["offloaded_layers"], model["context_size"]) == (offloaded, context)
+    assert model["devices"] == ["Vulkan0 (Stand-in)", *["CPU"] * bool(notice)]
+    assert model.get("notice", "").startswith(notice) and ("notice" in model) == bool(notice)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [({"gpu_layers": "all"}, "does not fit in memory"), ({"main_gpu": 2}, "counted from 0, are CUDA0, CUDA1")],
@@ -146,13 +171,36 @@ def test_the_built_in_runner_accepts_every_placement_setting(model_file, monkeyp
     assert given["tensor_buft_overrides"].startswith(r"blk\.(0|1)\.ffn_")
 
 
-@pytest.mark.parametrize("runner", ["built-in", "llama-server"])
-@pytest.mark.parametrize(("layers", "offloaded"), [("all", 31), (4, 4)])
-def test_layers_are_offloaded_to_a_real_device(runner, layers, offloaded):
-    binary = program("llama-server") if runner == "llama-server" else None
-    if not llama_cpp.find_gpus(ModelSpec(name="m", config=Config(), path=None, llama_server=binary)):
-        pytest.skip(f"the {runner} runner finds no GPU")
-    with engine(demo_model(), gpu_layers=layers, llama_server=binary, context_size=256, parallel=1) as served:
-        assert (served.model()["offloaded_layers"], served.model()["layers"]) == (offloaded, 31)
-        assert served.model()["devices"][0] != "CPU"
-        assert "Paris" in text_of(served.chat(messages=FRANCE, max_tokens=10))
+def check_gpu(*arguments, **environment):
+    command = [sys.executable, "-m", "gguf_engine", "check-gpu", "--threads", "1", "--tokens", "16", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def test_the_check_passes_on_software_vulkan():
+    cards.software_vulkan_mib()
+    done = check_gpu("--llama-server", program("llama-server"), **cards.SOFTWARE_VULKAN)
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = re.findall(r"^ +(\d) of 4 +([\d.]+) MiB +\d+ of 16 +([\d.]+) +[\d,.]+ +[\d,.]+$", done.stdout, re.MULTILINE)
+    layers, sizes, differences = ([float(cell) for cell in column] for column in zip(*rows, strict=True))
+    assert (layers, sizes[0] < sizes[1] < sizes[2], max(differences) < 0.05) == ([0, 2, 4], True, True)
+    assert "not a GPU" in done.stdout and "Offload works" in done.stdout
+
+
+def test_the_check_passes_on_the_built_in_runner_or_says_that_there_is_no_gpu():
+    done = check_gpu()
+    if llama_cpp.find_gpus(ModelSpec(name="m", config=Config(), path=None)):
+        assert done.returncode == 0, done.stdout + done.stderr
+    else:
+        assert (done.returncode, done.stdout, done.stderr.startswith("No GPU")) == (3, "", True)
+
+
+def test_the_check_fails_where_layers_stay_on_the_cpu_and_answers_are_wrong(pretender):
+    server = pretender(room=9, holding=())
+    wrong = (
+        '*["--rope-freq-base", "2", "--override-kv", "llama.attention.layer_norm_rms_epsilon=float:9"] * bool(layers)'
+    )
+    server.write_text(server.read_text().replace('"-lv", "1"', f'"-lv", "1", {wrong}'))
+    done = check_gpu("--llama-server", server)
+    assert done.returncode == 1
+    assert "4 layers were to be offloaded, and llama.cpp put 0 on the device" in done.stderr
+    assert "With 4 layers offloaded, the answer differs from the CPU's" in done.stderr

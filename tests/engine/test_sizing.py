@@ -44,23 +44,24 @@ def test_given_sizes_are_kept_and_an_impossible_one_is_refused():
         fit(Config(context_size="full"), DENSE, GIB, [])
 
 
-def test_auto_offloads_all_that_fits():
-    assert [fit(Config(), DENSE, 64 * GIB, gpu(gib)).gpu_layers for gib in (80, 8, 6, 1)] == [33, 33, 21, 0]
-    assert [fit(Config(), DENSE, 64 * GIB, gpu(gib)).context for gib in (80, 8, 6)] == [2**17, None, 16384]
-    assert [fit(Config(gpu_layers=layers), DENSE, 64 * GIB, gpu(8)).gpu_layers for layers in ("all", 7, 99)] == [
-        33,
-        7,
-        33,
+def test_auto_leaves_to_llama_cpp_all_that_is_not_sure_to_fit():
+    roomy, snug, tight = (fit(Config(), DENSE, 64 * GIB, gpu(gib)) for gib in (80, 8, 6))
+    assert [(sizes.context, sizes.layers_open) for sizes in (roomy, snug, tight)] == [
+        (2**17, False),
+        (None, False),
+        (16384, True),
     ]
-    assert [fit(Config(n_cpu_moe=layers), EXPERTS, 64 * GIB, gpu(8)).gpu_layers for layers in (0, 32)] == [10, 33]
+    assert [fit(Config(gpu_layers=n), DENSE, 64 * GIB, gpu(4)).gpu_layers for n in ("all", 7, 99)] == [33, 7, 33]
+    assert [fit(Config(n_cpu_moe=n), EXPERTS, 64 * GIB, gpu(8)).layers_open for n in (0, 32)] == [True, False]
 
 
 def test_a_gpu_that_shares_the_hosts_memory_gets_only_what_is_free():
     mac = [Gpu("MTL0", "Apple M3", 48 * GIB, shares_memory=True)]
-    for free in (4, 9, 20):
+    for free in (9, 20):
         sizes = fit(Config(), DENSE, free * GIB, mac)
-        assert (5 * GIB + sizes.cache_tokens * 128 * 1024) * sizes.gpu_layers / 33 < free * GIB
-        assert (sizes.gpu_layers == 33, sizes.context is None) == (free > 4, False)
+        assert 5 * GIB + sizes.cache_tokens * 128 * 1024 < free * GIB
+        assert (sizes.gpu_layers, sizes.layers_open, sizes.context is None) == (33, False, False)
+    assert fit(Config(), DENSE, 4 * GIB, mac).video_margin == 45 * GIB
 
 
 def test_with_little_memory_llama_cpp_measures_the_context_that_fits(tmp_path, monkeypatch):

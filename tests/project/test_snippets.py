@@ -32,6 +32,7 @@ NOT_RUN_HERE = {
     r"ASGI_RECORDER_TOKEN=\S+ vllm ": "tests/hosts loads the class as vLLM does",
     r"asgi-recorder playback |OPENAI_BASE_URL=.* java ": "tests/run/test_playback.py serves a file to a client",
     r"pip install xllamacpp ": "it needs a GPU",
+    r"gguf-engine check-gpu": "tests/engine/test_gpu.py runs it on software Vulkan",
     r"gguf-engine serve unsloth/": "it downloads 2.5 GB; tests/engine has a hub of its own",
     r"\.venv/bin/python -m benchmarks\.|python3\.12 -m venv \.\./mitmproxy ": "a benchmark",
 }

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import re
+import sys
 from pathlib import Path
 
 from asgi_recorder._common.extras import needs_extra
@@ -22,6 +23,12 @@ _UNSUPPORTED = (
     *("cache_type_k", "cache_type_v", "llama_cpp", "llama_server_args"),
 )
 _TYPES = ("gpt2", "gptj", "gptneox", "starcoder", "dollyv2", "replit", "falcon", "llama", "mpt")
+# For any other type it takes `gpu_layers`, and runs on the CPU.
+_OFFLOADED_TYPES = {"CUDA": ("llama", "falcon", "mpt", "starcoder", "gptbigcode"), "Metal": ("llama",)}
+_GPU_BUILDS = {
+    "CUDA": "For an NVIDIA GPU: pip install 'ctransformers[cuda]'.",
+    "Metal": "For a Mac's GPU: CT_METAL=1 pip install ctransformers --force-reinstall --no-binary ctransformers.",
+}
 
 
 def check(spec: ModelSpec) -> None:
@@ -65,6 +72,12 @@ def context_size(spec: ModelSpec, header: Header | None) -> int:
     return trained if asked == "full" else min(trained, LARGEST_AUTO_CONTEXT)
 
 
+def gpu_advice(spec: ModelSpec, header: Header | None) -> str:
+    if _cannot_offload(spec, header):
+        return "The llama.cpp backend offloads a GGUF file of any type."
+    return _GPU_BUILDS[_gpu_kind()]
+
+
 def command(spec: ModelSpec, header: Header | None, threads: int, process: Process) -> list[str]:
     assert spec.path
     layers = spec.config.gpu_layers
@@ -77,6 +90,8 @@ def command(spec: ModelSpec, header: Header | None, threads: int, process: Proce
         "context": context_size(spec, header),
         # ctransformers has no word for all of them, and takes a negative number for none.
         "gpu_layers": layers if isinstance(layers, int) else 1000,
+        "gpu": _gpu_kind(),
+        "gpu_error": _cannot_offload(spec, header),
         "control_tokens": header.control_tokens() if header else {},
         "add_bos": header.metadata.get("tokenizer.ggml.add_bos_token") if header else None,
         "bos_token": header.token("bos") if header else "",
@@ -85,6 +100,18 @@ def command(spec: ModelSpec, header: Header | None, threads: int, process: Proce
     file = Path(process.folder, "settings.json")
     file.write_text(json.dumps(settings))
     return python_script("ctransformers_child.py", str(file))
+
+
+def _gpu_kind() -> str:
+    return "Metal" if sys.platform == "darwin" else "CUDA"
+
+
+def _cannot_offload(spec: ModelSpec, header: Header | None) -> str | None:
+    assert spec.path
+    kind = _old_type(spec) if is_old_format(spec.path) else header.architecture if header else "llama"
+    if re.sub(r"[^a-z0-9]", "", kind.lower()) in _OFFLOADED_TYPES[_gpu_kind()]:
+        return None
+    return f"it has no {_gpu_kind()} code for {kind} models"
 
 
 def _old_type(spec: ModelSpec) -> str:

@@ -27,6 +27,8 @@ from typing import Any
 
 PROMPT_BATCH = 32
 
+_GPU_SYMBOLS = {"CUDA": b"cublasCreate", "Metal": b"ggml_metal_init"}
+
 
 class Model:
     def __init__(self, llm: Any, settings: dict[str, Any]) -> None:
@@ -197,7 +199,7 @@ def load(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     layers = settings["gpu_layers"]
     facts: dict[str, str | None] = {"gpu": None, "gpu_error": None}
     if layers:
-        facts["gpu_error"] = _gpu_problem(load_library)
+        facts["gpu_error"] = settings["gpu_error"] or _gpu_problem(load_library, settings["gpu"])
         if facts["gpu_error"]:
             layers = 0
     config = Config(context_length=settings["context"], gpu_layers=layers, threads=settings["threads"])
@@ -206,14 +208,17 @@ def load(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     except (RuntimeError, OSError):
         sys.exit("runner error: ctransformers refuses the file; if it is a recent one, use the llama.cpp backend")
     if layers:
-        facts["gpu"] = "Metal" if sys.platform == "darwin" else "CUDA"
+        facts["gpu"] = settings["gpu"]
     return llm, facts
 
 
-def _gpu_problem(load_library: Callable[..., Any]) -> str | None:
+def _gpu_problem(load_library: Callable[..., Any], kind: str) -> str | None:
     try:
-        load_library(gpu=True)
-        if sys.platform != "darwin":
+        library = Path(getattr(load_library(gpu=True), "_name", ""))
+        # A build from source is loaded whether or not it was made for a GPU.
+        if library.parent.name == "local" and _GPU_SYMBOLS[kind] not in library.read_bytes():
+            return f"it was built without {kind}"
+        if kind == "CUDA":
             # With the runtime but no device, ctransformers would end the process.
             driver, count = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"), ctypes.c_int()
             if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:

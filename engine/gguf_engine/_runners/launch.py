@@ -22,10 +22,6 @@ from gguf_engine._runners.slots import Slots
 REMOTE_PATIENCE = 10.0
 """Seconds for which a llama-server URL may refuse connections. One that is loading its model is waited for."""
 
-_GPU_BUILD = (
-    "For an NVIDIA GPU: pip install xllamacpp --force-reinstall --index-url "
-    "https://xorbitsai.github.io/xllamacpp/whl/cu128 (or end that in rocm-7.2.4 for AMD, vulkan for others)."
-)
 _OUT_OF_MEMORY = re.compile(r"out of (device )?memory|OutOfDeviceMemory|(failed|unable) to allocate", re.IGNORECASE)
 # The lines of a runner's output that can name the cause of a failed load, the most telling first.
 _CAUSES = [
@@ -67,31 +63,36 @@ def _launch_llama_cpp(spec: ModelSpec, cancelled: threading.Event) -> Runner:
     sizes = sizing.fit(config, header, machine.free_memory(), gpus, projector)
     while True:
         process, runner = Process(), None
+        placement = process.placement
+        # With `auto`, a load ends as soon as llama.cpp has measured that it would not fit.
+        too_large = placement.too_large if config.gpu_layers == "auto" and sizes.gpu_layers else threading.Event()
         try:
             command = llama_cpp.command(spec, header, sizes, threads, process)
-            runner = _start(spec, header, process, command, sizes.context, cancelled)
+            runner = _start(spec, header, process, command, sizes.context, cancelled, too_large)
             if sizes.gpu_layers:
-                process.placement.wait()
-        except OutOfMemory:
-            if process.placement.chosen(gpus) == gpus and (config.gpu_layers != "auto" or not sizes.gpu_layers):
+                placement.wait()
+        except ModelError as error:
+            can_retry = placement.chosen(gpus) != gpus or (config.gpu_layers == "auto" and sizes.gpu_layers)
+            if not (too_large.is_set() or (isinstance(error, OutOfMemory) and can_retry)):
                 raise
-        if (chosen := process.placement.chosen(gpus)) != gpus:
+        if (chosen := placement.chosen(gpus)) != gpus:
             # A llama-server's list does not say which GPUs are integrated, or one card seen by two backends.
-            process.close()
             gpus, sizes = chosen, sizing.fit(config, header, machine.free_memory(), chosen, projector)
             log().info("llama.cpp uses only %s, so %s is sized again.", ", ".join(gpu.name for gpu in gpus), spec.name)
-        elif runner:
+        elif runner and not too_large.is_set():
             break
         else:
-            fewer = config.model_copy(update={"gpu_layers": sizes.gpu_layers * 2 // 3, "parallel": 1})
-            sizes = sizing.fit(fewer, header, machine.free_memory(), gpus, projector)
-            log().warning("%s did not fit in video memory. Trying %d layers.", spec.name, sizes.gpu_layers)
+            sizes = sizing.fit_again(sizes, placement.shortfall, config, header, machine.free_memory(), gpus, projector)
+            log().info("%s does not fit in video memory. Trying %s.", spec.name, sizes.describe())
+        if runner:
+            process.close()
     if sizes.shared:
         cache_tokens = sizes.cache_tokens if sizes.context else runner.abilities.context
         runner.slots = Slots(runner.slots.count, cache_tokens, ours=True)
     holders = process.placement.holders(gpus)
     offloaded = process.placement.layers if holders else 0
     layers = header.number("block_count") + 1
+    experts_on_cpu = sizes.cpu_experts or placement.divided_layers
     devices = [f"{gpu.name} ({gpu.description})" for gpu in holders]
     runner.settings |= {
         "cache_tokens": runner.slots.tokens,
@@ -99,7 +100,7 @@ def _launch_llama_cpp(spec: ModelSpec, cancelled: threading.Event) -> Runner:
         "cache_type_v": config.cache_type_v,
         "prompt_cache_mib": int(str(config.llama_cpp.get("cache_ram_mib", sizes.prompt_cache // sizing.MIB))),
         "threads": threads,
-        "devices": devices + (["CPU"] if offloaded != layers or config.n_cpu_moe else []),
+        "devices": devices + (["CPU"] if offloaded != layers or experts_on_cpu else []),
         "layers": layers,
         "offloaded_layers": offloaded,
         "speculate": runner.abilities.speculates,
@@ -107,12 +108,16 @@ def _launch_llama_cpp(spec: ModelSpec, cancelled: threading.Event) -> Runner:
     if sizes.gpu_layers and not holders:
         _note_cpu(spec, runner, "llama.cpp put none of its weights on a GPU", "Its output is logged at DEBUG.")
     elif config.gpu_layers != 0 and not gpus:
-        advice = "Use a llama-server that was built for your GPU." if spec.llama_server else _GPU_BUILD
+        advice = llama_cpp.gpu_advice(spec)
         _note_cpu(spec, runner, "this build of llama.cpp finds no GPU", advice)
     elif config.gpu_layers == "auto" and offloaded is not None and offloaded < layers:
         runner.settings["notice"] = (
             f"Only {offloaded} of the {layers} layers of {spec.name} fit in video memory, and the rest run on the CPU. "
-            "A smaller context_size or quant, or n_cpu_moe for a mixture of experts, makes room."
+            "A smaller context_size, parallel or quant makes room."
+        )
+    elif holders and experts_on_cpu > config.n_cpu_moe:
+        runner.settings["notice"] = (
+            f"The experts of {experts_on_cpu} layers of {spec.name} do not fit in video memory, and run on the CPU."
         )
     return runner
 
@@ -126,14 +131,17 @@ def _launch_ctransformers(spec: ModelSpec, cancelled: threading.Event) -> Runner
     props = asyncio.run(runner.client.call("/props"))
     runner.abilities = dataclasses.replace(runner.abilities, parameters=ctransformers.PARAMETERS)
     offloaded = process.placement.layers if props["gpu"] else 0
+    layers = header.number("block_count") + 1 if header else None
+    asked = offloaded or spec.config.gpu_layers
+    in_part = props["gpu"] == "CUDA" and isinstance(asked, int) and asked < (layers or 0)
     runner.settings |= {
         "threads": threads,
-        "devices": [props["gpu"] or "CPU"],
-        "layers": header.number("block_count") + 1 if header else None,
+        "devices": [props["gpu"] or "CPU", *["CPU"] * in_part],
+        "layers": layers,
         "offloaded_layers": offloaded,
     }
     if spec.config.gpu_layers != 0 and not props["gpu"]:
-        advice = "For an NVIDIA GPU: pip install 'ctransformers[cuda]'."
+        advice = ctransformers.gpu_advice(spec, header)
         _note_cpu(spec, runner, f"ctransformers cannot use a GPU ({props['gpu_error']})", advice)
     return runner
 
@@ -162,13 +170,13 @@ def _start(
     process: Process,
     command: list[str],
     context: int | None,
-    cancelled: threading.Event,
+    *stops: threading.Event,
 ) -> Runner:
     assert spec.path
     client = Client(process.address)
     try:
         process.start(command, spec.path)
-        if not asyncio.run(_wait_until_ready(client, cancelled, process.ended)):
+        if not asyncio.run(_wait_until_ready(client, *stops, process.ended)):
             raise RunnerLost
         return asyncio.run(_meet(spec, header, client, context, process))
     except RunnerLost:

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,18 @@ def find_gpus(spec: ModelSpec) -> list[Gpu]:
     return [gpu for gpu in gpus if not gpu.shares_memory] or gpus
 
 
+def gpu_advice(spec: ModelSpec) -> str:
+    """For a user whose runner finds no GPU."""
+    if spec.llama_server:
+        return "Use a llama-server that was built for your GPU."
+    if sys.platform == "darwin":
+        return "On a Mac, xllamacpp uses Metal, which needs Apple silicon and a Python that was built for arm64."
+    return (
+        "For an NVIDIA GPU: pip install xllamacpp --force-reinstall --index-url "
+        "https://xorbitsai.github.io/xllamacpp/whl/cu128 (or end that in rocm-7.2.4 for AMD, vulkan for others)."
+    )
+
+
 def gpus_in_use(spec: ModelSpec, gpus: list[Gpu]) -> list[Gpu]:
     config = spec.config
     if not gpus:
@@ -125,8 +138,8 @@ def _settings(spec: ModelSpec, header: Header, sizes: Sizes, threads: int, proce
         "cache_idle_slots": False,
         # Below this share of a new prompt, what a slot holds is saved in the prompt cache before it is overwritten.
         "slot_prompt_similarity": 0.95,
-        "n_gpu_layers": sizes.gpu_layers,
-        "fit_params": sizes.context is None,
+        "n_gpu_layers": -1 if sizes.layers_open else sizes.gpu_layers,
+        "fit_params": sizes.context is None or sizes.crowded,
         # Devices and their buffers are logged only at this level.
         "verbosity": 4 if sizes.gpu_layers else 2,
     }
@@ -135,6 +148,8 @@ def _settings(spec: ModelSpec, header: Header, sizes: Sizes, threads: int, proce
         if not sizes.gpu_layers:
             # llama.cpp measures against all of the machine's memory, less this margin.
             settings["fit_params_target"] = max(0, psutil.virtual_memory().total - sizes.budget)
+    if sizes.video_margin:
+        settings["fit_params_target"] = sizes.video_margin
     if config.embeddings:
         # Only an input that is pooled by its last token can be divided among batches.
         batch = FULL_BATCH if header.number("pooling_type") == PoolingType.LAST else sizes.context
@@ -145,19 +160,19 @@ def _settings(spec: ModelSpec, header: Header, sizes: Sizes, threads: int, proce
         settings |= {"mmproj.path": str(spec.projector), "mmproj_use_gpu": sizes.gpu_layers > 0, "n_batch": FULL_BATCH}
     elif not sizes.gpu_layers:
         settings["n_batch"] = min(FULL_BATCH, max(CPU_BATCH, SLOT_BATCH * sizes.slots))
-    elif sizes.gpu_layers <= header.number("block_count") or config.n_cpu_moe:
+    elif sizes.gpu_layers <= header.number("block_count") or sizes.cpu_experts or sizes.layers_open:
         settings["n_batch"] = FULL_BATCH
     settings |= speculation.settings(spec, header, sizes.slots, settings.get("n_batch", DEFAULT_BATCH))
     if template := chat_template(spec):
         settings["chat_template"] = template
     if sizes.gpu_layers:
-        settings |= _placement(spec)
+        settings |= _placement(spec, sizes.cpu_experts)
     else:
         settings["no_op_offload"] = True
     return settings
 
 
-def _placement(spec: ModelSpec) -> dict[str, Any]:
+def _placement(spec: ModelSpec, cpu_experts: int) -> dict[str, Any]:
     config = spec.config
     settings: dict[str, Any] = {}
     if config.tensor_split:
@@ -167,8 +182,8 @@ def _placement(spec: ModelSpec) -> dict[str, Any]:
         if not config.tensor_split:
             # With the default split by layers, llama.cpp would ignore main_gpu.
             settings["split_mode"] = "none"
-    if config.n_cpu_moe:
-        blocks = "|".join(map(str, range(config.n_cpu_moe)))
+    if cpu_experts:
+        blocks = "|".join(map(str, range(cpu_experts)))
         settings["tensor_buft_overrides"] = rf"blk\.({blocks})\.ffn_(up|down|gate|gate_up)_(ch)?exps=CPU"
     return settings
 

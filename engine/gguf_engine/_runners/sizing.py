@@ -1,8 +1,16 @@
-"""Fits context, slots and GPU layers to the memory there is. Context comes first; slots get what is left."""
+"""Fits context, slots and GPU layers to the memory there is. Context comes first; slots get what is left.
+
+Our own figure for the cache is an upper bound, far too high for sliding-window and hybrid models. So it can only say
+that a model is sure to fit on the GPUs. Any other model is "crowded", and llama.cpp measures it before it loads it.
+
+A llama-server then chooses the layers itself. xllamacpp cannot, since it gives llama.cpp's fit no buffer for its
+answer, and neither can one that is given `n_cpu_moe` or `tensor_split`. They say how much is missing and give up, and
+`fit_again` takes that much off the GPUs: experts first, then whole layers.
+"""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
@@ -13,6 +21,8 @@ from gguf_engine._models.spec import EMBEDDING_CONTEXT, Config
 MIB = 2**20
 GPU_RESERVE = 1536 * MIB
 """Left free on each GPU, for compute buffers and other programs."""
+FIT_MARGIN = 1024 * MIB
+"""What llama.cpp's fit leaves free, having counted the compute buffers."""
 LEAST_CONTEXT = 4096
 SPLIT_CONTEXT = 16384
 """The context of a model that is divided between GPU and CPU, where each token of it costs layers."""
@@ -34,6 +44,14 @@ class Gpu:
 
 
 @dataclass(frozen=True)
+class Shortfall:
+    """Bytes of video memory, as llama.cpp measured them."""
+
+    projected: int
+    missing: int
+
+
+@dataclass(frozen=True)
 class Sizes:
     context: int | None
     """`None` leaves it to llama.cpp to measure what fits in `budget`."""
@@ -45,9 +63,24 @@ class Sizes:
     budget: int
     """Bytes of host memory for the weights and the cache together."""
     prompt_cache: int
+    cpu_experts: int
+    """How many layers, from the first, keep their experts on the CPU."""
+    crowded: bool
+    layers_open: bool
+    """Whether llama.cpp is to choose the layers. `gpu_layers` is then all of them."""
+    video_margin: int | None
+    """What llama.cpp must leave free on a GPU, if not its default."""
+
+    def describe(self) -> str:
+        if not self.gpu_layers:
+            return "the CPU"
+        experts = f", the experts of {self.cpu_experts} on the CPU," if self.cpu_experts else ""
+        return f"{'up to ' * self.layers_open}{self.gpu_layers} layers{experts} and a context of {self.context}"
 
 
-def fit(config: Config, header: Header, memory: int, gpus: Sequence[Gpu], projector: int = 0) -> Sizes:
+def fit(
+    config: Config, header: Header, memory: int, gpus: Sequence[Gpu], projector: int = 0, *, crowded: bool = False
+) -> Sizes:
     trained = header.number("context_length") or LEAST_CONTEXT
     layers = header.number("block_count") + 1
     weights = sum(header.tensors.values()) + projector
@@ -62,16 +95,21 @@ def fit(config: Config, header: Header, memory: int, gpus: Sequence[Gpu], projec
     video = sum(max(0, gpu.free - GPU_RESERVE) for gpu in gpus)
     if unified := any(gpu.shares_memory for gpu in gpus):
         video = min(video, max(0, memory - GPU_RESERVE))
-    movable = weights - _experts_on_cpu(config, header)
+    movable = weights - sum(_expert_bytes(header)[: config.n_cpu_moe])
+    if "output.weight" in header.tensors:
+        # The input's embeddings stay on the CPU, unless they are the output's too.
+        movable -= header.tensors.get("token_embd.weight", 0)
     if not gpus:
         offloaded = 0
     elif config.gpu_layers != "auto":
         offloaded = layers if config.gpu_layers == "all" else min(config.gpu_layers, layers)
-    elif movable + per_token * (asked or min(trained, LEAST_CONTEXT)) <= video:
-        offloaded = layers
     else:
-        asked = asked or min(trained, SPLIT_CONTEXT)
-        offloaded = layers * video // (movable + per_token * asked)
+        offloaded = layers
+        # Where the context is open, llama.cpp measures how much of it fits beside all the weights.
+        least = asked or (min(trained, LEAST_CONTEXT) if unified else 0)
+        crowded = crowded or movable + per_token * least > video
+        if crowded:
+            asked = asked or min(trained, SPLIT_CONTEXT)
 
     # The cache of a layer lives where the layer does. Half of the host's spare memory stays free for the host.
     share = offloaded / layers
@@ -80,7 +118,7 @@ def fit(config: Config, header: Header, memory: int, gpus: Sequence[Gpu], projec
     limits = [(video - movable * share) / (per_token * share)] if share else []
     limits += [spare / 2 / (per_token * (1 - share))] if share < 1 else []
     limits += [spare / 2 / per_token] if unified else []
-    affordable = max(0, int(min(limits))) // 256 * 256
+    affordable = 0 if crowded else max(0, int(min(limits))) // 256 * 256
 
     context = asked or trained
     if asked and share == 0 and per_token * asked > 8 * memory:
@@ -112,8 +150,38 @@ def fit(config: Config, header: Header, memory: int, gpus: Sequence[Gpu], projec
         shared=measured or cache_tokens < padded * slots,
         gpu_layers=offloaded,
         budget=host_weights + spare // 2,
-        prompt_cache=min(MAX_PROMPT_CACHE, spare // 8),
+        prompt_cache=min(MAX_PROMPT_CACHE, max(0, memory - weights if crowded else spare) // 8),
+        cpu_experts=config.n_cpu_moe,
+        crowded=crowded,
+        layers_open=crowded,
+        video_margin=FIT_MARGIN + max(0, gpus[0].free - memory) if unified and crowded else None,
     )
+
+
+def fit_again(
+    failed: Sizes,
+    shortfall: Shortfall | None,
+    config: Config,
+    header: Header,
+    memory: int,
+    gpus: Sequence[Gpu],
+    projector: int = 0,
+) -> Sizes:
+    """The next try of `auto`. With no `shortfall`, the load itself ran out of memory."""
+    if not failed.crowded:
+        return replace(fit(config, header, memory, gpus, projector, crowded=True), layers_open=bool(shortfall))
+    weights = sum(header.tensors.values())
+    shortfall = shortfall or Shortfall(projected=weights, missing=weights // 3)
+    experts, cpu_experts, freed = _expert_bytes(header), failed.cpu_experts, 0
+    while freed <= shortfall.missing and any(experts[cpu_experts:]):
+        freed += experts[cpu_experts]
+        cpu_experts += 1
+    # The rest is measured anew once experts have moved, since layers without them are of another size.
+    kept = failed.gpu_layers * (shortfall.projected - shortfall.missing) // max(1, shortfall.projected)
+    layers = failed.gpu_layers if freed else max(0, min(kept, failed.gpu_layers - 1))
+    if not layers:
+        return fit(config, header, memory, [], projector)
+    return replace(failed, gpu_layers=layers, cpu_experts=cpu_experts, layers_open=False)
 
 
 def cache_bytes_per_token(config: Config, header: Header) -> int:
@@ -127,9 +195,13 @@ def cache_bytes_per_token(config: Config, header: Header) -> int:
     return int(header.number("block_count") * header.number("attention.head_count_kv", heads) * per_head)
 
 
-def _experts_on_cpu(config: Config, header: Header) -> int:
-    found = ((_EXPERTS.match(name), size) for name, size in header.tensors.items())
-    return sum(size for expert, size in found if expert and int(expert[1]) < config.n_cpu_moe)
+def _expert_bytes(header: Header) -> list[int]:
+    """Of each layer."""
+    sizes = [0] * header.number("block_count")
+    for name, size in header.tensors.items():
+        if (expert := _EXPERTS.match(name)) and int(expert[1]) < len(sizes):
+            sizes[int(expert[1])] += size
+    return sizes
 
 
 def _stretches_context(config: Config) -> bool:
