@@ -48,6 +48,7 @@ class RecorderMiddleware:
                 if is_read_once(headers := scope.get("headers")):
                     scope["headers"] = list(headers)
                 captured = self._capture.captured_from(scope)
+                captured.is_needed = captured.needs_known_api = not self._capture.is_named(scope)
                 tap = Tap(self._capture, captured, scope, [block.values for block in own] if own else (), receive, send)
                 receive, send = tap.receive, tap.send
             elif scope["method"] == "POST":
@@ -61,6 +62,8 @@ class RecorderMiddleware:
 
         path, root_path = scope.get("path", ""), scope.get("root_path")
         inbound = Inbound(scope, path, root_path, self._capture, tap, captured, own, perf_counter())
+        if captured and captured.needs_known_api:
+            inbound.candidate = captured
         if tap is None and Inbound.are_calls_recorded:
             watch = Watch(inbound, receive, send)
             receive, send = watch.receive, watch.send

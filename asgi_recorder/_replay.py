@@ -141,6 +141,7 @@ class Replayer:
             return Replayed(record, "refused", note=f"The request was not sent, as {resend.SIGNED}. {_SIGNED_ADVICE}")
         if (body := self._body(whole)) is None:
             return Replayed(record, "refused", note="The request is not a JSON object, so its model cannot be set.")
+        body = resend.body_of(record, body)
         # As the timings are compared, compression must not hold a stream back.
         given = {"accept-encoding": "identity", **resend.headers_of(record), **self.headers}
         headers = [(name.encode(), value.encode()) for name, value in given.items()]

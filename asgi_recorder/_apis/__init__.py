@@ -11,6 +11,7 @@ from typing import Any
 from asgi_recorder._apis.base import Dialect, Facts, Json
 from asgi_recorder._apis.bedrock import Bedrock
 from asgi_recorder._apis.chat import Chat
+from asgi_recorder._apis.cohere import Cohere
 from asgi_recorder._apis.completions import Completions
 from asgi_recorder._apis.content import Content
 from asgi_recorder._apis.embeddings import Embeddings, Rerank
@@ -18,13 +19,18 @@ from asgi_recorder._apis.folding.stream import StreamFolder
 from asgi_recorder._apis.folding.unfold import CannotUnfold as CannotUnfold
 from asgi_recorder._apis.folding.unfold import Stream
 from asgi_recorder._apis.gemini import Gemini
+from asgi_recorder._apis.images import Images
+from asgi_recorder._apis.interactions import Interactions
 from asgi_recorder._apis.mcp import Mcp
 from asgi_recorder._apis.messages import Messages
+from asgi_recorder._apis.moderation import Moderation
 from asgi_recorder._apis.ollama import Ollama
 from asgi_recorder._apis.paths import Path, matcher
 from asgi_recorder._apis.providers import KEY_HEADERS, provider_at
 from asgi_recorder._apis.responses import Responses
 from asgi_recorder._apis.sorting import MAX_START_BYTES, Sort
+from asgi_recorder._apis.speech import Speech
+from asgi_recorder._apis.transcription import Transcription
 from asgi_recorder._apis.unfolding import stream_of
 from asgi_recorder._common.jsonlib import fix_surrogates
 
@@ -39,7 +45,7 @@ def register(*dialects: Dialect) -> None:
 
 
 register(Chat(), Completions(), Responses(), Messages(), Embeddings(), Rerank(), Gemini(), Ollama(), Bedrock())
-register(Mcp())
+register(Interactions(), Cohere(), Images(), Speech(), Transcription(), Moderation(), Mcp())
 
 
 def api_names() -> list[str]:
@@ -90,12 +96,28 @@ def known_marks() -> list[tuple[str, str]]:
     return [mark for dialect in DIALECTS.values() for mark in dialect.marks]
 
 
+def needs_shape(path: str) -> bool:
+    """Whether any app may have this path, so that only the bodies can tell."""
+    return bool(_shaped_matcher(*DIALECTS.values())(path.rstrip("/")))
+
+
+def dialect_by_shape(path: str, upstream: str | None, request: Json, reply: Any, is_reply_telling: bool) -> Dialect:
+    """On a path that `needs_shape`. An error, or a reply that has not all come, leaves the request to tell."""
+    dialect = dialect_for_exchange(path, request, reply)
+    if dialect is OTHER and not is_reply_telling:
+        dialect = dialect_for_exchange(path, request, None)
+    if dialect is OTHER and (provider := provider_at("", upstream)):
+        on_path = [one for one in DIALECTS.values() if _matchers(one)[0](path.rstrip("/"))]
+        return next((one for one in on_path if one.provider == provider), on_path[0])
+    return dialect
+
+
 def known_paths() -> list[Path]:
     return [path for dialect in DIALECTS.values() for path in dialect.paths]
 
 
 def default_include() -> tuple[str, ...]:
-    return tuple(dict.fromkeys(f"*{path.end}" for path in known_paths() if not path.is_common))
+    return tuple(dict.fromkeys(f"*{path.end}" for path in known_paths() if path.is_sure))
 
 
 def provider_of(api: str, url: str, upstream: str | None) -> str:
@@ -166,11 +188,20 @@ def unfold(
 @functools.cache
 def _matchers(dialect: Dialect) -> tuple[Callable[[str], object], Callable[[str], object]]:
     """For all its paths, and for those that no other API has."""
-    return matcher(dialect.paths), matcher(path for path in dialect.paths if not (path.is_mixed or path.is_common))
+    return matcher(dialect.paths), matcher(path for path in dialect.paths if path.is_sure and not path.is_mixed)
+
+
+@functools.cache
+def _shaped_matcher(*dialects: Dialect) -> Callable[[str], object]:
+    return matcher(path for dialect in dialects for path in dialect.paths if path.needs_shape)
 
 
 def _from(dialect: Dialect) -> Iterable[Dialect]:
     """Those that may read its bodies, itself first."""
-    if dialect.marks:
-        return (dialect,)
-    return [one for one in ({dialect.name: dialect} | DIALECTS).values() if not one.marks]
+    return (dialect,) if dialect.marks else _readers(dialect, *DIALECTS.values())
+
+
+@functools.cache
+def _readers(own: Dialect, *dialects: Dialect) -> tuple[Dialect, ...]:
+    others = (one for one in dialects if not one.keeps_to_its_paths or set(one.paths) & set(own.paths))
+    return own, *(one for one in others if one.name != own.name and not one.marks)

@@ -67,6 +67,12 @@ class Dialect:
     """The member in which some clients wrap the whole request. `opened` takes it out."""
     output_keys: ClassVar[tuple[str, ...]] = ()
     """The members of a reply that hold what was generated."""
+    binary_key: ClassVar[str] = ""
+    """If set, a body may be a multipart form, or else a file, which then stands under this key."""
+    has_text_replies: ClassVar[bool] = False
+    """Whether a reply may be plain text, which is then what the model said."""
+    keeps_to_its_paths: ClassVar[bool] = False
+    """Whether its bodies' keys are so ordinary that they are not looked for on other APIs' paths."""
     credential_fields: ClassVar[tuple[str, ...]] = ()
     """Where its bodies hold credentials, as keys joined by dots. A list on the way stands for each of its items."""
     credential_headers: ClassVar[tuple[str, ...]] = ()

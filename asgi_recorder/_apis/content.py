@@ -139,6 +139,12 @@ def media(kind: str, block: dict[str, Any], source: Any) -> Media:
     return Media(kind, " · ".join(map(as_text, filter(None, facts))), json_text(block))
 
 
+def uploaded(kind: str, file: Any) -> Media:
+    """A file of a form, or what stands in its place: base64, an address or an id."""
+    facts = member(file, "filename"), first(file, "data", "image_url", "url", "file_id") or file
+    return Media(kind, " · ".join(map(as_text, filter(None, facts))))
+
+
 def by_speaker(role: str, parts: Iterable[Part], name: str | None = None) -> list[Turn]:
     """Some APIs send tool results in the user's message. They get a turn of their own, as in the others."""
     groups = groupby(parts, lambda part: "tool" if role == "user" and isinstance(part, ToolResult) else role)

@@ -5,13 +5,15 @@ from typing import Any, ClassVar
 
 from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._apis.content import Content, as_list, counted, first, full_length, member
-from asgi_recorder._apis.folding.deltas import as_index, objects
+from asgi_recorder._apis.folding.deltas import as_index, as_label, objects
 from asgi_recorder._apis.gemini.parts import field, parts_of
 from asgi_recorder._apis.paths import INVOKE_PATHS, Path, model_in
 from asgi_recorder._apis.tokens import Usage, as_count, total
 from asgi_recorder._apis.turns import Embedding, Part, Ranking, Turn, as_text
 
 _GOOGLES_INPUTS = ("content", "requests", "instances")
+_COHERES_PATHS = ("/v1/embed", "/v2/embed")
+_COHERES_INPUTS = ("texts", "inputs", "images")
 _FIRST_VALUES = 5
 _FIRST_CHARS = 200
 _BASE64 = re.compile(r"([A-Za-z0-9+/]*)={0,2}")
@@ -38,6 +40,7 @@ class Embeddings(_Batch):
         Path("/publishers/*/models/*embedding*:predict"),
         INVOKE_PATHS[0],
         Path("/api/embed", is_common=True),
+        *(Path(end, needs_shape=True) for end in _COHERES_PATHS),
     )
     input_keys = ("input", "texts", "inputText", *_GOOGLES_INPUTS)
     output_keys = (*_Batch.output_keys, "embedding", "embeddings", "embeddingsByType", "predictions")
@@ -45,6 +48,10 @@ class Embeddings(_Batch):
     def has_shape(self, path: str, request: Json, reply: Any) -> bool:
         if model := model_in(path):
             return "embed" in model or super().has_shape(path, request, reply)
+        if path.endswith(_COHERES_PATHS):
+            is_asked = "model" in request and any(map(request.get, _COHERES_INPUTS))
+            is_named = as_label(member(reply, "response_type")).startswith("embeddings_")
+            return is_named or (is_asked and (reply is None or super().has_shape(path, request, reply)))
         return "model" in request and (super().has_shape(path, request, reply) or type(member(reply, "error")) is str)
 
     def requested_model(self, path: str, request: Json) -> str:
@@ -63,12 +70,17 @@ class Embeddings(_Batch):
 
     def settings(self, request: Json) -> Json:
         places = (request, request.get("parameters"), *as_list(request.get("requests"))[:1])
-        asked = (request.get("dimensions"), *(field(place, "outputDimensionality") for place in places))
+        asked = (
+            first(request, "dimensions", "output_dimension"),
+            *(field(place, "outputDimensionality") for place in places),
+        )
         return {"dimensions": next(filter(None, asked), None), "encoding_formats": request.get("encoding_format")}
 
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
         if (texts := first(request, "input", "texts", "inputText")) is not None:
             return content.batch("input", texts)
+        if request.get("input_type") and (inputs := first(request, "inputs", "images")):
+            return content.batch("input", [member(one, "content") or _as_image(one) for one in as_list(inputs)])
         items = (
             [request] if isinstance(request.get("content"), dict) else as_list(first(request, "requests", "instances"))
         )
@@ -108,6 +120,10 @@ class Rerank(_Batch):
         by_index = dict(enumerate(documents)) if full_length(documents) == len(documents) else {}
         parts = [part for item in _items(reply) for part in _ranking(item, by_index) or content.parts([item])]
         return [Turn("assistant", parts, label="ranking")]
+
+
+def _as_image(url: Any) -> Json:
+    return {"type": "image_url", "image_url": url}
 
 
 def _items(reply: Json) -> list[Any]:

@@ -17,8 +17,15 @@ class Path(NamedTuple):
     """Whether other APIs are served there too, so that the bodies must have this one's shape."""
     is_common: bool = False
     """Whether a host may well use it for itself. It is then mixed, and recorded by default only when outbound."""
+    needs_shape: bool = False
+    """Whether a host may use it for itself, and is recorded by default only if its bodies have this API's shape."""
     unless: tuple[str, ...] = ()
     """Ends that the glob matches, but that are not this API."""
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether it is a model's whatever its bodies are."""
+        return not (self.is_common or self.needs_shape)
 
 
 INVOKE_PATHS = (Path("/model/*/invoke", is_mixed=True), Path("/model/*/invoke-with-response-stream", is_mixed=True))

@@ -9,15 +9,23 @@ from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._apis.content import as_list, first, member
 from asgi_recorder._apis.turns import Data, Part, ToolDefinition, as_text
 
-TOKEN_LIMIT_REASONS = ("length", "max_tokens", "max_output_tokens", "limit", "model_context_window_exceeded")
+TOKEN_LIMIT_REASONS = (
+    "length",
+    "max_tokens",
+    "max_output_tokens",
+    "limit",
+    "model_context_window_exceeded",
+    "incomplete",
+)
 """Finish reasons, in lower case."""
-SEARCHES = ("web_search", "file_search")
+SEARCHES = ("web_search", "file_search", "google_search")
 """A provider runs these within a call, and counts their results as input without showing them."""
 
-_KEPT_BY_SERVER = ("conversation", "cachedContent", "cached_content", "context")
+_KEPT_BY_SERVER = ("conversation", "conversation_id", "cachedContent", "cached_content", "context")
 _SCHEMAS = (
     *(("response_format", "json_schema"), ("text", "format"), ("output_config", "format")),
     *(("generationConfig", "responseSchema"), ("generationConfig", "responseJsonSchema")),
+    ("response_format", "schema"),
 )
 _ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
 _FUNCTION_TYPES = (None, "function", "custom")

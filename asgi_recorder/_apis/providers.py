@@ -22,6 +22,7 @@ _BY_HOST = {
     "api.groq.com": "groq",
     "api.mistral.ai": "mistral_ai",
     "api.perplexity.ai": "perplexity",
+    "api.writer.com": "writer",
     "api.x.ai": "x_ai",
     "openrouter.ai": "openrouter",
 }
@@ -36,13 +37,13 @@ MODEL_HOSTS = (
     *("api.together.ai", "api.together.xyz", "api.sambanova.ai", "api.moonshot.ai", "api.z.ai", "api.minimax.io"),
     *("dashscope.aliyuncs.com", "dashscope-intl.aliyuncs.com", "integrate.api.nvidia.com", "api.voyageai.com"),
     *("openrouter.ai", "router.huggingface.co", "ai-gateway.vercel.sh", "gateway.ai.cloudflare.com", "ollama.com"),
-    *("opencode.ai", "*.githubcopilot.com", "models.github.ai"),
+    *("opencode.ai", "*.githubcopilot.com", "models.github.ai", "api.writer.com"),
 )
 """Globs for the hosts that serve models to the public."""
 BASE_URL_VARIABLE = re.compile(
     r"\w*(OPENAI|ANTHROPIC|CLAUDE|GEMINI|VERTEX|BEDROCK|OLLAMA|LLM|COHERE|DEEPSEEK|GROQ|MISTRAL|OPENROUTER|TOGETHER|"
     r"FIREWORKS|CEREBRAS|PERPLEXITY|XAI|AZURE_AI|CODE_ASSIST)\w*_(URL|BASE|ENDPOINT|HOST)"
-    r"|AZURE_API_BASE|CO_API_URL|AWS_ENDPOINT_URL_BEDROCK_RUNTIME"
+    r"|AZURE_API_BASE|CO_API_URL|WRITER_BASE_URL|AWS_ENDPOINT_URL_BEDROCK_RUNTIME"
 )
 """The names of the variables from which clients take a model server's URL."""
 _BY_PATH = {
@@ -106,6 +107,9 @@ MADE_UP_KEYS: tuple[tuple[str, dict[str, str]], ...] = (
     ("", {"ANTHROPIC_API_KEY": _MADE_UP, "ANTHROPIC_AUTH_TOKEN": ""}),
     ("/responses", {"CODEX_API_KEY": _MADE_UP}),
     ("", {"GEMINI_API_KEY": _MADE_UP, "GOOGLE_API_KEY": ""}),
+    ("/v2/", {"CO_API_KEY": _MADE_UP}),
+    ("/v1/chat", {"CO_API_KEY": _MADE_UP}),
+    ("/v1/chat", {"WRITER_API_KEY": _MADE_UP}),
     ("/openai/", {"AZURE_OPENAI_API_KEY": _MADE_UP, "AZURE_OPENAI_AD_TOKEN": ""}),
     ("/model/", {"AWS_ACCESS_KEY_ID": _MADE_UP, "AWS_SECRET_ACCESS_KEY": _MADE_UP, "AWS_PROFILE": ""}),
 )

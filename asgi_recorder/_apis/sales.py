@@ -16,6 +16,7 @@ _ONLY_HOSTED = re.compile(
     r"|voyage-|deepseek-(?:chat|reasoner)$|mistral-(?:medium|embed)|stral-(?:\w+-)?latest$|moonshot-v1"
     r"|dall-e|(?:^|/)(?:tts|whisper)-1|-moderation"
 )
+_COHERES = re.compile(r"(?:embed|rerank)-v\d")
 _PLAINLY_OPEN = re.compile(r"gpt-oss|gemma|llama|qwen|distill|gguf|\db(?![a-z0-9])|^(?:deepseek-ai|mistralai|zai-org)/")
 
 # The list has no regional prices. These are LiteLLM's, and a test holds them to its table.
@@ -47,11 +48,14 @@ def sale_of(path: str, upstream: str | None, models: tuple[str, ...], usual_prov
     # The reply names the model, where the request may name a deployment. But Bedrock's ids tell the region too.
     best_first = models if model_in(path) else models[::-1]
     host = (upstream or "").rpartition(":")[0].replace("api.together.ai", "api.together.xyz")
+    usual_provider = "cohere" if any(map(_COHERES.match, models)) else usual_provider
     return Sale(best_first, host, path[:_MAX_PATH_CHARS], provider_at(path, upstream), usual_provider)
 
 
 def may_be_self_hosted(model: str, sale: Sale) -> bool:
     """Of a name in lower case, where the address names no seller. Anybody may serve open weights, at any price."""
+    if sale.usual_provider == "cohere":  # only Cohere serves its own API
+        return False
     return bool(_PLAINLY_OPEN.search(model) or (sale.host and not _ONLY_HOSTED.search(model)))
 
 

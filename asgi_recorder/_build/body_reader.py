@@ -15,6 +15,7 @@ from asgi_recorder._build.credentials import fields
 from asgi_recorder._build.headers import header_text
 from asgi_recorder._common import jsonlib
 from asgi_recorder._record.captured import Decoded, Headers
+from asgi_recorder._wire.binary import AsJson, as_json
 from asgi_recorder._wire.clip import Clip
 from asgi_recorder._wire.decompress import PIECE_BYTES, Decompressor, Undecodable
 from asgi_recorder._wire.keeper import NO_KEEPER, MediaKeeper
@@ -46,6 +47,8 @@ class BodyReader:
         self._reply_of = None if status is None else dialect
         self._limit = self._fold_limit = limit
         self._content_type = headers.get(b"content-type", b"").lower()
+        self._binary_type = headers.get(b"content-type", b"") if dialect.binary_key and (status or 0) < 400 else None
+        self._binary: AsJson | None = None
         self._framings = framings_for(dialect, status or 0)
         self._encoding = header_text(headers[b"content-encoding"]) if b"content-encoding" in headers else ""
         self._decompressor: Decompressor | None = None
@@ -123,6 +126,7 @@ class BodyReader:
             data, is_cut = cut(data), folder.truncated
         else:
             data = self._clip.content() + self._start + self._cutter.peek()
+            data += self._binary.ending() if self._binary else b""
             data, value, secrets = fields.parse_and_remove(data, self._reply_of)
             is_cut = self._clip.skipped > 0
         if self._undecodable and not self._started:
@@ -176,6 +180,10 @@ class BodyReader:
                 self._first_token_at, self._first_fragments = self._read_until, signals.fragments
         else:
             data = self._transcoder.decode(data, last).encode() if self._transcoder else data
+            if binary := self._binary:
+                data = binary.feed(data) + (binary.close() + binary.ending() if last else b"")
+                if last:
+                    self._binary, self._has_hole = None, self._has_hole or not binary.is_whole
             self._clip.add(self._cutter.feed(data, last))
 
     def _begin(self, start: bytes, last: bool) -> bool:
@@ -188,6 +196,8 @@ class BodyReader:
             self._folder = new_folder(self._dialect, self._framings[verdicts.index(True)], self._fold_limit)
             if self.media.limit:
                 self._folder.keep_media(self.media)
+        elif self._binary_type is not None:
+            self._binary = as_json(self._binary_type, start, self._dialect.binary_key, self.media)
         elif (encoding := json.detect_encoding(start)).startswith(("utf-16", "utf-32")):
             # Python's parser, and so most hosts, take JSON in these too.
             is_json = start[:64].decode(encoding, "ignore").lstrip().startswith(("{", "["))
@@ -213,6 +223,8 @@ class BodyReader:
             self._folder.set_limit(0)
             self._folder.signals.has_gap = True
             self._folder.feed_after_gap(end)
+        elif self._binary:
+            self._clip.add(self._cutter.feed(self._binary.skip() + self._binary.feed(end)))
         else:
             self._clip.add(self._cutter.feed(b"", last=True))
             self._clip.skip(max(1, skipped - len(end)))
@@ -220,7 +232,9 @@ class BodyReader:
 
     def _stop(self) -> None:
         """A compressed body cannot be taken up again after a hole."""
-        if self._started and not self._folder:
+        if self._binary:
+            self._clip.add(self._cutter.feed(self._binary.skip()))
+        elif self._started and not self._folder:
             self._clip.add(self._cutter.feed(b"", last=True))
             self._clip.skip(max(1, self._backlog_size))
         self.backlog, self._backlog_size, self._pieces, self._decompressor = [], 0, None, None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from asgi_recorder._apis import OTHER, dialect_for_exchange, dialect_for_path, dialect_named, dialect_of_call, facts
+from asgi_recorder._apis import OTHER, dialect_by_shape, dialect_for_exchange, dialect_for_path, dialect_named, dialect_of_call, facts, needs_shape
 from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._apis.turns import ToolCall, as_text
 from asgi_recorder._apis.unread import without_ids
@@ -202,6 +202,9 @@ def _dialect(captured: Captured, request: Json, response: Decoded) -> Dialect:
     reply = response.value
     if reply is None:
         reply = jsonlib.loads(response.error) if response.error else response.data or None
+    if needs_shape(captured.path):
+        is_telling = captured.status < 400 and not response.error and (captured.is_complete or type(reply) is dict)
+        return dialect_by_shape(captured.path, captured.upstream, request, reply, is_telling)
     dialect = dialect_for_exchange(captured.path, request, reply)
     # With no reply to tell by, a call that asks for a model is taken for what its path usually is.
     if dialect is OTHER and captured.upstream and "model" in request and not 0 < captured.status < 400:

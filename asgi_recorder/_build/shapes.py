@@ -27,6 +27,7 @@ _QUERY = {
     **dict.fromkeys(("alt", "$alt"), _shape(r"(?:sse|json|proto|media)(?:;enum-encoding=int)?")),
     **dict.fromkeys(("beta", "stream"), _shape(r"(?i:true|false|[01])")),
     "starting_after": _shape(r"\d{1,18}"),
+    "last_event_id": _shape(r"[\w.:+/-]{1,200}+={0,2}"),
 }
 _HEADERS = {
     "content-type": _shape(

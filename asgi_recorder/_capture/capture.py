@@ -13,7 +13,7 @@ from asgi_recorder._capture.budget import Budget
 from asgi_recorder._capture.ended import EndedQueue
 from asgi_recorder._capture.pipeline import Pipeline
 from asgi_recorder._capture.sampling import Sampler
-from asgi_recorder._capture.selection import excluder, mark_selector, selector
+from asgi_recorder._capture.selection import excluder, mark_selector, namer, selector
 from asgi_recorder._outputs.base import Output
 from asgi_recorder._record.captured import Captured, Served
 from asgi_recorder._record.record import Stored
@@ -75,11 +75,11 @@ class Capture(Generic[E]):
         # These two are for a scope that has only a method and a path. A rule that is a function needs the whole one.
         self.may_select_outbound: Callable[[Any], object] = bool
         self.is_named: Callable[[Any], object] = bool
-        """False for a path that is selected only as an outbound call's, since any app may have one like it."""
+        """False for a path that no glob names, and that any app may have."""
         if not callable(settings.include):
             exclude = () if callable(settings.exclude) else settings.exclude
             self.may_select_outbound = selector(settings.include, exclude, is_outbound=True)
-            self.is_named = selector(settings.include, (), is_outbound=False)
+            self.is_named = namer(settings.include)
 
         self.collectors: list[Callable[[Stored], None]] = []
         """One for each `capture()` block that is open."""

@@ -5,7 +5,7 @@ from functools import partial
 
 from starlette.types import Scope
 
-from asgi_recorder._apis import OTHER, dialect_for_path
+from asgi_recorder._apis import OTHER, dialect_for_path, needs_shape
 from asgi_recorder._apis.sorting import Sort
 from asgi_recorder._apis.unread import may_cost
 from asgi_recorder._build.annotations import Annotations
@@ -62,7 +62,9 @@ class CaptureSink:
     def _begin(self, head: Head, scope: Scope) -> InFlight:
         captured = self.capture.captured_from(scope)
         captured.upstream, captured.is_outbound = head.address, not self.is_inbound
-        captured.needs_known_api = self.only_model_calls and not self.capture.is_named(scope)
+        captured.needs_known_api = not self.capture.is_named(scope) and (
+            self.only_model_calls or needs_shape(head.path)
+        )
         captured.command_id = self.command_id
         captured.collectors = tuple(self.capture.collectors)
         captured.is_needed = bool(captured.collectors) or captured.needs_known_api
@@ -119,13 +121,14 @@ class CaptureSink:
             is_excluded = self._is_excluded(inbound)
             is_settled = bool(inbound.returned_at or (tap and tap.has_ended))
             served = inbound.served.setdefault(self.capture, Served(None, is_excluded, is_settled=is_settled))
-        if tap is None:
+        served.candidate = inbound.candidate if tap else None
+        if tap and not tap.has_ended:
+            inbound.head().served = served
+        if tap is None or served.candidate:
             self.capture.requests[inbound.head().id] = served
             served.request = inbound.so_far()
             if inbound.returned_at and not served.request.end_time:  # it has just ended, in another thread
                 served.request = inbound.so_far()
-        elif not tap.has_ended:
-            inbound.head().served = served
         return served
 
 

@@ -200,7 +200,7 @@ class InFlight:
                 reading.lock.release()
 
     def record_so_far(self, follow: Follow | None = None) -> Stored | None:
-        """`None` once it has ended. A `follow` is given every delta that comes after this record."""
+        """`None` once it has ended, or while it lacks a shape that it needs. A `follow` gets the later deltas."""
         if not (reading := self._get_reading()):
             return None
         with reading.lock:

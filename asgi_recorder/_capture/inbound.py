@@ -48,6 +48,8 @@ class Inbound:
     served: dict[Capture[InFlight], Served] = field(default_factory=dict)
     """For each recorder that has a call of it."""
     returned_at: float | None = None
+    candidate: Captured | None = None
+    """As in `Served`."""
 
     # Of a request that is not recorded. `Watch` sets them.
     is_watched: bool = False
@@ -114,16 +116,16 @@ class Inbound:
             self.tap.end(error=failure if error else errors.incomplete_reply())
         self.returned_at = perf_counter()
         if not (self.are_calls_recorded and (scope := self.scope)):
-            self.scope = self.annotations = self.captured = None
+            self.scope = self.annotations = self.captured = self.candidate = None
             return
         query = scope.get("query_string") or b""
         try:
             if self.is_watched and not (error or self.end_time):
                 failure = errors.incomplete_reply()
-            if failure and not (self.tap or self.has_client_left):
-                self.head().exception = errors.from_exception(failure, self.head().fingerprints, query)
             if self.tap:
                 self.captured = self.head().without_bodies()
+            if failure and (self.head().is_complete if self.tap else not self.has_client_left):
+                self.head().exception = errors.from_exception(failure, self.head().fingerprints, query)
             for capture, served in list(self.served.items()) if self.served else ():
                 if served.request:
                     served.request = self.so_far()

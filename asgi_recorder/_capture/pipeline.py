@@ -48,7 +48,10 @@ class Pipeline:
     def process(self, captured: Captured, request: Decoded, response: Decoded, may_wait: bool) -> None:
         """`may_wait`: for room in a shared store's queue."""
         whole = build_record(captured, request, response, self._limit, self._context)
-        if captured.needs_known_api and whole.fields()["api"] == OTHER.name:
+        captured.is_left_out = _is_left_out(captured, whole)
+        if captured.is_left_out:
+            if (served := captured.served) and not captured.cause and served.request and served.request.end_time:
+                self.requests.store(served)
             if may_cost((captured.upstream or "").rpartition(":")[0], captured.path):
                 self.count_unread(captured)
             return
@@ -86,9 +89,10 @@ class Pipeline:
         if may_have_run and (run_id := run_ids.find_unread(captured.annotations, captured)):
             run_ids.next_index(run_id)
 
-    def record_so_far(self, captured: Captured, request: Decoded, response: Decoded) -> Stored:
+    def record_so_far(self, captured: Captured, request: Decoded, response: Decoded) -> Stored | None:
         """Of an exchange in flight, as far as it may be shown."""
-        return self._privacy.bare(build_record(captured, request, response, self._limit, self._context))
+        whole = build_record(captured, request, response, self._limit, self._context)
+        return None if _is_left_out(captured, whole) else self._privacy.bare(whole)
 
     def refresh_outputs(self) -> None:
         try:
@@ -123,3 +127,7 @@ class Pipeline:
             self._store.add(with_media(kept, made.media, self._media_limit), may_wait)
             if captured.served and captured.cause:
                 self.requests.add_call(captured.served, kept)
+
+
+def _is_left_out(captured: Captured, whole: Stored) -> bool:
+    return captured.needs_known_api and whole.fields()["api"] == OTHER.name

@@ -32,7 +32,7 @@ class RequestRecords:
         served.last_call = {name: fields.get(name) for name in ("run_id", "run_index", "cause")}
         if served.request and served.request.end_time:
             self.store(served)
-        elif is_first and self._store.is_shared and (so_far := self.so_far(served)):
+        elif is_first and self._store.is_shared and not served.candidate and (so_far := self.so_far(served)):
             with self._lock:  # so that other workers know that it goes on
                 if served.record is None:
                     self._store.add_request(so_far)
@@ -40,6 +40,8 @@ class RequestRecords:
     def store(self, served: Served) -> None:
         """Of one that has ended. Its record has the number of its last call, so that none can go unnoticed."""
         if not ((request := served.request) and (call := served.last_call)):
+            return
+        if served.candidate and not served.candidate.is_left_out:
             return
         record = served.record or self._protected(request, served)
         with self._lock:
@@ -51,6 +53,8 @@ class RequestRecords:
         """As far as it may be shown before it is stored."""
         if served.record or not (request := served.request):
             return served.record
+        if served.candidate and served.candidate.is_left_out is False:
+            return None
         if served.is_excluded:
             return hidden_request(request.id, request.instance, request.started_at)
         return self._privacy.bare(self._built(request, served))

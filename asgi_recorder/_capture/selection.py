@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable
 from starlette.types import Scope
 
 from asgi_recorder._apis import default_include, known_marks, known_paths
-from asgi_recorder._apis.paths import matcher
+from asgi_recorder._apis.paths import Path, matcher
 from asgi_recorder._capture.marks import mark_finder
 from asgi_recorder._settings import Rule
 
 
 def selector(include: Rule, exclude: Rule, is_outbound: bool) -> Callable[[Scope], object]:
     """The cheapest test of a scope that the two rules allow. It runs on every request of the host."""
-    included = include if callable(include) else _including(include, is_outbound)
+    included = include if callable(include) else _including(include, lambda path: is_outbound or path.needs_shape)
     if not exclude:
         return included
     excluded = excluder(exclude)
@@ -34,6 +34,11 @@ def mark_selector(include: Rule, exclude: Rule) -> Callable[[Scope], object]:
     return is_marked
 
 
+def namer(include: tuple[str, ...]) -> Callable[[Scope], object]:
+    """A test of whether a glob names a request. The defaults also select some paths that any app may have."""
+    return _including(include, lambda path: False)
+
+
 def excluder(exclude: Rule) -> Callable[[Scope], object]:
     return exclude if callable(exclude) else _matching(exclude) if exclude else lambda scope: False
 
@@ -49,14 +54,16 @@ def route_path(scope: Scope) -> str:
     return path[len(root) :] if root and is_below(path, root) else path
 
 
-def _including(globs: tuple[str, ...], is_outbound: bool) -> Callable[[Scope], object]:
+def _including(globs: tuple[str, ...], is_taken: Callable[[Path], bool]) -> Callable[[Scope], object]:
     """A default glob selects its API's method alone, and any other glob every method.
 
-    All the defaults together also select, of outbound calls, the paths that a host may use for itself.
+    All the defaults together also select, of the paths that a host may use for itself, those that are taken.
     """
     defaults = default_include()
-    has_common = is_outbound and set(globs).issuperset(defaults)
-    paths = [path for path in known_paths() if (has_common if path.is_common else f"*{path.end}" in globs)]
+    has_all = set(globs).issuperset(defaults)
+    paths = [
+        path for path in known_paths() if (f"*{path.end}" in globs if path.is_sure else has_all and is_taken(path))
+    ]
     by_method = {method: matcher(path for path in paths if path.method == method) for method in ("POST", "GET")}
 
     def is_inference(scope: Scope) -> object:

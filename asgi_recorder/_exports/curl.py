@@ -22,12 +22,11 @@ def command(stored: Stored, cause: Stored | None, base_url: str) -> bytes:
     name, prefix = resend.key_header(record)
     lines.append(f'--header "{name}:${{API_KEY:+ {prefix}$API_KEY}}"')
 
-    body = record.request
+    data = resend.body_of(record, stored.request)
+    body = data.decode(errors="replace")
     flat = body.replace("\n", "")
-    if len(stored.request) > _MAX_ARGUMENT_BYTES or one_line(flat) != flat or body.encode() != stored.request:
-        escaped = _NOT_PLAIN.sub(
-            lambda found: b"\\\\" if found[0] == b"\\" else b"\\0%03o" % found[0][0], stored.request
-        )
+    if len(data) > _MAX_ARGUMENT_BYTES or one_line(flat) != flat or body.encode() != data:
+        escaped = _NOT_PLAIN.sub(lambda found: b"\\\\" if found[0] == b"\\" else b"\\0%03o" % found[0][0], data)
         lines[0] = f"printf %b {shlex.quote(escaped.decode())} | {lines[0]}"
         lines.append("--data-binary @-")
     elif body:

@@ -3,12 +3,14 @@
 import re
 from urllib.parse import quote, urlencode, urlsplit
 
-from asgi_recorder._apis import key_header_of
+from asgi_recorder._apis import dialect_named, key_header_of
 from asgi_recorder._apis.paths import model_span
 from asgi_recorder._build.credentials.fields import were_removed
 from asgi_recorder._common import jsonlib
 from asgi_recorder._exports.printable import one_line
 from asgi_recorder._record.record import MAX_HEADER_CHARS, MAX_LABEL_CHARS, Record
+from asgi_recorder._wire.binary import boundary_in
+from asgi_recorder._wire.binary_again import file_in, form_of
 
 DEFAULT_ORIGIN = "http://127.0.0.1:8000"
 SIGNED = "it had an AWS signature, which is never recorded and holds only for its own host and time"
@@ -58,6 +60,17 @@ def headers_of(record: Record) -> dict[str, str]:
     kept = {name.lower(): one_line(str(value)).strip() for name, value in record.headers.items()}
     kept = {name: value for name, value in kept.items() if HEADER_NAME.fullmatch(name) and name not in _FRAMING}
     return {"content-type": "application/json", **kept} if record.request else kept
+
+
+def body_of(record: Record, request: bytes) -> bytes:
+    """What to send for a request's text. A form or a file is kept as JSON, and is sent as it came."""
+    key, fields = dialect_named(record.api).binary_key, jsonlib.loads_object(request, keeps_digits=True)
+    content_type = headers_of(record).get("content-type", "")
+    if not (key and fields) or "json" in content_type.partition(";")[0].lower():
+        return request
+    if boundary := boundary_in(content_type):
+        return form_of(fields, boundary)
+    return file.content if len(fields) == 1 and (file := file_in(fields.get(key))) else request
 
 
 def key_header(record: Record) -> tuple[str, str]:

@@ -16,9 +16,9 @@ from asgi_recorder._record.turns import turns_of
 _ROLES = {"developer": "system", "other": "user"}
 _FINISH_REASONS = {
     # The conventions' word, and providers' words for the same, in lower case.
-    "stop": "end_turn stop_sequence completed eos word",
-    "length": "max_tokens max_output_tokens model_context_window_exceeded limit",
-    "tool_call": "tool_calls tool_use function_call",
+    "stop": "end_turn stop_sequence completed complete eos word",
+    "length": "max_tokens max_output_tokens model_context_window_exceeded limit incomplete",
+    "tool_call": "tool_calls tool_use function_call requires_action",
     "content_filter": "content_filtered refusal guardrail_intervened safety image_safety recitation blocklist "
     "prohibited_content spii model_armor jailbreak",
     "error": "failed malformed_function_call malformed_model_output malformed_tool_use",

@@ -68,7 +68,7 @@ class Collected:
         request = request_of(self.head, b"".join(self.request), Clock.of(since, self.started_at))
         reply = reply_of(self.status, self.headers, b"".join(self.response))
         read = replies.read(reply, request)
-        has_all = self.is_complete or read.closed or (not read.streamed and read.value is not None)
+        has_all = self.is_complete or read.closed or not (read.streamed or read.value is None or reply.is_binary)
         if self.error and not read.closed:
             reply.failure = "timeout" if "timeout" in self.error.lower() else "broken"
         elif not has_all:  # its caller left, and the rest is unknown

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from asgi_recorder._apis import OTHER, dialect_for_exchange
+from asgi_recorder._apis import OTHER, dialect_by_shape, dialect_for_exchange, needs_shape
 from asgi_recorder._apis.providers import MADE_UP_KEYS
 from asgi_recorder._apis.stand_in import MadeUp, StandIn
 from asgi_recorder._capture.call import Answer, Head
@@ -23,7 +23,7 @@ from asgi_recorder._playback.wire import request_of, secrets_of
 from asgi_recorder._recordings import file, replies
 from asgi_recorder._recordings.compare import Rules
 from asgi_recorder._recordings.matching import Matcher
-from asgi_recorder._recordings.recorded import Clock, Recorded, Request
+from asgi_recorder._recordings.recorded import Clock, Recorded, Reply, Request
 from asgi_recorder._recordings.servers import Servers
 from asgi_recorder._wire.decompress import Undecodable
 
@@ -84,7 +84,7 @@ class Session:
             raise ValueError(f"{self.path} was not written, since a request cannot be read: {reason}.") from None
         for _, call in sent:
             call.request = self._servers.as_recorded(call.request)
-        kept = set(worth_keeping([call for one, call in sent if self._is_played(one.head, call.request)]))
+        kept = set(worth_keeping([call for one, call in sent if self._is_played(one.head, call.request, call.reply)]))
         sent = [(one, call) for one, call in sent if call in kept]
         calls = calls_for_file(sent, Matcher(self._matcher.calls, self._rules), were_played=self.mode == "update")
         write_whole(self.path, file.to_bytes(calls, secrets))
@@ -159,11 +159,16 @@ class Session:
             self._rules.ignore_pointers(TOOL_POINTERS)
         return made_up
 
-    def _is_played(self, head: Head, request: Request) -> bool:
+    def _is_played(self, head: Head, request: Request, reply: Reply | None = None) -> bool:
         """Any app may have a path such as `/api/chat`, or send a header that marks another API."""
         if request.api or not self._capture.selects_calls(head.scope()):
             return bool(request.api)
         body = request.body if isinstance(request.body, dict) else {}
+        if needs_shape(head.path) and not self._capture.is_named(head.scope()):
+            # Where the request alone does not tell, its reply did when it was recorded.
+            said = reply and replies.read(reply, request).value
+            is_known = dialect_by_shape(head.path, head.address, body, said, is_reply_telling=False) is not OTHER
+            return is_known or any(call.request.path == head.path for call in self._matcher.calls)
         is_known = "model" in body or dialect_for_exchange(head.path, body, None) is not OTHER
         return bool(is_known or head.method == "GET" or self._capture.is_named(head.scope()))
 

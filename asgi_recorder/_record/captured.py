@@ -105,6 +105,8 @@ class Captured:
     is_deleted: bool = False
     needs_known_api: bool = False
     """Whether it is left out unless its bodies have the shape of a model's API."""
+    is_left_out: bool | None = None
+    """Whether it was, once its record has been made."""
     collectors: Sequence[Callable[[Stored], None]] = ()
     """Of the `capture()` blocks that were open when it began."""
     contexts: Sequence[Any] = ()
@@ -136,6 +138,8 @@ class Served:
     """The `run_id`, `run_index` and `cause` of the last of its calls that was kept."""
     record: Stored | None = None
     """Once it has ended, as `redact` left it."""
+    candidate: Captured | None = None
+    """The request as an exchange, if only its bodies can tell. `request` counts once this has been left out."""
 
     # For sampling.
     has_failure: bool = False

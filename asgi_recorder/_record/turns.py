@@ -13,6 +13,7 @@ from asgi_recorder._apis.turns import (
     Part,
     Raw,
     Setting,
+    Text,
     ToolCall,
     ToolResult,
     Turn,
@@ -63,6 +64,8 @@ def _request_turns(record: Record, request: Any, with_settings: bool) -> list[Tu
 
 def _reply_turns(record: Record, request: dict[str, Any]) -> list[Turn]:
     if not isinstance(reply := _parse(record.response), dict):
+        if record.response and dialect_named(record.api).has_text_replies:
+            return [Turn("assistant", [Text(record.response)])]
         return _unknown("response", reply)
     dialect = dialect_for_reply(dialect_named(record.api), reply)
     if not dialect.claims_reply(reply):

@@ -4,6 +4,7 @@ It is JSON with a value to a line. It has nothing of the moment of recording tha
 same run gives the same file.
 """
 
+import base64
 import json
 import re
 from collections import deque
@@ -67,7 +68,9 @@ class Encoder:
         bases.appendleft(_Base(request.body, sizes, has_time))
         while len(bases) > 1 and sum(sum(base.sizes.values()) for base in bases) > _MAX_BASE_BYTES:
             bases.pop()
-        said = jsonlib.dumps([call.reply.events, call.reply.folded and call.reply.folded._asdict()])
+        said = jsonlib.dumps(
+            [call.reply.is_binary or call.reply.events, call.reply.folded and call.reply.folded._asdict()]
+        )
         self._secrets = list({*self._secrets, *find.by_shape(jsonlib.dumps(entry)), *find.by_shape(said)})
         scrubbed: Callable[[Any], Any] = Scrubber(self._secrets).value if self._secrets else lambda value: value
         entry = scrubbed({key: value for key, value in entry.items() if value is not None})
@@ -84,6 +87,8 @@ class _Replies:
         found: dict[str, Any] = {"status": reply.status, "headers": scrubbed(reply.headers)}
         if reply.folded:
             found["folded"] = self._encoded("folded", scrubbed(reply.folded._asdict()))
+        elif reply.is_binary:
+            found["base64"] = base64.b64encode(reply.events[0].encode(errors="surrogateescape")).decode()
         elif len(reply.events) == 1:
             value = jsonlib.loads_object(text := reply.events[0], keeps_digits=True)
             form, body = ("json", value) if jsonlib.dumps(value).decode() == text else ("text", text)
@@ -97,6 +102,8 @@ class _Replies:
         reply = Reply(int(found["status"]), headers, failure=found.get("failure"), problem=found.get("problem"))
         if "folded" in found:
             reply.folded = Folded(**self._decoded("folded", found))
+        elif "base64" in found:
+            reply.events = [base64.b64decode(found["base64"], validate=True).decode(errors="surrogateescape")]
         elif "json" in found:
             reply.events = [jsonlib.dumps(self._decoded("json", found)).decode()]
         else:

@@ -14,6 +14,7 @@ def in_one_form(value: Any, depth: int = _DEPTH) -> Any:
     """It changes the objects in place."""
     if type(value) is dict and depth:
         _drop_what_a_stream_decides(value)
+        _drop_all_but_the_checksum(value)
         for key, member in value.items():
             if type(member) in (list, dict) and key != "tools":
                 value[key] = in_one_form(_with_chunks_joined(member) if key == "contents" else member, depth - 1)
@@ -34,6 +35,12 @@ def _drop_what_a_stream_decides(item: dict[str, Any]) -> None:
     elif item.get("type") == "reasoning" and "summary" in item:
         item.pop("id", None)
         item.pop("encrypted_content", None)
+
+
+def _drop_all_but_the_checksum(item: dict[str, Any]) -> None:
+    """Of a file in a form. Its name is often that of a temporary file."""
+    if item.keys() == {"filename", "data", "bytes", "crc32"}:
+        del item["filename"], item["data"]
 
 
 def _with_chunks_joined(contents: Any) -> Any:

@@ -12,8 +12,9 @@ from asgi_recorder._apis.sorting import Sort
 from asgi_recorder._build.credentials import fields
 from asgi_recorder._common import jsonlib
 from asgi_recorder._recordings.forms import in_one_form
+from asgi_recorder._wire.binary import is_file
 
-_MEANINGFUL_QUERY = ("alt", "stream", "starting_after")
+_MEANINGFUL_QUERY = ("alt", "stream", "starting_after", "last_event_id")
 
 
 class Clock(NamedTuple):
@@ -100,6 +101,14 @@ class Reply:
     """As in `Answer`."""
     problem: str | None = None
     """Why it cannot be played."""
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether it is one file, such as audio."""
+        if len(self.events) != 1:
+            return False
+        start = self.events[0][:1024].encode(errors="surrogateescape")
+        return is_file(self.headers.get("content-type", "").encode(errors="replace"), start)
 
 
 @dataclass(eq=False)

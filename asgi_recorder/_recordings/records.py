@@ -4,11 +4,14 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from asgi_recorder._apis import dialect_named
+from asgi_recorder._apis.content import member
 from asgi_recorder._common import jsonlib
 from asgi_recorder._conversations.runs import served_id
 from asgi_recorder._record.media import with_whole_reply
 from asgi_recorder._record.record import Stored
 from asgi_recorder._recordings.recorded import Clock, Folded, Recorded, Reply, Request
+from asgi_recorder._wire.binary_again import file_in
 
 _CUT = re.compile(rb"\.\.\.\[truncated \d+ (?:chars|items)\]")
 _LONGEST_RUN_SECONDS, _UNKNOWN_RUN_SECONDS = 6 * 3600, 3600
@@ -63,10 +66,21 @@ def _reply(stored: Stored, fields: dict[str, Any]) -> Reply:
     if fields.get("streamed") and isinstance(value, dict):
         folded = Folded(fields["api"], value, error or None, fields["state"] == "completed")
         return Reply(status, headers, folded=folded, failure=failure, problem=_problem(stored, fields))
+    dialect = dialect_named(fields["api"])
+    if file := file_in(member(value, dialect.binary_key)):
+        headers["content-type"], body = file.content_type, file.content
+    elif dialect.has_text_replies and not isinstance(value, dict):
+        headers["content-type"], value = "text/plain; charset=utf-8", body
     problem = _problem(stored, fields) or (
         None if value is not None or failure else "Its record has no reply that is JSON."
     )
-    return Reply(status, headers, [body.decode(errors="replace")], failure=failure, problem=problem)
+    return Reply(
+        status,
+        headers,
+        [body.decode(errors="surrogateescape" if file else "replace")],
+        failure=failure,
+        problem=problem,
+    )
 
 
 def _failure(fields: dict[str, Any], error: dict[str, Any]) -> str | None:

@@ -44,6 +44,8 @@ def _with_values(reply: Reply, request: Request, values: dict[str, str]) -> tupl
         raise Unplayable(reply.problem)
     changed = {old: new for old, new in values.items() if old != new and _is_distinct(old)}
     content_type, folded = reply.headers.get("content-type", ""), reply.folded
+    if reply.is_binary:
+        changed = {}
     if not folded:
         chunks = [event_bytes(content_type, _replaced(event, changed)) for event in reply.events]
         # A model writes a value a few characters at a time, so only the folded reply has it whole.

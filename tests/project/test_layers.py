@@ -131,4 +131,5 @@ def test_nothing_outside_the_dialects_names_an_api():
     assert naming == {
         ("asgi_recorder._cli.run.remarks", '"ollama"'),  # the name of a program
         ("asgi_recorder._exports.transcript", '"embeddings"'),  # the heading of vectors
+        *((f"asgi_recorder._playback.{name}", '"interactions"') for name in ("cassettes", "sources")),  # vcrpy's key
     }

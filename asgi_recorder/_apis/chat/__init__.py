@@ -17,13 +17,14 @@ from asgi_recorder._apis.paths import INVOKE_PATHS, RAW_PREDICT_PATHS, Path
 from asgi_recorder._apis.tokens import Usage, counts_reasoning_apart
 from asgi_recorder._apis.turns import Part, Refusal, Turn, as_text
 
+_WRITERS_PATH = Path("/v1/chat", needs_shape=True)
 _MEDIA = {"image_url": "image", "input_audio": "audio", "audio_url": "audio", "video_url": "video", "file": "file"}
 _REASONING_KEYS = [key for key, kind in TEXT_KINDS.items() if kind == "reasoning"]
 
 
 class Chat(Dialect):
     name = "chat"
-    paths = (Path("/chat/completions"), *INVOKE_PATHS, *RAW_PREDICT_PATHS)
+    paths = (Path("/chat/completions"), _WRITERS_PATH, *INVOKE_PATHS, *RAW_PREDICT_PATHS)
     headers = ("openai-beta", "extra-usage")
     operation = "chat"
     framings = (SseFolder, AwsFolder)
@@ -37,6 +38,14 @@ class Chat(Dialect):
         # Azure's, for a search index.
         *("data_sources.parameters.authentication", "data_sources.parameters.embedding_dependency.authentication"),
     )
+
+    def has_shape(self, path: str, request: Json, reply: Any) -> bool:
+        if not path.endswith(_WRITERS_PATH.end):
+            return super().has_shape(path, request, reply)
+        if reply is None:
+            return "model" in request and type(request.get("messages")) is list
+        is_named = as_label(member(reply, "object")).startswith("chat.completion")
+        return is_named or any(type(choice.get("message")) is dict for choice in objects(member(reply, "choices")))
 
     def finish_reasons(self, reply: Json) -> list[str]:
         reasons = [as_label(choice.get("finish_reason")) for choice in objects(reply.get("choices"))]

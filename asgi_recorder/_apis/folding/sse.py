@@ -35,7 +35,7 @@ class SseFolder(StreamFolder):
     def recognizes(content_type: bytes, start: bytes) -> bool | None:
         if not content_type or content_type.startswith(b"text/plain"):
             return looks_like_stream(start)
-        return content_type.startswith(b"text/event-stream")
+        return content_type.startswith((b"text/event-stream", b"application/stream+json"))  # Cohere's bare lines
 
     @property
     def unfinished_bytes(self) -> int:

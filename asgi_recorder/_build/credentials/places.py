@@ -36,6 +36,6 @@ def _places(*dialects: Dialect) -> Places:
     for keys in fields:
         functools.reduce(lambda node, key: node.setdefault(key, {}), keys, tree)
     last_keys = frozenset(keys[-1] for keys in fields if not keys[-1].endswith("url"))
-    inputs = frozenset(key for dialect in dialects for key in dialect.input_keys)
+    inputs = frozenset(key for dialect in dialects if not dialect.keeps_to_its_paths for key in dialect.input_keys)
     asked = inputs.union(*(dialect.tool_keys for dialect in dialects))
     return Places(tree, last_keys, inputs, asked, frozenset(one.envelope_key for one in dialects if one.envelope_key))

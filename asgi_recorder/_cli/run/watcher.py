@@ -65,7 +65,7 @@ class Watcher:
         plan = handover.Plan(
             paths=_paths(include),
             model_paths=_paths(()),
-            sure_paths=_pattern(path.end for path in known_paths() if not path.is_common),
+            sure_paths=_pattern(path.end for path in known_paths() if path.is_sure),
             marks=known_marks(),
             read_hosts=f"^(?:{_pattern(self.hosts.globs)})",
             mode=self._recording.mode if self._recording else None,
