@@ -118,7 +118,8 @@ class EndedQueue:
         """Of a cause that has ended, and is not an exchange. While its calls wait unread, it waits with them."""
         assert served.request
         if self._needs_all or served.last_call or served.request.held > 2 * OVERHEAD:
-            self.put(end := replace(served.request, served=served, is_request=True, is_needed=True), None)
+            id = served.request.id + " end" * bool(served.candidate)  # which may still wait under its own
+            self.put(end := replace(served.request, id=id, served=served, is_request=True, is_needed=True), None)
             self.advance(end.work(end.size))
 
     def advance(self, work: int) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from asgi_recorder._apis.bills import measures_in
 from asgi_recorder._cost.seen_twice import MAX_RECENT, Pairs, Sighting, less, same_call, spent_of
 from asgi_recorder._record.record import Stored
 
@@ -45,7 +46,8 @@ class RecentCalls(Pairs[_Call]):
 
 def sighting_of(fields: dict[str, Any], request_bytes: int, response_bytes: int) -> _Call | None:
     spent, start, duration = spent_of(fields), fields.get("started_at"), fields.get("duration_ms")
-    if not (spent.input and isinstance(start, int | float) and isinstance(duration, int | float)):
+    has_used = spent.input or (spent.input is None and measures_in(fields.get("usage")))
+    if not (has_used and isinstance(start, int | float) and isinstance(duration, int | float)):
         return None
     is_sent = "proxy_to" in fields or fields.get("direction") == "outbound"
     seen = hash((fields["model"], spent.input)), is_sent, start, start + duration / 1000, spent
