@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asgi_recorder._capture.annotated import blocks
 from asgi_recorder._capture.asgi import Tap, is_read_once
+from asgi_recorder._capture.asgi_socket import ServedSocket, open_served_tap
 from asgi_recorder._capture.inbound import Inbound, Watch, current, own_blocks
 from asgi_recorder._capture.late_tap import LateTap
 from asgi_recorder._capture.selection import is_below, route_path
@@ -36,35 +37,39 @@ class RecorderMiddleware:
             self._is_problem_logged = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or self._problem is not None:
+        if not ((is_http := scope["type"] == "http") or scope["type"] == "websocket") or self._problem is not None:
             return await self._pass(scope, receive, send)
 
-        route = tap = captured = is_marked = None
+        route = tap = captured = is_marked = socket = None
         own = own_blocks(scope) if (found := blocks.get()) else ()
         try:
-            if self._path and self._path in scope["path"]:
+            if is_http and self._path and self._path in scope["path"]:
                 route = self._feed_route(scope, self._path)
-            if route is None and self._capture.selects(scope):
+            if is_http and route is None and self._capture.selects(scope):
                 if is_read_once(headers := scope.get("headers")):
                     scope["headers"] = list(headers)
                 captured = self._capture.captured_from(scope)
                 captured.is_needed = captured.needs_known_api = not self._capture.is_named(scope)
                 tap = Tap(self._capture, captured, scope, [block.values for block in own] if own else (), receive, send)
                 receive, send = tap.receive, tap.send
-            elif scope["method"] == "POST":
+            elif is_http and scope["method"] == "POST":
                 is_marked = self._capture.is_marked(scope)
         except Exception as error:
             self._capture.faults.report("internal", error)
         if route is not None and self._feed:
             return await self._feed.serve(route, scope, receive, send)
-        if tap is None and not is_marked and (outer := current.get()) and outer.is_serving(scope):
-            return await self.app(scope, receive, send)
 
         path, root_path = scope.get("path", ""), scope.get("root_path")
         inbound = Inbound(scope, path, root_path, self._capture, tap, captured, own, perf_counter())
         if captured and captured.needs_known_api:
             inbound.candidate = captured
-        if tap is None and Inbound.are_calls_recorded:
+        socket_tap = None if is_http else open_served_tap(inbound, scope)
+        if not (tap or is_marked or socket_tap) and (outer := current.get()) and outer.is_serving(scope):
+            return await self.app(scope, receive, send)
+        if not is_http and Inbound.are_calls_recorded:
+            socket = ServedSocket(inbound, socket_tap, receive, send)
+            receive, send = socket.receive, socket.send
+        elif tap is None and Inbound.are_calls_recorded:
             watch = Watch(inbound, receive, send)
             receive, send = watch.receive, watch.send
         if is_marked:
@@ -78,10 +83,10 @@ class RecorderMiddleware:
         try:
             await self.app(scope, receive, send)
         except BaseException as error:
-            inbound.end(error)
+            (socket or inbound).end(error)
             raise
         else:
-            inbound.end(None)
+            (socket or inbound).end(None)
         finally:
             current.reset(token)
             if found:
@@ -107,9 +112,6 @@ class RecorderMiddleware:
                 anyio.current_time()
             if self._feed:
                 self._feed.link.log()
-        if scope["type"] == "websocket" and (last := current.get()) and not last.is_serving(scope):
-            blocks.set(own_blocks(scope))
-            current.set(None)  # uvicorn has passed on the context of the last request on this connection
         if not is_lifespan or not self._recorder._parts.queues:
             return await self.app(scope, receive, send)
 

@@ -28,6 +28,7 @@ from asgi_recorder._apis.ollama import Ollama
 from asgi_recorder._apis.paths import Path, matcher
 from asgi_recorder._apis.providers import KEY_HEADERS, provider_at
 from asgi_recorder._apis.responses import Responses
+from asgi_recorder._apis.session import Session
 from asgi_recorder._apis.sorting import MAX_START_BYTES, Sort
 from asgi_recorder._apis.speech import Speech
 from asgi_recorder._apis.transcription import Transcription
@@ -112,6 +113,15 @@ def dialect_by_shape(path: str, upstream: str | None, request: Json, reply: Any,
     return dialect
 
 
+def session_for(path: str, query: dict[str, str] | None) -> type[Session] | None:
+    """Of a WebSocket. With no `query`, the path alone decides."""
+    for session in (session for dialect in DIALECTS.values() for session in dialect.sessions):
+        is_listed, is_its_own = _socket_matchers(session)
+        if is_listed(path := path.rstrip("/")) and (query is None or is_its_own(path) or session.fits(query)):
+            return session
+    return None
+
+
 def known_paths() -> list[Path]:
     return [path for dialect in DIALECTS.values() for path in dialect.paths]
 
@@ -194,6 +204,11 @@ def _matchers(dialect: Dialect) -> tuple[Callable[[str], object], Callable[[str]
 @functools.cache
 def _shaped_matcher(*dialects: Dialect) -> Callable[[str], object]:
     return matcher(path for dialect in dialects for path in dialect.paths if path.needs_shape)
+
+
+@functools.cache
+def _socket_matchers(session: type[Session]) -> tuple[Callable[[str], object], Callable[[str], object]]:
+    return matcher(session.paths), matcher(path for path in session.paths if not path.is_common)
 
 
 def _from(dialect: Dialect) -> Iterable[Dialect]:

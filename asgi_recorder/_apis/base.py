@@ -54,8 +54,8 @@ class Dialect:
     framings: ClassVar[tuple[type[StreamFolder], ...]] = (SseFolder,)
     folds: ClassVar[tuple[type[Fold], ...]] = ()
     sse_writer: ClassVar[type[SseWriter]] = SseWriter
-    session: ClassVar[type[Session] | None] = None
-    """What finds its calls in a WebSocket."""
+    sessions: ClassVar[tuple[type[Session], ...]] = ()
+    """What finds its calls in a WebSocket. Their paths are among its own."""
     stand_in: ClassVar[StandIn | None] = None
     """What plays the server of an API that has `marks`."""
     input_keys: ClassVar[tuple[str, ...]] = ()

@@ -13,7 +13,7 @@ COUNTS_IN_HEADERS = {
     "cached_tokens": b"x-amzn-bedrock-cache-read-input-token-count",
     "cache_write_tokens": b"x-amzn-bedrock-cache-write-input-token-count",
 }
-_TEXT_KEYS = ("content", "text", "parts", "guardContent")
+_TEXT_KEYS = ("content", "text", "parts", "guardContent", "transcript")
 _NOT_ASKED = ("tool_result", "reasoning")
 _COUNTS = {
     # Our name: the servers' names, first match first. A dot leads into an object.

@@ -8,6 +8,9 @@ from typing import NamedTuple
 _MODEL = re.compile(r"/(?:tunedM|m)odels/([^/]+):\w+$")
 _BEDROCK_VERBS = ("converse", "converse-stream", "invoke", "invoke-with-response-stream", "count-tokens")
 
+WEBSOCKET = "WEBSOCKET"
+"""In the place of a method, for the path of a socket."""
+
 
 class Path(NamedTuple):
     end: str

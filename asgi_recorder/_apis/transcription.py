@@ -10,6 +10,7 @@ from asgi_recorder._apis.folding.fold import Fold
 from asgi_recorder._apis.folding.unfold import Events, Folded, pieces, without
 from asgi_recorder._apis.folding.values import Items, Text
 from asgi_recorder._apis.paths import Path
+from asgi_recorder._apis.responses.realtime.session import RealtimeSession
 from asgi_recorder._apis.tokens import as_amount
 from asgi_recorder._apis.turns import Part, Turn
 
@@ -62,7 +63,11 @@ class TranscriptionFold(Fold):
 
 class Transcription(Dialect):
     name = "transcription"
-    paths = (Path("/audio/transcriptions", needs_shape=True), Path("/audio/translations", needs_shape=True))
+    paths = (
+        Path("/audio/transcriptions", needs_shape=True),
+        Path("/audio/translations", needs_shape=True),
+        *RealtimeSession.paths,
+    )
     operation = "generate_content"
     folds = (TranscriptionFold,)
     input_keys = ("prompt", "file")

@@ -5,6 +5,10 @@ import re
 
 from asgi_recorder._apis.providers import MODEL_HOSTS
 
+UNREAD_SOCKETS = ("/v1/live/sessions*", "/realtime/translations", "BidiGenerateMusic", "/interactions/live")
+"""Globs for the ends of the paths of models' WebSockets that no session reads. Playback lets none of them out."""
+
+is_unread_socket = re.compile("|".join(fnmatch.translate(f"*{end}") for end in UNREAD_SOCKETS)).match
 _is_provider = re.compile("|".join(map(fnmatch.translate, MODEL_HOSTS))).match
 _FREE = (
     # Counting tokens.

@@ -10,7 +10,7 @@ from asgi_recorder._apis.unread import without_ids
 from asgi_recorder._build import errors
 from asgi_recorder._build.asked_calls import AskedCalls
 from asgi_recorder._build.credentials.scrub import without_secrets
-from asgi_recorder._build.headers import SIGNED, WEBSOCKET, header_fields, stated_purpose
+from asgi_recorder._build.headers import SIGNED, header_fields, stated_purpose
 from asgi_recorder._build.outcome import outcome_of, speed_of
 from asgi_recorder._build.run_ids import RunIds
 from asgi_recorder._common import jsonlib
@@ -43,8 +43,10 @@ def build_record(captured: Captured, request: Decoded, response: Decoded, limit:
     measures = _measures(dialect, asked, response) if 200 <= captured.status < 300 else {}
     charge = context.billing.charge(captured, captured.upstream, dialect, model, response, found, measures)
 
-    duration = captured.end_time and captured.end_time - captured.start_time
+    end_time = captured.end_time and ((captured.socket and captured.socket.generated_at) or captured.end_time)
+    duration = end_time and end_time - captured.start_time
     ttft = response.first_token_at and response.first_token_at - captured.start_time
+    ttft = None if captured.socket and captured.socket.waited is None else ttft
     # A reply that is fetched comes as fast as the server can send what it has.
     is_timed = captured.end_time and not (captured.method == "GET" and dialect.can_be_fetched)
     fields = {
@@ -68,13 +70,13 @@ def build_record(captured: Captured, request: Decoded, response: Decoded, limit:
         "ttft_ms": _milliseconds(ttft),
         "usage": (found.usage or {"input_tokens": None, "output_tokens": None}) | measures if measures else found.usage,
         **charge.fields(),
-        "tokens_per_second": speed_of(response, dialect, found.usage, captured.end_time or 0) if is_timed else None,
+        "tokens_per_second": speed_of(response, dialect, found.usage, end_time or 0) if is_timed else None,
         "finish_reason": found.finish_reason and label(found.finish_reason),
         "run_id": (run_id := context.run_ids.find(captured.annotations, captured, dialect, asked)),
         **({"command_id": captured.command_id} if captured.command_id else {}),
         **({"sample_rate": context.sample_rate} if context.sample_rate < 1 else {}),
         **({"signed": True} if SIGNED in captured.request_headers else {}),
-        **({"transport": "websocket"} if WEBSOCKET in captured.request_headers else {}),
+        **({"transport": "websocket"} if captured.socket else {}),
         **({"proxy_to": upstream} if upstream and not captured.is_outbound else {}),
     }
     if dialect.calls_tools:

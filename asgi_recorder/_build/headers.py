@@ -21,8 +21,6 @@ KEY = b"key"
 """Among the kept headers of a request, the name of the one that carried its API key."""
 SIGNED = b"signed"
 """Stands among the kept headers of a request that has an AWS signature."""
-WEBSOCKET = b"websocket"
-"""Likewise, of a call that was made over a WebSocket."""
 
 RUN_HEADERS = {
     # Best first, each with whether it is kept only as a digest: in a web app, such a name may be a login's.
@@ -52,7 +50,7 @@ _FOR_FIELDS = (
     *RUN_HEADERS,
 )
 _ATTEMPT = re.compile(rb"\battempt=([0-9]{1,4})\b")
-_NOT_SHOWN = frozenset((*_FOR_FIELDS, KEY, SIGNED, WEBSOCKET))
+_NOT_SHOWN = frozenset((*_FOR_FIELDS, KEY, SIGNED))
 _KEY_HEADERS = (b"api-key", b"x-api-key", b"x-goog-api-key", b"authorization")
 """Best first, and before any other, such as a gateway's. SDKs send `authorization` beside their provider's own."""
 _KEY_HEADER = re.compile(rb"(?!proxy-|x-amz-|.*[cx]srf)[a-z0-9_-]{0,48}(?:key|auth|authorization|token)")

@@ -62,6 +62,7 @@ class RunIds:
         if not found and captured.cause:
             found = captured.cause.run_id
         found = found or (captured.id if captured.served else captured.command_id) or ""
+        found = found or (captured.socket.run_id if captured.socket else "")
         if not found or REMOVED in found:
             return None
         return plain_run_id(found) or self.digest(found.encode(errors="replace")).decode()

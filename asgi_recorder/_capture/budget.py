@@ -20,6 +20,8 @@ class Budget:
         self.lock = threading.Lock()
         self._by_id: dict[str, int] = {}
         self.reserved = 0
+        self._for_sockets = 0
+        """The part of `reserved` that WebSockets hold for calls that have not begun."""
         self.waiting = 0
         """The bytes of the exchanges that have ended. Their queue sets it."""
 
@@ -37,6 +39,16 @@ class Budget:
             self.reserved += growth
         if id not in self._in_flight:  # another thread has released it meanwhile
             self.release(id)
+        return True
+
+    def reserve_for_socket(self, growth: int) -> bool:
+        """Sockets get half at most, so that idle ones cannot cut the text of calls short."""
+        with self.lock:
+            if growth > 0 and max(self.used() + growth, 2 * (self._for_sockets + growth)) > self.max_bytes:
+                return False
+            growth = max(growth, -self._for_sockets)  # after a fork, what was the parent's is not counted
+            self._for_sockets += growth
+            self.reserved += growth
         return True
 
     def release(self, id: str) -> None:

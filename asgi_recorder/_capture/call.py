@@ -7,13 +7,18 @@ import _thread
 import contextlib
 import gc
 import re
+import socket
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
+from .._record.socket_call import SocketCall
 from .call_errors import for_record
+
+SELECTED_AS = "asgi_recorder.method"
+"""In a scope, what the default rule takes for its method. A call over a WebSocket is a POST in all else."""
 
 _CARRIES_RECORDS = re.compile(b"OTel-OTLP-Exporter|^asgi-recorder-client$")
 """The user agents that export spans and read the feed. With a wide `include`, each record would lead to another."""
@@ -41,7 +46,10 @@ class Head(NamedTuple):
     """The one that it is sent through, where a hook knows that."""
     client: tuple[str, int] | None = None
     """Where it came from, for `proxy`."""
-    is_websocket: bool = False
+    socket: SocketCall | None = None
+    """Of a call over a WebSocket."""
+    is_rerouted: bool = False
+    """Whether a hook has led its WebSocket to the player."""
 
     @property
     def server(self) -> tuple[str, int]:
@@ -64,6 +72,7 @@ class Head(NamedTuple):
             "path": self.path,
             "query_string": self.query,
             "headers": self.headers,
+            **({SELECTED_AS: "WEBSOCKET"} if self.socket else {}),
         }
 
 
@@ -117,6 +126,18 @@ class Player(Protocol):
         """`None` if the request is to be sent. What it raises is no `Exception`, and must reach the caller."""
 
 
+class LocalPlayer(Player, Protocol):
+    """As the hooks have it. Its methods for a WebSocket take the head of the handshake."""
+
+    def plays_socket(self, head: Head) -> bool: ...
+
+    def reroute(self, head: Head) -> socket.socket:
+        """A connection, without TLS, that it serves in the place of the request's server."""
+
+    def stop_socket(self, head: Head) -> None:
+        """For one that it plays, but that could not be rerouted. It raises, unless the socket may send."""
+
+
 _Claim = set[tuple[Sink | Player, tuple[str, int], str]]
 _claims: ContextVar[tuple[_Claim, ...]] = ContextVar("asgi_recorder_claims", default=())
 
@@ -143,9 +164,13 @@ def is_claimed(taker: Sink | Player, head: Head) -> bool:
 
 def begin(sinks: Sinks, head: Head) -> "Call | None":
     """`None` if no recorder selects the request."""
+    return Call(exchanges) if (exchanges := exchanges_of(sinks, head)) else None
+
+
+def exchanges_of(sinks: Sinks, head: Head) -> list[Exchange]:
     for name, value in head.headers:
         if name == b"user-agent" and _CARRIES_RECORDS.search(value):
-            return None
+            return []
     exchanges = []
     for sink in sinks:
         if is_claimed(sink, head):
@@ -155,7 +180,7 @@ def begin(sinks: Sinks, head: Head) -> "Call | None":
                 exchanges.append(exchange)
         except Exception as error:
             sink.report(error)
-    return Call(exchanges) if exchanges else None
+    return exchanges
 
 
 class Call:
@@ -170,6 +195,10 @@ class Call:
         self._finalizer.atexit = False
         if _note_phase not in gc.callbacks:
             gc.callbacks.append(_note_phase)
+
+    @property
+    def is_open(self) -> bool:
+        return self._finalizer.alive
 
     def request_data(self, chunk: bytes | bytearray | memoryview, is_last: bool) -> None:
         self.is_sent |= is_last

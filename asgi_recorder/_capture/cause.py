@@ -10,7 +10,6 @@ from asgi_recorder._apis.sorting import Sort
 from asgi_recorder._apis.unread import may_cost
 from asgi_recorder._build.annotations import Annotations
 from asgi_recorder._build.credentials import fingerprints
-from asgi_recorder._build.headers import WEBSOCKET
 from asgi_recorder._build.run_ids import sent_run_id
 from asgi_recorder._capture.annotated import blocks
 from asgi_recorder._capture.call import Exchange, Head
@@ -68,13 +67,15 @@ class CaptureSink:
         captured.command_id = self.command_id
         captured.collectors = tuple(self.capture.collectors)
         captured.is_needed = bool(captured.collectors) or captured.needs_known_api
-        if head.is_websocket:
-            captured.request_headers[WEBSOCKET] = b""
+        captured.note_socket(head.socket)
         if inbound := self._inbound():
-            captured.served = self._served(inbound)
-            _set_cause(captured, inbound, captured.served.is_excluded)
-            self._note_gateway(captured, inbound)
+            self.tie(captured, inbound)
         return InFlight(self.capture, captured, head.query, _annotations(inbound))
+
+    def tie(self, call: Captured, inbound: Inbound) -> None:
+        call.served = self._served(inbound)
+        _set_cause(call, inbound, call.served.is_excluded)
+        self._note_gateway(call, inbound)
 
     def count_unread(self, head: Head) -> None:
         """Of a call that no dialect reads, if it goes to a provider. Nothing of it is held. This may raise."""

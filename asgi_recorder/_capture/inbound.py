@@ -88,7 +88,8 @@ class Inbound:
         return own + [block.values for block in blocks if block not in self.blocks]
 
     def as_it_came(self) -> dict[str, Any]:
-        return {**(self.scope or {}), "path": self.path, "root_path": self.root_path or ""}
+        """A WebSocket's scope has no method."""
+        return {"method": "GET", **(self.scope or {}), "path": self.path, "root_path": self.root_path or ""}
 
     def head(self) -> Captured:
         if self.captured is None:
@@ -133,7 +134,7 @@ class Inbound:
         except Exception as fault:
             self.capture.faults.report("internal", fault)
         finally:
-            self.scope = {"method": scope.get("method"), "query_string": query, "headers": scope.get("headers")}
+            self.scope = {"method": scope.get("method", "GET"), "query_string": query, "headers": scope.get("headers")}
 
 
 class Watch:

@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterable
 from starlette.types import Scope
 
 from asgi_recorder._apis import default_include, known_marks, known_paths
-from asgi_recorder._apis.paths import Path, matcher
+from asgi_recorder._apis.paths import WEBSOCKET, Path, matcher
+from asgi_recorder._capture.call import SELECTED_AS
 from asgi_recorder._capture.marks import mark_finder
 from asgi_recorder._settings import Rule
+
+_METHODS = ("POST", "GET", WEBSOCKET)
 
 
 def selector(include: Rule, exclude: Rule, is_outbound: bool) -> Callable[[Scope], object]:
@@ -64,10 +67,10 @@ def _including(globs: tuple[str, ...], is_taken: Callable[[Path], bool]) -> Call
     paths = [
         path for path in known_paths() if (f"*{path.end}" in globs if path.is_sure else has_all and is_taken(path))
     ]
-    by_method = {method: matcher(path for path in paths if path.method == method) for method in ("POST", "GET")}
+    by_method = {method: matcher(path for path in paths if path.method == method) for method in _METHODS}
 
     def is_inference(scope: Scope) -> object:
-        return (matches := by_method.get(scope["method"])) and matches(scope["path"])
+        return (matches := by_method.get(scope.get(SELECTED_AS) or scope["method"])) and matches(scope["path"])
 
     if set(globs).issubset(defaults):
         return is_inference

@@ -1,13 +1,13 @@
 """A recording as the player for clients at the other end of a socket, which no exception can reach."""
 
 from collections.abc import Callable
+from functools import partial
 
+from asgi_recorder._apis.session import SocketReplies
 from asgi_recorder._capture.call import Answer, Head
-from asgi_recorder._common import jsonlib
 from asgi_recorder._playback.errors import PlaybackMiss
 from asgi_recorder._playback.session import Session
-
-_HEADERS = [("content-type", "application/json"), ("x-should-retry", "false")]
+from asgi_recorder._playback.sockets import refusal_for
 
 
 class SocketPlayer:
@@ -21,13 +21,17 @@ class SocketPlayer:
         return self._session.may_answer(head)
 
     def answer(self, head: Head, body: bytes) -> Answer | None:
+        return self._tell(partial(self._session.answer, head, body))
+
+    def replies_for(self, handshake: Head) -> SocketReplies | None:
+        return self._session.replies_for(handshake, self._tell)
+
+    def _tell(self, step: Callable[[], Answer | None]) -> Answer | None:
         try:
-            found = self._session.answer(head, body)
+            found = step()
         except PlaybackMiss as miss:
             self._session.misses.clear()
-            self._on_miss(message := str(miss))
-            # With a number for its code, Codex would not know it for an error, and would wait.
-            error = {"type": "invalid_request_error", "code": "playback_miss", "message": message}
-            return Answer(400, _HEADERS, [jsonlib.dumps({"type": "error", "message": message, "error": error})])
+            self._on_miss(str(miss))
+            return refusal_for(miss)
         self.played += found is not None
         return found

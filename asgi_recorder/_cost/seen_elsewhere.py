@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asgi_recorder._apis.bills import measures_in
-from asgi_recorder._cost.seen_twice import MAX_RECENT, Pairs, Sighting, less, same_call, spent_of
+from asgi_recorder._cost.seen_twice import MAX_RECENT, Pairs, Sighting, early_by, less, same_call, spent_of
 from asgi_recorder._record.record import Stored
 
 CLOCK_SLACK_SECONDS = 0.25
@@ -50,7 +50,13 @@ def sighting_of(fields: dict[str, Any], request_bytes: int, response_bytes: int)
     if not (has_used and isinstance(start, int | float) and isinstance(duration, int | float)):
         return None
     is_sent = "proxy_to" in fields or fields.get("direction") == "outbound"
-    seen = hash((fields["model"], spent.input)), is_sent, start, start + duration / 1000, spent
+    seen = (
+        hash((fields["model"], spent.input)),
+        is_sent,
+        start - is_sent * early_by(fields),
+        start + duration / 1000,
+        spent,
+    )
     return _Call(fields["id"], *seen, fields.get("instance"), fields.get("usage"), request_bytes, response_bytes)
 
 

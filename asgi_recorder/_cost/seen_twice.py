@@ -81,6 +81,7 @@ class Pairs(Generic[S]):
 @dataclass(slots=True, eq=False)
 class _Sighting(Sighting):
     is_in_gateway: bool
+    is_served_socket: bool
     marks: tuple[int, ...]
     """Hashes of its reply's id and content."""
     counted: Spent | None = None
@@ -107,17 +108,26 @@ class Ledger:
         reply_id = dialect.reply_id(reply)
         key = hash((fields["api"], reply_id, whole.request or whole.model))
         marks = _marks(dialect, reply, reply_id) if is_in_gateway else ()
-        times = captured.start_time, captured.end_time
-        new = _Sighting(stored.id, key, captured.is_outbound, *times, spent_of(fields), is_in_gateway, marks)
+        times = captured.start_time - (early_by(fields) if captured.is_outbound else 0), captured.end_time
+        places = is_in_gateway, bool(captured.socket) and not captured.is_outbound
+        new = _Sighting(stored.id, key, captured.is_outbound, *times, spent_of(fields), *places, marks)
         with self._lock:
             related = [] if captured.gateway is None else captured.gateway.setdefault(self, [])
             new.counted = _in_gateway(new, related)
             related[:] = *related[1 - _MAX_IN_GATEWAY :], new
+            pair = [one for one in related if one is new or one.spent is new.counted]
+            if new.counted and any(one.is_served_socket for one in pair):  # a socket stands for many calls
+                related[:] = [one for one in related if one not in pair]
             if not new.counted and (other := self._pairs.take_other(new)):
                 new.counted, fields["same_call"] = other.spent, same_call(fields, other)
             else:
                 self._pairs.add(new)
         return stored if new.counted is None else stored.with_fields(less(fields, new.counted))
+
+
+def early_by(fields: dict[str, Any]) -> float:
+    """In seconds. The server may begin a call on a WebSocket before its client hears of it."""
+    return 1.0 if fields.get("transport") else 0.0
 
 
 def spent_of(fields: dict[str, Any]) -> Spent:

@@ -106,7 +106,7 @@ class Collector:
         self.faults.append(error)
 
 
-def calls_for_file(sent: list[tuple[Collected, Recorded]], old: Matcher, were_played: bool) -> list[Recorded]:
+def calls_for_file(sent: list[tuple[Collected, Recorded]], old: Matcher, played: set[Recorded]) -> list[Recorded]:
     """A call that the file had stays as it was, unless its reply now says something else.
 
     Calls that overlapped may begin in any order, so they keep that of the file, or else get one by their content.
@@ -116,7 +116,7 @@ def calls_for_file(sent: list[tuple[Collected, Recorded]], old: Matcher, were_pl
     group, group_end = 0, -math.inf
     for number, (collected, call) in enumerate(sent):
         match = old.take(call.request)
-        is_played = were_played and match and _said(match.call.reply, call, match.values) is not None
+        is_played = match and match.call in played and _said(match.call.reply, call, match.values) is not None
         is_kept = match and (is_played or _says_the_same(match.call, call, match.values, sent[number + 1 :]))
         group, group_end = group + (collected.started_at >= group_end), max(group_end, collected.ended_at)
         content = b"" if match else _content(call)

@@ -1,22 +1,31 @@
 """One use of one file: it answers calls, collects those that are sent, and writes the file at the end."""
 
+import contextlib
 import os
 import re
+import socket
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from asgi_recorder._apis import OTHER, dialect_by_shape, dialect_for_exchange, needs_shape
 from asgi_recorder._apis.providers import MADE_UP_KEYS
+from asgi_recorder._apis.session import Recording, SocketReplies
 from asgi_recorder._apis.stand_in import MadeUp, StandIn
+from asgi_recorder._apis.unread import is_unread_socket
 from asgi_recorder._capture.call import Answer, Head
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.in_flight import InFlight
+from asgi_recorder._capture.socket_tap import head_of_calls, query_of
+from asgi_recorder._exports.printable import one_line
 from asgi_recorder._files.problems import BadFile
 from asgi_recorder._playback.errors import PlaybackMiss
 from asgi_recorder._playback.misses import address_of, why_not
 from asgi_recorder._playback.recording import Collector, calls_for_file
+from asgi_recorder._playback.socket_server import serve_in_thread
+from asgi_recorder._playback.sockets import refusal_for, replies_class
 from asgi_recorder._playback.sources import is_playback_file, read_calls, write_whole
 from asgi_recorder._playback.stand_ins import TOOL_POINTERS, as_answer, session_reply, worth_keeping
 from asgi_recorder._playback.wire import request_of, secrets_of
@@ -29,6 +38,7 @@ from asgi_recorder._wire.decompress import Undecodable
 
 MODES = ("play", "update", "record")
 _CONVERT = "Record to another path, or make one with: asgi-recorder export --file FILE --format playback -o NEW.json"
+_NOT_REROUTED = "The socket was opened before the block, or by the sync client of a websockets older than 17."
 
 Ignore = Iterable[str | re.Pattern[str]]
 
@@ -56,6 +66,7 @@ class Session:
         self._since, self._lock = time.time(), threading.Lock()
         self.sink = Collector(capture, is_on=mode != "play")
         self.misses: list[PlaybackMiss] = []
+        self._played: set[Recorded] = set()
 
     def missing_keys(self) -> dict[str, str]:
         """The variables that an SDK wants before it makes a call, with made-up values, where they are not set."""
@@ -86,7 +97,7 @@ class Session:
             call.request = self._servers.as_recorded(call.request)
         kept = set(worth_keeping([call for one, call in sent if self._is_played(one.head, call.request, call.reply)]))
         sent = [(one, call) for one, call in sent if call in kept]
-        calls = calls_for_file(sent, Matcher(self._matcher.calls, self._rules), were_played=self.mode == "update")
+        calls = calls_for_file(sent, Matcher(self._matcher.calls, self._rules), self._played)
         write_whole(self.path, file.to_bytes(calls, secrets))
 
     def may_answer(self, head: Head) -> bool:
@@ -130,7 +141,43 @@ class Session:
         except replies.Unplayable as reason:
             number = self._matcher.calls.index(match.call) + 1
             return self._miss(address_of(request), [f"Call {number} is the same, but cannot be played. {reason}"])
+        self._played.add(match.call)
         return Answer(reply.status, list((headers | added).items()), chunks, reply.failure)
+
+    def refuse(self, head: Head, why: str) -> Answer | None:
+        """As `answer`, for a call that no file can have."""
+        return self._miss(f"the WebSocket {one_line(head.path)}", [why])
+
+    def replies_for(
+        self, handshake: Head, tell: Callable[[Callable[[], Answer | None]], Answer | None]
+    ) -> SocketReplies | None:
+        """`None` for a socket that is to pass. `tell` is given each step that may miss, and must not raise."""
+        head, kind = head_of_calls(handshake), replies_class(handshake)
+        if kind is None or self.mode not in ("play", "update" if kind.can_share_socket else ""):
+            return None
+        if not (self.may_answer(head) or (is_unread_socket(head.path) and not self._capture.excludes(head.scope()))):
+            return None
+        recording = Recording(
+            lambda body: tell(partial(self.answer, head, body)), lambda why: tell(partial(self.refuse, head, why))
+        )
+        return kind(recording, query_of(handshake))
+
+    def plays_socket(self, head: Head) -> bool:
+        """Only its own client could call the server for what the file lacks, so in `update` a socket is sent."""
+        return self.mode == "play" and self.replies_for(head, _ending_at_a_miss) is not None
+
+    def reroute(self, head: Head) -> socket.socket:
+        """A miss there is raised when the block ends. The socket breaks at once, so that nobody waits on it."""
+        replies = self.replies_for(head, _ending_at_a_miss)
+        assert replies
+        return serve_in_thread(replies, lambda error: self._note_fault(head, error))
+
+    def stop_socket(self, head: Head) -> None:
+        self.refuse(head, _NOT_REROUTED)
+
+    def _note_fault(self, head: Head, error: Exception) -> None:
+        with contextlib.suppress(PlaybackMiss):
+            self.refuse(head, f"Playing it has failed with {type(error).__name__}.")
 
     def _read(self) -> list[Recorded]:
         try:
@@ -179,3 +226,10 @@ class Session:
             self.misses.append(miss := PlaybackMiss("\n".join(lines)))
             raise miss
         return None
+
+
+def _ending_at_a_miss(step: Callable[[], Answer | None]) -> Answer | None:
+    try:
+        return step()
+    except PlaybackMiss as miss:
+        return refusal_for(miss)._replace(failure="broken")

@@ -4,9 +4,9 @@ import asyncio
 import socket
 from collections.abc import Awaitable, Callable
 
-from asgi_recorder._capture.call import Answer, Head, Player, Sinks, begin
+from asgi_recorder._capture.call import Answer, Head, Sinks, begin
 from asgi_recorder._proxy.framing import Framing, refusal
-from asgi_recorder._proxy.played_socket import PlayedSocket
+from asgi_recorder._proxy.played_socket import PlayedSocket, ProxyPlayer
 from asgi_recorder._proxy.relay import UpstreamFailed, hang_up, read_request
 from asgi_recorder._proxy.replies import ReplyParser
 from asgi_recorder._proxy.requests import BadRequest, Origin, Request
@@ -18,7 +18,7 @@ from asgi_recorder._runtime.log import Faults
 MAX_BODY_BYTES = 256 * 2**20
 
 
-async def serve_recording(player: Player, listening: socket.socket, faults: Faults) -> None:
+async def serve_recording(player: ProxyPlayer, listening: socket.socket, faults: Faults) -> None:
     """As a server with nothing behind it, until it is cancelled."""
     origin = Origin("http", *listening.getsockname()[:2])
 
@@ -43,7 +43,7 @@ async def serve_recording(player: Player, listening: socket.socket, faults: Faul
 
 
 async def answer(
-    player: Player,
+    player: ProxyPlayer,
     sinks: Sinks,
     client: Stream,
     request: Request,
@@ -55,9 +55,9 @@ async def answer(
     The player must not raise. `connect` leads to the server, for the calls on a WebSocket that the player lets pass.
     """
     if request.is_websocket:
-        if played := PlayedSocket.open(player, sinks, client, request, head):
-            await played.serve(connect)
-        return played is not None
+        if replies := player.replies_for(head):
+            await PlayedSocket(replies, sinks, client, request, head).serve(connect)
+        return replies is not None
     if not player.may_answer(head):
         return False
     if request.values(b"expect") == [b"100-continue"]:

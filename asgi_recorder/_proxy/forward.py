@@ -16,7 +16,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from asgi_recorder._capture.call import Head, Player, Sinks
+from asgi_recorder._capture.call import Head, Sinks
 from asgi_recorder._common.failures import cause
 from asgi_recorder._proxy.answering import answer
 from asgi_recorder._proxy.authority import Authority
@@ -25,6 +25,7 @@ from asgi_recorder._proxy.connecting import while_waiting
 from asgi_recorder._proxy.framing import refusal
 from asgi_recorder._proxy.hosts import Hosts
 from asgi_recorder._proxy.intercept import Interceptor, host_in
+from asgi_recorder._proxy.played_socket import ProxyPlayer
 from asgi_recorder._proxy.relay import Relay, hang_up, pipe, read_request
 from asgi_recorder._proxy.requests import BadRequest, Origin, Request
 from asgi_recorder._proxy.stream import Stream, wait_for
@@ -37,7 +38,7 @@ _ASK_FOR_LOGIN = (b"proxy-authenticate", b'Basic realm="asgi-recorder run"')
 
 
 class Playing(NamedTuple):
-    player: Player
+    player: ProxyPlayer
     authority: Authority
 
 
@@ -49,7 +50,7 @@ class ForwardProxy:
         proxies: UserProxies,
         password: str,
         is_ours: Callable[[int], bool],
-        player: Player | None = None,
+        player: ProxyPlayer | None = None,
     ) -> None:
         """`is_ours` tells whether a process of the run has a port, for clients that send no login, as browsers do."""
         self.sinks = sinks

@@ -4,17 +4,19 @@ The server is called only once a message has to be sent to it. Its messages then
 is recorded is the client's side, so a call looks the same whoever has answered it.
 """
 
+import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable
+from typing import Protocol
 from urllib.parse import quote
 
 from websockets.frames import CloseCode
 from websockets.protocol import Side, State
 from websockets.utils import accept_key
 
-from asgi_recorder._apis import dialect_for_path
 from asgi_recorder._apis.session import SocketReplies
-from asgi_recorder._capture.call import Head, Player, Sinks
+from asgi_recorder._capture.call import Answer, Head, Player, Sinks
 from asgi_recorder._proxy.connecting import while_waiting
 from asgi_recorder._proxy.framing import websocket_accepted
 from asgi_recorder._proxy.relay import hang_up
@@ -22,31 +24,20 @@ from asgi_recorder._proxy.replies import BadReply, ReplyParser
 from asgi_recorder._proxy.requests import Request
 from asgi_recorder._proxy.stream import Stream, wait_for
 from asgi_recorder._proxy.user_proxies import LOGIN
-from asgi_recorder._proxy.websocket import Messages, WebSocketTap, head_of_calls
+from asgi_recorder._proxy.websocket import Messages, WebSocketTap
 
 _NOT_FOR_SERVER = (LOGIN, b"proxy-connection", b"sec-websocket-extensions")
 
 
-class PlayedSocket:
-    @classmethod
-    def open(cls, player: Player, sinks: Sinks, client: Stream, request: Request, head: Head) -> "PlayedSocket | None":
-        """`None` if its messages are no calls that the player may answer."""
-        session = dialect_for_path(head.path).session
-        if session is None or not player.may_answer(head_of_calls(head)):
-            return None
-        return cls(player, session.replies(), WebSocketTap.open(sinks, head, []), client, request, head)
+class ProxyPlayer(Player, Protocol):
+    def replies_for(self, handshake: Head) -> SocketReplies | None:
+        """`None` for a WebSocket that is to pass."""
 
-    def __init__(
-        self,
-        player: Player,
-        replies: SocketReplies,
-        tap: WebSocketTap | None,
-        client: Stream,
-        request: Request,
-        head: Head,
-    ) -> None:
-        self._player, self._replies, self._tap = player, replies, tap
-        self._client, self._request, self._head = client, request, head_of_calls(head)
+
+class PlayedSocket:
+    def __init__(self, replies: SocketReplies, sinks: Sinks, client: Stream, request: Request, head: Head) -> None:
+        self._replies, self._tap = replies, WebSocketTap.open(sinks, head, [])
+        self._client, self._request, self._head = client, request, head
         self._asked: list[bytes] = []
         self._near, self._far = Messages(Side.SERVER, self._asked.append), Messages(Side.CLIENT, self._tell)
         self._server: Stream | None = None
@@ -56,6 +47,7 @@ class PlayedSocket:
         client = self._client
         client.write(websocket_accepted(accept_key(self._request.header(b"sec-websocket-key").decode("latin-1"))))
         try:
+            self._play(self._replies.greeting())
             while not self._is_broken and self._near.protocol.state is State.OPEN:
                 if self._asked:
                     await self._take(self._asked.pop(0), connect)
@@ -69,7 +61,7 @@ class PlayedSocket:
                 elif self._server and (self._server.has_ended or self._far.protocol.state is not State.OPEN):
                     self._is_broken = True
                 else:
-                    await wait_for(client, *filter(None, [self._server]))
+                    await self._wait()
         finally:
             if self._tap:
                 self._tap.close(has_server_left=self._is_broken)
@@ -80,16 +72,27 @@ class PlayedSocket:
                 self._server.close()
         await hang_up(client)
 
+    async def _wait(self) -> None:
+        deadline = self._replies.deadline
+        try:
+            async with asyncio.timeout(deadline and deadline - time.monotonic()):
+                await wait_for(self._client, *filter(None, [self._server]))
+        except TimeoutError:
+            self._play(self._replies.give_up())
+
+    def _play(self, messages: list[bytes]) -> None:
+        self._tell(*messages)
+        self._is_broken = self._replies.is_over
+        if (reason := self._replies.close_reason) and self._near.protocol.state is State.OPEN:
+            self._near.protocol.send_close(CloseCode.POLICY_VIOLATION, reason)
+            self._flush()
+
     async def _take(self, message: bytes, connect: Callable[[], Awaitable[Stream]] | None) -> None:
-        body = self._replies.request_in(message)
-        # No recording has a message that begins no call. It is a miss too, unless the server may be asked.
-        if found := self._player.answer(self._head, message if body is None else body):
-            self._tell(*self._replies.messages(message, found.status, found.chunks))
-            self._is_broken = bool(found.failure)
-            return
+        if (found := self._replies.answer(message)) is not None:
+            return self._play(found)
         try:
             if not self._server and connect and (refusal := await while_waiting(self._client, self._call(connect))):
-                return self._tell(*self._replies.messages(message, refusal.status, refusal.chunks))
+                return self._tell(*self._replies.messages(message, Answer(refusal.status, [], refusal.chunks)))
         except (OSError, BadReply):
             pass
         self._is_broken = not self._server or self._far.protocol.state is not State.OPEN

@@ -1,4 +1,4 @@
-"""Reads the messages out of a WebSocket's bytes, for the `Session` of its API. No I/O."""
+"""Reads the messages out of a WebSocket's bytes, for its `Socket`. No I/O."""
 
 import logging
 from collections.abc import Callable
@@ -7,9 +7,9 @@ from websockets.extensions.permessage_deflate import PerMessageDeflate
 from websockets.frames import DATA_OPCODES, Frame
 from websockets.protocol import Protocol, Side
 
-from asgi_recorder._apis import dialect_for_path
-from asgi_recorder._apis.session import Session
-from asgi_recorder._capture.call import Call, Head, Sinks, begin
+from asgi_recorder._capture.call import Head, Sinks
+from asgi_recorder._capture.socket import Socket, WebSocketClosed
+from asgi_recorder._capture.socket_tap import open_tap
 from asgi_recorder._proxy.replies import Headers
 from asgi_recorder._runtime.log import logger
 
@@ -19,17 +19,8 @@ MAX_MESSAGE_BYTES = 64 * 2**20
 _SILENT = logging.Logger("websockets", logging.CRITICAL + 1)
 
 
-class WebSocketClosed(Exception):
-    pass
-
-
 class UnreadMessage(Exception):
     pass
-
-
-def head_of_calls(handshake: Head) -> Head:
-    headers = [*handshake.headers, (b"content-type", b"application/json")]
-    return handshake._replace(method="POST", headers=headers, is_websocket=True)
 
 
 class WebSocketTap:
@@ -38,24 +29,15 @@ class WebSocketTap:
     @classmethod
     def open(cls, sinks: Sinks, handshake: Head, reply_headers: Headers) -> "WebSocketTap | None":
         """`None` if no call on this socket could be recorded."""
-        session = dialect_for_path(handshake.path).session
-        if session is None or not any(sink.may_select("POST", handshake.path) for sink in sinks):
+        if (socket := open_tap(handshake, lambda: sinks)) is None:
             return None
-        head = head_of_calls(handshake)
-
-        def begin_call(body: bytes) -> Call | None:
-            if call := begin(sinks, head):
-                call.request_data(body, True)
-            return call
-
         extensions = b"".join(value for name, value in reply_headers if name == b"sec-websocket-extensions")
-        return cls(session(begin_call), head.address, b"permessage-deflate" in extensions, sinks)
+        return cls(socket, handshake.address, b"permessage-deflate" in extensions)
 
-    def __init__(self, session: Session, address: str, is_compressed: bool, sinks: Sinks) -> None:
-        self._session, self._address, self._sinks = session, address, sinks
-        self._uploads = Messages(Side.SERVER, session.from_client, is_compressed)
-        self._downloads = Messages(Side.CLIENT, session.from_server, is_compressed)
-        self._is_open = True
+    def __init__(self, socket: Socket, address: str, is_compressed: bool) -> None:
+        self._socket, self._address = socket, address
+        self._uploads = Messages(Side.SERVER, socket.from_client, is_compressed)
+        self._downloads = Messages(Side.CLIENT, socket.from_server, is_compressed)
 
     def from_client(self, data: bytes) -> None:
         self._read(self._uploads, data)
@@ -64,27 +46,22 @@ class WebSocketTap:
         self._read(self._downloads, data)
 
     def close(self, has_server_left: bool) -> None:
-        message = f"The upstream {self._address} closed the WebSocket before the reply ended."
-        self._close(WebSocketClosed(message) if has_server_left else None)
+        detail = (frame.code, frame.reason) if (frame := self._downloads.protocol.close_rcvd) else ()
+        self._socket.close(WebSocketClosed.by(f"The upstream {self._address}", *detail) if has_server_left else None)
 
     def _read(self, messages: "Messages", data: bytes) -> None:
         try:
-            if self._is_open and not messages.feed(data):
+            if self._socket.is_open and not messages.feed(data):
                 if messages.protocol.parser_exc:
                     raise UnreadMessage(f"A message was not valid, or had over {MAX_MESSAGE_BYTES} bytes.")
                 self.close(has_server_left=messages is self._downloads)
             messages.protocol.data_to_send()  # its answers to pings, which are not ours to give
+            self._socket.read()
         except UnreadMessage as error:
             logger.warning("asgi-recorder: calls on a WebSocket to %s are no longer recorded: %s", self._address, error)
-            self._close(error)
+            self._socket.close(error)
         except Exception as error:
-            self._close(error)
-            for sink in self._sinks:
-                sink.report(error)
-
-    def _close(self, error: Exception | None) -> None:
-        self._is_open = False
-        self._session.close(error)
+            self._socket.abandon(error)
 
 
 class Messages:

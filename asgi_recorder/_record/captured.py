@@ -6,6 +6,7 @@ from time import perf_counter, time
 from typing import Any, NamedTuple
 
 from asgi_recorder._record.record import Stored
+from asgi_recorder._record.socket_call import SocketCall
 from asgi_recorder._wire.stubs import Cut
 
 OVERHEAD = 2048
@@ -77,6 +78,7 @@ class Captured:
     """A proxy's exchanges have an `upstream`, and are inbound."""
     cause: Cause | None = None
     command_id: str | None = None
+    socket: SocketCall | None = None
     is_cut: bool = False
     """Whether an annotation was cut, or something was sent that could not be seen, such as a file by its path."""
 
@@ -113,6 +115,11 @@ class Captured:
     """What each output took from the request's context."""
     gateway: dict[Any, Any] | None = None
     """A recorded request and the calls that it makes share this. Each `Ledger` notes their records in it."""
+
+    def note_socket(self, call: SocketCall | None) -> None:
+        self.socket = call
+        if call and call.waited:
+            self.started_at, self.start_time = self.started_at - call.waited, self.start_time - call.waited
 
     def without_bodies(self) -> "Captured":
         """A copy that says only what was asked, and how the reply went."""

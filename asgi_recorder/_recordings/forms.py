@@ -6,6 +6,10 @@ Files hold that form, so a change here has to be applied to those that are read 
 from itertools import groupby
 from typing import Any
 
+from asgi_recorder._apis.content import first
+from asgi_recorder._apis.folding.deltas import objects
+from asgi_recorder._apis.gemini.live.conversation import PREVIOUS_ID, TRANSCRIBED
+
 _DEPTH = 5
 """Enough for the parts of the messages of a request in an envelope."""
 
@@ -15,6 +19,7 @@ def in_one_form(value: Any, depth: int = _DEPTH) -> Any:
     if type(value) is dict and depth:
         _drop_what_a_stream_decides(value)
         _drop_all_but_the_checksum(value)
+        _drop_what_a_server_added(value)
         for key, member in value.items():
             if type(member) in (list, dict) and key != "tools":
                 value[key] = in_one_form(_with_chunks_joined(member) if key == "contents" else member, depth - 1)
@@ -41,6 +46,15 @@ def _drop_all_but_the_checksum(item: dict[str, Any]) -> None:
     """Of a file in a form. Its name is often that of a temporary file."""
     if item.keys() == {"filename", "data", "bytes", "crc32"}:
         del item["filename"], item["data"]
+
+
+def _drop_what_a_server_added(item: dict[str, Any]) -> None:
+    """The request of a call over a socket has what the server heard in its audio, and for Live an id of our own."""
+    item.pop(PREVIOUS_ID, None)
+    if item.get("type") == "input_audio" and "media_type" in item:
+        item.pop("transcript", None)
+    if type(turns := item.get("contents")) is list:
+        turns[:] = [turn for turn in turns if not any(TRANSCRIBED in part for part in objects(first(turn, "parts")))]
 
 
 def _with_chunks_joined(contents: Any) -> Any:

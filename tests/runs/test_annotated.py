@@ -99,7 +99,7 @@ async def test_a_websocket_handler_and_a_dependency_that_ends_in_another_context
     assert {text: values["user"] for text, values in by_question(calls).items()} == {
         f"{user} {number}": user for user in ("ada", "bob") for number in range(2)
     }
-    assert {(one.run_id, one.cause) for one in calls} == {("chat-ada", None), ("chat-bob", None)}
+    assert {(one.run_id, one.cause["url"]) for one in calls} == {("chat-ada", "/chat/ada"), ("chat-bob", "/chat/bob")}
 
 
 @pytest.mark.parametrize("http", ["h11", "httptools"])

@@ -212,7 +212,7 @@ def test_no_message_breaks_the_session(connect):
     assert not any(socket.feed.stats()["recorder"]["dropped"].values())
 
 
-@pytest.mark.parametrize("path", ["/v1/realtime", "/excluded/v1/responses"])
+@pytest.mark.parametrize("path", ["/chat", "/excluded/v1/responses"])
 def test_other_sockets_are_not_read(connect, path):
     socket = connect(path=path)
     socket.create()

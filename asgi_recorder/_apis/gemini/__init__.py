@@ -11,6 +11,9 @@ from asgi_recorder._apis.folding.sse import SseFolder
 from asgi_recorder._apis.folding.unfold import Events, Folded
 from asgi_recorder._apis.folding.writers import JsonArrayWriter, SseWriter, Writer
 from asgi_recorder._apis.gemini.fold import GeminiFold, opened_reply
+from asgi_recorder._apis.gemini.live.conversation import PREVIOUS_ID
+from asgi_recorder._apis.gemini.live.fold import LiveFold
+from asgi_recorder._apis.gemini.live.session import LiveSession
 from asgi_recorder._apis.gemini.parts import citations_of, field, parts_of, spellings
 from asgi_recorder._apis.gemini.unfold import unfold_gemini
 from asgi_recorder._apis.paths import Path
@@ -47,19 +50,23 @@ _TOOL_CREDENTIALS = spellings(
 
 class Gemini(Dialect):
     name = "gemini"
-    paths = (Path(":generateContent"), Path(":streamGenerateContent"))
+    paths = (Path(":generateContent"), Path(":streamGenerateContent"), *LiveSession.paths)
     query = (*Dialect.query, "alt", "$alt")
     operation = "generate_content"
     provider = "gcp.gemini"
     framings = (SseFolder, JsonArrayFolder)
-    folds = (GeminiFold,)
+    folds = (LiveFold, GeminiFold)
+    sessions = (LiveSession,)
     system_keys = spellings("systemInstruction")
     input_keys = (*system_keys, "contents")
     tool_keys = ("tools",)
     envelope_key = "request"
     has_closing_event = False
     output_keys = ("candidates", "response")
-    credential_fields = tuple(f"{tools}.{name}" for tools in ("tools", "request.tools") for name in _TOOL_CREDENTIALS)
+    credential_fields = (
+        *(f"{tools}.{name}" for tools in ("tools", "request.tools") for name in _TOOL_CREDENTIALS),
+        *spellings("sessionResumption.handle"),
+    )
 
     def requested_model(self, path: str, request: Json) -> str:
         return super().requested_model(path, request).rpartition("models/")[2]
@@ -93,6 +100,9 @@ class Gemini(Dialect):
 
     def reply_id(self, reply: Json) -> str:
         return as_label(opened_reply(reply).get("responseId"))
+
+    def previous_reply_id(self, request: Json) -> str:
+        return as_label(request.get(PREVIOUS_ID))
 
     def finish_reasons(self, reply: Json) -> list[str]:
         reasons = [_name(candidate.get("finishReason"), _FINISH_REASONS) for candidate in _candidates(reply)]

@@ -53,7 +53,7 @@ class GeminiFold(Fold):
         return type(event.get("candidates")) is list or any(type(event.get(key)) is dict for key in REPLY_KEYS[1:])
 
     def apply(self, event: dict[str, Any]) -> bool:
-        if not self.claims(event):
+        if not GeminiFold.claims(event):
             return False
         if (inner := opened_reply(event)) is not event:
             self._envelope = self._envelope or Fields(self.budget)

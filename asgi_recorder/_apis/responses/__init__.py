@@ -24,13 +24,14 @@ from asgi_recorder._apis.folding.unfold import Events, Folded
 from asgi_recorder._apis.folding.writers import NamedSseWriter
 from asgi_recorder._apis.paths import Path
 from asgi_recorder._apis.responses.fold import ResponsesFold
-from asgi_recorder._apis.responses.session import ResponsesSession
+from asgi_recorder._apis.responses.realtime.fold import RealtimeFold
+from asgi_recorder._apis.responses.realtime.session import RealtimeSession
+from asgi_recorder._apis.responses.session import ENDS, ResponsesSession
 from asgi_recorder._apis.responses.unfold import unfold_responses
 from asgi_recorder._apis.tokens import Usage
 from asgi_recorder._apis.turns import Data, Media, Part, Reasoning, ToolCall, ToolResult, Turn, as_text, json_text
 from asgi_recorder._common.jsonlib import loads_object
 
-_PATHS = ("/v1/responses", "/openai/responses", "/backend-api/codex/responses")
 _MEDIA = re.compile(r"(?:input_|output_)?(image|audio|video|file|document)")
 _SPEAKERS = {ToolCall: "assistant", Reasoning: "assistant", ToolResult: "tool"}
 _INPUTS = ("arguments", "input", "action")
@@ -46,18 +47,20 @@ _TOOL_CREDENTIALS = (
 class Responses(Dialect):
     name = "responses"
     paths = (
-        *map(Path, _PATHS),
+        *map(Path, ENDS),
         Path("/responses/compact"),
-        *(Path(f"{end}/resp_*", "GET") for end in _PATHS[:2]),
+        *(Path(f"{end}/resp_*", "GET") for end in ENDS[:2]),
         Path("/responses", is_common=True),
         Path("/responses/resp_*", "GET", is_common=True),
+        *ResponsesSession.paths,
+        *RealtimeSession.paths,
     )
     query = (*Dialect.query, "stream", "starting_after")
     can_be_fetched = True
     operation = "chat"
-    folds = (ResponsesFold,)
+    folds = (RealtimeFold, ResponsesFold)
     sse_writer = NamedSseWriter
-    session = ResponsesSession
+    sessions = (ResponsesSession, RealtimeSession)
     input_keys = ("instructions", "input")
     system_keys = ("instructions",)
     output_keys = ("instructions", "output")
@@ -66,6 +69,8 @@ class Responses(Dialect):
     )
 
     def has_shape(self, path: str, request: Json, reply: Any) -> bool:
+        if path.endswith("/realtime"):  # its other calls are transcriptions
+            return "file" not in request
         has_failed = reply is None or (type(reply) is dict and "error" in reply)
         is_response = as_label(member(reply, "object")).startswith("response")
         is_asked = "model" in request and "input" in request
@@ -151,6 +156,9 @@ class Responses(Dialect):
             return content.parts(block.get("content")) or None
         if kind == "encrypted_content" and block.keys() == {"type", kind}:
             return [Data(json_text(block[kind]), kind)]
+        if kind in ("input_audio", "output_audio") and ("transcript" in block or "media_type" in block):
+            heard = [media("audio", block, block | {"data": block["audio"]})] if block.get("audio") else []
+            return [*content.parts(as_label(block.get("transcript"))), *heard] or [Media("audio", "")]
         if found := _MEDIA.fullmatch(kind):
             return [media(found[1], block, first(block, kind, "image_url") or block)]
         if kind.endswith("_output"):

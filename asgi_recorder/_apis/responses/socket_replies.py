@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from asgi_recorder._apis.content import as_list, member
 from asgi_recorder._apis.folding.deltas import as_label
-from asgi_recorder._apis.session import SocketReplies
+from asgi_recorder._apis.session import Recording, Reply, SocketReplies, error_in, events_in
 from asgi_recorder._common import jsonlib
-from asgi_recorder._common.sse import Decoder
+from asgi_recorder._wire.long_strings import Message
 
 _ONLY_IN_SOCKETS = ("type", "stream_id")
 
@@ -18,20 +18,24 @@ class _Played(NamedTuple):
 
 
 class ResponsesReplies(SocketReplies):
-    def __init__(self) -> None:
+    can_share_socket = True
+
+    def __init__(self, recording: Recording, query: dict[str, str]) -> None:
+        super().__init__(recording, query)
         self._played: dict[str, _Played] = {}
 
-    def request_in(self, message: bytes) -> bytes | None:
-        event = read_event(message)
-        return request_of(event) if event.get("type") == "response.create" else None
+    def answer(self, message: bytes) -> list[bytes] | None:
+        read = Message(message)
+        # No recording has a message that begins no call. It is a miss too, unless the server may be asked.
+        body = request_of(read) if read.value.get("type") == "response.create" else message
+        return self._tell(message, self._recording.reply_to(body))
 
-    def messages(self, asked: bytes, status: int, chunks: list[bytes]) -> list[bytes]:
-        create, body = read_event(asked), b"".join(chunks)
-        if status >= 400:
-            error = jsonlib.loads_object(body).get("error") or {"message": body.decode(errors="replace")}
-            found = [jsonlib.dumps({"type": "error", "status": status, "error": error})]
+    def messages(self, asked: bytes, reply: Reply) -> list[bytes]:
+        create = read_event(asked)
+        if reply.status >= 400:
+            found = [jsonlib.dumps({"type": "error", "status": reply.status, "error": error_in(reply)})]
         else:
-            found = [event.data for event in Decoder(len(body)).feed(body) if event and event.data != b"[DONE]"]
+            found = events_in(reply)
         events, lane = list(map(read_event, found)), create.get("stream_id")
         self._remember(create, events)
         return [
@@ -67,8 +71,8 @@ def read_event(message: bytes) -> dict[str, Any]:
     return event if isinstance(event, dict) else {}
 
 
-def request_of(create: dict[str, Any]) -> bytes:
-    return jsonlib.dumps({key: value for key, value in create.items() if key not in _ONLY_IN_SOCKETS})
+def request_of(create: Message) -> bytes:
+    return create.written({key: value for key, value in create.value.items() if key not in _ONLY_IN_SOCKETS})
 
 
 def as_items(given: Any) -> list[Any]:

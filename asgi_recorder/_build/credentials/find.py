@@ -26,7 +26,7 @@ _SEPARATORS = re.compile(r"[\s,;]+")
 _PAIRS = re.compile(r"[&?;,\s]")
 _KEY = (
     r"(?:sk-[\w-]{24,}+|AIza[\w-]{30,}+|A[KS]IA[A-Z0-9]{16}\b|(?:gh[opsu]|hf|gsk)_[A-Za-z0-9]{30,}+|xai-[A-Za-z0-9]{40,}+"
-    r"|ya29\.[\w.-]{24,}+|eyJ[\w-]{12,}+\.[\w-]{12,}+\.[\w-]++)"
+    r"|ek_[A-Za-z0-9]{24,}+|ya29\.[\w.-]{24,}+|eyJ[\w-]{12,}+\.[\w-]{12,}+\.[\w-]++)"
 )
 """The keys of well-known providers, and JSON web tokens."""
 _WHOLE_KEY = re.compile(rf"{_KEY}|Bearer [\w.~+/=-]{{20,}}", re.ASCII)
@@ -79,6 +79,12 @@ def in_query(query: str, is_wanted: Callable[[str], bool] = is_credential) -> It
             name, _, value = one.partition("=")
             if len(value) >= SHORTEST and is_wanted(unquote(name)):
                 yield from (value, unquote(value), unquote(value.replace("+", " ")), _PAIRS.split(value, 1)[0])
+
+
+def in_subprotocols(offered: str) -> list[str]:
+    """A browser cannot set a WebSocket's headers, so it sends its key as a subprotocol: `openai-insecure-api-key.KEY`."""
+    pairs = (one.strip().partition(".") for one in offered[:_MAX_TEXT_CHARS].split(",", MAX_SECRETS))
+    return [value for name, _, value in pairs if value and is_credential(name)]
 
 
 def has_key_shape(value: str) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 
 from ..call import Call, Head
 from . import aiohttp_answer
+from .aiohttp_socket import ClientSockets
 from .hook import Hook, Library
 from .once import wrap_once
 
@@ -166,8 +167,12 @@ def _head(request: Any) -> Head:
 
 
 def _install(library: Any, hook: Hook) -> None:
+    sockets = ClientSockets(library, hook)
+
     def wrap(original: Any) -> Any:
         async def connect(self: Any, req: Any, *args: Any, **options: Any) -> Any:
+            if hook.player is not None and (played := await sockets.connect_to_player(self, req, _head(req))):
+                return played
             send = original
             if hook.player is not None and (player := hook.player_for(head := _head(req))) is not None:
                 answer = player.answer(head, await aiohttp_answer.read_body(library, req))

@@ -7,13 +7,14 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from asgi_recorder._capture.call import Player, Sink
+from asgi_recorder._capture.call import LocalPlayer, Sink
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.cause import CaptureSink
-from asgi_recorder._capture.hooks import aiohttp, httpx, threads, urllib3
+from asgi_recorder._capture.hooks import aiohttp, httpx, threads, urllib3, websockets
 from asgi_recorder._capture.hooks.hook import Hook
 from asgi_recorder._capture.hooks.imports import ImportWatcher
 from asgi_recorder._capture.in_flight import InFlight
+from asgi_recorder._capture.socket_tap import open_tap
 from asgi_recorder._runtime.log import logger
 from asgi_recorder._runtime.process import renew_after_fork
 
@@ -24,13 +25,15 @@ LIBRARIES = {
         httpx.HTTPX,
         aiohttp.AIOHTTP,
         urllib3.URLLIB3,
+        websockets.ASYNCIO_CLIENT,
+        websockets.SYNC_CLIENT,
     )
 }
 
 
 class _Attached(NamedTuple):
     capture: Capture[InFlight]
-    player: Player | None
+    player: LocalPlayer | None
     sink: Sink | None
 
 
@@ -47,7 +50,7 @@ class _Hooks:
         self._lock = threading.RLock()  # a finalizer may detach, in the middle of anything
 
     def attach(
-        self, capture: Capture[InFlight], player: Player | None = None, sink: Sink | None = None
+        self, capture: Capture[InFlight], player: LocalPlayer | None = None, sink: Sink | None = None
     ) -> Callable[[], None]:
         """Has `capture` record the process's calls until the result is called. Attached twice, it gets each once.
 
@@ -86,7 +89,7 @@ class _Hooks:
         sinks: list[Sink] = [CaptureSink(one.capture, takes_late_calls=True) for one in attached]
         return tuple(dict.fromkeys(sinks + [one.sink for one in attached if one.sink is not None]))
 
-    def _player(self) -> Player | None:
+    def _player(self) -> LocalPlayer | None:
         return next((one.player for one in list(self._attached.values())[::-1] if one.player is not None), None)
 
     def _update(self) -> None:
@@ -99,7 +102,8 @@ class _Hooks:
             # `httpx2.alias_httpx()` gives one module both names.
             if not self._attached or name in self._hooks or getattr(module, "__name__", None) != name:
                 return
-            if (refusal := LIBRARIES[name].hook(module, hook := Hook(self._sinks(), self._player()))) is None:
+            hook = Hook(self._sinks(), self._player(), open_tap)
+            if (refusal := LIBRARIES[name].hook(module, hook)) is None:
                 self._hooks[name] = hook
             elif must_hook:
                 raise RuntimeError(f"Playback cannot keep model calls off the network, since {refusal}")

@@ -2,18 +2,23 @@
 
 import functools
 import re
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..._runtime.own_work import is_own_work
-from ..call import Call, Head, Player, Sinks, begin, is_claimed
+from ..call import Call, Head, LocalPlayer, Player, Sinks, begin, is_claimed
+from ..socket import Socket
+
+OpenSocket = Callable[[Head, Callable[[], Sinks]], Socket | None]
+"""Given a WebSocket's handshake, and what gives the recorders of the moment. `None` for one that is not recorded."""
 
 
 class Hook:
     """The patches of one library, from when they are made until they are removed. It is not used again."""
 
-    def __init__(self, sinks: Sinks, player: Player | None = None) -> None:
-        self.player = player
+    def __init__(self, sinks: Sinks, player: LocalPlayer | None = None, open_socket: OpenSocket | None = None) -> None:
+        self.player, self.open_socket = player, open_socket
         self.sinks = sinks
         """The recorders that are attached. With none, a wrapper that could not be removed only passes calls on."""
         self._patches: list[tuple[Any, str, Any, Any]] = []
@@ -65,7 +70,7 @@ class Hook:
 
 class Library(NamedTuple):
     name: str
-    """Of its top module, which has `__version__`."""
+    """Of the module to patch. Its top module has `__version__`."""
     oldest: tuple[int, int]
     too_new: tuple[int, int]
     install: Callable[[Any, Hook], None]
@@ -73,7 +78,8 @@ class Library(NamedTuple):
 
     def hook(self, module: Any, hook: Hook) -> str | None:
         """If the library cannot be hooked, it is left as it was, and the result says so."""
-        version, fault = str(getattr(module, "__version__", "of an unknown version")), ""
+        top = sys.modules[self.name.partition(".")[0]] if "." in self.name else module
+        version, fault = str(getattr(top, "__version__", "of an unknown version")), ""
         if self.oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) < self.too_new:
             try:
                 return self.install(module, hook)

@@ -20,6 +20,8 @@ RESPONSE = b"r"
 END = b"E"
 """JSON: whether the reply is whole, and an error's type and message or `null`."""
 DISCARD, LOG = b"D", b"L"
+HANDSHAKE = b"W"
+"""As `HEAD`, of a WebSocket. Each of the client's messages follows as `REQUEST`, and the server's as `RESPONSE`."""
 
 # With `--playback`, a connection may also begin with one of these.
 ASK = b"A"

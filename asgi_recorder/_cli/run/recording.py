@@ -38,7 +38,7 @@ class Recording:
         self._missed = 0
 
     def note_unplayed(self, host: str) -> None:
-        problem = f"a call to {host} was stopped: Node made it with the undici package or a WebSocket, past the proxy"
+        problem = f"a call to {host} was stopped: it was made past the proxy, with a WebSocket or with Node's undici"
         if problem not in self.problems:
             self.problems.append(problem)
 

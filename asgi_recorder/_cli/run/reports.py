@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from asgi_recorder._capture.call import Call, Head, Sinks, begin
 from asgi_recorder._capture.call_errors import error_named
+from asgi_recorder._capture.socket_tap import open_tap
 from asgi_recorder._cli.run import handover
 from asgi_recorder._cli.run.recording import Recording
 from asgi_recorder._common import jsonlib
@@ -34,6 +35,8 @@ class Reports:
             logger.warning("%s", content.decode(errors="replace"))
         elif kind == handover.HEAD:
             await self._record(hook, self._read(*jsonlib.loads(content)))
+        elif kind == handover.HANDSHAKE:
+            await self._record_socket(hook, self._read(*jsonlib.loads(content)))
         elif kind == handover.ASK:
             await self._answer(hook, self._read(*jsonlib.loads(content)))
         elif kind == handover.REROUTE and self._proxy:
@@ -51,6 +54,23 @@ class Reports:
                 pass
         finally:
             call.end()
+
+    async def _record_socket(self, hook: Stream, reported: _Reported | None) -> None:
+        if reported is None or (socket := open_tap(reported.head, lambda: self._sinks)) is None:
+            return
+        if reported.is_proxied:
+            self.origins.add(reported.origin)
+        adders = {handover.REQUEST: socket.from_client, handover.RESPONSE: socket.from_server}
+        try:
+            kind, content = await _read_event(hook)
+            while add := adders.get(kind):
+                add(content)
+                socket.read()
+                kind, content = await _read_event(hook)
+            if kind == handover.END and (error := jsonlib.loads(content)[1]):
+                socket.close(error_named(*error))
+        finally:
+            socket.close()
 
     async def _answer(self, hook: Stream, reported: _Reported | None) -> None:
         kind, body = await _read_event(hook)

@@ -13,6 +13,7 @@ from pathlib import Path
 import click
 
 from asgi_recorder._apis import known_marks, known_paths
+from asgi_recorder._apis.unread import UNREAD_SOCKETS
 from asgi_recorder._capture.call import Sink
 from asgi_recorder._capture.cause import CaptureSink
 from asgi_recorder._cli.run import environment, handover
@@ -64,8 +65,8 @@ class Watcher:
         """At its end, the records are whole, and the proxy only passes traffic on."""
         plan = handover.Plan(
             paths=_paths(include),
-            model_paths=_paths(()),
-            sure_paths=_pattern(path.end for path in known_paths() if path.is_sure),
+            model_paths=_paths(UNREAD_SOCKETS),
+            sure_paths=_pattern([*(path.end for path in known_paths() if path.is_sure), *UNREAD_SOCKETS]),
             marks=known_marks(),
             read_hosts=f"^(?:{_pattern(self.hosts.globs)})",
             mode=self._recording.mode if self._recording else None,

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from ...._capture import outbound
 from ...._capture.call import Answer, Head, claiming
-from ...._capture.hooks import aiohttp, httpx, urllib3
+from ...._capture.hooks import aiohttp, httpx, urllib3, websockets
 from ...._capture.hooks.hook import Hook
 from ...._capture.hooks.http_client import tee_response
 from ...._capture.hooks.httpx_answer import AnsweredClient
@@ -26,7 +26,7 @@ def hook(name: str) -> None:
     if module.__name__ != name:  # `httpx2.alias_httpx()` gives one module both names
         return
     player = _player() if reporter.plan["mode"] in ("play", "update") else None
-    patches, added = Hook([reporter], player), reporter.plan["added"]
+    patches, added = Hook([reporter], player, reporter.open_socket), reporter.plan["added"]
     if name.endswith("requests"):
         if "REQUESTS_CA_BUNDLE" in added:
             _keep_own_verify(module, patches, added["REQUESTS_CA_BUNDLE"])
@@ -208,5 +208,7 @@ _LIBRARIES = {
         *(one._replace(install=_hook_httpx) for one in (httpx.HTTPX2, httpx.HTTPX)),
         aiohttp.AIOHTTP,
         urllib3.URLLIB3,
+        websockets.ASYNCIO_CLIENT,
+        websockets.SYNC_CLIENT,
     )
 }

@@ -33,6 +33,21 @@ class RemotePlayer:
         status, headers, chunks, failure = found
         return Answer(status, list(map(tuple, headers)), [chunk.encode("latin-1") for chunk in chunks], failure)
 
+    def plays_socket(self, head: Head) -> bool:
+        return self.may_answer(head)
+
+    def stop_socket(self, head: Head) -> None:
+        """One that goes through the proxy is played there."""
+        plan = self._reporter.plan
+        is_read = head.scheme == "http" or any(
+            re.search(plan["read_hosts"], name) for name in (head.host, head.address)
+        )
+        is_played = is_read and head.proxy == ("127.0.0.1", plan["port"])
+        if plan["mode"] == "play" and not is_played and re.search(plan["sure_paths"], head.path):
+            with contextlib.suppress(OSError), contextlib.closing(_socket.socket(_socket.AF_UNIX)) as connection:
+                self._open(connection, event(handover.UNPLAYED, head.address.encode()))
+            raise ConnectionError("asgi-recorder cannot play this call, and has not sent it")
+
     def reroute(self, head: Head) -> socket.socket:
         """A connection that `run` serves in the place of the request's server."""
         connection = socket.socket(socket.AF_UNIX)

@@ -5,10 +5,13 @@ import contextlib
 import json
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
-from ...._capture.call import Head
+from ...._capture.call import Head, Sinks
+from ...._capture.call_errors import for_record
 from ...._capture.marks import mark_finder
+from ...._capture.socket import Socket
 from .. import handover
 
 _SEND_SECONDS = 2.0
@@ -37,6 +40,20 @@ class Reporter:
             return None
         report.send(handover.HEAD, self.described(head))
         return report
+
+    def open_socket(self, head: Head, sinks: Callable[[], Sinks]) -> Socket | None:
+        """`run` itself records one that it serves. It is told of one on another path only so that it may count it."""
+        if head.is_rerouted:
+            return None
+        try:
+            report = _Report(self)
+        except OSError:
+            return None
+        report.send(handover.HANDSHAKE, self.described(head))
+        if self._paths.search(head.path):
+            return _SocketReport(report)
+        report.close()
+        return None
 
     def described(self, head: Head) -> bytes:
         is_proxied = head.proxy == ("127.0.0.1", self.plan["port"])
@@ -75,6 +92,10 @@ class _Report:
     def send_json(self, kind: bytes, *values: Any) -> None:
         self.send(kind, json.dumps(values).encode())
 
+    @property
+    def is_open(self) -> bool:
+        return self._socket.fileno() >= 0
+
     def close(self) -> None:
         self._socket.close()
 
@@ -108,6 +129,28 @@ class _Report:
         self._reporter.report(error)
 
     __del__ = close
+
+
+class _SocketReport(Socket):
+    def __init__(self, report: _Report) -> None:
+        super().__init__()
+        self._report = report
+
+    def _read_client(self, message: bytes) -> None:
+        self._send(handover.REQUEST, message)
+
+    def _read_server(self, message: bytes) -> None:
+        self._send(handover.RESPONSE, message)
+
+    def _send(self, kind: bytes, message: bytes) -> None:
+        self._report.send(kind, message)
+        self.is_open &= self._report.is_open  # `run` closes it where its proxy reads the socket
+
+    def _end(self, error: Exception | None) -> None:
+        self._report.end(error=error and for_record(error))
+
+    def _fail(self, error: Exception) -> None:
+        self._report.abandon(error)
 
 
 def event(kind: bytes, content: bytes) -> bytes:

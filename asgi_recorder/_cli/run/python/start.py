@@ -5,7 +5,10 @@ import sys
 
 from ...._capture.hooks.imports import ImportWatcher
 
-_NAMES = ("urllib.request", "httpx2", "httpx", "aiohttp", "urllib3", "requests", "pip._vendor.requests")
+_NAMES = (
+    *("urllib.request", "httpx2", "httpx", "aiohttp", "urllib3", "requests", "pip._vendor.requests"),
+    *("websockets.asyncio.client", "websockets.sync.client"),
+)
 
 
 def start() -> None:
