@@ -9,7 +9,7 @@ from asgi_recorder._cli.output import say
 from asgi_recorder._cli.service_source import ServiceSource
 from asgi_recorder._cli.serving import checking_settings
 from asgi_recorder._exports.figures import counted
-from asgi_recorder._files.databases import InputFile
+from asgi_recorder._files.databases import naming_problems
 from asgi_recorder._reader.deletion import Deleted
 from asgi_recorder._record.filters import BadParameter, Filter
 from asgi_recorder._record.strict_filters import filter_to_delete
@@ -23,7 +23,9 @@ _NO_LIMIT = 2**52
 
 @click.command()
 @with_source(files=False)
-@click.option("--database", "--file", metavar="FILE", help="Remove them from this database, and ask no service.")
+@click.option(
+    "--database", "--file", metavar="DATABASE", help="Remove them from this SQLite file or postgresql:// URL."
+)
 @click.option("--all", "is_all", is_flag=True, help="Remove every record. Without a filter, this is needed.")
 @click.option("--dry-run", "is_dry_run", is_flag=True, help="Only count them.")
 def delete(source: ServiceSource, database: str | None, is_all: bool, is_dry_run: bool) -> None:
@@ -55,7 +57,7 @@ def _delete_from(database: str, filter: Filter, is_dry_run: bool) -> Deleted:
     """With no limit, since the service's own is not known, and a lower one would evict other records."""
     with checking_settings(database="--database"):
         settings = read_settings({"database": database, "database_max_bytes": _NO_LIMIT}, {})
-    with InputFile(database).connection():  # which names the problem, where a writer would make a new file
-        pass
-    deleted = asyncio.run(Parts(settings, is_read_only=is_dry_run).deleter.delete(filter, is_dry_run))
+        with naming_problems(str(settings.database)):  # first, since a writer would make a missing one
+            parts = Parts(settings, is_read_only=True)
+    deleted = asyncio.run((parts if is_dry_run else Parts(settings)).deleter.delete(filter, is_dry_run))
     return deleted._replace(unreached=["outputs", *deleted.unreached])

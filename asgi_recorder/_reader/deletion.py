@@ -113,8 +113,9 @@ class _Deletion:
             await self._store.refresh()
             await query.linked.update(may_stop=False)
         await query.prepare()
-        for id, exchange in {} if self._is_a_page else query.listed_in_flight().items():
-            notes = exchange.annotations  # which `redact` keeps from readers until the exchange has ended
+        for id in () if self._is_a_page else query.listed_in_flight():
+            # `redact` keeps these from readers until the exchange has ended.
+            notes = exchange.annotations if (exchange := query.in_flight.get(id)) else None
 
             def look(stored: Stored, notes: bytes | None = notes) -> tuple[Stored, bool]:
                 own = Stored(

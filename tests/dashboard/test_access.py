@@ -187,3 +187,34 @@ async def test_other_spellings_of_the_address_lead_to_the_page(page, service):
     for spelling in (f"{FEED}/", f"{FEED}/ui/", f"{FEED}/ui/index.html"):
         await visit(page, service.url + spelling)
         assert page.url == service.ui
+
+
+async def test_a_reader_is_not_offered_delete(page, start):
+    service = start(token=TOKEN, read_token="reads", allow_local=False)
+    await service.chat("private")
+    await visit(page, f"{service.requests}&token=reads")
+    await expect_listed(page, "private")
+    await expect(page.locator("#memory")).to_contain_text("1 of 1,000 stored")
+    await expect(page.locator("#delete")).to_be_hidden()
+
+
+async def test_a_tenant_follows_its_own_records_and_is_told_nothing_of_the_store(page, start):
+    service = start(authorize=lambda request: {"annotation.tenant": "acme"}, max_records=4)
+    await service.chat("rival's", model="rival-model", notes={"tenant": "rival"})
+    await visit(page, service.requests)
+    await expect(page.locator("#empty-own")).to_be_visible()
+    for text in ("acme one", "rival two", "acme three"):
+        await service.chat(text, notes={"tenant": text.split()[0]})
+    await expect_listed(page, "acme three", "acme one")
+    for _ in range(2):
+        await service.chat("rival's", model="rival-model", notes={"tenant": "rival"})
+    await expect_listed(page, "acme three")
+    await expect(page.locator("#totals")).to_contain_text("leaves out any that were evicted")
+    await expect(page.locator("#scope")).to_have_text("Your records, read-only")
+    await expect(page.locator("#delete")).to_be_hidden()
+    await expect(page.locator("#memory")).to_be_empty()
+    for view in ("Runs", "Conversations", "Overview"):
+        await page.locator("#views").get_by_text(view).click()
+        shown = "records that you may see" if view == "Overview" else "acme three"
+        await expect(page.get_by_text(shown).filter(visible=True).first).to_be_visible()
+        assert "rival" not in await page.content()

@@ -45,7 +45,7 @@ def on_each_store(request, tmp_path):
         recorders.append(recorder)
         return wrapped
 
-    make.kind, make.recorders = request.param, recorders
+    make.kind, make.recorders, make.place = request.param, recorders, place
     yield make
     for recorder in recorders:
         stop(RecorderMiddleware(host(), recorder=recorder))

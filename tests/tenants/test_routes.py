@@ -13,22 +13,25 @@ from tests.tenants.support import ADMIN, PRICES, ask, by_tenant, picture, reques
 
 ACME = {"x-tenant": "acme"}
 FORMATS = ("jsonl", "har", "markdown", "html", "curl", "playback")
-LISTS = ["", "limit=2", "sort=cost&limit=1", "q=answer", "before={id}", "conversation={id}", "run_id={id}", "cause={id}"]
+CHOICES = ("", "run=nightly", "conversation={own}")
+LISTS = ["", "limit=2", "sort=cost&limit=1", "q=answer", "before={id}"]
 WIDER = ["annotation.team=rival", "annotation.team=rival&annotation.team=acme", "without=annotation.team"]
 QUERIES = {
-    "": [*LISTS, *WIDER, "summary=true", "id={id}"],
+    "": [*LISTS, *WIDER, "summary=true", "conversation={id}", "cause={id}"],
     "stream": ["include_existing=true&live=true&updates=true&full=true", "include_existing=true&limit=2"],
-    "stats": [*LISTS, *WIDER, "keys=true&by=annotation.team&by=route", "by=run_id&by=model"],
-    "export": [*WIDER, *(f"format={name}&{how}" for name in FORMATS for how in ("", "run={id}", "conversation={id}"))],
+    "stats": [*LISTS[:4], *WIDER, "keys=true&by=annotation.team&by=route", "by=run_id&by=model"],
+    "export": ["", *WIDER, "run={id}", *(f"format={name}&{choice}" for name in FORMATS for choice in CHOICES)],
     "conversations": [*LISTS, *WIDER],
     "conversations/{id}": ["turns=true"],
     "runs": [*LISTS, *WIDER, "sort=duration_ms", "state=failed", "correlation_id=rival-request"],
-    "runs/{id}": ["", "turns=true"],
+    "runs/{id}": ["turns=true"],
     "findings": ["", *WIDER],
-    "{id}": ["", "summary=true"],
+    "{id}": ["media=true"],
     "{id}/turns": ["settings=true"],
     "{id}/changes": ["", "against={id}", "against={own}"],
     "{id}/context": [""],
+    "{id}/media": [""],
+    "{id}/media/{n}": [""],
     "metrics": [""],
 }
 """A new route needs its requests here."""
@@ -112,11 +115,13 @@ async def test_a_tenants_answers_do_not_depend_on_another_tenants_records(on_eac
         records = await recorder.records()
         own = [one for one in records if one.annotations.get("team") == "acme"]
         own_ids = {id for one in own for id in (one.id, one.run_id, one.cause and one.cause["id"]) if id}
-        other_ids = {id for one in records for id in (one.id, one.run_id, one.cause and one.cause["id"]) if id} - own_ids
+        other_ids = {
+            id for one in records for id in (one.id, one.run_id, one.cause and one.cause["id"]) if id
+        } - own_ids
         assert len(await recorder.records(conversation=own[0].id)) == 5 and len(own) == 7
         others = [one for one in records if one not in own]
-        ids = [*(own[n].id for n in (1, 2, 5, 6)), own[2].cause["id"], "nightly", "rival-run", "unknown"]
-        ids += [*(others[n].id for n in (1, 2, 5, -1)), others[5].cause["id"]]
+        ids = [*(own[n].id for n in (1, 5, 6)), "nightly", "rival-run", "unknown"]
+        ids += [*(others[n].id for n in (1, 4, -1)), others[5].cause["id"]]
         with_rival = await answers(app, ids, own[0].id)
 
     for target, (status, _, text) in with_rival.items():
@@ -127,9 +132,9 @@ async def test_a_tenants_answers_do_not_depend_on_another_tenants_records(on_eac
                 assert with_rival[target] == with_rival[target.replace(id, "unknown")], target
     for route in QUERIES.keys() - {"metrics"}:
         status, _, text = with_rival[f"/{route}?{QUERIES[route][0]}".format(id=own[5].id, n=1)]
-        assert status == 200 and (len(text) > 100 or route == "export"), route
+        assert status == 200 and len(text) > 100, route
     assert with_rival["/metrics?"][0] == 403
-    run = json.loads(with_rival["/runs/nightly?"][2])
+    run = json.loads(with_rival["/runs/nightly?turns=true"][2])
     assert (run["count"], run["state"], run["unread"]["count"]) == (4, "completed", 2)
     assert json.loads(with_rival[f"/{own[1].id}/changes?"][2])["previous_id"] == own[0].id
 
