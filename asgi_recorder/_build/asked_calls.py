@@ -72,13 +72,17 @@ class AskedCalls:
         def may_be_own(one: Asked) -> bool:
             if is_named:
                 return one.run_id == run_id
-            return one.sender == sender or (lacks_context and one.sender.is_outbound and likeness(one.call, made) >= SAME)
+            return one.sender == sender or (
+                lacks_context and one.sender.is_outbound and likeness(one.call, made) >= SAME
+            )
 
         def rank(one: Asked) -> tuple[int, bool, float]:
             return likeness(one.call, made), one.end_time <= now, one.end_time
 
         with self._lock:
-            best = max((one for one in self._calls if one.start_time <= now and may_be_own(one)), key=rank, default=None)
+            best = max(
+                (one for one in self._calls if one.start_time <= now and may_be_own(one)), key=rank, default=None
+            )
             if best is None or not likeness(best.call, made):
                 return None
             if is_last_try:

@@ -36,7 +36,9 @@ _MAX_STREAM_EXPANSION = 1000
 class BodyReader:
     """Decompresses, then folds a stream or cuts the media out of anything else, within a limit."""
 
-    def __init__(self, dialect: Dialect, limit: int, headers: Headers, status: int | None = None, media_limit: int = 0) -> None:
+    def __init__(
+        self, dialect: Dialect, limit: int, headers: Headers, status: int | None = None, media_limit: int = 0
+    ) -> None:
         """A request has no `status`."""
         self.media = MediaKeeper(media_limit) if media_limit else NO_KEEPER
         self.backlog: list[bytes] = []

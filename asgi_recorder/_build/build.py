@@ -3,7 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from asgi_recorder._apis import OTHER, dialect_by_shape, dialect_for_exchange, dialect_for_path, dialect_named, dialect_of_call, facts, needs_shape
+from asgi_recorder._apis import (
+    OTHER,
+    dialect_by_shape,
+    dialect_for_exchange,
+    dialect_for_path,
+    dialect_named,
+    dialect_of_call,
+    facts,
+    needs_shape,
+)
 from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._apis.turns import ToolCall, as_text
 from asgi_recorder._apis.unread import without_ids

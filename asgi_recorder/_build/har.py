@@ -6,26 +6,30 @@ An entry is read as the same call is when it is captured, so its stream is folde
 import base64
 import contextlib
 import hashlib
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
-from asgi_recorder._apis import OTHER, dialect_for_path, dialect_of_call, known_paths, sort_by_start
+from asgi_recorder._apis import OTHER, dialect_for_path, dialect_of_call, known_paths, session_for, sort_by_start
 from asgi_recorder._apis.base import Dialect
 from asgi_recorder._apis.content import as_list, member
 from asgi_recorder._apis.paths import matcher
+from asgi_recorder._apis.session import Session
 from asgi_recorder._apis.sorting import Sort
 from asgi_recorder._apis.unread import may_cost
 from asgi_recorder._build.asked_calls import AskedCalls
 from asgi_recorder._build.body_reader import BodyReader
 from asgi_recorder._build.build import BuildContext, build_record, build_unread
+from asgi_recorder._build.har_sockets import calls_on_socket
 from asgi_recorder._build.headers import RequestHeaders, keep_of_reply, pick_query, query_names
 from asgi_recorder._build.importers import NotARecord
+from asgi_recorder._build.media import CutMedia, with_media
 from asgi_recorder._build.run_ids import RunIds
 from asgi_recorder._common import jsonlib
 from asgi_recorder._cost.billing import Billing
-from asgi_recorder._record.captured import Captured, Decoded, Headers
+from asgi_recorder._record.captured import Captured, Decoded
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.unread import UnreadCall
 
@@ -64,12 +68,14 @@ class HarReader:
     def _calls_in(self, entry: dict[str, Any]) -> list[Stored | UnreadCall]:
         method, url = entry["request"]["method"].upper(), urlsplit(entry["request"]["url"])
         path = unquote(url.path)
+        if (session := session_for(path, query := dict(parse_qsl(url.query)))) and entry.get("_webSocketMessages"):
+            return list(self._socket_records(entry, session, query))
         is_listed = matcher(one for one in known_paths() if one.method == method)(path.rstrip("/"))
         if method == "POST" and not is_listed:
             dialect, sort = sort_by_start(_body_of(entry["request"].get("postData")), is_whole=True)
             if dialect is not OTHER:
                 return [self._record(entry, self._captured(entry))] if sort is Sort.CALL else []
-        is_billed = method == "POST" and may_cost(url.hostname or "", path)
+        is_billed = (method == "POST" or "_webSocketMessages" in entry) and may_cost(url.hostname or "", path)
         if not (is_listed or is_billed):
             return []
         captured = self._captured(entry)
@@ -84,7 +90,9 @@ class HarReader:
         headers, fingerprints = self._headers.keep(_headers_of(request, request.get("postData")), query)
         # The same in each reading, so that a command can be given the id that another has printed.
         id = hashlib.blake2s(jsonlib.dumps(entry), digest_size=8).hexdigest()
-        captured = Captured(f"har_{id}", "har", request["method"].upper(), unquote(url.path), None, headers, fingerprints, 0)
+        captured = Captured(
+            f"har_{id}", "har", request["method"].upper(), unquote(url.path), None, headers, fingerprints, 0
+        )
         port = url.port or (443 if url.scheme in ("https", "wss") else 80)
         captured.upstream, captured.is_outbound = f"[{host}]:{port}" if ":" in host else f"{host}:{port}", True
         captured.query, captured.needs_known_api = pick_query(query, query_names()), True
@@ -99,27 +107,39 @@ class HarReader:
     def _record(self, entry: dict[str, Any], captured: Captured) -> Stored:
         asked = _body_of(entry["request"].get("postData"))
         reply = _body_of(member(entry.get("response"), "content")) or _events_of(entry)
-        dialect = dialect_of_call(asked) or dialect_for_path(captured.path)
-        request = _decoded(dialect, asked, captured.request_headers, None)
-        response = _decoded(dialect, reply, captured.response_headers, captured.status)
         # A tool leaves out a body that is large, or that it was told not to save.
         lacks_reply = captured.status == 200 and not reply
         captured.is_cut = lacks_reply or (captured.method == "POST" and not asked)
+        captured.request, captured.response = [0.0, asked], [0.0, reply]
+        request, response = _decoded(captured, dialect_of_call(asked) or dialect_for_path(captured.path))
         response = response._replace(first_token_at=None, has_gap=response.has_gap or lacks_reply)
-        return build_record(captured, request, response, _BODY_LIMIT, self._context)
+        return self._built(captured, request, response)
+
+    def _socket_records(self, entry: dict[str, Any], session: type[Session], query: dict[str, str]) -> Iterator[Stored]:
+        handshake = self._captured(entry)
+        for captured in calls_on_socket(handshake, session, query, entry["_webSocketMessages"]):
+            yield self._built(captured, *_decoded(captured, dialect_for_path(captured.path)))
+
+    def _built(self, captured: Captured, request: Decoded, response: Decoded) -> Stored:
+        stored = build_record(captured, request, response, _BODY_LIMIT, self._context)
+        return with_media(stored, CutMedia(request.media, response.media), _BODY_LIMIT)
 
 
-def _decoded(dialect: Dialect, data: bytes, headers: Headers, status: int | None) -> Decoded:
-    reader = BodyReader(dialect, _BODY_LIMIT, headers, status)
-    reader.read([0.0, data])
-    return reader.finish()
+def _decoded(captured: Captured, dialect: Dialect) -> tuple[Decoded, Decoded]:
+    request = BodyReader(dialect, _BODY_LIMIT, captured.request_headers, None, _BODY_LIMIT)
+    response = BodyReader(dialect, _BODY_LIMIT, captured.response_headers, captured.status, _BODY_LIMIT)
+    request.read(captured.request)
+    response.read(captured.response)
+    return request.finish(), response.finish()
 
 
 def _headers_of(message: dict[str, Any], body: Any) -> list[tuple[bytes, bytes]]:
     """Some tools give the type of a body beside it alone."""
     pairs = [("content-type", member(body, "mimeType"))]
     pairs += [(one["name"], one["value"]) for one in as_list(message.get("headers"))]
-    found = [(name.lower().encode(errors="replace"), str(value).encode(errors="replace")) for name, value in pairs if value]
+    found = [
+        (name.lower().encode(errors="replace"), str(value).encode(errors="replace")) for name, value in pairs if value
+    ]
     return [(name, value) for name, value in found if name not in _NOT_OF_THE_SAVED_BODY]
 
 
@@ -136,5 +156,8 @@ def _body_of(body: Any) -> bytes:
 def _events_of(entry: dict[str, Any]) -> bytes:
     """Chrome saves the events of a stream apart from its body."""
     events = as_list(entry.get("_eventSourceMessages"))
-    lines = (f"event: {one['eventName']}\n" + "".join(f"data: {line}\n" for line in one["data"].split("\n")) for one in events)
+    lines = (
+        f"event: {one['eventName']}\n" + "".join(f"data: {line}\n" for line in one["data"].split("\n"))
+        for one in events
+    )
     return "".join(f"{event}\n" for event in lines).encode(errors="replace")

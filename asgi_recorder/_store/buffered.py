@@ -267,7 +267,8 @@ class BufferedStore:
         if not (ids and self.is_shared):
             return self._backend.requests(ids) if ids else {}
         causes = {one.id: one for call in self.elsewhere.values() if (one := call.cause_request) and one.id in ids}
-        return {} if self._is_away else causes | await self._run(self._quick, lambda: self._backend.requests(ids), {})
+        stored = {} if self._is_away else await self._run(self._quick, lambda: self._backend.requests(ids), {})
+        return causes | stored
 
     async def find_requests(self, filter: Filter, limit: int | None) -> list[Row]:
         """The newest first."""

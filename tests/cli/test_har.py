@@ -105,6 +105,34 @@ def test_a_reply_that_was_not_saved_or_never_came_says_so(cli, har):
     assert cli("stats", "--file", file).lines[0]["total"]["unpriced"] == 1
 
 
+def test_each_response_on_a_websocket_is_a_record(cli, har):
+    def exchange(at, id, said):
+        output = [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": said}]}]
+        reply = {"id": id, "object": "response", "status": "completed", "output": output, "usage": {"output_tokens": 2}}
+        asked = {"type": "response.create", "model": "m", "input": "hi"}
+        done = {"type": "response.completed", "response": reply}
+        return [
+            {"type": way, "time": 1798624800 + time, "opcode": 1, "data": json.dumps(event)}
+            for way, time, event in (("send", at, asked), ("receive", at + 2, done))
+        ]
+
+    messages = [*exchange(1, "resp_1", "one"), *exchange(10, "resp_2", "two"), exchange(20, "resp_3", "")[0]]
+    socket = entry("wss://api.openai.com/v1/responses", method="GET", status=101, _webSocketMessages=messages)
+    result = cli("list", "--file", har(socket))
+    found = [(line["started_at"] - 1798624800, line["duration_ms"], line["state"]) for line in result.lines]
+    assert found == [(1, 2000, "completed"), (10, 2000, "completed"), (20, 0, "disconnected")]
+    assert result.lines[1]["transport"] == "websocket" and '"two"' in result.lines[1]["response"]
+    assert "made-up" not in result.out
+
+
+def test_an_image_in_a_prompt_can_be_seen(cli, har):
+    image = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 40).decode()
+    content = [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{image}"}}]
+    file = har(entry(asked=question(content)))
+    assert image not in cli("list", "--file", file).out
+    assert image in cli("export", "--file", file, "--format", "html").out
+
+
 def test_a_bad_entry_costs_no_other(cli, har):
     result = cli("list", "--file", har(entry(startedDateTime="noon"), {"startedDateTime": ""}, entry()))
     assert len(result.lines) == 1 and "a value has the wrong form" in result.err and "has no request" in result.err

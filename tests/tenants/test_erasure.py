@@ -39,7 +39,7 @@ def raw(store, tmp_path):
         return all_bytes_in(store.recorders)
     with redis.Redis.from_url(store.place["redis_url"]) as client:
         readers = {b"stream": client.xrange, b"hash": client.hgetall, b"zset": lambda key: client.zrange(key, 0, -1)}
-        return repr([readers.get(client.type(key), client.get)(key) for key in client.keys()]).encode()
+        return repr([readers.get(client.type(key), client.get)(key) for key in client.scan_iter()]).encode()
 
 
 async def make_traffic(recorder, app):

@@ -82,7 +82,7 @@ def in_query(query: str, is_wanted: Callable[[str], bool] = is_credential) -> It
 
 
 def in_subprotocols(offered: str) -> list[str]:
-    """A browser cannot set a WebSocket's headers, so it sends its key as a subprotocol: `openai-insecure-api-key.KEY`."""
+    """A browser cannot set a WebSocket's headers, so its key is a subprotocol: `openai-insecure-api-key.KEY`."""
     pairs = (one.strip().partition(".") for one in offered[:_MAX_TEXT_CHARS].split(",", MAX_SECRETS))
     return [value for name, _, value in pairs if value and is_credential(name)]
 
