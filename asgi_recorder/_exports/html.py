@@ -5,6 +5,7 @@ import hashlib
 from html import escape
 from importlib.resources import files
 
+from asgi_recorder._apis.turns import Media
 from asgi_recorder._exports import figures
 from asgi_recorder._exports.context import KINDS
 from asgi_recorder._exports.conversation import Outline
@@ -214,18 +215,23 @@ def _part(part: Section) -> str:
         "bad": part.has_failed,
         "thought": part.detail == "reasoning",
         "code": part.is_json or part.is_of_tool,
-        "long": is_long,
+        "long": is_long and not (part.media and part.media.inline),
     }
     names = " ".join(name for name, applies in classes.items() if applies)
     detail = f" {_line(part.detail, 'span')}" if part.detail else ""
     detail += f" {_line(part.place, 'code')}" if part.place else ""
     unfold = f"<details><summary>All {len(part.text):,} characters</summary></details>" if is_long else ""
-    body = _block(part.text) + unfold
-    if part.inline and (part.text == part.inline.type or MARKER.search(part.text)):
-        as_kept = f"<details><summary>As the record has it</summary>{_block(part.text)}</details>"
-        body = as_kept if part.text != part.inline.type else ""
-    body = place_for(part.inline) + body if part.inline else body
+    body = _media(part.media, part.text) if part.media and part.media.inline else _block(part.text) + unfold
     return f'<div class="{names}"><h3>{_line(part.role, "b")}{detail}</h3>{body}</div>'
+
+
+def _media(media: Media, text: str) -> str:
+    """Its place, what is said of it, such as a name or a transcript, and the JSON that it stood in."""
+    assert media.inline
+    facts = [fact for fact in media.description.split(" · ") if fact != media.inline.type and not MARKER.search(fact)]
+    said = " · ".join(facts)
+    block = f"<details><summary>As the record has it</summary>{_block(text)}</details>"
+    return place_for(media.inline) + (_block(said) if said else "") + block * (text not in (said, media.inline.type))
 
 
 def _line(text: str, tag: str) -> str:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from asgi_recorder._apis import turns as parts
-from asgi_recorder._apis.turns import Inline, JsonText, Part, Turn
+from asgi_recorder._apis.turns import JsonText, Part, Turn
 from asgi_recorder._common import jsonlib
 from asgi_recorder._exports.figures import counted
 from asgi_recorder._record.record import Record
@@ -28,7 +28,7 @@ class Section(NamedTuple):
     has_failed: bool = False
     place: str = ""
     """Where the request has it, as a provider's error names that: `messages[60]`."""
-    inline: Inline | None = None
+    media: parts.Media | None = None
 
     @property
     def title(self) -> str:
@@ -139,8 +139,8 @@ def _sections(role: str, part: Part) -> Iterator[Section]:
         case parts.ToolCall() | parts.ToolResult():
             found = _call(role, part) if isinstance(part, parts.ToolCall) else _result(role, part)
             yield from (section._replace(is_of_tool=True) for section in found)
-        case parts.Media(kind, description, details, inline):
-            yield Section(role, details or description, kind, bool(details), inline=inline)
+        case parts.Media(kind, description, details):
+            yield Section(role, details or description, kind, bool(details), media=part)
         case parts.Ranking(index, score, text):
             yield Section(role, text, f"document {index}, score {score}")
         case parts.Omitted(count):

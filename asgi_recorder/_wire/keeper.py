@@ -25,6 +25,8 @@ MAX_CONTENTS = 10_000
 """In one body. Of a body with more, none is kept."""
 
 _ENTRY_BYTES = 700
+_HASHED_AT_ONCE = 2047
+"""For more, hashlib lets go of the GIL, and the event loop would wait for another thread to give it back."""
 _START_BYTES = KEPT_CHARS * 3 // 4
 _TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
@@ -59,7 +61,10 @@ class Incoming:
         if self._data is None:
             return
         self._is_url_safe = self._is_url_safe or b"-" in text or b"_" in text
-        *padded, rest = (self._undecoded + text.translate(_TO_STANDARD, b"\r\n")).split(b"=")
+        if self._is_url_safe or b"\n" in text or b"\r" in text:
+            text = text.translate(_TO_STANDARD, b"\r\n")
+        text = self._undecoded + text
+        *padded, rest = text.split(b"=") if b"=" in text else [text]
         whole = len(rest) - len(rest) % 4
         self._undecoded = rest[whole:]
         for part in (*padded, rest[:whole]):
@@ -91,7 +96,8 @@ class Incoming:
             self.give_up(Missing.TOO_LARGE)
         if self._data is not None:
             self._keeper.arriving += self._data.write(data)
-            self._hash.update(data)
+            for start in range(0, len(data), _HASHED_AT_ONCE):
+                self._hash.update(data[start : start + _HASHED_AT_ONCE])
 
 
 class _Fragment:

@@ -8,7 +8,7 @@ import pytest
 
 from asgi_recorder import RecorderMiddleware
 from tests.media.support import asking, contents, image_url, pcm, png, sent, spoken
-from tests.store.support import all_bytes_in
+from tests.store.support import all_bytes_in, written
 from tests.support.asgi import FEED, call, get, host, listed, memory, recorded, shut_down
 from tests.support.servers import eventually
 
@@ -147,3 +147,16 @@ async def test_files_and_callbacks_have_only_the_markers(tmp_path):
     exports = [(await get(app, f"/export?format={name}")).body.decode() for name in ("jsonl", "har", "markdown")]
     for text in (*exports, (tmp_path / "a").read_text(), seen[0].request):
         assert "[truncated " in text and len(text) < 10_000
+
+
+@pytest.mark.parametrize("on_each_store", ["redis"], indirect=True)
+async def test_redis_drops_the_media_of_a_record_that_an_older_release_removed(on_each_store, valkey):
+    app, prefix = on_each_store(keep_media=True), "asgi-recorder:v1"
+    for seed in (0, 1):
+        await sent(app, asking(image_url(png(seed))))
+    await written(app)
+    ((member, _),) = valkey.client.zpopmin(f"{prefix}:index")
+    valkey.client.xdel(f"{prefix}:records", member.split()[0])
+    valkey.client.hincrby(f"{prefix}:meta", "evicted")
+    assert len(await listed(app)) == 1
+    assert {png(0), png(1)} & set(valkey.client.hvals(f"{prefix}:media")) == {png(1)}

@@ -20,7 +20,7 @@ PUBLIC = {
 KEYWORDS = """path include exclude max_records max_records_per_model max_bytes max_age max_body_bytes max_subscribers
 keepalive max_stream_seconds token read_token allow_local authorize redact redact_text record_bodies sample_rate
 on_record save_to save_max_bytes save_backups metrics metrics_token otel otel_content redis_url redis_prefix cost prices
-database database_max_bytes outbound labels"""
+keep_media database database_max_bytes outbound labels"""
 ENGINE_KEYWORDS = """model gpu_layers context_size parallel threads main_gpu tensor_split n_cpu_moe speculate backend
 llama_server max_loaded idle_timeout api_key max_queue max_request_bytes max_stored_bytes"""
 FIELDS = """id model method url request response error timestamp status_code user_agent origin api state direction

@@ -14,6 +14,7 @@ import httpx2
 import pytest
 
 from tests.cli.support import COMMAND, Terminal
+from tests.media.support import asking, b64, image_url, png
 from tests.run.network import RUN, curl
 from tests.run.provider import LOCAL
 from tests.support.asgi import CHAT, FEED, host, question
@@ -39,6 +40,15 @@ def test_the_summary_is_of_this_run_and_its_command_lists_it(shell):
     assert [(one["direction"], one["upstream"], "transport" in one) for one in saved] == [
         ("outbound", "api.openai.com:443", False)
     ] * 2
+
+
+@pytest.mark.parametrize("variables", [{}, {"ASGI_RECORDER_KEEP_MEDIA": "false"}])
+def test_media_is_kept_unless_that_is_turned_off(shell, variables):
+    shell.env |= variables
+    shell.run("sh", "-c", curl("", messages=json.loads(asking(image_url(png())))["messages"]))
+    assert (b64(png()) in shell.direct(*COMMAND, "export", "--file", shell.database, "--format", "html")[0]) != bool(
+        variables
+    )
 
 
 def test_a_run_removes_nothing_of_other_runs(shell):

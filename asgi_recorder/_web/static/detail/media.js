@@ -16,10 +16,9 @@ const loaders = new WeakMap();
 const observer = new IntersectionObserver(loadNear, { root: document.getElementById("panel"), rootMargin: "1500px" });
 
 export function mediaView({ kind, description, inline }) {
-  const facts = description.split(" · ").filter((fact) => !inline || !(fact.includes("...[truncated ") || fact === inline.type));
-  const said = [...(inline ? [inline.type, bytes(inline.bytes)] : []), ...facts].filter(Boolean).join(" · ");
-  const caption = [h("b", kind), foldedText(h("span"), said, NOTE_CHARS)];
-  if (!inline) return h("div.media", caption);
+  if (!inline) return h("div.media", h("b", kind), foldedText(h("span"), description, NOTE_CHARS));
+  const facts = (from, to) => description.slice(from, to).split(" · ").filter(Boolean).map((fact) => factView(fact, inline));
+  const caption = [h("b", kind), h("p", h("small", `${inline.type} · ${sizeOf(inline)}`), foldedText(h("span"), description, NOTE_CHARS, facts))];
   if (inline.in_flight) return h("div.media", caption, h("div.content", h("p.note", "It can be seen when the exchange has ended.")));
   const content = h("div.content", { "data-key": `${inline.id}/${inline.n}` });
   content.drawsItself = true;
@@ -27,6 +26,14 @@ export function mediaView({ kind, description, inline }) {
   observer.observe(content);
   return h("div.media", caption, content);
 }
+
+/** The start of the base64 is hidden by style once the content is shown. */
+function factView(fact, { type }) {
+  return h(fact.includes("...[truncated ") ? "i.stub" : "i", { hidden: fact === type }, ` · ${fact}`);
+}
+
+/** It is worked out from the base64, and may be two bytes off. */
+const sizeOf = (inline) => (inline.bytes < 1024 ? "about " : "") + bytes(inline.bytes);
 
 function loadNear(sightings) {
   for (const { target } of sightings.filter((sighting) => sighting.isIntersecting)) {
