@@ -267,8 +267,9 @@ class BufferedStore:
         if not (ids and self.is_shared):
             return self._backend.requests(ids) if ids else {}
         causes = {one.id: one for call in self.elsewhere.values() if (one := call.cause_request) and one.id in ids}
-        stored = {} if self._is_away else await self._run(self._quick, lambda: self._backend.requests(ids), {})
-        return causes | stored
+        if self._is_away:
+            return {}
+        return causes | await self._run(self._quick, lambda: self._backend.requests(ids), dict[str, Stored]())
 
     async def find_requests(self, filter: Filter, limit: int | None) -> list[Row]:
         """The newest first."""
