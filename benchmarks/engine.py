@@ -1,21 +1,23 @@
 """The engine, with the recorder on, against xllamacpp's own port: llama.cpp's server with no Python in the path.
 
-    python -m benchmarks.engine [speed] [speculate] [agents] [cost] [hang-up]
+    python -m benchmarks.engine [speed] [rewrite] [session] [agents] [cost] [hang-up]
         [--model FILE] [--gpu-layers N] [--threads N] [--rounds N] [--templates FILE ...]
+        [--slots N] [--llama-server FILE]
 
-Both servers get the same model, threads and layers; the engine's other settings are its defaults. Each round asks
-both the same thing, in a random order, and a figure is the median over the rounds. With a GPU build of xllamacpp,
-`--gpu-layers all` makes this the GPU benchmark.
+All servers get the same model, threads and layers, and their other settings are their defaults. `--slots` adds
+llama.cpp's server with that many slots, and `--llama-server` adds a binary. Each round asks all of them the same
+thing, in a random order, and a figure is the median over the rounds. With a GPU build of xllamacpp, `--gpu-layers all`
+makes this the GPU benchmark.
 """
 
 import argparse
-import ast
 import asyncio
+import collections
 import contextlib
-import inspect
 import itertools
 import json
 import random
+import re
 import statistics
 import sys
 import tempfile
@@ -27,6 +29,7 @@ import httpx2
 import psutil
 
 from benchmarks import harness
+from benchmarks.coding_session import coding_session, functions
 from gguf_engine._runners.machine import cores
 from tests.engine.harness import WEATHER
 from tests.engine.scripted import TEMPLATE, write_scripted
@@ -36,12 +39,15 @@ from tests.support.servers import spawn, wait_until
 NATIVE = """
 import sys, threading, xllamacpp
 params = xllamacpp.CommonParams()
-params.model.path = sys.argv[1]
-params.port, params.cpuparams.n_threads, params.n_gpu_layers = map(int, sys.argv[2:])
-params.n_parallel, params.n_ctx, params.verbosity = 8, 8 * 1024, 1
+params.model.path, params.chat_template = sys.argv[1:3]
+params.port, params.cpuparams.n_threads, params.n_gpu_layers, params.n_parallel = map(int, sys.argv[3:])
+params.n_ctx, params.verbosity = 1024 * max(0, params.n_parallel), 1
 server = xllamacpp.Server(params)
 threading.Event().wait()
 """
+# As the engine's runner has, since Linux shares the CPU out among sessions first.
+OWN_SESSION = "import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])"
+OURS = "the engine"
 TOPICS = ("rivers", "bread", "chess", "comets", "violins", "glaciers", "bees", "bridges", "maps", "tea")
 
 
@@ -49,6 +55,7 @@ TOPICS = ("rivers", "bread", "chess", "comets", "violins", "glaciers", "bees", "
 class Timing:
     first_token: float
     seconds: float
+    timings: dict
 
 
 @contextlib.contextmanager
@@ -63,9 +70,30 @@ def engine(arguments, model=None, *more):
     return started("-m", "gguf_engine", "serve", model or arguments.model, "--port", "{port}", *options)
 
 
-def native_server(arguments):
+@contextlib.contextmanager
+def servers(arguments, template=""):
+    """The engine and those beside it, by name."""
+    model, threads = arguments.model, arguments.threads
     layers = {"auto": -1, "all": 999}.get(arguments.gpu_layers, arguments.gpu_layers)
-    return started("-c", NATIVE, arguments.model, "{port}", arguments.threads, layers)
+    native = [sys.executable, "-c", NATIVE, model, template, "{port}", threads, layers]
+    commands = {"llama.cpp": [*native, -1]}
+    if arguments.slots:
+        commands[f"llama.cpp, {arguments.slots} slots"] = [*native, arguments.slots]
+    if arguments.llama_server:
+        flags = ["-m", model, "--port", "{port}", "-t", threads, "-ngl", layers]
+        commands["the binary"] = [arguments.llama_server, *flags, *["--chat-template", template] * bool(template)]
+    with contextlib.ExitStack() as stack:
+        running = {OURS: stack.enter_context(engine_with(arguments, template) if template else engine(arguments))}
+        yield running | {name: stack.enter_context(started("-c", OWN_SESSION, *c)) for name, c in commands.items()}
+
+
+@contextlib.contextmanager
+def engine_with(arguments, template):
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder, "agent.yaml")
+        config.write_text(json.dumps({"parameters": {"model": str(arguments.model)}, "template": {"chat": template}}))
+        with engine(arguments, config) as server:
+            yield server
 
 
 def chat(text, tokens):
@@ -92,8 +120,8 @@ async def stream(server, body):
             if first is None and b'"content":"' in data.replace(b'"content":""', b""):
                 first = time.perf_counter() - start
             tail = tail[-2000:] + data
-    assert b'"finish_reason":"length"' in tail, tail
-    return Timing(first, time.perf_counter() - start)
+    assert b'"finish_reason":"%b"' % (b"length" if body.get("ignore_eos") else b"stop") in tail, tail
+    return Timing(first, time.perf_counter() - start, json.loads(re.findall(rb'"timings":({.*?})', tail)[-1]))
 
 
 def question(rng):
@@ -101,73 +129,108 @@ def question(rng):
 
 
 def spread(values, layout):
-    low, middle, high = statistics.quantiles(values, n=4)
+    if len(values) < 2:
+        return f"{values[0]:{layout}}"
+    low, middle, high = statistics.quantiles(values, n=4, method="inclusive")
     return f"{middle:{layout}} ({low:{layout}} to {high:{layout}})"
 
 
+async def compare(arguments, tasks):
+    """`tasks` has, by name, a function that makes the requests of one round. They are sent together."""
+    rng = random.Random(0)
+    with servers(arguments) as running:
+        settings = httpx2.get(f"{running[OURS].url}/health").json()["models"][0]
+        placement = f"{', '.join(settings['devices'])}, {settings['offloaded_layers']} layers offloaded"
+        print(f"\n{settings['id']} on {placement}, {arguments.threads} threads. Medians, with quartiles.\n")
+        print("| Task | Beside | Its tokens/s | Ours, as a ratio | Our first token, ms later | Share drafted |")
+        print("| --- | --- | --- | --- | --- | --- |")
+        for server in running.values():
+            await asyncio.gather(*(stream(server, chat(f"{topic}?", 4)) for topic in TOPICS[:8]))
+        for task, make in tasks.items():
+            rates, firsts, shares = {name: [] for name in running}, {name: [] for name in running}, []
+            for _ in range(arguments.rounds):
+                bodies = make()
+                tokens = sum(body["max_tokens"] for body in bodies)
+                for name in rng.sample(list(running), len(running)):
+                    timings = await asyncio.gather(*(stream(running[name], body) for body in bodies))
+                    rates[name].append(tokens / max(timing.seconds for timing in timings))
+                    firsts[name].append(1000 * statistics.mean(timing.first_token for timing in timings))
+                    if name == OURS:
+                        shares.append(sum(timing.timings.get("draft_n_accepted", 0) for timing in timings) / tokens)
+            for name in list(running)[1:]:
+                ratios = spread([a / b for a, b in zip(rates[OURS], rates[name], strict=True)], ".2f")
+                delays = spread([a - b for a, b in zip(firsts[OURS], firsts[name], strict=True)], "+.0f")
+                rate = statistics.median(rates[name])
+                print(f"| {task} | {name} | {rate:.0f} | {ratios} | {delays} | {statistics.mean(shares):.0%} |")
+
+
 async def speed(arguments):
-    rng, tokens = random.Random(0), 32
-    with engine(arguments) as ours, native_server(arguments) as native:
-        settings = httpx2.get(f"{ours.url}/health").json()["models"][0]
-        print(
-            f"\n{settings['id']} on {', '.join(settings['devices'])}, {settings['offloaded_layers']} layers offloaded,"
-        )
-        print(f"{arguments.threads} threads, {tokens} tokens a stream. Medians, with quartiles.\n")
-        print("| Streams | Native tokens/s | Ratio to native | Native first token, ms | Ours minus native, ms |")
-        print("| --- | --- | --- | --- | --- |")
-        for streams in (1, 4, 8):
-            rates, firsts = {ours.port: [], native.port: []}, {ours.port: [], native.port: []}
-            for _ in range(1 + arguments.rounds * (3 if streams == 1 else 1)):
-                bodies = [chat(question(rng), tokens) for _ in range(streams)]
-                for server in rng.sample([ours, native], 2):
-                    timings = await asyncio.gather(*(stream(server, body) for body in bodies))
-                    rates[server.port].append(streams * tokens / max(timing.seconds for timing in timings))
-                    firsts[server.port].append(1000 * statistics.mean(timing.first_token for timing in timings))
-            # The first round warms up.
-            ratios = [a / b for a, b in zip(*rates.values(), strict=True)][1:]
-            delays = [a - b for a, b in zip(*firsts.values(), strict=True)][1:]
-            rate, first = statistics.median(rates[native.port]), statistics.median(firsts[native.port])
-            print(f"| {streams} | {rate:.0f} | {spread(ratios, '.2f')} | {first:.0f} | {spread(delays, '+.1f')} |")
+    rng = random.Random(0)
+
+    def prose(streams, tokens):
+        # At temperature 0 a small model repeats itself, which would favour speculation.
+        return [chat(question(rng), tokens) | {"temperature": 0.8, "seed": 1} for _ in range(streams)]
+
+    await compare(arguments, {"prose, 1 stream": lambda: prose(1, 128), "prose, 8 streams": lambda: prose(8, 48)})
 
 
-def functions():
-    """Those of the standard library that are 700 to 1,000 characters long, as files to rewrite."""
-    for module in (argparse, asyncio.base_events, inspect, statistics, tempfile):
-        source = inspect.getsource(module)
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.FunctionDef) and 700 <= len(text := ast.unparse(node)) <= 1000:
-                yield node.name, text
+async def rewrite(arguments):
+    """No file is used twice before all have been, since a server would have it in its cache."""
+    files = functions()
+    random.Random(0).shuffle(files)
+    files = itertools.cycle(files)
 
-
-async def speculate(arguments):
-    """No text is used twice, since the runner would guess it from the time before."""
-    rng, files = random.Random(0), list(functions())
-    rng.shuffle(files)
-
-    def rewrite():
-        name, text = files.pop()
-        body = chat(
-            f"```python\n{text}\n```\n\nRename `{name}` to `run`, and give the whole file again.", len(text) // 5
-        )
+    def request(name, text):
+        task = f"```python\n{text}\n```\n\nRename `{name}` to `run`, and give the whole file again."
+        body = chat(task, len(text) // 5)
         # So small a model would often talk about the file instead.
         opening = "\n".join(text.replace(name, "run", 1).splitlines()[:2])
         body["messages"].append({"role": "assistant", "content": f"```python\n{opening}"})
         return body | {"continue_final_message": True, "add_generation_prompt": False}
 
-    print("\n| Task | Native tokens/s | With `speculate`, as a ratio | The same, after the first token |")
-    print("| --- | --- | --- | --- |")
-    with engine(arguments, None, "--speculate") as ours, native_server(arguments) as native:
-        for task, make in (("rewriting a file", rewrite), ("prose", lambda: chat(question(rng), 160))):
-            rates, wholes, laters = [], [], []
-            for _ in range(1 + arguments.rounds):
-                body = make()
-                timings = {server.port: await stream(server, body) for server in rng.sample([ours, native], 2)}
-                mine, theirs = timings[ours.port], timings[native.port]
-                rates.append(body["max_tokens"] / theirs.seconds)
-                wholes.append(theirs.seconds / mine.seconds)
-                laters.append((theirs.seconds - theirs.first_token) / (mine.seconds - mine.first_token))
-            ratios = " | ".join(spread(values[1:], ".2f") for values in (wholes, laters))
-            print(f"| {task} | {statistics.median(rates):.0f} | {ratios} |")
+    tasks = {
+        "rewriting a file": lambda: [request(*next(files))],
+        "rewriting 4 at once": lambda: [request(*next(files)) for _ in range(4)],
+    }
+    await compare(arguments, tasks)
+
+
+async def session(arguments):
+    """A grammar holds each reply to the session's text, so that a small model writes what a large one would."""
+    rng = random.Random(0)
+    with servers(arguments, TEMPLATE) as running:
+        seconds = {name: [] for name in running}
+        spent = {name: collections.defaultdict(collections.Counter) for name in running}
+        for _ in range(arguments.rounds):
+            calls = coding_session(rng)
+            for name in rng.sample(list(running), len(running)):
+                start = time.perf_counter()
+                for call, timing in zip(calls, await play(running[name], calls), strict=True):
+                    spent[name][call.kind].update(timing.timings)
+                seconds[name].append(time.perf_counter() - start)
+    print("\n| Server | Session, s | The engine's speed, as a ratio |\n| --- | --- | --- |")
+    for name, times in seconds.items():
+        ratios = [a / b for a, b in zip(times, seconds[OURS], strict=True)]
+        print(f"| {name} | {statistics.median(times):.1f} | {spread(ratios, '.2f')} |")
+    print("\n| Server | Calls | Tokens read | Reading, s | Tokens written | Of those, drafted | Writing, s |")
+    print("| --- | --- | --- | --- | --- | --- | --- |")
+    for name, kinds in spent.items():
+        for kind, sums in {**kinds, "all": sum(kinds.values(), collections.Counter())}.items():
+            mean = collections.Counter({key: value / arguments.rounds for key, value in sums.items()})
+            reading = f"{mean['prompt_n']:.0f} | {mean['prompt_ms'] / 1000:.1f}"
+            writing = f"{mean['predicted_n']:.0f} | {mean['draft_n_accepted']:.0f} | {mean['predicted_ms'] / 1000:.1f}"
+            print(f"| {name} | {kind} | {reading} | {writing} |")
+
+
+async def play(server, calls):
+    replies = []
+    for call in calls:
+        grammar = f"root ::= {json.dumps(call.reply, ensure_ascii=False)}"
+        body = call.body | {"model": "m", "temperature": 0, "max_tokens": len(call.reply) + 1, "grammar": grammar}
+        replies.append(asyncio.create_task(stream(server, body)))
+        if not call.in_background:
+            await replies[-1]
+    return await asyncio.gather(*replies)
 
 
 async def agents(arguments):
@@ -176,13 +239,8 @@ async def agents(arguments):
     print("| --- | --- | --- | --- | --- | --- |")
     templates = {"ours, for tests": TEMPLATE} | {path.stem: path.read_text("utf-8") for path in arguments.templates}
     for name, template in templates.items():
-        with tempfile.TemporaryDirectory() as folder:
-            config = Path(folder, "agent.yaml")
-            config.write_text(
-                json.dumps({"parameters": {"model": str(arguments.model)}, "template": {"chat": template}})
-            )
-            with engine(arguments, config) as server, httpx2.Client(base_url=server.url, timeout=600) as client:
-                size, shares, seconds = two_runs(client)
+        with engine_with(arguments, template) as server, httpx2.Client(base_url=server.url, timeout=600) as client:
+            size, shares, seconds = two_runs(client)
         times = f"{seconds[0]:.2f} | {statistics.median(seconds[2:]):.2f}"
         print(f"| {name} | {size} | {min(shares):.1%} | {statistics.median(shares):.1%} | {times} |")
 
@@ -271,7 +329,7 @@ async def hang_up(arguments):
             print(f"{name} turn: {read}.")
 
 
-PARTS = {"speed": speed, "speculate": speculate, "agents": agents, "cost": cost, "hang-up": hang_up}
+PARTS = {"speed": speed, "rewrite": rewrite, "session": session, "agents": agents, "cost": cost, "hang-up": hang_up}
 
 
 def main():
@@ -281,6 +339,8 @@ def main():
     parser.add_argument("--gpu-layers", default="0")
     parser.add_argument("--threads", type=int, default=cores())
     parser.add_argument("--templates", nargs="*", type=Path, default=[], help="chat templates for `agents`")
+    parser.add_argument("--slots", type=int)
+    parser.add_argument("--llama-server", type=Path)
     parser.add_argument("--rounds", type=int, default=11)
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):

@@ -12,6 +12,7 @@ from gguf_engine._errors import RequestError, invalid, stage, unsupported
 from gguf_engine._exchange import Exchange
 from gguf_engine._pipeline import utility
 from gguf_engine._pipeline.prepare import prepare_chat
+from gguf_engine._pipeline.rerank import ranking
 from gguf_engine._requests.base import Request, crunch
 from gguf_engine._requests.chat import ChatRequest
 from gguf_engine._requests.completion import CompletionRequest
@@ -19,7 +20,7 @@ from gguf_engine._requests.messages import CountTokensRequest, MessagesRequest
 from gguf_engine._requests.response_items import Item
 from gguf_engine._requests.response_tools import Toolbox
 from gguf_engine._requests.responses import InputTokensRequest, ResponsesRequest
-from gguf_engine._requests.utility import DetokenizeRequest, EmbeddingRequest, TokenizeRequest
+from gguf_engine._requests.utility import DetokenizeRequest, EmbeddingRequest, RerankRequest, TokenizeRequest
 from gguf_engine._runners.runner import Runner
 from gguf_engine._stored import page
 from gguf_engine._writers.errors import anthropic_error
@@ -78,6 +79,13 @@ async def count_tokens(engine: Engine, request: CountTokensRequest, exchange: Ex
 async def embeddings(engine: Engine, request: EmbeddingRequest, exchange: Exchange) -> None:
     await _answer(
         engine, request, exchange, lambda runner: utility.embed(request, runner, engine.traffic, exchange.body_size)
+    )
+
+
+async def rerank(engine: Engine, request: RerankRequest, exchange: Exchange) -> None:
+    request.model = request.model or engine.choose("").spec.name
+    await _answer(
+        engine, request, exchange, lambda runner: ranking(request, runner, engine.traffic, exchange.body_size)
     )
 
 
@@ -177,6 +185,7 @@ _ROUTES = {
     "/v1/messages": Operation(messages, MessagesRequest, error_shape=anthropic_error),
     "/v1/messages/count_tokens": Operation(count_tokens, CountTokensRequest, error_shape=anthropic_error),
     "/v1/embeddings": Operation(embeddings, EmbeddingRequest),
+    "/v1/rerank": Operation(rerank, RerankRequest),
     "/v1/models": Operation(models),
     "/v1/models/{name:path}": Operation(model),
     "/tokenize": Operation(tokenize, TokenizeRequest),

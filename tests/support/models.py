@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 from example_app.convert import read_safetensors
 from example_app.demo_model import cache_folder, demo_model
 
-__all__ = ["demo_model", "embedding_model", "llama2_style_model", "write_gguf"]
+__all__ = ["bert_writer", "demo_model", "embedding_model", "llama2_style_model", "reranking_model", "write_gguf"]
 
 
 def write_gguf(writer):
@@ -66,27 +66,42 @@ def embedding_model():
     """all-MiniLM-L6-v2, a BERT that only embeds."""
 
     def make(path):
-        files = ("config.json", "vocab.txt", "model.safetensors")
-        config, words, weights = (Path(hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", f)) for f in files)
-        config, words = json.loads(config.read_bytes()), words.read_text("utf-8").removesuffix("\n").split("\n")
-        writer = gguf.GGUFWriter(path, "bert")
-        writer.add_block_count(config["num_hidden_layers"])
-        writer.add_context_length(config["max_position_embeddings"])
-        writer.add_embedding_length(config["hidden_size"])
-        writer.add_feed_forward_length(config["intermediate_size"])
-        writer.add_head_count(config["num_attention_heads"])
-        writer.add_layer_norm_eps(config["layer_norm_eps"])
-        writer.add_causal_attention(False)
+        writer = bert_writer(path, "sentence-transformers/all-MiniLM-L6-v2", head={})
         writer.add_pooling_type(gguf.PoolingType.MEAN)
-        special = {word for word in words if len(word) > 2 and word[0] + word[-1] == "[]"}
-        writer.add_tokenizer_model("bert")
-        writer.add_token_list([w if w in special else w[2:] if w.startswith("##") else "▁" + w for w in words])
-        writer.add_token_types([gguf.TokenType.CONTROL if w in special else gguf.TokenType.NORMAL for w in words])
-        writer.add_token_type_count(config["type_vocab_size"])
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
-        for key, tensor in read_safetensors(weights):
-            if not key.startswith("pooler."):
-                writer.add_tensor(names.get_name(key, try_suffixes=(".weight", ".bias")), tensor)
         return writer
 
     return _cached("all-MiniLM-L6-v2.gguf", make)
+
+
+def reranking_model():
+    """ms-marco-MiniLM-L6-v2. Like most rerankers' files, it names no pooling."""
+    head = {"pooler.dense": "cls", "classifier": "cls.output"}
+    return _cached(
+        "ms-marco-MiniLM-L6-v2.gguf", lambda path: bert_writer(path, "cross-encoder/ms-marco-MiniLM-L6-v2", head)
+    )
+
+
+def bert_writer(path, repository, head):
+    """`head` names the tensors after the last layer that are kept."""
+    files = ("config.json", "vocab.txt", "model.safetensors")
+    config, words, weights = (Path(hf_hub_download(repository, f)) for f in files)
+    config, words = json.loads(config.read_bytes()), words.read_text("utf-8").removesuffix("\n").split("\n")
+    writer = gguf.GGUFWriter(path, "bert")
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_layer_norm_eps(config["layer_norm_eps"])
+    writer.add_causal_attention(False)
+    special = {word for word in words if len(word) > 2 and word[0] + word[-1] == "[]"}
+    writer.add_tokenizer_model("bert")
+    writer.add_token_list([w if w in special else w[2:] if w.startswith("##") else "▁" + w for w in words])
+    writer.add_token_types([gguf.TokenType.CONTROL if w in special else gguf.TokenType.NORMAL for w in words])
+    writer.add_token_type_count(config["type_vocab_size"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
+    for key, tensor in read_safetensors(weights):
+        part, _, kind = key.removeprefix("bert.").rpartition(".")
+        if part in head or part != "pooler.dense":
+            writer.add_tensor(f"{head.get(part) or names.get_name(part)}.{kind}", tensor)
+    return writer

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gguf.constants import GGML_QUANT_SIZES, TokenType
+from gguf.constants import GGML_QUANT_SIZES, PoolingType, TokenType
 
 from gguf_engine._errors import ModelError
 
@@ -50,6 +50,14 @@ class Header:
     @property
     def only_embeds(self) -> bool:
         return self.number("pooling_type") > 0 or not self.number("attention.causal", 1)
+
+    @property
+    def reranks(self) -> bool:
+        """Most rerankers name no pooling, and are known by a classifier with one output. Jina's is in `cls` alone."""
+        head = "cls.weight" if self.architecture == "jina-bert-v2" else "cls.output.weight"
+        labels = self.metadata.get(f"{self.architecture}.classifier.output_labels", [])
+        scores = self.only_embeds and head in self.tensors and len(labels) <= 1
+        return scores or self.number("pooling_type") == PoolingType.RANK
 
     @property
     def vocabulary(self) -> list[str]:

@@ -42,7 +42,8 @@ async def prepare(
     request: CompletionRequest | ChatRequest, config: Config, runner: Runner, body_size: int
 ) -> list[Prompt]:
     if runner.abilities.only_embeds:
-        raise unsupported("model", "this model makes embeddings, and generates no text")
+        job = "reranks documents" if runner.abilities.reranks else "makes embeddings"
+        raise unsupported("model", f"this model {job}, and generates no text")
     check_tokens(list(map(int, request.logit_bias)), runner, "logit_bias")
     if isinstance(request, ChatRequest):
         return [await prepare_chat(request, config, runner, body_size)]

@@ -23,6 +23,8 @@ async def embed(request: EmbeddingRequest, runner: Runner, traffic: Traffic, bod
     with stage("prepare"):
         if runner.abilities.parameters is not None:
             raise unsupported("model", "embeddings need the llama.cpp backend")
+        if runner.abilities.reranks:
+            raise unsupported("model", "this model reranks documents, and makes no embeddings")
         inputs = [await _tokens(item, runner, body_size) for item in request.input]
     vectors: list[Any] = [None] * len(inputs)
 

@@ -1,6 +1,7 @@
 """Requests that generate nothing."""
 
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PlainValidator
 
@@ -23,6 +24,33 @@ class EmbeddingRequest(Request):
             raise invalid("input", f"`input` has {len(self.input)} items, and the limit is {MAX_INPUTS}.")
         if not all(self.input):
             raise invalid("input", "`input` must not be or hold an empty string.")
+
+
+def _documents(value: Any) -> list[str]:
+    """Jina's and Cohere's clients may send each as an object."""
+    items = value if isinstance(value, list) else []
+    texts = [item["text"] if isinstance(item, dict) and item.keys() == {"text"} else item for item in items]
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise ValueError("must be a list of at least one string, or of objects that have only a `text`")
+    return texts
+
+
+class RerankRequest(Request):
+    harmless: ClassVar[frozenset[str]] = frozenset({"user"})
+    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **dict.fromkeys(("max_tokens_per_doc", "max_chunks_per_doc", "truncate_prompt_tokens", "instruction"), ()),
+        "rank_fields": (["text"],),
+    }
+
+    model: str = Field(default="", max_length=1024)
+    query: str
+    documents: Annotated[list[str], PlainValidator(_documents)]
+    top_n: Positive | None = None
+    return_documents: bool = False
+
+    def check(self) -> None:
+        if len(self.documents) > MAX_INPUTS:
+            raise invalid("documents", f"`documents` has {len(self.documents)} items, and the limit is {MAX_INPUTS}.")
 
 
 class TokenizeRequest(Request):

@@ -7,7 +7,7 @@ from gguf_engine._errors import ModelError, RequestError
 from gguf_engine._models.header import Header
 from gguf_engine._models.spec import ModelSpec
 from gguf_engine._models.templates import Template
-from gguf_engine._runners import llama_cpp
+from gguf_engine._runners import llama_cpp, token_types
 from gguf_engine._runners.control_tokens import ControlTokens
 from gguf_engine._runners.runner import Abilities, Client
 
@@ -53,6 +53,8 @@ async def discover(
         modalities=frozenset(name for name, able in props.get("modalities", {}).items() if able and not template),
         infill=infill,
         only_embeds=spec.config.embeddings,
+        reranks=bool(header and header.reranks),
+        document_offset=token_types.document_offset(header) if header and not spec.remote else 0,
         speculates=await _speculates(client),
     )
 

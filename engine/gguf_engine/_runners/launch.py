@@ -56,6 +56,7 @@ def launch(spec: ModelSpec, cancelled: threading.Event) -> Runner:
 def _launch_llama_cpp(spec: ModelSpec, cancelled: threading.Event) -> Runner:
     assert spec.path
     header = read_header(spec.path)
+    spec = spec.configured(embeddings=True) if header.reranks else spec
     config = spec.config
     threads = config.threads or machine.cores()
     gpus = llama_cpp.gpus_in_use(spec, llama_cpp.find_gpus(spec)) if config.gpu_layers != 0 else []

@@ -13,7 +13,7 @@ from gguf.constants import PoolingType
 from gguf_engine._errors import ModelError
 from gguf_engine._models.header import Header
 from gguf_engine._models.spec import ModelSpec
-from gguf_engine._runners import speculation
+from gguf_engine._runners import speculation, token_types
 from gguf_engine._runners.process import Process, environment, python_script
 from gguf_engine._runners.sizing import LEAST_CONTEXT, MIB, Gpu, Sizes
 
@@ -152,10 +152,14 @@ def _settings(spec: ModelSpec, header: Header, sizes: Sizes, threads: int, proce
         settings["fit_params_target"] = sizes.video_margin
     if config.embeddings:
         # Only an input that is pooled by its last token can be divided among batches.
-        batch = FULL_BATCH if header.number("pooling_type") == PoolingType.LAST else sizes.context
+        # So can that of a reranker which is a language model, but an older llama-server does not know that.
+        divided = header.reranks and header.architecture.startswith("qwen") and not spec.llama_server
+        batch = FULL_BATCH if divided or header.number("pooling_type") == PoolingType.LAST else sizes.context
         settings |= {"embedding": True, "n_batch": batch, "n_ubatch": batch, "cache_ram_mib": 0}
-        if not header.number("pooling_type"):
-            settings["pooling_type"] = "mean"
+        if header.reranks or not header.number("pooling_type"):
+            settings["pooling_type"] = "rank" if header.reranks else "mean"
+        if spec.path and token_types.document_offset(header):
+            settings["model.path"] = str(token_types.write_copy(spec.path, process.folder))
     elif spec.projector:
         settings |= {"mmproj.path": str(spec.projector), "mmproj_use_gpu": sizes.gpu_layers > 0, "n_batch": FULL_BATCH}
     elif not sizes.gpu_layers:

@@ -39,6 +39,9 @@ class Abilities:
     infill: tuple[str, ...] = ()
     """The prefix, suffix and middle tokens of a model that fills in the middle."""
     only_embeds: bool = False
+    reranks: bool = False
+    document_offset: int = 0
+    """What is added to each token of a document to rerank, as `token_types.py` explains."""
     parameters: frozenset[str] | None = None
     """The settings of a generation that the runner honours, if not all of llama.cpp's."""
     speculates: bool = False
