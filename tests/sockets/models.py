@@ -236,6 +236,8 @@ class Provider:
     def __init__(self):
         self.sockets = 0
         self.received, self.sent = [], []
+        self.quoted = ""
+        """What an error says besides."""
 
     async def __call__(self, scope, receive, send):
         path, query = scope["path"], dict(parse_qsl(scope["query_string"].decode()))
@@ -249,7 +251,8 @@ class Provider:
             for event in events:
                 if isinstance(event, Close):
                     return await send({"type": "websocket.close", **event._asdict()})
-                self.sent.append(text := json.dumps(event, indent=2 if isinstance(model, Live) else None))
+                text = json.dumps(event, indent=2 if isinstance(model, Live) else None)
+                self.sent.append(text := text.replace("It broke.", f"It broke.{self.quoted}"))
                 data = {"bytes": text.encode()} if isinstance(model, Live) else {"text": text}
                 await send({"type": "websocket.send", **data})
             if (message := await receive())["type"] != "websocket.receive":

@@ -127,7 +127,8 @@ class Gemini(Dialect):
         return unfold_gemini(folded)
 
     def writer(self, path: str, query: dict[str, str]) -> Writer:
-        return SseWriter() if query.get("alt", query.get("$alt", "")).startswith("sse") else JsonArrayWriter()
+        is_sse = query.get("alt", query.get("$alt", "")).startswith("sse") or "BidiGenerateContent" in path
+        return SseWriter() if is_sse else JsonArrayWriter()
 
     def request_turns(self, request: Json, content: Content) -> list[Turn]:
         request = self.opened(request)
