@@ -66,7 +66,7 @@ class RecorderMiddleware:
         socket_tap = None if is_http else open_served_tap(inbound, scope)
         if not (tap or is_marked or socket_tap) and (outer := current.get()) and outer.is_serving(scope):
             return await self.app(scope, receive, send)
-        if not is_http and Inbound.are_calls_recorded:
+        if not is_http and (socket_tap or Inbound.are_calls_recorded):
             socket = ServedSocket(inbound, socket_tap, receive, send)
             receive, send = socket.receive, socket.send
         elif tap is None and Inbound.are_calls_recorded:

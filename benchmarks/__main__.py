@@ -21,6 +21,7 @@ from benchmarks import (
     runs,
     shared,
     sharing,
+    sockets,
     stall,
 )
 
@@ -29,6 +30,7 @@ PARTS = {
     "cost": cost.main,
     "prices": prices.main,
     "hooks": hooks.main,
+    "sockets": sockets.main,
     "playback": playback.main,
     "folding": folding.main,
     "stall": stall.main,

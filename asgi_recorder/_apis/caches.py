@@ -14,8 +14,14 @@ UNMARKED, MARKED, MARKED_FOR_AN_HOUR = range(3)
 _NOT_OF_THE_PROMPT = frozenset(
     (
         *("model", "stream", "stream_options", "background", "store", "include", "keep_alive", "anthropic_version"),
-        *("previous_response_id", "context", "diagnostics", "prompt_cache_options", "prompt_cache_retention"),
-        *("previous_interaction_id", "continuation_token"),
+        *(
+            "previous_response_id",
+            "context",
+            "diagnostics",
+            "prompt_cache_options",
+            "prompt_cache_retention",
+        ),
+        *("previous_interaction_id", "continuation_token", "previousResponseId"),
         *("cache_control", "client_metadata", "labels", "requestMetadata", "session_id", "user_prompt_id"),
     )
 )

@@ -85,7 +85,9 @@ class Pipeline:
     def skip(self, captured: Captured) -> None:
         """Of an exchange whose record will never be made. It leaves a gap in the numbers of its run."""
         run_ids = self._context.run_ids
-        may_have_run = captured.served or captured.annotations != b"{}" or sent_run_id(captured.request_headers)
+        may_have_run = (
+            captured.served or captured.socket or captured.annotations != b"{}" or sent_run_id(captured.request_headers)
+        )
         if may_have_run and (run_id := run_ids.find_unread(captured.annotations, captured)):
             run_ids.next_index(run_id)
 

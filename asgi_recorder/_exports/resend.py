@@ -3,7 +3,7 @@
 import re
 from urllib.parse import quote, urlencode, urlsplit
 
-from asgi_recorder._apis import dialect_named, key_header_of
+from asgi_recorder._apis import dialect_named, key_header_of, session_for
 from asgi_recorder._apis.paths import model_span
 from asgi_recorder._build.credentials.fields import were_removed
 from asgi_recorder._common import jsonlib
@@ -84,6 +84,8 @@ def key_header(record: Record) -> tuple[str, str]:
 def what_is_missing(record: Record) -> str | None:
     """Why the record's request is not the one that was sent, if it is not. A cut in the reply does not count."""
     body = record.request
+    if record.transport and (session := session_for(record.url, None)) and session.is_one_run:
+        return "it was a turn of a session over a WebSocket, which no request over HTTP continues"
     for name, value in record.headers.items():
         if str(value).endswith("...") and len(str(value)) in (MAX_LABEL_CHARS, MAX_HEADER_CHARS):
             return f"its header {one_line(name)[:40]} was cut"

@@ -38,7 +38,7 @@ from asgi_recorder._wire.decompress import Undecodable
 
 MODES = ("play", "update", "record")
 _CONVERT = "Record to another path, or make one with: asgi-recorder export --file FILE --format playback -o NEW.json"
-_NOT_REROUTED = "The socket was opened before the block, or by the sync client of a websockets older than 17."
+_NOT_REROUTED = "The socket was opened before the block, or by a client whose sockets cannot be played."
 
 Ignore = Iterable[str | re.Pattern[str]]
 

@@ -29,8 +29,10 @@ def refusal(status: int, message: str, *headers: tuple[bytes, bytes]) -> bytes:
     return b"".join(error_reply(status, message, *headers, CLOSE))
 
 
-def websocket_accepted(key: str) -> bytes:
-    return _reply_head(101, [*_WEBSOCKET, (b"sec-websocket-accept", key.encode())])
+def websocket_accepted(key: str, offered: bytes) -> bytes:
+    """With the first of the subprotocols that were offered, since browsers and Node insist on one."""
+    chosen = [(b"sec-websocket-protocol", offered.partition(b",")[0].strip())] if offered else []
+    return _reply_head(101, [*_WEBSOCKET, (b"sec-websocket-accept", key.encode()), *chosen])
 
 
 def request_head(request: Request, target: bytes, host: str) -> bytes:

@@ -45,7 +45,8 @@ class PlayedSocket:
 
     async def serve(self, connect: Callable[[], Awaitable[Stream]] | None) -> None:
         client = self._client
-        client.write(websocket_accepted(accept_key(self._request.header(b"sec-websocket-key").decode("latin-1"))))
+        key = accept_key(self._request.header(b"sec-websocket-key").decode("latin-1"))
+        client.write(websocket_accepted(key, self._request.header(b"sec-websocket-protocol")))
         try:
             self._play(self._replies.greeting())
             while not self._is_broken and self._near.protocol.state is State.OPEN:

@@ -20,6 +20,7 @@ from websockets.frames import Opcode
 from websockets.server import ServerProtocol
 
 from tests.run import replies
+from tests.sockets.models import voice_model
 
 PROVIDERS = (
     *("api.openai.com", "api.anthropic.com", "generativelanguage.googleapis.com", "chatgpt.com"),
@@ -82,18 +83,21 @@ async def serve_websocket(reader, writer, host, target, headers):
     protocol = ServerProtocol(extensions=[ServerPerMessageDeflateFactory()], max_size=None)
     protocol.receive_data("\r\n".join([f"GET {target} HTTP/1.1", *map(": ".join, headers), "", ""]).encode())
     protocol.send_response(protocol.accept(protocol.events_received()[0]))
-    message, count = b"", 0
+    message, count, voice = b"", 0, voice_model(*target.partition("?")[::2])
+    for event in voice.greet() if voice else ():
+        protocol.send_text(json.dumps(event).encode())
     while b"" not in (pieces := protocol.data_to_send()):
         writer.write(b"".join(pieces))
         if not (data := await reader.read(2**16)):
             return
         protocol.receive_data(data)
         for frame in protocol.events_received():
-            message += frame.data if frame.opcode in (Opcode.TEXT, Opcode.CONT) else b""
+            message += frame.data if frame.opcode in (Opcode.TEXT, Opcode.BINARY, Opcode.CONT) else b""
             if frame.fin and message:
                 facts = [("is-compressed", str(bool(protocol.extensions)))]
                 note(host=host, method="MESSAGE", target=target, headers=facts, body=message.decode("latin-1"))
-                for event in replies.socket_events(headers, json.loads(message), count := count + 1):
+                asked, count = json.loads(message), count + 1
+                for event in voice.take(asked) if voice else replies.socket_events(headers, asked, count):
                     protocol.send_text(json.dumps(event).encode())
                 message = b""
     writer.write(b"".join(pieces))

@@ -166,7 +166,7 @@ class Realtime:
 
 
 class Live:
-    def __init__(self, query):
+    def __init__(self):
         self.setup, self.audio, self.is_open = {}, b"", False
 
     def greet(self):
@@ -214,10 +214,14 @@ class Live:
         yield {"serverContent": {"turnComplete": True}, "usageMetadata": LIVE_USAGE}
 
 
-class Responses:
-    def __init__(self, query):
-        pass
+def voice_model(path, query):
+    """`None` on another path."""
+    if path.endswith("/realtime"):
+        return Realtime(dict(parse_qsl(query)))
+    return Live() if path.endswith("BidiGenerateContent") else None
 
+
+class Responses:
     def greet(self):
         return []
 
@@ -240,9 +244,8 @@ class Provider:
         """What an error says besides."""
 
     async def __call__(self, scope, receive, send):
-        path, query = scope["path"], dict(parse_qsl(scope["query_string"].decode()))
-        kinds = {"realtime": Realtime, "BidiGenerateContent": Live, "responses": Responses}
-        model = next((kind for end, kind in kinds.items() if path.endswith(end)), Echo)(query)
+        model = voice_model(scope["path"], scope["query_string"].decode())
+        model = model or (Responses if scope["path"].endswith("/responses") else Echo)()
         self.sockets += 1
         await receive()
         await send({"type": "websocket.accept", "subprotocol": next(iter(scope.get("subprotocols") or ()), None)})

@@ -1,4 +1,4 @@
-"""Conversations through the official SDKs. As a program, it holds some of them with the server at a URL."""
+"""Conversations through the official SDKs. As a program, it holds some of them with the server at each URL."""
 
 import asyncio
 import json
@@ -7,6 +7,7 @@ import sys
 import aiohttp
 import openai
 from google import genai
+from websockets.asyncio.client import connect
 
 from tests.sockets.models import KEY, SPEECH, encoded
 
@@ -137,6 +138,23 @@ async def aiohttp_talk(url, question="Hi"):
     return [event["delta"] for event in events if "delta" in event]
 
 
+async def detected_by_realtime(url):
+    async with realtime(url) as socket:
+        await speak(socket)
+        await until(socket)
+
+
+async def detected_by_live(url):
+    async with live(url) as session:
+        await speak_live(session)
+        await turn(session)
+
+
+async def unread(url):
+    async with connect(f"wss{url[5:]}/v1/live/sessions") as socket:
+        await socket.recv()
+
+
 async def in_thread(url, question="Hi"):
     return await asyncio.to_thread(responses_talk, url, question)
 
@@ -145,4 +163,4 @@ TALKS = {"realtime": realtime_talk, "live": live_talk, "responses": in_thread, "
 CALLS = {"realtime": 5, "live": 4, "responses": 2, "aiohttp": 1}
 
 if __name__ == "__main__":
-    print(json.dumps([asyncio.run(talk(*sys.argv[1:])) for talk in TALKS.values()]))
+    print(json.dumps([asyncio.run(talk(url)) for url in sys.argv[1:] for talk in TALKS.values()]))

@@ -9,6 +9,8 @@ import re
 
 import aiohttp
 import pytest
+import trio
+import websockets.trio.client
 from starlette.applications import Starlette
 from starlette.routing import WebSocketRoute
 from websockets.asyncio.client import connect
@@ -196,13 +198,26 @@ async def test_every_way_to_send_and_to_end(provider):
     assert "slowly" in calls[0].request and all("Overloaded." in one.error for one in calls[1::2])
 
 
+def test_the_client_for_trio(provider):
+    async def talk():
+        async with websockets.trio.client.connect(f"wss{provider.url[5:]}{REALTIME}") as socket:
+            for message in (item("slowly"), CREATE):
+                await socket.send(message)
+            while "output_audio.delta" not in await socket.recv():
+                pass
+
+    with recorded()[0].capture() as calls:
+        trio.run(talk)
+    assert [(one.state, said(one)) for one in calls] == [("disconnected", "Hello")]
+
+
 async def test_a_providers_socket_that_is_not_read_is_counted(provider):
     recorder, app = recorded()
     place = {"host": "127.0.0.1", "port": int(provider.url.rpartition(":")[2]), "server_hostname": "127.0.0.1"}
     with recorder.capture():
         async with connect("wss://api.openai.com/v1/live/sessions", proxy=None, **place):
             pass
-    assert "/v1/live/sessions" in json.dumps((await get(app, "/stats")).json()["unread"])
+    assert "/v1/live/sessions" in json.dumps((await get(app, "/stats")).json()["total"]["unread"])
 
 
 async def test_large_messages_are_recorded_whole(provider):

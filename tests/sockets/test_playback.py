@@ -1,30 +1,24 @@
 """No model's socket reaches the network in `play`, in a block or under `run`."""
 
-import asyncio
-import json
-import sys
-
+import httpx2
 import pytest
 from websockets.asyncio.client import connect
 
 from asgi_recorder import PlaybackMiss, playback
-from tests.run.conftest import empty_network, offline  # noqa: F401
 from tests.sockets.talks import (
     CALLS,
     TALKS,
     ask,
+    detected_by_live,
+    detected_by_realtime,
     live,
     live_talk,
     realtime,
     realtime_talk,
     say,
-    speak,
-    speak_live,
-    turn,
-    until,
+    unread,
 )
 from tests.support.asgi import get, recorded
-from tests.support.parts import ROOT
 
 
 @pytest.mark.parametrize("name", TALKS)
@@ -60,26 +54,19 @@ async def test_records_are_played_too(provider, tmp_path, talk, modality):
     assert provider.sockets == 1
 
 
-async def detected_by_realtime(url):
-    async with realtime(url) as socket:
-        await speak(socket)
-        await until(socket)
-
-
-async def detected_by_live(url):
-    async with live(url) as session:
-        await speak_live(session)
-        await turn(session)
-
-
-async def unread(url):
-    async with connect(f"wss{url[5:]}/v1/live/sessions") as socket:
-        await socket.recv()
+async def with_httpx2(url):
+    async with httpx2.AsyncClient() as client, client.websocket(f"wss{url[5:]}/v1/realtime?model=m"):
+        pass
 
 
 @pytest.mark.parametrize(
     ("talk", "words"),
-    [(detected_by_realtime, "when a turn ends"), (detected_by_live, "when a turn ends"), (unread, "not recorded")],
+    [
+        (detected_by_realtime, "when a turn ends"),
+        (detected_by_live, "when a turn ends"),
+        (unread, "not recorded"),
+        (with_httpx2, "cannot be played"),
+    ],
 )
 async def test_what_cannot_be_played_is_a_miss(provider, tmp_path, talk, words):
     with pytest.raises(PlaybackMiss, match=words), playback(tmp_path / "calls.json"):

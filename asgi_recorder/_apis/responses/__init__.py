@@ -69,8 +69,6 @@ class Responses(Dialect):
     )
 
     def has_shape(self, path: str, request: Json, reply: Any) -> bool:
-        if path.endswith("/realtime"):  # its other calls are transcriptions
-            return "file" not in request
         has_failed = reply is None or (type(reply) is dict and "error" in reply)
         is_response = as_label(member(reply, "object")).startswith("response")
         is_asked = "model" in request and "input" in request

@@ -25,8 +25,7 @@ LIBRARIES = {
         httpx.HTTPX,
         aiohttp.AIOHTTP,
         urllib3.URLLIB3,
-        websockets.ASYNCIO_CLIENT,
-        websockets.SYNC_CLIENT,
+        *websockets.CLIENTS,
     )
 }
 

@@ -60,6 +60,8 @@ class Hook:
         player = self.player
         if player is None or is_claimed(player, head):
             return None
+        if (b"upgrade", b"websocket") in head.headers and player.plays_socket(head):  # as httpx2 can open one
+            player.stop_socket(head)
         return player if player.may_answer(head) else None
 
     def report(self, error: Exception) -> None:

@@ -6,6 +6,7 @@ them matters, nor how late the caller does so. The connectors are patched only f
 
 import asyncio
 import contextlib
+import inspect
 import sys
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
@@ -34,7 +35,7 @@ class _Connections:
         self._contexts: weakref.WeakKeyDictionary[Any, Context] = weakref.WeakKeyDictionary()
         """Of each handshake that is under way."""
         self._fragments: weakref.WeakKeyDictionary[Socket, list[bytes]] = weakref.WeakKeyDictionary()
-        is_async = when_closed != "close_socket"
+        is_async = inspect.iscoroutinefunction(client.ClientConnection.handshake)
         hook.patch(client.ClientConnection, "handshake", self._wrap_handshake)
         hook.patch(client.ClientConnection, "send", self._wrap_async_send if is_async else self._wrap_send)
         hook.patch(client.ClientConnection, "process_event", self._wrap_process_event)
@@ -52,6 +53,13 @@ class _Connections:
 
     def _wrap_handshake(self, original: Any) -> Any:
         def handshake(connection: Any, *args: Any, **options: Any) -> Any:
+            try:
+                self.sockets.check(connection)
+            except BaseException:
+                # The sync client has started a thread, which it stops only after an `Exception`.
+                if hasattr(connection, "close_socket"):
+                    connection.close_socket()
+                raise
             self._contexts[connection] = copy_context()  # the reply is read in another thread, or by the loop
             return original(connection, *args, **options)
 
@@ -211,5 +219,12 @@ def _install_sync(client: Any, hook: Hook) -> None:
         hook.patch(client.reconnect, "enable_tls", wrap_tls)
 
 
-ASYNCIO_CLIENT = Library("websockets.asyncio.client", (13, 1), (18, 0), _install_asyncio)
-SYNC_CLIENT = Library("websockets.sync.client", (13, 1), (18, 0), _install_sync)
+def _install_trio(client: Any, hook: Hook) -> None:
+    _Connections(hook, client, "close_stream")
+
+
+CLIENTS = (
+    Library("websockets.asyncio.client", (13, 1), (18, 0), _install_asyncio),
+    Library("websockets.sync.client", (13, 1), (18, 0), _install_sync),
+    Library("websockets.trio.client", (17, 0), (18, 0), _install_trio),
+)

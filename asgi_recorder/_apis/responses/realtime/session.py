@@ -24,6 +24,8 @@ from asgi_recorder._wire.long_strings import Message
 _MAX_OPEN = 64
 """Of responses, and of transcriptions."""
 _MAX_ERROR_BYTES = 8 * 1024
+_MAX_WAITING_BYTES = 16 * 1024
+"""Of a `response.create` whose request may wait for a transcript."""
 _MAX_TRANSCRIPT_CHARS = 16 * 1024
 """A longer one stands only in its own record."""
 _OTHER_CODES = ("response_cancel", "input_audio_buffer", "output_audio_buffer", "item_", "cannot_update", "session_")
@@ -117,7 +119,9 @@ class RealtimeSession(Session):
         elif kind == "response.create":
             if len(self._asked) >= _MAX_OPEN:
                 _end(self._asked.popleft())
-            self._asked.append(self._begin(read))
+            self._asked.append(response := self._begin(read))
+            if len(message) > _MAX_WAITING_BYTES:
+                response.write_request()
             self._write_requests()
 
     def from_server(self, message: bytes) -> None:

@@ -208,7 +208,6 @@ _LIBRARIES = {
         *(one._replace(install=_hook_httpx) for one in (httpx.HTTPX2, httpx.HTTPX)),
         aiohttp.AIOHTTP,
         urllib3.URLLIB3,
-        websockets.ASYNCIO_CLIENT,
-        websockets.SYNC_CLIENT,
+        *websockets.CLIENTS,
     )
 }
