@@ -10,14 +10,17 @@ from typing import Any
 import click
 
 from asgi_recorder._cli.output import say
+from asgi_recorder._cli.postgres_input import open_postgres
 from asgi_recorder._cli.pricing import PricedDatabase, file_pricing
 from asgi_recorder._cli.source import NoSuchRecord, Source
 from asgi_recorder._cli.spool import Spool
 from asgi_recorder._common import jsonlib
+from asgi_recorder._common.postgres_url import PostgresUrl, hiding_password
 from asgi_recorder._exports import FORMATS
 from asgi_recorder._exports.figures import Json
 from asgi_recorder._exports.resend import DEFAULT_ORIGIN
-from asgi_recorder._files.databases import is_database
+from asgi_recorder._files.databases import is_database, naming_problems
+from asgi_recorder._files.problems import BadFile
 from asgi_recorder._files.records import read_records
 from asgi_recorder._reader.answers import Answer
 from asgi_recorder._reader.reader import NotFound, Reader
@@ -31,7 +34,7 @@ from asgi_recorder.client._service import Parameters
 class FileSource(Source):
     def __init__(self, paths: tuple[str, ...], parameters: Parameters) -> None:
         super().__init__(parameters)
-        self.paths = paths
+        self.paths = tuple(map(hiding_password, paths))
 
     def records(self, parameters: Parameters, take: Callable[[Record], object]) -> None:
         async def take_each(reader: Reader) -> None:
@@ -86,6 +89,9 @@ class FileSource(Source):
 
     @cached_property
     def _parts(self) -> Parts:
+        if len(self.paths) == 1 and isinstance(url := self.paths[0], PostgresUrl):
+            with naming_problems(url):
+                return Parts(Settings(), backend=open_postgres(url, Settings(), ends_at_a_problem=True))
         if len(self.paths) == 1 and is_database(self.paths[0]):
             return Parts(Settings(), backend=PricedDatabase(self.paths[0]))
         unread = list[Stored]()
@@ -96,6 +102,8 @@ class FileSource(Source):
     def _ask(self, parameters: Parameters, question: Callable[[Reader], Awaitable[Any]]) -> Any:
         async def ask(parts: Parts) -> Any:
             answer = await question(reader := parts.reader(Filter.parse(parameters)))
+            if problem := parts.store.problem:
+                raise BadFile(f"{self.paths[0]} cannot be read: {problem}.")
             if reader.is_indexing:
                 self._say_not_indexed()
             return answer

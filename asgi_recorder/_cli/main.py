@@ -10,6 +10,7 @@ import click
 from asgi_recorder._cli.check import check
 from asgi_recorder._cli.context import context
 from asgi_recorder._cli.conversations import conversations, diff, runs
+from asgi_recorder._cli.copy import copy
 from asgi_recorder._cli.delete import delete
 from asgi_recorder._cli.export import export
 from asgi_recorder._cli.listing import list_records, show
@@ -64,7 +65,7 @@ def _options_named(name: str, commands: Iterable[click.Command]) -> list[click.O
 @click.group(
     cls=_Group,
     commands=[
-        *(list_records, show, runs, conversations, diff, context, check, tail, stats, export, delete),
+        *(list_records, show, runs, conversations, diff, context, check, tail, stats, export, delete, copy),
         *(view, replay, proxy, run_command, playback),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -94,7 +95,7 @@ def run() -> None:
         _fail(str(error))
     except OSError as error:
         discard_output()
-        if "://" in str(error.filename):  # it may have a password
+        if ":/" in str(error.filename)[2:]:  # it may have a password
             _fail("A file's path is wanted, not a URL.")
         _fail(f"{error.filename or 'The output failed'}: {error.strerror or error}.")
 

@@ -62,7 +62,7 @@ def with_source(
         click.option("--token", help="Its token.  [default: ASGI_RECORDER_TOKEN or, on loopback, the generated one]"),
     ]
     if files:
-        about = "Read this file, or - for standard input, instead of a service. May be repeated."
+        about = "Read this file, postgresql:// URL, or - for standard input, instead of a service. May be repeated."
         options.append(click.option("--file", "paths", multiple=True, metavar="FILE", help=about))
     for name, (metavar, about) in _FILTERS.items() if filters else ():
         if sorts or name != "sort":

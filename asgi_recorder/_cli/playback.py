@@ -9,6 +9,7 @@ from asgi_recorder._cli.output import say
 from asgi_recorder._cli.serving import checking_settings, log_to_stderr, port_option, take_port
 from asgi_recorder._cli.socket_player import SocketPlayer
 from asgi_recorder._common.addresses import origin_of
+from asgi_recorder._common.postgres_url import hiding_password, is_postgres_url
 from asgi_recorder._exports.printable import one_line
 from asgi_recorder._playback.session import Session
 from asgi_recorder._recorder import Parts
@@ -38,7 +39,8 @@ def playback(file: str, port: int, ignore: tuple[str, ...]) -> None:
     from asgi_recorder._proxy.answering import serve_recording
     from asgi_recorder._proxy.serving import run_loop
 
-    if not os.path.exists(os.path.expanduser(file)):
+    file = hiding_password(file)
+    if not (is_postgres_url(file) or os.path.exists(os.path.expanduser(file))):
         raise click.UsageError(f"{file} does not exist.")
     with checking_settings(ignore="--ignore"):
         parts = Parts(read_settings(dict.fromkeys(("database", "redis_url", "save_to", "path")) | {"outbound": False}))

@@ -2,7 +2,9 @@
 
 import functools
 import os
+from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
+from typing import cast
 
 import orjson
 
@@ -11,6 +13,7 @@ from asgi_recorder._cost.late_prices import Pricing
 from asgi_recorder._files.databases import InputFile
 from asgi_recorder._record.columns import Columns
 from asgi_recorder._record.filters import Filter, Place
+from asgi_recorder._record.grouping import Grouping
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import Group, is_unpriced
 from asgi_recorder._settings import read_settings
@@ -37,17 +40,16 @@ def _pricing(variables: tuple[tuple[str, str], ...]) -> Pricing:
     return Pricing(settings.prices, settings.cost)
 
 
-class PricedDatabase(SqliteBackend):
-    """Its indexes find the records, and each gets its price as it is read."""
+class Priced(Backend):
+    """Before a database's backend among the bases. Its indexes find the records, and each is priced as it is read."""
 
-    def __init__(self, path: str) -> None:
-        super().__init__(InputFile(path), Limits())
-        self._path = path
+    @abstractmethod
+    def has_records_to_price(self) -> bool: ...
 
     def read(self, seqs: Sequence[int], with_bodies: bool = True) -> dict[int, Stored | None]:
-        pricing, page = file_pricing(), super().read(seqs, with_bodies)
+        pricing, page = file_pricing(), self._unpriced.read(seqs, with_bodies)
         if not with_bodies and pricing.has_prices and any(one and is_unpriced(one.fields()) for one in page.values()):
-            page = super().read(seqs)  # a price needs the reply
+            page = self._unpriced.read(seqs)  # a price needs the reply
         return {seq: stored and pricing.priced(stored) for seq, stored in page.items()}
 
     def columns(
@@ -60,13 +62,33 @@ class PricedDatabase(SqliteBackend):
             yield self.columns_at(part["seq"], {"seq", *names})
 
     def columns_at(self, seqs: Sequence[int], names: Collection[str]) -> Columns:
-        return (Backend if self._needs_prices else SqliteBackend).columns_at(self, seqs, names)
+        return Backend.columns_at(self, seqs, names) if self._needs_prices else super().columns_at(seqs, names)
 
     def aggregate(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[list[Group]]:
-        return (Backend if self._needs_prices else SqliteBackend).aggregate(self, filter, state, low, high)
+        aggregate = functools.partial(Backend.aggregate, self) if self._needs_prices else super().aggregate
+        return aggregate(filter, state, low, high)
+
+    def aggregate_by(
+        self, grouping: Grouping, filter: Filter, state: State, low: Place, high: Place
+    ) -> Iterator[list[Group]]:
+        aggregate = functools.partial(Backend.aggregate_by, self) if self._needs_prices else super().aggregate_by
+        return aggregate(grouping, filter, state, low, high)
+
+    @property
+    def _unpriced(self) -> Backend:
+        return cast(Backend, super())
 
     @functools.cached_property
     def _needs_prices(self) -> bool:
+        return self.has_records_to_price()
+
+
+class PricedDatabase(Priced, SqliteBackend):
+    def __init__(self, path: str) -> None:
+        super().__init__(InputFile(path), Limits())
+        self._path = path
+
+    def has_records_to_price(self) -> bool:
         return needs_prices(self._path)
 
 

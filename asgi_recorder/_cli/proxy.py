@@ -18,7 +18,7 @@ from asgi_recorder._settings import read_settings
 @click.argument("upstream")
 @click.option("--host", default="127.0.0.1", show_default=True, help="Whoever can reach this can use the upstream.")
 @port_option
-@click.option("--database", metavar="FILE", help="Keep the records in this SQLite file, across restarts.")
+@click.option("--database", metavar="FILE", help="Keep the records in this SQLite file or postgresql:// URL.")
 @click.option("--save", metavar="FILE", help="Also append finished records to this JSONL file.")
 @click.option("--keep-media", is_flag=True, help="Keep inline images, audio and documents beside the records.")
 @token_option

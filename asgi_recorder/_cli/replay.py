@@ -13,6 +13,7 @@ from asgi_recorder._cli.file_source import FileSource
 from asgi_recorder._cli.options import json_option, with_source
 from asgi_recorder._cli.output import console, say, wants_json, write_json
 from asgi_recorder._cli.source import NoSuchRecord, Source
+from asgi_recorder._common.postgres_url import hiding_password
 from asgi_recorder._exports.resend import HEADER_NAME, is_base_url
 from asgi_recorder._record.record import Record
 from asgi_recorder._replay import Replayed, Replayer
@@ -51,6 +52,7 @@ def replay(
     if not is_base_url(to):
         raise click.UsageError("--to must be an http or https URL with no user or query, such as http://host:11434.")
     given = dict(map(_header, headers))
+    what = hiding_password(what)
     if what == "-" or os.path.exists(what) or _LOOKS_LIKE_A_FILE.search(what):
         records: list[Record] = []
         (source := FileSource((what,), source.parameters)).complete_ids()

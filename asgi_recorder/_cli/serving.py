@@ -13,7 +13,7 @@ import click
 from starlette.types import ASGIApp
 
 from asgi_recorder._common.addresses import CannotListen, bind
-from asgi_recorder._common.extras import MissingExtra
+from asgi_recorder._common.extras import MissingExtra, needs_extra
 
 port_option = click.option(
     "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one."
@@ -38,6 +38,13 @@ def checking_settings(**flags: str) -> Iterator[None]:
             if message.startswith((f"{keyword} must", f"{keyword} cannot", f"{keyword} has")):
                 message = flag + message.removeprefix(keyword)
         raise click.UsageError(message.rstrip(".") + ".") from None
+
+
+@contextlib.contextmanager
+def needing_postgres() -> Iterator[None]:
+    """Around the imports that need its extra."""
+    with checking_settings(), needs_extra("postgres", "a postgresql:// database"):
+        yield
 
 
 def take_port(host: str, port: int) -> socket.socket:

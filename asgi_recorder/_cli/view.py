@@ -13,11 +13,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from asgi_recorder._capture.selection import is_below
 from asgi_recorder._cli.output import say
+from asgi_recorder._cli.postgres_input import open_postgres
 from asgi_recorder._cli.pricing import file_pricing, how_to_get_prices, lacks_prices, needs_prices
 from asgi_recorder._cli.progress import Progress
 from asgi_recorder._cli.serving import checking_settings, keywords, port_option, serve, take_port, token_option
 from asgi_recorder._cli.spool import Spool
 from asgi_recorder._common.addresses import origin_of
+from asgi_recorder._common.postgres_url import PostgresUrl, hiding_password
 from asgi_recorder._cost.late_prices import Pricing
 from asgi_recorder._exports.figures import counted
 from asgi_recorder._files.databases import NewInDatabase, default_database, is_database, naming_problems
@@ -47,19 +49,21 @@ _MAX_NAMED = 4
 def view(files: tuple[str, ...], host: str, port: int, token: str | None) -> None:
     """Open files in the dashboard.
 
-    FILE is a database, JSONL, HAR or Docker's JSON, or - for standard input. It is never written to, and a database
-    shows live. With no FILE it is ASGI_RECORDER_DATABASE, or else the default database.
+    FILE is a database, a postgresql:// URL, JSONL, HAR or Docker's JSON, or - for standard input. Its records are
+    never changed, and a database shows live. With no FILE it is ASGI_RECORDER_DATABASE, or else the default database.
     """
     with checking_settings(token="--token"):
         settings = read_settings(keywords(token=token) | _NOT_RECORDING)
-    files = files or (_default(settings),)
+    files = tuple(map(hiding_password, files)) or (_default(settings),)
     with take_port(host, port) as listener, contextlib.ExitStack() as opened:
-        is_in_place = len(files) == 1 and is_database(files[0]) and not needs_prices(files[0])
+        url = files[0] if len(files) == 1 and isinstance(files[0], PostgresUrl) else None
+        is_in_place = url or (len(files) == 1 and is_database(files[0]) and not needs_prices(files[0]))
         database = files[0] if is_in_place else opened.enter_context(_copied(files, file_pricing()))
         path = settings.path or FEED_PATH
         settings = dataclasses.replace(settings, database=database, path=path, cost=False)
         with naming_problems(database), checking_settings():
-            recorder = Parts(settings, is_read_only=True)
+            backend = open_postgres(url, settings, ends_at_a_problem=False) if url else None
+            recorder = Parts(settings, is_read_only=True, backend=backend)
         more = f" and {counted(len(files) - _MAX_NAMED, 'more file')}" if len(files) > _MAX_NAMED else ""
         what = ", ".join(map(name_of, files[:_MAX_NAMED])) + more
         try:
@@ -67,7 +71,7 @@ def view(files: tuple[str, ...], host: str, port: int, token: str | None) -> Non
         except OSError as error:  # another program took the port while the files were read
             raise click.ClickException(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
         say(f"showing {counted(recorder.store.state.records, 'record')} of {what} at {origin_of(listener)}")
-        if lacks_prices(database):
+        if not url and lacks_prices(database):
             say(how_to_get_prices(is_service=False))
         recorder.feed.file_name = ", ".join(os.path.basename(name_of(file)) for file in files[:_MAX_NAMED]) + more
         serve(viewer(recorder.feed, path), listener)
@@ -75,7 +79,7 @@ def view(files: tuple[str, ...], host: str, port: int, token: str | None) -> Non
 
 def _default(settings: Settings) -> str:
     path = settings.database or str(default_database())
-    if not os.path.exists(path):
+    if not (isinstance(path, PostgresUrl) or os.path.exists(path)):
         raise click.ClickException(f"There is no database at {path}. Name a FILE, or - for standard input.")
     return path
 
@@ -84,7 +88,7 @@ def _default(settings: Settings) -> str:
 def _copied(files: tuple[str, ...], pricing: Pricing) -> Iterator[str]:
     """Yields the path of the copy. Files may be in any order, and the feed numbers its records oldest first."""
     for file in files:  # before the wait for any other
-        if file != "-":
+        if file != "-" and not isinstance(file, PostgresUrl):
             os.stat(file)
     followed = [NewInDatabase(file) for file in files if is_database(file)]
     with temporary_folder() as folder:

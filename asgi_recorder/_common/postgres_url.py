@@ -5,12 +5,12 @@ from typing import Self
 
 _SCHEME = re.compile(r"\s*postgres(?:ql)?://")
 _HOST = r"(?:[\w.%-]*|\[[0-9a-fA-F:.]+\])(?::\d+)?"
-_PLAIN = re.compile(rf"(?:[^/?@]*@)?(?P<place>{_HOST}(?:,{_HOST})*(?:/[\w.%-]*)?)(?:\?[^@]*)?")
+_PLAIN = re.compile(rf"(?:(?P<user>[^:/?@]*)(?::[^/?@]*)?@)?(?P<place>{_HOST}(?:,{_HOST})*(?:/[\w.%-]*)?)(?:\?[^@]*)?")
 """In any other, a password with a character that was not percent-encoded may be taken for the host."""
 
 
 class PostgresUrl(str):
-    """As a string it has only the scheme, the hosts and the database."""
+    """As a string it has only the scheme, the user, the hosts and the database."""
 
     with_password: str
 
@@ -18,7 +18,8 @@ class PostgresUrl(str):
         whole = getattr(url, "with_password", url).strip()
         scheme, _, rest = whole.partition("://")
         plain = _PLAIN.fullmatch(rest)
-        self = super().__new__(cls, f"{scheme}://{plain['place'] if plain else '...'}")
+        shown = "@".join(filter(None, plain.group("user", "place"))) if plain else "..."
+        self = super().__new__(cls, f"{scheme}://{shown}")
         self.with_password = whole
         return self
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import BinaryIO
 
+from asgi_recorder._common.postgres_url import PostgresUrl
 from asgi_recorder._files.problems import BadFile, cannot_copy
 from asgi_recorder._files.temporary import temporary_folder
 from asgi_recorder._record.filters import Filter
@@ -31,8 +32,10 @@ def default_database() -> Path:
 
 def is_database(path: str) -> bool:
     """One that SQLite can open where it is: not compressed, and not in a pipe."""
+    if isinstance(path, PostgresUrl):
+        return False
     if url := _URL.match(path):  # the rest of it may hold a password
-        raise BadFile(f"{url[0]}... is a URL. Give the path of a file.")
+        raise BadFile(f"{url[0]}... is a URL. Give the path of a file, or a postgresql:// URL.")
     if path == "-" or not os.path.isfile(path):
         return False
     with open(path, "rb") as file:

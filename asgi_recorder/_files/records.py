@@ -14,6 +14,8 @@ from typing import Any
 from asgi_recorder._build.har import HarReader, is_foreign_entry
 from asgi_recorder._build.importers import NotARecord, read_record, unwrap
 from asgi_recorder._common import jsonlib
+from asgi_recorder._common.extras import MissingExtra, needs_extra
+from asgi_recorder._common.postgres_url import PostgresUrl
 from asgi_recorder._files.databases import HEADER, is_database, read_database, read_piped_database
 from asgi_recorder._files.json_stream import MAX_VALUE_CHARS, BadLine, JsonStream, TooLong, Value
 from asgi_recorder._files.problems import BadFile
@@ -71,6 +73,9 @@ def read_records(
 
 def read_file(path: str, on_share: OnShare = _ignore) -> Iterator[Item]:
     name = name_of(path)
+    if isinstance(path, PostgresUrl):
+        yield from _read_postgres(path, on_share)
+        return
     if is_database(path):
         yield from read_database(path, name, on_share)
         return
@@ -90,6 +95,15 @@ def read_file(path: str, on_share: OnShare = _ignore) -> Iterator[Item]:
             if size:
                 on_share(min(raw.tell() / size, 1))
             yield item
+
+
+def _read_postgres(url: PostgresUrl, on_share: OnShare) -> Iterator[Item]:
+    try:
+        with needs_extra("postgres", "a postgresql:// database"):
+            from asgi_recorder._files.postgres import read_postgres
+        yield from read_postgres(url, on_share)
+    except (MissingExtra, ValueError) as error:
+        raise BadFile(str(error).removeprefix("asgi-recorder: ").rstrip(".") + ".") from None
 
 
 def _read_text(file: io.TextIOWrapper, name: str) -> Iterator[Item]:

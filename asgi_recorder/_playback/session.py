@@ -19,6 +19,7 @@ from asgi_recorder._capture.call import Answer, Head
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.in_flight import InFlight
 from asgi_recorder._capture.socket_tap import head_of_calls, query_of
+from asgi_recorder._common.postgres_url import PostgresUrl, is_postgres_url
 from asgi_recorder._exports.printable import one_line
 from asgi_recorder._files.problems import BadFile
 from asgi_recorder._playback.errors import PlaybackMiss
@@ -26,7 +27,7 @@ from asgi_recorder._playback.misses import address_of, why_not
 from asgi_recorder._playback.recording import Collector, calls_for_file
 from asgi_recorder._playback.socket_server import serve_in_thread
 from asgi_recorder._playback.sockets import refusal_for, replies_class
-from asgi_recorder._playback.sources import is_playback_file, read_calls, write_whole
+from asgi_recorder._playback.sources import is_playback_file, read_calls, read_recorded_calls, write_whole
 from asgi_recorder._playback.stand_ins import TOOL_POINTERS, as_answer, session_reply, worth_keeping
 from asgi_recorder._playback.wire import request_of, secrets_of
 from asgi_recorder._recordings import file, replies
@@ -58,7 +59,8 @@ class Session:
         """Raises `ValueError`. With `repeats`, a call that has been played may be played again."""
         if mode not in MODES:
             raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
-        self.path, self.mode = Path(path).expanduser().absolute(), mode
+        self._url = PostgresUrl(os.fspath(path)) if is_postgres_url(path) else None
+        self.path, self.mode = Path(self._url) if self._url else Path(path).expanduser().absolute(), mode
         self._capture, self._how_to_update, self._repeats = capture, how_to_update, repeats
         self._rules = Rules(ignore, capture.redact_text)
         self._matcher = Matcher(self._read(), self._rules)
@@ -132,9 +134,8 @@ class Session:
             match = match or (self._matcher.last_equal(request) if request.is_housekeeping else None)
             if not match:
                 nearest = self._matcher.nearest(request) if self.mode == "play" else None
-                lines = (
-                    why_not(request, nearest, secrets_of(head, body)) if self.path.exists() else ["It does not exist."]
-                )
+                exists = self._url or self.path.exists()
+                lines = why_not(request, nearest, secrets_of(head, body)) if exists else ["It does not exist."]
                 return self._miss(address_of(request), lines)
         try:
             headers, chunks = replies.chunks_of(reply := match.call.reply, request, match.values)
@@ -181,13 +182,15 @@ class Session:
 
     def _read(self) -> list[Recorded]:
         try:
-            if not self.path.exists():
+            if not (self._url or self.path.exists()):
                 return []
-            if not is_playback_file(self.path):
-                self._how_to_update = f"{self.path} is no playback file, so it is not written over. {_CONVERT}"
+            if self._url or not is_playback_file(self.path):
+                self._how_to_update = (
+                    f"{self._url or self.path} is no playback file, so it is not written over. {_CONVERT}"
+                )
                 if self.mode != "play":
                     raise ValueError(self._how_to_update)
-            return read_calls(self.path)
+            return read_recorded_calls(self._url) if self._url else read_calls(self.path)
         except BadFile:
             if self.mode == "record":  # which is how a damaged file is mended
                 return []
@@ -222,7 +225,7 @@ class Session:
     def _miss(self, address: str, why: list[str]) -> Answer | None:
         """It raises, or else lets the call be sent."""
         if self.mode == "play":
-            lines = [f"{self.path} has no reply for this call to {address}.", *why, self._how_to_update]
+            lines = [f"{self._url or self.path} has no reply for this call to {address}.", *why, self._how_to_update]
             self.misses.append(miss := PlaybackMiss("\n".join(lines)))
             raise miss
         return None

@@ -39,9 +39,14 @@ def read_calls(path: Path) -> list[Recorded]:
         from asgi_recorder._playback.cassettes import read_cassette
 
         return read_cassette(path)
+    return read_recorded_calls(str(path))
+
+
+def read_recorded_calls(place: str) -> list[Recorded]:
+    """Of anything that `--file` reads."""
     from asgi_recorder._files.records import read_records
 
-    return calls_of(read_records(str(path), lambda line: logger.warning("asgi-recorder: %s", line)))
+    return calls_of(read_records(place, lambda line: logger.warning("asgi-recorder: %s", line)))
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -27,6 +27,7 @@ PRELOADED = 250
 class Elsewhere(NamedTuple):
     """Stands for an exchange that another process has in flight."""
 
+    annotations: bytes
     state: State = REPLYING
 
 
@@ -96,7 +97,7 @@ class Query:
 
     def listed_in_flight(self) -> dict[str, InFlight | Elsewhere]:
         own = {id: exchange for id, exchange in list(self.in_flight.items()) if exchange.is_listed}
-        return {**own, **dict.fromkeys(self.store.elsewhere, Elsewhere())}
+        return {**own, **{id: Elsewhere(call.annotations) for id, call in self.store.elsewhere.items()}}
 
     async def prepare(self) -> None:
         """Before `find`. It catches up, and makes the filter `before` act or raises `BadParameter`."""

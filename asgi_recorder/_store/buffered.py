@@ -266,10 +266,10 @@ class BufferedStore:
         """Of the causes that are not exchanges. Some may be `is_hidden_request`."""
         if not (ids and self.is_shared):
             return self._backend.requests(ids) if ids else {}
-        causes = {one.id: one for call in self.elsewhere.values() if (one := call.cause_request) and one.id in ids}
         if self._is_away:
             return {}
-        return causes | await self._run(self._quick, lambda: self._backend.requests(ids), dict[str, Stored]())
+        found = await self._run(self._quick, lambda: self._backend.requests(ids), dict[str, Stored]())
+        return {id: one for id, one in self._causes_elsewhere.items() if id in ids} | found
 
     async def find_requests(self, filter: Filter, limit: int | None) -> list[Row]:
         """The newest first."""
@@ -278,7 +278,9 @@ class BufferedStore:
             found += rows
             if limit and len(found) >= limit:
                 break
-        return found[:limit]
+        stored = {row.id for row in found}
+        causes = (one for id, one in self._causes_elsewhere.items() if id not in stored and filter.matches(one))
+        return sorted([*found, *(Row.of(one.id, one) for one in causes)], reverse=True)[:limit]
 
     async def unread(self, filter: Filter) -> Unread:
         """The calls that match, of those that are only counted."""
@@ -386,6 +388,10 @@ class BufferedStore:
     async def ask_linker(self, question: Callable[["Linker"], T], default: T) -> T:
         """In a thread, one at a time. `default` if the backend cannot be read."""
         return await self._run(self._linking, lambda: self._keeper.ask_linker(question), default)
+
+    @property
+    def _causes_elsewhere(self) -> dict[str, Stored]:
+        return {request.id: request for call in self.elsewhere.values() if (request := call.cause_request)}
 
     @property
     def _is_away(self) -> bool:

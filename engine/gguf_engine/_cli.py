@@ -49,7 +49,7 @@ def cli() -> None:
 @click.option("--max-queue", default=MAX_QUEUE, help="Requests that may wait. One more gets 429.")
 @click.option("--max-request-bytes", default=MAX_REQUEST_BYTES, help="A larger body gets 413.")
 @click.option("--max-stored-bytes", default=MAX_STORED_BYTES, help="Memory for stored Responses; 0 stores none.")
-@click.option("--database", metavar="FILE", help="Keep the records in this SQLite file, across restarts.")
+@click.option("--database", metavar="FILE", help="Keep the records in this SQLite file or postgresql:// URL.")
 @click.option("--no-record", is_flag=True, help="Leave out the recorder and its feed at /engines/requests.")
 def serve_command(model: str, host: str, port: int, database: str | None, no_record: bool, **options: Any) -> None:
     """Serves MODEL: a GGUF file, a folder of them, a YAML config, or a Hugging Face owner/repo[:quant]."""

@@ -43,6 +43,7 @@ NEED_EXTRAS = [
     "_common.server",
     "_store.redis",
     "_store.postgres",
+    "_files.postgres",
     "_cost.list_prices",
     "_outputs.otel",
     "_playback.cassettes",

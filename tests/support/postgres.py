@@ -102,7 +102,7 @@ class Postgres(contextlib.ExitStack):
     def as_admin(self, statement, database="postgres"):
         place = {"host": str(self.folder), "port": self.port, "user": "admin", "dbname": database}
         with psycopg.connect(**place, autocommit=True) as db:
-            return cursor.fetchall() if (cursor := db.execute(statement)).description else None
+            return cursor.fetchall() if (cursor := db.execute(statement)).description is not None else None
 
     @property
     def log(self):
@@ -148,7 +148,9 @@ def name_of(url):
 
 def query(url, statement, *parameters):
     with psycopg.connect(url, autocommit=True) as db:
-        return cursor.fetchall() if (cursor := db.execute(statement, parameters or None)).description else None
+        return (
+            cursor.fetchall() if (cursor := db.execute(statement, parameters or None)).description is not None else None
+        )
 
 
 def all_text(url):

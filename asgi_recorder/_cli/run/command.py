@@ -13,6 +13,7 @@ import click
 
 from asgi_recorder._cli.output import say
 from asgi_recorder._cli.playback import ignore_option, say_lines
+from asgi_recorder._common.postgres_url import hiding_password
 
 _HOST_GLOB = re.compile(r"[\w.*?\[\]:!-]+", re.ASCII)
 
@@ -25,7 +26,11 @@ _HOST_GLOB = re.compile(r"[\w.*?\[\]:!-]+", re.ASCII)
     help="Also read TLS to this host, such as a company's gateway. A glob; may be repeated.",
 )
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="The dashboard's.  [default: a free one]")
-@click.option("--database", metavar="FILE", help="The SQLite file, or none.  [default: the one that view opens]")
+@click.option(
+    "--database",
+    metavar="FILE",
+    help="A SQLite file, a postgresql:// URL, or none.  [default: the file that view opens]",
+)
 @click.option("--save", metavar="FILE", help="Also append finished records to this JSONL file.")
 @click.option("--playback", metavar="FILE", help="Answer the model calls from this recording.")
 @click.option(
@@ -64,7 +69,7 @@ def run_command(
     control, theirs = socket.socketpair()
     if not (pid := os.fork()):
         control.close()
-        given = None if playback is None else recording.Playback(playback, mode or "play", ignore)
+        given = None if playback is None else recording.Playback(hiding_password(playback), mode or "play", ignore)
         background.serve(background.Options(port, database, save, intercept, command, given), theirs)
     theirs.close()
     with control, control.makefile("rb") as messages:

@@ -4,6 +4,7 @@ import errno
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from asgi_recorder._common.postgres_url import PostgresUrl
@@ -39,10 +40,12 @@ _LEAST_WINDOW, _COLUMNS_WINDOW, _WINDOW = 500, 20_000, 50_000
 class PostgresBackend(Backend):
     name, is_shared, is_in_memory, is_remote, shares_in_flight = "database", True, False, True, True
 
-    def __init__(self, url: PostgresUrl, settings: Settings, is_read_only: bool = False) -> None:
-        """It does not connect yet."""
+    def __init__(
+        self, url: PostgresUrl, settings: Settings, is_read_only: bool = False, server_type: type[Server] = Server
+    ) -> None:
+        """It does not connect yet. One that `is_read_only` still adds the links that are missing, where it may."""
         self.title, self.is_read_only, self.default_limit = f"the database {url}", is_read_only, settings.max_records
-        self.server = self._open(url)
+        self.server = server_type(url, partial(schema.prepare, is_read_only=is_read_only))
         self.writer, self.tables = Writer(self.server, settings.max_records_per_model), LinkTables(self.server)
         self._max_bytes, self._max_age = settings.database_max_bytes, None if is_read_only else settings.max_age
         self.batch_bytes = min(self._max_bytes // 16, _MAX_BATCH_BYTES)
@@ -51,9 +54,6 @@ class PostgresBackend(Backend):
         self._may_be_too_large = not is_read_only
         self._in_flight: dict[str, tuple[int, Stored]] = {}
         """Each with its version."""
-
-    def _open(self, url: PostgresUrl) -> Server:
-        return Server(url, lambda db: schema.prepare(db, self.is_read_only))
 
     def sync(self) -> State:
         before = self._look
@@ -159,6 +159,11 @@ class PostgresBackend(Backend):
 
     def media(self, seq: int, wanted: Collection[int]) -> list[Kept]:
         return self._read(reading.read_media, seq, wanted)
+
+    def with_media(self, seqs: Collection[int]) -> set[int]:
+        """Those of the records that have any."""
+        query = "SELECT ARRAY(SELECT seq FROM asgi_recorder.contents WHERE seq = ANY(%s) AND media IS NOT NULL)"
+        return set(self._read(Connection.value, query, as_array(seqs)))
 
     def requests(self, ids: Collection[str]) -> dict[str, Stored]:
         return {request.id: request for request in self._read(reading.select_requests, "id = ANY(%s)", [as_array(ids)])}

@@ -51,11 +51,12 @@ END $$;
 --   `version`       the tables are of a later release.
 --   `lacks_pieces`  one that the writer left out, since the server had it, has gone since.
 --   `twins`         records of other processes that may be of the same calls, unless those are the `known_twins`.
+--                   The writer then comes again, with the `taken_twins` of its records at the `paired_places`.
 CREATE FUNCTION add_batch(
     known_version integer, writer_name text, batch_hash bigint, all_dropped bigint, max_per_model bigint,
     records_json json, contents_json json, requests_json json,
     digests uuid[], sent_digests uuid[], sent_pieces bytea[], piece_overhead integer,
-    known_twins bigint[], taken_twins bigint[], clock_slack float8
+    known_twins bigint[], taken_twins bigint[], paired_places bigint[], clock_slack float8
 ) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     given_records records[] := ARRAY(SELECT json_populate_recordset(NULL::records, records_json));
@@ -133,6 +134,10 @@ BEGIN
     FOREACH place IN ARRAY places LOOP
         state.last_seq := state.last_seq + 1;
         one := given_records[place];
+        IF place = ANY(paired_places) THEN
+            one.twin_key := NULL;
+            one.twin_at := NULL;
+        END IF;
         one.seq := state.last_seq;
         one.stored_at := state.last_stored_at;
         new_records := array_append(new_records, one);
@@ -291,7 +296,7 @@ BEGIN
     FOREACH name IN ARRAY
         '{add_batch, trim_records, delete_records, show_in_flight, add_unread, add_erasure, unlink_gone}'::text[]
     LOOP
-        EXECUTE 'ALTER FUNCTION ' || name || $settings$ SET search_path = asgi_recorder SET lock_timeout = '20s'
+        EXECUTE 'ALTER FUNCTION ' || name || $settings$ SET search_path = asgi_recorder SET lock_timeout = '10s'
             SET jit = off SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off
             SET plan_cache_mode = force_generic_plan $settings$;
     END LOOP;

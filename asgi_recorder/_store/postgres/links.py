@@ -18,7 +18,8 @@ from asgi_recorder._store.postgres.text import as_array, as_json, escaped
 _TABLES = files(__package__).joinpath("links.sql").read_text().replace("{crowd}", str(CROWD))
 _BY_INDEXES = dict.fromkeys(("enable_seqscan", "enable_hashjoin", "enable_mergejoin", "enable_bitmapscan"), "off")
 """Every statement here looks a few rows up by their keys, whatever the statistics of the tables say."""
-_LASTING = (Cause.NOT_ALLOWED, Cause.READ_ONLY, Cause.FULL)
+
+CANNOT_BE_WRITTEN = (Cause.NOT_ALLOWED, Cause.READ_ONLY, Cause.FULL)
 
 
 class LinkTables:
@@ -37,7 +38,7 @@ class LinkTables:
                 db.execute("SELECT FROM link_state FOR UPDATE")
                 function(LinkSession(db))
         except Unavailable as problem:
-            problem.is_temporary &= problem.cause not in _LASTING
+            problem.is_temporary &= problem.cause not in CANNOT_BE_WRITTEN
             raise
 
 

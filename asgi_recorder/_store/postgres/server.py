@@ -25,14 +25,14 @@ from asgi_recorder._store.postgres.text import loads
 T = TypeVar("T")
 
 MAX_CONNECTIONS = 3
-ANSWER_SECONDS = 30.0
+ANSWER_SECONDS = 15.0
 
 _SPARE_SECONDS = 1.0
 """All connections but one are closed when they have not been used for this long."""
 _DEFAULTS = {"connect_timeout": 3, "keepalives_idle": 30, "fallback_application_name": "asgi-recorder"}
 _SETTINGS = {
     "search_path": "asgi_recorder",
-    "statement_timeout": "'25s'",
+    "statement_timeout": "'14s'",
     "idle_in_transaction_session_timeout": "'10s'",
     "extra_float_digits": "1",
     "jit": "off",
@@ -42,7 +42,7 @@ _SETTINGS = {
 
 class Connection(psycopg.Connection[tuple[Any, ...]]):
     seconds = ANSWER_SECONDS
-    """How long it waits for each answer."""
+    """How long the server may be silent."""
     used_at = 0.0
 
     def rows(self, statement: str, *parameters: Any) -> list[tuple[Any, ...]]:
@@ -58,17 +58,18 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
     def wait(self, gen: Generator[Any, Any, T], *arguments: Any, **keywords: Any) -> T:
         """psycopg would wait without end for a server that has stopped. It resumes `gen` ten times a second."""
 
-        def until(deadline: float) -> Generator[Any, Any, T]:
+        def while_it_answers() -> Generator[Any, Any, T]:
             try:
-                wanted = next(gen)
-                while (ready := (yield wanted)) or monotonic() < deadline:
+                wanted, heard_at = next(gen), monotonic()
+                while (ready := (yield wanted)) or monotonic() - heard_at < self.seconds:
                     wanted = gen.send(ready)
+                    heard_at = monotonic() if ready else heard_at
             except StopIteration as done:
                 result: T = done.value
                 return result
             raise psycopg.OperationalError("timeout expired")
 
-        return super().wait(until(monotonic() + self.seconds), *arguments, **keywords)
+        return super().wait(while_it_answers(), *arguments, **keywords)
 
     def __del__(self, *_: Any) -> None:
         """A recorder need not be closed. libpq then ends the session, but not one that a forked child inherited."""
@@ -94,7 +95,7 @@ class Server:
             raise Unavailable(self._outage, is_temporary=True)
         db = None
         try:
-            db = self._take()
+            db = self._take(seconds)
             db.seconds = ANSWER_SECONDS
             if not self._is_prepared:
                 self._prepare(db)
@@ -129,10 +130,10 @@ class Server:
             self._most = MAX_CONNECTIONS
             self._changed.notify_all()
 
-    def _take(self) -> Connection:
+    def _take(self, seconds: float) -> Connection:
         while True:
             with self._changed:
-                if not self._changed.wait_for(lambda: self._idle or self._count < self._most, ANSWER_SECONDS):
+                if not self._changed.wait_for(lambda: self._idle or self._count < self._most, seconds):
                     raise Unavailable(Cause.NO_ANSWER, is_temporary=True)
                 db = self._idle.pop() if self._idle else None
                 self._count += db is None

@@ -14,7 +14,7 @@ from asgi_recorder._store.postgres.rows import PIECE_BYTES, Batch, request_row
 from asgi_recorder._store.postgres.server import Connection, Server
 from asgi_recorder._store.postgres.text import as_array, as_json
 
-_ADD = "SELECT asgi_recorder.add_batch(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %b::bytea[], %s, %s, %s, %s)"
+_ADD = "SELECT asgi_recorder.add_batch(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %b::bytea[], %s, %s, %s, %s, %s)"
 _KNOWN_PIECES = """
 SELECT json_agg(replace(digest::text, '-', '')) FROM asgi_recorder.piece_uses WHERE digest = ANY(%s)"""
 _MAX_TRIES_FOR_TWINS = 8
@@ -26,7 +26,8 @@ class _Paired(NamedTuple):
     """Those whose call has been counted on another process's record are without their tokens and cost."""
     known: list[int] | None
     """The numbers of the records that they were compared with. `None` if they are to be written in any case."""
-    taken: list[int]
+    taken: dict[int, int]
+    """By the place of each of those in the batch, the number of the other record."""
 
 
 class Writer:
@@ -40,11 +41,12 @@ class Writer:
         records = list({stored.id: stored for stored in records}.values())
         request_rows = as_json(list({request.id: request_row(request) for request in requests}.values()))
         batch_hash = hash((self._batches, lost, request_rows, *(stored.id for stored in records)))
-        paired, tries, sends_all = _Paired(records, [] if pairs else None, []), 0, False
+        paired, tries, sends_all = _Paired(records, [] if pairs else None, {}), 0, False
+        twin_columns = [_twin_columns(stored) if pairs else {} for stored in records]
         while True:
             batch = Batch(paired.records)
-            for row, stored in zip(batch.records, paired.records, strict=True) if pairs else ():
-                row |= _twin_columns(stored)
+            for row, columns in zip(batch.records, twin_columns, strict=True):
+                row |= columns
             with self._server.connection(is_probe=True) as db:
                 sent = list(batch.pieces) if sends_all else _new_pieces(db, batch)
                 answer = db.json(
@@ -52,8 +54,8 @@ class Writer:
                     *(schema.VERSION, self.name, batch_hash, self._dropped + lost, self.max_per_model),
                     *(as_json(batch.records), as_json(batch.contents), request_rows),
                     *(as_array(batch.pieces), as_array(sent), [batch.pieces[digest] for digest in sent], PIECE_BYTES),
-                    *(None if paired.known is None else as_array(paired.known), as_array(paired.taken)),
-                    CLOCK_SLACK_SECONDS,
+                    None if paired.known is None else as_array(paired.known),
+                    *(as_array(paired.taken.values()), as_array(paired.taken), CLOCK_SLACK_SECONDS),
                 )
             schema.check(answer.get("version", 0))
             if "bytes" in answer:
@@ -85,5 +87,6 @@ def _paired(records: list[Stored], twins: list[Any]) -> _Paired:
         recent.note(fields := orjson.loads(text), request_bytes, response_bytes)
         seqs[fields["id"]] = seq
     counted = [recent.count_once(stored, is_noted=False) for stored in records]
-    changed = (new for new, old in zip(counted, records, strict=True) if new is not old)
-    return _Paired(counted, list(seqs.values()), [seqs[new.fields()["same_call"]["id"]] for new in changed])
+    pairs = enumerate(zip(counted, records, strict=True), 1)
+    taken = {place: seqs[new.fields()["same_call"]["id"]] for place, (new, old) in pairs if new is not old}
+    return _Paired(counted, list(seqs.values()), taken)
