@@ -1,4 +1,4 @@
-"""Questions about runs and totals in a large database, and one long run in each kind of store.
+"""Questions about runs and totals in a large database, also as one tenant, and one long run in each kind of store.
 
 `python -m benchmarks.runs COUNT [FILE]` measures one size. It keeps a FILE, and uses it again.
 """
@@ -131,6 +131,18 @@ async def large_file(path, count):
     await shut_down(app)
 
 
+async def as_a_tenant(path):
+    """It comes last, since it ends by erasing that tenant."""
+    recorder, app = recorded(database=path, database_max_bytes=2**40, authorize=lambda _: {"annotation.tenant": "t3"})
+    show_head("As one tenant in 100, confined by `authorize`")
+    await show(app, "the last 50 runs", "/runs?limit=50")
+    await show(app, "the last 100 records", "?limit=100&summary=true")
+    await show(app, "all its totals", "/stats")
+    start, count = time.perf_counter(), await recorder.delete(annotation={"tenant": "t3"})
+    print(f"| erasing its {count:,} records | {(time.perf_counter() - start) * 1000:,.0f} | | |")
+    await shut_down(app)
+
+
 async def long_run(**store):
     _, app = recorded(provider, **store)
     with annotated(run_id="long"):
@@ -148,6 +160,7 @@ async def main(arguments):
     for count in SIZES:
         with tempfile.TemporaryDirectory() as folder:
             await large_file(Path(folder, "records.db"), count)
+            await as_a_tenant(Path(folder, "records.db"))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ any. So with an annotation among the filters, these go too, unless they have ano
 
 - the calls of a request or an exchange that has it,
 - the other record of a call that was both sent and served,
+- the calls to tool servers that a reply asked for,
 - an exchange all of whose calls go, as a request does with its last call.
 
 The other filters hold for those as for any record.
@@ -18,13 +19,14 @@ from asgi_recorder._common import jsonlib
 from asgi_recorder._reader.query import Query
 from asgi_recorder._record.erasure import Erasure, erased_request
 from asgi_recorder._record.filters import ANNOTATION, Filter
-from asgi_recorder._record.record import Stored, ended_at, twin_id
+from asgi_recorder._record.record import Stored, caller_id, ended_at, named_run, twin_id
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.buffered import BufferedStore, CannotDelete
 from asgi_recorder._store.confined import Linkers
 from asgi_recorder._store.selection import Ranking, Selection
 
 _IDS_AT_ONCE = 500
+_LEAST_LABEL_CHARS = 3
 
 
 class Deleted(NamedTuple):
@@ -76,6 +78,8 @@ class _Deletion:
         self._others: set[str] = set()
         """The ids of what goes, and may be missing from the selection of the filter itself."""
         self._requests: set[str] = set()
+        self._is_in_a_run_id = False
+        """Whether the annotation's value is. A backend may keep copies of ids where it has overwritten all text."""
 
     async def count(self) -> int:
         await self._find_unstored()
@@ -100,6 +104,8 @@ class _Deletion:
             await self._store.add_erasure(erasure)
         if not self._is_a_page:
             await self._remove_the_rest(erasure)
+        if self._is_in_a_run_id:
+            await self._store.rewrite()
         return count
 
     async def _count(self, selection: Selection | Ranking) -> int:
@@ -151,6 +157,12 @@ class _Deletion:
 
     async def _follow(self, going: list[Stored]) -> None:
         """Adds what goes with these."""
+        labels = [
+            one for values in self._filter.annotations.values() for one in values if len(one) >= _LEAST_LABEL_CHARS
+        ]
+        run_ids = {str(named_run(stored.fields()) or "") for stored in going}
+        self._is_in_a_run_id |= any(label in run_id for label in labels for run_id in run_ids)
+        await self._add_related(await self._tool_calls_of(going))
         served = {stored.id for stored in going if stored.fields().get("direction") != "outbound"}
         await self._add_related(await self._calls_of(served))
         await self._add_related(await self._among("id", set(filter(None, map(twin_id, going)))))
@@ -168,6 +180,15 @@ class _Deletion:
 
     async def _calls_of(self, causes: set[str]) -> list[Stored]:
         return await self._among("cause", causes)
+
+    async def _tool_calls_of(self, going: list[Stored]) -> list[Stored]:
+        """Each has the `run_id` of the reply that asked for it."""
+        ids, run_ids = {one.id for one in going}, {one.fields().get("run_id") or None for one in going}
+        searches = [Filter({"api": {"mcp"}, "run_id": named})] if (named := set(filter(None, run_ids))) else []
+        if None in run_ids:
+            searches.append(Filter({"api": {"mcp"}}, without={"run_id"}, since=min(one.started_at for one in going)))
+        found = {one.id for search in searches async for one in self._found(search) if caller_id(one) in ids}
+        return await self._among("id", found)
 
     async def _served_sides(self, sent: list[Stored]) -> list[Stored]:
         """Where the served side was stored last, only that names the other. It began during the call."""

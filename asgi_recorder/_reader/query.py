@@ -152,7 +152,7 @@ class Query:
 
     def _so_far(self, exchange: InFlight, follow: Follow | None = None) -> Stored | None:
         stored = exchange.record_so_far(follow)
-        return None if stored and self.confinement and not self.confinement.filter.matches(stored) else stored
+        return self.store.shown_in_flight(stored) if stored and isinstance(self.store, ConfinedStore) else stored
 
     async def _stored_relative(self, id: str) -> str:
         """For an exchange in flight, the one that it continues. Else the id itself."""

@@ -144,6 +144,12 @@ def twin_id(stored: "Stored") -> str | None:
     return twin["id"] if isinstance(twin, dict) and isinstance(twin.get("id"), str) else None
 
 
+def caller_id(stored: "Stored") -> str | None:
+    """Of the model's exchange that asked for this call to a tool server."""
+    id = stored.fields().get("called_by") if b'"called_by"' in stored.head else None
+    return id if isinstance(id, str) else None
+
+
 def named_run(fields: dict[str, Any]) -> Any:
     """The `run_id`, unless it is only that of a request or of a command. One conversation may span many of those."""
     run_id = fields.get("run_id")

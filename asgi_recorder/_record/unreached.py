@@ -15,6 +15,7 @@ _ALWAYS = {
 }
 PLACES = _ALWAYS | {
     "sqlite_log": "the SQLite file and its -wal file, until another program ends the read that it has open",
+    "sqlite_ids": "run ids in unused parts of the SQLite file, which could not be written anew. Run VACUUM on it",
     "outputs": "what the services that write to this database have sent elsewhere, as to a save_to file",
     "save_to": "the save_to file and its backups",
     "on_record": "whatever the on_record callbacks have done with the records",

@@ -143,6 +143,9 @@ class Backend(ABC):
     def delete_unread(self, ids: Collection[str]) -> None:  # noqa: B027
         """As `delete`."""
 
+    def rewrite(self) -> None:  # noqa: B027
+        """Leaves no copy of a deleted record's ids either. It may take as long as copying all records."""
+
     def add_erasure(self, data: bytes) -> None:  # noqa: B027
         """A shared backend keeps it for `erasures`, also when it is full.
 

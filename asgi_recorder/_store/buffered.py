@@ -371,6 +371,10 @@ class BufferedStore:
             if not all(map(is_hidden_request, found.values())):
                 raise CannotDelete("The records are removed, but not yet all of their requests. Try again.")
 
+    async def rewrite(self) -> None:
+        """Raises `CannotDelete`."""
+        await self._change(lambda _: self._keeper.rewrite(), None)
+
     def check_can_delete(self) -> None:
         """Raises `CannotDelete` if reads may have missed records."""
         if cause := self._keeper.health.problems.get("reading"):

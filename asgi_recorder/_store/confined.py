@@ -20,7 +20,7 @@ from asgi_recorder._record.columns import Columns
 from asgi_recorder._record.confinement import Confinement
 from asgi_recorder._record.filters import FIRST, LAST, Filter, Place
 from asgi_recorder._record.grouping import Grouping
-from asgi_recorder._record.record import Stored, twin_id
+from asgi_recorder._record.record import Stored, caller_id, twin_id
 from asgi_recorder._record.unread import Unread
 from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import renew_after_fork
@@ -65,7 +65,7 @@ class ConfinedStore:
 
     @property
     def elsewhere(self) -> dict[str, Stored]:
-        return {id: call for id, call in self._whole.elsewhere.items() if self._filter.matches(call)}
+        return {id: shown for id, call in self._whole.elsewhere.items() if (shown := self.shown_in_flight(call))}
 
     def figures(self) -> dict[str, Any]:
         """No count or size, since those are of all callers' records."""
@@ -97,6 +97,10 @@ class ConfinedStore:
     async def requests(self, ids: Collection[str]) -> dict[str, Stored]:
         found = await self._whole.requests(ids)
         return {id: shown for id, request in found.items() if (shown := self.shown_request(request))}
+
+    def shown_in_flight(self, stored: Stored) -> Stored | None:
+        """It cannot wait to look up the records that it names, so it names none."""
+        return _without_traces(stored) if self._filter.matches(stored) else None
 
     def shown_request(self, request: Stored) -> Stored | None:
         return _without_traces(request) if self.confinement.shows_request(request) else None
@@ -146,9 +150,8 @@ class ConfinedStore:
     async def _shown(self, stored: Stored) -> Stored | None:
         if not await self._matches(stored):
             return None
-        other = twin_id(stored)
-        twin = await self._whole.get(other, bool(self._filter.texts)) if other else None
-        return _without_traces(stored, shows_twin=twin is not None and await self._matches(twin))
+        others = [await self._whole.get(id, bool(self._filter.texts)) for id in _named_ids(stored)]
+        return _without_traces(stored, [other.id for other in others if other and await self._matches(other)])
 
     async def _matches(self, stored: Stored) -> bool:
         return await self._worker.run(self._filter.matches, stored, is_heavy=self._filter.is_heavy_for(stored))
@@ -245,16 +248,23 @@ class _Matching(Backend):
     def _shown(self, stored: Stored) -> Stored | None:
         if not self._filter.matches(stored):
             return None
-        return _without_traces(stored, shows_twin=bool((id := twin_id(stored)) and self.places([id])))
+        return _without_traces(stored, self.places(ids) if (ids := _named_ids(stored)) else ())
 
 
-def _without_traces(stored: Stored, shows_twin: bool = False) -> Stored:
-    """Without the fields that tell of other records. What a hidden twin has of the call's cost comes back to it."""
-    if b'"run_index"' not in stored.head and b'"same_call"' not in stored.head:
+def _named_ids(stored: Stored) -> list[str]:
+    """Of the other records that it names."""
+    return list(filter(None, (twin_id(stored), caller_id(stored))))
+
+
+def _without_traces(stored: Stored, visible: Collection[str] = ()) -> Stored:
+    """Without the fields that tell of hidden records. What a hidden twin has of the call's cost comes back to it."""
+    if b'"run_index"' not in stored.head and not _named_ids(stored):
         return stored
     fields = stored.fields()
     fields.pop("run_index", None)
-    if not shows_twin and isinstance(twin := fields.pop("same_call", None), dict):
+    if caller_id(stored) not in visible:
+        fields.pop("called_by", None)
+    if twin_id(stored) not in visible and isinstance(twin := fields.pop("same_call", None), dict):
         fields |= {name: twin[name] for name in ("tokens", "cost", "cost_missing") if name in twin}
     shown = stored.with_bodies(*stored.bodies)
     shown.head = jsonlib.dumps(fields)

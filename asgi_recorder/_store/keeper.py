@@ -115,6 +115,10 @@ class Keeper:
         with self.changing:
             self.backend.delete_unread(ids)
 
+    def rewrite(self) -> None:
+        with self.changing:
+            self.backend.rewrite()
+
     def add_erasure(self, erasure: Erasure) -> None:
         with self.changing:
             self._erasures.add(erasure)

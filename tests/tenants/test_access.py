@@ -8,6 +8,7 @@ import pytest
 
 from asgi_recorder import Recorder, RecorderMiddleware, annotated
 from asgi_recorder.transport import AsyncRecordingTransport
+from tests.store.sqlite.support import fill, record
 from tests.support.asgi import CHAT, FEED, call, get, listed, question, recorded
 from tests.support.servers import serve
 from tests.tenants.support import ADMIN, PRICES, by_tenant, served, service
@@ -97,6 +98,15 @@ async def test_neither_ids_nor_figures_count_the_others_calls():
     settings = {"instance", "max_records", "max_bytes", "scope", "degraded", "sample_rate"}
     assert own.keys() == {*settings, "read_only", "confined"}
     assert (await get(app, "/stats", headers=ADMIN)).json()["recorder"]["records"] == 3
+
+
+async def test_a_tool_call_names_the_reply_behind_it_only_to_who_may_see_that(tmp_path):
+    asking = [record(team, annotations={"team": team}) for team in ("acme", "rival")]
+    tools = [record(f"tool-{n}", api="mcp", called_by=asking[n].id, annotations={"team": "acme"}) for n in (0, 1)]
+    fill(tmp_path / "records.db", asking + tools)
+    _, app = recorded(database=tmp_path / "records.db", authorize=by_tenant)
+    assert [(await get(app, f"/tool-{n}", headers=ACME)).json().get("called_by") for n in (0, 1)] == ["acme", None]
+    assert b"rival" not in (await get(app, "/runs/tool-1?turns=true", headers=ACME)).body
 
 
 async def test_the_other_record_of_a_call_is_named_only_to_who_may_see_it():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import random
 import sqlite3
 
 import httpx2
@@ -13,7 +14,7 @@ from asgi_recorder import Recorder, RecorderMiddleware, annotate, annotated
 from asgi_recorder.client import AsyncClient, Client, ClientError
 from asgi_recorder.transport import AsyncRecordingTransport
 from tests.cli.conftest import cli, no_default_service  # noqa: F401
-from tests.store.sqlite.support import stop
+from tests.store.sqlite.support import fill, record, stop
 from tests.store.support import all_bytes_in, written
 from tests.support.asgi import CHAT, FEED, call, get, question, recorded, shut_down
 from tests.support.postgres import all_text
@@ -88,6 +89,21 @@ async def test_all_of_a_users_records_go_however_they_got_the_label(on_each_stor
 
     await served(app, "she is back", user=USER)
     assert "she is back" in await texts(recorder)
+
+
+@pytest.mark.parametrize("run_id", [None, "job"])
+async def test_a_tool_call_goes_with_the_reply_that_asked_for_it(tmp_path, run_id):
+    asking = [record(user, annotations={"user": user}, run_id=run_id) for user in (USER, "bob")]
+    tools = [record(f"tool-{one.id}", api="mcp", called_by=one.id, run_id=run_id, started_at=1) for one in asking]
+    fill(tmp_path / "records.db", asking + tools)
+    recorder = Recorder(database=tmp_path / "records.db")
+    assert await recorder.delete(**THEIRS) == 2 and [one.id for one in await recorder.records()] == ["bob", "tool-bob"]
+
+
+async def test_with_no_bodies_a_label_is_enough():
+    recorder, app = recorded(service, record_bodies=False, labels="user")
+    await make_traffic(recorder, app)
+    assert await recorder.delete(**THEIRS) == 6 and len(await recorder.records()) == 3
 
 
 async def test_the_other_filters_hold_for_calls_that_lack_the_label():
@@ -203,17 +219,22 @@ async def test_calls_that_wait_for_their_requests_outcome_are_never_stored():
 
 @pytest.mark.slow
 async def test_more_than_a_page_goes_from_the_files_bytes_with_its_totals(tmp_path):
-    recorder, app = recorded(service, database=tmp_path / "records.db", labels="user", record_bodies=False)
-    for number in range(8300):
-        await served(app, user=USER if number % 4 else "bob")
-    await written(app)
+    """SQLite leaves copies of a few of the run ids where it moves rows."""
+    chance, users = random.Random(1), [f"user-{letter}" for letter in "abcdefgh"]
+    chosen = chance.choices(users, [1] * 7 + [12], k=8300)
+    records = (
+        record(f"r-{n}", started_at=1e9 + n, annotations={"user": user}, run_id=f"{user}-{chance.randrange(50)}")
+        for n, user in enumerate(chosen)
+    )
+    fill(tmp_path / "records.db", records)
+    recorder, app = recorded(database=tmp_path / "records.db")
     with contextlib.closing(sqlite3.connect(tmp_path / "records.db")) as db:
-        while not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'block_columns'").fetchone():
-            await get(app, "/stats?by=annotation.user")
-            await asyncio.sleep(0.1)
-    assert await recorder.delete(**THEIRS) == 6225
-    assert not any(USER.encode() in file.read_bytes() for file in tmp_path.glob("records.db*"))
-    assert (await get(app, "/stats")).json()["total"]["count"] == 2075
+        assert db.execute("SELECT 1 FROM block_columns WHERE instr(data, 'user-a')").fetchone()
+    await get(app, "/runs?limit=1")
+    for user in users[1:]:
+        assert await recorder.delete(annotation={"user": user}) == chosen.count(user)
+        assert not any(user.encode() in file.read_bytes() for file in tmp_path.glob("records.db*"))
+    assert (await get(app, "/stats")).json()["total"]["count"] == chosen.count("user-a")
     await shut_down(app)
 
 

@@ -49,6 +49,8 @@ class SqliteBackend(Backend):
         self._last_id: str | None = None
         """Of the record that was the newest at the last `sync`."""
         self._earlier_copies = 0
+        self._has_old_ids = False
+        """Whether the last `rewrite` failed."""
         self._totals_from: int | None = 0
         """Blocks after this number may lack their totals."""
 
@@ -81,6 +83,14 @@ class SqliteBackend(Backend):
 
     def delete_unread(self, ids: Collection[str]) -> None:
         _patiently(self.change, partial(unread.delete, ids=ids))
+        self._empty_log(_PATIENCE_SECONDS)
+
+    def rewrite(self) -> None:
+        try:
+            _patiently(self._writer.rewrite)
+            self._has_old_ids = False
+        except Unavailable:
+            self._has_old_ids = True
         self._empty_log(_PATIENCE_SECONDS)
 
     def add_erasure(self, data: bytes) -> None:
@@ -144,7 +154,7 @@ class SqliteBackend(Backend):
         return self._read(erasures.read, after)
 
     def unreached(self) -> list[str]:
-        return ["sqlite_log", "sqlite"] if self._file.had_log else ["sqlite"]
+        return [*["sqlite_log"] * self._file.had_log, *["sqlite_ids"] * self._has_old_ids, "sqlite"]
 
     def ranges(self, state: State) -> list[tuple[int, int]]:
         return self._read(reading.read_ranges, state)

@@ -155,6 +155,11 @@ class Writer:
         while has_more:
             self.remove_with(delete_some)
 
+    def rewrite(self) -> None:
+        """SQLite makes a copy in a temporary file, and writes that over the file through the log."""
+        with self._file.writing() as db:
+            db.executescript("PRAGMA temp_store = FILE; VACUUM")
+
     def trim(self) -> bool:
         """Removes some of the records that are too old, or over a limit that was lowered. False if there were none."""
         cutoff = time.time() - (self.limits.max_age or math.inf)
