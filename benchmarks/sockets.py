@@ -16,6 +16,7 @@ from websockets.asyncio.client import connect
 
 from asgi_recorder import Recorder, RecorderMiddleware
 from benchmarks import harness
+from benchmarks.stall import longest_stall
 from tests.sockets.models import LIVE, LIVE_USAGE, USAGE
 from tests.support.asgi import make_scope
 from tests.support.servers import spawn
@@ -125,15 +126,15 @@ async def round_trips(server, target, recorder=None, count=300):
     return statistics.median(times) * 1e6
 
 
-async def time_in_middleware(target, steps, options):
-    """The seconds that each message takes in `receive` or `send`, with no network. A step says if it is the client's."""
+async def time_in_middleware(target, steps, options, clock=time.perf_counter):
+    """The seconds that each message takes in `receive` or `send`, with no network. A step says whose it is."""
 
     async def app(scope, receive, send):
         for is_clients, text in steps:
             waiting.append({"type": "websocket.receive" if is_clients else "websocket.send", "text": text})
-            start = time.perf_counter()
+            start = clock()
             await (receive() if is_clients else send(waiting.pop()))
-            times.append(time.perf_counter() - start)
+            times.append(clock() - start)
 
     async def receive():
         return waiting.pop()
@@ -147,20 +148,28 @@ async def time_in_middleware(target, steps, options):
 
 
 async def frame_times():
-    print("| Frames of 100 ms of audio | Median, µs | 99th percentile | Longest |\n" + "| --- " * 4 + "|")
+    print(
+        "| Frames of 100 ms of audio | The carrier's CPU: median, µs | 99th percentile | Longest |\n"
+        + "| --- " * 4
+        + "|"
+    )
     for name, target, reply in (("Realtime", REALTIME, realtime_reply), ("Live", LIVE, live_reply)):
         for options in ({}, {"keep_media": True}):
             steps = []
             for turn in range(20):
                 steps += [(True, upload(target == LIVE, audio(number))) for number in range(150)]
                 steps += [(False, json.dumps(event)) for event in reply(turn)]
-            times = sorted(one * 1e6 for one in await time_in_middleware(target, steps, options))
+            times = sorted(one * 1e6 for one in await time_in_middleware(target, steps, options, time.thread_time))
             figures = times[len(times) // 2], times[len(times) * 99 // 100], times[-1]
             print(f"| {name}{', keep_media' * bool(options)} | " + " | ".join(f"{one:,.0f}" for one in figures) + " |")
 
 
 async def large_messages():
-    print("| One message | Time in the middleware, ms | Times `json.loads` of it |\n" + "| --- " * 3 + "|")
+    print(
+        "| One message | Its delay, ms | Longest stall after it, ms | That, times its `json.loads` |\n"
+        + "| --- " * 4
+        + "|"
+    )
     data, create = AUDIO * (15 * MIB // len(AUDIO)), {"type": "response.create", "model": "gpt-5"}
     image = [{"role": "user", "content": [{"type": "input_image", "image_url": f"data:image/png;base64,{data}"}]}]
     history = [{"role": "user", "content": f'Line {number} says "hello" and more. ' * 30} for number in range(4000)]
@@ -172,14 +181,15 @@ async def large_messages():
         "A history of 4 MiB in 4,000 messages": ("/v1/responses", [(True, json.dumps(create | {"input": history}))]),
     }
     for name, (target, steps) in cases.items():
-        ours, parsed = [], []
+        delays, stalls, parsed = [], [], []
         for _ in range(9):
-            ours.append((await time_in_middleware(target, steps, {}))[-1])
+            delays.append((await time_in_middleware(target, steps, {}))[-1] * 1000)
+            stalls.append(await longest_stall(asyncio.sleep(0.25)))
             start = time.perf_counter()
             json.loads(steps[-1][1])
-            parsed.append(time.perf_counter() - start)
-            await asyncio.sleep(0.1)  # the recorder's thread makes the record
-        print(f"| {name} | {statistics.median(ours) * 1000:.0f} | {harness.ratio(ours, parsed)} |", flush=True)
+            parsed.append((time.perf_counter() - start) * 1000)
+        delay, stall = statistics.median(delays), statistics.median(stalls)
+        print(f"| {name} | {delay:.1f} | {stall:.0f} | {harness.ratio(stalls, parsed)} |", flush=True)
 
 
 async def main(arguments):

@@ -9,6 +9,7 @@ from typing import Any
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.hooks.attached import attach
 from asgi_recorder._capture.in_flight import InFlight
+from asgi_recorder._capture.socket import wait_for_sockets
 from asgi_recorder._record.record import Record, Stored
 from asgi_recorder._runtime.worker import Worker
 
@@ -23,6 +24,7 @@ class Calls(Sequence[Record]):
         self._stored: list[Stored] = []
 
     def _finished(self) -> list[Stored]:
+        wait_for_sockets()
         self._worker.flush(_CATCH_UP_SECONDS)
         return sorted(self._stored, key=lambda stored: stored.started_at)
 
@@ -60,6 +62,7 @@ class Block:
         return calls
 
     def __exit__(self, *details: object) -> None:
+        wait_for_sockets()
         self._open.pop().close()
 
 

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
+import anyio.to_thread
 from starlette.types import Scope
 
 from asgi_recorder._apis import default_include
@@ -14,6 +15,7 @@ from asgi_recorder._capture.ended import EndedQueue
 from asgi_recorder._capture.pipeline import Pipeline
 from asgi_recorder._capture.sampling import Sampler
 from asgi_recorder._capture.selection import excluder, mark_selector, namer, selector
+from asgi_recorder._capture.socket import is_reading_aside, wait_for_sockets
 from asgi_recorder._outputs.base import Output
 from asgi_recorder._record.captured import Captured, Served
 from asgi_recorder._record.record import Stored
@@ -126,6 +128,8 @@ class Capture(Generic[E]):
 
     async def catch_up(self) -> None:
         """Waits until the store has every exchange that has ended."""
+        if is_reading_aside():
+            await anyio.to_thread.run_sync(wait_for_sockets)
         if self.ended.ids():
             await self.worker.run(self.ended.drain)
 

@@ -1,17 +1,48 @@
-"""One WebSocket as its carriers see it: the middleware, a hook or the proxy. No method raises or waits.
+"""One WebSocket as its carriers see it: the middleware, a hook or the proxy. No method raises.
 
 A carrier adds a message before it sends it, so that its answer cannot come first, and calls `read` once it is sent. A
 socket may have a thread for each direction. Whichever is reading then reads the other's messages too.
+
+A large message is read by a thread of its own, with those that come meanwhile, so that it is passed on at once. Where
+that thread falls far behind, the carrier waits for it, since records would else be lost.
 """
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
+from typing import NamedTuple
 
 Data = str | bytes | bytearray | memoryview
+
+_LARGE_BYTES = 512 * 1024
+_MAX_WAITING_BYTES = 16 * 2**20
+"""Behind the message that a thread is reading."""
+_STEP_BYTES = 8192
+"""Counted for each message besides its own size, which also keeps their number small."""
+_MAX_THREADS = 2
+_WAIT_SECONDS = 5.0
+
+_threads: list[threading.Thread] = []
+
+
+def is_reading_aside() -> bool:
+    return any(thread.is_alive() for thread in _threads)
+
+
+def wait_for_sockets() -> None:
+    """Until the large messages that have passed so far are read."""
+    for thread in _threads.copy():
+        if thread is not threading.current_thread():
+            thread.join(_WAIT_SECONDS)
+
+
+class _Step(NamedTuple):
+    take: Callable[[], None]
+    size: int
 
 
 class WebSocketClosed(Exception):
@@ -26,7 +57,9 @@ class WebSocketClosed(Exception):
 class Socket(ABC):
     def __init__(self) -> None:
         self.is_open = True
-        self._steps: deque[Callable[[], None]] = deque()
+        self.may_read_aside = True
+        """False in the recorder's own process, where a message has been passed on before it is seen."""
+        self._steps: deque[_Step] = deque()
         self._lock = threading.Lock()
         self._context = copy_context()
         """Of the client's latest message. A call that the server begins has its cause and annotations from there."""
@@ -44,19 +77,12 @@ class Socket(ABC):
         """With no `error`, the client has left. The first call counts."""
         if self.is_open:
             self.is_open = False
-            self._steps.append(partial(self._context.run, self._end, error))
+            self._steps.append(_Step(partial(self._context.run, self._end, error), 0))
             self._context = type(self._context)()
         self.read()
 
     def read(self) -> None:
-        while self._steps and self._lock.acquire(False):
-            try:
-                while self._steps:
-                    self._steps.popleft()()
-            except Exception as error:
-                self.abandon(error)
-            finally:
-                self._lock.release()
+        self._read(self.may_read_aside)
 
     def abandon(self, error: Exception) -> None:
         """A fault of ours costs this socket's records and nothing else."""
@@ -64,10 +90,52 @@ class Socket(ABC):
         self._steps.clear()
         self._fail(error)
 
+    def _read(self, may_read_aside: bool) -> None:
+        while self._steps and (self._lock.acquire(False) or self._wait_if_far_behind()):
+            if not self._take_steps(may_read_aside):
+                return
+
+    def _take_steps(self, may_read_aside: bool) -> bool:
+        """With the lock, which it releases. False if it has passed the lock on to a thread."""
+        has_lock = True
+        try:
+            while self._steps and has_lock:
+                if may_read_aside and self._steps[0].size > _LARGE_BYTES and self._start_thread():
+                    has_lock = False
+                else:
+                    self._steps.popleft().take()
+        except Exception as error:
+            self.abandon(error)
+        finally:
+            if has_lock:
+                self._lock.release()
+        return has_lock
+
+    def _start_thread(self) -> bool:
+        def read() -> None:
+            time.sleep(0.001)  # lets the carrier go on, which would else wait for the GIL
+            self._take_steps(False)
+            self._read(False)
+
+        _threads[:] = [thread for thread in _threads if thread.is_alive()]
+        if len(_threads) >= _MAX_THREADS:
+            return False
+        try:
+            (thread := threading.Thread(target=read, name="asgi-recorder socket", daemon=False)).start()
+        except RuntimeError:  # the interpreter is shutting down
+            return False
+        _threads.append(thread)
+        return True
+
+    def _wait_if_far_behind(self) -> bool:
+        """True once it has the lock."""
+        waiting = sum(step.size + _STEP_BYTES for step in self._steps.copy())
+        return waiting > _MAX_WAITING_BYTES and self._lock.acquire(timeout=_WAIT_SECONDS)
+
     def _add(self, read: Callable[[bytes], None], message: Data) -> None:
         # The caller may use a buffer again. A text is encoded later, since it cannot change.
         fixed = message if isinstance(message, str) else bytes(message)
-        self._steps.append(partial(self._context.run, _read_encoded, read, fixed))
+        self._steps.append(_Step(partial(self._context.run, _read_encoded, read, fixed), len(fixed)))
 
     @abstractmethod
     def _read_client(self, message: bytes) -> None: ...

@@ -35,7 +35,7 @@ class WebSocketTap:
         return cls(socket, handshake.address, b"permessage-deflate" in extensions)
 
     def __init__(self, socket: Socket, address: str, is_compressed: bool) -> None:
-        self._socket, self._address = socket, address
+        self._socket, self._address, socket.may_read_aside = socket, address, False
         self._uploads = Messages(Side.SERVER, socket.from_client, is_compressed)
         self._downloads = Messages(Side.CLIENT, socket.from_server, is_compressed)
 

@@ -6,6 +6,7 @@ import gc
 import json
 import random
 import re
+import threading
 
 import aiohttp
 import pytest
@@ -17,6 +18,7 @@ from websockets.asyncio.client import connect
 from websockets.sync.client import connect as connect_sync
 
 from asgi_recorder import annotate
+from tests.run.replies import responses_events
 from tests.sockets.models import KEY, LIVE, Provider, encoded
 from tests.sockets.talks import CALLS, TALKS, realtime, realtime_talk, say, user_item
 from tests.support.apis import said
@@ -236,6 +238,22 @@ async def test_large_messages_are_recorded_whole(provider):
     parts = [one["content"][0] for one in json.loads(calls[0].request)["input"]]
     assert (parts[0], parts[2]) == (content[0], content[2])
     assert (await get(app, f"/{calls[0].id}/media/0")).body == picture
+
+
+async def test_a_large_message_is_passed_on_before_it_is_read(monkeypatch):
+    def held_back(*arguments, **options):
+        assert has_passed.wait(30)
+        return parse(*arguments, **options)
+
+    async def note(app):
+        has_passed.set()
+
+    has_passed, parse = threading.Event(), json.JSONDecoder.decode
+    monkeypatch.setattr(json.JSONDecoder, "decode", held_back)
+    create = {"type": "response.create", "model": "m", "input": "word " * 200_000}
+    steps = [(True, create), *((False, event) for event in responses_events(create, 1))] * 20
+    records, _ = await run_script("/v1/responses", steps, note)
+    assert [(one.state, len(json.loads(one.request)["input"])) for one in records] == [("completed", 10**6)] * 20
 
 
 async def run_script(target, steps, on_step=None, **options):

@@ -60,6 +60,7 @@ class Reports:
             return
         if reported.is_proxied:
             self.origins.add(reported.origin)
+        socket.may_read_aside = False
         adders = {handover.REQUEST: socket.from_client, handover.RESPONSE: socket.from_server}
         try:
             kind, content = await _read_event(hook)
