@@ -32,6 +32,9 @@ class Case:
 CASES = [
     Case("not recorded", request(path="/other"), 500, with_usual=True),
     Case("not recorded, with outbound=True", request(path="/other"), 500, options={"outbound": True}),
+    Case(
+        "not recorded, with MCP's Accept", request(path="/other").replace(b"json", b"json, text/event-stream", 1), 500
+    ),
     Case("one small reply", request(), 500, guard=0.60, with_usual=True),
     Case("200 chunks, unread", request(200), 24, guard=0.80, with_usual=True),
     Case("200 chunks, redact", request(200), 24, options={"redact": "benchmarks.hosts:keep"}),

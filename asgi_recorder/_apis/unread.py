@@ -1,6 +1,7 @@
 """Which calls to a provider may cost money though no dialect reads them, such as a batch or a video."""
 
 import fnmatch
+import functools
 import re
 
 from asgi_recorder._apis.providers import MODEL_HOSTS
@@ -23,9 +24,14 @@ _ID = re.compile(r"(?<!/models)(?<!/model)(?<!/deployments)/(?=[^/:]*[0-9A-Z])[^
 _MAX_PATH_CHARS = 1024
 
 
+@functools.lru_cache(256)
+def is_provider(host: str) -> bool:
+    return bool(_is_provider(host.lower().rstrip(".")))
+
+
 def may_cost(host: str, path: str) -> bool:
     host = host.lower().rstrip(".")
-    return bool(_is_provider(host) and not _is_free(host + path[:_MAX_PATH_CHARS].rstrip("/")))
+    return is_provider(host) and not _is_free(host + path[:_MAX_PATH_CHARS].rstrip("/"))
 
 
 def without_ids(path: str) -> str:

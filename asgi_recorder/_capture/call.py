@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 from .._record.socket_call import SocketCall
 from .call_errors import for_record
+from .marks import AnyHeaders
 
 SELECTED_AS = "asgi_recorder.method"
 """In a scope, what the default rule takes for its method. A call over a WebSocket is a POST in all else."""
@@ -92,7 +93,7 @@ class Exchange(Protocol):
 class Sink(Protocol):
     """One recorder, as those who carry calls see it. Two for the same recorder are equal."""
 
-    def may_select(self, method: str, path: str) -> object:
+    def may_select(self, method: str, path: str, host: str, headers: AnyHeaders) -> object:
         """A cheap test, which is all that most requests pay."""
 
     def begin(self, head: Head) -> Exchange | None:

@@ -7,7 +7,7 @@ from starlette.types import Scope
 
 from asgi_recorder._apis import OTHER, dialect_for_path, needs_shape
 from asgi_recorder._apis.sorting import Sort
-from asgi_recorder._apis.unread import may_cost
+from asgi_recorder._apis.unread import is_provider, may_cost
 from asgi_recorder._build.annotations import Annotations
 from asgi_recorder._build.credentials import fingerprints
 from asgi_recorder._build.run_ids import sent_run_id
@@ -16,6 +16,7 @@ from asgi_recorder._capture.call import Exchange, Head
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.in_flight import InFlight
 from asgi_recorder._capture.inbound import Inbound, current
+from asgi_recorder._capture.marks import AnyHeaders
 from asgi_recorder._capture.undecided import Undecided
 from asgi_recorder._record.captured import OVERHEAD, Captured, Cause, Served
 from asgi_recorder._record.record import label, url_of
@@ -39,9 +40,9 @@ class CaptureSink:
     def __post_init__(self) -> None:
         Inbound.are_calls_recorded = True
 
-    def may_select(self, method: str, path: str) -> object:
+    def may_select(self, method: str, path: str, host: str, headers: AnyHeaders) -> object:
         return self.capture.may_select_outbound({"method": method, "path": path}) or (
-            method == "POST" and self.capture.has_defaults
+            method == "POST" and (is_provider(host) or self.capture.has_mark(headers))
         )
 
     def begin(self, head: Head) -> Exchange | None:

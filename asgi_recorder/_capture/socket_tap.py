@@ -38,7 +38,7 @@ def query_of(head: Head) -> dict[str, str]:
 def open_tap(handshake: Head, sinks: Callable[[], Sinks]) -> "SocketTap | None":
     """`None` if no call on this socket could be recorded. Recorders may come and go while it is open."""
     if session := session_for(handshake.path, query_of(handshake)):
-        is_wanted = any(sink.may_select(WEBSOCKET, handshake.path) for sink in sinks())
+        is_wanted = any(sink.may_select(WEBSOCKET, handshake.path, handshake.host, ()) for sink in sinks())
         return SocketTap(session, head_of_calls(handshake), sinks) if is_wanted else None
     for sink in sinks():
         if isinstance(sink, CaptureSink):

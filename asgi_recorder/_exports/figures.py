@@ -92,7 +92,7 @@ def cost_in_cell(record: Record) -> str:
 
 def _known_cost(record: Record, bound: str) -> str | None:
     fields = {"state": record.state, "cost": record.cost, "tokens": record.tokens, "cost_missing": record.cost_missing}
-    if not is_unpriced(fields):
+    if not is_unpriced(fields | {"api": record.api}):
         return dollars(record.cost)
     return bound + dollars(record.cost) if dollars(record.cost) else None
 

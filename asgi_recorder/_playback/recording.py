@@ -10,6 +10,7 @@ from asgi_recorder._build.credentials import find
 from asgi_recorder._capture.call import Exchange, Head
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.in_flight import InFlight
+from asgi_recorder._capture.marks import AnyHeaders
 from asgi_recorder._capture.undecided import Undecided
 from asgi_recorder._common import jsonlib
 from asgi_recorder._playback.wire import Headers, reply_of, request_of
@@ -88,7 +89,7 @@ class Collector:
         self.calls: list[Collected] = []
         self.faults: list[Exception] = []
 
-    def may_select(self, method: str, path: str) -> object:
+    def may_select(self, method: str, path: str, host: str, headers: AnyHeaders) -> object:
         return self._is_on and (method == "POST" or self._capture.may_select_outbound({"method": method, "path": path}))
 
     def begin(self, head: Head) -> Exchange | None:

@@ -4,12 +4,16 @@ import asyncio
 import contextvars
 import json
 import sys
+from typing import Annotated
 
 import httpx2
 import pytest
 from mcp import Client, StdioServerParameters
+from mcp.server.mcpserver import Elicit, Resolve
+from mcp.types import ElicitResult
+from pydantic import BaseModel
 
-from asgi_recorder import Recorder, RecorderMiddleware, annotated
+from asgi_recorder import Recorder, RecorderMiddleware, annotated, playback
 from tests.runs.support import handling, only_run, run, runs
 from tests.support import asgi
 from tests.support.parts import ROOT
@@ -173,6 +177,35 @@ async def test_one_in_flight_is_a_step_already(llm):
             go_on.append("done")
             await task
     assert (step["name"], step["state"], step["key"]) == ("wait", "in_flight", f"{step['called_by']}/0")
+
+
+async def test_a_tool_that_asks_its_user_is_a_step_for_each_round_and_is_played(llm, protocol, tmp_path):
+    class Consent(BaseModel):
+        is_given: bool
+
+    async def question():
+        return Elicit("Are you sure?", Consent)
+
+    async def agree(context, params):
+        return ElicitResult(action="accept", content={"is_given": True})
+
+    async def work():
+        async with connected(url + PATH, protocol, elicitation_callback=agree) as client:
+            return await agent(llm, client, ("shop__close", {}))
+
+    (recorder, app), server = asgi.recorded(), tool_server()
+
+    @server.tool()
+    async def close(consent: Annotated[Consent, Resolve(question)]) -> str:
+        return f"closed: {consent.is_given}"
+
+    with serve(tool_app(server)) as url, recorder.playback(tmp_path / "calls.json", "record"):
+        assert await work() == "closed: True"
+    first, *rounds, last = (await only_run(app))["steps"]
+    assert {step["called_by"] for step in rounds} == {first["id"]}
+    assert [step["result_in"] for step in rounds] == [None] * (protocol == "2026") + [last["id"]]
+    with playback(tmp_path / "calls.json"):
+        assert await work() == "closed: True"
 
 
 async def test_sampling_keeps_it_with_its_conversation(llm, shop):

@@ -39,6 +39,7 @@ def test_commands_show_its_name_arguments_and_result(cli, saved, shop):  # noqa:
     }.items():
         shown = cli(*command, "--file", file, "--text").out
         assert all(text in shown for text in wanted), shown
+    assert "unknown" not in cli("show", ids["get_price"], "--file", file, "--text").out
     assert "not sent again" in cli("replay", file, "--api", "mcp", "--to", shop).err
 
 

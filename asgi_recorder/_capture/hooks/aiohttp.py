@@ -178,7 +178,8 @@ def _install(library: Any, hook: Hook) -> None:
                 answer = player.answer(head, await aiohttp_answer.read_body(library, req))
                 send = original if answer is None else partial(aiohttp_answer.connect, library, answer)
             try:
-                call = hook.begin(_head(req)) if hook.wants(req.method, req.url.path) else None
+                is_wanted = hook.wants(req.method, req.url.path, req.url.raw_host, req.headers.items())
+                call = hook.begin(_head(req)) if is_wanted else None
             except Exception as error:
                 call = None
                 hook.report(error)

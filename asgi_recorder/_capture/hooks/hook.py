@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..._runtime.own_work import is_own_work
 from ..call import Call, Head, LocalPlayer, Player, Sinks, begin, is_claimed
+from ..marks import AnyHeaders
 from ..socket import Socket
 
 OpenSocket = Callable[[Head, Callable[[], Sinks]], Socket | None]
@@ -42,10 +43,10 @@ class Hook:
             else:
                 setattr(owner, name, original)
 
-    def wants(self, method: str, path: str) -> bool:
+    def wants(self, method: str, path: str, host: str = "", headers: AnyHeaders = ()) -> bool:
         """Whether `begin` is worth its cost. This is all that most requests pay. `path` is as in `Head`."""
         for sink in self.sinks:
-            if sink.may_select(method, path):
+            if sink.may_select(method, path, host, headers):
                 return not is_own_work.get()
         return False
 

@@ -24,7 +24,7 @@ _IN_PROCESS = {"ASGITransport", "WSGITransport", "_TestClientTransport", "TestCl
 def _install(library: Any, hook: Hook) -> None:
     def begin(client: Any, request: Any, is_async: bool) -> outbound.Sending | None:
         try:
-            if not hook.wants(request.method, request.url.path) or _is_in_process(client, request):
+            if not is_wanted(hook, request) or _is_in_process(client, request):
                 return None
         except Exception as error:
             hook.report(error)
@@ -59,6 +59,10 @@ def _install(library: Any, hook: Hook) -> None:
 
     hook.patch(library.Client, "_send_single_request", wrap_client)
     hook.patch(library.AsyncClient, "_send_single_request", wrap_async_client)
+
+
+def is_wanted(hook: Hook, request: Any) -> bool:
+    return hook.wants(request.method, request.url.path, request.url.host, request.headers.raw)
 
 
 def _is_in_process(client: Any, request: Any) -> bool:

@@ -88,16 +88,16 @@ def _header_bytes(text: Any) -> bytes:
     return text if isinstance(text, bytes) else str(text).encode("latin-1", "replace")
 
 
-def _head(pool: Any, method: str, url: str, headers: Any, wants: Callable[[str, str], bool] | None) -> Head | None:
+def _head(pool: Any, method: str, url: str, headers: Any, wants: Callable[..., bool] | None) -> Head | None:
     if url.startswith("/"):
         parts, (path, _, query) = None, url.partition("?")
     else:  # as it is sent to a proxy, whose pool this is
         parts = urlsplit(url)
         path, query = parts.path, parts.query
     path = unquote(path)
-    if wants and not wants(method, path):
-        return None
     scheme, host, port = (parts.scheme, parts.hostname, parts.port) if parts else (pool.scheme, pool.host, pool.port)
+    if wants and not wants(method, path, host or "", (headers or {}).items()):
+        return None
     # The last test is for the value by which a caller has urllib3 leave a header out.
     pairs = [
         (_header_bytes(name).lower(), data)

@@ -61,7 +61,7 @@ def _hook_httpx(library: Any, hook: Hook) -> None:
 
     def begin(transport: Any, request: Any, is_async: bool) -> outbound.Sending | None:
         try:
-            if hook.wants(request.method, request.url.path):
+            if httpx.is_wanted(hook, request):
                 return outbound.Sending(hook.sinks, request, is_async, _proxy_of(transport))
         except Exception as error:
             hook.report(error)
@@ -128,7 +128,7 @@ def _hook_urllib(library: Any, hook: Hook) -> None:
     @_replacing(hook, library.HTTPHandler, "http_open")
     def http_open(original: Any, handler: Any, request: Any) -> Any:
         url = urlsplit(request.full_url)
-        if not hook.wants(request.get_method(), path := unquote(url.path)):
+        if not hook.wants(request.get_method(), path := unquote(url.path), url.hostname or "", request.header_items()):
             return original(handler, request)
         headers, via = _headers(request), urlsplit(f"//{request.host}")
         place = url.hostname or "", url.port, path, url.query.encode()

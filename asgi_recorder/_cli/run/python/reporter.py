@@ -10,7 +10,7 @@ from typing import Any
 
 from ...._capture.call import Head, Sinks
 from ...._capture.call_errors import for_record
-from ...._capture.marks import mark_finder
+from ...._capture.marks import AnyHeaders, mark_finder
 from ...._capture.socket import Socket
 from .. import handover
 
@@ -28,12 +28,10 @@ class Reporter:
         self.has_mark = mark_finder(self.plan["marks"])
         _Report(self).close()
 
-    def may_select(self, method: str, path: str) -> object:
-        return method == "POST" or self._paths.search(path)
+    def may_select(self, method: str, path: str, host: str, headers: AnyHeaders) -> object:
+        return self._paths.search(path) or (method == "POST" and self.has_mark(headers))
 
     def begin(self, head: Head) -> "_Report | None":
-        if not (self._paths.search(head.path) or (head.method == "POST" and self.has_mark(head.headers))):
-            return None
         try:
             report = _Report(self)
         except OSError:
