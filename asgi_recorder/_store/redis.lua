@@ -234,7 +234,7 @@ if is_new_batch then
 elseif action == "erase" then
   local last = tonumber(redis.call("ZRANGE", erasures, -1, -1, "WITHSCORES")[2]) or 0
   redis.call("ZADD", erasures, whole(math.max(time[1] * 1000000 + time[2], last + 1)), ARGV[FIRST_ARGUMENT])
-  redis.call("EXPIRE", erasures, ARGV[FIRST_ARGUMENT + 1])
+  redis.call("PEXPIRE", erasures, ARGV[FIRST_ARGUMENT + 1])
 elseif action == "delete" then
   for position = FIRST_ARGUMENT, #ARGV do remove_seq(ARGV[position]) end
   deletes, changed = deletes + 1, true

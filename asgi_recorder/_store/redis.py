@@ -166,11 +166,12 @@ class RedisBackend(Backend):
 
     def add_erasure(self, data: bytes) -> None:
         with _as_unavailable():
-            self._run("erase", data, 2 * KEPT_SECONDS)
+            self._run("erase", data, 2 * KEPT_SECONDS * 1000)
 
     def forget_erasures(self, until: int) -> None:
         with _as_unavailable():
-            self._client.zremrangebyscore(f"{self._prefix}:erasures", 0, until)
+            if old := self._client.zrangebyscore(key := f"{self._prefix}:erasures", 0, until):
+                self._client.zrem(key, *old)
 
     @property
     def needs_tidying(self) -> bool:
