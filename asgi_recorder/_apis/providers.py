@@ -108,9 +108,12 @@ MADE_UP_KEYS: tuple[tuple[str, dict[str, str]], ...] = (
     ("/responses", {"CODEX_API_KEY": _MADE_UP}),
     ("", {"GEMINI_API_KEY": _MADE_UP, "GOOGLE_API_KEY": ""}),
     ("/v2/", {"CO_API_KEY": _MADE_UP}),
-    ("/v1/chat", {"CO_API_KEY": _MADE_UP}),
-    ("/v1/chat", {"WRITER_API_KEY": _MADE_UP}),
+    ("/v1/chat ", {"CO_API_KEY": _MADE_UP}),
+    ("/v1/chat ", {"WRITER_API_KEY": _MADE_UP}),
     ("/openai/", {"AZURE_OPENAI_API_KEY": _MADE_UP, "AZURE_OPENAI_AD_TOKEN": ""}),
     ("/model/", {"AWS_ACCESS_KEY_ID": _MADE_UP, "AWS_SECRET_ACCESS_KEY": _MADE_UP, "AWS_PROFILE": ""}),
 )
-"""What SDKs want before they make a call, where a recorded path has this in it. An empty one would do instead."""
+"""What SDKs want before they make a call, where a recorded path has this in it. A space stands for its end.
+
+An empty one would do instead.
+"""

@@ -4,6 +4,7 @@ import math
 from datetime import UTC, datetime
 from typing import Any
 
+from asgi_recorder._apis.bills import measures_in
 from asgi_recorder._build.errors import error_message, type_and_code
 from asgi_recorder._record.record import Record, Stored, is_hidden_request
 from asgi_recorder._record.stats import as_cost, counts_of, is_unpriced
@@ -139,6 +140,11 @@ def tokens_in_words(tokens: Any) -> str:
     return ", ".join(words)
 
 
+def measures_in_words(usage: Any) -> str:
+    found = measures_in(usage).items()
+    return ", ".join(f"{name}: {round(amount, 1):,}" for name, amount in found)
+
+
 def cache_in_words(tokens: Any) -> str:
     counts = {"read": count(tokens, "cached"), "written": count(tokens, "cache_write")}
     return ", ".join(f"{number} {verb}" for verb, number in counts.items() if number)
@@ -204,6 +210,7 @@ def overview(record: Record, request: Stored | None = None) -> Facts:
         ("Timing", timing),
         ("Tokens", tokens_in_words(record.tokens)),
         ("Cache", cache_in_words(record.tokens)),
+        ("Usage", measures_in_words(record.usage)),
         ("Cost", cost_of(record)),
         ("Run", record.run_id or ""),
         *cause_of(record, request),

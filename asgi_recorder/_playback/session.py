@@ -74,7 +74,7 @@ class Session:
         """The variables that an SDK wants before it makes a call, with made-up values, where they are not set."""
         if self.mode != "play":
             return {}
-        paths = " ".join(call.request.path for call in self._matcher.calls)
+        paths = "".join(f"{call.request.path} " for call in self._matcher.calls)
         rows = [variables for in_path, variables in MADE_UP_KEYS if in_path in paths]
         unset = [row for row in rows if not any(os.environ.get(name) for name in row)]
         return {name: value for row in unset for name, value in row.items() if value}

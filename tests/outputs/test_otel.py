@@ -15,6 +15,8 @@ from starlette.responses import Response
 
 from asgi_recorder import Recorder, RecorderMiddleware
 from asgi_recorder.transport import AsyncRecordingTransport
+from tests.dialects.provider import PROGRAMS, run_all
+from tests.dialects.provider import provider as mock
 from tests.support.asgi import CHAT, DONE, call, chat_stream, chunk, host, question, read_request, recorded, shut_down
 from tests.support.servers import serve
 
@@ -132,3 +134,26 @@ async def test_content_comes_only_on_request_and_after_redact(spans):
     ]
     assert kept["gen_ai.response.finish_reasons"] == ["tool_calls"]
     assert dropped["gen_ai.request.model"] == "dropped" and "private" not in str(dropped)
+
+
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+async def test_interactions_cohere_and_media_have_spans(spans):
+    recorder = Recorder(otel=True, otel_content=True)
+    with serve(RecorderMiddleware(mock(), recorder=recorder), lifespan="off") as url:
+        run_all(url)
+    found = dict(
+        zip(
+            PROGRAMS,
+            map(attributes, sorted(await spans(recorder), key=lambda one: one.start_time_unix_nano)),
+            strict=True,
+        )
+    )
+    for name, operation, seller, reason in [
+        ("interaction, streamed call", "generate_content", "gcp.gemini", "tool_call"),
+        ("cohere, streamed", "chat", "cohere", "stop"),
+        ("transcription", "generate_content", "openai", "stop"),
+    ]:
+        own, (message,) = found[name], json.loads(found[name]["gen_ai.output.messages"])
+        assert (own["gen_ai.operation.name"], own["gen_ai.provider.name"]) == (operation, seller)
+        assert (own["gen_ai.usage.input_tokens"], message["finish_reason"]) == (PROGRAMS[name].tokens[0], reason)
+    assert all(own["gen_ai.request.model"] == PROGRAMS[name].model for name, own in found.items())

@@ -24,7 +24,7 @@ from tests.sockets.models import voice_model
 
 PROVIDERS = (
     *("api.openai.com", "api.anthropic.com", "generativelanguage.googleapis.com", "chatgpt.com"),
-    "bedrock-runtime.us-east-1.amazonaws.com",
+    *("bedrock-runtime.us-east-1.amazonaws.com", "api.cohere.com", "api.writer.com"),
 )
 OTHERS = ("gateway.corp.example", "files.corp.example", "github.com")
 UNTRUSTED, WANTS_CERTIFICATE = "api.mistral.ai", "api.groq.com"

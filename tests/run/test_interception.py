@@ -71,6 +71,10 @@ def test_tls_is_read_only_to_providers_exported_base_urls_and_hosts_that_are_nam
     assert is_read(shell, *hosts)[0] == [True, True, False, False]
 
 
+def test_the_hosts_of_cohere_and_writer_are_read(shell):
+    assert is_read(shell, "api.cohere.com", "api.writer.com")[0] == [True, True]
+
+
 def test_with_no_call_seen_any_host_that_is_not_well_known_is_named(shell):
     said = shell.both("sh", "-c", f"{curl('a', 'https://files.corp.example')}; {curl('b', 'https://github.com')}")
     assert "no model calls were seen" in said and re.findall(r"--intercept (\S+)", said) == ["files.corp.example"]

@@ -38,7 +38,7 @@ class OtherWriters:
         found = db.execute(
             f"""SELECT json_group_array(json_array(json(fields), request_bytes, response_bytes))
             FROM records CROSS JOIN contents USING (seq)
-            WHERE seq > ? AND input_tokens > 0 AND ({1 if self._has_sent else _IS_SENT}) AND json_valid(fields)""",
+            WHERE seq > ? AND input_tokens IS NOT 0 AND ({1 if self._has_sent else _IS_SENT}) AND json_valid(fields)""",
             [after],
         )
         for row in orjson.loads(found.fetchone()[0]):
