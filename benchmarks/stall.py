@@ -5,6 +5,7 @@ import gc
 import itertools
 import json
 import logging
+import random
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -76,6 +77,23 @@ async def record_large(name, _):
     return await longest_stall(record())
 
 
+async def record_upload(_):
+    """Its model comes after its file."""
+    head = b'--edge\r\nContent-Disposition: form-data; name="%b"%b\r\n\r\n'
+    file = head % (b"file", b'; filename="a.mp3"') + random.randbytes(20 * MIB)
+    body = b"%b\r\n%bwhisper-1\r\n--edge--\r\n" % (file, head % (b"model", b""))
+    anyio.current_time()
+    app = RecorderMiddleware(host(b'{"text":"Hi"}'), recorder=Recorder(token="t", allow_local=True))
+    headers = {"content-type": "multipart/form-data; boundary=edge"}
+
+    async def record():
+        await call(app, target="/v1/audio/transcriptions", body=body, headers=headers)
+        (newest,) = await listed(app)
+        assert (newest["model"], newest["truncated"]) == ("whisper-1", False)
+
+    return await longest_stall(record())
+
+
 async def redact_large(name, _):
     """With the manual's own function, or with one so slow that the bodies that wait for it fill their budget."""
     (example,) = [block.code for block in blocks("python") if block.heading == "Redacting"]
@@ -112,5 +130,6 @@ async def main(arguments):
         show(f"{', '.join(READS)}, turns: {STORES[name][1] * scale:,} {name}", read_store, name, scale)
     for name in ("image", "prompt"):
         show(f"record and list a 20 MB {name}, in one message", record_large, name)
+    show("record and list a form with a 20 MB file, in one message", record_upload)
     show("the manual's redact_text, on requests of 1.9 MB", redact_large, "manual")
     show("a redact that sleeps 0.1 s, on 45 such requests", redact_large, "slow")

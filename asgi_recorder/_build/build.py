@@ -45,7 +45,7 @@ class BuildContext(NamedTuple):
 def build_record(captured: Captured, request: Decoded, response: Decoded, limit: int, context: BuildContext) -> Stored:
     asked = request.value if type(request.value) is dict else {}
     upstream = captured.upstream and label(captured.upstream)
-    dialect = dialect_of_call(request.data) or _dialect(captured, asked, response)
+    dialect = _dialect(captured, request, response)
     found = facts(dialect, response.value)
     model = dialect.requested_model(captured.path, asked)
     state, status, error = outcome_of(captured, response, dialect)
@@ -209,12 +209,19 @@ def as_started(stored: Stored) -> Stored:
     return Stored(fields, stored.request, annotations=stored.annotations, config=stored.config)
 
 
-def _dialect(captured: Captured, request: Json, response: Decoded) -> Dialect:
-    reply = response.value
+def is_left_out(captured: Captured, request: Decoded, response: Decoded) -> bool:
+    return captured.needs_known_api and _dialect(captured, request, response) is OTHER
+
+
+def _dialect(captured: Captured, body: Decoded, response: Decoded) -> Dialect:
+    if by_start := dialect_of_call(body.data):
+        return by_start
+    request, reply = body.value if type(body.value) is dict else {}, response.value
     if reply is None:
         reply = jsonlib.loads(response.error) if response.error else response.data or None
     if needs_shape(captured.path):
-        is_telling = captured.status < 400 and not response.error and (captured.is_complete or type(reply) is dict)
+        has_come = captured.is_complete or response.value is not None
+        is_telling = has_come and captured.status < 400 and not response.error
         return dialect_by_shape(captured.path, captured.upstream, request, reply, is_telling)
     dialect = dialect_for_exchange(captured.path, request, reply)
     # With no reply to tell by, a call that asks for a model is taken for what its path usually is.

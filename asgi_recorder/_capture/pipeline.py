@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
-from asgi_recorder._apis import OTHER
 from asgi_recorder._apis.unread import may_cost
-from asgi_recorder._build.build import build_record, build_unread
+from asgi_recorder._build.build import build_record, build_unread, is_left_out
 from asgi_recorder._build.media import CutMedia, with_media
 from asgi_recorder._build.run_ids import sent_run_id
 from asgi_recorder._capture.privacy import Privacy
@@ -47,14 +46,14 @@ class Pipeline:
 
     def process(self, captured: Captured, request: Decoded, response: Decoded, may_wait: bool) -> None:
         """`may_wait`: for room in a shared store's queue."""
-        whole = build_record(captured, request, response, self._limit, self._context)
-        captured.is_left_out = _is_left_out(captured, whole)
+        captured.is_left_out = is_left_out(captured, request, response)
         if captured.is_left_out:
             if (served := captured.served) and not captured.cause and served.request and served.request.end_time:
                 self.requests.store(served)
             if may_cost((captured.upstream or "").rpartition(":")[0], captured.path):
                 self.count_unread(captured)
             return
+        whole = build_record(captured, request, response, self._limit, self._context)
         reply = response.value if type(response.value) is dict else {}
         made = Made(captured, whole, reply, CutMedia(request.media, response.media))
         admitted = self._sampler.admit(made)
@@ -93,8 +92,9 @@ class Pipeline:
 
     def record_so_far(self, captured: Captured, request: Decoded, response: Decoded) -> Stored | None:
         """Of an exchange in flight, as far as it may be shown."""
-        whole = build_record(captured, request, response, self._limit, self._context)
-        return None if _is_left_out(captured, whole) else self._privacy.bare(whole)
+        if is_left_out(captured, request, response):
+            return None
+        return self._privacy.bare(build_record(captured, request, response, self._limit, self._context))
 
     def refresh_outputs(self) -> None:
         try:
@@ -129,7 +129,3 @@ class Pipeline:
             self._store.add(with_media(kept, made.media, self._media_limit), may_wait)
             if captured.served and captured.cause:
                 self.requests.add_call(captured.served, kept)
-
-
-def _is_left_out(captured: Captured, whole: Stored) -> bool:
-    return captured.needs_known_api and whole.fields()["api"] == OTHER.name

@@ -45,6 +45,13 @@ async def test_a_hosts_own_route_is_not_recorded_in_either_direction(method, pat
     assert await recorder.records() == []
 
 
+async def test_a_hosts_own_stream_is_not_recorded_when_it_breaks_off():
+    recorder, app = recorded(host(b'data: {"word":"Hello"}\n\n', ValueError("It broke.")))
+    with pytest.raises(ValueError, match="It broke"):
+        await call(app, target="/v1/chat", body=compact(LIKE_A_MODELS))
+    assert await recorder.records() == []
+
+
 async def test_a_glob_of_the_users_records_it_all_the_same():
     recorder, app = recorded(host(b'{"answer":1}'), include=[*DEFAULT_INCLUDE, "*/v1/chat"])
     await call(app, target="/v1/chat", body=b'{"ask":1}')
