@@ -18,6 +18,7 @@ import itertools
 import json
 import random
 import re
+import signal
 import statistics
 import sys
 import tempfile
@@ -203,9 +204,10 @@ async def session(arguments):
         spent = {name: collections.defaultdict(collections.Counter) for name in running}
         for _ in range(arguments.rounds):
             calls = coding_session(rng)
+            bodies = [held_to_reply(call, running[OURS]) for call in calls]
             for name in rng.sample(list(running), len(running)):
                 start = time.perf_counter()
-                for call, timing in zip(calls, await play(running[name], calls), strict=True):
+                for call, timing in zip(calls, await play(running[name], calls, bodies), strict=True):
                     spent[name][call.kind].update(timing.timings)
                 seconds[name].append(time.perf_counter() - start)
     print("\n| Server | Session, s | The engine's speed, as a ratio |\n| --- | --- | --- |")
@@ -222,11 +224,16 @@ async def session(arguments):
             print(f"| {name} | {kind} | {reading} | {writing} |")
 
 
-async def play(server, calls):
+def held_to_reply(call, server):
+    """By tokens, since a model that is held to a text it finds unlikely spells it out in short pieces."""
+    tokens = httpx2.post(f"{server.url}/tokenize", json={"content": call.reply}).json()["tokens"]
+    grammar = "root ::= " + " ".join(f"<[{token}]>" for token in tokens)
+    return call.body | {"model": "m", "temperature": 0, "max_tokens": len(tokens) + 2, "grammar": grammar}
+
+
+async def play(server, calls, bodies):
     replies = []
-    for call in calls:
-        grammar = f"root ::= {json.dumps(call.reply, ensure_ascii=False)}"
-        body = call.body | {"model": "m", "temperature": 0, "max_tokens": len(call.reply) + 1, "grammar": grammar}
+    for call, body in zip(calls, bodies, strict=True):
         replies.append(asyncio.create_task(stream(server, body)))
         if not call.in_background:
             await replies[-1]
@@ -346,6 +353,8 @@ def main():
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"no benchmark is called {', '.join(unknown)}")
     arguments.model = arguments.model or demo_model()
+    # So that the servers are stopped.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(harness.machine())
     for part in arguments.parts or PARTS:
         asyncio.run(PARTS[part](arguments))

@@ -9,14 +9,15 @@ from PIL import Image
 
 from gguf_engine import ModelError, create_app
 from tests.engine.harness import CHAT, HI, engine, reasons, text_of
-from tests.engine.scripted import TEMPLATE, write_projector, write_scripted
+from tests.engine.scripted import TEMPLATE, say, write_projector, write_scripted
 from tests.support.models import demo_model
 from tests.support.parts import program
 from tests.support.servers import free_port
 
-PROSE = "Seven quiet owls carried a brass kettle across the frozen harbour at dawn, and one 🦉 asked them why.\n"
-LINE = PROSE.replace(" ", "_")
+PROSE = "Seven quiet owls carried a brass kettle across the frozen harbour at dawn, and nobody asked them why.\n"
+LINE = PROSE.replace(" ", "_").replace("nobody", "one🦉")
 """The scripted model has two tokens for a space, and would write one where its prompt has the other."""
+CONTINUED = [{"role": "user", "content": LINE}, {"role": "assistant", "content": '"'}]
 
 
 def saying(text):
@@ -57,12 +58,16 @@ def test_by_default_a_reply_is_drafted_from_its_own_request_and_from_no_other(mo
         assert ["".join(choice["logprobs"]["tokens"]) for choice in together["choices"]] == [LINE * 2] * 8
 
 
-def test_drafted_tokens_of_a_real_model_have_the_logprobs_that_they_have_without_speculation():
-    body = {"messages": [{"role": "user", "content": f"Repeat this:\n{PROSE}"}], "logprobs": True, "top_logprobs": 3}
+def test_drafted_tokens_of_a_real_model_have_the_logprobs_that_they_have_without_speculation(tmp_path):
+    """Only the reasoning has the sentence, so the answer's probabilities are low unless that is read first."""
+    config = tmp_path / "thinker.yaml"
+    config.write_text(json.dumps({"parameters": {"model": str(demo_model())}, "template": {"chat": TEMPLATE}}))
     replies = []
     for speculate in ("auto", False):
-        with engine(demo_model(), context_size=256, speculate=speculate) as served:
-            replies.append(served.chat(**body, **saying(PROSE + "So"), stream=True))
+        with engine(config, context_size=256, speculate=speculate) as served:
+            tokens = served.answer("/tokenize", content=f"<think>\n{PROSE}</think>\n\n{PROSE}So")["tokens"]
+            grammar = "root ::= " + " ".join(f"<[{token}]>" for token in tokens)
+            replies.append(served.chat(grammar=grammar, logprobs=True, top_logprobs=3, stream=True))
     assert [reply[-1]["timings"].get("draft_n_accepted", 0) > 5 for reply in replies] == [True, False]
     ours, plain = map(entries, replies)
     assert "".join(entry["token"] for entry in ours) == text_of(replies[0]) == PROSE + "So"
@@ -81,8 +86,17 @@ def test_drafted_tokens_of_a_real_model_have_the_logprobs_that_they_have_without
         saying(LINE * 2) | {"max_tokens": 50},
         {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": LINE[:70]}}}},
         {"messages": [*HI, {"role": "assistant", "content": "Well:"}], "continue_final_message": True},
+        {"messages": CONTINUED, "continue_final_message": True, "json_schema": {"const": LINE[:70]}},
+        {
+            "json_schema": {
+                "const": LINE[:70],
+                "not": {"type": "integer"},
+                "oneOf": [{"type": "string"}, {"minLength": 99}],
+            }
+        },
+        {"logit_bias": say("thought")},
     ],
-    ids=["whole", "stop", "length", "schema", "continued"],
+    ids=["whole", "stop", "length", "schema", "continued", "continued schema", "hard schema", "reasoning"],
 )
 def test_a_chat_with_logprobs_is_the_same_as_without_speculation(scripted, plain, body, stream):
     body = {"messages": [{"role": "user", "content": LINE}], "logprobs": True, "top_logprobs": 1} | body
@@ -92,15 +106,6 @@ def test_a_chat_with_logprobs_is_the_same_as_without_speculation(scripted, plain
     assert {e["token"].strip(): pytest.approx(e["logprob"], abs=0.01) for e in entries(theirs)} == {
         e["token"].strip(): e["logprob"] for e in entries(ours)
     }
-
-
-def test_reasoning_stays_apart_from_an_answer_that_has_logprobs(tmp_path):
-    template = TEMPLATE.replace("'\\n</think>\\n\\n'", "'\\n</think>'")
-    replies = [("\n", ["<think>", "\nHm.\n", "</think>", "Four."]), (">", ["Four."])]
-    with engine(write_scripted(tmp_path / "m.gguf", context=256, template=template, replies=replies)) as served:
-        reply = served.chat(logprobs=True)
-    assert (reply["choices"][0]["message"]["reasoning_content"].strip(), text_of(reply)) == ("Hm.", "Four.")
-    assert [entry["token"] for entry in entries(reply)] == ["Four."]
 
 
 def test_best_of_and_echo_count_drafted_tokens(scripted, plain):

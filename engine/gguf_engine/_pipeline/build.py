@@ -82,6 +82,8 @@ def build(
         max_tokens = min(limit, abilities.context - prompt.size)
         unmeasured = bool(prompt.chat) and has_media(prompt.chat["messages"]) and prompt.size == len(prompt.tokens)
         scores_drafts = abilities.speculates and "n_probs" in settings and max_tokens > UNDRAFTED_TOKENS
+        if scores_drafts and prompt.chat and has_media(prompt.chat["messages"]):
+            raise unsupported("logprobs", "this model runs with `speculate`, so a chat with media cannot have them")
         tags = TAG_TOKENS if chat and (schema or scores_drafts) else 0
         for attempt in range(completion.best_of if completion else request.n):
             body = settings | (prompt.chat or {"prompt": prompt.tokens}) | {"n_predict": max_tokens}

@@ -13,6 +13,7 @@ from gguf_engine._pipeline.conversation import has_media
 from gguf_engine._pipeline.drafted import Backlog
 from gguf_engine._pipeline.events import Delta, Emit, Event, Finish, prompt_timings
 from gguf_engine._pipeline.generate import generate
+from gguf_engine._pipeline.placing import place
 from gguf_engine._pipeline.scoring import score_prompt
 from gguf_engine._runners.runner import Runner
 from gguf_engine._runners.slots import Slot
@@ -76,12 +77,12 @@ async def _run(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
 
 
 async def _generate(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
-    _place(job, slot, runner)
+    await place(job, slot, runner)
     if not job.prompt.chat:
         await _complete(job if job.schema is None else await structured.held_to_schema(job, runner), slot, runner, emit)
     elif not job.max_tokens:
         await _warm_cache(job, slot, runner, emit)
-    elif job.schema is not None or job.scores_drafts:
+    elif job.schema is not None:
         await structured.run_chat(job, slot, runner, emit)
     else:
         await _chat(job, slot, runner, emit)
@@ -114,16 +115,10 @@ async def _another_slot(job: Job, first: Slot, runner: Runner) -> AsyncIterator[
     first.release()
     slot = await runner.slots.acquire(job.cache_tokens, nullcontext())
     try:
-        _place(job, slot, runner)
+        await place(job, slot, runner)
         yield slot
     finally:
         slot.release()
-
-
-def _place(job: Job, slot: Slot, runner: Runner) -> None:
-    runner.slots.place(slot, job.prompt.tokens, job.prompt.agent)
-    if slot.number is not None:
-        job.body["id_slot"] = slot.number
 
 
 async def _warm_cache(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:

@@ -1,14 +1,16 @@
 """Log probabilities for the tokens that llama.cpp checked as a draft, of which it reports none.
 
-Only its route for plain text names those tokens, so a chat's answer is generated there too. The reply is passed on up
-to the first such token. The rest waits until the generation has ended and the runner has scored them one by one.
+A reply is passed on up to the first such token. The rest waits until the generation has ended and the runner has scored
+those tokens one by one. A request that gets no draft, as most do, is not affected.
 """
 
 from dataclasses import replace
+from functools import partial
 
 from gguf_engine._pipeline.build import Job
 from gguf_engine._pipeline.events import Delta, Emit, Event, Logprob, Progress, Step, Unscored
 from gguf_engine._pipeline.scoring import score_token
+from gguf_engine._pipeline.structured import up_to_answer
 from gguf_engine._runners.runner import Runner
 
 
@@ -17,6 +19,7 @@ class Backlog:
         self.events: list[Event] = []
         self._emit = emit
         self._progress: list[Event] = []
+        self._reasoning: list[str] = []
         self._tokens: list[int] = []
         self._steps_read = 0
 
@@ -25,6 +28,8 @@ class Backlog:
         for event in events:
             if isinstance(event, Progress):
                 self._progress = [event]
+            elif isinstance(event, Delta):
+                self._reasoning.append(event.reasoning)
             waits = self.events or (isinstance(event, Delta) and any("unscored" in item for item in event.logprobs))
             (self.events if waits else passed).append(event)
         # Progress keeps a stream alive while it waits.
@@ -40,18 +45,25 @@ class Backlog:
         if "unscored" not in item:
             return item
         unscored: Unscored = item["unscored"]
+        self._tokens = self._tokens or list(unscored.prompt or await self._before_answer(unscored, job, runner))
         for step in unscored.steps[self._steps_read : unscored.number + 1]:
             self._tokens += await _tokens_of(step, runner)
         self._steps_read = unscored.number + 1
-        score = await score_token([*unscored.prompt, *self._tokens], job, runner)
+        score = await score_token(self._tokens, job, runner)
         text = unscored.steps[unscored.number].text
         return score | {"token": text, "bytes": list(text.encode())}
 
+    async def _before_answer(self, unscored: Unscored, job: Job, runner: Runner) -> list[int]:
+        if unscored.steps[0].count == 1 or "add_generation_prompt" in job.prompt.chat:
+            return job.prompt.tokens
+        return await up_to_answer(job, "".join(self._reasoning), runner)
+
 
 async def _tokens_of(step: Step, runner: Runner) -> list[int]:
-    """llama.cpp names only the last token of a character that has several, so the others are found from the text."""
-    if step.count == 1:
-        return [step.last_token]
-    tokens = await runner.client.tokenize(step.text, add_special=False, parse_special=False)
-    # A SentencePiece vocabulary puts a space first.
-    return tokens[-step.count :] if tokens[-1:] == [step.last_token] else tokens
+    """llama.cpp names no drafted token of a chat, and of a character's tokens only the last. The text gives those."""
+    if step.count == 1 and step.token is not None:
+        return [step.token]
+    # A SentencePiece vocabulary puts a space before a text, so the text follows a line end unless the two merge.
+    tokenize = partial(runner.client.tokenize, add_special=False, parse_special=False)
+    line_end, both = await tokenize("\n"), await tokenize("\n" + step.text)
+    return both[len(line_end) :] if both[: len(line_end)] == line_end else await tokenize(step.text)

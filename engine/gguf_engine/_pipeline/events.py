@@ -11,18 +11,19 @@ Logprob = dict[str, Any]
 
 @dataclass(slots=True)
 class Step:
-    """A chunk of llama.cpp's plain text: one token, or the `count` tokens that end in a whole character."""
+    """A chunk of an answer, and the number of tokens since the last one. `token` is the last of those, if known."""
 
     text: str
-    last_token: int
     count: int
+    token: int | None
 
 
 @dataclass(slots=True)
 class Unscored:
     """Stands in a `Logprob`, under `unscored`, until the runner has scored `steps[number]`."""
 
-    prompt: list[int]
+    prompt: list[int] | None
+    """`None` where the runner rendered a chat itself."""
     steps: list[Step]
     number: int
 

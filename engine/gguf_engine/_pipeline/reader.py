@@ -51,7 +51,7 @@ class Reader:
         self.timings = chunk.get("timings") or self.timings
         delta = Delta(self._job.index, self.timings.get("predicted_n", 0))
         reason = _read_chat(chunk, delta) if "choices" in chunk else _read_text(chunk, delta)
-        if "n_probs" in self._job.body and chunk.get("tokens"):
+        if self._job.scores_drafts and "n_probs" in self._job.body and (delta.text or chunk.get("tokens")):
             self._note_step(chunk, delta)
         if self._forced:
             delta.calls, delta.text = self._forced.feed(delta.text), ""
@@ -77,10 +77,11 @@ class Reader:
             events.append(Finish(delta.index, reason, self.timings, stops.found if stops else None))
 
     def _note_step(self, chunk: dict[str, Any], delta: Delta) -> None:
-        self._steps.append(Step(delta.text, chunk["tokens"][-1], chunk["tokens_predicted"] - self._counted))
-        self._counted = chunk["tokens_predicted"]
+        named = chunk.get("tokens") or [entry.get("id") for entry in delta.logprobs] or [None]
+        self._steps.append(Step(delta.text, delta.generated - self._counted, named[-1]))
+        self._counted = delta.generated
         if delta.text and not delta.logprobs:
-            delta.logprobs = [{"unscored": Unscored(self._job.body["prompt"], self._steps, len(self._steps) - 1)}]
+            delta.logprobs = [{"unscored": Unscored(self._job.body.get("prompt"), self._steps, len(self._steps) - 1)}]
 
 
 def _read_chat(chunk: dict[str, Any], delta: Delta) -> Reason | None:

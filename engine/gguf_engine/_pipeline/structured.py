@@ -3,14 +3,12 @@
 llama.cpp's chat route allows any amount of whitespace around the JSON, and no tool call beside it. So a chat runs in
 two steps. The model is first left free, to reason or to call a tool. If it turns to an answer instead, that is
 dropped, and the prompt and the reasoning are completed as plain text under the schema. The cache holds both already.
-
-A chat that wants the log probabilities of drafted tokens takes the same two steps, with or without a schema.
 """
 
 from dataclasses import replace
 from typing import Any
 
-from gguf_engine._errors import RequestError, UnparsedReply, invalid, unsupported
+from gguf_engine._errors import RequestError, UnparsedReply, invalid
 from gguf_engine._pipeline.build import Job
 from gguf_engine._pipeline.conversation import has_media
 from gguf_engine._pipeline.events import Delta, Emit, Event, Finish, Progress, prompt_timings
@@ -37,20 +35,16 @@ async def held_to_schema(job: Job, runner: Runner) -> Job:
 
 
 def _with_schema(job: Job) -> Job:
-    return job if job.schema is None else replace(job, body=job.body | {"json_schema": job.schema | _GUIDANCE})
+    assert job.schema is not None
+    return replace(job, body=job.body | {"json_schema": job.schema | _GUIDANCE})
 
 
 async def run_chat(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
     chat = job.prompt.chat
-    continued = "add_generation_prompt" in chat
-    # Media, and a schema for a reply that is being continued, exist only on the chat route.
-    as_text = not has_media(chat["messages"]) and (
-        job.schema is None or (not continued and await _compiles(job, runner))
-    )
-    if job.scores_drafts and not as_text:
-        raise unsupported("logprobs", "with media or this schema, they need a model whose `speculate` is false")
+    # Media and a reply that is being continued exist only on the chat route.
+    as_text = "add_generation_prompt" not in chat and not has_media(chat["messages"]) and await _compiles(job, runner)
     steps = _Steps(emit, may_call=chat.get("tool_choice") == "auto")
-    if steps.may_call or (as_text and runner.abilities.reasoning and not continued):
+    if steps.may_call or (as_text and runner.abilities.reasoning):
         body = {key: value for key, value in job.body.items() if key != "n_probs"}
         try:
             steps.timings = await generate(replace(job, body=body, stops=[], forced_calls=False), runner, steps.first)
@@ -61,8 +55,7 @@ async def run_chat(job: Job, slot: Slot, runner: Runner, emit: Emit) -> None:
             return
     room = job.max_tokens - steps.spent
     if as_text:
-        direct = job.schema is None and (continued or steps.began_with_text)
-        tokens = job.prompt.tokens if direct else await _up_to_answer(job, "".join(steps.reasoning), runner)
+        tokens = await up_to_answer(job, "".join(steps.reasoning), runner)
         context = runner.abilities.context
         shared = runner.slots.tokens < runner.slots.count * context
         room = min(room, min(context, slot.tokens if shared else context) - len(tokens))
@@ -81,7 +74,6 @@ class _Steps:
         self.may_call = may_call
         self.reasoning: list[str] = []
         self.spent = 0
-        self.began_with_text = False
         self.finished = False
         self.timings: dict[str, Any] = {}
         self._progress: Progress | None = None
@@ -100,7 +92,6 @@ class _Steps:
                 passed += [event] * self.called
             else:
                 self._text += event.text
-                self.began_with_text |= bool(event.text) and event.generated == 1
                 self.called |= bool(event.calls)
                 if event.reasoning:
                     self.reasoning.append(event.reasoning)
@@ -131,7 +122,7 @@ class _Steps:
         )
 
 
-async def _up_to_answer(job: Job, reasoning: str, runner: Runner) -> list[int]:
+async def up_to_answer(job: Job, reasoning: str, runner: Runner) -> list[int]:
     """The prompt, the reasoning, and whatever the template puts between that and the answer."""
     if not runner.abilities.reasoning:
         return job.prompt.tokens

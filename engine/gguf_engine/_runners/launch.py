@@ -106,6 +106,9 @@ def _launch_llama_cpp(spec: ModelSpec, cancelled: threading.Event) -> Runner:
         "offloaded_layers": offloaded,
         "speculate": runner.abilities.speculates,
     }
+    if not any(re.search("slot[-_]save", name) for name in (*config.llama_cpp, *config.llama_server_args)):
+        per_token = max(1, sizing.cache_bytes_per_token(config, header))
+        runner.slots.longest_copy = runner.settings["prompt_cache_mib"] * sizing.MIB // per_token
     if sizes.gpu_layers and not holders:
         _note_cpu(spec, runner, "llama.cpp put none of its weights on a GPU", "Its output is logged at DEBUG.")
     elif config.gpu_layers != 0 and not gpus:

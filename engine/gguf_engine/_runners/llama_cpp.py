@@ -1,6 +1,7 @@
 """The command that runs a model on llama.cpp: from the xllamacpp wheel, or the user's own llama-server."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -138,6 +139,7 @@ def _settings(spec: ModelSpec, header: Header, sizes: Sizes, threads: int, proce
         "cache_idle_slots": False,
         # Below this share of a new prompt, what a slot holds is saved in the prompt cache before it is overwritten.
         "slot_prompt_similarity": 0.95,
+        "slot_save_path": process.folder + os.sep,
         "n_gpu_layers": -1 if sizes.layers_open else sizes.gpu_layers,
         "fit_params": sizes.context is None or sizes.crowded,
         # Devices and their buffers are logged only at this level.
@@ -201,6 +203,7 @@ _VALUE_FLAGS = {
     "cache_type_v": "--cache-type-v",
     "cache_ram_mib": "--cache-ram",
     "slot_prompt_similarity": "--slot-prompt-similarity",
+    "slot_save_path": "--slot-save-path",
     **speculation.FLAGS,
     "n_gpu_layers": "--gpu-layers",
     "verbosity": "--verbosity",

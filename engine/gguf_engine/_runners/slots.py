@@ -23,6 +23,21 @@ RESERVATION = 60.0
 """Seconds after an agent's turn in which its slot goes to another request only if no other is free."""
 LEAST_SHARED = 0.1
 """The share of a prompt that a slot must hold to be preferred to the one least recently used."""
+LEAST_COPIED = 256
+"""The tokens of reading that a copy of a slot must save. It must also save half as many as it copies."""
+
+
+def _pending() -> Future[None]:
+    """A future that no waiter can cancel."""
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+@dataclass
+class Copy:
+    source: int
+    done: Future[None] = field(default_factory=_pending)
 
 
 @dataclass
@@ -41,8 +56,11 @@ class Slot:
     def __init__(self, slots: "Slots", tokens: int) -> None:
         self.tokens = tokens
         self.number: int | None = None
-        self.granted: Future[None] = Future()
-        self.granted.set_running_or_notify_cancel()
+        self.granted = _pending()
+        self.copy: Copy | None = None
+        """Set if the holder should first copy another slot into this one."""
+        self.waits_for: list[Copy] = []
+        """The copies that are being made of this slot, which a generation in it would hold up."""
         self._slots = slots
 
     def release(self) -> None:
@@ -55,6 +73,8 @@ class Slots:
         """`ours` says that nobody else sends requests to the runner."""
         self.count = count
         self.tokens = tokens
+        self.longest_copy = 0
+        """In tokens. With 0, no slot is copied."""
         self._lock = threading.RLock()
         self._held: set[Slot] = set()
         self._line: deque[Slot] = deque()
@@ -79,21 +99,25 @@ class Slots:
             raise
         return slot
 
-    def place(self, slot: Slot, tokens: Sequence[int], agent: int | None) -> None:
+    def place(self, slot: Slot, tokens: Sequence[int], agent: int | None, *, may_copy: bool) -> None:
         """Gives the slot its number, if the runner is ours. `agent` tells an agent's run from others."""
         prompt, now = np.array(tokens, np.int32), time.monotonic()
         with self._lock:
             taken = {other.number for other in self._held}
             if not (free := {n: contents for n, contents in enumerate(self._contents) if n not in taken}):
                 return
-            shared = {
-                number: contents.shared_with(prompt)
-                for number, contents in free.items()
-                if contents.agent in (None, agent) or now - contents.last_used > RESERVATION
-            }
-            best = max(shared, key=shared.__getitem__, default=None)
+            shared = {number: contents.shared_with(prompt) for number, contents in free.items()}
+            unreserved = [
+                n for n, one in free.items() if one.agent in (None, agent) or now - one.last_used > RESERVATION
+            ]
+            best = max(unreserved, key=shared.__getitem__, default=None)
             if best is None or not (shared[best] > LEAST_SHARED * len(prompt) or (agent and free[best].agent == agent)):
-                best = min(shared or free, key=lambda number: free[number].last_used)
+                best = min(unreserved or free, key=lambda number: free[number].last_used)
+            source = max(free, key=shared.__getitem__)
+            saved, copied = shared[source] - shared[best], len(free[source].prompt)
+            if may_copy and saved >= max(LEAST_COPIED, copied / 2) and copied <= self.longest_copy:
+                slot.copy = Copy(source)
+            slot.waits_for = [other.copy for other in self._held if other.copy and other.copy.source == best]
             slot.number, self._contents[best] = best, _Contents(prompt, agent, now)
 
     def release(self, slot: Slot) -> None:
