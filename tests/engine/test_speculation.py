@@ -65,7 +65,8 @@ def test_drafted_tokens_of_a_real_model_have_the_logprobs_that_they_have_without
     replies = []
     for speculate in ("auto", False):
         with engine(config, context_size=256, speculate=speculate) as served:
-            tokens = served.answer("/tokenize", content=f"<think>\n{PROSE}</think>\n\n{PROSE}So")["tokens"]
+            parts = (f"<think>\n{PROSE}</think>\n\n", f"{PROSE}So")
+            tokens = [token for part in parts for token in served.answer("/tokenize", content=part)["tokens"]]
             grammar = "root ::= " + " ".join(f"<[{token}]>" for token in tokens)
             replies.append(served.chat(grammar=grammar, logprobs=True, top_logprobs=3, stream=True))
     assert [reply[-1]["timings"].get("draft_n_accepted", 0) > 5 for reply in replies] == [True, False]
