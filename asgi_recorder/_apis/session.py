@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from time import perf_counter
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from asgi_recorder._apis.paths import Path
@@ -42,6 +43,7 @@ class Opened(NamedTuple):
     id: str
     """The same for the client's recorder and the server's."""
     keeps_media: bool
+    clock: Callable[[], float] = perf_counter
 
 
 class OpenCall:

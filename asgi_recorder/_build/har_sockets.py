@@ -58,7 +58,7 @@ def calls_on_socket(
         calls.append(replace(first, id=f"{handshake.id}_{len(calls)}", request=[], response=[]))
         return _SavedCall(calls[-1], clock, SocketCall(handshake.id if session.is_one_run else "", waited))
 
-    reader = session(Opened(begin, query, handshake.id, keeps_media=True))
+    reader = session(Opened(begin, query, handshake.id, keeps_media=True, clock=lambda: clock.now))
     for message in messages:
         clock.now, text = float(message["time"]), message["data"]
         data = base64.b64decode(text) if message.get("opcode") == _BINARY else text.encode(errors="replace")

@@ -307,6 +307,26 @@ async def test_a_socket_that_outlives_its_hook_gives_its_memory_back(provider):
         await eventually(is_free)
 
 
+async def test_lives_transcript_goes_with_the_turn_that_it_was_spoken_for_and_no_usage_is_lost():
+    def server(**content):
+        return False, {"serverContent": content}
+
+    def heard(text):
+        return server(inputTranscription={"text": text})
+
+    speech, reply = (True, {"realtimeInput": {"audio": {"data": "AAAA"}}}), server(outputTranscription={"text": "Yes"})
+    usage = False, {"usageMetadata": {"promptTokenCount": 5, "responseTokenCount": 1}}
+    steps = [(True, {"setup": {"model": "models/m", "inputAudioTranscription": {}}})]
+    steps += [speech, heard("One"), reply, heard(" two"), usage, server(turnComplete=True)]
+    steps += [speech, heard("Three"), reply, speech, heard("Stop"), server(interrupted=True), server(turnComplete=True)]
+    steps += [usage, speech, reply, server(turnComplete=True), speech, reply, server(turnComplete=True)]
+    records, _ = await run_script(LIVE, steps)
+    texts = [re.findall(r'"text":"(.*?)"', one.request) for one in records]
+    assert texts == [["One two"], ["Three"], ["Stop"], [], []]
+    assert [one.tokens and one.tokens["input"] for one in records] == [5, None, None, 5, None]
+    assert records[-1].ttft_ms is None  # nothing has told when that speech ended
+
+
 _REALTIME_KINDS = (
     *("session.update", "session.created", "session.updated", "error", "conversation.item.create"),
     *(f"input_audio_buffer.{step}" for step in ("append", "commit", "committed", "clear", "speech_started")),
