@@ -15,6 +15,7 @@ VOICE_SECONDS = 2.0
 NEEDS_VOICE_DETECTION = "The server is to tell from the audio when a turn ends, which cannot be played."
 
 _MAX_REASON_BYTES = 123
+_AUDIO_CHARS = 32_000
 
 
 class CallWriter(Protocol):
@@ -162,6 +163,11 @@ class Session(ABC):
 def id_of(value: Any) -> str:
     """Ids are held, so one is cut to a length that no server's has."""
     return value[:256] if type(value) is str else ""
+
+
+def audio_pieces(audio: str) -> list[str]:
+    """Of base64. Each has whole samples."""
+    return [audio[start : start + _AUDIO_CHARS] for start in range(0, len(audio), _AUDIO_CHARS)]
 
 
 def events_in(reply: Reply) -> list[bytes]:

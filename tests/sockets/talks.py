@@ -1,6 +1,7 @@
 """Conversations through the official SDKs. As a program, it holds some of them with the server at each URL."""
 
 import asyncio
+import base64
 import json
 import sys
 
@@ -42,7 +43,10 @@ async def speak(socket, silence=b""):
 
 
 def deltas_in(events):
-    return "".join(event.delta for event in events if event.type.endswith(".delta"))
+    """The text, and the audio."""
+    deltas = [event for event in events if event.type.endswith(".delta")]
+    audio = b"".join(base64.b64decode(one.delta) for one in deltas if one.type == "response.output_audio.delta")
+    return "".join(one.delta for one in deltas if one.type != "response.output_audio.delta"), encoded(audio)
 
 
 async def realtime_talk(url, question="Hi", modality="audio"):
@@ -113,7 +117,12 @@ async def live_talk(url, question="Hi", modality="AUDIO", **options):
         if (said := one.server_content and one.server_content.model_turn)
         for part in said.parts
     ]
-    said = "".join(part.text or encoded(part.inline_data.data) for part in parts)
+    contents = [one.server_content for one in messages if one.server_content]
+    said = (
+        "".join(part.text or "" for part in parts),
+        "".join(one.output_transcription.text for one in contents if one.output_transcription),
+        encoded(b"".join(part.inline_data.data for part in parts if part.inline_data)),
+    )
     return said, [one.usage_metadata.response_token_count for one in messages if one.usage_metadata]
 
 

@@ -43,12 +43,14 @@ async def test_a_talk_is_played_as_it_was_recorded_and_another_is_a_miss(provide
     assert provider.sockets == 2
 
 
-@pytest.mark.parametrize(("talk", "modality"), [(realtime_talk, "text"), (live_talk, "TEXT")])
+@pytest.mark.parametrize(
+    ("talk", "modality"), [(realtime_talk, "text"), (realtime_talk, "audio"), (live_talk, "TEXT"), (live_talk, "AUDIO")]
+)
 async def test_records_are_played_too(provider, tmp_path, talk, modality):
-    recorder, app = recorded()
+    recorder, app = recorded(keep_media=modality.lower() == "audio")
     with recorder.capture():
         expected = await talk(provider.url, modality=modality)
-    (file := tmp_path / "calls.jsonl").write_bytes((await get(app, "/export?format=jsonl")).body)
+    (file := tmp_path / "calls.json").write_bytes((await get(app, "/export?format=playback")).body)
     with playback(file):
         assert await talk(provider.url, modality=modality) == expected
     assert provider.sockets == 1

@@ -9,7 +9,15 @@ from asgi_recorder._apis.folding.deltas import as_label, as_object, objects
 from asgi_recorder._apis.gemini.live.conversation import Conversation
 from asgi_recorder._apis.gemini.live.fold import INTERRUPTED, OWN_KEY
 from asgi_recorder._apis.gemini.parts import field
-from asgi_recorder._apis.session import VOICE_SECONDS, Recording, Reply, SocketReplies, error_in, events_in
+from asgi_recorder._apis.session import (
+    VOICE_SECONDS,
+    Recording,
+    Reply,
+    SocketReplies,
+    audio_pieces,
+    error_in,
+    events_in,
+)
 from asgi_recorder._common import jsonlib
 from asgi_recorder._wire.long_strings import Message
 
@@ -45,7 +53,8 @@ class LiveReplies(SocketReplies):
             self._close_with(as_label(member(error_in(reply), "message")))
             return []
         recorded = [jsonlib.loads_object(data, keeps_digits=True) for data in events_in(reply)]
-        events = [one for event in recorded if OWN_KEY not in event for one in _as_live(event)]
+        is_spoken = any(_audio_of(part) for event in recorded for part in _parts_of(event))
+        events = [one for event in recorded if OWN_KEY not in event for one in _as_live(event, is_spoken)]
         for event in events:
             self._goes_on = field(field(event, "serverContent"), "interactionStatus") == "IN_PROGRESS"
             if calls := field(field(event, "toolCall"), "functionCalls"):
@@ -53,14 +62,30 @@ class LiveReplies(SocketReplies):
         return list(map(jsonlib.dumps, events))
 
 
-def _as_live(event: Event) -> Iterator[Event]:
+def _parts_of(event: Event) -> list[Event]:
+    return [part for one in objects(event.get("candidates")) for part in objects(member(one.get("content"), "parts"))]
+
+
+def _audio_of(part: Event) -> str:
+    blob = part.get("inlineData")
+    return as_label(member(blob, "data")) if as_label(member(blob, "mimeType")).startswith("audio/") else ""
+
+
+def _as_content(part: Event, is_spoken: bool) -> list[Event]:
+    if is_spoken and part.keys() == {"text"}:
+        return [{"outputTranscription": part}]
+    pieces = [{"inlineData": part["inlineData"] | {"data": data}} for data in audio_pieces(_audio_of(part))]
+    return [{"modelTurn": {"role": "model", "parts": [piece]}} for piece in pieces or [part]]
+
+
+def _as_live(event: Event, is_spoken: bool) -> Iterator[Event]:
     """A playback file has the messages as they came. Those of a record have been unfolded as `generateContent`'s."""
     if not (candidates := objects(event.get("candidates"))):
         yield event
         return
-    parts, reason = objects(member(candidates[0].get("content"), "parts")), candidates[0].get("finishReason")
-    if said := [part for part in parts if "functionCall" not in part]:
-        yield {"serverContent": {"modelTurn": {"role": "model", "parts": said}}}
+    parts, reason = _parts_of(event), candidates[0].get("finishReason")
+    for part in (part for part in parts if "functionCall" not in part):
+        yield from ({"serverContent": content} for content in _as_content(part, is_spoken))
     if calls := [part["functionCall"] for part in parts if "functionCall" in part]:
         yield {"toolCall": {"functionCalls": calls}}
     usage = as_object(event.get("usageMetadata"))

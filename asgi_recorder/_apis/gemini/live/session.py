@@ -127,8 +127,8 @@ class LiveSession(Session):
     def _add_usage_alone(self, message: bytes) -> None:
         """It has come after its turn had ended, or for a turn with no output. The input stays for the next turn."""
         call = OpenCall(self._opened.begin(None))
-        request = {"model": self._conversation.model or None, PREVIOUS_ID: self._previous_id or None, "contents": []}
-        call.writer.request_data(jsonlib.dumps(request), True)
+        request = {"model": self._conversation.model or None, PREVIOUS_ID: self._previous_id or None}
+        call.writer.request_data(jsonlib.dumps({**request, "contents": []}), True)
         self._previous_id = self._new_id()
         for event in (self._first_event(self._previous_id), message, b'{"serverContent":{"turnComplete":true}}'):
             call.add(event)

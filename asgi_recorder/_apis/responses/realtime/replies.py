@@ -10,9 +10,19 @@ from typing import Any
 
 from asgi_recorder._apis.content import member
 from asgi_recorder._apis.folding.deltas import as_label, as_object, objects
+from asgi_recorder._apis.folding.unfold import pieces, without
 from asgi_recorder._apis.responses.realtime.conversation import Conversation, is_apart
 from asgi_recorder._apis.responses.realtime.fold import RESPONSE_OBJECT
-from asgi_recorder._apis.session import VOICE_SECONDS, Recording, Reply, SocketReplies, error_in, events_in, id_of
+from asgi_recorder._apis.session import (
+    VOICE_SECONDS,
+    Recording,
+    Reply,
+    SocketReplies,
+    audio_pieces,
+    error_in,
+    events_in,
+    id_of,
+)
 from asgi_recorder._common import jsonlib
 from asgi_recorder._wire.long_strings import Message
 
@@ -108,12 +118,16 @@ class RealtimeReplies(SocketReplies):
         """A playback file has the events as they came. Those of a record have been unfolded as a Response's."""
         kind = as_label(event.get("type"))
         event.pop("media_type", None)
+        _drop_audio(event)
         if response := as_object(event.get("response")):
             response["object"] = RESPONSE_OBJECT
             for item in objects(response.get("output")):
                 item.setdefault("object", "realtime.item")
             if kind != "response.in_progress":
                 yield event | {"type": "response.done" if kind in _UNFOLDED_ENDS else kind}
+            return
+        if kind == "response.content_part.added" and as_object(event.get("part")).get("audio"):
+            yield from _audio_in_deltas({"response_id": id} | event)
             return
         yield {"response_id": id} | event if kind.startswith("response.") else event
         if kind.startswith("response.output_item.") and not apart:
@@ -123,6 +137,28 @@ class RealtimeReplies(SocketReplies):
 
     def _written(self, *events: Event) -> list[bytes]:
         return [jsonlib.dumps({"event_id": f"event_played_{next(self._numbers)}"} | event) for event in events]
+
+
+def _drop_audio(event: Event) -> None:
+    """Realtime sends audio in deltas alone, and a client may refuse a message as large as all of it."""
+    items = objects([event.get("item"), *objects(as_object(event.get("response")).get("output"))])
+    parts = [part for item in items for part in objects(item.get("content"))]
+    for part in parts + objects(event.get("part") if event.get("type") == "response.content_part.done" else None):
+        if part.pop("media_type", None):
+            part.pop("audio", None)
+
+
+def _audio_in_deltas(added: Event) -> Iterator[Event]:
+    """Of a record, whose part has all its audio and its transcript."""
+    part, place = added["part"], without(added, "type", "part")
+    yield added | {"part": {"type": "audio", "transcript": ""}}
+    audio, transcript = as_label(part["audio"]), as_label(part.get("transcript"))
+    for delta in pieces(transcript):
+        yield {"type": "response.output_audio_transcript.delta", **place, "delta": delta}
+    for delta in audio_pieces(audio):
+        yield {"type": "response.output_audio.delta", **place, "delta": delta}
+    yield {"type": "response.output_audio.done", **place}
+    yield {"type": "response.output_audio_transcript.done", **place, "transcript": transcript}
 
 
 def _of_transcription(event: Event, item_id: str) -> Event | None:
