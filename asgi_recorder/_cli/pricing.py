@@ -9,7 +9,7 @@ from typing import cast
 import orjson
 
 from asgi_recorder._cli.serving import checking_settings, keywords
-from asgi_recorder._cost.late_prices import Pricing
+from asgi_recorder._cost.late_prices import Pricing, may_lack_price
 from asgi_recorder._files.databases import InputFile
 from asgi_recorder._record.columns import Columns
 from asgi_recorder._record.filters import Filter, Place
@@ -23,9 +23,9 @@ from asgi_recorder._store.sqlite.writing import Limits
 
 _VARIABLES = ("ASGI_RECORDER_COST", "ASGI_RECORDER_PRICES")
 _NEWEST = 1000
-_UNPRICED = """
+_UNPRICED = f"""
 SELECT seq, fields, CAST(response AS BLOB), CAST(config AS BLOB) FROM exchanges
-WHERE seq > ? AND cost IS NULL AND (input_tokens > 0 OR output_tokens > 0) ORDER BY seq LIMIT 100
+WHERE seq > ? AND {may_lack_price()} ORDER BY seq LIMIT 100
 """
 
 

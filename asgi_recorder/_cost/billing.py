@@ -97,6 +97,9 @@ class Billing:
         stated = cost_in_headers(headers), response.streamed
         use = Use(dialect, reply, tokens, measures, models, sale, captured.started_at, is_cut_short, *stated)
         charge = self.charge_for(use)
+        is_measured = measures or (dialect.usual_unit and 200 <= captured.status < 300)
+        if is_measured and self.has_prices and charge.cost == Cost(None):
+            return Charge(charge.tokens, Cost(None, (_what_has_no_price(tokens, measures),)))
         if tokens and self._is_counted(captured, dialect, reply):
             return Charge(dict.fromkeys(tokens, 0), Cost(None if charge.cost.dollars is None else 0.0))
         return charge
@@ -163,6 +166,12 @@ class Billing:
             self._counted = dict(list(self._counted.items())[_MAX_COUNTED // 4 :])
         first = self._counted.setdefault(hash(id), _Counted(captured.id, is_fetch))
         return first.record_id != captured.id and (is_fetch or first.is_fetch or bool(is_background))
+
+
+def _what_has_no_price(tokens: Tokens | None, measures: Mapping[str, float]) -> str:
+    """Of a call that may be priced in several units, so that the user knows which rate to give."""
+    units = [*measures, *["tokens"] * bool(tokens)]
+    return f"a rate for its {' or '.join(units)}" if units else "its usage, which was not reported"
 
 
 def _is_waiting(captured: Captured, dialect: Dialect, reply: Json) -> bool:

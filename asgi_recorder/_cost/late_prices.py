@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from asgi_recorder._apis import dialect_for_reply, dialect_named, facts
+from asgi_recorder._apis import DIALECTS, dialect_for_reply, dialect_named, facts
 from asgi_recorder._apis.bills import Cost, measures_in
 from asgi_recorder._apis.providers import is_local_engine, provider_at
 from asgi_recorder._apis.sales import sale_of
@@ -10,6 +10,12 @@ from asgi_recorder._common import jsonlib
 from asgi_recorder._cost.billing import CUT_SHORT, Billing, Charge, Use
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import counts_of
+
+
+def may_lack_price() -> str:
+    """A condition in SQL for the records that `priced` may give a cost."""
+    measured = ", ".join(f"'{name}'" for name, dialect in DIALECTS.items() if dialect.measures({}, {}))
+    return f"cost IS NULL AND (input_tokens > 0 OR output_tokens > 0 OR (input_tokens IS NULL AND api IN ({measured})))"
 
 
 class Pricing(Billing):
@@ -28,6 +34,7 @@ class Pricing(Billing):
         charge = self._charge(stored, fields)
         if charge.cost.dollars is None:
             return stored
+        fields.pop("cost_missing", None)
         return stored.with_fields(fields | charge.fields())
 
     def _charge(self, stored: Stored, fields: dict[str, Any]) -> Charge:

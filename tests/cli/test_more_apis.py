@@ -65,6 +65,12 @@ def test_an_export_has_the_usage_in_its_own_unit_and_the_turns(served, cli):
     assert "seconds: 90" in text and "seconds: 7.5" in text and "call.mp3" in text and SAID in text
 
 
+def test_a_file_is_priced_later_by_its_own_unit(served, cli, monkeypatch):
+    monkeypatch.setenv("ASGI_RECORDER_PRICES", '{"dall-e-2": {"per_image": 0.02}}')
+    total = cli("stats", "--file", served.database, "--model", "dall-e-2").lines[0]["total"]
+    assert (total["cost"], total["unpriced"]) == (0.04, 0)
+
+
 def test_speech_through_the_proxy_to_a_recorded_app_costs_once(tmp_path, cli):
     recorder = Recorder(cost=True, database=(database := str(tmp_path / "both.db")))
     speech, port = PROGRAMS["speech"], free_port()

@@ -36,14 +36,15 @@ def url():
 
 async def test_they_are_filtered_seen_and_heard(page, url):
     await page.goto(f"{url}{FEED}/ui#view=requests")
-    for api, words, element, name, values in [
-        ("images", "Add a hat", "img", "naturalWidth", [40, 50]),
-        ("speech", "Good evening.", "audio", "duration", [0.5]),
-        ("transcription", "call.wav", "audio", "duration", [0.25]),
+    for api, words, element, name, values, figures in [
+        ("images", "Add a hat", "img", "naturalWidth", [40, 50], "Images1Costnot priced"),
+        ("speech", "Good evening.", "audio", "duration", [0.5], "Characters13Cost$0.0002"),
+        ("transcription", "call.wav", "audio", "duration", [0.25], "Costnot priced"),
     ]:
         await page.get_by_label("API", exact=True).select_option(api)
         await expect(rows(page)).to_have_count(1)
         await rows(page).filter(has_text=words).click()
         await expect_values(page, f"#panel {element}", name, values)
+        await expect(page.locator("dl").filter(has_text="Total")).to_contain_text(figures)
     await expect(page.locator("#panel .reply")).to_contain_text("Good morning.")
     await page.goto("about:blank")

@@ -36,6 +36,13 @@ from tests.support.servers import free_port, serve
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # for variations
 
 
+NOT_PRICED = {
+    "rerank": "a rate for its searches",
+    "variations": "a rate for its images",
+    "transcription as text": "its usage, which was not reported",
+}
+
+
 def served(recorder, *routes):
     return serve(RecorderMiddleware(provider(*routes), recorder=recorder), lifespan="off")
 
@@ -44,7 +51,8 @@ def check(records):
     assert len(records) == len(PROGRAMS)
     for (name, program), record in zip(PROGRAMS.items(), records, strict=True):
         assert (record.api, record.model, record.state) == (program.api, program.model, "completed"), name
-        assert (record.streamed, record.truncated, record.cost_missing) == ("streamed" in name, False, None), name
+        assert (record.streamed, record.truncated) == ("streamed" in name, False), name
+        assert record.cost_missing == NOT_PRICED.get(name), name
         assert (record.tokens and (record.tokens["input"], record.tokens["output"])) == program.tokens, name
         assert record.cost == pytest.approx(program.cost), name
         assert (record.usage or {}).items() >= (program.measures or {}).items(), name
@@ -104,7 +112,7 @@ def test_the_users_prices_may_be_for_any_unit():
     }
     by_name = dict(zip(PROGRAMS, calls, strict=True))
     assert {name: by_name[name].cost for name in expected} == pytest.approx(expected)
-    assert not any(record.cost_missing for record in calls)
+    assert [name for name, record in by_name.items() if record.cost_missing] == ["transcription as text"]
 
 
 def test_playback_answers_them_all_with_no_server(tmp_path):

@@ -24,8 +24,9 @@ export function showTiming(element, record) {
     first !== null && figure("Generating", format.duration(phases[1][1]), "working"),
     figure(record.pausedAt ? "Until last heard" : isLive ? "So far" : "Total", format.duration(total)),
     record.tokens_per_second != null && figure("Tokens a second", format.speed(record.tokens_per_second)),
+    measures(record).map(([name, amount]) => figure(name[0].toUpperCase() + name.slice(1), format.count(amount))),
     tokenFigures(record),
-    !record.tokens && record.state === "completed" && figure("Tokens", "not reported"),
+    !record.tokens && !measures(record).length && record.state === "completed" && figure("Tokens", "not reported"),
     record.finish_reason && figure("Finish", record.finish_reason, isCutShort(record) && "short"),
   ];
   const bar = phases.map(([name, ms]) => {
@@ -50,12 +51,15 @@ export function tokenFigures(counted) {
     input != null && figure("Input", noted(format.count(input), part(written, "written to the cache"))),
     share !== null && figure("Cached", noted(format.percent(share), cached > 0 && format.count(cached))),
     output != null && figure("Output", noted(`${isOutputCut ? "at least " : ""}${format.count(output)}`, part(reasoning, "reasoning"))),
-    output == null && isOutputCut && figure("Output", "unknown"),
+    output == null && isOutputCut && !measures(counted).length && figure("Output", "unknown"),
     costWithNote(counted) && figure("Cost", costWithNote(counted), "cost"),
   ];
 }
 
 /** With what it leaves out. "" if there is nothing to say. */
 export const costWithNote = (counted) => costText(counted) && noted(costText(counted), unpricedText(counted));
+
+/** What a call used in a unit of its own, such as images or seconds. */
+const measures = ({ usage }) => Object.entries(usage ?? {}).filter(([name, amount]) => /^[a-z]+$/.test(name) && asNumber(amount) !== null);
 
 const noted = (value, note) => [value, note && h("small", ` (${note})`)];
