@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from asgi_recorder._cli.pricing import Priced, file_pricing
 from asgi_recorder._cli.progress import Progress
+from asgi_recorder._cost.late_prices import may_lack_price
 from asgi_recorder._files.databases import InputFile
 from asgi_recorder._record.filters import Filter
 from asgi_recorder._record.record import Stored
@@ -15,9 +16,9 @@ from asgi_recorder._store.postgres.text import as_text, original
 from asgi_recorder._store.sqlite import unread
 from asgi_recorder._store.sqlite.reading import all_records, id_at, read_state
 
-_UNPRICED = """
+_UNPRICED = f"""
 SELECT ARRAY(
-    SELECT max(seq) FROM asgi_recorder.records WHERE cost IS NULL AND (input_tokens > 0 OR output_tokens > 0)
+    SELECT max(seq) FROM asgi_recorder.records WHERE {may_lack_price()}
     GROUP BY model, api, upstream ORDER BY 1 DESC LIMIT 1000
 )"""
 _NOTE_COPIED = """

@@ -3,8 +3,11 @@
 import asyncio
 import json
 
+import aiohttp
+import httpx
 import openai
 import pytest
+import requests
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
@@ -139,6 +142,34 @@ def test_playback_tells_uploads_apart_by_their_content_and_not_by_their_names(tm
         assert transcribe("other.mp3", MP3) == SAID
     with pytest.raises(PlaybackMiss, match="/file/crc32"), playback(file):
         transcribe("one.mp3", MP3[:-1] + b"!")
+
+
+def _with_requests(url, file):
+    return requests.post(url, data={"model": "whisper-1"}, files={"file": file}).json()
+
+
+def _with_httpx(url, file):
+    return httpx.post(url, data={"model": "whisper-1"}, files={"file": file}).json()
+
+
+def _with_aiohttp(url, file):
+    async def post():
+        async with aiohttp.ClientSession() as http, http.post(url, data={"file": file, "model": "whisper-1"}) as reply:
+            return await reply.json()
+
+    return asyncio.run(post())
+
+
+@pytest.mark.parametrize("upload", [_with_requests, _with_httpx, _with_aiohttp])
+def test_a_file_over_the_body_limit_is_recorded_and_played_with_each_library(upload, tmp_path):
+    (audio := tmp_path / "call.mp3").write_bytes(MP3 * 700)
+    with serve(provider(), lifespan="off") as url:
+        for mode, server in (("record", url), ("play", f"http://127.0.0.1:{free_port()}")):
+            with playback(tmp_path / "calls.json", mode=mode) as calls, audio.open("rb") as file:
+                assert upload(f"{server}/v1/audio/transcriptions", file)["text"] == SAID
+            assert [(one.model, one.truncated, one.usage["seconds"]) for one in calls] == [("whisper-1", False, 90)]
+            assert json.loads(calls[0].request)["file"]["bytes"] == len(MP3) * 700
+    assert (tmp_path / "calls.json").stat().st_size < 1000
 
 
 def test_a_polled_and_resumed_interaction_is_counted_once(tmp_path):
