@@ -86,7 +86,7 @@ PARTS = [
     "_build.errors.from_exception",
     "_build.body_reader.new_folder",
     "_build.body_reader.Decompressor",
-    "_build.body_reader.MediaCutter",
+    "_wire.keeper.MediaCutter",
     "_store.buffered.BufferedStore.add",
     "_store.buffered.BufferedStore.count_evicted",
     "_runtime.queues.WriteQueue.put",
