@@ -126,6 +126,22 @@ async def round_trips(server, target, recorder=None, count=300):
     return statistics.median(times) * 1e6
 
 
+async def delays(rounds):
+    print("\nA frame of audio there and back on loopback\n")
+    print("| Recorder | Round trip, µs | Times that without |\n" + "| --- " * 3 + "|")
+    with host(None) as bare, host({}) as recorded:
+        runs = {
+            "none": lambda: round_trips(bare, REALTIME),
+            "the middleware": lambda: round_trips(recorded, REALTIME),
+            "the hooks": lambda: round_trips(bare, REALTIME, Recorder()),
+            "the middleware, another socket": lambda: round_trips(recorded, "/chat"),
+            "the hooks, another socket": lambda: round_trips(bare, "/chat", Recorder()),
+        }
+        costs = await harness.interleave(runs, rounds)
+    for name, times in costs.items():
+        print(f"| {name} | {statistics.median(times):.0f} | {harness.ratio(times, costs['none'])} |")
+
+
 async def time_in_middleware(target, steps, options, clock=time.perf_counter):
     """The seconds that each message takes in `receive` or `send`, with no network. A step says whose it is."""
 
@@ -181,14 +197,14 @@ async def large_messages():
         "A history of 4 MiB in 4,000 messages": ("/v1/responses", [(True, json.dumps(create | {"input": history}))]),
     }
     for name, (target, steps) in cases.items():
-        delays, stalls, parsed = [], [], []
+        waits, stalls, parsed = [], [], []
         for _ in range(9):
-            delays.append((await time_in_middleware(target, steps, {}))[-1] * 1000)
+            waits.append((await time_in_middleware(target, steps, {}))[-1] * 1000)
             stalls.append(await longest_stall(asyncio.sleep(0.25)))
             start = time.perf_counter()
             json.loads(steps[-1][1])
             parsed.append((time.perf_counter() - start) * 1000)
-        delay, stall = statistics.median(delays), statistics.median(stalls)
+        delay, stall = statistics.median(waits), statistics.median(stalls)
         print(f"| {name} | {delay:.1f} | {stall:.0f} | {harness.ratio(stalls, parsed)} |", flush=True)
 
 
@@ -200,19 +216,7 @@ async def main(arguments):
         await hour(f"{name}, keep_media", target, TURN_SECONDS, {"keep_media": True})
     await hour("Realtime, keep_media, one turn", REALTIME, SECONDS, {"keep_media": True})
 
-    print("\nA frame of audio there and back on loopback\n")
-    print("| Recorder | Round trip, µs | Times that without |\n" + "| --- " * 3 + "|")
-    with host(None) as bare, host({}) as recorded:
-        runs = {
-            "none": lambda: round_trips(bare, REALTIME),
-            "the middleware": lambda: round_trips(recorded, REALTIME),
-            "the hooks": lambda: round_trips(bare, REALTIME, Recorder()),
-            "the middleware, another socket": lambda: round_trips(recorded, "/chat"),
-            "the hooks, another socket": lambda: round_trips(bare, "/chat", Recorder()),
-        }
-        costs = await harness.interleave(runs, arguments.rounds)
-    for name, times in costs.items():
-        print(f"| {name} | {statistics.median(times):.0f} | {harness.ratio(times, costs['none'])} |")
+    await delays(arguments.rounds)
     print()
     await frame_times()
     print()

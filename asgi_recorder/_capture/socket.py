@@ -7,12 +7,13 @@ A large message is read by a thread of its own, with those that come meanwhile, 
 that thread falls far behind, the carrier waits for it, since records would else be lost.
 """
 
+import contextlib
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from functools import partial
 from typing import NamedTuple
 
@@ -78,7 +79,7 @@ class Socket(ABC):
         if self.is_open:
             self.is_open = False
             self._steps.append(_Step(partial(self._context.run, self._end, error), 0))
-            self._context = type(self._context)()
+            self._context = Context()
         self.read()
 
     def read(self) -> None:
@@ -88,7 +89,8 @@ class Socket(ABC):
         """A fault of ours costs this socket's records and nothing else."""
         self.is_open = False
         self._steps.clear()
-        self._fail(error)
+        with contextlib.suppress(Exception):
+            self._fail(error)
 
     def _read(self, may_read_aside: bool) -> None:
         while self._steps and (self._lock.acquire(False) or self._wait_if_far_behind()):
@@ -130,7 +132,11 @@ class Socket(ABC):
     def _wait_if_far_behind(self) -> bool:
         """True once it has the lock."""
         waiting = sum(step.size + _STEP_BYTES for step in self._steps.copy())
-        return waiting > _MAX_WAITING_BYTES and self._lock.acquire(timeout=_WAIT_SECONDS)
+        if waiting <= _MAX_WAITING_BYTES:
+            return False
+        if not (has_lock := self._lock.acquire(timeout=_WAIT_SECONDS)):
+            self.abandon(TimeoutError("The thread that reads this socket's messages has stopped."))
+        return has_lock
 
     def _add(self, read: Callable[[bytes], None], message: Data) -> None:
         # The caller may use a buffer again. A text is encoded later, since it cannot change.
