@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from asgi_recorder._apis import api_names, dialect_named
 from asgi_recorder._common import jsonlib
 from asgi_recorder._reader.query import Query
 from asgi_recorder._record.erasure import Erasure, erased_request
@@ -46,6 +47,7 @@ class Deleter:
     async def delete(self, filter: Filter, is_dry_run: bool) -> Deleted:
         """Raises `CannotDelete`, or `BadParameter` for `before`."""
         deletion = _Deletion(query := self._query(filter, None), self._store)
+        failures = self._store.read_failures
         try:
             count = await (deletion.count() if is_dry_run else deletion.remove())
         finally:
@@ -54,6 +56,8 @@ class Deleter:
             await query.linked.forget_deleted()
             if self._linkers:
                 await self._store.ask_linker(lambda _: self._linkers.forget_gone(), None)
+        if self._store.read_failures != failures:
+            raise CannotDelete("The store could not be read for a moment, so records may have been missed. Try again.")
         return Deleted(count, self._unreached(filter))
 
     def _unreached(self, filter: Filter) -> list[str]:
@@ -184,9 +188,10 @@ class _Deletion:
     async def _tool_calls_of(self, going: list[Stored]) -> list[Stored]:
         """Each has the `run_id` of the reply that asked for it."""
         ids, run_ids = {one.id for one in going}, {one.fields().get("run_id") or None for one in going}
-        searches = [Filter({"api": {"mcp"}, "run_id": named})] if (named := set(filter(None, run_ids))) else []
+        apis = {name for name in api_names() if dialect_named(name).calls_tools}
+        searches = [Filter({"api": apis, "run_id": named})] if (named := set(filter(None, run_ids))) else []
         if None in run_ids:
-            searches.append(Filter({"api": {"mcp"}}, without={"run_id"}, since=min(one.started_at for one in going)))
+            searches.append(Filter({"api": apis}, without={"run_id"}, since=min(one.started_at for one in going)))
         found = {one.id for search in searches async for one in self._found(search) if caller_id(one) in ids}
         return await self._among("id", found)
 
@@ -227,10 +232,10 @@ class _Deletion:
             await self._query.pace.yield_if_due()
 
     def _lacks_annotation(self, stored: Stored) -> bool:
-        """Whether it lacks one of the filter's, and has no other value for any."""
+        """Whether it lacks one of the filter's, and has no other value for any. `None` is no value."""
         found, wanted = jsonlib.loads_object(stored.annotations), self._filter.annotations
-        own = {key: values for key, values in wanted.items() if key in found}
-        return len(own) < len(wanted) and Filter(annotations=own).matches_annotations(stored.annotations)
+        own = Filter(annotations={key: values for key, values in wanted.items() if found.get(key) is not None})
+        return own.matches_annotations(stored.annotations) and not self._filter.matches_annotations(stored.annotations)
 
     def _matches_but_for_text(self, stored: Stored) -> bool:
         """A summary cannot show that it has the text."""

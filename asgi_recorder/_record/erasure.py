@@ -63,7 +63,7 @@ class Erasure:
     def _has_annotations(self, stored: Stored, may_lack: bool) -> bool:
         found = jsonlib.loads_object(stored.annotations) if self.annotations else {}
         return all(
-            self._is_among(as_text(found[key]), hashes) if key in found else may_lack
+            (may_lack and found.get(key) is None) or (key in found and self._is_among(as_text(found[key]), hashes))
             for key, hashes in self.annotations.items()
         )
 

@@ -375,6 +375,11 @@ class BufferedStore:
         """Raises `CannotDelete`."""
         await self._change(lambda _: self._keeper.rewrite(), None)
 
+    @property
+    def read_failures(self) -> int:
+        """A read that fails gives nothing, and the next may work again."""
+        return self._keeper.health.read_failures
+
     def check_can_delete(self) -> None:
         """Raises `CannotDelete` if reads may have missed records."""
         if cause := self._keeper.health.problems.get("reading"):

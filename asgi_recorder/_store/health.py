@@ -16,6 +16,7 @@ class Health:
         self._backend, self._hub, self._faults = backend, hub, faults
         self.problems: dict[str, str] = {}
         """By "reading" and "writing"."""
+        self.read_failures = 0
         self._logged_at: dict[object, float] = {}
         self._owes_good_news = False
         self._dropped_when_logged = self.dropped
@@ -29,6 +30,7 @@ class Health:
         return next(iter(self.problems.copy().values()), None)
 
     def fail(self, activity: str, problem: Unavailable) -> None:
+        self.read_failures += activity == "reading"
         is_new = str(problem) not in self.problems.copy().values()
         was_working, self.problems[activity] = not self.problems, str(problem)
         # One outage may show as a refused connection and then as a timeout.

@@ -151,7 +151,9 @@ class RedisBackend(Backend):
         """One more than are counted is kept, since its start tells from when the count is whole."""
         key, age = f"{self._prefix}:unread", self._settings.max_age
         with _as_unavailable():
-            commands = self._client.pipeline().zadd(key, {as_lines(call): call.started_at for call in calls})
+            commands = self._client.pipeline(transaction=False).zadd(
+                key, {as_lines(call): call.started_at for call in calls}
+            )
             commands.zremrangebyrank(key, 0, -2 - most_kept(self._settings.max_bytes))
             if age:
                 commands.zremrangebyscore(key, "-inf", time.time() - age).pexpire(key, math.ceil(age * 1000))
@@ -208,7 +210,7 @@ class RedisBackend(Backend):
     def unread(self, filter: Filter) -> Unread:
         key, most = f"{self._prefix}:unread", most_kept(self._settings.max_bytes)
         with _as_unavailable():
-            commands = self._client.pipeline().zrangebyscore(key, filter.since, filter.until)
+            commands = self._client.pipeline(transaction=False).zrangebyscore(key, filter.since, filter.until)
             found, beyond = commands.zrevrange(key, most, most, withscores=True).execute()
         return Unread(list(map(from_lines, found)), beyond[0][1] if beyond else -math.inf)
 

@@ -55,6 +55,7 @@ async def make_traffic(recorder, app):
             await ask(recorder, "bob in her request")
 
     async def only_the_request():
+        annotate(user=None)
         await ask(recorder, LONG)
         annotate(user=USER)
 
@@ -165,7 +166,7 @@ async def under_way(recorder, app):
     begun, go_on = asyncio.Semaphore(0), asyncio.Event()
 
     async def work(user, is_early):
-        annotate(**{"user": user} if is_early else {})
+        annotate(user=user if is_early else None)
         await ask(recorder, f"{user} first")
         await ask(recorder, f"{user} in flight", meanwhile=lambda: begun.release() or go_on.wait())
         await ask(recorder, f"{user} afterwards")
