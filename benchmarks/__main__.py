@@ -16,6 +16,7 @@ from benchmarks import (
     memory,
     observers,
     playback,
+    postgres,
     prices,
     readers,
     runs,
@@ -43,6 +44,7 @@ PARTS = {
     "dashboard": dashboard.main,
     "redis": shared.main,
     "database": database.main,
+    "postgres": postgres.main,
 }
 
 parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)

@@ -1,1 +1,1 @@
-"""Where finished records are kept: one `BufferedStore` over a `Backend` in memory, in SQLite or in Redis."""
+"""Where finished records are kept: one `BufferedStore` over a `Backend` in memory, SQLite, PostgreSQL or Redis."""

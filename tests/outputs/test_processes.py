@@ -13,6 +13,7 @@ from asgi_recorder import Recorder
 from asgi_recorder.client import Client
 from tests.support.asgi import CHAT, question
 from tests.support.parts import ROOT
+from tests.support.postgres import query
 from tests.support.servers import spawn, wait_until
 from tests.support.valkey import Valkey
 
@@ -49,6 +50,16 @@ def test_a_fork_at_any_moment_with_redis(history, tmp_path):
         entries = valkey.client.xrange("asgi-recorder:v1:records")
     assert saved(history) == sent == sorted(json.loads(entry[b"fields"])["model"] for _, entry in entries)
     assert sum(name.startswith("child") for name in sent) == 16
+
+
+def test_a_fork_at_any_moment_with_postgres(history, postgres_url):
+    sent = run(history, "at_any_moment", database=postgres_url, max_bytes=2**30)
+    assert (
+        saved(history)
+        == sent
+        == sorted(model for (model,) in query(postgres_url, "SELECT model FROM asgi_recorder.records"))
+    )
+    assert run(history, "imports_in_threads", database=postgres_url) == ["imported:"]
 
 
 @pytest.mark.parametrize("store", ["redis_url", "database"])

@@ -3,7 +3,7 @@
 Each release adds its lines to `released/surface.txt`, and none is ever removed. The code of release 5f09e25 made the
 other files there, so never make them anew with later code. One recorder wrote `history.jsonl` and a Redis stream
 together, and `redis.jsonl` holds the commands that put the stream's keys back. `models.jsonl` is what that release read
-from `models.yaml`. The database's sample and its tests are in `tests/store/sqlite`.
+from `models.yaml`. The databases' samples and their tests are in `tests/store/sqlite` and `tests/store/postgres`.
 """
 
 import json

@@ -1,5 +1,6 @@
 """The manual's snippets run, against servers of our own in place of those that they name."""
 
+import asyncio
 import json
 import os
 import re
@@ -15,14 +16,17 @@ import httpx2
 import pytest
 
 from tests.project.surface import PROGRAMS, keys
-from tests.support.asgi import CHAT, FEED, question
+from tests.support.asgi import CHAT, FEED, question, recorded
 from tests.support.docs import blocks
 from tests.support.models import demo_model
 from tests.support.parts import ROOT, program
+from tests.support.postgres import fresh_database
+from tests.support.runs import agent_run, play, provider
 from tests.support.servers import spawn, wait_until
 from tests.support.valkey import Valkey
 
 SERVICE, LLAMA_SERVER, REDIS = "http://127.0.0.1:8000", "http://127.0.0.1:8080", "redis://127.0.0.1:6379/0"
+POSTGRES = "postgresql://recorder@db/traffic"
 OLLAMA, OPENAI = "http://127.0.0.1:11434", "https://api.openai.com"
 
 NOT_RUN_HERE = {
@@ -85,10 +89,12 @@ def world(tmp_path_factory):
     with (
         spawn(sys.executable, "-m", "example_app", "--port", "{port}") as service,
         Valkey(tmp_path_factory.mktemp("valkey")) as valkey,
+        fresh_database() as postgres,
         spawn(program("llama-server"), "-m", demo_model(), "--port", "{port}", "-c", "512", "-t", "1") as llama_server,
     ):
         ours = dict.fromkeys((SERVICE, OLLAMA, OPENAI), service.url) | {LLAMA_SERVER: llama_server.url}
-        ours[REDIS] = valkey.url
+        ours |= {REDIS: valkey.url, POSTGRES: postgres}
+        asyncio.run(play(recorded(provider, database=postgres)[1], agent_run(turns=1, size=0.01)))
         named = re.compile("|".join(map(re.escape, ours)))
 
         def localise(code):

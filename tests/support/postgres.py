@@ -54,6 +54,8 @@ class Postgres(contextlib.ExitStack):
         self.folder, self.port, self._names = folder or temporary_folder(), free_port(), itertools.count()
         if not folder:
             self.callback(shutil.rmtree, self.folder)
+        elif _AS_USER:
+            shutil.chown(folder, _AS_USER["user"])
         own = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": self.folder}
         self._flags = [f"--{name}={value}" for name, value in (own | settings).items()]
         if is_new := not (self.folder / "data").exists():

@@ -29,6 +29,8 @@ class Session(ABC):
     numbers: str
     """A subquery with one column, `value`, for the items of a parameter."""
     texts: str
+    has_gone = "false"
+    """A condition: records have gone whose links the next `remove` takes."""
 
     @abstractmethod
     def rows(self, columns: str, source: str, *parameters: Any) -> list[Any]:
@@ -49,10 +51,6 @@ class Session(ABC):
     @abstractmethod
     def has_tables(self) -> bool:
         """Of this version."""
-
-    def has_gone(self) -> bool:
-        """Whether records have gone whose links the next `remove` takes."""
-        return False
 
     @abstractmethod
     def stored(self, span: range, state: State) -> set[int] | None:

@@ -87,8 +87,8 @@ class Links:
 
     def needs_relinking(self, first_seq: int) -> bool:
         stale, oldest = "SELECT min(started_us) FROM links WHERE is_stale", "SELECT min(seq) FROM links"
-        ((has_work,),) = self._rows(f"({stale}) IS NOT NULL OR ({oldest}) < ?", "link_state", first_seq)
-        return bool(has_work) or self._db.has_gone()
+        has_work = f"({stale}) IS NOT NULL OR ({oldest}) < ? OR {self._db.has_gone}"
+        return bool(self._rows(has_work, "link_state", first_seq)[0][0])
 
     def add(self, records: Sequence[Packed], span: range, first_seq: int) -> None:
         """All that have these numbers, a batch at most. Those that another worker has added are passed over.

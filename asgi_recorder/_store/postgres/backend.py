@@ -20,7 +20,7 @@ from asgi_recorder._store.postgres import in_flight, reading, schema
 from asgi_recorder._store.postgres.links import LinkTables
 from asgi_recorder._store.postgres.scan import Condition, Scan, page_of_requests
 from asgi_recorder._store.postgres.server import Connection, Server
-from asgi_recorder._store.postgres.text import as_array, as_json, as_text, escaped
+from asgi_recorder._store.postgres.text import IN_NUMBERS, as_array, as_json, as_text, escaped
 from asgi_recorder._store.postgres.totals import read_columns, read_groups
 from asgi_recorder._store.postgres.writing import Writer
 from asgi_recorder._wire.stubs import Kept
@@ -197,7 +197,7 @@ class PostgresBackend(Backend):
         return self._parts(Scan(filter, state), low, high, _COLUMNS_WINDOW, read_columns, names)
 
     def columns_at(self, seqs: Sequence[int], names: Collection[str]) -> Columns:
-        return self._read(read_columns, Condition("seq = ANY(%s)", (as_array(seqs),)), names)
+        return self._read(read_columns, Condition(f"seq {IN_NUMBERS}", (as_array(seqs),)), names)
 
     def aggregate(self, filter: Filter, state: State, low: Place, high: Place) -> Iterator[list[Group]]:
         return self._parts(Scan(filter, state), low, high, _WINDOW, read_groups, None)

@@ -44,6 +44,7 @@ class LinkTables:
 
 class LinkSession(Session):
     numbers, texts = "(SELECT unnest(?::bigint[]) AS value)", "(SELECT unnest(?::text[]) AS value)"
+    has_gone = "EXISTS (SELECT FROM link_gone)"
 
     def __init__(self, db: Connection) -> None:
         self._db = db
@@ -65,9 +66,6 @@ class LinkSession(Session):
 
     def has_tables(self) -> bool:
         return bool(self._db.value("SELECT version FROM link_state") == VERSION)
-
-    def has_gone(self) -> bool:
-        return bool(self._db.value("SELECT EXISTS (SELECT FROM link_gone)"))
 
     def stored(self, span: range, state: State) -> set[int] | None:
         seqs = "ARRAY(SELECT seq FROM records WHERE seq >= %s AND seq < %s)"

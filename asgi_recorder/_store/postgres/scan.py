@@ -14,11 +14,11 @@ from asgi_recorder._store.postgres.reading import select_requests
 from asgi_recorder._store.postgres.rows import TEXT_COLUMNS
 from asgi_recorder._store.postgres.search import may_have, with_phrase
 from asgi_recorder._store.postgres.server import Connection
-from asgi_recorder._store.postgres.text import as_array, as_json, as_text, original, original_bytes
+from asgi_recorder._store.postgres.text import IN_NUMBERS, as_array, as_json, as_text, original, original_bytes
 
 _KEYS = ("id", "cause", "run_id")
 """Few records have any one value of these."""
-_ANNOTATIONS_AT_ONCE = _PAGE_REQUESTS = 200
+_ANNOTATIONS_AT_ONCE = _PAGE_REQUESTS = _FEW_RECORDS = 200
 
 
 class Condition(NamedTuple):
@@ -38,6 +38,8 @@ class Scan:
     def __init__(self, filter: Filter, state: State) -> None:
         self._filter = filter
         self._searches = [Search(phrase.text) for phrase in filter.texts]
+        self._words_are_rare = any(search.words for search in self._searches)
+        """Where most bodies have them, it is quicker to read all than to have the server look first."""
         self._checks_annotations = not all(map(_are_plain, filter.annotations.values()))
         exact = [*filter.exact.items(), *([("id", filter.members)] if filter.conversations else [])]
         keys = [(name, values) for name, values in exact if name in _KEYS]
@@ -69,15 +71,15 @@ class Scan:
         where = all_of([*self._between(low, high), self._of_state, *self._indexed, *self._others])
         if not self.reads_text:
             return where
-        words = all_of(Condition(*may_have(search)) for search in self._searches)
-        possible = f"SELECT FROM asgi_recorder.contents WHERE contents.seq = records.seq AND {words.sql} OFFSET 0"
-        query = f"SELECT ARRAY(SELECT seq FROM asgi_recorder.records WHERE {where.sql} AND EXISTS ({possible}))"
-        seqs: list[int] = db.value(query, *where.parameters, *words.parameters)
+        query = f"SELECT ARRAY(SELECT seq FROM asgi_recorder.records WHERE {where.sql} ORDER BY seq + 0)"
+        seqs: list[int] = db.value(query, *where.parameters)
+        if seqs and self._words_are_rare:
+            seqs = self._with_words(db, seqs)
         if self._checks_annotations:
             seqs = self._with_annotations(db, seqs)
         for search in self._searches:
             seqs = with_phrase(db, seqs, search)
-        return Condition("seq = ANY(%s)", (as_array(seqs),))
+        return Condition(f"seq {IN_NUMBERS}", (as_array(seqs),))
 
     def rows(self, db: Connection, low: Place, high: Place, most: int | None) -> list[Row]:
         """The newest, oldest first."""
@@ -105,6 +107,13 @@ class Scan:
             bounds.append(Condition("(started_at, seq) < (%s::float8, %s::bigint)", (high[0], min(high[1], 2**62))))
         # Only the index of times has both columns, and only from these does the planner see how narrow the range is.
         return [*bounds, Condition("started_at BETWEEN %s::float8 AND %s::float8", (low[0], high[0]))]
+
+    def _with_words(self, db: Connection, seqs: list[int]) -> list[int]:
+        words = all_of(Condition(*may_have(search)) for search in self._searches)
+        query = f"SELECT ARRAY(SELECT seq FROM asgi_recorder.contents WHERE seq {IN_NUMBERS} AND {words.sql})"
+        found: list[int] = db.value(query, as_array(seqs), *words.parameters)
+        self._words_are_rare = len(found) <= max(len(seqs) // 2, _FEW_RECORDS)
+        return found
 
     def _with_annotations(self, db: Connection, seqs: list[int]) -> list[int]:
         query, matching = "SELECT seq, textsend(annotations) FROM asgi_recorder.contents WHERE seq = ANY(%s)", []

@@ -3,25 +3,31 @@
 from collections.abc import Collection, Iterator
 from functools import partial
 
-from asgi_recorder._record.pieces import LEAST_CUT_BODY
+from asgi_recorder._record.pieces import LEAST_CUT_BODY, LEAST_PIECE
 from asgi_recorder._record.search import Search
 from asgi_recorder._store.postgres.reading import read_pieces, read_records
 from asgi_recorder._store.postgres.server import Connection
-from asgi_recorder._store.postgres.text import as_array
+from asgi_recorder._store.postgres.text import IN_NUMBERS, as_array, loads
 
-_RECORDS_AT_ONCE, _TESTED_AT_ONCE = 500, 50
+_RECORDS_AT_ONCE = 500
+_TESTED_AT_ONCE = 256 * 1024
+"""A regular expression keeps the GIL until it has gone through all its text."""
 _BODIES = ("request", "response", "error")
-_PLAIN_ROWS = f"""
-SELECT seq, request_pieces, response_pieces, {", ".join(f"textsend(coalesce({body}, ''))" for body in _BODIES)}
+# One row is much quicker to take than many. U+0001 parts the texts, since only a body with escapes has one.
+_PLAIN_BODIES = f"""
+SELECT array_agg(seq), textsend(string_agg(concat(request, chr(1), response, chr(1), error), chr(1))),
+    textsend((json_agg(json_build_array(seq, request_pieces, response_pieces))
+        FILTER (WHERE request_pieces IS NOT NULL OR response_pieces IS NOT NULL))::text)
 FROM asgi_recorder.contents
-WHERE seq = ANY(%s) AND NOT has_escapes AND coalesce(octet_length(error), 0) <= {LEAST_CUT_BODY}"""
+WHERE seq {IN_NUMBERS} AND NOT has_escapes AND coalesce(octet_length(error), 0) <= {LEAST_CUT_BODY}"""
 
 
 def may_have(search: Search) -> tuple[str, tuple[str, ...]]:
     """A condition on `contents`, and its parameters."""
-    tests = [f"lower({body}) LIKE %s" for body in _BODIES]
+    words = sorted(search.words, key=len, reverse=True)
+    tests = [" AND ".join([f"strpos(lower({body}), %s) > 0"] * len(words)) or "true" for body in _BODIES]
     sql = " OR ".join(["has_escapes", "request_pieces IS NOT NULL", "response_pieces IS NOT NULL", *tests])
-    return sql, ("%".join(["", *search.words, ""]),) * len(tests)
+    return sql, tuple(words * len(tests))
 
 
 def with_phrase(db: Connection, seqs: list[int], search: Search) -> list[int]:
@@ -31,15 +37,15 @@ def with_phrase(db: Connection, seqs: list[int], search: Search) -> list[int]:
 
 
 def _with_phrase(db: Connection, seqs: list[int], search: Search) -> Iterator[int]:
-    rows = db.rows(_PLAIN_ROWS, as_array(seqs))
-    for some in (rows[start : start + _TESTED_AT_ONCE] for start in range(0, len(rows), _TESTED_AT_ONCE)):
-        is_possible = search.may_be_in(b"\n".join(text for _, _, _, *texts in some for text in texts))
-        for seq, request_pieces, response_pieces, *texts in some:
-            if (is_possible and any(map(search.is_in, filter(None, texts)))) or _is_in_pieces(
-                db, search, request_pieces, response_pieces
-            ):
-                yield seq
-    others = sorted(set(seqs).difference(seq for seq, *_ in rows))
+    ((plain, text, in_pieces),) = db.rows(_PLAIN_BODIES, as_array(seqs))
+    plain, text, found = plain or [], text or b"", set[int]()
+    parts = (text[start : start + _TESTED_AT_ONCE + LEAST_PIECE] for start in range(0, len(text), _TESTED_AT_ONCE))
+    if any(map(search.may_be_in, parts)):
+        bodies = enumerate(text.split(b"\x01"))
+        found.update(plain[at // len(_BODIES)] for at, body in bodies if body and search.is_in(body))
+    found.update(seq for seq, *lists in loads(in_pieces) if seq not in found and _is_in_pieces(db, search, *lists))
+    yield from found
+    others = sorted(set(seqs).difference(plain))
     while others:
         records = read_records(db, others, with_bodies=True)
         yield from (seq for seq, stored in records.items() if stored and stored.contains(search))

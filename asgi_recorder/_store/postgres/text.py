@@ -9,6 +9,9 @@ from typing import Any
 
 import orjson
 
+IN_NUMBERS = "= ANY((SELECT %s::bigint[])::bigint[])"
+"""For thousands of keys, made by `as_array`. The subquery keeps the planner from weighing each."""
+
 _MARK = "\x01"
 _UNFIT = re.compile("[\0\x01\udc80-\udcff]")
 _ESCAPE = re.compile(rb"\x01([0-9a-f]{2})")

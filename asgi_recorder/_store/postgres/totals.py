@@ -38,7 +38,7 @@ def read_columns(db: Connection, where: Condition, names: Collection[str]) -> Co
 
 
 def read_groups(db: Connection, where: Condition, grouping: Grouping | None) -> list[Group]:
-    """By model. With a grouping they are smaller, and are added to it under its own keys."""
+    """In a transaction. By model. With a grouping they are smaller, and are added to it under its own keys."""
     keys = grouping.keys if grouping else []
     periods = {key: _periods(db, where, grouping, key) for key in keys if grouping and key in PERIODS}
     expressions = [
@@ -47,6 +47,7 @@ def read_groups(db: Connection, where: Condition, grouping: Grouping | None) -> 
         else _expression(key)
         for key in ("model", "state", *keys)
     ]
+    db.execute("SET LOCAL enable_sort = off")  # to sort the rows into groups takes three times as long as to hash them
     found = db.rows(
         f"""SELECT {_SUMS}, {", ".join(one.sql for one in expressions)} FROM asgi_recorder.records WHERE {where.sql}
         GROUP BY {", ".join(str(_SUMS_COUNT + 1 + at) for at in range(len(expressions)))}""",

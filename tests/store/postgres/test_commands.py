@@ -12,6 +12,7 @@ from asgi_recorder import RecorderMiddleware, playback
 from tests.media.support import asking, image_url, png
 from tests.store.sqlite.support import stop
 from tests.store.support import send
+from tests.store.test_unread import post
 from tests.support.asgi import CHAT, FEED, call, get, host, listed, question, recorded
 from tests.support.postgres import PASSWORD, USER, all_text, name_of, query, shared_server
 from tests.support.runs import agent_run, interleaved, play, provider
@@ -22,7 +23,7 @@ PRICES = {"claude-*": {"input": 3, "output": 15}}
 
 @pytest.fixture
 def history(tmp_path, monkeypatch):
-    """A file with two runs that have no prices, an image, and a request with its call."""
+    """A file with two runs that have no prices, and a request with a call that has an image and one that is counted."""
     path = tmp_path / "records.db"
     runs = interleaved([list(agent_run(0, 8, size=0.05, misses={3})), list(agent_run(1, 4, size=0.02))])
     recorder, app = recorded(provider, database=path)
@@ -33,7 +34,7 @@ def history(tmp_path, monkeypatch):
         async def ask(scope, receive, send):
             async with httpx2.AsyncClient(trust_env=False) as client:
                 await client.post(model + CHAT, content=asking(image_url(png())))
-                await client.post(f"{model}/v1/files")
+            post("/v1/videos")
             await host()(scope, receive, send)
 
         recorder, app = recorded(ask, database=path, keep_media=True, outbound=True)
@@ -54,7 +55,8 @@ def test_a_copy_answers_every_command_as_its_file_does(cli, history, url, worker
     ):
         expected, found = (cli(*command.split(), "--file", place) for place in (history.path, url))
         assert (found.code, found.out, found.err) == (0, expected.out, expected.err) and found.out, command
-    assert cli("stats", "--file", url).lines[0]["total"]["cost"] > 0
+    total = cli("stats", "--file", url).lines[0]["total"]
+    assert total["cost"] > 0 and total["unread"]["count"] == 1
     assert cli("list", "--file", url, "--file", history.path).out == cli("list", "--file", history.path).out
     assert asyncio.run(get(worker(), f"/{last}/media/0")).body == png()
     assert [one["url"] for one in cli("show", last, "--run", "--file", url).lines[0]["requests"]] == ["/ask"]
