@@ -72,7 +72,7 @@ class Announcer:
         # One that has ended stays until its record takes its place.
         kept = [id for id in self._shown if id in exchanges or capture.ended.has(id) or self._store.is_waiting(id)]
         is_due = bool(self._shown) and time.monotonic() - self._renewed_at > _RENEW_SECONDS
-        if not (changed or is_due):
+        if not (changed or is_due or len(kept) < len(self._shown)):
             return
         pace, written = ThreadPace(), []
         for id in changed:

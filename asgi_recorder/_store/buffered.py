@@ -125,7 +125,7 @@ class BufferedStore:
 
     def show_in_flight(self, ids: Collection[str], calls: Sequence[Stored]) -> dict[str, bool]:
         """As the backend's. It blocks."""
-        return self._backend.show_in_flight(ids, calls)
+        return self._keeper.show_in_flight(ids, calls)
 
     # What it was like at the last `refresh`, or later.
 

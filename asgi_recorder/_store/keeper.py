@@ -124,6 +124,14 @@ class Keeper:
             self._erasures.add(erasure)
             self._forget_erased()
 
+    def show_in_flight(self, ids: Collection[str], calls: Sequence[Stored]) -> dict[str, bool]:
+        """As with records, it reads the erasures before the write and after it. It passes over what they cover."""
+        erased = self._erased_among(calls)
+        found = self.backend.show_in_flight({*ids} - erased, [call for call in calls if call.id not in erased])
+        if late := self._erased_among(calls) - erased:
+            found = self.backend.show_in_flight(found.keys() - late, [])
+        return dict.fromkeys(erased | late, False) | found
+
     def ask_linker(self, question: Callable[["Linker"], T]) -> T:
         with self._linking:
             answer = question(self._linker)
@@ -243,6 +251,11 @@ class Keeper:
             self._sync()
         if batch.unread:
             self.backend.delete_unread([call.id for call in batch.unread])
+
+    def _erased_among(self, calls: Sequence[Stored]) -> set[str]:
+        if calls:
+            self._erasures.refresh()
+        return {call.id for call in calls if any(map(self._erasures.covers, filter(None, (call, call.cause_request))))}
 
     def _forget_erased(self) -> None:
         self.unwritten.remove([stored.id for stored in self.unwritten.all() if self._erasures.covers(stored)])

@@ -52,8 +52,8 @@ def test_a_fork_at_any_moment_with_redis(history, tmp_path):
     assert sum(name.startswith("child") for name in sent) == 16
 
 
-def test_a_fork_at_any_moment_with_postgres(history, postgres_url):
-    sent = run(history, "at_any_moment", database=postgres_url, max_bytes=2**30)
+def test_forks_with_postgres(history, postgres_url):
+    sent = run(history, "in_pools", "fork", database=postgres_url)
     assert (
         saved(history)
         == sent

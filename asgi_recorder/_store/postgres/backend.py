@@ -1,5 +1,6 @@
 """`database="postgresql://..."`: one history for any number of hosts."""
 
+import contextlib
 import errno
 import secrets
 import time
@@ -50,7 +51,7 @@ class PostgresBackend(Backend):
         self._max_bytes, self._max_age = settings.database_max_bytes, None if is_read_only else settings.max_age
         self.batch_bytes = min(self._max_bytes // 16, _MAX_BATCH_BYTES)
         self._look = reading.Look(State(""), None, None, {})
-        self._earlier_copies = 0
+        self._earlier_copies, self._shows_calls = 0, False
         self._may_be_too_large = not is_read_only
         self._in_flight: dict[str, tuple[int, Stored]] = {}
         """Each with its version."""
@@ -113,7 +114,9 @@ class PostgresBackend(Backend):
 
     def show_in_flight(self, ids: Collection[str], calls: Sequence[Stored]) -> dict[str, bool]:
         with self.server.connection(is_probe=True) as db:
-            return in_flight.show(db, self.writer.name, ids, calls)
+            found = in_flight.show(db, self.writer.name, ids, calls)
+        self._shows_calls = bool(found)
+        return found
 
     def in_flight(self) -> dict[str, Stored]:
         versions = self._look.in_flight
@@ -145,7 +148,10 @@ class PostgresBackend(Backend):
         return False
 
     def close(self) -> None:
-        self._may_be_too_large = False
+        with contextlib.suppress(Unavailable):
+            if self._shows_calls:
+                self._read(in_flight.show, self.writer.name, (), ())
+        self._may_be_too_large = self._shows_calls = False
         self.server.close_idle(keeps_one=False)
 
     def numbers(self, after: int, limit: int | None) -> list[int]:

@@ -169,6 +169,24 @@ async def test_a_call_that_another_host_deletes_in_flight_is_never_stored(url, w
     assert await listed(first) == [] and "erase-me" not in all_text(url)
 
 
+async def test_a_call_that_is_erased_before_it_is_shown_never_is(url, worker):
+    release, other = asyncio.Event(), worker()
+    hosts = worker(held(release, user="ann")), worker(held(release, user="bob"))
+    await memory(other)
+    running = [asyncio.create_task(call(hosts[0], body=question("erase-me")))]
+    await eventually(lambda: has_one_in_flight(hosts[0]))
+    await call(other, "DELETE", f"{FEED}?annotation.user=ann")
+    running += [asyncio.create_task(call(app)) for app in (hosts[1], hosts[0])]
+
+    async def shows_the_later_calls():
+        return len(await listed(other)) >= 2
+
+    await eventually(shows_the_later_calls)
+    assert await states(other) == ["in_flight"] * 2 and "erase-me" not in all_text(url)
+    release.set()
+    await asyncio.gather(*running)
+
+
 @pytest.mark.parametrize("skew", [0, -0.1])
 async def test_a_call_that_two_hosts_write_at_the_same_moment_counts_once(url, worker, skew):
     def as_on(name, direction, shift, duration_ms):
