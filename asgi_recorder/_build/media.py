@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from asgi_recorder._record.media import RecordMedia
 from asgi_recorder._record.record import KEPT_OVERHEAD, Stored
 from asgi_recorder._wire.keeper import matched
+from asgi_recorder._wire.media_types import may_be_text
 from asgi_recorder._wire.stubs import Cut, Kept, Missing
 
 
@@ -19,11 +21,14 @@ class CutMedia(NamedTuple):
         return sum({kept.digest: kept.size for _, kept in (*self.request, *self.response)}.values())
 
 
-def with_media(stored: Stored, media: CutMedia, limit: int) -> Stored:
+def with_media(stored: Stored, media: CutMedia, limit: int, keeps_text: bool) -> Stored:
     """The newest contents that fit. With them the record takes at most twice the limit, which a store has room for."""
     if not (media.request or media.response):
         return stored
     cuts = matched(stored.request, media.request) + matched(stored.response or b"", media.response)
+    if not keeps_text:
+        found, withheld = RecordMedia(stored), Kept(missing=Missing.REDACTED)
+        cuts = [Cut(cut.stub, withheld) if may_be_text(found.inline(n).type) else cut for n, cut in enumerate(cuts)]
     room = min(limit, 2 * limit - stored.size - KEPT_OVERHEAD * len(cuts))
     if room < 0:
         return stored

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 
 from asgi_recorder._apis.unread import may_cost
@@ -28,7 +29,7 @@ class Pipeline:
     ) -> None:
         self.outputs, self._sampler, self._store, self._faults = outputs, sampler, store, faults
         self._limit, self._context = settings.body_limit, settings.build_context
-        self._media_limit = settings.media_limit
+        self._with_media = partial(with_media, limit=settings.media_limit, keeps_text=not settings.redact_text)
         self._privacy = Privacy(settings, faults)
         self.requests = RequestRecords(settings, self._privacy, store)
         self.is_metered = any(output.counts_every_exchange for output in outputs)
@@ -126,6 +127,6 @@ class Pipeline:
         for collect in captured.collectors:
             collect(kept)
         if not captured.is_deleted:
-            self._store.add(with_media(kept, made.media, self._media_limit), may_wait)
+            self._store.add(self._with_media(kept, made.media), may_wait)
             if captured.served and captured.cause:
                 self.requests.add_call(captured.served, kept)

@@ -20,6 +20,7 @@ _WHY_MISSING = {
     Missing.UNREADABLE: "It was not kept, since its base64 was cut off or not valid.",
     Missing.AMBIGUOUS: "It was not kept: redact or a limit removed other media with the same start and length, so "
     "which this is could not be told.",
+    Missing.REDACTED: "It was not kept, since it may be text that redact_text has not seen.",
 }
 _IN_FLIGHT = "Media is kept only when its exchange has ended."
 

@@ -224,7 +224,7 @@ def matched(
         distinct = list({kept.digest or kept.missing: kept for kept in candidates}.values())
         if len(candidates) == count:
             return candidates
-        if len(distinct) == 1:
+        if len(distinct) == 1 and (may_repeat or count < len(candidates)):
             return distinct * count
         if may_repeat and len(distinct) == count:
             return distinct

@@ -107,6 +107,10 @@ def is_raw_audio(media_type: str) -> bool:
     return media_type.partition(";")[0] in _RAW_AUDIO
 
 
+def may_be_text(media_type: str) -> bool:
+    return media_type.startswith("text/") or safe_type(media_type) == UNKNOWN
+
+
 def can_be_shown(media_type: str) -> bool:
     """By a browser's `img`, `audio` or `video`, with `wav_header` before raw audio."""
     return media_type in _SHOWN or is_raw_audio(media_type)

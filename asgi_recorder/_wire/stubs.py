@@ -2,6 +2,7 @@
 
 A stub is the first 100 characters of the base64, and a marker with the number of the others. A record's media is
 numbered by its stubs, those of the request first. So the numbers, sizes and types can be read from the bodies alone.
+Stored lists of media rely on that order, so what counts as a stub must not change.
 """
 
 import binascii
@@ -52,6 +53,7 @@ class Missing(StrEnum):
     NO_MEMORY = "no_memory"
     UNREADABLE = "unreadable"
     AMBIGUOUS = "ambiguous"
+    REDACTED = "redacted"
 
 
 class Kept(NamedTuple):

@@ -134,6 +134,12 @@ async def test_a_redact_that_leaves_the_markers_leaves_the_media():
     assert await contents(app, await sent(app, asking(image_url(png(1)), image_url(png(2))))) == [png(1), png(2)]
 
 
+async def test_text_that_redact_text_has_not_seen_is_not_kept():
+    _, app = recorded(keep_media=True, redact_text=str.strip)
+    files = [image_url(b"ann@example.com, " * 20, kind) for kind in ("text/plain", "application/json", "image/svg+xml")]
+    assert await contents(app, await sent(app, asking(*files, image_url(png())))) == [*["redacted"] * 3, png()]
+
+
 async def test_a_failure_that_sampling_keeps_has_its_media():
     _, app = recorded(host(b"{}", status=500), keep_media=True, sample_rate=1e-9)
     assert await contents(app, await sent(app, asking(image_url(png())))) == [png()]

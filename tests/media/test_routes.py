@@ -36,6 +36,8 @@ RESPONSE = {"object": "response", "status": "completed", "output": [GENERATED]}
 CANDIDATES = {"candidates": [{"content": {"role": "model", "parts": [INLINE]}, "finishReason": "STOP"}]}
 SCREEN = {"type": "computer_call_output", "call_id": "c", "output": {"type": "computer_screenshot", "image_url": URI}}
 BEDROCK = {"image": {"format": "png", "source": {"bytes": b64(png())}}}
+PREVIEW = {"type": "image_generation.partial_image", "partial_image_index": 0, "b64_json": b64(png(1))}
+DRAWN = {"type": "image_generation.completed", "b64_json": b64(png())}
 IN_A_RESULT = {"functionResponse": {"name": "look", "response": {"screen": URI}}}
 
 
@@ -62,6 +64,10 @@ def inlines(value):
         (GEMINI.replace(":g", ":streamG"), {"contents": "Draw."}, [json.dumps([CANDIDATES]).encode()]),
         ("/model/m/converse", {"messages": [{"role": "user", "content": [BEDROCK]}]}, []),
         ("/api/chat", {"messages": [{"role": "user", "content": "?", "images": [b64(png())]}]}, []),
+        ("/v1/images/generations", {"prompt": "Draw."}, [json.dumps({"data": [{"b64_json": b64(png())}]}).encode()]),
+        ("/v1/images/generations", {"prompt": "Draw."}, [frame(PREVIEW), frame(DRAWN)]),
+        ("/v1beta/interactions", {"input": [{"type": "image", "mime_type": "image/png", "data": b64(png())}]}, []),
+        ("/v2/chat", json.loads(asking(image_url(png()))), []),
         ("/api/generate", {"prompt": "?", "images": [b64(png())]}, []),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -74,6 +80,27 @@ async def test_an_image_is_kept_and_has_its_place_in_the_turns(path, asked, repl
         (inline,) = inlines((await get(app, route)).json())
         assert 0 <= inline.pop("bytes") - len(png()) <= 2
         assert inline == {"id": id, "n": 0, "kind": "image", "type": "image/png"}
+
+
+async def test_an_image_in_the_result_of_an_mcp_tool():
+    content = [{"type": "image", "data": b64(png()), "mimeType": "image/png"}]
+    _, app = recorded(
+        host(json.dumps({"jsonrpc": "2.0", "id": 1, "result": {"content": content}}).encode()), keep_media=True
+    )
+    asked = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "look", "arguments": {}}}
+    headers = {"accept": "application/json, text/event-stream", "mcp-protocol-version": "2025-06-18"}
+    id = await sent(app, json.dumps(asked).encode(), "/mcp", headers=headers | {"content-type": "application/json"})
+    assert await contents(app, id) == [png()] and len(inlines((await get(app, f"/{id}/turns")).json())) == 1
+
+
+@pytest.mark.parametrize("content_type", ["audio/pcm", "application/octet-stream", "text/event-stream"])
+async def test_speech_has_the_format_that_was_asked_for(content_type):
+    deltas = [frame({"type": "speech.audio.delta", "audio": b64(half)}) for half in (pcm()[:7001], pcm()[7001:])]
+    steps = [*deltas, frame({"type": "speech.audio.done"})] if content_type.startswith("text") else [pcm()]
+    _, app = recorded(host(*steps, content_type=content_type), keep_media=True)
+    id = await sent(app, b'{"model":"tts","input":"Hi","response_format":"pcm"}', "/v1/audio/speech")
+    (inline,) = inlines((await get(app, f"/{id}/turns")).json())
+    assert await contents(app, id) == [pcm()] and inline["type"] == "audio/pcm;rate=24000"
 
 
 async def test_a_conversations_new_turns_have_the_numbers_of_their_own_screenshots():

@@ -52,7 +52,7 @@ def test_the_keywords_fields_and_methods():
     assert public(Record) == {*FIELDS.split(), "to_dict", "from_dict"}
     assert public(Recorder()) == {"app", "capture", "delete", "playback", "records", "subscribe"}
     methods = {"records", "record", "stats", "conversations", "conversation", "changes", "follow", "runs", "run"}
-    methods |= {"context", "findings", "delete"}
+    methods |= {"context", "findings", "delete", "media", "list_media"}
     assert (public(client.Client), public(client.AsyncClient)) == (methods | {"close"}, methods | {"aclose"})
     assert list(inspect.signature(gguf_engine.create_app).parameters) == ENGINE_KEYWORDS.split()
 
