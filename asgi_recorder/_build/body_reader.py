@@ -114,7 +114,8 @@ class BodyReader:
             # Its shape is lost in any case, and parsing twice the limit would hold the GIL for too long.
             self._clip.lower(self._limit - _SNIFF_BYTES)
         body = self.decoded(self.media.cut)
-        return body._replace(media=media) if (media := self.media.finish(body.data, body.streamed)) else body
+        media = self.media.finish(body.data, is_whole_stream=body.streamed and not body.is_cut)
+        return body._replace(media=media) if media else body
 
     def decoded(self, cut: Callable[[bytes], bytes] = cut_media) -> Decoded:
         """The body so far, within the limit."""

@@ -21,7 +21,7 @@ class CutMedia(NamedTuple):
         return sum({kept.digest: kept.size for _, kept in (*self.request, *self.response)}.values())
 
 
-def with_media(stored: Stored, media: CutMedia, limit: int, keeps_text: bool) -> Stored:
+def with_media(stored: Stored, media: CutMedia, limit: int, keeps_text: bool = True) -> Stored:
     """The newest contents that fit. With them the record takes at most twice the limit, which a store has room for."""
     if not (media.request or media.response):
         return stored

@@ -1,7 +1,7 @@
 """The memory of the exchanges that the store does not count: `max_bytes` for all of them."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from asgi_recorder._record.captured import OVERHEAD
 from asgi_recorder._runtime.process import renew_after_fork
@@ -19,6 +19,7 @@ class Budget:
     def _empty(self) -> None:
         self.lock = threading.Lock()
         self._by_id: dict[str, int] = {}
+        self._media_droppers: dict[str, Callable[[], None]] = {}
         self.reserved = 0
         self._for_sockets = 0
         """The part of `reserved` that WebSockets hold for calls that have not begun."""
@@ -41,6 +42,19 @@ class Budget:
             self.release(id)
         return True
 
+    def note_media(self, id: str, drop: Callable[[], None]) -> None:
+        """`drop` gives up the media that this exchange holds. It never waits."""
+        self._media_droppers[id] = drop
+        if id not in self._in_flight:
+            self.release(id)
+
+    def make_room(self, growth: int) -> None:
+        """Media gives way to text, that of the newest exchanges first."""
+        for drop in reversed(list(self._media_droppers.values())):
+            if self.used() + growth <= self.max_bytes:
+                return
+            drop()
+
     def reserve_for_socket(self, growth: int) -> bool:
         """Sockets get half at most, so that idle ones cannot cut the text of calls short."""
         with self.lock:
@@ -53,6 +67,7 @@ class Budget:
 
     def release(self, id: str) -> None:
         """Once it is no longer in flight."""
+        self._media_droppers.pop(id, None)
         if id in self._by_id:
             with self.lock:
                 self.reserved -= self._by_id.pop(id, 0)

@@ -1,6 +1,7 @@
 """The reading of an exchange's bodies. It begins before the end only to save memory, or because somebody looks."""
 
 import math
+from functools import partial
 from threading import Lock
 from time import perf_counter
 
@@ -65,17 +66,34 @@ class Reading:
             return spare
         reader = self.read(is_response, deadline)
         self._drop_media_if_short(budget)
-        if not self._reserve(held := self.held, budget):
+        budget.make_room((held := self.held) - self._allowance)
+        if not self._reserve(held, budget):
             reader.lower(max(self._allowance - (held - reader.size), 0))
             self._reserve(min(self.held, self._allowance), budget)
         return 0
 
     def _drop_media_if_short(self, budget: Budget) -> None:
-        """Media goes before this exchange's text is cut, and leaves a quarter of the budget to the text of others."""
-        if keepers := [reader.media for reader in self._readers.values() if self._media_limit and reader.media.size]:
-            room, media = budget.max_bytes - budget.used() + self._allowance, sum(keeper.size for keeper in keepers)
-            for keeper in keepers if self.held > room or media > room - budget.max_bytes // 4 else ():
-                keeper.drop(Missing.NO_MEMORY)
+        """Its own media goes before that of any other exchange."""
+        if self._media_limit and any(reader.media.size for reader in self._readers.values()):
+            budget.note_media(self.captured.id, partial(self._give_way, budget))
+            if budget.used() + self.held - self._allowance > budget.max_bytes:
+                self._drop_media()
+
+    def _give_way(self, budget: Budget) -> None:
+        """Another exchange calls this, from any thread."""
+        if self.lock.acquire(False):
+            try:
+                freed = self._drop_media()
+                self._reserve(max(self._allowance - freed, 0), budget)
+            finally:
+                self.lock.release()
+
+    def _drop_media(self) -> int:
+        """Returns the bytes that it freed."""
+        sizes = {reader.media: size for reader in self._readers.values() if (size := reader.media.size)}
+        for keeper in sizes:
+            keeper.drop(Missing.NO_MEMORY)
+        return sum(sizes.values())
 
     def _get_dialect(self) -> Dialect:
         """It is first asked before any of the request has been read."""

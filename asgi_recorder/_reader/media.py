@@ -16,7 +16,7 @@ async def entries_of(query: Query, stored: Stored) -> list[Json]:
 
     def entries() -> list[Json]:
         found = RecordMedia(stored)
-        return [found.entry(number, media) for number in range(len(found.places))]
+        return [found.entry(number, media, query.store.degraded) for number in range(len(found.places))]
 
     return await query.worker.run(entries, is_heavy=True)
 

@@ -23,6 +23,7 @@ _WHY_MISSING = {
     Missing.REDACTED: "It was not kept, since it may be text that redact_text has not seen.",
 }
 _IN_FLIGHT = "Media is kept only when its exchange has ended."
+_UNAVAILABLE = "The store cannot be reached now."
 
 
 class Place(NamedTuple):
@@ -47,7 +48,7 @@ class RecordMedia:
         kind, size = media_types.kind_of(media_type), placed.stub.size
         return Inline(self._stored.id, number, kind, media_type, size, self._is_in_flight or None)
 
-    def entry(self, number: int, media: Sequence[Kept]) -> dict[str, Any]:
+    def entry(self, number: int, media: Sequence[Kept], is_store_away: bool) -> dict[str, Any]:
         """As the list of a record's media has it."""
         inline, kept = self.inline(number), media[number] if number < len(media) else Kept(missing=Missing.NOT_KEPT)
         entry = {"n": number, "source": self.places[number].source, "kind": inline.kind, "type": inline.type}
@@ -56,6 +57,8 @@ class RecordMedia:
             return entry | {"digest": kept.digest, "viewable": media_types.can_be_shown(inline.type)}
         if self._is_in_flight:
             return entry | {"reason": "in_flight", "message": _IN_FLIGHT}
+        if is_store_away and not media:
+            return entry | {"reason": "unavailable", "message": _UNAVAILABLE}
         return entry | {"reason": kept.missing, "message": _WHY_MISSING[kept.missing]}
 
     def put_back(self, media: Sequence[Kept], sources: Sequence[str]) -> Stored:

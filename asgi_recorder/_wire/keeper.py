@@ -178,7 +178,7 @@ class MediaKeeper:
             self.limit, self.why_not, self._held = 0, why, 0
             self._all, self._contents, self._fragments = {}, {}, []
 
-    def finish(self, body: bytes, is_stream: bool) -> tuple[Cut, ...]:
+    def finish(self, body: bytes, is_whole_stream: bool) -> tuple[Cut, ...]:
         """One for each stub of the body as it is kept. None at all if `keep_media` is off."""
         if not self.limit and self.why_not is Missing.NOT_KEPT:
             return ()
@@ -186,7 +186,7 @@ class MediaKeeper:
         for incoming in self._all:
             incoming.close()
         cuts = [Cut(incoming.stub, incoming.kept) for incoming in self._all]
-        found = matched(body, cuts, may_repeat=is_stream, otherwise=self.why_not)
+        found = matched(body, cuts, may_repeat=is_whole_stream, otherwise=self.why_not)
         return tuple(Cut(stub, self._with_content(kept)) for stub, kept in found)
 
     def _with_content(self, kept: Kept) -> Kept:
@@ -214,7 +214,10 @@ NO_KEEPER = MediaKeeper(0)
 def matched(
     body: bytes, cuts: Sequence[Cut], may_repeat: bool = False, otherwise: Missing = Missing.NOT_KEPT
 ) -> list[Cut]:
-    """One for each stub of the body. `may_repeat`: a stream may have sent a content twice that its reply has once."""
+    """One for each stub of the body.
+
+    `may_repeat` is for a whole stream. It may have sent a content twice, or a preview before it.
+    """
     stubs = [placed.stub for placed in stubs_in(body)]
     by_stub: dict[Stub, list[Kept]] = {}
     for stub, kept in cuts:
@@ -228,6 +231,8 @@ def matched(
             return distinct * count
         if may_repeat and len(distinct) == count:
             return distinct
+        if may_repeat and candidates and count == 1:
+            return candidates[-1:]
         return [Kept(missing=Missing.AMBIGUOUS if candidates else otherwise)] * count
 
     queues = {stub: iter(in_order(by_stub.get(stub, []), count)) for stub, count in Counter(stubs).items()}

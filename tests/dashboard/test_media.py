@@ -68,6 +68,20 @@ async def test_a_record_a_conversation_and_a_run_show_their_screenshots_with_a_t
         assert await page.evaluate("[...document.images].every((one) => one.x + one.width <= innerWidth)")
 
 
+async def test_a_long_conversation_loads_only_near_screenshots_and_keeps_the_readers_place(page, start):
+    service, calls = start(keep_media=True), computer_use([png(seed, 9, 400) for seed in range(40)])
+    ids = [await service.send(request, reply, path=MESSAGES) for request, reply in calls]
+    await page.goto(f"{service.ui}#view=conversations&id={ids[20]}")
+    steps = page.locator(".step")
+    for number in (19, 20, 21):
+        await expect(steps.nth(number).locator("img")).to_have_count(1)
+    await expect(steps.nth(20).locator("header").first).to_be_in_viewport()
+    assert await page.locator("#panel img").count() < 30
+    await page.locator("#newest").click()
+    await expect(steps.last.locator("img")).to_have_count(1)
+    await expect(steps.last.get_by_text("It is booked.")).to_be_in_viewport()
+
+
 @in_firefox_too
 async def test_audio_plays_also_where_it_is_raw(page, start):
     service = start(keep_media=True)

@@ -166,3 +166,13 @@ async def test_redis_drops_the_media_of_a_record_that_an_older_release_removed(o
     valkey.client.hincrby(f"{prefix}:meta", "evicted")
     assert len(await listed(app)) == 1
     assert {png(0), png(1)} & set(valkey.client.hvals(f"{prefix}:media")) == {png(1)}
+
+
+@pytest.mark.parametrize("on_each_store", ["redis"], indirect=True)
+async def test_an_outage_is_not_taken_for_media_that_was_never_kept(on_each_store, valkey):
+    app = on_each_store(keep_media=True)
+    id = await sent(app, asking(image_url(png())))
+    await written(app)
+    assert await contents(app, id) == [png()]
+    valkey.kill()
+    assert await contents(app, id) == ["unavailable"]

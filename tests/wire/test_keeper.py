@@ -120,5 +120,5 @@ def test_bytes_that_are_handed_over_get_the_stub_of_their_base64(limit):
         incoming.add_bytes(content[start : start + 50])
     incoming.close()
     assert str(incoming.stub) == f"{b64(content)[:100]}...[truncated {len(b64(content)) - 100} chars]"
-    found = keeper.finish(images(incoming.stub), is_stream=False)
+    found = keeper.finish(images(incoming.stub), is_whole_stream=False)
     assert [cut.kept.content for cut in found] == [content] * bool(limit)

@@ -1,19 +1,21 @@
 // Shows an image, plays audio or video, or offers a file. A tag cannot send the token, so each is fetched as a blob.
 
-import { checkedId, explain, getJson, request } from "../common/api.js";
-import { button, fill, h } from "../common/dom.js";
+import { checkedId, explain, getJson, Refusal, request } from "../common/api.js";
+import { button, byId, fill, h } from "../common/dom.js";
 import { bytes } from "../common/format.js";
 import { foldedText } from "./folding.js";
 
 const NOTE_CHARS = 400;
 const MAX_HELD_BYTES = 256 * 2 ** 20;
+const NEAR_END_PX = 40;
 const MAX_LISTS = 200;
 const RAW_AUDIO = /^audio\/pcm[au]?;/;
 
 /** By a record's id, the promise of the list of its media. By a content's digest and type, `{size, url}`. */
 const [lists, contents] = [new Map(), new Map()];
 const loaders = new WeakMap();
-const observer = new IntersectionObserver(loadNear, { root: document.getElementById("panel"), rootMargin: "1500px" });
+const panel = byId("panel");
+const observer = new IntersectionObserver(loadNear, { root: panel, rootMargin: "1500px" });
 
 export function mediaView({ kind, description, inline }) {
   if (!inline) return h("div.media", h("b", kind), foldedText(h("span"), description, NOTE_CHARS));
@@ -45,20 +47,31 @@ function loadNear(sightings) {
 async function draw(host, inline) {
   try {
     const entry = (await listOf(inline.id))[inline.n];
-    if (!entry.kept) return fill(host, h("p.note", entry.message));
-    if (!entry.viewable) return fill(host, saveButton(host, inline, entry));
+    if (entry.reason === "unavailable") throw new Refusal(503, entry.message);
+    if (!entry.kept) return show(host, h("p.note", entry.message));
+    if (!entry.viewable) return show(host, saveButton(host, inline, entry));
     const element = entry.kind === "image" ? h("img", { alt: "A recorded image" }) : h(entry.kind, { controls: true });
-    element.onerror = () => fill(host, h("p.note", "This browser cannot read it."), saveButton(host, inline, entry));
+    element.onerror = () => show(host, h("p.note", "This browser cannot read it."), saveButton(host, inline, entry));
+    element.onload = () => show(host, h("a", { href: element.src, target: "_blank", title: "Open at full size" }, element));
     element.src = await urlOf(inline, entry);
-    fill(host, entry.kind === "image" ? h("a", { href: element.src, target: "_blank", title: "Open at full size" }, element) : element);
+    if (entry.kind !== "image") show(host, element);
   } catch (error) {
     drawProblem(host, inline, error);
   }
 }
 
+/** A reader at the end of a conversation stays there, unless it was opened at another exchange. The browser holds any other place. */
+function show(host, ...children) {
+  const last = [...panel.querySelectorAll(".step")].at(-1);
+  const isAtEnd = panel.scrollTop > 0 && panel.scrollHeight - panel.clientHeight - panel.scrollTop < NEAR_END_PX;
+  const follows = isAtEnd && last && (document.activeElement.closest(".step") ?? last) === last;
+  fill(host, children);
+  if (follows) panel.scrollTop = panel.scrollHeight;
+}
+
 function drawProblem(host, inline, error) {
   lists.delete(inline.id);
-  fill(host, h("p.note", explain(error)), error.status !== 404 && button(".link", "Try again", () => draw(host, inline)));
+  show(host, h("p.note", explain(error)), error.status !== 404 && button(".link", "Try again", () => draw(host, inline)));
 }
 
 function saveButton(host, inline, entry) {
