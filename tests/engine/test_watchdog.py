@@ -12,9 +12,6 @@ from tests.support.models import demo_model
 from tests.support.parts import program
 from tests.support.servers import spawn, wait_until
 
-# Each token doubles the ways to read the text so far, which no check of the grammar alone can foresee in general.
-AMBIGUOUS = 'root ::= [^z] root "x" | [^z] root "y"'
-
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
@@ -50,9 +47,14 @@ def test_a_stopped_remote_server_fails_its_streams_and_the_health_check(model_fi
         wait_until(lambda: served.health()["status"] == "ok")
 
 
-def test_a_request_that_hangs_a_runner_is_not_sent_to_the_next(model_file):
-    with engine(model_file, context_size=512, parallel=1) as served:
-        response = served.post(COMPLETIONS, prompt="Hi", grammar=AMBIGUOUS, temperature=0)
+def test_a_request_that_may_have_hung_a_runner_is_not_sent_to_the_next(model_file):
+    with engine(model_file, context_size=2**16, parallel=1) as served, ThreadPoolExecutor() as threads:
+        [runner] = runners(model_file)
+        idle = sum(runner.cpu_times()[:2])
+        asking = threads.submit(served.post, COMPLETIONS, prompt="Hi", grammar='root ::= "a" root')
+        wait_until(lambda: served.health()["queue"]["running"] and sum(runner.cpu_times()[:2]) > idle + 0.3)
+        runner.suspend()
+        response = asking.result()
         assert (response.status_code, response.headers["x-should-retry"]) == (503, "false")
         assert "`grammar` may be why" in response.text
         assert text_of(served.complete()) == "Hello there, dear world"

@@ -1,12 +1,12 @@
-"""Measures a GBNF grammar. Other faults in its syntax are left for llama.cpp to report."""
+"""Reads a GBNF grammar, and checks its size. Other faults in its syntax are left for llama.cpp to report."""
 
 import graphlib
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from gguf_engine._constraints.limits import MAX_CHOICES, MAX_EXPANSION, Refused, read_counts, repetitions
+from gguf_engine._constraints.limits import MAX_CHOICES, MAX_EXPANSION, MAX_REPEAT, Refused, read_counts, repetitions
 
 MAX_CHARACTERS = 2**17
 MAX_NESTING = 100
@@ -26,8 +26,17 @@ _COUNTS = re.compile(r"\{(\d{1,18}+)(?!\d)(,?)(\d{0,18})\}", re.ASCII)
 _SHORT_FORMS = {"*": "{0,}", "+": "{1,}", "?": "{0,1}"}
 
 
+@dataclass(frozen=True)
+class Repeat:
+    least: int
+    most: int | None
+
+    def __str__(self) -> str:
+        return f"{{{self.least},{'' if self.most is None else self.most}}}"
+
+
 @dataclass
-class _Element:
+class Element:
     rule: str | None
     """`None` for a literal, a character class or a token."""
     size: int = 1
@@ -35,11 +44,14 @@ class _Element:
     copies: int = 1
     empty_copies: int = 1
     """Of something that was optional before it was repeated, as in `"a"?{9}`."""
+    text: str = ""
+    """Of what is no rule, as it was written."""
+    repeats: list[Repeat] = field(default_factory=list)
 
 
 @dataclass
-class _Rule:
-    alternatives: list[list[_Element]] = field(default_factory=lambda: [[]])
+class Rule:
+    alternatives: list[list[Element]] = field(default_factory=lambda: [[]])
 
 
 def check_grammar(text: str) -> None:
@@ -47,47 +59,52 @@ def check_grammar(text: str) -> None:
         raise Refused(f"has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
     if "\0" in text:
         raise Refused("has a NUL character, at which llama.cpp would stop reading")
-    _check_choices(_parse(text))
+    if len(rules := parse(text)) > MAX_RULES:
+        raise Refused(f"has more than {MAX_RULES:,} rules and groups")
+    _check_choices(rules)
 
 
-def _parse(text: str) -> dict[str, _Rule]:
+def can_end(rules: dict[str, Rule]) -> bool:
+    return "root" in _completed(rules, lambda element: element.optional or element.rule is None)
+
+
+def parse(text: str) -> dict[str, Rule]:
     """A group in brackets becomes a rule of its own."""
-    rules: dict[str, _Rule] = {}
-    unclosed, expansion = [_Rule()], 0
+    rules: dict[str, Rule] = {}
+    unclosed, expansion = [Rule()], 0
     for token in _TOKEN.finditer(text):
         sequence = unclosed[-1].alternatives[-1]
         if token["defines"]:
-            unclosed = [_Rule()]
+            unclosed = [Rule()]
             rules[token["name"]] = unclosed[0]
         elif token["name"]:
-            sequence.append(_Element(token["name"]))
+            sequence.append(Element(token["name"]))
         elif literal := token["text"]:
-            sequence.append(_Element(None, len(literal), optional=literal == '""'))
+            sequence.append(Element(None, len(literal), optional=literal == '""', text=literal))
         elif token["repeat"] and sequence:
             expansion += _repeat(sequence[-1], token["repeat"])
         elif token[0] == "|":
             unclosed[-1].alternatives.append([])
         elif token[0] == "(":
-            sequence.append(_Element(name := f"({token.start()}"))
-            unclosed.append(rules.setdefault(name, _Rule()))
+            sequence.append(Element(name := f"({token.start()}"))
+            unclosed.append(rules.setdefault(name, Rule()))
         elif token[0] == ")" and len(unclosed) > 1:
             unclosed.pop()
         if len(unclosed) > MAX_NESTING + 1:
             raise Refused(f"nests brackets more than {MAX_NESTING} deep")
-        if len(rules) > MAX_RULES:
-            raise Refused(f"has more than {MAX_RULES:,} rules and groups")
         if expansion > MAX_EXPANSION:
             raise Refused(f"has repetitions that come to more than {MAX_EXPANSION:,} elements")
     return rules
 
 
-def _repeat(element: _Element, written: str) -> int:
+def _repeat(element: Element, written: str) -> int:
     """Returns the size of the result."""
     counts = _COUNTS.fullmatch(re.sub(r"\s|#[^\r\n]*", "", _SHORT_FORMS.get(written, written)))
     if not counts:
         raise Refused(f"has the repetition `{written[:40]}`, which is not {{m}}, {{m,}} or {{m,n}}")
     least, most = read_counts(counts)
     copies = max(1, repetitions(least, most, f"the repetition `{counts[0]}`"))
+    element.repeats.append(Repeat(least, None if most is None or most > MAX_REPEAT else most))
     element.copies *= copies
     element.empty_copies *= copies if element.optional else 1
     element.size *= copies
@@ -95,9 +112,9 @@ def _repeat(element: _Element, written: str) -> int:
     return element.size
 
 
-def _check_choices(rules: dict[str, _Rule]) -> None:
+def _check_choices(rules: dict[str, Rule]) -> None:
     """llama.cpp keeps a stack for each way to reach a first character, so choices within choices multiply."""
-    empty = _may_be_empty(rules)
+    empty = _completed(rules, lambda element: element.optional)
     firsts = {name: _first_elements(rule, empty) for name, rule in rules.items()}
     begins_with = {name: [e.rule for e in elements if e.rule in rules] for name, elements in firsts.items()}
     try:
@@ -107,7 +124,7 @@ def _check_choices(rules: dict[str, _Rule]) -> None:
         raise Refused(f"has the rule `{named[:40]}`, which can begin with itself") from None
     known: dict[str | None, tuple[int, int]] = {}
 
-    def stretches(sequence: list[_Element]) -> Iterator[tuple[int, int]]:
+    def stretches(sequence: list[Element]) -> Iterator[tuple[int, int]]:
         """The open alternatives and the optional elements of each stretch that one character can pass through."""
         choices = run = 0
         for element in sequence:
@@ -137,7 +154,7 @@ def _within_limits(choices: int, run: int) -> tuple[int, int]:
     return choices, run
 
 
-def _first_elements(rule: _Rule, empty: set[str]) -> list[_Element]:
+def _first_elements(rule: Rule, empty: set[str]) -> list[Element]:
     elements = []
     for sequence in rule.alternatives:
         for element in sequence:
@@ -147,12 +164,13 @@ def _first_elements(rule: _Rule, empty: set[str]) -> list[_Element]:
     return elements
 
 
-def _may_be_empty(rules: dict[str, _Rule]) -> set[str]:
+def _completed(rules: dict[str, Rule], is_given: Callable[[Element], bool]) -> set[str]:
+    """The rules that can be made of given elements alone."""
     waiting: dict[str | None, list[tuple[str, set[str | None]]]] = {}
     found = []
     for name, rule in rules.items():
         for sequence in rule.alternatives:
-            needed = {element.rule for element in sequence if not element.optional}
+            needed = {element.rule for element in sequence if not is_given(element)}
             found += [] if needed else [name]
             for other in needed:
                 waiting.setdefault(other, []).append((name, needed))

@@ -14,7 +14,7 @@ MAX_NESTING = 20
 
 Ranges = list[tuple[int, int]]
 
-_ESCAPE = r"\\(?:[pPu]\{\w*\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)"
+_ESCAPE = r"\\(?:[pPu]\{\w*\}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)"
 _TOKEN = re.compile(
     rf"""(?P<set>\[(?:[^\]\\]|\\.)*+\]|{_ESCAPE}|\.)
     |(?P<repeat>[*+?]|\{{[^}}]*+\}})\??
@@ -91,6 +91,20 @@ def rewrite(pattern: str) -> str:
     return f"^({written})$" if len(branches) > 1 else f"^{written}$"
 
 
+def as_grammar(pattern: str) -> str:
+    """About the GBNF that llama.cpp makes of a pattern. A class that cannot be read counts as any character."""
+    pieces = []
+    for token in _TOKEN.finditer(pattern if pattern.startswith("^") and pattern.endswith("$") else ""):
+        if token["repeat"] or token["group"] or token[0] in "()|":
+            pieces.append(token["repeat"] or token[0][0])
+        elif token[0] not in "^$":
+            try:
+                pieces.append(f"[{_write(_characters(token[0]), token[0]).strip('[]')}]")
+            except CannotRewrite:
+                pieces.append(".")
+    return " ".join(pieces)
+
+
 def _unanchored(branch: list[str]) -> str:
     anything = _write(_PLAIN, "") + "*"
     branch = branch[1:] if branch[:1] == ["^"] else [anything, *branch]
@@ -126,7 +140,7 @@ def _member(text: str, *, negated: bool) -> Ranges:
         if letter.isupper() != negated:
             shorthand = shorthand + (_OTHER_SPACES if letter in "sS" else [(0x80, 0x10FFFF)])
         return _without(_PLAIN, shorthand) if letter.isupper() else shorthand
-    if re.fullmatch(r"\\[xu][0-9a-fA-F]{2,4}", text):
+    if re.fullmatch(r"\\[xuU][0-9a-fA-F]{2,8}", text):
         code = int(text[2:], 16)
     elif letter.isascii() and letter.isalnum() and letter not in _CONTROLS:
         raise CannotRewrite(text)

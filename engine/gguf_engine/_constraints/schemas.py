@@ -26,6 +26,7 @@ TOTALS = {
     "subschemas": 10_000,
     "references": 1000,
     "patterns": 300,
+    "characters of patterns": 20_000,
     "enum values": 20_000,
     "pairs of optional properties": 100_000,
     "repeated elements": MAX_EXPANSION,
@@ -51,7 +52,7 @@ class Schemas:
         self._spent: Counter[str] = Counter()
 
     def check(self, root: Schema, *, strict: bool, whole_reply: bool = False) -> None:
-        """The schema of a tool is shown to the model, so unless it is strict it loses only what would be unsafe."""
+        """The schema of a tool that is not strict loses only what would be unsafe."""
         followed: set[str] = set()
         choices: dict[int, int | None] = {}
         found: dict[int, Schema] = {}
@@ -66,20 +67,24 @@ class Schemas:
             self._count_choices(schema, root, choices, 0)
             found[id(schema)] = schema
             unread += [(inner, home, depth + 1) for inner in _subschemas(schema)]
-            if (target := _target(schema, root)) is not None:
+            if (referred := target(schema, root)) is not None:
                 deepest[home] = max(depth, deepest.get(home, 0))
                 if schema["$ref"] not in followed:
                     self._spend("references", 1)
                     followed.add(schema["$ref"])
-                    unread.append((target, schema["$ref"], 1))
-            for part in _listed(schema.get("allOf")):
-                combined |= {id(schema), id(part), id(_target(part, root))}
+                    unread.append((referred, schema["$ref"], 1))
+            for part in listed(schema.get("allOf")):
+                combined |= {id(schema), id(part), id(target(part, root))}
         if sum(deepest.values()) > MAX_DEPTH:
             raise Refused(f"has references that could nest it more than {MAX_DEPTH} levels deep")
         for schema in found.values() if strict or whole_reply else ():
             _make_enforceable(schema, strict)
             if whole_reply and id(schema) not in combined:
                 _close(schema)
+
+    @property
+    def subschemas(self) -> int:
+        return self._spent["subschemas"]
 
     @property
     def patterns(self) -> int:
@@ -99,6 +104,7 @@ class Schemas:
         if isinstance(pattern := schema.get("pattern"), str):
             self._spend("patterns", 1)
             self._spend("repeated elements", patterns.measure(pattern))
+            self._spend("characters of patterns", len(pattern))
         values = schema["enum"] if isinstance(schema.get("enum"), list) else []
         self._spend("enum values", len(values))
         if any(len(str(value)) > MAX_LITERAL for value in (*values, schema.get("const"))):
@@ -122,8 +128,8 @@ class Schemas:
         if depth > MAX_INDIRECTION:
             raise Refused(f"has more than {MAX_INDIRECTION} references or combinations inside each other")
         known[id(schema)] = None
-        parts = [part for keyword in _COMBINERS for part in _listed(schema.get(keyword))]
-        parts += _listed(_target(schema, root))
+        parts = [part for keyword in _COMBINERS for part in listed(schema.get(keyword))]
+        parts += listed(target(schema, root))
         count = sum(self._count_choices(part, root, known, depth + 1) for part in parts)
         count += len(schema["enum"]) if isinstance(schema.get("enum"), list) else 0
         if count > MAX_CHOICES:
@@ -135,9 +141,9 @@ class Schemas:
 
     def _check_merged(self, schema: Schema, root: Schema) -> None:
         """llama.cpp makes one object of the parts of an `allOf`, and compiles their properties anew for it."""
-        count, parts = 0, _listed(schema["allOf"])
+        count, parts = 0, listed(schema["allOf"])
         for part in parts:
-            parts += _listed(_target(part, root)) + _listed(part.get("anyOf")) + _listed(part.get("oneOf"))
+            parts += listed(target(part, root)) + listed(part.get("anyOf")) + listed(part.get("oneOf"))
             count += len(part["properties"]) if isinstance(part.get("properties"), dict) else 0
             inside = [part]
             for inner in inside:
@@ -148,23 +154,23 @@ class Schemas:
         self._spend("pairs of optional properties", count * (count - 1) // 2)
 
 
-def _listed(value: Any) -> list[Schema]:
+def listed(value: Any) -> list[Schema]:
     return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)]
 
 
 def _subschemas(schema: Schema) -> Iterator[Schema]:
     for keyword in _HOLDERS:
-        yield from _listed(schema.get(keyword))
+        yield from listed(schema.get(keyword))
     for keyword in _MAPS:
         if isinstance(members := schema.get(keyword), dict):
-            yield from _listed(list(members.values()))
+            yield from listed(list(members.values()))
 
 
 def _required(schema: Schema) -> set[str]:
     return set(map(str, names)) if isinstance(names := schema.get("required"), list) else set()
 
 
-def _target(schema: Schema, root: Schema) -> Schema | None:
+def target(schema: Schema, root: Schema) -> Schema | None:
     reference = schema.get("$ref")
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None

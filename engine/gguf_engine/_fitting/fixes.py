@@ -41,6 +41,7 @@ class Fix(Enum):
     CALLS_AS_TEXT = auto()
     RESULTS_AS_USER = auto()
     ONE_MESSAGE = auto()
+    NAMES_IN_TEXT = auto()
 
 
 @dataclass
@@ -52,6 +53,8 @@ class _Turn:
 
 def fit(messages: Messages, tools: Tools, fixes: Collection[Fix]) -> Messages:
     """Leaves its arguments as they are."""
+    if Fix.NAMES_IN_TEXT in fixes:
+        messages = list(map(_with_name_in_text, messages))
     if tools and Fix.TOOLS_IN_SYSTEM in fixes:
         messages = _with_tools(messages, tools)
     fitted: Messages = []
@@ -75,6 +78,19 @@ def fit(messages: Messages, tools: Tools, fixes: Collection[Fix]) -> Messages:
     return fitted
 
 
+def with_instruction(messages: Messages, text: str) -> Messages:
+    """At the end of the system prompt."""
+    added = {"role": "system", "content": text}
+    return [_joined(messages[0], added), *messages[1:]] if messages[0]["role"] == "system" else [added, *messages]
+
+
+def _with_name_in_text(message: Message) -> Message:
+    if message["role"] == "tool" or not message.get("name"):
+        return message
+    rest = {key: value for key, value in message.items() if key != "name"}
+    return rest | {"content": _join(f"{message['name']}:", message["content"], separator=" ")}
+
+
 def _as_object(arguments: str) -> str:
     """Arguments that were cut short, or are no JSON object, as the one value of an object."""
     with contextlib.suppress(orjson.JSONDecodeError):
@@ -85,10 +101,7 @@ def _as_object(arguments: str) -> str:
 
 def _with_tools(messages: Messages, tools: Tools) -> Messages:
     listed = "\n".join(orjson.dumps(tool["function"]).decode() for tool in tools)
-    described = {"role": "system", "content": f"You can call these tools:\n{listed}"}
-    return (
-        [_joined(messages[0], described), *messages[1:]] if messages[0]["role"] == "system" else [described, *messages]
-    )
+    return with_instruction(messages, f"You can call these tools:\n{listed}")
 
 
 def _turns(messages: Messages) -> Iterator[_Turn]:
@@ -120,7 +133,8 @@ def _plain(message: Message, before: Messages, fixes: Collection[Fix]) -> Messag
         return {"role": "attached" if attached else "user", "content": _labelled("System message", content)}
     if role == "tool" and (Fix.STRAY_RESULTS_AS_USER in fixes or Fix.RESULTS_AS_USER in fixes):
         attached = after_result and Fix.USER_IN_RESULT in fixes
-        return {"role": "attached" if attached else "user", "content": _labelled("Tool result", content)}
+        label = f"Result of {message['name']}" if message.get("name") else "Tool result"
+        return {"role": "attached" if attached else "user", "content": _labelled(label, content)}
     if role == "user" and after_result and Fix.USER_IN_RESULT in fixes:
         return {"role": "attached", "content": _labelled("User message", content)}
     if role == "tool" and Fix.SHORT_IDS in fixes:
@@ -180,6 +194,8 @@ def _add(fitted: Messages, message: Message, fixes: Collection[Fix]) -> None:
 
 
 def _joined(first: Message, second: Message) -> Message:
+    if second["role"] != "tool" and second.get("name") != first.get("name"):
+        second = _with_name_in_text(second)
     joined = second | first | {"content": _join(first["content"], second["content"])}
     if reasoning := _join(first.get("reasoning_content", ""), second.get("reasoning_content", "")):
         joined["reasoning_content"] = reasoning

@@ -60,6 +60,7 @@ _PROBES = (
     _Probe(("S", "A U", "S A U", "S C R"), ((Fix.USER_FIRST,), (Fix.SYSTEM_IN_USER, Fix.USER_FIRST))),
     _Probe(("S U S", "S U A S U", "U A S U", "S U A U S"), ((Fix.NOTES_AS_USER,),), keeps_cache=True),
     _Probe(("S U Cr R Cr R S", "S U C R S C R"), ((Fix.NOTES_IN_RESULT,),), keeps_cache=True),
+    _Probe(("S+ U+ A+ U+",), ((Fix.NAMES_IN_TEXT,),)),
 )
 
 
@@ -132,12 +133,16 @@ async def _score(
 def _conversation(text: str) -> Messages:
     """`S`, `U`, `A` and `R` are the system, the user, the assistant and a result. `C` is the assistant with a call,
     and after it `2` adds a second call, `t` text and `r` reasoning; with `x` its arguments are cut, with `n` a list.
+    A `+` gives the speaker a name.
     """
     markers = (f"Mark{number}Q" for number in itertools.count(1))
     messages: Messages = []
     unanswered: list[str] = []
-    for word in text.split():
+    for written in text.split():
+        word = written.removesuffix("+")
         message: Message = {"role": _ROLES.get(word, "assistant"), "content": ""}
+        if word != written:
+            message["name"] = next(markers)
         if word in _ROLES or "t" in word:
             message["content"] = next(markers)
         if word == "R":

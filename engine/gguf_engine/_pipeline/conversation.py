@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import orjson
 
 from gguf_engine._errors import unsupported
-from gguf_engine._fitting.fixes import Messages, Tools
+from gguf_engine._fitting.fixes import Messages, Tools, with_instruction
+from gguf_engine._fitting.numbers import exact_arguments
 from gguf_engine._models.spec import Config
 from gguf_engine._models.templates import Template
 from gguf_engine._pipeline.images import check_image
@@ -28,12 +30,19 @@ def conversation(request: ChatRequest, config: Config, abilities: Abilities) -> 
         plain = _plain(message, abilities)
         # Many templates take one system message only, and agents send several.
         texts = [item["content"] for item in (*messages[:2], plain) if item["role"] == "system"]
-        if len(messages) == 1 and len(texts) == 2 and all(isinstance(text, str) for text in texts):
+        if (
+            len(messages) == 1
+            and len(texts) == 2
+            and all(isinstance(text, str) for text in texts)
+            and "name" not in plain
+        ):
             messages[0]["content"] = "\n\n".join(texts)
         else:
             messages.append(plain)
     if config.system_prompt and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": config.system_prompt})
+    if described := abilities.control_tokens.defuse(request.described_format):
+        return with_instruction(messages, f"Answer with JSON that fits this schema:\n{described}")
     return messages
 
 
@@ -101,9 +110,9 @@ def allowed_functions(request: ChatRequest) -> list[Function]:
     return [tool.function for tool in request.tools if names is None or tool.function.name in names]
 
 
-def offered_tools(request: ChatRequest, abilities: Abilities) -> Tools:
+def offered_tools(request: ChatRequest, abilities: Abilities, schema_of: Callable[[Function], Any]) -> Tools:
     functions = allowed_functions(request) if abilities.tools else []
-    described = (function.model_dump(include={"name", "description", "parameters"}) for function in functions)
+    described = ({"name": f.name, "description": f.description, "parameters": schema_of(f)} for f in functions)
     return [{"type": "function", "function": abilities.control_tokens.defuse(one)} for one in described]
 
 
@@ -128,7 +137,7 @@ def _plain(message: Message, abilities: Abilities) -> dict[str, Any]:
 
 
 def _call(call: ToolCall, abilities: Abilities) -> dict[str, Any]:
-    defuse, arguments = abilities.control_tokens.defuse, call.function.arguments or "{}"
+    defuse, arguments = abilities.control_tokens.defuse, exact_arguments(call.function.arguments or "{}")
     if "\\u" in arguments:
         # llama.cpp parses the arguments, so an escape could spell a control token.
         with contextlib.suppress(orjson.JSONDecodeError, orjson.JSONEncodeError, RecursionError):

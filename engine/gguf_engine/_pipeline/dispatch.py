@@ -12,6 +12,7 @@ from gguf_engine._pipeline.build import Job
 from gguf_engine._pipeline.conversation import has_media
 from gguf_engine._pipeline.drafted import Backlog
 from gguf_engine._pipeline.events import Delta, Emit, Event, Finish, prompt_timings
+from gguf_engine._pipeline.fair_turn import FairTurn
 from gguf_engine._pipeline.generate import generate
 from gguf_engine._pipeline.placing import place
 from gguf_engine._pipeline.scoring import score_prompt
@@ -24,7 +25,10 @@ Item = TypeVar("Item")
 
 async def dispatch(jobs: Sequence[Job], runner: Runner, traffic: Traffic, emit: Emit) -> None:
     sized = [(job, job.cache_tokens) for job in jobs]
-    await in_slots(sized, runner, traffic, lambda job, slot: _run(job, slot, runner, emit))
+    turn = FairTurn(jobs, runner)
+    await turn.keep(
+        in_slots(sized, runner, traffic, lambda job, slot: turn.count(_run(job, slot, runner, emit)), turn.at_once)
+    )
 
 
 async def in_slots(
@@ -32,13 +36,14 @@ async def in_slots(
     runner: Runner,
     traffic: Traffic,
     work: Callable[[Item, Slot], Coroutine[Any, Any, None]],
+    at_once: int | None = None,
 ) -> None:
     """Does the work of each item in a slot with room for its tokens. The first failure ends them all.
 
     A request stands in line for one slot at a time, so a long list of prompts takes turns with other requests.
     """
     # A slot is free once the runner is done, so without this a client that reads nothing would pile up replies.
-    unread = asyncio.Semaphore(runner.slots.count)
+    unread = asyncio.Semaphore(at_once or runner.slots.count)
     waiting: AbstractContextManager[None] = traffic.waiting()
 
     async def work_and_release(item: Item, slot: Slot) -> None:

@@ -1,12 +1,14 @@
 """Stage one: checks a request against its model, applies the template, and counts the tokens against the context."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from gguf_engine._constraints.costs import Cost
 from gguf_engine._errors import RequestError, invalid, unsupported
 from gguf_engine._fitting.fixes import Messages
 from gguf_engine._models.spec import Config
+from gguf_engine._pipeline.constraining import limit_cost
 from gguf_engine._pipeline.conversation import conversation, has_media, template_variables
 from gguf_engine._pipeline.render import Renderer, render_template
 from gguf_engine._pipeline.truncation import REPLY_SHARE, cut_points, first_that_fits, without_oldest
@@ -36,6 +38,8 @@ class Prompt:
     """The same for every turn of one run with tools."""
     dropped: int = 0
     """Messages that truncation left out."""
+    cost: Cost = field(default_factory=Cost)
+    """What the reply's grammar can take for one token."""
 
 
 async def prepare(
@@ -45,12 +49,14 @@ async def prepare(
         job = "reranks documents" if runner.abilities.reranks else "makes embeddings"
         raise unsupported("model", f"this model {job}, and generates no text")
     check_tokens(list(map(int, request.logit_bias)), runner, "logit_bias")
+    cost = await limit_cost(request, runner)
     if isinstance(request, ChatRequest):
-        return [await prepare_chat(request, config, runner, body_size)]
+        return [replace(await prepare_chat(request, config, runner, body_size), cost=cost)]
     template = config.template.completion
     if request.reasoning_effort not in (None, "none") and not (template and "reasoning_effort" in template.variables):
         raise unsupported("reasoning_effort", "the model has no completion template that uses it")
-    return [await _prepare_completion(prompt, request, config, runner, body_size) for prompt in request.prompt]
+    prompts = [await _prepare_completion(prompt, request, config, runner, body_size) for prompt in request.prompt]
+    return [replace(prompt, cost=cost) for prompt in prompts]
 
 
 def check_context(prompts: list[Prompt], request: Generation, runner: Runner) -> None:

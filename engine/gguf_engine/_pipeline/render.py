@@ -1,9 +1,12 @@
 """Renders a chat: fits it to the model's template, and sees that the template has left nothing out."""
 
+import asyncio
 from typing import Any
 
 from gguf_engine._errors import RequestError, invalid, unsupported
+from gguf_engine._fitting import descriptions, texts
 from gguf_engine._fitting.fixes import Fix, Messages, Tools, fit
+from gguf_engine._fitting.numbers import exact_values
 from gguf_engine._fitting.probes import TOOL, find_fixes, first_lost, outline, writes_json_arguments
 from gguf_engine._log import log
 from gguf_engine._models.spec import Config
@@ -18,7 +21,8 @@ _PLAIN_REQUEST = ChatRequest.parse({"model": "", "messages": [{"role": "user", "
 
 class Renderer:
     def __init__(self, request: ChatRequest, config: Config, runner: Runner, body_size: int) -> None:
-        self.tools = offered_tools(request, runner.abilities)
+        self.tools = offered_tools(request, runner.abilities, lambda function: exact_values(function.shown))
+        self._enforced = offered_tools(request, runner.abilities, lambda function: function.parameters)
         self._request = request
         self._config = config
         self._runner = runner
@@ -39,19 +43,42 @@ class Renderer:
             return await self._apply(messages, [])
         fixes = await self._fixes()
         await self._check_patterns(fixes)
+        tools = await self._described(fixes)
+        rendered = await self._render(messages, tools, fixes)
+        await self._check_whole(messages, fixes)
+        if lacking := set(await crunch(self._body_size, lambda: texts.incomplete(messages, rendered[0]))):
+            kept = [texts.with_tags_broken(one) if n in lacking else one for n, one in enumerate(messages)]
+            rendered = await self._render(kept, tools, fixes)
+            for position in await crunch(self._body_size, lambda: texts.incomplete(kept, rendered[0])):
+                raise _left_out(f"a part of {_named(messages[position])}")
+        return rendered
+
+    async def _render(self, messages: Messages, tools: Tools, fixes: frozenset[Fix]) -> tuple[str, dict[str, Any]]:
         fitted = await crunch(self._body_size, lambda: fit(messages, self.tools, fixes))
         try:
-            rendered = await self._apply(fitted, self.tools)
+            return await self._apply(fitted, self._enforced, shown=tools)
         except RequestError as error:
             if error.status != 400 or self._request.reasoning_effort in (None, "none"):
                 raise
-            # An effort is an allowance, and some templates refuse a level that they do not know.
-            variables = {"enable_thinking": True} | self._request.chat_template_kwargs
-            changes = {"reasoning_effort": None, "chat_template_kwargs": variables}
-            self._request = self._request.model_copy(update=changes)
-            rendered = await self._apply(fitted, self.tools)
-        await self._check_whole(messages, fixes)
-        return rendered
+        # An effort is an allowance, and some templates refuse a level that they do not know.
+        variables = {"enable_thinking": True} | self._request.chat_template_kwargs
+        self._request = self._request.model_copy(update={"reasoning_effort": None, "chat_template_kwargs": variables})
+        return await self._apply(fitted, self._enforced, shown=tools)
+
+    async def _described(self, fixes: frozenset[Fix]) -> Tools:
+        """The tools, with what the template would leave out of a schema in its description."""
+        if not self.tools or Fix.TOOLS_IN_SYSTEM in fixes:
+            return self.tools
+
+        async def find_missing() -> list[str]:
+            marked, facts = await crunch(self._body_size, lambda: descriptions.mark(self.tools))
+            plain = Renderer(_PLAIN_REQUEST, self._config, self._runner, self._body_size)
+            prompt = await plain._attempt([{"role": "user", "content": "."}], [TOOL], shown=marked)
+            return await crunch(self._body_size, lambda: descriptions.missing(facts, prompt or ""))
+
+        return descriptions.with_additions(
+            self.tools, await self._runner.check_once(["facts", self.tools], find_missing)
+        )
 
     async def _fixes(self) -> frozenset[Fix]:
         runner, with_tools = self._runner, bool(self.tools)
@@ -85,31 +112,33 @@ class Renderer:
 
         lost = await self._runner.check_once([outlined, tools, self._request.continue_final_message], find_lost)
         if lost is not None:
-            message = messages[lost]
-            what = "the tools" if lost == -1 else f"the {message['role']} message {str(message['content'])[:60]!r}"
-            raise RequestError(400, "template_error", f"The model's chat template would leave out {what}.", "messages")
+            raise _left_out("the tools" if lost == -1 else _named(messages[lost]))
 
-    async def _attempt(self, messages: Messages, tools: Tools) -> str | None:
+    async def _attempt(self, messages: Messages, tools: Tools, shown: Tools | None = None) -> str | None:
         try:
-            return (await self._apply(messages, tools))[0]
+            return (await self._apply(messages, tools, shown))[0]
         except RequestError as error:
             if error.status != 400:
                 raise
             return None
 
-    async def _apply(self, messages: Messages, tools: Tools) -> tuple[str, dict[str, Any]]:
+    async def _apply(self, messages: Messages, tools: Tools, shown: Tools | None = None) -> tuple[str, dict[str, Any]]:
         request, config, abilities = self._request, self._config, self._runner.abilities
         if template := abilities.chat_template:
-            shown, continued = (
+            earlier, continued = (
                 (messages[:-1], messages[-1]["content"]) if request.continue_final_message else (messages, "")
             )
 
             def render() -> str:
-                variables = template_variables(request, config, abilities, shown, template)
+                variables = template_variables(request, config, abilities, earlier, template)
                 return render_template(template, variables, "messages")
 
-            return await crunch(self._body_size, render) + continued, {}
+            # A template's time need not grow with the request's size alone.
+            return await asyncio.to_thread(render) + continued, {}
         chat = await crunch(self._body_size, lambda: chat_body(request, config, abilities, messages, tools))
+        if shown and shown != tools:
+            # llama.cpp makes its grammar from `tools`, and gives the template this variable in their place.
+            chat["chat_template_kwargs"]["tools"] = shown
         suspect = "tools" if tools else "messages"
         try:
             return (await self._runner.client.call("/apply-template", chat, blame=suspect))["prompt"], chat
@@ -119,6 +148,14 @@ class Renderer:
             # A template that rejects a conversation makes llama.cpp answer 500.
             cause = error.message.partition(": ")[2].rpartition("Jinja Exception: ")[2]
             raise invalid(suspect, f"The model's chat template refused the request: {cause}") from None
+
+
+def _named(message: dict[str, Any]) -> str:
+    return f"the {message['role']} message {str(message['content'])[:60]!r}"
+
+
+def _left_out(what: str) -> RequestError:
+    return RequestError(400, "template_error", f"The model's chat template would leave out {what}.", "messages")
 
 
 def render_template(template: Template, variables: dict[str, Any], param: str) -> str:

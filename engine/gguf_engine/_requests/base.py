@@ -1,9 +1,11 @@
 """What all requests share: how JSON becomes a typed request, and how a fault in it is worded."""
 
 import asyncio
+import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, NoReturn, Self, TypeVar
 
@@ -22,6 +24,8 @@ MAX_TOOLS = 1000
 MAX_NAME = 512
 INT32_MAX = 2**31 - 1
 LARGE_BODY = 2**17
+MAX_CONTAINERS = 500_000
+"""Lists and objects in a body. Nothing else in the process runs while they are made."""
 
 Result = TypeVar("Result")
 
@@ -31,6 +35,11 @@ Positive = Annotated[int, Field(ge=1)]
 
 # An error in one of these names the very item; in any other field, the field.
 _STRUCTURED = ("messages", "input", "system", "tools", "functions", "response_format", "text", "stream_options")
+# Fields inside a request that hold no text for the model.
+_BOOKKEEPING = frozenset({"cache_control", "signature", "id", "status", "type", "role", "index", "detail", "format"})
+_BOOKKEEPING |= {"summary", "display", "annotations", "logprobs", "phase", "caller", "parsed", "parsed_arguments"}
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_LONG_INTEGER = re.compile(rb"[:,\[]\s*+-?\d{19,}+\s*+[,\]}]")
 
 
 class Part(BaseModel):
@@ -51,6 +60,7 @@ class Request(Part):
     """Parameters of the API that have no bearing on the output."""
 
     model: str = Field(max_length=1024)
+    _unread: list[str]
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> Self:
@@ -58,6 +68,7 @@ class Request(Part):
             request = cls.model_validate(data)
         except ValidationError as error:
             raise _explain(error.errors()[0], data) from None
+        request._unread = sorted(set(_unread_fields(request)))
         request.check()
         for name, value in (request.model_extra or {}).items():
             if name in cls.refused and value not in cls.refused[name]:
@@ -69,7 +80,19 @@ class Request(Part):
 
     @property
     def unknown(self) -> list[str]:
-        return [name for name in self.model_extra or () if name not in self.refused and name not in self.harmless]
+        extra = [name for name in self.model_extra or () if name not in self.refused and name not in self.harmless]
+        return extra + self._unread
+
+
+def _unread_fields(part: Part, path: str = "") -> Iterator[str]:
+    """The unknown fields inside a request that have a value, such as `messages.audio`."""
+    for name, value in part.__dict__.items():
+        for inner in value if isinstance(value, list) else [value]:
+            if not isinstance(inner, Part):
+                break
+            extra = (inner.model_extra or {}).items()
+            yield from (f"{path}{name}.{key}" for key, given in extra if given and key not in _BOOKKEEPING)
+            yield from _unread_fields(inner, f"{path}{name}.")
 
 
 async def crunch(body_size: int, work: Callable[[], Result]) -> Result:
@@ -113,6 +136,14 @@ def texts_or_tokens(value: Any) -> list[str | list[int]]:
     raise ValueError("must be a string, or a non-empty list of strings, of token ids or of lists of token ids")
 
 
+def check_unique(tools: Sequence[Hashable], param: str) -> None:
+    for tool, count in Counter(tools).most_common(1):
+        if count > 1:
+            raise invalid(
+                param, f"`{param}` has {count} tools named {str(tool)[:100]!r}, and only one could be offered."
+            )
+
+
 def required(param: str, value: Any) -> None:
     if value is None:
         raise RequestError(400, "missing_required_parameter", f"`{param}` is required.", param)
@@ -120,6 +151,8 @@ def required(param: str, value: Any) -> None:
 
 def read_json(body: bytes | str, param: str | None = None) -> dict[str, Any]:
     what = f"`{param}`" if param else "The request body"
+    body = body.encode() if isinstance(body, str) else body
+    _check_containers(body, what, param)
     try:
         try:
             data = orjson.loads(body)
@@ -135,7 +168,32 @@ def read_json(body: bytes | str, param: str | None = None) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise RequestError(400, "json_parse_error", f"{what} must be a JSON object.", param)
     _check_depth(data, what, param)
+    if b'"tool_use"' in body and _LONG_INTEGER.search(body):
+        _restore_inputs(data, jsonlib.loads_as_python(body))
     return data
+
+
+def _check_containers(body: bytes, what: str, param: str | None) -> None:
+    if body.count(b"[") + body.count(b"{") <= MAX_CONTAINERS:
+        return
+    count, start = 0, 0
+    for string in itertools.chain(_STRING.finditer(body), [None]):
+        end = string.start() if string else len(body)
+        if (count := count + body.count(b"[", start, end) + body.count(b"{", start, end)) > MAX_CONTAINERS:
+            raise RequestError(400, "json_parse_error", f"{what} has over {MAX_CONTAINERS:,} lists and objects.", param)
+        start = string.end() if string else end
+
+
+def _restore_inputs(value: Any, exact: Any) -> None:
+    """orjson reads a whole number of over 64 bits as a float, which would change a call's arguments."""
+    if isinstance(value, list):
+        for pair in zip(value, exact, strict=True):
+            _restore_inputs(*pair)
+    elif isinstance(value, dict) and value.get("type") == "tool_use" and "input" in value:
+        value["input"] = exact["input"]
+    elif isinstance(value, dict):
+        for key in value.keys() & {"messages", "content"}:
+            _restore_inputs(value[key], exact[key])
 
 
 def _no_constant(name: str) -> NoReturn:

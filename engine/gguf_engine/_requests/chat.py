@@ -1,3 +1,4 @@
+import copy
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -57,7 +58,10 @@ class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[list[ContentPart], text_as("text")] | None = None
     name: str | None = None
+    refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None
+    """vLLM's and OpenRouter's name for `reasoning_content`."""
     tool_calls: list[ToolCall] = Field(default_factory=list)
     function_call: Call | None = None
     tool_call_id: str | None = None
@@ -73,15 +77,34 @@ class Message(Part):
             required(f"{path}.name", self.name)
         for number, part in enumerate(self.content or ()):
             required(f"{path}.content[{number}].{part.type}", getattr(part, part.type))
-        if self.function_call and not self.tool_calls:
-            self.tool_calls = [ToolCall(function=self.function_call)]
+        if self.function_call and self.function_call not in (call.function for call in self.tool_calls):
+            self.tool_calls = [*self.tool_calls, ToolCall(function=self.function_call)]
+        if self.refusal:
+            self.content = [*(self.content or ()), ContentPart(type="text", text=self.refusal)]
+        if isinstance(self.reasoning, str) and not self.reasoning_content:
+            self.reasoning_content = self.reasoning
+        if self.role != "assistant" and (self.tool_calls or self.reasoning_content):
+            raise invalid(
+                path, f"Only the assistant's messages can hold calls or reasoning, and not the {self.role}'s."
+            )
 
 
 class Function(Part):
     name: Name
     description: str = ""
     parameters: dict[str, Any] = Field(default={"type": "object", "properties": {}})
+    """What a call is held to, once `Schemas` has adjusted it."""
     strict: bool = False
+    _sent: dict[str, Any] | None = None
+
+    @property
+    def shown(self) -> dict[str, Any]:
+        """The schema as it was sent, which is what the model reads."""
+        return self.parameters if self._sent is None else self._sent
+
+    def check(self, schemas: Schemas) -> None:
+        self._sent, self.parameters = self.parameters, copy.deepcopy(self.parameters)
+        schemas.check(self.parameters, strict=self.strict)
 
 
 class Tool(Part):
@@ -152,6 +175,8 @@ class ChatRequest(Generation):
             message.check(f"messages[{number}]")
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         if self.tools:
+            offered = [tool.function for tool in self.tools]
+            self.tools += [Tool(type="function", function=one) for one in self.functions if one not in offered]
             self.functions = []
         elif self.functions:
             self.tools = [Tool(type="function", function=function) for function in self.functions]
@@ -165,6 +190,11 @@ class ChatRequest(Generation):
             raise invalid("continue_final_message", "Only a last message of the assistant's text can be continued.")
 
     @property
+    def unknown(self) -> list[str]:
+        replaced = self.chat_template_kwargs.keys() & {"messages", "tools"}
+        return super().unknown + [f"chat_template_kwargs.{name}" for name in sorted(replaced)]
+
+    @property
     def truncates(self) -> bool:
         """Whether the oldest turns may be left out to make room, which only Responses can ask for."""
         return self._truncates
@@ -176,6 +206,12 @@ class ChatRequest(Generation):
 
     def allow_truncation(self) -> None:
         self._truncates = True
+
+    @property
+    def needs_chat_route(self) -> bool:
+        """Whether the runner must render the prompt itself, and so holds a reply to a schema with a GBNF grammar."""
+        has_media = any(part.type not in ("text", "refusal") for m in self.messages for part in m.content or ())
+        return has_media or self.continue_final_message or not self.add_generation_prompt
 
     @property
     def must_call(self) -> bool:
@@ -202,8 +238,9 @@ class ChatRequest(Generation):
         for function in (tool.function for tool in self.tools):
             with blaming("functions" if self.functions else "tools", f"The schema of {function.name[:100]!r}"):
                 patterns = schemas.patterns
-                schemas.check(function.parameters, strict=function.strict)
+                function.check(schemas)
             if function.strict and schemas.patterns > patterns:
                 self._with_strict_pattern = function.name
+        self._subschemas += schemas.subschemas
         if self.may_call and self.logprobs:
             raise unsupported("logprobs", "llama.cpp gives none for a reply that may be a tool call")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
+import orjson
 from pydantic import BeforeValidator, Field
 
 from gguf_engine._constraints.grammars import check_grammar
@@ -61,6 +62,7 @@ class StreamOptions(Part):
 
 class JsonSchema(Part):
     name: str
+    description: str = ""
     definition: dict[str, Any] = Field(default={}, alias="schema")
     strict: bool = False
 
@@ -106,6 +108,9 @@ class Generation(Sampling, Request):
     reasoning_effort: Effort | None = None
     metadata: dict[str, str] = Field(default_factory=dict)
 
+    _subschemas: int = 0
+    _described_format: str = ""
+
     def check(self) -> None:
         if self.repetition_penalty is not None:
             self.repeat_penalty = self.repetition_penalty
@@ -135,6 +140,16 @@ class Generation(Sampling, Request):
         return next(iter(self._constraints()), None)
 
     @property
+    def described_format(self) -> str:
+        """The answer's schema as it was sent, if it has descriptions. A grammar cannot tell the model of those."""
+        return self._described_format
+
+    @property
+    def subschemas(self) -> int:
+        """Of the answer and the tools together."""
+        return self._subschemas
+
+    @property
     def output_schema(self) -> dict[str, Any] | None:
         wanted = self.response_format
         if wanted is None or wanted.type == "text":
@@ -150,8 +165,13 @@ class Generation(Sampling, Request):
             with blaming(param, "The grammar"):
                 return check_grammar(self.grammar or self.ebnf)
         named = self.response_format.json_schema if self.response_format else None
+        written, about = orjson.dumps(schema).decode(), named.description if named else ""
+        if about or '"description":"' in written:
+            self._described_format = f"{written}\n{about}".strip()
         with blaming(param, "The schema"):
-            return Schemas().check(schema, strict=bool(named and named.strict), whole_reply=True)
+            (schemas := Schemas()).check(schema, strict=bool(named and named.strict), whole_reply=True)
+        self._subschemas += schemas.subschemas
+        return None
 
     def _constraints(self) -> list[str]:
         given = {

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-import orjson
 from pydantic import Field
 
+from asgi_recorder._common import jsonlib
 from gguf_engine._errors import invalid, unsupported
 from gguf_engine._requests.base import Name, Part, required, text_as
 from gguf_engine._requests.chat import left_out
@@ -72,10 +72,10 @@ class Turn(Part):
             elif block.type == "tool_use":
                 required(f"{place}.name", block.name)
                 toolbox.offer(block.name)
-                function = {"name": block.name, "arguments": orjson.dumps(block.input).decode()}
+                function = {"name": block.name, "arguments": jsonlib.dumps(block.input).decode()}
                 calls.append({"id": block.id, "function": function})
             elif block.type in ("thinking", "redacted_thinking"):
-                thinking += block.thinking
+                thinking = "\n\n".join(filter(None, (thinking, block.thinking)))
             else:
                 parts += reader.one(block, place)
         if results and not parts and not calls:

@@ -3,8 +3,11 @@
 import re
 from typing import Any
 
+import orjson
+from pydantic import Field
+
 from gguf_engine._errors import invalid, unsupported
-from gguf_engine._requests.base import Name, Part, object_schema, required
+from gguf_engine._requests.base import Name, Part, check_unique, object_schema, required
 
 _TEXT = {"type": "string"}
 _EDITS = {
@@ -41,6 +44,7 @@ class Tool(Part):
     name: Name | None = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    input_examples: list[Any] = Field(default_factory=list)
     strict: bool = False
     defer_loading: bool = False
 
@@ -55,6 +59,8 @@ class Tool(Part):
             raise unsupported(f"{path}.type", reason)
         required(f"{path}.name", self.name)
         required(f"{path}.input_schema", parameters)
+        examples = (f"Example: {orjson.dumps(example).decode()}" for example in self.input_examples)
+        description = "\n".join(filter(None, (self.description or description, *examples)))
         return {"name": self.name, "description": description, "parameters": parameters, "strict": self.strict}
 
 
@@ -69,6 +75,7 @@ class Toolbox:
 
     def __init__(self, tools: list[Tool]) -> None:
         self._functions = {tool.name: tool.as_function(f"tools[{number}]") for number, tool in enumerate(tools)}
+        check_unique([tool.name for tool in tools], "tools")
         self._hidden = {tool.name for tool in tools if tool.defer_loading}
         if len(self._hidden) == len(self._functions):
             # Nothing would be left with which to search for them.

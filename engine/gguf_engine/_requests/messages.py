@@ -13,7 +13,8 @@ from gguf_engine._requests.message_blocks import OutputConfig, Turn
 from gguf_engine._requests.message_tools import Tool, Toolbox
 
 # Claude Code begins its system prompt with this and a value that changes, which would defeat the prompt cache.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\r\n]*[\r\n]*")
+# A gateway may have joined the next block to it, on the same line.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?:(?:[ \t]*+[\w-]++=[^;\s]*+;?)++ *|[^\r\n]*)[\r\n]*")
 
 
 class SystemBlock(Part):

@@ -131,7 +131,9 @@ def _add_to_turn(messages: list[dict[str, Any]], item: Item, parts: list[dict[st
     if item.type == "message":
         turn["content"] += parts
     elif item.type == "reasoning":
-        turn["reasoning_content"] = turn.get("reasoning_content", "") + "".join(p.get("text", "") for p in parts)
+        turn["reasoning_content"] = "\n\n".join(
+            filter(None, (turn.get("reasoning_content"), *(p.get("text") for p in parts)))
+        )
     else:
         kind = item.type.removesuffix("_call").removesuffix("_tool")
         name = toolbox.name_of(Identity(kind, item.name or kind, item.namespace))
@@ -143,9 +145,10 @@ def _arguments(item: Item) -> str:
     if isinstance(item.arguments, str):
         return item.arguments
     if item.action is not None:
-        return orjson.dumps({key: value for key, value in item.action.items() if value and key != "type"}).decode()
-    given = {"input": item.input} if item.type == "custom_tool_call" else item.operation or item.arguments
-    return orjson.dumps(given or {}).decode()
+        given = {key: value for key, value in item.action.items() if value not in (None, {}, []) and key != "type"}
+        return orjson.dumps(given).decode()
+    arguments = {"input": item.input} if item.type == "custom_tool_call" else item.operation or item.arguments
+    return orjson.dumps(arguments or {}).decode()
 
 
 def _text(text: str) -> dict[str, Any]:

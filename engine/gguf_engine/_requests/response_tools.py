@@ -1,6 +1,5 @@
 """The tools of a Responses request that run in the client, each as the function that the model is offered."""
 
-import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from gguf_engine._errors import unsupported
-from gguf_engine._requests.base import MAX_TOOLS, Name, Part, object_schema, required
+from gguf_engine._requests.base import MAX_TOOLS, Name, Part, check_unique, object_schema, required
 
 _TEXT = {"type": "string"}
 _TEXTS = {"type": "array", "items": _TEXT}
@@ -75,9 +74,7 @@ class Tool(Part):
             description += "\nGive the tool's whole input, as plain text, in `input`."
             if self.format.definition:
                 description += f" It must follow this {self.format.syntax} grammar:\n{self.format.definition}"
-        # A copy, since the schema is adjusted for llama.cpp, and a response repeats its tools as they were sent.
-        parameters = copy.deepcopy(self.parameters or parameters)
-        return {"description": description.strip(), "parameters": parameters, "strict": self.strict}
+        return {"description": description.strip(), "parameters": self.parameters or parameters, "strict": self.strict}
 
 
 @dataclass(frozen=True)
@@ -87,6 +84,9 @@ class Identity:
     type: str
     name: str
     namespace: str | None = None
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class Toolbox:
@@ -98,6 +98,7 @@ class Toolbox:
         self._names: dict[Identity, str] = {}
         self._deferred: set[str] = set()
         self._searchable = any(tool.type == "tool_search" for tool in tools)
+        check_unique([identity for identity, _, _ in _flatten(tools)], "tools")
         self.add(tools, found=False)
 
     def add(self, tools: list[Tool], *, found: bool) -> list[str]:
@@ -154,7 +155,9 @@ def _flatten(tools: Iterable[Tool]) -> Iterator[tuple[Identity, Tool, str]]:
     for tool in tools:
         if tool.type != "namespace":
             yield Identity(tool.type, tool.type if tool.type in _BUILT_IN else tool.name or ""), tool, ""
-        for number, inner in enumerate(tool.tools if tool.type == "namespace" else ()):
-            described = f": {tool.description}" if tool.description and not number else ""
+        # The namespace is described once, with a tool that is offered whenever any is.
+        first = next((inner for inner in tool.tools if not inner.defer_loading), None)
+        for inner in tool.tools if tool.type == "namespace" else ():
+            described = f": {tool.description}" if tool.description and (first is None or inner is first) else ""
             about = "" if tool.name == _DEFAULT_NAMESPACE and not described else f"[In {tool.name}{described}]\n"
             yield Identity(inner.type, inner.name or "", tool.name), inner, about

@@ -16,6 +16,7 @@ from gguf_engine._requests.response_tools import Tool, Toolbox
 class Format(Part):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: Name | None = None
+    description: str | None = None
     definition: dict[str, Any] | None = Field(default=None, alias="schema")
     strict: bool | None = None
 

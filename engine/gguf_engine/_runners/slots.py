@@ -81,6 +81,10 @@ class Slots:
         self._contents = [_Contents() for _ in range(count if ours else 0)]
 
     @property
+    def taken(self) -> int:
+        return len(self._held)
+
+    @property
     def full(self) -> bool:
         return bool(self._line) or len(self._held) >= self.count
 
