@@ -37,6 +37,7 @@ EXCEPTIONS = {
     "project/surface.py": "it lists the flags of the commands",
     "project/test_layers.py": "the private modules are its subject",
     "project/test_public_names.py": "it has samples of what it forbids",
+    "sockets/test_carriers.py": "it breaks each part of a socket's tap in turn",
     "store/sqlite/support.py": "it fills and reads a file with no recorder",
     "store/sqlite/test_backend.py": "it is the SQLite backend's own suite",
     "store/sqlite/test_the_file.py": "it stops writers under the file's lock",
