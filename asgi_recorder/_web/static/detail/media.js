@@ -60,13 +60,19 @@ async function draw(host, inline) {
   }
 }
 
-/** A reader at the end of a conversation stays there, unless it was opened at another exchange. The browser holds any other place. */
+/** What grows above the view does not move it. A reader at a conversation's end stays there, unless at another exchange. */
 function show(host, ...children) {
   const last = [...panel.querySelectorAll(".step")].at(-1);
   const isAtEnd = panel.scrollTop > 0 && panel.scrollHeight - panel.clientHeight - panel.scrollTop < NEAR_END_PX;
   const follows = isAtEnd && last && (document.activeElement.closest(".step") ?? last) === last;
+  const { bottom } = host.getBoundingClientRect();
+  const isAbove = bottom < panel.getBoundingClientRect().top;
   fill(host, children);
   if (follows) panel.scrollTop = panel.scrollHeight;
+  else if (isAbove) {
+    const shift = host.getBoundingClientRect().bottom - bottom;
+    if (Math.abs(shift) >= 1) panel.scrollTop += shift;
+  }
 }
 
 function drawProblem(host, inline, error) {
