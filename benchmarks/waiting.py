@@ -71,6 +71,9 @@ def cases():
         "256 optional properties": holding({"type": "object", "properties": dict.fromkeys(WORDS[:256], TEXT)}),
         "9,000 subschemas": holding({"prefixItems": [holding(TEXT | {"maxLength": n % 40 + 1}) for n in range(4500)]}),
         "290 patterns": holding({"prefixItems": [TEXT | {"pattern": f"^{n}" + r"\w" * 32} for n in range(290)]}),
+        "negated classes": holding(
+            {"prefixItems": [TEXT | {"pattern": f"^[^{''.join(chr(0x4E00 + 2 * n) for n in range(3900))}]$"}] * 5}
+        ),
         "unclosed classes": holding({"prefixItems": [TEXT | {"pattern": "[" * 4000} for _ in range(5)]}),
     }
     grammars = {
@@ -82,6 +85,10 @@ def cases():
         "grows with each letter": 'root ::= [^z] root "z" | [^y] root | "y"',
         "12 runs in a row": "root ::= " + "[a-z ]* " * 12 + '"0"',
         "190 optional letters": "root ::= (" + "[a-z]? " * 190 + '"0")+',
+        "the alphabet, spelt out": f"root ::= ({one_of(string.ascii_lowercase + ' ')})+",
+        "the alphabet, with a state for each letter": "root ::= "
+        + " | ".join(f'"{c}" r{c}' for c in string.ascii_lowercase)
+        + "".join(f'\nr{c} ::= root | "{n}"' for n, c in enumerate(string.ascii_lowercase)),
         "2,000 words": f"root ::= ({one_of(WORDS)}){{99}}",
         "1,900 letters": f"root ::= ({one_of(chr(0x4E00 + n) for n in range(1900))}){{99}}",
         "a run that can end anywhere": 'root ::= [^0]* [a-z ]{1500} "0"',
@@ -97,7 +104,9 @@ def cases():
         yield f"answer: {name}", completion(json_schema=schema)
         yield f"tool: {name}", called(schema)
     yield "body: 10 million lists", chat(extra=[[]] * 10_000_000)
-    yield "body: 1 million parts", chat(messages=[{"role": "user", "content": [{"type": "text", "text": ""}] * 10**6}])
+    yield "body: 900,000 fields", chat(**dict.fromkeys(map(str, range(900_000)), 0))
+    yield "body: 5 million wrong parts", chat(messages=[{"role": "user", "content": [0] * 5_000_000}])
+    yield "body: 300,000 parts", chat(messages=[{"role": "user", "content": [{"type": "text", "text": ""}] * 300_000}])
     yield "body: 30 MB of near control tokens", chat(messages=[{"role": "user", "content": "<|" * 15_000_000}])
     yield "body: 10,000 messages", chat(messages=[*HI, {"role": "assistant", "content": "Yes"}] * 5000)
     yield "body: one word of 1 MB", completion(prompt="a" * 10**6)
@@ -148,7 +157,7 @@ def main():
                 waits, reply = waits_beside(server.url, path, body)
                 longest = max(longest, extra := max(waits) - fair)
                 outcome = reply.json().get("error", {}).get("message") or json.dumps(reply.json()["choices"][0])
-                print(f"{extra:6.2f} s  {name:40} {reply.status_code} {outcome[:110]}", flush=True)
+                print(f"{extra:5.2f} s of {max(waits):5.2f}  {name:44} {reply.status_code} {outcome[:70]}", flush=True)
     print(f"The longest extra wait is {longest:.2f} s, and the aim is {AIM:.0f} s.")
     return longest > AIM
 

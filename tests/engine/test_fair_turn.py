@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import re
+import string
 
 import pytest
 
@@ -60,6 +61,13 @@ def test_a_grammar_whose_readings_multiply_is_refused(scripted, grammar):
 def test_an_ambiguous_grammar_that_can_be_rewritten_is_followed(scripted, grammar, liked, text):
     bias = {str(TOKENS.index(f"<0x{ord(liked):02X}>")): 60}
     assert text_of(scripted.complete(grammar=grammar, logit_bias=bias, max_tokens=60)) == text
+
+
+def test_letters_that_are_spelt_out_are_merged_or_refused_with_a_real_vocabulary(smol):
+    spelt = " | ".join(f'"{letter}"' for letter in string.ascii_lowercase)
+    assert text_of(smol.complete(grammar=f"root ::= ({spelt})+", max_tokens=2)).isalpha()
+    apart = " | ".join(f'"{letter}" (root | "{number}")' for number, letter in enumerate(string.ascii_lowercase))
+    assert "too many alternatives" in smol.refusal(COMPLETIONS, prompt="Hi", grammar=f"root ::= {apart}")["message"]
 
 
 def test_a_rewritten_grammar_allows_the_same_texts():
@@ -137,5 +145,5 @@ def test_a_suspect_generation_is_stopped_while_sampling_stalls_and_the_others_go
 
 
 def test_a_body_of_too_many_lists_is_refused_and_brackets_in_text_are_not_counted(scripted):
-    assert "over 500,000 lists and objects" in scripted.refusal(CHAT, messages=HI, extra=[[]] * 500_000)["message"]
-    scripted.chat(user='"[' * 600_000, max_tokens=1)
+    assert "over 1,000,000 lists" in scripted.refusal(CHAT, messages=HI, extra=[[]] * 10**6)["message"]
+    scripted.chat(user='"[' * 1_100_000, max_tokens=1)

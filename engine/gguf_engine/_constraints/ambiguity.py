@@ -5,6 +5,7 @@ side into their items and properties, and count how many are alive at one value.
 first properties differ in name or in constant value, which is how most unions are written.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -27,7 +28,7 @@ _ANY: Schema = {}
 def cost_of_schema(root: Schema, vocabulary: int, budget: Budget) -> Cost:
     try:
         return _cost_of_schema(root, vocabulary, budget)
-    except TooIntricate:
+    except (TooIntricate, Refused):
         return ENDLESS
 
 
@@ -131,7 +132,7 @@ def _together(objects: list[Schema], root: Schema) -> Iterator[list[Schema]]:
     anywhere = [branch for branch in objects if not _needed(branch)]
     for branch in objects:
         for name in _needed(branch)[:1]:
-            options = [one for inner in listed(branch["properties"][name]) for one in _branches(inner, root)]
+            options = list(itertools.islice(_branches(_map(branch["properties"][name]), root), 2))
             values = _values(options[0]) if len(options) == 1 else None
             for value in set(map(repr, values)) if values else [None]:
                 groups.setdefault(name, {}).setdefault(value, []).append(branch)

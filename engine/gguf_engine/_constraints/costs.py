@@ -5,12 +5,16 @@ match to the stacks of their next character, and so on, and never notices that t
 with the stacks, and with the ways through them inside one token. In an ambiguous grammar both can double with each
 character.
 
-Ways only part where one character fits several stacks. From each such place we search for the text that keeps most of
-them alive. No search can settle this for every grammar, so one that is cut short gives a cost that is not `certain`.
+A grammar with no ambiguity is slow too if it spells out what a class could say, as in `("a" | "b" | ...)*`: the tokens
+are then divided among so many ways that each beginning of a word has its own.
+
+Ways only multiply where one character fits several stacks. From each such place we search for the text that keeps most
+of them alive. No search can settle this for every grammar, so one that is cut short gives a cost that is not `certain`.
 """
 
+import heapq
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -27,6 +31,7 @@ exception is a run of white space or punctuation, of which one token can hold a 
 SEARCHED_TEXTS = 3
 """Of one length, from one place."""
 SEARCHED_CALLERS = 3
+WIDEST_PLACES = 20
 MAX_DEPTHS = SEARCHED_CHARACTERS + 8
 """Stacks at one position. More than one for each character means that they multiply."""
 
@@ -39,6 +44,15 @@ _KINDS: dict[int, Characters] = {
     _DIGIT: ((0x30, 0x39),),
     _SPACE: ((0, 0x20),),
     _PUNCTUATION: ((0x21, 0x2F), (0x3A, 0x40), (0x5B, 0x60), (0x7B, 0x7F)),
+}
+# Roughly the share of a vocabulary's tokens that go on with a character of each range.
+_FREQUENCIES = {
+    (0x61, 0x7A): 0.7,
+    (0x41, 0x5A): 0.04,
+    (0x20, 0x20): 0.05,
+    (0x21, 0x40): 0.03,
+    (0x400, 0x4FF): 0.02,
+    (0x4E00, 0x9FFF): 0.02,
 }
 
 
@@ -92,7 +106,7 @@ class _Reading:
 
 class _Search:
     def __init__(self, machine: Machine, vocabulary: int) -> None:
-        self._machine = machine
+        self._machine, self._vocabulary = machine, vocabulary
         self._seconds, self._certain = 0.0, True
         self._seen: set[tuple[int, int, frozenset[tuple[Stack, int]]]] = set()
         self._callers: dict[int, list[int]] = {}
@@ -104,17 +118,21 @@ class _Search:
         self._characters = list(self._classes)
         self._trying = [vocabulary * (_TOKEN + _RANGE * machine.widths.get(one, 1)) for one in self._characters]
         """Seconds to try the whole vocabulary on a stack, by the class on its top."""
+        self._frequencies = list(map(_frequency, self._characters))
         self._parts: dict[frozenset[int], dict[frozenset[int], Characters]] = {}
         for position, symbol in enumerate(machine.code):
             if isinstance(symbol, int):
                 self._callers.setdefault(symbol, []).append(position)
 
     def run(self) -> Cost:
-        self._seconds = max(self._trying, default=0)
+        self._seconds, places = max(self._trying, default=0), []
         for reading in self._places():
             if self._seconds > MAX_SECONDS:
                 break
             self._follow(reading)
+            places.append(reading)
+        for reading in heapq.nlargest(WIDEST_PLACES, places, self._breadth) if self._seconds <= MAX_SECONDS else ():
+            self._seconds = max(self._seconds, self._spreading(reading))
         return Cost(self._seconds, self._certain)
 
     def _places(self) -> Iterator[_Reading]:
@@ -154,8 +172,7 @@ class _Search:
         afresh, continued = 0.0, reading.seconds
         for stack, ways in opened.items():
             by_class.setdefault(number := self._class_at[stack[-1]], []).append((after := machine.after(stack), ways))
-            trying, following = self._trying[number], len(machine.open(after))
-            opening = following * (_OPEN + following * _COMPARE)
+            trying, opening = self._trying[number], self._opening(after)
             afresh += trying + opening
             continued += ways * (trying * reading.share + opening)
         multiplies = max(Counter(stack[-1] for stack in opened).values(), default=0) > MAX_DEPTHS
@@ -181,6 +198,36 @@ class _Search:
                     length=reading.length + 1,
                     is_one_run=reading.is_one_run and (same_token or reading.length <= 1),
                 )
+
+    def _breadth(self, reading: _Reading) -> float:
+        """How many tokens go on from here, and over how many stacks."""
+        tops = [one[-1] for stack, _ in reading.ways for one in self._machine.open(stack) if one]
+        return len(tops) * sum(self._frequencies[self._class_at[top]] for top in tops)
+
+    def _spreading(self, start: _Reading) -> float:
+        """Seconds to follow all tokens at once. A way is followed if at least one token takes it."""
+        machine, seconds = self._machine, 0.0
+        tokens = {stack: float(self._vocabulary) for stack, _ in start.ways}
+        ways = dict.fromkeys(tokens, 1.0)
+        for _ in range(SUDDEN_CHARACTERS):
+            later_tokens, later_ways = defaultdict[Stack, float](float), defaultdict[Stack, float](float)
+            for stack, count in tokens.items():
+                if count < 1:
+                    continue
+                taken = min(ways[stack], count)
+                machine.spend(len(machine.open(stack)))
+                for one in filter(None, machine.open(stack)):
+                    seconds += taken * self._opening(after := machine.after(one)[-SEARCHED_CALLERS:])
+                    later_tokens[after] += count * self._frequencies[self._class_at[one[-1]]]
+                    later_ways[after] += taken
+            # No more tokens go on than there are. What ambiguity adds to that is counted by the search.
+            excess = max(1, sum(later_tokens.values()) / max(1, 0.8 * sum(tokens.values())))
+            tokens, ways = {stack: count / excess for stack, count in later_tokens.items()}, later_ways
+        return seconds
+
+    def _opening(self, stack: Stack) -> float:
+        count = len(self._machine.open(stack))
+        return count * (_OPEN + count * _COMPARE)
 
     def _divided(self, classes: frozenset[int]) -> dict[frozenset[int], Characters]:
         if classes not in self._parts:
@@ -216,3 +263,11 @@ class _Search:
                         returns.append(position + 1)
             self._returns[rule] = returns
         return self._returns[rule]
+
+
+def _frequency(characters: Characters) -> float:
+    return sum(
+        share * max(0, min(high, last) - max(low, first) + 1) / (last - first + 1)
+        for (first, last), share in _FREQUENCIES.items()
+        for low, high in characters
+    )

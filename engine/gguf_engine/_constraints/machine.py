@@ -144,12 +144,16 @@ def merged(ranges: Iterable[tuple[int, int]]) -> Characters:
     return tuple(result)
 
 
+def inverted(ranges: Iterable[tuple[int, int]]) -> Characters:
+    edges = [-1, *itertools.chain(*merged(ranges)), LAST_CHARACTER + 1]
+    return merged((low + 1, high - 1) for low, high in zip(edges[::2], edges[1::2], strict=True))
+
+
 def _characters(text: str) -> Iterator[Characters]:
     if text.startswith('"'):
         yield from (((code, code),) for code in map(_code, _ONE.findall(text[1:-1])))
     elif text.startswith("[^"):
-        edges = [-1, *itertools.chain(*_class(text[2:-1])), LAST_CHARACTER + 1]
-        yield merged((low + 1, high - 1) for low, high in zip(edges[::2], edges[1::2], strict=True))
+        yield inverted(_class(text[2:-1]))
     else:
         # A token may be any text.
         yield _class(text[1:-1]) if text.startswith("[") else ANY

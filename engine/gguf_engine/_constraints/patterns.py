@@ -8,6 +8,7 @@ strings, never more: quotes, backslashes and control characters, which JSON esca
 import re
 
 from gguf_engine._constraints.limits import Refused, read_counts, repetitions
+from gguf_engine._constraints.machine import inverted
 
 MAX_CHARACTERS = 4000
 MAX_NESTING = 20
@@ -150,10 +151,8 @@ def _member(text: str, *, negated: bool) -> Ranges:
 
 
 def _without(ranges: Ranges, removed: Ranges) -> Ranges:
-    for low, high in removed:
-        pieces = (piece for a, b in ranges for piece in ((a, min(b, low - 1)), (max(a, high + 1), b)))
-        ranges = [(a, b) for a, b in pieces if a <= b]
-    return ranges
+    left = inverted(removed)
+    return [(max(a, c), min(b, d)) for a, b in ranges for c, d in left if max(a, c) <= min(b, d)]
 
 
 def _write(ranges: Ranges, source: str) -> str:

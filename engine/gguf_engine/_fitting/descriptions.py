@@ -32,6 +32,10 @@ def mark(tools: Tools) -> tuple[Tools, list[dict[int, Fact]]]:
     return marked, facts
 
 
+def shows_any(prompt: str) -> bool:
+    return bool(_MARKER.search(prompt))
+
+
 def missing(facts: list[dict[int, Fact]], prompt: str) -> list[str]:
     """For each tool, the lines to add."""
     present = set(map(int, _MARKER.findall(prompt)))

@@ -2,7 +2,7 @@
 
 llama.cpp applies grammars on the one thread that serves all slots. The built-in runner answers `/slots` from that
 thread too, even while the model computes. So the wait for an answer is time spent on sampling, whatever the model's own
-speed. A request may take as much time for that as all else takes, and `ALLOWANCE` more.
+speed. A request may take a `SHARE` of the time that all else takes, and `ALLOWANCE` more.
 """
 
 import asyncio
@@ -16,9 +16,10 @@ from gguf_engine._pipeline.build import Job
 from gguf_engine._runners.runner import Runner
 
 ALLOWANCE = 0.6
-"""In seconds, as are the others."""
-NOTICEABLE = 0.05
+"""In seconds, as are the next two."""
+NOTICEABLE = 0.1
 PAUSE = 0.02
+SHARE = 0.25
 
 
 class FairTurn:
@@ -74,7 +75,9 @@ class FairTurn:
                 ) from None
             waited = time.monotonic() - start
             has_company = self._runner.slots.taken > self._running
-            self._excess = max(0, self._excess + (waited if waited > _noticeable(has_company) else -waited - PAUSE))
+            self._excess = max(
+                0, self._excess + (waited if waited > _noticeable(has_company) else -SHARE * (waited + PAUSE))
+            )
 
 
 def _noticeable(has_company: bool) -> float:

@@ -74,6 +74,9 @@ class Renderer:
             marked, facts = await crunch(self._body_size, lambda: descriptions.mark(self.tools))
             plain = Renderer(_PLAIN_REQUEST, self._config, self._runner, self._body_size)
             prompt = await plain._attempt([{"role": "user", "content": "."}], [TOOL], shown=marked)
+            if self._config.template.chat and prompt and not descriptions.shows_any(prompt):
+                # Whoever configured it chose to show tools by name alone, as suits a very small model.
+                return [""] * len(facts)
             return await crunch(self._body_size, lambda: descriptions.missing(facts, prompt or ""))
 
         return descriptions.with_additions(

@@ -24,11 +24,13 @@ MAX_TOOLS = 1000
 MAX_NAME = 512
 INT32_MAX = 2**31 - 1
 LARGE_BODY = 2**17
-MAX_CONTAINERS = 500_000
-"""Lists and objects in a body. Nothing else in the process runs while they are made."""
+MAX_CONTAINERS = 1_000_000
+"""Lists, objects and their fields in a body. Nothing else in the process runs while they are made."""
 
 Result = TypeVar("Result")
 
+Items = Annotated[list[Result], Field(fail_fast=True)]
+"""A list that is checked only as far as its first fault. Millions of faults would hold up the whole process."""
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME)]
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
@@ -67,6 +69,9 @@ class Request(Part):
         try:
             request = cls.model_validate(data)
         except ValidationError as error:
+            # Nothing else in the process would run while so many were put into words.
+            if (count := error.error_count()) > MAX_MESSAGES:
+                raise invalid(None, f"The request has {count:,} values of the wrong kind.") from None
             raise _explain(error.errors()[0], data) from None
         request._unread = sorted(set(_unread_fields(request)))
         request.check()
@@ -174,13 +179,15 @@ def read_json(body: bytes | str, param: str | None = None) -> dict[str, Any]:
 
 
 def _check_containers(body: bytes, what: str, param: str | None) -> None:
-    if body.count(b"[") + body.count(b"{") <= MAX_CONTAINERS:
+    if sum(map(body.count, b"[{:")) <= MAX_CONTAINERS:
         return
     count, start = 0, 0
     for string in itertools.chain(_STRING.finditer(body), [None]):
         end = string.start() if string else len(body)
-        if (count := count + body.count(b"[", start, end) + body.count(b"{", start, end)) > MAX_CONTAINERS:
-            raise RequestError(400, "json_parse_error", f"{what} has over {MAX_CONTAINERS:,} lists and objects.", param)
+        if (count := count + sum(body.count(mark, start, end) for mark in b"[{:")) > MAX_CONTAINERS:
+            raise RequestError(
+                400, "json_parse_error", f"{what} has over {MAX_CONTAINERS:,} lists, objects and fields.", param
+            )
         start = string.end() if string else end
 
 

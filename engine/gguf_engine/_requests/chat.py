@@ -10,6 +10,7 @@ from gguf_engine._requests.base import (
     INT32_MAX,
     MAX_MESSAGES,
     MAX_TOOLS,
+    Items,
     Name,
     Part,
     Positive,
@@ -56,13 +57,13 @@ class ToolCall(Part):
 
 class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[list[ContentPart], text_as("text")] | None = None
+    content: Annotated[Items[ContentPart], text_as("text")] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
     """vLLM's and OpenRouter's name for `reasoning_content`."""
-    tool_calls: list[ToolCall] = Field(default_factory=list)
+    tool_calls: Items[ToolCall] = Field(default_factory=list)
     function_call: Call | None = None
     tool_call_id: str | None = None
 
@@ -153,15 +154,15 @@ class ChatRequest(Generation):
     }
     harmless: ClassVar[frozenset[str]] = Generation.harmless | {"verbosity"}
 
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: int | None = Field(default=None, ge=0, le=20)
-    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tools: Items[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Choice | None = None
     parallel_tool_calls: bool | None = None
-    functions: list[Function] = Field(default_factory=list, max_length=MAX_TOOLS)
+    functions: Items[Function] = Field(default_factory=list, max_length=MAX_TOOLS)
     function_call: Choice | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     thinking_budget_tokens: int | None = Field(default=None, ge=-1, le=INT32_MAX)

@@ -6,12 +6,12 @@ from pydantic import Field
 
 from asgi_recorder._common import jsonlib
 from gguf_engine._errors import invalid, unsupported
-from gguf_engine._requests.base import Name, Part, required, text_as
+from gguf_engine._requests.base import Items, Name, Part, required, text_as
 from gguf_engine._requests.chat import left_out
 from gguf_engine._requests.generation import Effort
 from gguf_engine._requests.message_tools import Toolbox, ToolChange
 
-Blocks = Annotated[list["Block"], text_as("text")]
+Blocks = Annotated[Items["Block"], text_as("text")]
 ChatPart = dict[str, Any]
 
 

@@ -6,7 +6,17 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from gguf_engine._requests.base import INT32_MAX, MAX_MESSAGES, MAX_TOOLS, Count, Part, Request, required, text_as
+from gguf_engine._requests.base import (
+    INT32_MAX,
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Count,
+    Items,
+    Part,
+    Request,
+    required,
+    text_as,
+)
 from gguf_engine._requests.chat import ChatRequest
 from gguf_engine._requests.generation import MAX_STOPS, Sampling, Stop
 from gguf_engine._requests.message_blocks import OutputConfig, Turn
@@ -44,12 +54,12 @@ class CountTokensRequest(Sampling, Request):
     )
     renamed: ClassVar[Mapping[str, str]] = {"response_format": "output_config.format"}
 
-    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
-    system: Annotated[list[SystemBlock], text_as("text")] = Field(default_factory=list)
+    messages: Items[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: Annotated[Items[SystemBlock], text_as("text")] = Field(default_factory=list)
     max_tokens: Count | None = None
     stream: bool = False
     stop_sequences: list[Stop] = Field(default=[], max_length=MAX_STOPS)
-    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tools: Items[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()

@@ -6,7 +6,7 @@ import orjson
 from pydantic import BeforeValidator, Field
 
 from gguf_engine._errors import invalid, unsupported
-from gguf_engine._requests.base import MAX_TOOLS, Name, Part, required, text_as
+from gguf_engine._requests.base import MAX_TOOLS, Items, Name, Part, required, text_as
 from gguf_engine._requests.chat import left_out
 from gguf_engine._requests.generation import Effort
 from gguf_engine._requests.response_tools import Identity, Tool, Toolbox
@@ -65,8 +65,8 @@ class Item(Part):
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     author: str = "another agent"
-    content: Annotated[list[InputPart], text_as("input_text")] | None = None
-    summary: list[InputPart] = Field(default_factory=list)
+    content: Annotated[Items[InputPart], text_as("input_text")] | None = None
+    summary: Items[InputPart] = Field(default_factory=list)
     call_id: str | None = None
     name: Name | None = None
     namespace: Name | None = None
@@ -74,9 +74,9 @@ class Item(Part):
     input: str | None = None
     action: dict[str, Any] | None = None
     operation: dict[str, Any] | None = None
-    output: Annotated[list[InputPart], text_as("input_text"), BeforeValidator(_shell_output_as_text)] | None = None
+    output: Annotated[Items[InputPart], text_as("input_text"), BeforeValidator(_shell_output_as_text)] | None = None
     status: str = "completed"
-    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tools: Items[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     reasoning: Reasoning = Reasoning()
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from gguf_engine._errors import unsupported
-from gguf_engine._requests.base import MAX_TOOLS, Name, Part, check_unique, object_schema, required
+from gguf_engine._requests.base import MAX_TOOLS, Items, Name, Part, check_unique, object_schema, required
 
 _TEXT = {"type": "string"}
 _TEXTS = {"type": "array", "items": _TEXT}
@@ -47,7 +47,7 @@ class Tool(Part):
     strict: bool = False
     defer_loading: bool = False
     format: InputFormat = InputFormat()
-    tools: list["Tool"] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tools: Items["Tool"] = Field(default_factory=list, max_length=MAX_TOOLS)
     execution: str = "server"
     environment: dict[str, Any] = Field(default={"type": "local"})
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field
 
 from gguf_engine._errors import invalid, unsupported
-from gguf_engine._requests.base import MAX_MESSAGES, MAX_TOOLS, Name, Part, Positive, Request, required
+from gguf_engine._requests.base import MAX_MESSAGES, MAX_TOOLS, Items, Name, Part, Positive, Request, required
 from gguf_engine._requests.chat import ChatRequest
 from gguf_engine._requests.generation import Sampling
 from gguf_engine._requests.response_items import Item, Reasoning, as_messages
@@ -41,19 +41,19 @@ class ResponsesRequest(Sampling, Request):
     harmless: ClassVar[frozenset[str]] = ChatRequest.harmless | {"stream_options", "max_tool_calls", "client_metadata"}
     renamed: ClassVar[Mapping[str, str]] = {"messages": "input", "response_format": "text.format"}
 
-    input: Annotated[list[Item], BeforeValidator(_text_as_message)] = Field([], max_length=MAX_MESSAGES)
+    input: Annotated[Items[Item], BeforeValidator(_text_as_message)] = Field([], max_length=MAX_MESSAGES)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
     truncation: Literal["auto", "disabled"] = "disabled"
     max_output_tokens: Positive | None = None
     stream: bool = False
-    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tools: Items[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
-    include: list[str] = Field(default_factory=list)
+    include: Items[str] = Field(default_factory=list)
     metadata: dict[str, str] = Field(default_factory=dict)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     _sent: dict[str, Any]
