@@ -65,7 +65,8 @@ def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     uv("build", "--out-dir", folder, ROOT)  # an sdist, and the wheel from that
     (wheel,) = folder.glob("*.whl")
-    return {"wheel": wheel.as_uri(), "git": f"git+{ROOT.as_uri()}"}
+    (sdist,) = folder.glob("*.tar.gz")
+    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{ROOT.as_uri()}"}
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +117,29 @@ def test_an_old_pip_installs_an_extra_from_a_local_git_url(install, sources):
     requirement = f"asgi-recorder[cli] @ {ROOT.as_uri().replace('file://', 'git+file://localhost')}"
     run(python, "-m", "pip", "install", "--no-build-isolation", "--no-index", "--no-compile", requirement)
     assert "proxy" in run(python.with_name("asgi-recorder"), "--help")
+
+
+INSTALLERS = ("pip", "pipx", "uv tool")
+SOURCES = ("sdist", "wheel", "git")
+
+
+@pytest.mark.parametrize(("installer", "source"), list(zip(INSTALLERS, SOURCES, strict=True)))
+def test_an_installer_gives_a_command_that_records_a_program(installer, source, sources, given, tmp_path):
+    requirement = f"asgi-recorder[cli] @ {sources[source].replace('git+file://', 'git+file://localhost')}"
+    home, bin = tmp_path / "home", tmp_path / "bin"
+    places = {"PIPX_HOME": home, "PIPX_BIN_DIR": bin, "PIPX_MAN_DIR": home, "UV_TOOL_DIR": home, "UV_TOOL_BIN_DIR": bin}
+    options = {"cwd": tmp_path, "env": os.environ | {name: str(path) for name, path in places.items()}}
+    if installer == "pip":
+        uv("venv", "--seed", "--python", sys.executable, home)
+        run((bin := home / "bin") / "pip", "install", "--no-compile", requirement, **options)
+    else:
+        run(sys.executable, "-m", *installer.split(), "install", "--python", sys.executable, requirement, **options)
+    # The program is of another environment than the command.
+    url = f"{given['service']}/v1/chat/completions"
+    call = f"import httpx2; httpx2.post({url!r}, json={{'model': 'from-a-tool'}}, trust_env=False)"
+    run(bin / "asgi-recorder", "run", "--database", "calls.db", "--", sys.executable, "-c", call, **options)
+    assert json.loads(run(bin / "asgi-recorder", "list", "--file", "calls.db", **options))["model"] == "from-a-tool"
+    assert PROJECT["version"] in run(bin / "asgi-recorder", "--version")
 
 
 TEST_TOOLS = (

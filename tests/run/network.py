@@ -39,7 +39,7 @@ def private_network(folder, has_mock=True):
     steps = f'"$1" link set lo up && mount --bind "$2" /etc/hosts && {last}'
     alone = [program("unshare"), "--map-root-user", "--net", "--mount"]
     if subprocess.run([*alone, "true"], capture_output=True).returncode:
-        missing("the right to make a network namespace")
+        missing("the right to make a network namespace", "Run the tests as root, on Linux")
     command = [*alone, "sh", "-c", steps, "sh", program("ip"), hosts, sys.executable, folder]
     with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as mock:
         assert b"ready" in mock.stdout.readline()

@@ -203,7 +203,7 @@ def test_delete_makes_room_on_a_disk_that_is_full_to_the_last_block(path):
     mount = f'mount -t tmpfs -o size=1m tmpfs "{path.parent}" && exec "$@"'
     under = [program("unshare"), "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
     if subprocess.run([*under, "true"]).returncode:
-        missing("a private mount namespace")
+        missing("a private mount namespace", "Run the tests as root, on Linux")
     (full, status, texts, after), _ = run(FILL_AND_DELETE, path, under)
     assert 10 < full["records"] == 30 - full["dropped"]["database"] < 30 and full["degraded"]
     assert (status, texts, after["degraded"]) == (204, ["after"], False)
