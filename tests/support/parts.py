@@ -10,7 +10,9 @@ ROOT = Path(__file__).resolve().parents[2]
 
 _DEBIAN = {
     **{name: name for name in ("chromium", "firefox-esr", "nginx", "pgbouncer", "jq", "sqlite3", "curl", "openssl")},
-    **{"ip": "iproute2", "Mesa's software Vulkan device": "mesa-vulkan-drivers", "PostgreSQL": "postgresql"},
+    "ip": "iproute2",
+    "Mesa's software Vulkan device": "mesa-vulkan-drivers",
+    "PostgreSQL": "postgresql",
 }
 _CONDA = {"valkey-server": "valkey-server", "llama-server": "llama.cpp", "node": "nodejs"}
 
