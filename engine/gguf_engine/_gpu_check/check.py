@@ -12,7 +12,7 @@ from gguf_engine._runners import llama_cpp
 from gguf_engine._runners.sizing import MIB
 
 TOLERANCE = 0.1
-"""Of `Trial.difference`. Rounding gives about 0.02, and a wrong kernel close to 1."""
+"""Of `Trial.difference`. Rounding alone gives up to 0.04 on software Vulkan."""
 
 _SOFTWARE = re.compile(r"llvmpipe|swiftshader", re.IGNORECASE)
 _ROW = "{:>9}  {:>13}  {:>11}  {:>10}  {:>15}  {:>18}"

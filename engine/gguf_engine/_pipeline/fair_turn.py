@@ -11,13 +11,13 @@ from collections.abc import Coroutine, Sequence
 from typing import Any, NoReturn
 
 from gguf_engine._constraints.costs import MAX_SECONDS
-from gguf_engine._errors import invalid
+from gguf_engine._errors import RequestError, invalid
 from gguf_engine._pipeline.build import Job
 from gguf_engine._runners.runner import Runner
 
 ALLOWANCE = 0.6
-"""In seconds, as are the next two."""
 NOTICEABLE = 0.1
+"""Seconds of one wait. An ordinary grammar takes less."""
 PAUSE = 0.02
 SHARE = 0.25
 
@@ -67,6 +67,9 @@ class FairTurn:
             try:
                 async with asyncio.timeout(limit):
                     await self._runner.client.call("/slots")
+            except RequestError:
+                # The generation itself knows better what became of it.
+                continue
             except TimeoutError:
                 raise invalid(
                     self._param,
@@ -75,9 +78,8 @@ class FairTurn:
                 ) from None
             waited = time.monotonic() - start
             has_company = self._runner.slots.taken > self._running
-            self._excess = max(
-                0, self._excess + (waited if waited > _noticeable(has_company) else -SHARE * (waited + PAUSE))
-            )
+            change = waited if waited > _noticeable(has_company) else -SHARE * (waited + PAUSE)
+            self._excess = max(0, self._excess + change)
 
 
 def _noticeable(has_company: bool) -> float:
