@@ -27,7 +27,7 @@ class RecorderMiddleware:
         self._problem: str | None = None
         try:
             if recorder is not None and options:
-                raise TypeError(f"asgi-recorder: give {', '.join(options)} to the Recorder, not beside it")
+                raise TypeError(f"asgi-recorder: give {', '.join(options)} to Recorder(...), not to the middleware")
             recorder = Recorder(**options) if recorder is None else recorder
             self._recorder, self._capture, self._path = recorder, recorder._parts.capture, recorder._parts.settings.path
             self._feed = recorder._parts.feed if self._path else None

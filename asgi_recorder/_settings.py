@@ -1,6 +1,5 @@
 """One table of settings. A keyword wins over its `ASGI_RECORDER_*` variable, which wins over the default."""
 
-import difflib
 import importlib
 import inspect
 import math
@@ -22,6 +21,7 @@ from asgi_recorder._build.redact_text import RedactText
 from asgi_recorder._build.run_ids import RunIds
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.postgres_url import PostgresUrl, is_postgres_url
+from asgi_recorder._common.spelling import suggestion
 from asgi_recorder._cost.billing import Billing
 from asgi_recorder._cost.prices import Prices
 from asgi_recorder._record.record import Record
@@ -102,9 +102,16 @@ def _count(value: Any) -> int:
     return int(number)
 
 
+def _size(value: Any) -> int:
+    try:
+        return _count(value)
+    except ValueError:
+        raise ValueError("a whole number of bytes above 0") from None
+
+
 def _database_size(value: Any) -> int:
     if not _number(value) >= _LEAST_DATABASE_BYTES:
-        raise ValueError(f"a whole number of at least {_LEAST_DATABASE_BYTES}")
+        raise ValueError(f"a whole number of at least {_LEAST_DATABASE_BYTES} bytes")
     return _count(value)
 
 
@@ -229,9 +236,9 @@ class Settings:
     outbound: bool = _setting(False, _flag)
     max_records: int = _setting(1000, _count)
     max_records_per_model: int | None = _setting(None, _count)
-    max_bytes: int = _setting(64 * 2**20, _count)
+    max_bytes: int = _setting(64 * 2**20, _size)
     max_age: float | None = _setting(None, _seconds)
-    max_body_bytes: int = _setting(2 * 2**20, _count)
+    max_body_bytes: int = _setting(2 * 2**20, _size)
     max_subscribers: int = _setting(100, _count)
     keepalive: float = _setting(15.0, _seconds)
     max_stream_seconds: float | None = _setting(None, _seconds)
@@ -248,7 +255,7 @@ class Settings:
     sample_rate: float = _setting(1.0, _share)
     on_record: tuple[OnRecord, ...] = _setting((), _functions)
     save_to: str | None = _setting(None, _file_path)
-    save_max_bytes: int = _setting(256 * 2**20, _count)
+    save_max_bytes: int = _setting(256 * 2**20, _size)
     save_backups: int = _setting(4, _count)
     metrics: bool = _setting(False, _flag)
     metrics_token: str | None = _setting(None, _text)
@@ -285,11 +292,13 @@ class Settings:
 def read_settings(keywords: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:
     table = {item.name: item.metadata for item in fields(Settings)}
     for name in keywords.keys() - table.keys():
-        raise TypeError(f"asgi-recorder has no keyword {name!r}.{_suggestion(name, table)}")
+        advice = suggestion(name, table) or f" Its keywords are {', '.join(table)}."
+        raise TypeError(f"asgi-recorder has no keyword {name!r}.{advice}")
     variables = {_PREFIX + name.upper(): name for name in (*table, *_COMMAND_LINE_ONLY)}
     for name in environ:
         if name.startswith(_PREFIX) and name not in variables:
-            logger.warning("asgi-recorder has no setting %s.%s", name, _suggestion(name, variables))
+            advice = suggestion(name, variables) or " It is ignored, so unset it."
+            logger.warning("asgi-recorder has no setting %s.%s", name, advice)
 
     values: dict[str, Any] = {}
     for variable, name in variables.items():
@@ -306,7 +315,10 @@ def read_settings(keywords: Mapping[str, Any], environ: Mapping[str, str] = os.e
             given = "" if name in _NOT_QUOTED else _not_this(value)
             raise ValueError(f"asgi-recorder: {source} must be {error}{given}") from error.__cause__
     if values.get("database") and values.get("redis_url"):
-        raise ValueError("asgi-recorder: database and redis_url cannot both be set, since each is a store of its own")
+        raise ValueError(
+            "asgi-recorder: database and redis_url cannot both be set. Records have one store, so remove one of the "
+            f"two keywords, or {_PREFIX}DATABASE or {_PREFIX}REDIS_URL"
+        )
     if values.get("read_token") and values["read_token"] == values.get("token"):
         raise ValueError("asgi-recorder: read_token must differ from token, which may delete")
     return Settings(**values)
@@ -318,7 +330,3 @@ def _not_this(value: Any) -> str:
     if not (_URL.search(text) or _CONNECTION_STRING.search(text)):
         return f", not {value!r}"
     return f", not '{scheme[0]}//...'" if (scheme := _SCHEME.match(text)) else ""
-
-
-def _suggestion(name: str, known: Iterable[str]) -> str:
-    return "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1, 0.8))

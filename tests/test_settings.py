@@ -126,7 +126,10 @@ def test_a_bad_value_stops_uvicorn():
     command = (sys.executable, "-m", "uvicorn", "--factory", f"{__name__}:make_app", "--port", "{port}")
     with spawn(*command, env={"ASGI_RECORDER_MAX_BYTES": "-4"}, wait=False) as server:
         assert server.process.wait(60) != 0
-        assert "max_bytes (from ASGI_RECORDER_MAX_BYTES) must be a whole number above 0, not '-4'" in server.output
+        assert (
+            "max_bytes (from ASGI_RECORDER_MAX_BYTES) must be a whole number of bytes above 0, not '-4'"
+            in server.output
+        )
 
 
 async def test_without_lifespan_a_bad_value_is_logged_once_and_traffic_passes(caplog):

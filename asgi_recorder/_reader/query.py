@@ -107,7 +107,7 @@ class Query:
         in_flight = await self.view(id, lambda stored: Row.of(id, stored).place) if id in self.in_flight else None
         await self.capture.wait_for(id)
         if (place := await self.store.place_of(id) or in_flight) is None:
-            raise BadParameter("before", "is the id of no record. It may have been evicted")
+            raise BadParameter("before", "is the id of no record. It may have been evicted, so ask again without it")
         self.filter.before_place = place
 
     async def select(self, is_list: bool = False) -> Selection | Ranking:

@@ -40,15 +40,15 @@ T = TypeVar("T")
 
 _RECORDS_FOR_KEYS, _MAX_KEYS = 200, 64
 _FEW_UNREAD = 100
-_NOT_STORED = "is the id of no stored exchange. It may have been evicted"
+_NOT_STORED = "is the id of no stored exchange. It may have been evicted, so ask again without it"
 
 
 class NotFound(Exception):
     """No record has the id, or the one that has it does not match the filters."""
 
     def __init__(self, parameter: str | None = None, what: str = "record") -> None:
-        message = f"{parameter} {_NOT_STORED}." if parameter else f"No {what} has this id. It may have been evicted."
-        super().__init__(message)
+        advice = f"It may have been evicted, or a filter may hide it. List the {what}s to see their ids."
+        super().__init__(f"{parameter} {_NOT_STORED}." if parameter else f"No {what} has this id. {advice}")
         self.parameter = parameter
 
 
@@ -225,7 +225,7 @@ class Reader:
         id = before and await runs.find(before)
         place = await runs.order.place_of(id) if id else None
         if before and not place:
-            raise BadParameter("before", "is the id of no run. It may have been evicted")
+            raise BadParameter("before", "is the id of no run. It may have been evicted, so ask again without it")
         if self.is_indexing and (self._filter.sort or not limit):
             await self._linked.update(may_stop=False)
         if sort := self._filter.sort:
@@ -251,7 +251,9 @@ class Reader:
     async def findings(self) -> Json:
         """Those that wasted most, in the runs in which anything matches. `limit` counts findings."""
         if self._filter.before:
-            raise BadParameter("before", "cannot be applied to findings, which are ordered by what they wasted")
+            raise BadParameter(
+                "before", "cannot be applied to findings, which are ordered by what they wasted. Use until"
+            )
         await (runs := Runs(self._query, self._is_confined)).update()
         return await dearest_findings(runs, self._filter.limit, self.is_indexing)
 

@@ -39,6 +39,10 @@ class BadParameter(ValueError):
         self.name = name
 
 
+def not_a_filter(name: str) -> BadParameter:
+    return BadParameter(label(name), f"is not a filter. The filters are {', '.join(NAMES)} and annotation.KEY")
+
+
 def is_filter(name: str) -> bool:
     return name in NAMES or name.startswith(ANNOTATION)
 
@@ -72,9 +76,9 @@ class Filter:
         self = cls()
         for count, (name, value) in enumerate(sorted(parameters, key=lambda pair: pair[0] != "tz")):
             if not is_filter(name) or name == ANNOTATION:
-                raise BadParameter(label(name), "is not a filter")
+                raise not_a_filter(name)
             if count >= _MAX_FILTERS and name != "limit":
-                raise BadParameter(name, f"is one filter more than the {_MAX_FILTERS} allowed")
+                raise BadParameter(name, f"is one filter more than the {_MAX_FILTERS} allowed. Ask in several requests")
             if name in _EXACT:
                 choices = {"api": api_names(), "state": STATES, "direction": DIRECTIONS}.get(name)
                 if choices and value not in choices:
@@ -111,7 +115,7 @@ class Filter:
             else:
                 self.annotations.setdefault(name.removeprefix(ANNOTATION), set()).add(value)
         if self.sort and self.before:
-            raise BadParameter("before", "cannot be given with sort, whose order is not that of time")
+            raise BadParameter("before", "cannot be given with sort. Use a larger limit, or until")
         return self
 
     @classmethod

@@ -5,8 +5,7 @@ from datetime import datetime
 from typing import Any
 from uuid import UUID
 
-from asgi_recorder._record.filters import ANNOTATION, BadParameter, Filter, as_parameters, is_filter
-from asgi_recorder._record.record import label
+from asgi_recorder._record.filters import ANNOTATION, BadParameter, Filter, as_parameters, is_filter, not_a_filter
 
 _VALUES = (str, int, float, UUID, datetime)
 
@@ -21,11 +20,11 @@ def strict_parameters(keywords: Mapping[Any, Any]) -> list[tuple[str, str]]:
             parameters += strict_parameters({ANNOTATION + key: item for key, item in value.items()})
             continue
         if not (isinstance(name, str) and is_filter(name)):
-            raise BadParameter(label(str(name)), "is not a filter")
+            raise not_a_filter(str(name))
         values = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
         for item in values or [""]:
             if item is None or item == "":
-                raise BadParameter(name, "is None" if item is None else "is empty")
+                raise BadParameter(name, f"is {'None' if item is None else 'empty'}. Give it a value")
             if not isinstance(item, _VALUES):
                 raise BadParameter(name, f"must be text, a number or a list of those, not {type(item).__name__}")
         parameters += as_parameters({name: [str(item) if isinstance(item, UUID) else item for item in values]})
@@ -36,9 +35,9 @@ def filter_to_delete(parameters: list[tuple[str, str]]) -> Filter:
     """A misspelt or empty filter must not remove everything."""
     for name, value in parameters:
         if not value:
-            raise BadParameter(name, "is empty")
+            raise BadParameter(name, "is empty. Give it a value")
         if name == "sort" or (name == "tz" and not {"since", "until"} & dict(parameters).keys()):
-            raise BadParameter(name, "does not choose what to remove")
+            raise BadParameter(name, "does not choose what to remove. Use filters such as id, until or annotation.KEY")
     return Filter.parse(parameters)
 
 

@@ -17,7 +17,10 @@ from asgi_recorder._runtime.token_file import shared_token
 from asgi_recorder._settings import Settings
 from asgi_recorder._web.replies import Refusal
 
-_REFUSED = "This service's own rule refused access to its recorded traffic."
+_REFUSED = (
+    "This service's own rule refused access to its recorded traffic. Sign in to the service, or ask its operator. "
+    "The rule is the authorize function, whose errors are in the service's log."
+)
 _MAX_LOGGED = 100
 
 

@@ -80,9 +80,11 @@ class Budget:
         slot = Slot(self, is_stream)
         with self._lock:
             if is_stream and self.count(True) >= self._max_streams:
-                raise _busy(f"The feed has its {self._max_streams} subscribers already (max_subscribers).")
+                raise _busy(
+                    f"The feed has its {self._max_streams} subscribers already. Close one, or raise max_subscribers."
+                )
             if not is_stream and self.count(False) >= MAX_REPLIES and not self._cut_off(lambda one: not one.is_stream):
-                raise _busy(f"The feed is sending {MAX_REPLIES} replies already.")
+                raise _busy(f"The feed is sending {MAX_REPLIES} replies already. Try again shortly.")
             self._open += (slot,)
         try:
             yield slot

@@ -34,7 +34,7 @@ def dashboard_reply(route: str, request: Request) -> Response:
         return RedirectResponse("../ui", headers=HEADERS)
     name = route.removeprefix("/ui").removeprefix("/") or "index.html"
     if name not in _files():
-        raise Refusal(404, "The dashboard has no such file.")
+        raise Refusal(404, "The dashboard has no such file. Open it at the address that ends in /ui.")
     headers = HEADERS | {"content-security-policy": _POLICY, "referrer-policy": "no-referrer"}
     data = _files()[name]
     if name == "index.html":

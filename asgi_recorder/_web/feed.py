@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from asgi_recorder._capture.inbound import current
 from asgi_recorder._capture.selection import route_path
 from asgi_recorder._common import jsonlib
+from asgi_recorder._common.spelling import suggestion
 from asgi_recorder._reader.deletion import Deleter
 from asgi_recorder._reader.query import Query
 from asgi_recorder._reader.reader import NotFound, Reader
@@ -67,6 +68,7 @@ class Feed:
         deleter.caches.append(self._frames.clear)
         self._budget = Budget(settings)
         self._routes = {*QUESTIONS, "stream", "stats"}
+        self._names = sorted(self._routes - {""} | {"metrics", "ui"})
         self.file_name = os.path.basename(settings.database or "")
         """What the dashboard calls a database that is open read-only."""
         self.link = Link(settings.path, self._access.generated_token)
@@ -92,7 +94,7 @@ class Feed:
             except BadParameter as error:
                 reply = Refusal(400, f"{error}.", error.name).response
             except NotFound as error:
-                reply = Refusal(404, str(error), error.parameter).response
+                reply = Refusal(404, f"{error}{self._meant(route.strip('/'))}", error.parameter).response
             except Refusal as refusal:
                 reply = refusal.response
             await reply(scope, receive, send)
@@ -111,9 +113,14 @@ class Feed:
         caller = Caller(may_delete=False) if is_scraper else await self._access.check(request)
         if not is_read and (name or request.method != "DELETE"):
             allowed = "GET, HEAD" if name else "GET, HEAD, DELETE"
-            raise Refusal(405, f"This route takes {allowed}.", headers={"allow": allowed})
+            advice = " To remove a record, use the feed's own path with ?id=ID." if request.method == "DELETE" else ""
+            raise Refusal(405, f"This route takes {allowed}.{advice}", headers={"allow": allowed})
         if not (is_read or caller.may_delete):
-            raise Refusal(403, "This caller may read records, and may not delete them.")
+            raise Refusal(
+                403,
+                "This caller may read records, and may not delete them. "
+                "To delete, use the service's token and not its read_token, or ask its operator.",
+            )
 
         parameters = request.query_params.multi_items()
         if request.method == "DELETE":
@@ -125,16 +132,16 @@ class Feed:
         if self._settings.authorize and name != "metrics":
             for narrower in _with_each_value(request, parameters):
                 if (await self._access.check(narrower)).confinement and not caller.confinement:
-                    raise Refusal(403, "This service's own rule admits one value of a repeated filter only in part.")
+                    raise Refusal(403, "authorize limits one value of a repeated filter. Ask for each value alone.")
         # All that a route can reach is in this query, so no route has to apply the caller's confinement itself.
         query = self._query(filter, caller.confinement)
         if request.method == "DELETE":
             return await self._delete(query, flag(request, "dry_run"))
         if name == "metrics":  # no reader of records, so that stalled ones never cost a scrape
             if caller.confinement:
-                raise Refusal(403, "Metrics count all traffic, and this caller may see only a part of it.")
+                raise Refusal(403, "Metrics count all traffic, and this caller may see only a part. Use stats.")
             if parameters:
-                raise BadParameter(parameters[0][0], "cannot be applied to metrics, which count all traffic")
+                raise BadParameter(parameters[0][0], "cannot be applied to metrics, which count all traffic. Use stats")
             return await self._metrics()
         if not name and "text/event-stream" in accept:
             name = "stream"
@@ -145,7 +152,8 @@ class Feed:
         )
         route = name if name in self._routes else pattern
         if route not in self._routes or (route.endswith("{n}") and not number):
-            raise NotFound
+            routes = ", ".join(self._names)
+            raise Refusal(404, f"No record or route has this path. Below the feed's own path, the routes are {routes}.")
         request.scope["path_params"] = {"id": id, "n": number and int(number[1])}
         until_sent.callback(self._clear_unwanted_frames)
         slot = until_sent.enter_context(self._budget.admit(is_stream=route == "stream"))
@@ -165,6 +173,10 @@ class Feed:
             reply.headers["x-recorder-indexing"] = "true"
         return Streamed(slot, reply)
 
+    def _meant(self, name: str) -> str:
+        """A misspelt route is taken for a record's id."""
+        return "" if "/" in name or name in self._names else suggestion(name[:40], self._names)
+
     def _clear_unwanted_frames(self) -> None:
         if not self._budget.count(is_stream=True):
             self._frames.clear()
@@ -172,7 +184,9 @@ class Feed:
     async def _delete(self, query: Query, is_dry_run: bool) -> Response:
         if query.store.is_read_only:
             raise Refusal(
-                405, "These records are open read-only, and cannot be removed.", headers={"allow": "GET, HEAD"}
+                405,
+                "These records are open read-only. Remove them from a database with asgi-recorder delete.",
+                headers={"allow": "GET, HEAD"},
             )
         try:
             count, places = await self._deleter.delete(query.filter, is_dry_run)

@@ -113,6 +113,22 @@ async def test_one_record_by_id_until_it_is_evicted():
     assert (await get(app, f"/{record['id']}")).status == 404
 
 
+@pytest.mark.parametrize(
+    ("route", "advice"),
+    [
+        ("/stat", "Did you mean stats?"),
+        ("/1/turn", "{id}/turns"),
+        ("/export?run=1", "List the runs"),
+        ("/1", "List the records"),
+        ("/runs/1", "List the runs"),
+    ],
+)
+async def test_a_404_says_what_to_do_next(route, advice):
+    reply = await get(recorded()[1], route)
+    message = reply.json()["error"]["message"]
+    assert reply.status == 404 and advice in message and ("Did you mean" in message) == (route == "/stat")
+
+
 async def test_a_summary_has_no_bodies(filled):
     row = (await listed(filled[1], "?summary=true"))[0]
     assert (row["preview"], row["response_bytes"]) == ("Grüße, 你好", 11)
