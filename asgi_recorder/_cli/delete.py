@@ -16,7 +16,7 @@ from asgi_recorder._record.strict_filters import filter_to_delete
 from asgi_recorder._record.unreached import in_words
 from asgi_recorder._recorder import Parts
 from asgi_recorder._settings import read_settings
-from asgi_recorder._store.buffered import CannotDelete
+from asgi_recorder._store.removal import CannotDelete
 
 _NO_LIMIT = 2**52
 

@@ -22,8 +22,9 @@ from asgi_recorder._record.erasure import Erasure, erased_request
 from asgi_recorder._record.filters import ANNOTATION, Filter
 from asgi_recorder._record.record import Stored, caller_id, ended_at, named_run, twin_id
 from asgi_recorder._settings import Settings
-from asgi_recorder._store.buffered import BufferedStore, CannotDelete
+from asgi_recorder._store.buffered import BufferedStore
 from asgi_recorder._store.confined import Linkers
+from asgi_recorder._store.removal import CannotDelete, Removal
 from asgi_recorder._store.selection import Ranking, Selection
 
 _IDS_AT_ONCE = 500
@@ -46,8 +47,7 @@ class Deleter:
 
     async def delete(self, filter: Filter, is_dry_run: bool) -> Deleted:
         """Raises `CannotDelete`, or `BadParameter` for `before`."""
-        deletion = _Deletion(query := self._query(filter, None), self._store)
-        failures = self._store.read_failures
+        deletion = _Deletion(query := self._query(filter, None), self._store, removal := Removal(self._store))
         try:
             count = await (deletion.count() if is_dry_run else deletion.remove())
         finally:
@@ -56,8 +56,7 @@ class Deleter:
             await query.linked.forget_deleted()
             if self._linkers:
                 await self._store.ask_linker(lambda _: self._linkers.forget_gone(), None)
-        if self._store.read_failures != failures:
-            raise CannotDelete("The store could not be read for a moment, so records may have been missed. Try again.")
+        removal.check_no_read_failed()
         return Deleted(count, self._unreached(filter))
 
     def _unreached(self, filter: Filter) -> list[str]:
@@ -74,8 +73,8 @@ class Deleter:
 
 
 class _Deletion:
-    def __init__(self, query: Query, store: BufferedStore) -> None:
-        self._query, self._store, self._filter = query, store, query.filter
+    def __init__(self, query: Query, store: BufferedStore, removal: Removal) -> None:
+        self._query, self._store, self._removal, self._filter = query, store, removal, query.filter
         self._is_a_page = bool(self._filter.limit or self._filter.before)
         self._follows_causes = bool(self._filter.annotations) and not self._is_a_page
         self._in_flight: dict[str, Stored] = {}
@@ -88,28 +87,28 @@ class _Deletion:
     async def count(self) -> int:
         await self._find_unstored()
         selection = await self._find_stored()
-        self._store.check_can_delete()
+        self._removal.check_readable()
         return await self._count(selection)
 
     async def remove(self) -> int:
         await self._find_unstored()
         erasure, is_noted = Erasure.of(self._filter), False
         try:
-            await self._store.add_erasure(erasure)
+            await self._removal.add_erasure(erasure)
             is_noted = True
         except CannotDelete:  # a full store has room for it afterwards
-            self._store.check_can_delete()
+            self._removal.check_readable()
         count = await self._count(selection := await self._find_stored())
         # These go first, so that a deletion which is cut short finds them again by the records that are left.
         await self._remove(list(self._others))
         async for page in selection.pages():
             await self._remove([row.id for row in page])
         if not is_noted:
-            await self._store.add_erasure(erasure)
+            await self._removal.add_erasure(erasure)
         if not self._is_a_page:
             await self._remove_the_rest(erasure)
         if self._is_in_a_run_id:
-            await self._store.rewrite()
+            await self._removal.rewrite()
         return count
 
     async def _count(self, selection: Selection | Ranking) -> int:
@@ -247,7 +246,7 @@ class _Deletion:
             exchange.is_deleted = True
         await self._query.capture.catch_up()
         try:
-            await self._store.delete(ids)
+            await self._removal.delete(ids)
         except CannotDelete:
             for exchange in exchanges:
                 exchange.is_deleted = False
@@ -255,10 +254,10 @@ class _Deletion:
 
     async def _remove_the_rest(self, erasure: Erasure | None) -> None:
         """The calls that are only counted, and the requests that stay because they have calls of other users."""
-        await self._store.delete_unread(self._filter)
+        await self._removal.delete_unread(self._filter)
         if self._requests and "cause" not in self._filter.exact:
             lacking = self._filter.without | {ANNOTATION + key for key in self._filter.annotations}
             exact = self._filter.exact | {"cause": self._requests}
-            await self._store.delete_unread(replace(self._filter, exact=exact, annotations={}, without=lacking))
+            await self._removal.delete_unread(replace(self._filter, exact=exact, annotations={}, without=lacking))
         left = (await self._store.requests(self._requests)).values()
-        await self._store.replace_requests([erased_request(one) for one in left if erasure and erasure.covers(one)])
+        await self._removal.replace_requests([erased_request(one) for one in left if erasure and erasure.covers(one)])

@@ -16,10 +16,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import anyio
 
 from asgi_recorder._record.columns import FOR_SORT, FOR_TOTALS, PLACE, Columns, Largest, columns_of, groups_of
-from asgi_recorder._record.erasure import Erasure
 from asgi_recorder._record.filters import FIRST, LAST, Filter, Place
 from asgi_recorder._record.grouping import Grouping
-from asgi_recorder._record.record import Stored, is_hidden_request
+from asgi_recorder._record.record import Stored
 from asgi_recorder._record.stats import Stats
 from asgi_recorder._record.unread import Unread, UnreadCall
 from asgi_recorder._runtime.log import Faults
@@ -27,6 +26,7 @@ from asgi_recorder._runtime.loops import result_of
 from asgi_recorder._runtime.process import process, renew_after_fork
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.backend import Backend, Row, State, Unavailable
+from asgi_recorder._store.health import Health
 from asgi_recorder._store.hub import Hub
 from asgi_recorder._store.keeper import Keeper
 from asgi_recorder._store.selection import Ranking, Selection
@@ -50,10 +50,6 @@ _ROOM_SECONDS = 5.0
 class Cursor(NamedTuple):
     epoch: str
     seq: int
-
-
-class CannotDelete(OSError):
-    """Its text is a sentence for the user."""
 
 
 class BufferedStore:
@@ -148,6 +144,10 @@ class BufferedStore:
         """At the newest number given out. A forked child gives out its parent's again, under another epoch."""
         state = self.state
         return Cursor(state.epoch if self.is_shared else f"{process.prefix}.{state.epoch}", state.last_seq)
+
+    @property
+    def health(self) -> Health:
+        return self._keeper.health
 
     @property
     def problem(self) -> str | None:
@@ -291,12 +291,6 @@ class BufferedStore:
 
         return Unread() if self._is_away else await self._run(self._slow, find, Unread())
 
-    async def delete_unread(self, filter: Filter) -> None:
-        """Raises `CannotDelete`."""
-        await self.refresh()
-        if ids := [call.id for call in (await self.unread(filter)).calls]:
-            await self._change(self._keeper.delete_unread, ids)
-
     async def place_of(self, id: str) -> Place | None:
         unwritten = self._keeper.unwritten.get(id) or self.elsewhere.get(id)
         place = await self._fetch(lambda: self._backend.places([id]).get(id), None)
@@ -352,47 +346,9 @@ class BufferedStore:
         none: Columns = {name: [] for name in names}
         return await self._run(self._slow, lambda: self._backend.columns_at(seqs, names), none)
 
-    async def delete(self, ids: list[str]) -> None:
-        """Raises `CannotDelete`. It is tried also while writes fail, since that is how a full backend gets room."""
-        await self._change(self._keeper.delete, ids)
-
-    async def add_erasure(self, erasure: Erasure | None) -> None:
-        """From now on no worker stores what it covers. Raises `CannotDelete`."""
-        if erasure:
-            await self._change(self._keeper.add_erasure, erasure)
-
-    async def replace_requests(self, requests: Sequence[Stored]) -> None:
-        """Through the queue, so that no earlier form of one is written after it. Raises `CannotDelete`."""
-        for request in requests:
-            self.add_request(request)
-        if requests and self.queue:
-            await result_of(self._slow.submit(self.queue.wait_until_written, _BACKLOG_SECONDS))
-            found = await self.requests([request.id for request in requests])
-            if not all(map(is_hidden_request, found.values())):
-                raise CannotDelete("The records are removed, but not yet all of their requests. Try again.")
-
-    async def rewrite(self) -> None:
-        """Raises `CannotDelete`."""
-        await self._change(lambda _: self._keeper.rewrite(), None)
-
-    @property
-    def read_failures(self) -> int:
-        """A read that fails gives nothing, and the next may work again."""
-        return self._keeper.health.read_failures
-
-    def check_can_delete(self) -> None:
-        """Raises `CannotDelete` if reads may have missed records."""
-        if cause := self._keeper.health.problems.get("reading"):
-            raise CannotDelete(f"The records cannot be removed now: {cause}.")
-
-    async def _change(self, function: Callable[[T], None], argument: T) -> None:
-        if self.is_read_only:
-            raise CannotDelete("The records are open read-only.")
-        self.check_can_delete()
-        try:
-            await result_of(self._slow.submit(function, argument))
-        except Unavailable as problem:
-            raise CannotDelete(f"The records cannot be removed now: {problem}.") from None
+    async def ask_keeper(self, function: Callable[[Keeper], T]) -> T:
+        """In a thread. It raises what the function does."""
+        return await result_of(self._slow.submit(function, self._keeper))
 
     async def ask_linker(self, question: Callable[["Linker"], T], default: T) -> T:
         """In a thread, one at a time. `default` if the backend cannot be read."""

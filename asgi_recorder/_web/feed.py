@@ -27,8 +27,8 @@ from asgi_recorder._runtime.log import Faults
 from asgi_recorder._runtime.process import process
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._settings import Settings
-from asgi_recorder._store.buffered import CannotDelete
 from asgi_recorder._store.hub import Hub
+from asgi_recorder._store.removal import CannotDelete
 from asgi_recorder._web.access import Access, Caller, has_token
 from asgi_recorder._web.budget import Budget
 from asgi_recorder._web.confined_events import ConfinedSubscription
