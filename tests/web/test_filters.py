@@ -70,10 +70,10 @@ async def test_no_route_shows_anything_of_a_record_that_does_not_match(tenants, 
         formats = [f"&format={name}" for name in FORMATS] if route == "export" else [""]
         for id in every_id if "{id}" in route else [None]:
             for extra in [one + format for one in extras[: 1 if route == "stream" else None] for format in formats]:
-                reply = await get(app, f"/{route.format(id=id)}?{extra}&{demand}")
+                reply = await get(app, f"/{route.format(id=id, n=0)}?{extra}&{demand}")
                 text, where = reply.body.decode(), (route, id, extra)
                 assert "rival" not in text and not any(other in text for other in ids["rival"]), where
-                if id in ids["rival"]:
+                if id in ids["rival"] or route.endswith("{n}"):  # these records have no media
                     assert reply.status == 404, where
                 elif extra.startswith(EVERYTHING):
                     assert reply.status == (400 if route == "metrics" else 200), where
