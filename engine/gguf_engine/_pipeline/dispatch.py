@@ -27,7 +27,9 @@ async def dispatch(jobs: Sequence[Job], runner: Runner, traffic: Traffic, emit: 
     sized = [(job, job.cache_tokens) for job in jobs]
     turn = FairTurn(jobs, runner)
     await turn.keep(
-        in_slots(sized, runner, traffic, lambda job, slot: turn.count(_run(job, slot, runner, emit)), turn.at_once)
+        in_slots(
+            sized, runner, traffic, lambda job, slot: turn.count(slot, _run(job, slot, runner, emit)), turn.at_once
+        )
     )
 
 

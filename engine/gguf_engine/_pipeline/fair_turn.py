@@ -14,6 +14,7 @@ from gguf_engine._constraints.costs import MAX_SECONDS
 from gguf_engine._errors import RequestError, invalid
 from gguf_engine._pipeline.build import Job
 from gguf_engine._runners.runner import Runner
+from gguf_engine._runners.slots import Slot
 
 ALLOWANCE = 0.6
 NOTICEABLE = 0.1
@@ -33,14 +34,14 @@ class FairTurn:
         self._runner = runner
         self._param = jobs[0].blame
         self._excess = 0.0
-        self._running = 0
+        self._running: set[Slot] = set()
 
-    async def count(self, completion: Coroutine[Any, Any, None]) -> None:
-        self._running += 1
+    async def count(self, slot: Slot, completion: Coroutine[Any, Any, None]) -> None:
+        self._running.add(slot)
         try:
             await completion
         finally:
-            self._running -= 1
+            self._running.remove(slot)
 
     async def keep(self, work: Coroutine[Any, Any, None]) -> None:
         """Does the request's work, or fails once it has had more than its turn."""
@@ -77,7 +78,7 @@ class FairTurn:
                     "requests. Make it smaller or less ambiguous.",
                 ) from None
             waited = time.monotonic() - start
-            has_company = self._runner.slots.taken > self._running
+            has_company = self._runner.slots.has_others(self._running)
             change = waited if waited > _noticeable(has_company) else -SHARE * (waited + PAUSE)
             self._excess = max(0, self._excess + change)
 

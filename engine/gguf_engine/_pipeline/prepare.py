@@ -89,6 +89,10 @@ async def tokenize(text: str, runner: Runner, param: str) -> list[int]:
 
 
 async def prepare_chat(request: ChatRequest, config: Config, runner: Runner, body_size: int) -> Prompt:
+    if not request.truncates:
+        # Before control tokens are sought in it, which can take a minute over megabytes.
+        parts = (part for message in request.messages for part in message.content or ())
+        check_length(await crunch(body_size, lambda: sum(len(part.text or "") for part in parts)), runner, "messages")
     messages = await crunch(body_size, lambda: conversation(request, config, runner.abilities))
     renderer = await crunch(body_size, lambda: Renderer(request, config, runner, body_size))
 

@@ -80,9 +80,9 @@ class Slots:
         self._line: deque[Slot] = deque()
         self._contents = [_Contents() for _ in range(count if ours else 0)]
 
-    @property
-    def taken(self) -> int:
-        return len(self._held)
+    def has_others(self, own: set[Slot]) -> bool:
+        with self._lock:
+            return not self._held <= own
 
     @property
     def full(self) -> bool:
