@@ -1,6 +1,6 @@
 """`check`: a gate on runs.
 
-A limit is passed, or holds, or cannot be checked because a figure is only a lower bound or a prompt was not kept.
+A limit is exceeded, or holds, or cannot be checked because a figure is only a lower bound or a prompt was not kept.
 The third has its own exit code, so that a gate never succeeds on what it did not see.
 """
 
@@ -22,7 +22,7 @@ from asgi_recorder._exports.figures import Json, counted
 from asgi_recorder._exports.findings import Finding
 from asgi_recorder._exports.printable import one_line
 
-_PASSED_A_LIMIT, _UNKNOWN = 3, 1
+_EXCEEDED, _UNKNOWN = 3, 1
 _RUN_KEYS = ("id", "title", "state", "count", "cost", "unpriced", "unread", "partial", "findings")
 
 
@@ -60,10 +60,12 @@ class Limits(NamedTuple):
 
 @click.command()
 @with_source()
-@click.option("--run", "id", metavar="ID", help="Only this run, by any id that `show --run` takes.")
-@click.option("--max-cost", type=click.FloatRange(0), metavar="DOLLARS", help="The most that each run may cost.")
-@click.option("--fail-on", "kinds", type=click.Choice(KINDS), multiple=True, help="Fail on a finding of this kind.")
-@click.option("--allow-unknown", is_flag=True, help="Succeed also where a limit cannot be checked.")
+@click.option("--run", "id", metavar="ID", help="Only this run: its id, that of one of its calls, or last.")
+@click.option("--max-cost", type=click.FloatRange(0), metavar="DOLLARS", help="Fail if any one run costs more.")
+@click.option(
+    "--fail-on", "kinds", type=click.Choice(KINDS), multiple=True, help="Fail on this finding. May be repeated."
+)
+@click.option("--allow-unknown", is_flag=True, help="Succeed even if a limit cannot be checked.")
 @json_option
 def check(
     source: Source,
@@ -73,10 +75,14 @@ def check(
     allow_unknown: bool,
     as_json: bool | None,
 ) -> None:
-    """Print each run's findings, and fail if a run passes a limit.
+    """Print each run's findings, and fail if it exceeds a limit.
 
-    The exit code is 3 if a limit is passed. Otherwise it is 1 if a limit cannot be checked: there is no run, or one is
-    not priced in full, partial, sampled or still in flight.
+    The exit code is 3 if a run exceeds a limit. Otherwise it is 1 if a limit cannot be checked: there is no run, or a
+    run is unfinished, partial, sampled, not fully priced, or lacks its bodies. With no limit, nothing fails.
+
+    \b
+    Example:
+      asgi-recorder check --file calls.jsonl --max-cost 0.50 --fail-on loop
     """
     if max_cost is not None and not math.isfinite(max_cost):
         raise click.UsageError("--max-cost must be a number of dollars.")
@@ -97,9 +103,7 @@ def check(
         remarks.append("No call reports cached tokens, so no cache_miss could be found.")
     may_lack_runs = source.is_degraded or source.is_indexing
     is_unknown = limits.are_set and (not ids or may_lack_runs or any(one["unknown"] for one in verdicts))
-    code = (
-        _PASSED_A_LIMIT if any(one["exceeded"] for one in verdicts) else _UNKNOWN * (is_unknown and not allow_unknown)
-    )
+    code = _EXCEEDED if any(one["exceeded"] for one in verdicts) else _UNKNOWN * (is_unknown and not allow_unknown)
     remarks.append(_conclusion(verdicts, limits, source.has_filters, code, may_lack_runs))
     try:
         for verdict in verdicts:
@@ -117,7 +121,7 @@ def _conclusion(verdicts: list[Json], limits: Limits, has_filters: bool, code: i
     else:
         exceeded, unknown = (sum(bool(one[name]) for one in verdicts) for name in ("exceeded", "unknown"))
         words = f"{counted(len(verdicts), 'run')}, {counted(sum(len(one['findings']) for one in verdicts), 'finding')}."
-        words += f" {counted(exceeded, 'run')} passed a limit." * bool(exceeded)
+        words += f" {counted(exceeded, 'run')} exceeded a limit." * bool(exceeded)
         words += f" {counted(unknown, 'run')} could not be checked in full." * bool(unknown)
         words += " Some calls may not have been seen." * may_lack_runs
         if not (exceeded or unknown or may_lack_runs):

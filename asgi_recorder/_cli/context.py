@@ -16,9 +16,14 @@ from asgi_recorder._exports.context import context_in_words
 @click.option("--run", "is_run", is_flag=True, help="Add up the prompts of all calls in its run.")
 @with_printer(fields=False)
 def context(source: Source, id: str, is_run: bool, printer: Printer) -> None:
-    """Estimate what fills a prompt: the system prompt, tools, history, results and media.
+    """Estimate what fills a prompt.
 
-    ID is given as for `show`.
+    It gives the tokens of the system prompt, tool definitions, history, tool results and media. ID is a record's id, a
+    unique end of that id, or `last`.
+
+    \b
+    Example:
+      asgi-recorder context last --run
     """
     found = (
         source.run(source.run_id(id), with_turns=False)["context"] if is_run else source.context(source.whole_id(id))

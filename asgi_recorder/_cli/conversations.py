@@ -21,10 +21,15 @@ _OTHER_RUNS = 100
 @click.option("--failed", "is_failed", is_flag=True, help="Only runs that failed, not those that got over a failure.")
 @with_printer()
 def runs(source: Source, is_failed: bool, printer: Printer) -> None:
-    """List runs, oldest first: the calls of one request, or of one session of an agent.
+    """List runs: all calls of one request or agent session.
 
-    With filters, those in which anything matches, so --correlation-id finds the run of a ticket. --limit counts runs,
-    and --before takes a run's id too.
+    The oldest is first. With filters, it lists the runs in which anything matches. --limit counts runs, and --before
+    also takes a run's id.
+
+    \b
+    Examples:
+      asgi-recorder runs --failed -n 3
+      asgi-recorder runs --correlation-id 7f3a
     """
     source.complete_ids(of_runs=True)
     found = _failed_runs(source) if is_failed else source.runs(source.parameters)
@@ -40,9 +45,13 @@ def runs(source: Source, is_failed: bool, printer: Printer) -> None:
 @with_source(sorts=True)
 @with_printer()
 def conversations(source: Source, printer: Printer) -> None:
-    """List conversations, oldest first.
+    """List conversations: calls that continue each other.
 
-    With filters, those in which any exchange matches. --limit counts conversations.
+    The oldest is first. With filters, it lists those in which any call matches. --limit counts conversations.
+
+    \b
+    Example:
+      asgi-recorder conversations --sort tokens -n 5
     """
     source.complete_ids()
     if found := source.conversations():
@@ -83,10 +92,14 @@ def _print(source: Source, printer: Printer, found: list[Json], draw: Callable[[
 @click.argument("other", required=False)
 @with_printer(fields=False)
 def diff(source: Source, id: str, other: str | None, printer: Printer) -> None:
-    """Say what changed in a prompt, and how the cache did.
+    """Show what changed in a prompt, and why the cache missed.
 
-    The exchange ID is compared with the one that it continues, or with OTHER. Each is a record's id, an end of it that
-    no other has, or `last`.
+    The call ID is compared with the previous call of its conversation, or with the call OTHER. Each is a record's id, a
+    unique end of that id, or `last`. The exit code is 0 whether or not anything changed.
+
+    \b
+    Example:
+      asgi-recorder diff last
     """
     id = source.whole_id(id)
     if other is not None:

@@ -19,8 +19,12 @@ from asgi_recorder._store.backend import Unavailable
 def copy(file: str, url: str | None) -> None:
     """Copy a SQLite history into PostgreSQL.
 
-    URL is a postgresql:// URL, or else ASGI_RECORDER_DATABASE. FILE is never written to, and may be in use. Run it
-    again after an interruption, or for the records that FILE has gained since.
+    URL is a postgresql:// URL, and defaults to ASGI_RECORDER_DATABASE. FILE is never changed, and may be in use. Run
+    the command again after an interruption, or to copy the records that FILE has gained since.
+
+    \b
+    Example:
+      asgi-recorder copy history.db postgresql://recorder@db/traffic
     """
     file = hiding_password(file)
     with checking_settings(database="URL"):

@@ -29,9 +29,14 @@ _NO_LIMIT = 2**52
 @click.option("--all", "is_all", is_flag=True, help="Remove every record. Without a filter, this is needed.")
 @click.option("--dry-run", "is_dry_run", is_flag=True, help="Only count them.")
 def delete(source: ServiceSource, database: str | None, is_all: bool, is_dry_run: bool) -> None:
-    """Remove the records that match, such as all of one user: --annotation user=u-42.
+    """Erase the records that match, such as one user's.
 
-    It prints how many went, and names the places that it cannot reach. Ids must be whole.
+    It prints how many it erased, and names the places that it cannot reach. This cannot be undone, so try --dry-run
+    first. Ids must be given whole.
+
+    \b
+    Example:
+      asgi-recorder delete --annotation user=u-42 --dry-run
     """
     if not (source.parameters or is_all):
         raise click.UsageError("Give a filter, or --all to remove every record.")

@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from asgi_recorder._cli.options import with_source
-from asgi_recorder._cli.output import say
+from asgi_recorder._cli.output import path_advice, say
 from asgi_recorder._cli.source import Source
 from asgi_recorder._exports import FORMATS
 from asgi_recorder._exports.figures import counted
@@ -21,17 +21,23 @@ from asgi_recorder._exports.resend import is_base_url
 
 @click.command()
 @with_source()
-@click.option("--run", metavar="ID", help="One whole run, by any id that `show --run` takes.")
-@click.option("--format", type=click.Choice(list(FORMATS)), help="[default: by the name of FILE, or else jsonl]")
-@click.option("-o", "--output", metavar="FILE", help="Write to this file, which only you can then read.")
+@click.option("--run", metavar="ID", help="One whole run: its id, that of one of its calls, or last.")
+@click.option("--format", type=click.Choice(list(FORMATS)), help="[default: by the extension of -o, or else jsonl]")
+@click.option("-o", "--output", metavar="FILE", help="A file that only you can read.  [default: standard output]")
 @click.option("--base-url", metavar="URL", help="The service's address in HAR and curl.  [default: that of --url]")
 @click.option("--json", "as_json", is_flag=True, hidden=True)
 def export(
     source: Source, run: str | None, format: str | None, output: str | None, base_url: str | None, as_json: bool
 ) -> None:
-    """Write records as JSON lines, HAR, Markdown, HTML or curl commands.
+    """Write records to a file, to keep, share or play back.
 
-    HTML, and Markdown with --conversation or --run, have each turn once.
+    jsonl can be read again with --file. har opens in a browser's network panel. markdown and html are for reading.
+    playback answers the same calls in a test. curl is a script that sends the requests again.
+
+    \b
+    Examples:
+      asgi-recorder export --run last -o run.html
+      asgi-recorder export --run last --format playback -o triage.json
     """
     if base_url and not is_base_url(base_url):
         raise click.UsageError("--base-url must be an http or https URL with no user, query or fragment.")
@@ -45,7 +51,8 @@ def export(
                 count = source.export(format, base_url, run, write)
         except OSError as error:
             is_input = error.filename in source.paths
-            raise click.ClickException(f"{error.filename if is_input else output}: {error.strerror}.") from None
+            name = error.filename if is_input else output
+            raise click.ClickException(f"{name}: {error.strerror}.{path_advice(error)}") from None
         if count:
             say(f"Wrote {counted(count, 'record')} to {output}.")
     elif sys.stdout.isatty():

@@ -24,10 +24,21 @@ _FIELDS = (*(field.name for field in dataclasses.fields(Record)), *_ONLY_IN_SUMM
 
 @click.command("list")
 @with_source(sorts=True)
-@click.option("--summary", "is_summary", is_flag=True, help="No bodies, but their sizes and a line of the prompt.")
+@click.option("--summary", "is_summary", is_flag=True, help="Print a preview and sizes in place of the bodies.")
 @with_printer()
 def list_records(source: Source, is_summary: bool, printer: Printer) -> None:
-    """List records, oldest first, or with --sort largest first."""
+    """List recorded calls, oldest first.
+
+    Different filters must all match. A filter that is given twice matches either value, except --search and --without.
+    An ID may be a unique end of an id, or `last`.
+
+    A pipe gets whole bodies, which can be large: shorten them with --summary, --fields or --max-chars.
+
+    \b
+    Examples:
+      asgi-recorder list --status 5xx --since 1h
+      asgi-recorder list --file history.db --sort cost -n 10
+    """
     printer.check_fields(_FIELDS)
     source.complete_ids()
     first: list[str] = []
@@ -55,17 +66,20 @@ def list_records(source: Source, is_summary: bool, printer: Printer) -> None:
 @click.argument("id")
 @click.option("--conversation", "is_whole", is_flag=True, help="Show its whole conversation, each turn once.")
 @click.option("--run", "is_run", is_flag=True, help="Show its whole run: findings, a waterfall, then each turn once.")
-@click.option("--summary", "is_summary", is_flag=True, help="No turns. Of a run: totals, failures, findings, context.")
-@click.option(
-    "--sort", type=click.Choice(SORTS), help="The steps and exchanges of a run or conversation, largest first."
-)
+@click.option("--summary", "is_summary", is_flag=True, help="Leave out the turns, and keep figures and failures.")
+@click.option("--sort", type=click.Choice(SORTS), help="Put the largest steps of a run or conversation first.")
 @with_printer()
 def show(
     source: Source, id: str, is_whole: bool, is_run: bool, is_summary: bool, sort: str | None, printer: Printer
 ) -> None:
-    """Show one exchange, or its whole conversation or run.
+    """Show one call, or its whole conversation or run.
 
-    ID is a record's id, an end of it that no other has, or `last`. With --run it may also be a run's or a request's.
+    ID is a record's id, a unique end of that id, or `last`. With --run it may also be the id of a run or a request.
+
+    \b
+    Examples:
+      asgi-recorder show last
+      asgi-recorder show last --run --summary
     """
     if is_whole and is_run:
         raise click.UsageError("Give --conversation or --run, not both.")

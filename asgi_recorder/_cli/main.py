@@ -14,7 +14,7 @@ from asgi_recorder._cli.copy import copy
 from asgi_recorder._cli.delete import delete
 from asgi_recorder._cli.export import export
 from asgi_recorder._cli.listing import list_records, show
-from asgi_recorder._cli.output import discard_output, say
+from asgi_recorder._cli.output import discard_output, path_advice, say
 from asgi_recorder._cli.playback import playback
 from asgi_recorder._cli.proxy import proxy
 from asgi_recorder._cli.replay import replay
@@ -23,7 +23,6 @@ from asgi_recorder._cli.stats import stats
 from asgi_recorder._cli.tail import tail
 from asgi_recorder._cli.view import view
 from asgi_recorder._files.problems import BadFile
-from asgi_recorder.client import ClientError
 
 
 class _Group(click.Group):
@@ -72,11 +71,19 @@ def _options_named(name: str, commands: Iterable[click.Command]) -> list[click.O
 )
 @click.version_option(package_name="asgi-recorder")
 def commands() -> None:
-    """See what really went over the wire of a model's API.
+    """Record the calls that programs make to language models, and look into them.
 
-    A terminal gets tables and conversations. A pipe gets JSON, one record a line.
+    Start with `run`, which records any program, and `view`, which opens the dashboard. Commands such as `list` and
+    `runs` read a running service, or a file given with --file. A terminal gets text, and a pipe gets JSON lines.
 
     For short answers, try `runs --failed -n 3`, then `show ID --run --summary`. See also --fields and --max-chars.
+
+    \b
+    Examples:
+      asgi-recorder run -- python agent.py
+      asgi-recorder view
+      asgi-recorder runs --file history.db --sort cost -n 10
+      asgi-recorder show --help
     """
 
 
@@ -85,19 +92,19 @@ def run() -> None:
         sys.exit(commands.main(prog_name="asgi-recorder", standalone_mode=False))
     except click.Abort:
         sys.exit(128 + signal.SIGINT)
+    except click.UsageError as error:
+        _fail(
+            error.format_message() + (f" See `{error.ctx.command_path} --help`." if error.ctx else ""), error.exit_code
+        )
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
     except BadFile as error:
         _fail(str(error))
-    except ClientError as error:
-        if error.status_code == 401:
-            _fail("The service wants its token: give --token or ASGI_RECORDER_TOKEN (see its start-up line).")
-        _fail(str(error))
     except OSError as error:
         discard_output()
         if ":/" in str(error.filename)[2:]:  # it may have a password
-            _fail("A file's path is wanted, not a URL.")
-        _fail(f"{error.filename or 'The output failed'}: {error.strerror or error}.")
+            _fail("A file's path is wanted, not a URL. To read a service, give --url.")
+        _fail(f"{error.filename or 'The output failed'}: {error.strerror or error}.{path_advice(error)}")
 
 
 def _fail(message: str, code: int = 1) -> None:

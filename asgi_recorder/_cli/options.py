@@ -8,37 +8,38 @@ import click
 
 from asgi_recorder._apis import api_names
 from asgi_recorder._cli.file_source import FileSource
-from asgi_recorder._cli.service_source import ServiceSource
+from asgi_recorder._cli.service_source import ServiceSource, with_advice
 from asgi_recorder._record.filters import SORTS, BadParameter, Filter
 from asgi_recorder._record.record import DIRECTIONS, STATES
 from asgi_recorder._record.times import in_local_zone
+from asgi_recorder.client import ClientError
 
 Command = Callable[..., Any]
 
 _FILTERS = {
     "model": ("NAME", "Only this model."),
-    "api": ("API", f"Only {', '.join(api_names()[:-1])} or other."),
+    "api": ("API", f"Only this API: {', '.join(api_names()[:-1])} or other."),
     "state": ("STATE", f"Only {', '.join(STATES[:-1])} or {STATES[-1]}."),
     "direction": ("WAY", f"Only {' or '.join(DIRECTIONS)}."),
     "status": ("CODE", "Only a status such as 404, or a class such as 5xx."),
     "q": ("TEXT", "Only with this text in either body, in any case."),
-    "since": ("TIME", "Only since an age such as 15m, a local date or ISO 8601 time, yesterday, or Unix seconds."),
+    "since": ("TIME", "Only since this time: an age such as 15m, a date, an ISO time, yesterday, or Unix seconds."),
     "until": ("TIME", "Only until this time, given as for --since. A date includes that day."),
     "before": ("ID", "Only older than this record. With --limit, it pages backwards."),
     "annotation": ("KEY=VALUE", "Only with this annotation."),
-    "id": ("ID", "Only this record: its id, an end of that, or last."),
-    "conversation": ("ID", "Only the conversation of this record: its id, an end of that, or last."),
-    "run_id": ("ID", "Only from this run: its id, an end of that, or last."),
-    "cause": ("ID", "Only the calls that were made during this inbound request: its id, or an end of that."),
+    "id": ("ID", "Only this record."),
+    "conversation": ("ID", "Only the conversation of this record."),
+    "run_id": ("ID", "Only the calls with this run id."),
+    "cause": ("ID", "Only the calls that were made during this inbound request."),
     "correlation_id": ("ID", "Only with this X-Correlation-ID or X-Request-ID."),
     "trace_id": ("ID", "Only from this trace."),
     "instance": ("HOST:PID", "Only from this process."),
     "route": ("PATH", "Only the calls that a request to this path made."),
     "upstream": ("HOST", "Only the calls to this upstream."),
-    "without": ("KEY", "Only with no route, upstream, run_id or annotation.NAME."),
+    "without": ("KEY", "Only records that lack this: route, upstream, run_id or annotation.NAME."),
     "tz": ("ZONE", "The time zone of dates, and of the hours and days of stats.  [default: the local one]"),
     "limit": ("N", "Only the newest N."),
-    "sort": ("FIGURE", f"By {', '.join(SORTS[:-1])} or {SORTS[-1]}, largest first. --limit then keeps the largest."),
+    "sort": ("FIGURE", f"Sort by {', '.join(SORTS[:-1])} or {SORTS[-1]}, largest first. --limit keeps the largest."),
 }
 _FLAGS = {name: ("--" + name.replace("_", "-"),) for name in _FILTERS} | {
     "q": ("--search", "-q", "--q"),
@@ -57,9 +58,11 @@ def with_source(
     flags = _FLAGS | {"model": (model_flag,)}
     options = [
         click.option(
-            "--url", metavar="URL", help="The service.  [default: ASGI_RECORDER_URL or http://127.0.0.1:8000]"
+            "--url", metavar="URL", help="The service's address.  [default: ASGI_RECORDER_URL or http://127.0.0.1:8000]"
         ),
-        click.option("--token", help="Its token.  [default: ASGI_RECORDER_TOKEN or, on loopback, the generated one]"),
+        click.option(
+            "--token", help="The service's token.  [default: ASGI_RECORDER_TOKEN or, on loopback, the generated one]"
+        ),
     ]
     if files:
         about = "Read this file, postgresql:// URL, or - for standard input, instead of a service. May be repeated."
@@ -83,7 +86,10 @@ def with_source(
                 flag = flags.get(error.name, ("--annotation",))[0]
                 raise click.UsageError(f"{flag}{str(error).removeprefix(error.name)}.") from None
             source = FileSource(paths, parameters) if paths else ServiceSource(url, token, parameters)
-            return command(source, **rest)
+            try:
+                return command(source, **rest)
+            except ClientError as error:
+                raise click.ClickException(with_advice(error, takes_files=files)) from None
 
         # click lists options in the reverse of this list, and the command's own should come first.
         own = with_one_source.__dict__.pop("__click_params__", [])

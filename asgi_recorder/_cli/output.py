@@ -44,5 +44,11 @@ def discard_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def path_advice(error: OSError) -> str:
+    """What to add to the system's own words about a file."""
+    is_wrong_path = isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError)
+    return " Check the path." if is_wrong_path else ""
+
+
 def say(message: str) -> None:
     print(f"asgi-recorder: {one_line(message)}", file=sys.stderr, flush=True)

@@ -31,17 +31,21 @@ ignore_option = click.option(
 @port_option
 @ignore_option
 def playback(file: str, port: int, ignore: tuple[str, ...]) -> None:
-    """Serve the replies of a recording.
+    """Serve recorded replies in place of a model.
 
-    Point your client's base URL at it, with any key. FILE is a playback file, or anything that --file reads. A call
-    that it lacks gets a 400, and nothing is ever sent on. A reply may be asked for again and again.
+    Point your client's base URL at this server, with any key. FILE is a playback file, an export or a database. A call
+    that FILE lacks gets a 400, and no call is ever forwarded. A reply can be asked for any number of times.
+
+    \b
+    Example:
+      asgi-recorder playback task.json --port 8000
     """
     from asgi_recorder._proxy.answering import serve_recording
     from asgi_recorder._proxy.serving import run_loop
 
     file = hiding_password(file)
     if not (is_postgres_url(file) or os.path.exists(os.path.expanduser(file))):
-        raise click.UsageError(f"{file} does not exist.")
+        raise click.UsageError(f"{file} does not exist. Record it with `run --playback FILE --mode record`.")
     with checking_settings(ignore="--ignore"):
         parts = Parts(read_settings(dict.fromkeys(("database", "redis_url", "save_to", "path")) | {"outbound": False}))
         session = Session(file, "play", ignore, parts.capture, _HOW_TO_UPDATE, repeats=True)

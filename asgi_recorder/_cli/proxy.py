@@ -16,19 +16,32 @@ from asgi_recorder._settings import read_settings
 
 @click.command()
 @click.argument("upstream")
-@click.option("--host", default="127.0.0.1", show_default=True, help="Whoever can reach this can use the upstream.")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    help="The address to listen on. Anyone who can reach it can use the upstream.",
+)
 @port_option
-@click.option("--database", metavar="FILE", help="Keep the records in this SQLite file or postgresql:// URL.")
+@click.option(
+    "--database",
+    metavar="FILE",
+    help="Keep the records in this SQLite file or postgresql:// URL.  [default: ASGI_RECORDER_DATABASE, or memory]",
+)
 @click.option("--save", metavar="FILE", help="Also append finished records to this JSONL file.")
 @click.option("--keep-media", is_flag=True, help="Keep inline images, audio and documents beside the records.")
 @token_option
 def proxy(
     upstream: str, host: str, port: int, database: str | None, save: str | None, keep_media: bool, token: str | None
 ) -> None:
-    """Record a server that is not ASGI.
+    """Record the calls to any model server.
 
-    Point your client at the proxy instead of at UPSTREAM, such as http://127.0.0.1:11434 for Ollama. The feed and
-    the dashboard are on the same port. Every other setting comes from its ASGI_RECORDER_* variable.
+    UPSTREAM is the server's URL. Point your client at the proxy instead. The feed and the dashboard are on the proxy's
+    port. Other settings come from ASGI_RECORDER_* variables.
+
+    \b
+    Example:
+      asgi-recorder proxy http://127.0.0.1:11434 --database ollama.db
     """
     from asgi_recorder._proxy.reverse import ReverseProxy
     from asgi_recorder._proxy.serving import FeedServer, run_loop

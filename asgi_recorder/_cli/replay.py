@@ -28,11 +28,11 @@ _LOOKS_LIKE_A_FILE = re.compile(r"[/\\]|\.(?:jsonl?|ndjson|har|gz|txt|log|db|sql
 @click.argument("what", metavar="FILE-or-ID")
 @click.option("--to", required=True, metavar="URL", help="The server, or its base URL, such as http://host:11434/v1.")
 @click.option("--model", metavar="NAME", help="Ask for this model instead of the recorded one.")
-@click.option("-H", "--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="Send this too, such as a key.")
+@click.option("-H", "--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="Add a header, such as a key.")
 @click.option("-c", "--concurrency", type=click.IntRange(1, 256), default=4, show_default=True, metavar="N",
-              help="Requests under way at once.")  # fmt: skip
+              help="How many requests to send at once.")  # fmt: skip
 @click.option("--timeout", type=click.FloatRange(0, 86400, min_open=True), default=600, show_default=True,
-              metavar="SECONDS", help="For one whole reply.")  # fmt: skip
+              metavar="SECONDS", help="How long to wait for a whole reply.")  # fmt: skip
 @json_option
 def replay(
     source: Source,
@@ -44,10 +44,14 @@ def replay(
     timeout: float,
     as_json: bool | None,
 ) -> None:
-    """Send requests again, and compare the replies.
+    """Send recorded requests again, and compare the replies.
 
-    FILE-or-ID is a file of records, - for standard input, or the id of a record of the service (or `last`). The exit
-    code is 1 if any request failed or was refused. A reply that differs is no failure.
+    FILE-or-ID is a file of records, - for standard input, or the id of a record in the service (or `last`). The exit
+    code is 1 if a request failed or could not be sent. A different reply is not a failure.
+
+    \b
+    Example:
+      asgi-recorder replay last --to http://127.0.0.1:11434/v1 --model qwen3
     """
     if not is_base_url(to):
         raise click.UsageError("--to must be an http or https URL with no user or query, such as http://host:11434.")

@@ -1,20 +1,38 @@
 """`--url`: the routes of a running service."""
 
 import contextlib
+import shlex
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import click
+import httpx2
 
 from asgi_recorder._cli.source import NoSuchRecord, Source
 from asgi_recorder._exports import FORMATS
 from asgi_recorder._exports.figures import Json
+from asgi_recorder._files.databases import default_database
 from asgi_recorder._record.record import Record
 from asgi_recorder.client import ClientError
 from asgi_recorder.client._questions import run_route
 from asgi_recorder.client._service import Parameters, segment
 from asgi_recorder.client._sync import Connection
+
+
+def with_advice(error: ClientError, takes_files: bool) -> str:
+    """The client's words for what went wrong, and what to do next on the command line."""
+    if error.status_code == 401:
+        return (
+            "The token is missing or wrong. Give the service's token with --token or ASGI_RECORDER_TOKEN. "
+            "If the service generated one, its start-up line says where to find it."
+        )
+    if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
+        advice = f"{error} Start the service, or give its address with --url."
+        if takes_files and (database := default_database()).exists():
+            return f"{advice} To read what `run` recorded, add --file {shlex.quote(str(database))}"
+        return advice + " To read a file, give --file." * takes_files
+    return str(error)
 
 
 class ServiceSource(Source):

@@ -16,7 +16,11 @@ from asgi_recorder._common.addresses import CannotListen, bind
 from asgi_recorder._common.extras import MissingExtra, needs_extra
 
 port_option = click.option(
-    "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one."
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    help="The port to listen on, or 0 for any.",
 )
 token_option = click.option("--token", help="The feed's token.  [default: ASGI_RECORDER_TOKEN, or a generated one]")
 

@@ -32,7 +32,7 @@ def _only_one(given: str, ids: list[str], none_has: str) -> str:
     ending = [id for id in dict.fromkeys(ids) if id.endswith(given)]
     # An id ends in a serial number, so `7` means -7 rather than -17.
     if not (found := [id for id in ending if id.endswith(f"-{given}")] or ending):
-        raise NoSuchRecord(f"{none_has} the id {given}.")
+        raise NoSuchRecord(f"{none_has} the id {given}. Find an id with `list` or `runs`.")
     if len(found) > 1:
         others = f" and {len(found) - _MAX_CANDIDATES:,} more" if len(found) > _MAX_CANDIDATES else ""
         candidates = ", ".join(found[-_MAX_CANDIDATES:]) + others

@@ -30,10 +30,18 @@ _FIRST_TO_GO = ("P50", "P95", "OUT", "CACHED", "UNPRICED", "IN", "FAILED")
 @click.command()
 @with_source()
 @click.option("--by", "keys", multiple=True, metavar="KEY", help="Add up by model, api, state, upstream, direction, "
-              "run_id, route, annotation.NAME, hour or day. May be repeated.")  # fmt: skip
+              "run_id, route, annotation.NAME, hour or day. Give up to four.")  # fmt: skip
 @with_printer(fields=False)
 def stats(source: Source, keys: tuple[str, ...], printer: Printer) -> None:
-    """Count requests, tokens and cost, and time them, per model or by any keys."""
+    """Add up calls, tokens, cost and latency.
+
+    The totals are per model unless you give --by. P50 and P95 are percentiles of a call's whole duration.
+
+    \b
+    Examples:
+      asgi-recorder stats --since 1h
+      asgi-recorder stats --by annotation.tenant --by day --since 7d
+    """
     try:
         Grouping(keys, zone_named("UTC"))
     except BadParameter as error:

@@ -32,9 +32,13 @@ _MAX_UNDER_WAY = 10_000
 @click.option("--live", is_flag=True, help="Also show requests as they start, and text as it is generated.")
 @json_option
 def tail(source: ServiceSource, include_existing: bool, live: bool, as_json: bool | None) -> None:
-    """Follow records as they finish, until Ctrl-C.
+    """Print calls as they finish, until Ctrl-C.
 
-    It reconnects by itself, and says when it has missed any. --limit N begins with the newest N.
+    It reconnects by itself, and says if it has missed any. --limit N begins with the newest N stored records.
+
+    \b
+    Example:
+      asgi-recorder tail --live
     """
     include_existing = include_existing or any(name == "limit" for name, _ in source.parameters)
     source.complete_ids(("conversation", "before"), must_exist=True)

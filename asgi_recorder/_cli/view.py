@@ -43,14 +43,20 @@ _MAX_NAMED = 4
 
 @click.command()
 @click.argument("files", nargs=-1, metavar="[FILE]...")
-@click.option("--host", default="127.0.0.1", show_default=True, help="Whoever can reach this still needs the token.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @port_option
 @token_option
 def view(files: tuple[str, ...], host: str, port: int, token: str | None) -> None:
-    """Open files in the dashboard.
+    """Open recorded calls in the dashboard.
 
-    FILE is a database, a postgresql:// URL, JSONL, HAR or Docker's JSON, or - for standard input. Its records are
-    never changed, and a database shows live. With no FILE it is ASGI_RECORDER_DATABASE, or else the default database.
+    FILE is a SQLite database, a postgresql:// URL, a JSONL or HAR file, Docker Model Runner's JSON, or - for standard
+    input. With no FILE it opens ASGI_RECORDER_DATABASE, or else the database that `run` writes. No record is changed,
+    and a database's new records appear live.
+
+    \b
+    Examples:
+      asgi-recorder view
+      asgi-recorder view history.jsonl --port 8001
     """
     with checking_settings(token="--token"):
         settings = read_settings(keywords(token=token) | _NOT_RECORDING)
@@ -80,7 +86,7 @@ def view(files: tuple[str, ...], host: str, port: int, token: str | None) -> Non
 def _default(settings: Settings) -> str:
     path = settings.database or str(default_database())
     if not (isinstance(path, PostgresUrl) or os.path.exists(path)):
-        raise click.ClickException(f"There is no database at {path}. Name a FILE, or - for standard input.")
+        raise click.ClickException(f"There is no database at {path}. Name a FILE, or record a program with `run`.")
     return path
 
 

@@ -62,7 +62,7 @@ def read_records(
         while good and unreported:
             say(f"{name}, {unreported.pop(0)}; skipped.")
     if unreported:
-        raise BadFile(f"{name} holds no records; {unreported[0]}.")
+        raise BadFile(f"{name} holds no records; {unreported[0]}. Give a database, or a JSONL or HAR file.")
     if other_entries and not good:
         raise BadFile(f"{name} is a HAR file, but none of its {other_entries:,} entries is a call to a model.")
     if other_entries:

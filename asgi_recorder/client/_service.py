@@ -21,6 +21,7 @@ from asgi_recorder._runtime.token_file import read_token
 from asgi_recorder.client._errors import ClientError, explanation
 
 FEED_PATH = "/engines/requests"
+_WHICH_URL = "Give the dashboard's link, which the service prints when it starts."
 
 Parameters = list[tuple[str, str]]
 Http = httpx2.Client | httpx2.AsyncClient
@@ -133,7 +134,7 @@ class Service:
         if response.is_redirect:
             message = f"{self.url()} redirects to {explanation(response.headers.get('location', '').encode())}."
         elif status == 404 and not _is_about_a_record(body):
-            message = f"There is no recorder's feed at {self.url()} (404)."
+            message = f"There is no recorder's feed at {self.url()} (404). {_WHICH_URL}"
         else:
             message = f"{self.origin} answered {status}: {explanation(body) or response.reason_phrase}"
         return ClientError(message, status)
@@ -169,7 +170,7 @@ class Service:
         return value
 
     def not_a_feed(self) -> ClientError:
-        return ClientError(f"What answers at {self.url()} is not a recorder's feed.")
+        return ClientError(f"What answers at {self.url()} is not a recorder's feed. {_WHICH_URL}")
 
 
 def _is_about_a_record(body: bytes) -> bool:

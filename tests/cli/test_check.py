@@ -32,7 +32,7 @@ def test_the_cost_limit_is_for_each_run(check):
     assert check(costing(0.5, 0.5, 0.5), "--max-cost 0.5").code == 0
     assert check(costing(0.5, 0.5, run_id="both"), "--max-cost 0.5").code == check(costing(1), "--max-cost 0").code == 3
     result = check(costing(0.5, 0.501), "--max-cost 0.5")
-    assert result.code == 3 and "1 run passed a limit" in result.err
+    assert result.code == 3 and "1 run exceeded a limit" in result.err
     assert [line["exceeded"] for line in result.lines] == [[], ["it cost $0.501, and --max-cost is $0.5"]]
     assert check(costing(0.5, 0.501), "--max-cost 0.5 --run 1").code == 0
 
@@ -43,7 +43,7 @@ def test_only_the_named_kinds_fail(check, looping):
     (finding,) = check(looping, "").lines[0]["findings"]
     text = check([*costing(1), *looping], "--fail-on loop --text").out
     assert text.startswith("Run stuck") and finding["message"] in text and f"See {finding['id']}" in text
-    assert "FAILED  it has 1 finding of the kind loop" in text and "2 runs, 1 finding. 1 run passed a limit." in text
+    assert "FAILED  it has 1 finding of the kind loop" in text and "2 runs, 1 finding. 1 run exceeded a limit." in text
     result = check(looping, "--fail-on cache_miss")
     assert result.code == 0 and "No call reports cached tokens" in result.err
 

@@ -136,7 +136,7 @@ def test_diff_of_a_first_an_extended_and_another_exchange(ask, runs):
 )
 def test_an_unknown_id_is_named(ask, command):
     result = ask(*command.split())
-    assert (result.code, result.out, result.err) == (1, "", "asgi-recorder: No record has the id gone.\n")
+    assert (result.code, result.out) == (1, "") and "No record has the id gone." in result.err
 
 
 @pytest.mark.parametrize(

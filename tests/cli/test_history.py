@@ -58,7 +58,7 @@ def test_before_pages_through_every_record_once_and_until_ends_a_range(cli, plac
     assert cli("list", *ends, *places[place]).ids == IDS[2:5]
     assert cli("list", "--before", "last", "-n", 1, *places[place]).ids == [IDS[-2]]
     missing = cli("list", "--before", "nothing", *places[place])
-    assert (missing.code, missing.err) == (1, "asgi-recorder: No record has the id nothing.\n")
+    assert missing.code == 1 and "No record has the id nothing." in missing.err
 
 
 def test_the_commands_see_past_the_newest_records_of_a_service(cli, places):

@@ -83,7 +83,7 @@ def test_the_commands_take_any_id(cli, served, id):
 def test_an_unknown_run_is_named_and_leaves_no_file(cli, served, tmp_path):
     for command in (("show", "nothing", "--run"), ("export", "--run", "nothing", "-o", tmp_path / "run.html")):
         result = cli(*command, *served.options)
-        assert (result.code, result.err) == (1, "asgi-recorder: No run, request or record has the id nothing.\n")
+        assert result.code == 1 and "No run, request or record has the id nothing." in result.err
     assert not list(tmp_path.iterdir())
     assert cli("export", "--run", "", *served.options).code == cli("show", "1", "--run", "--conversation").code == 2
     with pytest.raises(ClientError) as caught:

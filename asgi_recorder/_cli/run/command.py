@@ -25,18 +25,20 @@ _HOST_GLOB = re.compile(r"[\w.*?\[\]:!-]+", re.ASCII)
     multiple=True,
     help="Also read TLS to this host, such as a company's gateway. A glob; may be repeated.",
 )
-@click.option("--port", type=click.IntRange(0, 65535), default=0, help="The dashboard's.  [default: a free one]")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="The dashboard's port.  [default: a free one]")
 @click.option(
     "--database",
     metavar="FILE",
-    help="A SQLite file, a postgresql:// URL, or none.  [default: the file that view opens]",
+    help="Keep the records in this SQLite file or postgresql:// URL, or with `none` only in memory.  "
+    "[default: ASGI_RECORDER_DATABASE, or $XDG_STATE_HOME/asgi-recorder/records.db; none when playing back]",
 )
 @click.option("--save", metavar="FILE", help="Also append finished records to this JSONL file.")
 @click.option("--playback", metavar="FILE", help="Answer the model calls from this recording.")
 @click.option(
     "--mode",
     type=click.Choice(["play", "update", "record"]),
-    help="With --playback: send no call, those that FILE lacks, or all. The last two write FILE.  [default: play]",
+    help="With --playback: play sends no call, update sends those that FILE lacks, and record sends all. "
+    "update and record then write FILE.  [default: play]",
 )
 @ignore_option
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
@@ -52,9 +54,15 @@ def run_command(
 ) -> None:
     """Record the model calls of any program.
 
-    COMMAND gets a local proxy, which reads TLS to model providers and passes all else on unread. It sends the same
-    requests to the same servers as without it. It ends as COMMAND does. Every other setting comes from its
-    ASGI_RECORDER_* variable.
+    COMMAND gets a local proxy, which records its model calls and passes all traffic on unchanged. The totals are
+    printed when COMMAND ends, and the exit code is COMMAND's. Open the records later with `view`. Other settings come
+    from ASGI_RECORDER_* variables.
+
+    \b
+    Examples:
+      asgi-recorder run -- python agent.py
+      asgi-recorder run --playback task.json --mode record -- python agent.py
+      asgi-recorder run --playback task.json -- python agent.py
     """
     for glob in intercept:
         if not _HOST_GLOB.fullmatch(glob):

@@ -53,7 +53,10 @@ class CannotStart(click.ClickException):
         reason = "command not found" if is_missing else f"cannot be run: {os.strerror(number or 0).lower()}"
         if is_missing and shutil.which(name):
             reason = "its interpreter was not found"
-        super().__init__(f"{name}: {reason}.")
+        advice = "Check its name and PATH." if is_missing else "Check its permissions."
+        if os.path.isfile(name):
+            advice = "If it is a script, put its interpreter before it, such as python or sh."
+        super().__init__(f"{name}: {reason}. {advice}")
         self.exit_code = 127 if is_missing else 126  # type: ignore[misc]
 
 
