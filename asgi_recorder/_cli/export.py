@@ -44,7 +44,8 @@ def export(
     by_extension = {f".{kind.extension}": name for name, kind in FORMATS.items() if not (as_json or kind.writer)}
     source.complete_ids(must_exist=True)
     run = None if run is None else source.run_id(run)
-    format = format or by_extension.get(Path(output or "").suffix.lower(), "jsonl")
+    chosen = format or by_extension.get(Path(output or "").suffix.lower())
+    format = chosen or "jsonl"
     if output and output != "-":
         try:
             with _saving(Path(output)) as write:
@@ -54,7 +55,7 @@ def export(
             name = error.filename if is_input else output
             raise click.ClickException(f"{name}: {error.strerror}.{path_advice(error)}") from None
         if count:
-            say(f"Wrote {counted(count, 'record')} to {output}.")
+            say(f"Wrote {counted(count, 'record')} to {output}{'' if chosen else ' as JSON lines; see --format'}.")
     elif sys.stdout.isatty():
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         count = source.export(

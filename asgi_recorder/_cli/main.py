@@ -93,9 +93,10 @@ def run() -> None:
     except click.Abort:
         sys.exit(128 + signal.SIGINT)
     except click.UsageError as error:
-        _fail(
-            error.format_message() + (f" See `{error.ctx.command_path} --help`." if error.ctx else ""), error.exit_code
-        )
+        message = error.format_message()
+        if error.ctx:
+            message += "." * (not message.endswith((".", "?", "?)"))) + f" See `{error.ctx.command_path} --help`."
+        _fail(message, error.exit_code)
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
     except BadFile as error:

@@ -27,6 +27,8 @@ def with_advice(error: ClientError, takes_files: bool) -> str:
             "The token is missing or wrong. Give the service's token with --token or ASGI_RECORDER_TOKEN. "
             "If the service generated one, its start-up line says where to find it."
         )
+    if error.status_code == 403:
+        return f"{error} Give a --token that allows it."
     if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
         advice = f"{error} Start the service, or give its address with --url."
         if takes_files and (database := default_database()).exists():

@@ -30,7 +30,7 @@ def test_the_list_of_commands_cuts_no_description_short(cli):
 
 @pytest.fixture(scope="module")
 def url():
-    with serve(recorded(token="secret", allow_local=False)[1]) as url:
+    with serve(recorded(token="secret", read_token="reader", allow_local=False)[1]) as url:
         yield url
 
 
@@ -45,6 +45,8 @@ def url():
         ("runs --file LICENSE", "Give a database, or a JSONL or HAR file."),
         ("show zz --file SAMPLE", "Find an id with `list` or `runs`."),
         ("show", "See `asgi-recorder show --help`."),
+        ("list history.db", "(history.db). See `asgi-recorder list --help`."),
+        ("delete --all --url URL --token reader", "Give a --token that allows it."),
         ("lst", "See `asgi-recorder --help`."),
         ("view --port 0", "record a program with `run`"),
     ],
@@ -53,6 +55,11 @@ def test_a_slip_says_what_to_do_next(cli, url, arguments, advice, tmp_path, monk
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     result = cli(*({"SAMPLE": SAMPLE}.get(word, word.replace("URL", url)) for word in arguments.split()))
     assert result.code and advice in result.err
+
+
+def test_an_export_says_its_format_where_the_name_chose_none(cli, tmp_path):
+    assert "as JSON lines; see --format" in cli("export", "--file", SAMPLE, "-o", tmp_path / "test.json").err
+    assert "JSON lines" not in cli("export", "--file", SAMPLE, "-o", tmp_path / "calls.har").err
 
 
 def test_with_no_service_the_advice_leads_to_what_run_recorded(cli, tmp_path, monkeypatch):
