@@ -86,3 +86,13 @@ async def test_a_socket_that_is_older_than_the_block_sends_nothing_and_other_soc
             await other.send('"echo"')
             assert await other.recv() == '"echo"'
     assert not [message for message in provider.received if "Hi" in message]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+async def test_the_legacy_client_cannot_reach_a_model(provider, tmp_path):
+    with pytest.raises(PlaybackMiss, match="cannot be played"), playback(tmp_path / "calls.json"):
+        from websockets.legacy.client import connect as connect_legacy
+
+        async with connect_legacy(f"wss{provider.url[5:]}/chat"):
+            await connect_legacy(f"wss{provider.url[5:]}/v1/realtime?model=gpt-realtime")
+    assert provider.sockets == 1

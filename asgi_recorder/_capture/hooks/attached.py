@@ -10,7 +10,7 @@ from typing import NamedTuple
 from asgi_recorder._capture.call import LocalPlayer, Sink
 from asgi_recorder._capture.capture import Capture
 from asgi_recorder._capture.cause import CaptureSink
-from asgi_recorder._capture.hooks import aiohttp, httpx, threads, urllib3, websockets
+from asgi_recorder._capture.hooks import aiohttp, httpx, threads, unplayed_sockets, urllib3, websockets
 from asgi_recorder._capture.hooks.hook import Hook
 from asgi_recorder._capture.hooks.imports import ImportWatcher
 from asgi_recorder._capture.in_flight import InFlight
@@ -26,6 +26,7 @@ LIBRARIES = {
         aiohttp.AIOHTTP,
         urllib3.URLLIB3,
         *websockets.CLIENTS,
+        *unplayed_sockets.CLIENTS,
     )
 }
 

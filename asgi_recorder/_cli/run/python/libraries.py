@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from ...._capture import outbound
 from ...._capture.call import Answer, Head, claiming
-from ...._capture.hooks import aiohttp, httpx, urllib3, websockets
+from ...._capture.hooks import aiohttp, httpx, unplayed_sockets, urllib3, websockets
 from ...._capture.hooks.hook import Hook
 from ...._capture.hooks.http_client import tee_response
 from ...._capture.hooks.httpx_answer import AnsweredClient
@@ -209,5 +209,6 @@ _LIBRARIES = {
         aiohttp.AIOHTTP,
         urllib3.URLLIB3,
         *websockets.CLIENTS,
+        *unplayed_sockets.CLIENTS,
     )
 }

@@ -8,6 +8,7 @@ from ...._capture.hooks.imports import ImportWatcher
 _NAMES = (
     *("urllib.request", "httpx2", "httpx", "aiohttp", "urllib3", "requests", "pip._vendor.requests"),
     *("websockets.asyncio.client", "websockets.sync.client", "websockets.trio.client"),
+    *("websockets.legacy.client", "websocket._core"),
 )
 
 
