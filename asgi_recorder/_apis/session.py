@@ -131,6 +131,8 @@ class Session(ABC):
     replies: ClassVar[type[SocketReplies]]
     is_one_run: ClassVar[bool] = True
     """False where a client may use one socket for many conversations."""
+    fallback_statuses: ClassVar[tuple[int, ...]] = ()
+    """With these a server only says that it has no socket, and the client goes on over HTTP."""
 
     def __init__(self, opened: Opened) -> None:
         self._opened = opened

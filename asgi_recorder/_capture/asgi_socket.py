@@ -17,17 +17,20 @@ from asgi_recorder._capture.call import SELECTED_AS, Head
 from asgi_recorder._capture.cause import CaptureSink
 from asgi_recorder._capture.in_flight import InFlight
 from asgi_recorder._capture.inbound import Inbound
-from asgi_recorder._capture.socket import Data, WebSocketClosed
+from asgi_recorder._capture.socket import Data, HandshakeRefused, WebSocketClosed
 from asgi_recorder._capture.socket_tap import SocketTap, head_of_calls, query_of
+
+_MAX_REFUSAL_BYTES = 64 * 1024
 
 
 class ServedSocket:
     """It also notes how a socket goes that is not recorded."""
 
-    __slots__ = ("_inbound", "_receive", "_send", "_tap")
+    __slots__ = ("_inbound", "_receive", "_refusal", "_send", "_tap")
 
     def __init__(self, inbound: Inbound, tap: SocketTap | None, receive: Receive, send: Send) -> None:
         self._inbound, self._tap, self._receive, self._send = inbound, tap, receive, send
+        self._refusal: HandshakeRefused | None = None
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -40,15 +43,21 @@ class ServedSocket:
 
     async def send(self, message: Message) -> None:
         # An outer layer may edit the message, so all that is needed is taken first.
-        tap, closed = self._tap, None
+        tap = self._tap
+        closed: Exception | None = None
         if (kind := message.get("type")) == "websocket.send":
             if tap:
                 _add(tap, tap.from_server, message)
         elif kind == "websocket.close":
-            self._inbound.status = self._inbound.status or 403
-            closed = WebSocketClosed.by("The app", message.get("code", 1000), message.get("reason") or "")
+            code, reason = message.get("code", 1000), message.get("reason") or ""
+            if self._inbound.status:
+                closed = WebSocketClosed.by("The app", code, reason)
+            else:
+                self._inbound.status, closed = 403, HandshakeRefused(403, body=str(reason).encode(errors="replace"))
         elif kind in ("websocket.accept", "websocket.http.response.start"):
             self._inbound.status = message.get("status", 101)
+        if tap and kind in ("websocket.http.response.start", "websocket.http.response.body"):
+            closed = self._note_refusal(tap, message)
         try:
             await self._send(message)
         except OSError:  # how servers of ASGI 2.4 say that the client has gone
@@ -59,9 +68,26 @@ class ServedSocket:
 
     def end(self, error: BaseException | None) -> None:
         """When the app has returned, or has raised. One that was cancelled has not failed."""
-        if self._tap:
+        if self._tap and not self._inbound.status and isinstance(error, Exception):
+            refusal = HandshakeRefused(500)
+            refusal.__cause__ = error
+            self._tap.close(refusal)
+        elif self._tap:
             self._tap.close(error if isinstance(error, Exception) else None if error else WebSocketClosed.by("The app"))
         self._inbound.end(error)
+
+    def _note_refusal(self, tap: SocketTap, message: Message) -> HandshakeRefused | None:
+        """Gives it once it is whole."""
+        try:
+            if (refusal := self._refusal) is None:
+                headers = () if is_read_once(message.get("headers")) else message.get("headers") or ()
+                self._refusal = HandshakeRefused(self._inbound.status, headers)
+                return None
+            refusal.body += bytes(message.get("body") or b"")[: _MAX_REFUSAL_BYTES - len(refusal.body)]
+            return None if message.get("more_body") else refusal
+        except Exception as error:
+            tap.abandon(error)
+            return None
 
     def _note_client_left(self) -> None:
         self._inbound.has_client_left = True

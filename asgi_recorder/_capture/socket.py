@@ -12,7 +12,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import Context, copy_context
 from functools import partial
 from typing import NamedTuple
@@ -53,6 +53,13 @@ class WebSocketClosed(Exception):
     def by(cls, who: str, code: int | None = None, reason: str = "") -> "WebSocketClosed":
         detail = f" ({code}{': ' if reason else ''}{reason})" if code else ""
         return cls(f"{who} closed the WebSocket before the reply ended{detail}.")
+
+
+class HandshakeRefused(Exception):
+    """The server's reply in the place of a socket. A carrier gives it to `close`."""
+
+    def __init__(self, status: int, headers: Iterable[tuple[bytes, bytes]] = (), body: bytes = b"") -> None:
+        self.status, self.headers, self.body = status, list(headers), body
 
 
 class Socket(ABC):

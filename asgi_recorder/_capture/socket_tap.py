@@ -16,7 +16,8 @@ from asgi_recorder._build.credentials.find import MAX_QUERY_BYTES, in_subprotoco
 from asgi_recorder._capture.budget import Budget
 from asgi_recorder._capture.call import Call, Head, Sinks, exchanges_of
 from asgi_recorder._capture.cause import CaptureSink
-from asgi_recorder._capture.socket import Socket
+from asgi_recorder._capture.socket import HandshakeRefused, Socket
+from asgi_recorder._common import jsonlib
 from asgi_recorder._record.socket_call import SocketCall
 
 _STEP_BYTES = 4096
@@ -76,10 +77,19 @@ class SocketTap(Socket):
         self._sinks, self._calls = sinks, _Calls(head, sinks, id if session.is_one_run else "")
         keeps_media = any(capture.media_limit for capture in captures)
         self._session: Session | None = session(Opened(self._calls.begin, query_of(head), id, keeps_media))
-        self._size = 0
+        self._head, self._fallback_statuses, self._size = head, session.fallback_statuses, 0
         self._reserved = {capture.budget: 0 for capture in captures}
         self._finalizer = weakref.finalize(self, _release_later, self._reserved)
         self._finalizer.atexit = False
+
+    def begin_refused(self, status: int) -> Call | None:
+        """The call that stands for a handshake that got this status, with its request. `None` if it is no failure."""
+        if status < 400 or status in self._fallback_statuses:
+            return None
+        query, call = query_of(self._head), self._calls.begin(None)
+        model = query.get("model") or query.get("deployment")
+        call.request_data(jsonlib.dumps({"model": model} if model else {}), True)
+        return call
 
     def _read_client(self, message: bytes) -> None:
         if session := self._session:
@@ -92,7 +102,12 @@ class SocketTap(Socket):
             self._reserve(session)
 
     def _end(self, error: Exception | None) -> None:
-        if self._session:
+        if isinstance(error, HandshakeRefused):
+            if call := self.begin_refused(error.status):
+                call.response_start(error.status, error.headers)
+                call.response_data(error.body)
+                call.end(error.__cause__, complete=True)
+        elif self._session:
             self._session.close(error)
         self._forget()
 

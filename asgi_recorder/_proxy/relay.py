@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 from asgi_recorder._capture.call import Head, Sinks, begin
+from asgi_recorder._capture.socket_tap import open_tap
 from asgi_recorder._proxy.framing import JSON, Framing
 from asgi_recorder._proxy.replies import BadReply, ReplyParser
 from asgi_recorder._proxy.requests import BadRequest, Request, next_request
@@ -166,6 +167,9 @@ class Relay:
         if self._framing:
             head = self._framing.head(reply) if is_first else b""
             self._client.write(head + self._framing.body(content, reply.is_done))
+        if is_first and self._request.is_websocket and reply.status >= 400:
+            tap = open_tap(self._head, lambda: self._sinks)
+            self._call = tap.begin_refused(reply.status) if tap else None
         if call := self._call:
             if is_first:
                 call.response_start(reply.status, reply.headers)

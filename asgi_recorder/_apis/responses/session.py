@@ -44,6 +44,7 @@ class ResponsesSession(Session):
     paths = (*(Path(end, WEBSOCKET) for end in ENDS), Path("/responses", WEBSOCKET, is_common=True))
     replies = ResponsesReplies
     is_one_run = False
+    fallback_statuses = (404, 405, 426, 501)
 
     def __init__(self, opened: Opened) -> None:
         super().__init__(opened)

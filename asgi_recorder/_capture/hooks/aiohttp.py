@@ -180,6 +180,8 @@ def _install(library: Any, hook: Hook) -> None:
             try:
                 is_wanted = hook.wants(req.method, req.url.path, req.url.raw_host, req.headers.items())
                 call = hook.begin(_head(req)) if is_wanted else None
+                if "Sec-WebSocket-Key" in req.headers:
+                    sockets.watch_handshake(req, _head(req))
             except Exception as error:
                 call = None
                 hook.report(error)

@@ -6,8 +6,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from ..call import Head
-from ..socket import Data, Socket, WebSocketClosed
+from ..socket import Data, HandshakeRefused, Socket, WebSocketClosed
 from .hook import Hook
+from .once import wrap_once
 from .sockets import Sockets, proxy_at
 
 _is_receiving = ContextVar("asgi_recorder_receiving", default=False)
@@ -34,6 +35,24 @@ class ClientSockets:
         _, protocol = await request.loop.create_connection(connector._factory, sock=played)
         self._rerouted.add(protocol)
         return self._library.connector.Connection(connector, request.connection_key, protocol, request.loop)
+
+    def watch_handshake(self, request: Any, head: Head) -> None:
+        """The library does not wait for the body of a refusal, so the record has what came with its head."""
+
+        async def send(original: Any, *args: Any, **options: Any) -> Any:
+            response = await original(*args, **options)
+            wrap_once(response, "start", start)
+            return response
+
+        async def start(original: Any, *args: Any, **options: Any) -> Any:
+            response = await original(*args, **options)
+            if response.status >= 400:
+                headers = [pair for pair in response.raw_headers if pair[0].lower() != b"content-encoding"]
+                body = b"".join(getattr(response.content, "_buffer", ()))
+                self._sockets.refuse(_with_scheme(head), HandshakeRefused(response.status, headers, body))
+            return response
+
+        wrap_once(request, "send", send)
 
     def _head_of(self, response: Any) -> Head:
         info, connection = response._response.request_info, response._conn

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._runtime.own_work import is_own_work
 from ..call import Head
-from ..socket import Socket
+from ..socket import HandshakeRefused, Socket
 from .hook import Hook
 
 
@@ -25,10 +25,15 @@ class Sockets:
         try:
             return self._known[connection]
         except KeyError:
-            return self._known.setdefault(connection, self._open(connection))
+            return self._known.setdefault(connection, self._open(lambda: self._head_of(connection)))
 
     def opened(self, connection: Any) -> Socket | None:
         return self._known.get(connection)
+
+    def refuse(self, head: Head, refusal: HandshakeRefused) -> None:
+        """Of a handshake for which the library makes no connection."""
+        if socket := self._open(lambda: head):
+            socket.close(refusal)
 
     def reroute(self, head: Head) -> socket.socket | None:
         """A connection to the player, if that is to answer in the place of this socket's server."""
@@ -42,11 +47,11 @@ class Sockets:
                 player.stop_socket(head)
             self._allowed[connection] = player
 
-    def _open(self, connection: Any) -> Socket | None:
+    def _open(self, head: Callable[[], Head]) -> Socket | None:
         hook = self._hook
         try:
             if hook.sinks and hook.open_socket and not is_own_work.get():
-                return hook.open_socket(self._head_of(connection), lambda: hook.sinks)
+                return hook.open_socket(head(), lambda: hook.sinks)
         except Exception as error:
             hook.report(error)
         return None

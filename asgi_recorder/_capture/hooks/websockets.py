@@ -16,7 +16,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from ..call import Head
-from ..socket import Data, Socket, WebSocketClosed
+from ..socket import Data, HandshakeRefused, Socket, WebSocketClosed
 from .hook import Hook, Library
 from .sockets import Sockets, proxy_at
 
@@ -44,8 +44,7 @@ class _Connections:
     def _head_of(self, connection: Any) -> Head:
         protocol, request, peer = connection.protocol, connection.request, None
         head = _head_at(getattr(protocol, "uri", None) or protocol.wsuri)
-        pairs = request.headers.raw_items() if request else ()
-        headers = [(name.lower().encode(), value.encode(errors="replace")) for name, value in pairs]
+        headers = _as_pairs(request.headers) if request else []
         with contextlib.suppress(OSError):
             peer = connection.remote_address
         is_rerouted = connection in self.rerouted or getattr(connection, "socket", None) in self.rerouted
@@ -92,8 +91,10 @@ class _Connections:
     def _wrap_process_event(self, original: Any) -> Any:
         def process_event(connection: Any, event: Any) -> Any:
             if connection.response is None:
-                if getattr(event, "status_code", None) == 101:
-                    self._contexts.pop(connection, Context()).run(self.sockets.of, connection)
+                if (status := getattr(event, "status_code", 0)) == 101 or status >= 400:
+                    socket = self._contexts.pop(connection, Context()).run(self.sockets.of, connection)
+                    if socket and status != 101:
+                        socket.close(HandshakeRefused(status, _as_pairs(event.headers), bytes(event.body or b"")))
             elif socket := self.sockets.of(connection):
                 try:
                     self._take_frame(socket, event)
@@ -128,6 +129,10 @@ class _Connections:
 def _head_at(uri: Any) -> Head:
     scheme = "https" if uri.secure else "http"
     return Head("GET", scheme, uri.host, uri.port, unquote(uri.path), uri.query.encode(), [])
+
+
+def _as_pairs(headers: Any) -> list[tuple[bytes, bytes]]:
+    return [(name.lower().encode(), value.encode(errors="replace")) for name, value in headers.raw_items()]
 
 
 def _why_closed(protocol: Any) -> Exception | None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from asgi_recorder._capture.call import Call, Head, Sinks, begin
 from asgi_recorder._capture.call_errors import error_named
+from asgi_recorder._capture.socket import HandshakeRefused
 from asgi_recorder._capture.socket_tap import open_tap
 from asgi_recorder._cli.run import handover
 from asgi_recorder._cli.run.recording import Recording
@@ -68,7 +69,10 @@ class Reports:
                 add(content)
                 socket.read()
                 kind, content = await _read_event(hook)
-            if kind == handover.END and (error := jsonlib.loads(content)[1]):
+            if kind == handover.STATUS:
+                status, headers, body = jsonlib.loads(content)
+                socket.close(HandshakeRefused(status, _headers(headers), body.encode("latin-1")))
+            elif kind == handover.END and (error := jsonlib.loads(content)[1]):
                 socket.close(error_named(*error))
         finally:
             socket.close()

@@ -11,7 +11,7 @@ from typing import Any
 from ...._capture.call import Head, Sinks
 from ...._capture.call_errors import for_record
 from ...._capture.marks import AnyHeaders, mark_finder
-from ...._capture.socket import Socket
+from ...._capture.socket import HandshakeRefused, Socket
 from .. import handover
 
 _SEND_SECONDS = 2.0
@@ -145,6 +145,8 @@ class _SocketReport(Socket):
         self.is_open &= self._report.is_open  # `run` closes it where its proxy reads the socket
 
     def _end(self, error: Exception | None) -> None:
+        if isinstance(error, HandshakeRefused):
+            self._report.send_json(handover.STATUS, error.status, _as_text(error.headers), error.body.decode("latin-1"))
         self._report.end(error=error and for_record(error))
 
     def _fail(self, error: Exception) -> None:
