@@ -93,6 +93,14 @@ def dialect_of_call(start: bytes) -> Dialect | None:
     return dialect if sort is Sort.CALL else None
 
 
+def opens_session(request: Json) -> bool:
+    return any(dialect.opens_session(request) for dialect in DIALECTS.values())
+
+
+def own_headers() -> list[str]:
+    return [name for dialect in DIALECTS.values() for name in dialect.own_headers]
+
+
 def known_marks() -> list[tuple[str, str]]:
     return [mark for dialect in DIALECTS.values() for mark in dialect.marks]
 

@@ -43,6 +43,8 @@ class Dialect:
     """These are recorded by default."""
     marks: ClassVar[tuple[tuple[str, str], ...]] = ()
     """For an API that may be at any path: headers, each with a text in its value. A POST with one goes to `sort`."""
+    own_headers: ClassVar[tuple[str, ...]] = ()
+    """Only its clients send these. A request with one is recorded only if it is a call, whatever `include` names."""
     headers: ClassVar[tuple[str, ...]] = ()
     query: ClassVar[tuple[str, ...]] = ("api-version", "beta")
     """The request headers and query parameters that a replay needs. Never list one that may hold a credential."""
@@ -90,6 +92,8 @@ class Dialect:
     """Whether its exchanges are linked into conversations."""
     can_be_fetched: ClassVar[bool] = False
     """Whether a GET gives a reply again, with its usage."""
+    resumes_streams: ClassVar[bool] = False
+    """Whether a server may close a stream early once it has sent an event id, for the client to resume it."""
     has_closing_event: ClassVar[bool] = True
     """Without one, a stream is whole at its finish reason, and a client may leave there."""
 
@@ -102,6 +106,10 @@ class Dialect:
     def sort(self, start: bytes, is_whole: bool) -> Sort:
         """What a request is, by the start of its body. Only a dialect with `marks` is asked."""
         return Sort.OTHER
+
+    def opens_session(self, request: Json) -> bool:
+        """Whether a request is the housekeeping that comes before a client has any of `own_headers` to send."""
+        return False
 
     def tool_call(self, request: Json) -> ToolCall:
         """Of a dialect that `calls_tools`."""

@@ -140,7 +140,8 @@ class BodyReader:
             return Decoded(*body, not self._started and any(self._verdicts(b"")), has_gap=self._stopped)
         signals = folder.signals
         timing = self._first_token_at, signals.fragments > max(1, self._first_fragments)
-        return Decoded(*body, True, signals.closed, signals.error, *timing, signals.has_gap or self._stopped)
+        has_gap = signals.has_gap or self._stopped
+        return Decoded(*body, True, signals.closed, signals.error, *timing, has_gap, signals.has_event_id)
 
     def _read_backlog(self, deadline: float) -> None:
         try:

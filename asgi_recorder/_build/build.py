@@ -12,6 +12,7 @@ from asgi_recorder._apis import (
     dialect_of_call,
     facts,
     needs_shape,
+    opens_session,
 )
 from asgi_recorder._apis.base import Dialect, Json
 from asgi_recorder._apis.turns import ToolCall, as_text
@@ -88,6 +89,8 @@ def build_record(captured: Captured, request: Decoded, response: Decoded, limit:
         **({"transport": "websocket"} if captured.socket else {}),
         **({"proxy_to": upstream} if upstream and not captured.is_outbound else {}),
     }
+    if reply_id := "" if captured.socket else _fetched_id(dialect, response.value):
+        fields["reply_id"] = label(reply_id)
     if dialect.calls_tools:
         # One that was refused, or that asks for more input, is made again.
         is_last_try = bool(captured.end_time and 0 < captured.status < 400 and not found.finish_reason)
@@ -204,12 +207,14 @@ def without_text(stored: Stored) -> Stored:
 def as_started(stored: Stored) -> Stored:
     """A record as it was when its request had been read."""
     fields = stored.fields() | dict.fromkeys(_NOT_YET_KNOWN) | {"state": "in_flight", "status_code": 0}
-    for name in ("cost_missing", "rates", "run_index", "same_call"):
+    for name in ("cost_missing", "rates", "run_index", "same_call", "reply_id"):
         fields.pop(name, None)
     return Stored(fields, stored.request, annotations=stored.annotations, config=stored.config)
 
 
 def is_left_out(captured: Captured, request: Decoded, response: Decoded) -> bool:
+    if type(asked := request.value) is dict and "jsonrpc" in asked and opens_session(asked):
+        return True
     return captured.needs_known_api and _dialect(captured, request, response) is OTHER
 
 
@@ -225,9 +230,16 @@ def _dialect(captured: Captured, body: Decoded, response: Decoded) -> Dialect:
         return dialect_by_shape(captured.path, captured.upstream, request, reply, is_telling)
     dialect = dialect_for_exchange(captured.path, request, reply)
     # With no reply to tell by, a call that asks for a model is taken for what its path usually is.
-    if dialect is OTHER and captured.upstream and "model" in request and not 0 < captured.status < 400:
+    asks_model = captured.socket or (captured.upstream and "model" in request)
+    if dialect is OTHER and asks_model and not 0 < captured.status < 400:
         return dialect_for_path(captured.path)
     return dialect
+
+
+def _fetched_id(dialect: Dialect, reply: Any) -> str:
+    """The id of a reply whose tokens may be on another record of it."""
+    may_be_fetched = dialect.can_be_fetched and type(reply) is dict and dialect.is_background(reply) is not False
+    return dialect.reply_id(reply) if may_be_fetched else ""
 
 
 def _tool_fields(captured: Captured, run_id: str | None, call: ToolCall, is_last_try: bool, asked: AskedCalls) -> Json:

@@ -25,6 +25,8 @@ def outcome_of(captured: Captured, response: Decoded, dialect: Dialect) -> Outco
     if (status := captured.status) >= 400:
         is_plain = not response.data.lstrip().startswith(b"{")
         error = (captured.exception if is_plain else None) or errors.from_body(response.data, status)
+    elif dialect.resumes_streams and response.has_event_id and not (response.closed or response.has_gap):
+        error, is_whole = response.error, False  # the call goes on, and its result comes on another connection
     else:
         in_reply = reported_error(dialect, response.value)
         error = response.error or (in_reply and jsonlib.dumps(in_reply)) or (None if is_whole else captured.exception)

@@ -15,7 +15,7 @@ from asgi_recorder._capture.ended import EndedQueue
 from asgi_recorder._capture.marks import mark_finder
 from asgi_recorder._capture.pipeline import Pipeline
 from asgi_recorder._capture.sampling import Sampler
-from asgi_recorder._capture.selection import excluder, mark_selector, namer, selector
+from asgi_recorder._capture.selection import excluder, mark_selector, namer, selector, selector_at_once
 from asgi_recorder._capture.socket import is_reading_aside, wait_for_sockets
 from asgi_recorder._outputs.base import Output
 from asgi_recorder._record.captured import Captured, Served
@@ -62,7 +62,9 @@ class Capture(Generic[E]):
 
         # Metrics and spans count every exchange, even where none is stored.
         include = settings.include if settings.sample_rate or self.pipeline.is_metered else lambda scope: False
-        self.selects, self.selects_outbound = (selector(include, settings.exclude, one) for one in (False, True))
+        self.selects, self.selects_outbound = (
+            selector_at_once(include, settings.exclude, one) for one in (False, True)
+        )
         self.selects_calls = selector(settings.include, settings.exclude, is_outbound=True)
         """Whatever is sampled."""
         self.has_mark = mark_finder(known_marks())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from starlette.types import Scope
 
-from asgi_recorder._apis import default_include, known_marks, known_paths
+from asgi_recorder._apis import default_include, known_marks, known_paths, own_headers
 from asgi_recorder._apis.paths import WEBSOCKET, Path, matcher
 from asgi_recorder._capture.call import SELECTED_AS
 from asgi_recorder._capture.marks import mark_finder
@@ -24,17 +24,21 @@ def selector(include: Rule, exclude: Rule, is_outbound: bool) -> Callable[[Scope
     return lambda scope: included(scope) and not excluded(scope)
 
 
+def selector_at_once(include: Rule, exclude: Rule, is_outbound: bool) -> Callable[[Scope], object]:
+    """As `selector`, but a request of an API that has no path is left to `mark_selector`, since it may be no call."""
+    selects, has_own_header = selector(include, exclude, is_outbound), _own_header_finder()
+    if not callable(include) and set(include).issubset(default_include()):
+        return selects
+    return lambda scope: selects(scope) and not has_own_header(scope)
+
+
 def mark_selector(include: Rule, exclude: Rule) -> Callable[[Scope], object]:
-    """A test of whether a request may be of an API that has no path. A narrower `include` has not asked for those."""
+    """A test of whether a request may be of an API that has no path. A narrower `include` has to name its path."""
     if callable(include) or not set(include).issuperset(default_include()):
-        return lambda scope: False
-    has_mark, excluded = mark_finder(known_marks()), excluder(exclude)
-
-    def is_marked(scope: Scope) -> object:
-        headers = scope.get("headers")  # reading another kind of iterable could use it up
-        return isinstance(headers, (list, tuple)) and has_mark(headers) and not excluded(scope)
-
-    return is_marked
+        selects, has_own_header = selector(include, exclude, is_outbound=False), _own_header_finder()
+        return lambda scope: has_own_header(scope) and selects(scope)
+    has_mark, excluded = _finder(known_marks()), excluder(exclude)
+    return lambda scope: has_mark(scope) and not excluded(scope)
 
 
 def namer(include: tuple[str, ...]) -> Callable[[Scope], object]:
@@ -55,6 +59,16 @@ def route_path(scope: Scope) -> str:
     path: str = scope["path"]
     root = scope.get("root_path", "").rstrip("/")
     return path[len(root) :] if root and is_below(path, root) else path
+
+
+def _own_header_finder() -> Callable[[Scope], bool]:
+    return _finder((name, "") for name in own_headers())
+
+
+def _finder(marks: Iterable[tuple[str, str]]) -> Callable[[Scope], bool]:
+    has_mark = mark_finder(marks)
+    # Reading another kind of iterable could use it up.
+    return lambda scope: isinstance(headers := scope.get("headers"), (list, tuple)) and has_mark(headers)
 
 
 def _including(globs: tuple[str, ...], is_taken: Callable[[Path], bool]) -> Callable[[Scope], object]:

@@ -13,7 +13,7 @@ from asgi_recorder._conversations.scanner import Scanner
 from asgi_recorder._conversations.steps import Step
 from asgi_recorder._record.media import with_inline
 from asgi_recorder._record.record import Stored, ended_at
-from asgi_recorder._record.stats import Sums, as_sampled, sample_rate_of
+from asgi_recorder._record.stats import RecordSums, as_sampled, sample_rate_of
 from asgi_recorder._record.tool_calls import is_tool_call
 
 Json = dict[str, Any]
@@ -35,7 +35,7 @@ class Totals:
     """One conversation's entry in the list. Give it the exchanges oldest first."""
 
     def __init__(self) -> None:
-        self._sums, self._models, self._sample_rate = Sums(), dict[str, None](), 1.0
+        self._sums, self._models, self._sample_rate = RecordSums(), dict[str, None](), 1.0
         self._json: Json = {"title": "", "count": 0, "errors": 0, "tool_errors": 0, "misses": 0, "run_id": None}
 
     def add(self, stored: Stored, counted: Counted, fields: Json) -> None:

@@ -47,6 +47,8 @@ class Decoded(NamedTuple):
     """Whether more text came after the chunk with the first token."""
     has_gap: bool = False
     """Whether part of a stream went unread."""
+    has_event_id: bool = False
+    """Whether the server gave a place from which the stream can be resumed."""
     media: Sequence[Cut] = ()
     """With `keep_media`, one for each stub in `data`."""
 

@@ -37,8 +37,11 @@ class Grouping:
 
     def add(self, columns: Columns) -> None:
         """Raises `BadParameter` as soon as there are too many groups."""
+        self.add_groups(self.groups_of(columns))
+
+    def groups_of(self, columns: Columns) -> Iterable[Group]:
         parts = [self.periods(key, columns["started_us"]) if key in PERIODS else columns[key] for key in self.keys]
-        self.add_groups(groups_of(columns, zip(*parts, strict=True)))
+        return groups_of(columns, zip(*parts, strict=True))
 
     def add_groups(self, groups: Iterable[Group]) -> None:
         """The key of each has a value for each of `keys`."""

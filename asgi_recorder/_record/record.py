@@ -35,7 +35,7 @@ _BODIES = ("request", "response", "error")
 _ABSENT_IF_NONE = (
     *("response", "error", "cause", "transport", "cost_missing", "key_header", "proxy_to"),
     *("labels", "run_index", "command_id", "retries", "sample_rate", "same_call", "purpose", "rates"),
-    *("tool", "called_by"),
+    *("tool", "called_by", "reply_id"),
 )
 
 
@@ -94,6 +94,7 @@ class Record:
     rates: dict[str, float] | None = None
     tool: str | None = None
     called_by: str | None = None
+    reply_id: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The record as the feed sends it."""
@@ -380,7 +381,7 @@ _TYPES: tuple[tuple[tuple[str, ...], Any], ...] = (
     (("duration_ms", "ttft_ms", "tokens_per_second", "cost", "sample_rate"), int | float | None),
     (("annotations",), dict),
     (("usage", "tokens", "cause", "labels", "same_call", "rates"), dict | None),
-    (("run_id", "cost_missing", "command_id", "tool", "called_by"), str | None),
+    (("run_id", "cost_missing", "command_id", "tool", "called_by", "reply_id"), str | None),
     (("run_index", "retries"), int | None),
 )
 

@@ -64,6 +64,12 @@ def is_uncounted(fields: dict[str, Any]) -> bool:
     )
 
 
+def counted_reply_id(fields: dict[str, Any]) -> str | None:
+    """Of a reply that can be fetched again, if this record has its tokens."""
+    reply_id = fields.get("reply_id")
+    return reply_id if isinstance(reply_id, str) and any(counts_of(fields.get("tokens")).values()) else None
+
+
 class Sums:
     """Tokens and cost. A sum is `None` until a record has a value for it."""
 
@@ -71,9 +77,6 @@ class Sums:
         self.tokens: Tokens = dict.fromkeys(NAMES)
         self.cost: float | None = None
         self.unpriced = self.uncounted = 0
-
-    def add(self, fields: dict[str, Any]) -> None:
-        self.add_sums(*_sums_of(fields))
 
     def add_sums(self, tokens: Tokens, cost: float | None, unpriced: int, uncounted: int) -> None:
         for name, count in tokens.items():
@@ -83,6 +86,25 @@ class Sums:
             self.cost = round((self.cost or 0) + cost, 12)
         self.unpriced += unpriced
         self.uncounted += uncounted
+
+
+class RecordSums(Sums):
+    """A call that left before its reply was finished is not left out, once a fetch of that reply is added too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unfinished, self._finished = Counter[str](), set[str]()
+
+    def add(self, fields: dict[str, Any]) -> None:
+        self.add_sums(*_sums_of(fields))
+        if not isinstance(reply_id := fields.get("reply_id"), str):
+            return
+        if is_uncounted(fields):
+            self._unfinished[reply_id] += 1
+        elif counted_reply_id(fields):
+            self._finished.add(reply_id)
+        settled = self._unfinished.pop(reply_id, 0) if reply_id in self._finished else 0
+        self.add_sums({}, None, -settled, -settled)
 
 
 class Group(NamedTuple):
@@ -117,6 +139,10 @@ class Stats:
             if group.key not in self._totals:
                 self._totals[group.key] = _Totals()
             self._totals[group.key].add(group)
+
+    @property
+    def uncounted(self) -> int:
+        return sum(totals.sums.uncounted for totals in self._totals.values())
 
     def by_key(self) -> Iterator[tuple[Any, dict[str, Any]]]:
         """In the order in which the keys first come."""

@@ -26,6 +26,7 @@ from asgi_recorder._runtime.loops import result_of
 from asgi_recorder._runtime.process import process, renew_after_fork
 from asgi_recorder._settings import Settings
 from asgi_recorder._store.backend import Backend, Row, State, Unavailable
+from asgi_recorder._store.finished_later import finished_later, taken_back
 from asgi_recorder._store.health import Health
 from asgi_recorder._store.hub import Hub
 from asgi_recorder._store.keeper import Keeper
@@ -331,6 +332,13 @@ class BufferedStore:
             aggregate = partial(self._backend.aggregate_by, grouping) if grouping else self._backend.aggregate
             for groups in aggregate(filter, state, low, high):
                 stats.add(groups)
+                yield True
+            for seqs in finished_later(self._backend, filter, state, low, high) if stats.uncounted else ():
+                if seqs:
+                    columns = self._backend.columns_at(seqs, names)
+                    stats.add(taken_back(groups_of(columns, columns["model"])))
+                    if grouping:
+                        grouping.add_groups(taken_back(grouping.groups_of(columns)))
                 yield True
 
         async for _ in self._steps(add_up()):

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from asgi_recorder._build.importers import upgraded
 from asgi_recorder._common import jsonlib
 from asgi_recorder._common.extras import needs_extra
+from asgi_recorder._cost.fetched_again import CountedReplies
 from asgi_recorder._cost.seen_elsewhere import RecentCalls
 from asgi_recorder._record.erasure import KEPT_SECONDS
 from asgi_recorder._record.filters import Filter, Place
@@ -99,6 +100,7 @@ class RedisBackend(Backend):
         self._limits = (settings.max_records, settings.max_bytes, settings.max_records_per_model or 0, age)
         self._known, self._batch = ("", 0), 1
         self._settings, self._copy, self._recent = settings, MemoryBackend(settings), RecentCalls()
+        self._replies = CountedReplies()
         self._copied: _Stream | None = None
         """As it was when the copy was last whole."""
 
@@ -116,7 +118,7 @@ class RedisBackend(Backend):
             copied_up_to = copy.sync().last_seq
             for seq, age, stored in self._entries(before.last_id if before else "0-0", stream):
                 if seq > copied_up_to:
-                    copy.put(seq, self._recent.count_once(stored), age)
+                    copy.put(seq, self._replies.count_once(self._recent.count_once(stored)), age)
         self._copy, self._copied, held = copy, stream, copy.sync()
         first_seq = held.first_seq if held.records else stream.last_seq + 1
         counts = held.records, held.bytes + stream.media_bytes, stream.evicted, stream.deletes, stream.dropped

@@ -27,7 +27,7 @@ FIELDS = """id model method url request response error timestamp status_code use
 instance upstream headers query streamed truncated started_at duration_ms ttft_ms usage tokens_per_second finish_reason
 annotations correlation_id trace_id abridged tokens cost reply_headers run_id signed cause transport
 cost_missing key_header proxy_to labels run_index command_id retries sample_rate partial_run same_call purpose
-tool called_by rates"""
+tool called_by rates reply_id"""
 
 
 def public(thing):

@@ -35,6 +35,7 @@ class Signals:
         self.closed = False
         self.has_gap = False
         """Whether events went unread, so that the closing one may have been among them."""
+        self.has_event_id = False
         self.error: bytes | None = None
         self.on_delta: Callable[[Delta], object] | None = None
         self._half = ""

@@ -145,7 +145,9 @@ class SseFolder(StreamFolder):
             self._flush()
             self._name = b"error"
             self._read_data(line[6:], line)
-        elif not line.startswith((b":", b"id:", b"retry:")):
+        elif line.startswith(b"id:"):
+            self.signals.has_event_id = True
+        elif not line.startswith((b":", b"retry:")):
             self._read_data(line, line)
 
     def _end_frame(self) -> None:

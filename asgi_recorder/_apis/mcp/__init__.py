@@ -32,7 +32,8 @@ _PREVIEW_CHARS, _MAX_ERROR_CHARS = 200, 4096
 
 class Mcp(Dialect):
     name = "mcp"
-    marks = (("accept", "text/event-stream"), ("mcp-method", ""), ("mcp-session-id", ""))
+    own_headers = ("mcp-protocol-version", "mcp-method", "mcp-session-id")
+    marks = (("accept", "text/event-stream"), *((name, "") for name in own_headers))
     headers = ("mcp-protocol-version",)
     credential_headers = ("mcp-session-id",)
     # Of OAuth, by which a client signs in. Its other secrets are known by their names.
@@ -41,7 +42,7 @@ class Mcp(Dialect):
     folds = (McpFold,)
     stand_in = McpStandIn()
     tool_keys = ()
-    calls_tools = True
+    calls_tools = resumes_streams = True
     is_billed = is_conversational = False
 
     def sort(self, start: bytes, is_whole: bool) -> Sort:
@@ -58,6 +59,10 @@ class Mcp(Dialect):
             return Sort.HOUSEKEEPING  # the answer to a server's question
         method = (found[1] or b"").replace(b"\\", b"").decode() if found else ""
         return Sort.CALL if method in _CALLS else Sort.HOUSEKEEPING if _HOUSEKEEPING.fullmatch(method) else Sort.OTHER
+
+    def opens_session(self, request: Json) -> bool:
+        params = as_object(request.get("params"))
+        return request.get("method") == "initialize" and "protocolVersion" in params and "clientInfo" in params
 
     def tool_call(self, request: Json) -> ToolCall:
         params = as_object(request.get("params"))

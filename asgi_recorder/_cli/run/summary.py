@@ -18,7 +18,7 @@ from asgi_recorder._exports.findings import Finding
 from asgi_recorder._files.databases import default_database
 from asgi_recorder._reader.reader import NotFound, Reader
 from asgi_recorder._record.record import Record
-from asgi_recorder._record.stats import Sums, counts_of
+from asgi_recorder._record.stats import RecordSums, counts_of
 from asgi_recorder._settings import Settings
 
 _MAX_LOG_LINES = 20
@@ -57,7 +57,7 @@ class Tally:
     def __init__(self) -> None:
         self.calls, self._states, self.began_at = 0, Counter[str](), time.time()
         self.tool_calls = self._failed_tools = 0
-        self._sums, self._ids = Sums(), set[str]()
+        self._sums, self._ids = RecordSums(), set[str]()
         self._may_have_missed = 0
         """The calls that report their cached tokens. `_ids` has theirs."""
         self._own_ids = set[str]()

@@ -105,6 +105,22 @@ BEGIN
         ) AS other
         WHERE known_twins IS NOT NULL AND given.twin_key IS NOT NULL AND given.seq = ANY(places)
     );
+    -- Those that have counted a reply which one of these has fetched again.
+    IF known_twins IS NOT NULL AND strpos(records_json::text, '"reply_id":') > 0 THEN
+        twins := twins || ARRAY(
+            WITH sought AS (
+                SELECT * FROM json_to_recordset(records_json) AS given (reply_id text, reply_input bigint, newest int)
+                WHERE reply_id IS NOT NULL
+            ), alike AS MATERIALIZED (
+                SELECT seq FROM records WHERE seq > state.last_seq - (SELECT max(newest) FROM sought)
+                    AND input_tokens IN (SELECT reply_input FROM sought)
+            )
+            SELECT min(seq) FROM alike, LATERAL (
+                SELECT substring(fields FROM '"reply_id":"([^"]*)"') FROM contents WHERE contents.seq = alike.seq
+            ) AS own (reply_id)
+            WHERE reply_id IN (SELECT reply_id FROM sought) GROUP BY reply_id
+        );
+    END IF;
     IF NOT twins <@ known_twins OR EXISTS (SELECT FROM records WHERE seq = ANY(taken_twins) AND twin_key IS NULL) THEN
         RETURN json_build_object('twins', ARRAY(
             SELECT json_build_array(seq, fields, request_bytes, response_bytes) FROM contents WHERE seq = ANY(twins)

@@ -14,7 +14,9 @@ from asgi_recorder._store.postgres.server import Connection
 from asgi_recorder._store.postgres.text import as_array, as_text, original
 
 _SECONDS = "greatest(-1e12, least(1e12, started_at))"
+_REPLY_ID = """substring(fields FROM '"reply_id":"([^"]*)"')"""
 _EXPRESSIONS = TEXT_COLUMNS | FIGURE_COLUMNS | {"started_us": f"({_SECONDS} * 1e6::float8)::bigint"}
+_EXPRESSIONS["reply_id"] = f"(SELECT {_REPLY_ID} FROM asgi_recorder.contents WHERE contents.seq = records.seq)"
 _SUMS = ", ".join(
     [
         *("count(*)", "min(ARRAY[started_at, seq])", "sum(cost)", "min(sample_rate)"),

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import orjson
 
 from asgi_recorder._conversations.fingerprints import hash_json
+from asgi_recorder._cost.fetched_again import CountedReplies, sought_for
 from asgi_recorder._cost.seen_elsewhere import CLOCK_SLACK_SECONDS, RecentCalls, sighting_of
 from asgi_recorder._record.record import Stored
 from asgi_recorder._store.postgres import schema
 from asgi_recorder._store.postgres.rows import PIECE_BYTES, Batch, request_row
 from asgi_recorder._store.postgres.server import Connection, Server
-from asgi_recorder._store.postgres.text import as_array, as_json
+from asgi_recorder._store.postgres.text import as_array, as_json, as_text
 
 _ADD = "SELECT asgi_recorder.add_batch(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %b::bytea[], %s, %s, %s, %s, %s)"
 _KNOWN_PIECES = """
@@ -74,19 +75,22 @@ def _new_pieces(db: Connection, batch: Batch) -> list[str]:
 
 
 def _twin_columns(stored: Stored) -> dict[str, Any]:
-    fields = stored.fields()
+    fields, sought = stored.fields(), sought_for(stored)
+    reply = {"reply_id": as_text(sought.reply_id), "reply_input": sought.input_tokens} if sought else {}
+    reply |= {"newest": sought.newest} if sought else {}
     if "same_call" in fields or not (call := sighting_of(fields, 0, 0)):
-        return {}
+        return reply
     key = hash_json([stored.model, call.spent.input]) % 2**62 + 1
-    return {"twin_key": -key, "twin_at": call.end} if call.is_sent else {"twin_key": key, "twin_at": call.start}
+    return reply | {"twin_key": -key if call.is_sent else key, "twin_at": call.end if call.is_sent else call.start}
 
 
 def _paired(records: list[Stored], twins: list[Any]) -> _Paired:
-    recent, seqs = RecentCalls(most=None), {}
+    recent, replies, seqs = RecentCalls(most=None), CountedReplies(), {}
     for seq, text, request_bytes, response_bytes in twins:
         recent.note(fields := orjson.loads(text), request_bytes, response_bytes)
+        replies.note(fields)
         seqs[fields["id"]] = seq
     counted = [recent.count_once(stored, is_noted=False) for stored in records]
     pairs = enumerate(zip(counted, records, strict=True), 1)
     taken = {place: seqs[new.fields()["same_call"]["id"]] for place, (new, old) in pairs if new is not old}
-    return _Paired(counted, list(seqs.values()), taken)
+    return _Paired(list(map(replies.count_once, counted)), list(seqs.values()), taken)

@@ -15,7 +15,7 @@ from asgi_recorder._store.sqlite.schema import has_table
 EXPRESSIONS = {
     **{name: name for name in ("seq", "model", "api", "state", "run_id", "cost", "unpriced", *MEASURES)},
     **{name: f"{name}_tokens" for name in SUMMED_TOKENS},
-    **{name: text_field(name) for name in ("direction", "upstream", "route")},
+    **{name: text_field(name) for name in ("direction", "upstream", "route", "reply_id")},
     "cause": "cause_id",
     # SQLite's JSON would round the seconds.
     "started_us": "CAST(round(max(-1e12, min(1e12, started_at)) * 1e6) AS INTEGER)",

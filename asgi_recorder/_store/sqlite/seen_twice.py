@@ -5,9 +5,12 @@ from sqlite3 import Connection
 
 import orjson
 
+from asgi_recorder._cost.fetched_again import CountedReplies, sought_for
 from asgi_recorder._cost.seen_elsewhere import RecentCalls
 from asgi_recorder._cost.seen_twice import MAX_RECENT
 from asgi_recorder._record.record import Stored
+from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
+from asgi_recorder._store.sqlite.scan import text_field
 
 _SENT_MARKS = ('"proxy_to":', '"direction":"outbound"')
 _IS_SENT = " OR ".join(f"instr(fields, '{mark}')" for mark in _SENT_MARKS)
@@ -31,8 +34,9 @@ class OtherWriters:
         if self._read_up_to < last_seq:
             self._read(db, max(self._read_up_to, last_seq - MAX_RECENT))
         self._read_up_to = last_seq + len(records)
-        counted = ((self._recent.count_once(one, is_noted=False), one) for one in records if self._recent)
-        return [new for new, old in counted if new is not old]
+        paired = [self._recent.count_once(one, is_noted=False) for one in records] if self._recent else records
+        counted = map(_counted_replies(db, last_seq, paired).count_once, paired)
+        return [new for new, old in zip(counted, records, strict=True) if new is not old]
 
     def _read(self, db: Connection, after: int) -> None:
         found = db.execute(
@@ -43,3 +47,17 @@ class OtherWriters:
         )
         for row in orjson.loads(found.fetchone()[0]):
             self._recent.note(*row)
+
+
+def _counted_replies(db: Connection, last_seq: int, records: Sequence[Stored]) -> CountedReplies:
+    replies = CountedReplies()
+    if sought := list(filter(None, map(sought_for, records))):
+        after = last_seq - max(one.newest for one in sought)
+        found = db.execute(
+            f"""SELECT json_group_array(json(fields)) FROM records CROSS JOIN contents USING (seq)
+            WHERE seq > ? AND input_tokens {IN_LIST} AND json_valid(fields) AND {text_field("reply_id")} {IN_LIST}""",
+            [after, as_list(one.input_tokens for one in sought), as_list(one.reply_id for one in sought)],
+        )
+        for fields in orjson.loads(found.fetchone()[0]):
+            replies.note(fields)
+    return replies
