@@ -56,6 +56,21 @@ def test_the_summary_names_the_calls_that_could_not_be_read(shell):
     assert len(shell.records()) == 1 and shell.cli("runs")[0]["unread"]["count"] == 1
 
 
+def test_each_such_call_from_python_is_counted_once_with_or_without_the_proxy(shell):
+    script = f"""
+import asyncio, aiohttp, httpx
+
+async def without_proxy():
+    async with aiohttp.ClientSession() as client:
+        await client.post("{OPENAI}/v1/videos", data=b"private" * 100_000)
+
+asyncio.run(without_proxy())
+httpx.post("{OPENAI}/v1/videos", content=b"private")
+"""
+    _, err = shell.run("python", "-c", script)
+    assert "2 calls that could not be read (2 to api.openai.com/v1/videos)" in err
+
+
 def test_tls_is_read_only_to_providers_exported_base_urls_and_hosts_that_are_named(shell):
     hosts = ("api.openai.com", "gateway.corp.example", "files.corp.example", "github.com")
     read, said = is_read(shell, *hosts)

@@ -21,7 +21,10 @@ END = b"E"
 """JSON: whether the reply is whole, and an error's type and message or `null`."""
 DISCARD, LOG = b"D", b"L"
 HANDSHAKE = b"W"
-"""As `HEAD`, of a WebSocket. Each of the client's messages follows as `REQUEST`, and the server's as `RESPONSE`."""
+"""As `HEAD`, of a WebSocket. Each of the client's messages follows as `REQUEST`, and the server's as `RESPONSE`.
+
+If it was refused, `STATUS` follows, with the reply's body in Latin-1 as a third value.
+"""
 
 # With `--playback`, a connection may also begin with one of these.
 ASK = b"A"

@@ -25,11 +25,12 @@ class Reporter:
         with open(os.path.join(folder, handover.PLAN), "rb") as file:
             self.plan: handover.Plan = json.load(file)
         self.address, self._paths = os.path.join(folder, handover.SOCKET), re.compile(self.plan["paths"])
-        self.has_mark = mark_finder(self.plan["marks"])
+        self.has_mark, self._hosts = mark_finder(self.plan["marks"]), re.compile(self.plan["read_hosts"])
         _Report(self).close()
 
     def may_select(self, method: str, path: str, host: str, headers: AnyHeaders) -> object:
-        return self._paths.search(path) or (method == "POST" and self.has_mark(headers))
+        """Any POST to a provider is reported, so that `run` may count one that passes no proxy."""
+        return self._paths.search(path) or (method == "POST" and (self.has_mark(headers) or self._hosts.match(host)))
 
     def begin(self, head: Head) -> "_Report | None":
         try:
