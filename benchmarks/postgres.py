@@ -35,7 +35,7 @@ LOADED = 5000
 CALLS, TENANTS, USERS = 4, 50, 1000
 """A request makes `CALLS` calls."""
 TRIES, LONG_SECONDS = 5, 3
-WORKERS, RATE, SECONDS = 4, 1000, 15
+WORKERS, RATE, SECONDS = 4, 1000, 10
 SETTINGS = {"shared_buffers": "1GB", "max_wal_size": "8GB"}
 NO_LIMIT = {"database_max_bytes": 2**42}
 
@@ -202,12 +202,13 @@ async def writing(server, count):
     url = await load(server, count)
     recorder, app = recorded(database=url, **NO_LIMIT)
     print(f"\n| {WORKERS} workers, {count:,} records | Requests a second | Stored | Dropped", end=" ")
-    print("| Last one's delay, ms | Server's CPU a record, µs |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    print("| Last one's delay, ms | CPU a record, µs: workers | server |")
+    print("| --- | --- | --- | --- | --- | --- | --- |")
     with contextlib.ExitStack() as stack:
         hosts = [stack.enter_context(harness.host({"database": url} | NO_LIMIT, "httptools")) for _ in range(WORKERS)]
         for name, pause in (("Steady", 0.1), ("Flat out", 0)):
             before, cpu, started = await memory_of(app), server_cpu(server), time.monotonic()
+            own = sum(map(harness.cpu_seconds, hosts))
             for step in range(10 * SECONDS):
                 sends = (harness.load(one.port, harness.request(), RATE // 10 // WORKERS, 2) for one in hosts)
                 await asyncio.gather(*sends)
@@ -217,7 +218,9 @@ async def writing(server, count):
                 await asyncio.sleep(0.02)
             delay, stored = time.monotonic() - ended, now["records"] - before["records"]
             figures = f"{sent / (ended - started):,.0f} | {stored:,} of {sent:,} | {now['dropped']['database']}"
-            print(f"| {name} | {figures} | {delay * 1000:.0f} | {(server_cpu(server) - cpu) / sent * 1e6:.0f} |")
+            spent = sum(map(harness.cpu_seconds, hosts)) - own, server_cpu(server) - cpu
+            costs = " | ".join(f"{seconds / sent * 1e6:.0f}" for seconds in spent)
+            print(f"| {name} | {figures} | {delay * 1000:.0f} | {costs} |", flush=True)
     started = time.monotonic()
     print(f"\nDeleted {await recorder.delete(model='m'):,} in {time.monotonic() - started:.1f} s.")
     await shut_down(app)

@@ -80,7 +80,8 @@ def _group(
     *rest: Any,
 ) -> Group:
     tokens = {name: None if total is None else int(total) for name, total in zip(SUMMED_TOKENS, rest, strict=False)}
-    measures = [values or () for values in rest[len(SUMMED_TOKENS) :]]
+    # Both the model's total and the key's sort them again, which is then only a merge.
+    measures = [sorted(values or ()) for values in rest[len(SUMMED_TOKENS) :]]
     return Group(model, state, count, (first[0], first[1]), tokens, cost, unpriced, uncounted, measures, sample_rate)
 
 
