@@ -12,7 +12,7 @@ from asgi_recorder import Record, Recorder
 from asgi_recorder._record.filters import NAMES as FILTERS
 from tests.project.surface import PROGRAMS, keywords
 from tests.project.test_surface import PUBLIC
-from tests.support.docs import PAGES
+from tests.support.docs import PAGES, REFERENCE
 from tests.support.models import demo_model
 from tests.support.parts import ROOT
 
@@ -35,7 +35,7 @@ def test_every_keyword_field_filter_and_route_is_documented():
     assert not undocumented(
         [*FILTERS, *(f"{{path}}/{route}" for route in [*Recorder().app._routes, "ui"] if route)], "feed"
     )
-    assert not undocumented(" ".join(PUBLIC.values()).split(), *(page.stem for page in PAGES[1:-1]))
+    assert not undocumented(" ".join(PUBLIC.values()).split(), *(page.stem for page in REFERENCE))
 
 
 def test_every_command_and_flag_is_documented():

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 from tests.support.parts import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CHANGELOG.md"]
+GUIDES = [ROOT / "docs/index.md", *sorted((ROOT / "docs/guides").glob("*.md"))]
+"""Their blocks depend on each other, so tests/project/test_guides.py runs each page from top to bottom."""
+REFERENCE = [page for page in sorted((ROOT / "docs").glob("*.md")) if page not in GUIDES]
+PAGES = [ROOT / "README.md", *GUIDES, *REFERENCE, ROOT / "CHANGELOG.md"]
 
 _BLOCK = re.compile(r"^(<!-- run by [^>]+ -->\n)?```(\w+)\n(.*?)^```$|^#+ (.*?)$", re.MULTILINE | re.DOTALL)
 
@@ -17,9 +20,9 @@ class Block(NamedTuple):
     code: str
 
 
-def blocks(language=None):
-    """All but those that are marked as having a test of their own."""
-    for page in PAGES:
+def blocks(language=None, guide=None):
+    """Of one guide, or else of all other pages, but for those that are marked as having a test of their own."""
+    for page in [guide] if guide else [page for page in PAGES if page not in GUIDES]:
         heading = ""
         for skipped, found, code, title in _BLOCK.findall(page.read_text()):
             heading = title or heading
