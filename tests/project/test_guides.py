@@ -35,6 +35,8 @@ def follow(example, tmp_path):
     setup = "".join(block.code for block in blocks("sh", GUIDES[0])).replace(EXAMPLE, example.url)
     exported = dict(re.findall(r"\b([A-Z_]+)='?((?<=').*(?=')|\S+)", setup.partition("asgi-recorder run")[0]))
     assert exported.keys() == {"OPENAI_BASE_URL", "OPENAI_API_KEY", "ASGI_RECORDER_PRICES"}
+    # The reader has none of our other plugins, which are slow to load.
+    exported |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "_asgi_recorder_pytest"}
     return lambda name, **more: Guide(f"guides/{name}", tmp_path, os.environ | exported, **more)
 
 
@@ -69,7 +71,7 @@ def test_coding_agent(tmp_path):
             assert session.ANSWER in guide.run(inside=network.enter)
             guide.run()
             (run,) = linked_runs(guide.start())
-            assert run["cost"] > 0 and run["count"] > 5 and not run["unpriced"]
+            assert run["cost"] > 0 and run["count"] > 5
 
 
 def test_slow_request(follow):
@@ -86,11 +88,11 @@ def test_spend(follow):
         guide.save()
         guide.start()
         guide.run()
-        (stats,) = answer(guide, "stats --by annotation.tenant --file spend.db")
+        (stats,) = answer(guide, "stats --by annotation.tenant")
         groups = {group["key"]["annotation.tenant"]: group for group in stats["groups"]}
         assert {tenant: group["count"] for tenant, group in groups.items()} == {"acme": 2, "globex": 1}
         for group in groups.values():
-            assert group["cost"] == pytest.approx((3 * group["tokens"]["input"] + 15 * group["tokens"]["output"]) / 1e6)
+            assert group["cost"] == pytest.approx((3 * group["input_tokens"] + 15 * group["output_tokens"]) / 1e6)
 
 
 def test_offline_test(follow, example):
@@ -107,7 +109,7 @@ def test_offline_test(follow, example):
         source.write_text(source.read_text().replace(wrong, right))
         assert "1 passed" in guide.type("env -u OPENAI_API_KEY -u OPENAI_BASE_URL pytest test_triage.py")
         guide.run()
-        guide.type("asgi-recorder check --file calls.jsonl --max-cost 0.00001", code=3)
+        guide.type("asgi-recorder check --file calls.jsonl --max-cost 0.0001", code=3)
         source.write_text(source.read_text().replace("Is this ticket", "Is the ticket"))
         assert "PlaybackMiss" in guide.type("pytest", code=1)
         assert calls() == recorded

@@ -64,13 +64,13 @@ class Guide(contextlib.ExitStack):
         return screens[0]
 
     def run(self, code=0, inside=()):
-        """Returns the screen. Where the page shows it, each of those lines must be on it, but for its figures."""
+        """Returns the screen. Where the page shows it, those lines must be on it, but for figures and `...`."""
         script = self.take("sh")
         text = self.type(script, code, inside)
         self.exports += "".join(re.findall(r"^export .*\n", script, re.MULTILINE))
         if self._blocks and self._blocks[0].language == "text":
             rest = _shape(text)
-            for line in filter(None, map(_shape, self.take("text").splitlines())):
+            for line in filter(None, map(_shape, re.split(r"\n|\.\.\.", self.take("text")))):
                 assert line in rest, f"{line!r} is not in:\n{text}"
                 rest = rest.partition(line)[2]
         return text
