@@ -59,6 +59,8 @@ def test_index(example, tmp_path):
     with Guide("index", tmp_path, dict(os.environ), {EXAMPLE: example.url, ". .venv/bin/activate": ""}) as guide:
         assert guide.take("sh") == "scripts/run\n"  # tests/example runs it, and its /trip
         assert re.search(r"1 call; .* cost \$0\.0*[1-9]", guide.run())
+        (command,) = re.findall(r"^asgi-recorder run .*", guide.text, re.MULTILINE)
+        assert "set ASGI_RECORDER_PRICES=" in guide.type(f"env -u ASGI_RECORDER_PRICES {command}")
 
 
 def test_coding_agent(tmp_path):

@@ -155,7 +155,8 @@ def _finish(recorder: Parts, tally: Tally) -> list[str]:
     lines = []
     if tally.calls or tally.tool_calls:
         reader, settings = recorder.reader(Filter()), recorder.settings
-        lines = [tally.totals(reader), *tally.findings(reader, settings), *tally.how_to_open(settings)]
+        lines = [tally.totals(reader), *tally.how_to_price(settings)]
+        lines += [*tally.findings(reader, settings), *tally.how_to_open(settings)]
     own = recorder.reader(Filter({"instance": {process.name}}, since=tally.began_at))
     if unread := figures.unread_in_words(asyncio.run(own.unread())):
         lines.insert(1, f"the totals leave out {one_line(unread)}")

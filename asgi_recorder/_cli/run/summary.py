@@ -9,6 +9,7 @@ import shlex
 import time
 from collections import Counter
 
+from asgi_recorder._cli.pricing import how_to_get_prices
 from asgi_recorder._cli.serving import is_worth_logging
 from asgi_recorder._conversations.cache import is_missed
 from asgi_recorder._conversations.findings import waste_order
@@ -65,6 +66,7 @@ class Tally:
         self._runs: dict[str | None, str] = {}
         """The id of a call of each of the first runs. A run's own id may be any text."""
         self._sample_rate: float | None = None
+        self._lacks_price = False
 
     def add(self, record: Record) -> None:
         if record.tool:
@@ -79,6 +81,7 @@ class Tally:
             self._own_ids.add(record.id)
         self._sample_rate = record.sample_rate
         self._sums.add(record.to_dict())
+        self._lacks_price |= record.cost is None and bool(counts_of(record.tokens)["input"])
         self._first, self._last = min(self._first, record.started_at), max(self._last, record.started_at)
         if counts_of(record.tokens)["cached"] is not None:
             self._may_have_missed += 1
@@ -102,6 +105,10 @@ class Tally:
             sample and f"sampled {sample}",
         )
         return "; ".join(filter(None, parts))
+
+    def how_to_price(self, settings: Settings) -> list[str]:
+        """Whoever has turned list prices off needs no advice."""
+        return [how_to_get_prices(is_service=False)] if self._lacks_price and settings.cost else []
 
     def findings(self, reader: Reader, settings: Settings) -> list[str]:
         found, is_complete = asyncio.run(self._find(reader))
