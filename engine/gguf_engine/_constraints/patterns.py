@@ -18,7 +18,8 @@ Ranges = list[tuple[int, int]]
 _ESCAPE = r"\\(?:[pPu]\{\w*\}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)"
 _TOKEN = re.compile(
     rf"""(?P<set>\[(?:[^\]\\]|\\.)*+\]|{_ESCAPE}|\.)
-    |(?P<repeat>[*+?]|\{{[^}}]*+\}})\??
+    |(?P<repeat>[*+?]|\{{[^{{}}]*+\}})\??
+    |(?P<unclosed>\[.*)
     |(?P<group>\((?:\?:|\?P?<\w+>|(?!\?)))
     |.""",
     re.VERBOSE | re.DOTALL,
@@ -81,7 +82,7 @@ def rewrite(pattern: str) -> str:
             branch.append(text[0])
         elif text == "|" or (text in "^$" and not depth):
             branch.append(text)
-        elif text in ("(", ")", "[", "^", "$", "\\"):
+        elif token["unclosed"] or text in ("(", ")", "^", "$", "\\"):
             raise CannotRewrite(pattern[token.start() : token.start() + 3])
         else:
             branch.append(_write(_characters(text), text))
