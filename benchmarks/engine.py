@@ -120,7 +120,7 @@ async def stream(server, body):
             assert data and b'"error"' not in data, tail + data
             if first is None and b'"content":"' in data.replace(b'"content":""', b""):
                 first = time.perf_counter() - start
-            tail = tail[-2000:] + data
+            tail = tail[-4000:] + data
     assert b'"finish_reason":"%b"' % (b"length" if body.get("ignore_eos") else b"stop") in tail, tail
     return Timing(first, time.perf_counter() - start, json.loads(re.findall(rb'"timings":({.*?})', tail)[-1]))
 
@@ -191,6 +191,7 @@ async def rewrite(arguments):
 
     tasks = {
         "rewriting a file": lambda: [request(*next(files))],
+        "the same, with logprobs": lambda: [request(*next(files)) | {"logprobs": True, "top_logprobs": 1}],
         "rewriting 4 at once": lambda: [request(*next(files)) for _ in range(4)],
     }
     await compare(arguments, tasks)
