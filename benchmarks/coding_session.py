@@ -22,7 +22,6 @@ class Call:
     kind: str
     body: dict
     reply: str
-    in_background: bool = False
 
 
 def _definitions():
@@ -55,6 +54,7 @@ class _Agent:
 
 
 def coding_session(rng):
+    """In steps, each of the calls that are made at once. The title is asked for beside the first turn."""
     files = rng.sample(functions(), 4)
     sentences = list(dict.fromkeys(" ".join(text.split()) for n in _definitions() if (text := ast.get_docstring(n))))
     rng.shuffle(sentences)
@@ -76,7 +76,7 @@ def coding_session(rng):
 
     calls, task = [], prose(200)
     title = [{"role": "system", "content": prose(500)}, {"role": "user", "content": task}]
-    calls.append(Call("title", {"messages": title}, prose(40), in_background=True))
+    calls.append(Call("title", {"messages": title}, prose(40)))
     main, explorer = _Agent(calls, "agent", setup("read", "edit", "write", "task"), task), setup("read", "grep")
     for number, (_, text) in enumerate(files[:2]):
         question, report = prose(120), prose(200)
@@ -91,4 +91,4 @@ def coding_session(rng):
     main.calls("read", rewritten, path="rewritten.py")
     main.calls("write", "Done.", path="rewritten.py", content=rewritten.replace(rewritten_name, "run"))
     main.says(prose(250))
-    return calls
+    return [calls[:2], *([call] for call in calls[2:])]

@@ -137,7 +137,8 @@ def spread(values, layout):
 
 
 async def compare(arguments, tasks):
-    """`tasks` has, by name, a function that makes the requests of one round. They are sent together."""
+    """`tasks` has, by name, a function that makes the requests of one round. They are sent together, and
+    where there are several the task gets half of the rounds."""
     rng = random.Random(0)
     with servers(arguments) as running:
         settings = httpx2.get(f"{running[OURS].url}/health").json()["models"][0]
@@ -149,8 +150,10 @@ async def compare(arguments, tasks):
             await asyncio.gather(*(stream(server, chat(f"{topic}?", 4)) for topic in TOPICS[:8]))
         for task, make in tasks.items():
             rates, firsts, shares = {name: [] for name in running}, {name: [] for name in running}, []
-            for _ in range(arguments.rounds):
+            for number in itertools.count():
                 bodies = make()
+                if number >= (arguments.rounds if len(bodies) == 1 else (arguments.rounds + 1) // 2):
+                    break
                 tokens = sum(body["max_tokens"] for body in bodies)
                 for name in rng.sample(list(running), len(running)):
                     timings = await asyncio.gather(*(stream(running[name], body) for body in bodies))
@@ -204,13 +207,15 @@ async def session(arguments):
         seconds = {name: [] for name in running}
         spent = {name: collections.defaultdict(collections.Counter) for name in running}
         for _ in range(arguments.rounds):
-            calls = coding_session(rng)
-            bodies = [held_to_reply(call, running[OURS]) for call in calls]
-            for name in rng.sample(list(running), len(running)):
-                start = time.perf_counter()
-                for call, timing in zip(calls, await play(running[name], calls, bodies), strict=True):
-                    spent[name][call.kind].update(timing.timings)
-                seconds[name].append(time.perf_counter() - start)
+            for times in seconds.values():
+                times.append(0)
+            for calls in coding_session(rng):
+                bodies = [held_to_reply(call, running[OURS]) for call in calls]
+                for name in rng.sample(list(running), len(running)):
+                    timings = await asyncio.gather(*(stream(running[name], body) for body in bodies))
+                    seconds[name][-1] += max(timing.seconds for timing in timings)
+                    for call, timing in zip(calls, timings, strict=True):
+                        spent[name][call.kind].update(timing.timings)
     print("\n| Server | Session, s | The engine's speed, as a ratio |\n| --- | --- | --- |")
     for name, times in seconds.items():
         ratios = [a / b for a, b in zip(times, seconds[OURS], strict=True)]
@@ -230,15 +235,6 @@ def held_to_reply(call, server):
     tokens = httpx2.post(f"{server.url}/tokenize", json={"content": call.reply}).json()["tokens"]
     grammar = "root ::= " + " ".join(f"<[{token}]>" for token in tokens)
     return call.body | {"model": "m", "temperature": 0, "max_tokens": len(tokens) + 2, "grammar": grammar}
-
-
-async def play(server, calls, bodies):
-    replies = []
-    for call, body in zip(calls, bodies, strict=True):
-        replies.append(asyncio.create_task(stream(server, body)))
-        if not call.in_background:
-            await replies[-1]
-    return await asyncio.gather(*replies)
 
 
 async def agents(arguments):
