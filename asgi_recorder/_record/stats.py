@@ -141,6 +141,10 @@ class Stats:
             self._totals[group.key].add(group)
 
     @property
+    def count(self) -> int:
+        return sum(totals.states.total() for totals in self._totals.values())
+
+    @property
     def uncounted(self) -> int:
         return sum(totals.sums.uncounted for totals in self._totals.values())
 

@@ -333,7 +333,7 @@ class BufferedStore:
             for groups in aggregate(filter, state, low, high):
                 stats.add(groups)
                 yield True
-            for seqs in finished_later(self._backend, filter, state, low, high) if stats.uncounted else ():
+            for seqs in finished_later(self._backend, filter, state, low, high, stats):
                 if seqs:
                     columns = self._backend.columns_at(seqs, names)
                     stats.add(taken_back(groups_of(columns, columns["model"])))
