@@ -14,6 +14,7 @@ from rich.text import Text
 
 from asgi_recorder._cli.options import json_option, with_source
 from asgi_recorder._cli.output import console, discard_output, say, wants_json, write_json
+from asgi_recorder._cli.pricing import how_to_get_prices
 from asgi_recorder._cli.source import DEGRADED, Source
 from asgi_recorder._cli.views import print_facts
 from asgi_recorder._conversations.findings import KINDS
@@ -101,6 +102,8 @@ def check(
     remarks = [DEGRADED] * source.is_degraded
     if ids and "cache_miss" in kinds and not has_cache_counts:
         remarks.append("No call reports cached tokens, so no cache_miss could be found.")
+    if max_cost is not None and any(one["unpriced"] and one["cost"] is None for one in verdicts):
+        remarks.append(how_to_get_prices(is_service=not source.paths))
     may_lack_runs = source.is_degraded or source.is_indexing
     is_unknown = limits.are_set and (not ids or may_lack_runs or any(one["unknown"] for one in verdicts))
     code = _EXCEEDED if any(one["exceeded"] for one in verdicts) else _UNKNOWN * (is_unknown and not allow_unknown)

@@ -68,6 +68,11 @@ def test_what_cannot_be_known_fails_unless_it_is_allowed(check, records, flags, 
         assert result.code == code and words in result.out + result.err and "hold" not in result.out + result.err
 
 
+def test_a_run_with_no_price_is_told_how_to_get_one(check):
+    assert "ASGI_RECORDER_PRICES=" in check(costing(None), "--max-cost 5 --text").out
+    assert "ASGI_RECORDER_PRICES=" not in check(costing(1), "--max-cost 5 --text").out
+
+
 def test_a_cut_off_is_found_without_bodies(check):
     record = costing(1, request="", response=None, run_id="a", finish_reason="length")
     assert check(record, "--fail-on cut_off").code == 3
