@@ -70,7 +70,7 @@ def _locate(reference: str, folder: Path, remote: bool) -> tuple[Path | None, Pa
         raise ModelError(f"{path} is a folder, not a model file.")
     if repository := hub.parse_reference(reference):
         return hub.download(*repository)
-    raise ModelError(f"{path} does not exist. Give a GGUF file, a folder, a YAML config or owner/repo[:quant].")
+    raise ModelError(f"{path} does not exist. Check the path, or give owner/repo[:quant] to download a model.")
 
 
 def _in_folder(folder: Path, remote: bool) -> list[ModelSpec]:
