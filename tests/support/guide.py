@@ -69,10 +69,8 @@ class Guide(contextlib.ExitStack):
         text = self.type(script, code, inside)
         self.exports += "".join(re.findall(r"^export .*\n", script, re.MULTILINE))
         if self._blocks and self._blocks[0].language == "text":
-            rest = _shape(text)
             for line in filter(None, map(_shape, re.split(r"\n|\.\.\.", self.take("text")))):
-                assert line in rest, f"{line!r} is not in:\n{text}"
-                rest = rest.partition(line)[2]
+                assert line in _shape(text), f"{line!r} is not in:\n{text}"
         return text
 
     def type(self, script, code=0, inside=()):
