@@ -82,7 +82,10 @@ def test_the_service_keeps_its_own_routes_unrecorded(example):
 def test_a_port_in_use_or_a_missing_model_is_one_sentence(example):
     for arguments, cause in [
         (["--port", str(example.port)], "Choose another with --port."),
-        (["--port", "0", "--model", "absent.gguf"], "absent.gguf does not exist."),
+        (
+            ["--port", "0", "--model", "absent.gguf"],
+            "absent.gguf does not exist. Check the path, or give owner/repo[:quant] to download a model.",
+        ),
     ]:
         command = [sys.executable, "-m", "example_app", *arguments]
         ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
