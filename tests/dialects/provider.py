@@ -7,11 +7,8 @@ import random
 from collections.abc import Callable
 from typing import NamedTuple
 
-import cohere
 import httpx
 import openai
-import writerai
-from google import genai
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, PlainTextResponse, StreamingResponse
 from starlette.routing import Route
@@ -239,6 +236,11 @@ def provider(*more):
 
 class Sdks(contextlib.ExitStack):
     def __init__(self, url):
+        # Tests that use only the mock also run at the oldest dependencies, where these cannot be installed.
+        import cohere
+        import writerai
+        from google import genai
+
         super().__init__()
         http = self.enter_context(httpx.Client(trust_env=False))
         self.cohere = cohere.ClientV2(KEY, base_url=url, httpx_client=http)

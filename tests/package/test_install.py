@@ -184,5 +184,5 @@ def test_the_recorders_tests_pass_at_the_oldest_dependencies(install, sources):
     needs_cli = "test_our_own_commands_know_their_address_and_log_no_token_that_was_given"
     left_out = (f"tests/capture/test_passthrough.py::{unroutable}", f"tests/web/test_link.py::{needs_cli}")
     options = ("-q", "-p", "no:cacheprovider", "-W", "default", *(f"--deselect={test}" for test in left_out))
-    options += ("--ignore=tests/dialects/test_unfold_sdks.py",)  # the SDKs need newer dependencies
+    options += ("--ignore-glob=tests/dialects/*_sdks.py",)  # the SDKs need newer dependencies
     run(python, "-m", "pytest", *options, *CORE_TESTS, cwd=ROOT)
