@@ -52,11 +52,12 @@ async def test_a_call_that_is_resumed_has_not_failed(llm):
 @pytest.mark.parametrize("include", [[PATH], [*DEFAULT_INCLUDE, "/any/*"], lambda scope: True])
 async def test_a_path_that_is_included_has_the_calls_and_all_that_is_not_mcp(protocol, include):
     server, client = Recorder(include=include), Recorder(include=include)
-    with serve(app := RecorderMiddleware(tool_app(), recorder=server)) as url, client.capture() as sent:
+    with serve(RecorderMiddleware(tool_app(), recorder=server)) as url, client.capture() as sent:
         async with connected(url + PATH, protocol) as tools:
             await tools.list_tools()
             await tools.call_tool("get_price", {"item": "tea"})
             assert len(await eventually(server.records)) == 1
-        await asgi.call(app, "PUT", PATH, b'{"jsonrpc": "2.0", "id": 1, "method": "initialize"}')
+    other = RecorderMiddleware(asgi.host(), recorder=server)
+    await asgi.call(other, "PUT", PATH, b'{"jsonrpc": "2.0", "id": 1, "method": "initialize"}')
     assert [(one.api, one.tool) for one in sent] == [("mcp", "get_price")]
     assert [(one.api, one.method) for one in await server.records()] == [("mcp", "POST"), ("other", "PUT")]
