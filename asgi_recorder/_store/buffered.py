@@ -28,6 +28,7 @@ from asgi_recorder._settings import Settings
 from asgi_recorder._store.backend import Backend, Row, State, Unavailable
 from asgi_recorder._store.finished_later import finished_later, taken_back
 from asgi_recorder._store.health import Health
+from asgi_recorder._store.hidden_twins import difference, hidden_twins
 from asgi_recorder._store.hub import Hub
 from asgi_recorder._store.keeper import Keeper
 from asgi_recorder._store.selection import Ranking, Selection
@@ -316,8 +317,10 @@ class BufferedStore:
             rows |= {seq: Row.of(seq, stored) for seq, stored in page.items()}
         return Ranking([rows[seq] for seq in seqs if seq in rows], best.has_more)
 
-    async def stats(self, filter: Filter, others: list[Stored], grouping: Grouping | None) -> dict[str, Any]:
-        """Of what `select` gives. `others` are those in flight that match."""
+    async def stats(
+        self, filter: Filter, others: list[Stored], grouping: Grouping | None, seen: Filter | None = None
+    ) -> dict[str, Any]:
+        """Of what `select` gives. `others` are those in flight that match. A confined caller sees only `seen`."""
         state, others = await self._with_waiting(filter, others)
         rows = [Row.of(stored.id, stored) for stored in others]
         low, high = (await self._select(filter, state, rows)).lowest if filter.limit else FIRST, filter.before_place
@@ -332,6 +335,12 @@ class BufferedStore:
             aggregate = partial(self._backend.aggregate_by, grouping) if grouping else self._backend.aggregate
             for groups in aggregate(filter, state, low, high):
                 stats.add(groups)
+                yield True
+            for found in hidden_twins(self._backend, filter, seen, state, low, high, names) if seen else ():
+                if found:
+                    stats.add(difference(*(groups_of(columns, columns["model"]) for columns in found)))
+                    if grouping:
+                        grouping.add_groups(difference(*map(grouping.groups_of, found)))
                 yield True
             for seqs in finished_later(self._backend, filter, state, low, high, stats):
                 if seqs:

@@ -27,6 +27,7 @@ from asgi_recorder._runtime.process import renew_after_fork
 from asgi_recorder._runtime.worker import Worker
 from asgi_recorder._store.backend import Backend, Row, State
 from asgi_recorder._store.buffered import BufferedStore, Cursor, Key
+from asgi_recorder._store.hidden_twins import matching_places, spent_in
 from asgi_recorder._store.selection import Ranking, Selection
 from asgi_recorder._wire.stubs import Kept
 
@@ -124,7 +125,7 @@ class ConfinedStore:
         return await self._whole.largest(self._narrowed(filter), others, limit)
 
     async def stats(self, filter: Filter, others: list[Stored], grouping: Grouping | None) -> dict[str, Any]:
-        return await self._whole.stats(self._narrowed(filter), others, grouping)
+        return await self._whole.stats(self._narrowed(filter), others, grouping, seen=self._filter)
 
     def columns(self, filter: Filter, names: Collection[str]) -> AsyncIterator[Columns]:
         return self._whole.columns(self._narrowed(filter), names)
@@ -237,9 +238,7 @@ class _Matching(Backend):
         return list(self._seqs[start : start + limit if limit else None])
 
     def places(self, ids: Collection[str]) -> dict[str, Place]:
-        places = self._whole.places(ids)
-        pages = self._whole.read_pages([int(seq) for _, seq in places.values()], bool(self._filter.texts))
-        return {one.id: places[one.id] for page in pages for one in page.values() if self._filter.matches(one)}
+        return matching_places(self._whole, self._filter, ids)
 
     def read(self, seqs: Sequence[int], with_bodies: bool = True) -> dict[int, Stored | None]:
         page = self._whole.read(list(seqs), with_bodies or bool(self._filter.texts))
@@ -265,7 +264,7 @@ def _without_traces(stored: Stored, visible: Collection[str] = ()) -> Stored:
     if caller_id(stored) not in visible:
         fields.pop("called_by", None)
     if twin_id(stored) not in visible and isinstance(twin := fields.pop("same_call", None), dict):
-        fields |= {name: twin[name] for name in ("tokens", "cost", "cost_missing") if name in twin}
+        fields |= spent_in(twin)
     shown = stored.with_bodies(*stored.bodies)
     shown.head = jsonlib.dumps(fields)
     return shown
