@@ -1,5 +1,6 @@
 """The group of commands, and how any of them ends: a mistake in one sentence, an interruption in silence."""
 
+import re
 import signal
 import sys
 from collections.abc import Iterable
@@ -22,6 +23,7 @@ from asgi_recorder._cli.run.command import run_command
 from asgi_recorder._cli.stats import stats
 from asgi_recorder._cli.tail import tail
 from asgi_recorder._cli.view import view
+from asgi_recorder._common.postgres_url import PostgresUrl
 from asgi_recorder._files.problems import BadFile
 
 
@@ -109,5 +111,8 @@ def run() -> None:
 
 
 def _fail(message: str, code: int = 1) -> None:
+    # An error may quote any argument, as when a database's URL is given without --file.
+    for url in re.findall(r"(?i)postgres[\w+]*://[^\0]*", "\0".join(sys.argv[1:])):
+        message = message.replace(url, PostgresUrl(url)).replace(repr(url), repr(str(PostgresUrl(url))))
     say(message)
     sys.exit(code)
