@@ -74,7 +74,7 @@ class Filter:
     @classmethod
     def parse(cls, parameters: Iterable[tuple[str, str]]) -> "Filter":
         self = cls()
-        for count, (name, value) in enumerate(sorted(parameters, key=lambda pair: pair[0] != "tz")):
+        for count, (name, value) in enumerate(sorted(_as_stored(parameters), key=lambda pair: pair[0] != "tz")):
             if not is_filter(name) or name == ANNOTATION:
                 raise not_a_filter(name)
             if count >= _MAX_FILTERS and name != "limit":
@@ -186,7 +186,12 @@ def as_parameters(keywords: dict[str, Any]) -> list[tuple[str, str]]:
         elif value is not None:
             values = value if isinstance(value, list | tuple | set) else [value]
             parameters += [(name, as_text(item.timestamp() if isinstance(item, datetime) else item)) for item in values]
-    return parameters
+    return _as_stored(parameters)
+
+
+def _as_stored(parameters: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """A record has U+FFFD for a lone surrogate."""
+    return [(jsonlib.fix_surrogates(name), jsonlib.fix_surrogates(value)) for name, value in parameters]
 
 
 def as_text(value: Any) -> str:

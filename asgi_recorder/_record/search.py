@@ -30,6 +30,8 @@ _WHITE_SPACE = [char for char in map(chr, range(0x3001)) if char.isspace() and c
 _SPACES = re.compile("  +")
 _SHORT_ESCAPES = {"\\n": "\n", '\\"': '"', "\\t": "\t", "\\r": "\r", "\\/": "/", "\\f": "\f", "\\b": "\b"}
 _UNICODE_ESCAPES = re.compile(r"\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4})*")
+_ESCAPED_NUL = "\udc00"
+"""It stands for a NUL while a NUL stands for a backslash. Decoded text has no lone surrogate."""
 _JSON_IN_A_STRING = re.compile(rb'[{\[](?: |\\++[nrt])*+\\++(?:"|u0022)')
 _SPACED_JSON = re.compile(r'": |[{\[] | [}\]]|, ["{\[]')
 # A cut before these splits no character, no escape and no pair of surrogates.
@@ -175,4 +177,8 @@ def _unescaped(text: str) -> str:
     text = text.replace("\\\\", "\0")  # so that it does not escape what follows; JSON has no bare NUL
     for escape, char in _SHORT_ESCAPES.items():
         text = text.replace(escape, char)
-    return _UNICODE_ESCAPES.sub(lambda run: str(jsonlib.loads(f'"{run[0]}"')), text).replace("\0", "\\")
+    return _UNICODE_ESCAPES.sub(_characters, text).replace("\0", "\\").replace(_ESCAPED_NUL, "\0")
+
+
+def _characters(escapes: re.Match[str]) -> str:
+    return jsonlib.fix_surrogates(str(jsonlib.loads(f'"{escapes[0]}"'))).replace("\0", _ESCAPED_NUL)

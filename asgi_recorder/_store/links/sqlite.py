@@ -12,6 +12,9 @@ from asgi_recorder._store.links import schema
 from asgi_recorder._store.links.session import Packed, Session
 from asgi_recorder._store.sqlite.reading import IN_LIST, as_list
 
+_NUL = "\uffff\ufdd0\uffff"
+"""Noncharacters that stand for a NUL in an id, since SQLite's JSON functions may end a string at its first NUL."""
+
 
 class SqliteSession(Session):
     numbers = texts = "json_each(?)"
@@ -21,7 +24,9 @@ class SqliteSession(Session):
 
     def rows(self, columns: str, source: str, *parameters: Any) -> list[Any]:
         query = f"SELECT json_group_array(json_array({columns})) FROM {source} AS this".replace("IN ?", IN_LIST)
-        return list(self._fetch(query, [one if isinstance(one, int) else as_list(one) for one in parameters]))
+        return list(
+            self._fetch(query, [one if isinstance(one, int) else _without_nul(as_list(one)) for one in parameters])
+        )
 
     def row_of(self, columns: str, source_columns: str, values: list[Any]) -> list[Any]:
         return list(self.rows(columns, f"({_rows_of(source_columns)})", [values])[0])
@@ -53,7 +58,7 @@ class SqliteSession(Session):
 
     def add(self, columns: str, records: Sequence[Packed]) -> None:
         rows, marks = as_list(orjson.Fragment(one.row) for one in records), ",".join(["(?, ?, ?)"] * len(records))
-        self._db.execute(f"INSERT OR IGNORE INTO links ({columns}) {_rows_of(columns)}", [rows])
+        self._db.execute(f"INSERT OR IGNORE INTO links ({columns}) {_rows_of(columns)}", [_without_nul(rows)])
         values = [value for one in records for value in (one.seq, one.keys, one.digest)]
         self._db.execute(f"INSERT OR IGNORE INTO link_digests VALUES {marks}", values)
 
@@ -74,10 +79,16 @@ class SqliteSession(Session):
         self._db.execute(upsert, [as_list(rows)])
 
     def _fetch(self, query: str, parameters: Sequence[Any]) -> Any:
-        return orjson.loads(self._db.execute(query, parameters).fetchone()[0])
+        return orjson.loads(self._db.execute(query, parameters).fetchone()[0].replace(_NUL, "\\u0000"))
 
 
 def _rows_of(columns: str) -> str:
     """A query for the rows in a JSON list of lists."""
     values = [f"json_extract(value, '$[{at}]') AS {name}" for at, name in enumerate(columns.split(", "))]
     return f"SELECT {', '.join(values)} FROM json_each(?) WHERE true"
+
+
+def _without_nul(json: str) -> str:
+    if "\\u0000" not in json:
+        return json
+    return "\\\\".join(part.replace("\\u0000", _NUL) for part in json.split("\\\\"))

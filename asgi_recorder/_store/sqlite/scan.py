@@ -1,6 +1,7 @@
 """Finds the records that match a filter, in a range of places at a time, so that no read holds the file for long."""
 
 import math
+from collections.abc import Collection
 from sqlite3 import Connection
 from typing import Any
 
@@ -32,6 +33,14 @@ def _value(name: str) -> str:
     return f"+{_COLUMNS[name]}" if name in _COLUMNS else text_field(name)
 
 
+def _one_of(expression: str, values: Collection[str]) -> Condition:
+    """SQLite's JSON functions may end a string at its first NUL, so such a value is a parameter of its own."""
+    with_nul = [value for value in values if "\0" in value]
+    listed = as_list(value for value in values if "\0" not in value)
+    more = f" UNION ALL VALUES {', '.join(['(?)'] * len(with_nul))}" if with_nul else ""
+    return f"{expression} IN (SELECT value FROM json_each(?){more})", [listed, *with_nul]
+
+
 class Scan:
     """Sees no record that came after `state`. A range includes its low end, and not its high one."""
 
@@ -44,15 +53,15 @@ class Scan:
         if filter.conversations:
             self._indexed.append((f"id {IN_LIST}", [as_list(filter.members)]))
         if "id" in filter.exact:
-            self._indexed.append((f"id {IN_LIST}", [as_list(filter.exact["id"])]))
+            self._indexed.append(_one_of("id", filter.exact["id"]))
         for name in _INDEXED:
             if not self._indexed and len(filter.exact.get(name, ())) == 1:
                 self._indexed.append((f"{_COLUMNS[name]} = ?", [*filter.exact[name]]))
         for name in ("cause", "run_id"):
             if not self._indexed and name in filter.exact:
-                self._indexed.append((f"{_COLUMNS[name]} {IN_LIST}", [as_list(filter.exact[name])]))
+                self._indexed.append(_one_of(_COLUMNS[name], filter.exact[name]))
         for name, values in filter.exact.items():
-            self._others.append((f"{_value(name)} {IN_LIST}", [as_list(values)]))
+            self._others.append(_one_of(_value(name), values))
         self._others += [(f"{_value(name)} IS NULL", []) for name in filter.without if not is_annotation(name)]
         if filter.statuses:
             self._others.append((f"status_code {IN_LIST}", [as_list(filter.statuses)]))
