@@ -117,7 +117,7 @@ async def stream(server, body):
     with contextlib.closing(writer):
         while b"data: [DONE]" not in tail:
             data = await reader.read(2**16)
-            assert data and b'"error"' not in data, tail + data
+            assert data and b'"error":' not in data, tail + data
             if first is None and b'"content":"' in data.replace(b'"content":""', b""):
                 first = time.perf_counter() - start
             tail = tail[-4000:] + data
