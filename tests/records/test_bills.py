@@ -278,7 +278,7 @@ async def test_real_replies_are_flagged_only_for_what_has_no_rate():
     for folder in ("traffic", "other-apis", "conversations", "more-calls"):
         for file in shared(folder).glob("*.json"):
             case = json.loads(file.read_text("utf-8"))
-            for one in case.get("exchanges", [case]):
+            for one in () if file.stem == "mcp-initialize" else case.get("exchanges", [case]):  # that makes no record
                 body = (
                     base64.b64decode(one["response_base64"]) if "response_base64" in one else one["response"].encode()
                 )
