@@ -297,6 +297,7 @@ async def test_real_replies_are_flagged_only_for_what_has_no_rate():
         "chat-perplexity-crlf-no-done": "the fee for a search",
         "messages-anthropic-code-execution": "the time of a code container",
         "messages-anthropic-web-search": "web search",
+        "moderations": "a rate for its moderations",
         "ollama-generate": "the input, which was not reported",
         "responses-openai-image-generation": "image generation",
         "responses-openai-web-search": "web search",
