@@ -53,6 +53,7 @@ class Conversations:
         """The totals of each, oldest first. One that is not a page of the newest waits until all is linked."""
         if self.is_indexing and (not filter.limit or "cause" in filter.exact):
             await self._catch_up(may_stop=False)
+        await self.link_near([self._store.state.last_seq])  # on a slow machine, one slice may not have reached those
         ends = await self._about([before], lambda links, roots: roots) if before else [None]
         roots = await self._newest_roots(filter, ends[0]) if ends else []
 

@@ -308,5 +308,5 @@ def test_the_command(cli, tmp_path, source, request):  # noqa: F811
 def test_the_command_makes_no_database_and_changes_no_other_file(cli, tmp_path):  # noqa: F811
     (tmp_path / "all.jsonl").write_text("{}\n")
     for name in ("missing.db", "all.jsonl"):
-        assert (result := cli("delete", "--all", "--file", tmp_path / name)).code == 2 and name in result.err
+        assert (result := cli("delete", "--all", "--file", tmp_path / name)).code == 1 and name in result.err
     assert not (tmp_path / "missing.db").exists() and (tmp_path / "all.jsonl").read_text() == "{}\n"

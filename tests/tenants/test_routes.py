@@ -90,13 +90,27 @@ async def rival_in_flight(recorder, app):
     await task
 
 
+async def first_answer(app, target):
+    """Of a stream, all up to the last event with which it begins."""
+    last_event, leave = b"event: held" if "updates=true" in target else b"event: connected", asyncio.Event()
+
+    async def on_send(message):
+        if last_event in message.get("body", b""):
+            leave.set()
+
+    reply = await get(app, target, headers=ACME, leave=leave, on_send=on_send)
+    if leave.is_set():
+        reply.chunks[:] = [reply.body[: reply.body.index(b"\n\n", reply.body.index(last_event))]]
+    return reply
+
+
 async def answers(app, ids, own):
     """By each target: its status, its headers and its text."""
     found = {}
     for route, queries in QUERIES.items():
         for template in (f"/{route}?{query}" for query in queries):
             for id in ids if "{id}" in template else [None]:
-                reply = await get(app, target := template.format(id=id, own=own, n=1), headers=ACME)
+                reply = await first_answer(app, target := template.format(id=id, own=own, n=1))
                 # The position in an event's id is encrypted anew each time.
                 text = re.sub(r"(?m)^(id: \w+)-\w+", r"\1", reply.body.decode(errors="replace"))
                 found[target] = reply.status, reply.headers, text
@@ -104,7 +118,7 @@ async def answers(app, ids, own):
 
 
 async def test_a_tenants_answers_do_not_depend_on_another_tenants_records(on_each_store):
-    options = {"prices": PRICES, "labels": "team", "keep_media": True, "metrics": True, "max_stream_seconds": 0.5}
+    options = {"prices": PRICES, "labels": "team", "keep_media": True, "metrics": True}
     app = on_each_store(service, authorize=by_tenant, **options)
     (recorder,) = on_each_store.recorders
     await make_traffic(recorder, app)

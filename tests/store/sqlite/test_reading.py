@@ -28,7 +28,7 @@ from tests.support.servers import eventually
 
 @pytest.mark.parametrize(("method", "route"), [("GET", ""), ("GET", "/stats"), ("GET", "/export"), ("DELETE", "")])
 async def test_the_calls_of_one_cause_are_found_with_no_look_at_the_rest(path, worker, monkeypatch, method, route):
-    causes = [{"id": f"c{number // 2}"} for number in range(1000)]
+    causes = [{"id": f"c{number // 2}"} for number in range(2000)]
     fill(path, [record(f"r{at}", started_at=float(at), cause=cause) for at, cause in enumerate(causes)])
     steps, connect = [], sqlite3.connect
 
