@@ -62,7 +62,7 @@ def _delete_from(database: str, filter: Filter, is_dry_run: bool) -> Deleted:
     """With no limit, since the service's own is not known, and a lower one would evict other records."""
     with checking_settings(database="--database"):
         settings = read_settings({"database": database, "database_max_bytes": _NO_LIMIT}, {})
-    with naming_problems(str(settings.database)):  # first, since a writer would make a missing one
-        parts = Parts(settings, is_read_only=True)
+    with naming_problems(str(settings.database)), checking_settings(database="--database"):
+        parts = Parts(settings, is_read_only=True)  # first, since a writer would make a missing database
     deleted = asyncio.run((parts if is_dry_run else Parts(settings)).deleter.delete(filter, is_dry_run))
     return deleted._replace(unreached=["outputs", *deleted.unreached])

@@ -36,11 +36,11 @@ def private_network(folder, has_mock=True):
     hosts, names = folder / "hosts", HOSTS if has_mock else {}
     hosts.write_text("127.0.0.1 localhost\n" + "".join(f"{address} {name}\n" for name, address in names.items()))
     last = 'exec "$3" -m tests.run.provider "$4"' if has_mock else "echo ready && exec cat"
-    steps = f'"$1" link set lo up && mount --bind "$2" /etc/hosts && {last}'
+    steps = f'"$1" link set lo up && "$5" --bind "$2" /etc/hosts && {last}'
     alone = [program("unshare"), "--map-root-user", "--net", "--mount"]
     if subprocess.run([*alone, "true"], capture_output=True).returncode:
         missing("the right to make a network namespace", "Run the tests as root, on Linux")
-    command = [*alone, "sh", "-c", steps, "sh", program("ip"), hosts, sys.executable, folder]
+    command = [*alone, "sh", "-c", steps, "sh", program("ip"), hosts, sys.executable, folder, program("mount")]
     with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as mock:
         assert b"ready" in mock.stdout.readline()
         yield Network(folder, mock.pid)

@@ -11,6 +11,7 @@ ROOT = Path(__file__).resolve().parents[2]
 _DEBIAN = {
     **{name: name for name in ("chromium", "firefox-esr", "nginx", "pgbouncer", "jq", "sqlite3", "curl", "openssl")},
     "ip": "iproute2",
+    "mount": "mount",
     "Mesa's software Vulkan device": "mesa-vulkan-drivers",
     "PostgreSQL": "postgresql",
 }
