@@ -37,6 +37,7 @@ def private_network(folder, has_mock=True):
     hosts.write_text("127.0.0.1 localhost\n" + "".join(f"{address} {name}\n" for name, address in names.items()))
     last = 'exec "$3" -m tests.run.provider "$4"' if has_mock else "echo ready && exec cat"
     steps = f'"$1" link set lo up && "$5" --bind "$2" /etc/hosts && {last}'
+    program("curl")  # many of the commands that are run in it are curl
     alone = [program("unshare"), "--map-root-user", "--net", "--mount"]
     if subprocess.run([*alone, "true"], capture_output=True).returncode:
         missing("the right to make a network namespace", "Run the tests as root, on Linux")
