@@ -145,6 +145,7 @@ def test_curl_sends_exactly_the_recorded_request(shell, receiver, tmp_path):
     ("api", "header"), [("chat", (b"authorization", b"Bearer k")), ("messages", (b"x-api-key", b"k"))]
 )
 def test_curl_takes_the_key_from_the_environment(api, header, receiver):
+    program("curl")
     url, seen = receiver
     script = export("curl", Record(id="r", api=api, request="{}"), base_url=url)
     subprocess.run(["sh", "-e"], input=script, env={"PATH": os.environ["PATH"], "API_KEY": "k"}, check=True)
