@@ -6,7 +6,7 @@ An entry is read as the same call is when it is captured, so its stream is folde
 import base64
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
@@ -57,6 +57,14 @@ class HarReader:
     def _headers(self) -> RequestHeaders:
         return RequestHeaders(self._context.run_ids.digest)
 
+    @cached_property
+    def _matchers(self) -> dict[str, Callable[[str], object]]:
+        """By method."""
+        paths = known_paths()
+        return {
+            method: matcher(one for one in paths if one.method == method) for method in {one.method for one in paths}
+        }
+
     def read(self, entry: dict[str, Any]) -> list[Stored | UnreadCall]:
         """Empty if it is no call to a model. Raises `NotARecord`."""
         try:
@@ -70,7 +78,7 @@ class HarReader:
         path = unquote(url.path)
         if (session := session_for(path, query := dict(parse_qsl(url.query)))) and entry.get("_webSocketMessages"):
             return list(self._socket_records(entry, session, query))
-        is_listed = matcher(one for one in known_paths() if one.method == method)(path.rstrip("/"))
+        is_listed = method in self._matchers and self._matchers[method](path.rstrip("/"))
         if method == "POST" and not is_listed:
             dialect, sort = sort_by_start(_body_of(entry["request"].get("postData")), is_whole=True)
             if dialect is not OTHER:

@@ -8,14 +8,14 @@ from typing import Any, Generic, Protocol, TypeVar
 import anyio.to_thread
 from starlette.types import Scope
 
-from asgi_recorder._apis import default_include, known_marks
+from asgi_recorder._apis import known_marks
 from asgi_recorder._build.headers import RequestHeaders, pick_query, query_names
 from asgi_recorder._capture.budget import Budget
 from asgi_recorder._capture.ended import EndedQueue
 from asgi_recorder._capture.marks import mark_finder
 from asgi_recorder._capture.pipeline import Pipeline
 from asgi_recorder._capture.sampling import Sampler
-from asgi_recorder._capture.selection import excluder, mark_selector, namer, selector, selector_at_once
+from asgi_recorder._capture.selection import excluder, has_defaults, mark_selector, namer, selector, selector_at_once
 from asgi_recorder._capture.socket import is_reading_aside, wait_for_sockets
 from asgi_recorder._outputs.base import Output
 from asgi_recorder._record.captured import Captured, Served
@@ -71,8 +71,7 @@ class Capture(Generic[E]):
         self.is_marked = mark_selector(include, settings.exclude)
         self.is_marked_call = mark_selector(settings.include, settings.exclude)
         """Likewise."""
-        has_defaults = not callable(settings.include) and set(settings.include).issuperset(default_include())
-        self.counts_unread = has_defaults and settings.sample_rate > 0
+        self.counts_unread = has_defaults(settings.include) and settings.sample_rate > 0
         """A narrower `include` has asked for no more than it names."""
         self._has_random_ids = bool(settings.authorize)
         """The gaps in serial ones would tell a confined caller how many calls the others make."""

@@ -34,11 +34,15 @@ def selector_at_once(include: Rule, exclude: Rule, is_outbound: bool) -> Callabl
 
 def mark_selector(include: Rule, exclude: Rule) -> Callable[[Scope], object]:
     """A test of whether a request may be of an API that has no path. A narrower `include` has to name its path."""
-    if callable(include) or not set(include).issuperset(default_include()):
+    if not has_defaults(include):
         selects, has_own_header = selector(include, exclude, is_outbound=False), _own_header_finder()
         return lambda scope: has_own_header(scope) and selects(scope)
     has_mark, excluded = _finder(known_marks()), excluder(exclude)
     return lambda scope: has_mark(scope) and not excluded(scope)
+
+
+def has_defaults(include: Rule) -> bool:
+    return not callable(include) and set(include).issuperset(default_include())
 
 
 def namer(include: tuple[str, ...]) -> Callable[[Scope], object]:
@@ -77,7 +81,7 @@ def _including(globs: tuple[str, ...], is_taken: Callable[[Path], bool]) -> Call
     All the defaults together also select, of the paths that a host may use for itself, those that are taken.
     """
     defaults = default_include()
-    has_all = set(globs).issuperset(defaults)
+    has_all = has_defaults(globs)
     paths = [
         path for path in known_paths() if (f"*{path.end}" in globs if path.is_sure else has_all and is_taken(path))
     ]

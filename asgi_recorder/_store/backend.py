@@ -65,6 +65,12 @@ class State(NamedTuple):
         return self.epoch, self.deletions, self.holes
 
 
+def ranges_around(gaps: Iterable[Sequence[int]], first_seq: int, newest: int | None) -> list[tuple[int, int]]:
+    """For `Backend.ranges`. Each gap is the number before it and the number after it."""
+    ends = [first_seq, *(end for gap in sorted(map(tuple, gaps)) for end in gap), newest or 0]
+    return [(first, last) for first, last in zip(ends[::2], ends[1::2], strict=True) if first <= last]
+
+
 class Row(NamedTuple):
     """What a list needs of a record before it fetches it."""
 

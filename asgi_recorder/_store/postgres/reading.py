@@ -10,7 +10,7 @@ from asgi_recorder._record.filters import Filter, Place
 from asgi_recorder._record.pieces import SharedBody
 from asgi_recorder._record.record import Stored
 from asgi_recorder._record.unread import Unread, from_lines
-from asgi_recorder._store.backend import State, Unavailable
+from asgi_recorder._store.backend import State, Unavailable, ranges_around
 from asgi_recorder._store.media import read_list
 from asgi_recorder._store.postgres import in_flight, schema
 from asgi_recorder._store.postgres.problems import Cause
@@ -86,8 +86,7 @@ def read_ranges(db: Connection, state: State) -> list[tuple[int, int]]:
         state.last_seq,
     )
     newest = db.value("SELECT max(seq) FROM asgi_recorder.records WHERE seq <= %s", state.last_seq)
-    ends = [state.first_seq, *(end for gap in sorted(gaps) for end in gap), newest or 0]
-    return [(first, last) for first, last in zip(ends[::2], ends[1::2], strict=True) if first <= last]
+    return ranges_around(gaps, state.first_seq, newest)
 
 
 def find_places(db: Connection, ids: Collection[str]) -> dict[str, Place]:

@@ -12,7 +12,7 @@ import orjson
 from asgi_recorder._record.filters import Place
 from asgi_recorder._record.pieces import SharedBody
 from asgi_recorder._record.record import Stored
-from asgi_recorder._store.backend import State, Unavailable
+from asgi_recorder._store.backend import State, Unavailable, ranges_around
 from asgi_recorder._store.media import ALL, read_list
 from asgi_recorder._store.sqlite.file import DatabaseFile
 from asgi_recorder._store.sqlite.problems import Cause
@@ -83,8 +83,7 @@ def read_ranges(db: Connection, state: State) -> list[tuple[int, int]]:
             AND NOT EXISTS (SELECT 1 FROM records WHERE seq = this.seq - 1) ORDER BY seq DESC LIMIT {_MAX_GAPS})""",
         [state.first_seq, state.last_seq],
     ).fetchone()
-    ends = [state.first_seq, *(end for gap in sorted(orjson.loads(gaps)) for end in gap), newest or 0]
-    return [(first, last) for first, last in zip(ends[::2], ends[1::2], strict=True) if first <= last]
+    return ranges_around(orjson.loads(gaps), state.first_seq, newest)
 
 
 def find_places(db: Connection, ids: Iterable[str]) -> dict[str, Place]:
