@@ -154,8 +154,7 @@ class Reader:
         return stats
 
     async def unread(self) -> Json:
-        """What a total gains for the calls that match and that no dialect reads."""
-        await self._query.catch_up()
+        """What a total gains for the calls that match and that no dialect reads, of those that are stored."""
         calls, counted_from = await self._store.unread(self._filter)
         is_partial = counted_from > self._filter.since and bool(calls or not self._is_confined)
         return await self._query.worker.run(unread.counted, calls, is_partial, is_heavy=len(calls) > _FEW_UNREAD)
